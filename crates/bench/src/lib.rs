@@ -1,0 +1,1 @@
+//! Rekindle's paired benchmarks and their reports.

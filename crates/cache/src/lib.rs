@@ -1,0 +1,1 @@
+//! Rekindle's prefix index and page accounting.

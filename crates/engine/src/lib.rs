@@ -1,0 +1,1 @@
+//! Rekindle's scheduler and request lifecycle.

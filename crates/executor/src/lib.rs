@@ -1,0 +1,1 @@
+//! Runs Rekindle's planned steps on a back end.

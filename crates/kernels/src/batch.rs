@@ -1,0 +1,103 @@
+//! The one input of a step: a ragged batch, in which prefill and decode are spans of different lengths.
+
+use std::ops::Range;
+
+use crate::{PAGE_TOKENS, PackedPrefix, PageId};
+
+/// The largest batch that a step may hold. Buffers are sized by it once.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Limits {
+    /// Tokens in a batch.
+    pub rows: usize,
+    /// Sequences in a batch, and also rows whose logits are computed.
+    pub outputs: usize,
+    /// Paged tokens in one sequence.
+    pub context: usize,
+}
+
+/// One sequence's consecutive rows in a batch.
+///
+/// A *slot* numbers the sequence's paged tokens from 0: slot `s` lies in page `s / PAGE_TOKENS` of its table.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Span {
+    /// Its rows in [`Batch::tokens`]. Never empty.
+    pub rows: Range<usize>,
+    /// The slot of its first row. All earlier slots hold keys and values already.
+    pub first_slot: usize,
+    /// Its page table in [`Batch::pages`], which covers exactly its slots.
+    pub pages: Range<usize>,
+    pub packed: Option<PackedPrefix>,
+}
+
+impl Span {
+    /// The slots of its rows. The end is the sequence's paged length after this step.
+    pub fn slots(&self) -> Range<usize> {
+        self.first_slot..self.first_slot + self.rows.len()
+    }
+
+    /// The positions that rotate its rows.
+    pub fn positions(&self) -> Range<usize> {
+        let first = self.first_slot + self.packed.map_or(0, |prefix| prefix.positions);
+        first..first + self.rows.len()
+    }
+}
+
+/// The tokens of one step. Spans may read the same pages, but a page that one of them writes is its alone.
+#[derive(Debug, Clone, Default)]
+pub struct Batch {
+    pub tokens: Vec<u32>,
+    pub spans: Vec<Span>,
+    /// The spans' page tables, one after another.
+    pub pages: Vec<PageId>,
+    /// The rows whose logits are wanted, rising. May be empty.
+    pub outputs: Vec<usize>,
+}
+
+impl Batch {
+    /// Empties the batch and keeps its allocations.
+    pub fn clear(&mut self) {
+        self.tokens.clear();
+        self.spans.clear();
+        self.pages.clear();
+        self.outputs.clear();
+    }
+
+    /// Appends a sequence's next `tokens` and returns their rows. `table` may hold more pages than they need.
+    pub fn push(
+        &mut self,
+        tokens: &[u32],
+        first_slot: usize,
+        table: &[PageId],
+        packed: Option<PackedPrefix>,
+    ) -> Range<usize> {
+        let table = &table[..(first_slot + tokens.len()).div_ceil(PAGE_TOKENS)];
+        let rows = self.tokens.len()..self.tokens.len() + tokens.len();
+        let pages = self.pages.len()..self.pages.len() + table.len();
+        self.tokens.extend_from_slice(tokens);
+        self.pages.extend_from_slice(table);
+        self.spans.push(Span { rows: rows.clone(), first_slot, pages, packed });
+        rows
+    }
+
+    pub fn table(&self, span: &Span) -> &[PageId] {
+        &self.pages[span.pages.clone()]
+    }
+}
+
+/// Which slots of its own sequence a row attends to, as distances from its slot. A packed prefix is always seen whole.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Mask {
+    pub behind: u32,
+    pub ahead: u32,
+}
+
+impl Mask {
+    pub const CAUSAL: Self = Self { behind: u32::MAX, ahead: 0 };
+    /// The whole sequence: an encoder's rows, or a draft block over its prefix.
+    pub const BIDIRECTIONAL: Self = Self { behind: u32::MAX, ahead: u32::MAX };
+
+    /// The slots that the row at `slot` sees, in a sequence of `length` slots.
+    pub fn visible(self, slot: usize, length: usize) -> Range<usize> {
+        slot.saturating_sub(self.behind as usize)..length.min((slot + 1).saturating_add(self.ahead as usize))
+    }
+}

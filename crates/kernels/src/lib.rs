@@ -1,0 +1,15 @@
+//! Rekindle's back ends: the [`Backend`] contract, its CPU and CUDA implementations, and a plain [`reference`] to
+//! test them against. This crate knows neither models nor requests.
+
+mod backend;
+mod batch;
+mod error;
+mod kv;
+pub mod sampling;
+mod tensor;
+
+pub use backend::{Backend, Ceilings, HeadNorms, Norm};
+pub use batch::{Batch, Limits, Mask, Span};
+pub use error::{Error, Result};
+pub use kv::{AttentionShape, PAGE_TOKENS, PackedKv, PackedPrefix, PageCopy, PageId};
+pub use tensor::{Format, Tensor};

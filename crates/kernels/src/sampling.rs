@@ -1,0 +1,171 @@
+//! How a row of logits becomes a token. Every back end follows these steps:
+//!
+//! 1. A row with a NaN or +∞ is [`Fault::NotFinite`]. A logit of −∞ is legal, and is never picked.
+//! 2. Apply the row's [`Adjustment`]s, then its mask. With no finite logit left, it is [`Fault::NothingAllowed`].
+//! 3. Rank the tokens by falling logit, then rising id; −0 and +0 tie. At temperature 0, pick the first.
+//! 4. Give each token the score `z = (logit − best logit) / temperature` and the weight [`weight`]`(z)`.
+//! 5. Keep the first `top_k`. Of those, keep the shortest head of the ranking whose weights reach `top_p` times their
+//!    sum. Of those, keep the tokens with `exp(z) ≥ min_p`. The first token always stays.
+//! 6. Pick the largest `z + `[`gumbel`], ties going to the lower id.
+//!
+//! Log-probabilities are those of the model: the log-softmax of the row before step 2.
+
+use std::ops::Range;
+
+/// The most alternatives that a [`Pick`] reports.
+pub const MAX_TOP_LOGPROBS: usize = 20;
+
+/// No noise can make up a difference in score larger than this, so tokens further below the best need none drawn.
+pub const NOISE_RANGE: f32 = 26.0;
+
+/// Penalties and bias for one token: a positive logit is divided by `penalty` and any other multiplied, then `bias` is
+/// added.
+#[derive(Debug, Clone, Copy, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Adjustment {
+    pub token: u32,
+    pub penalty: f32,
+    pub bias: f32,
+}
+
+impl Adjustment {
+    /// The adjusted logit. It saturates, so that an extreme penalty cannot make a row infinite.
+    pub fn apply(&self, logit: f32) -> f32 {
+        let penalized = if logit > 0.0 { logit / self.penalty } else { logit * self.penalty };
+        (penalized + self.bias).min(f32::MAX)
+    }
+}
+
+/// Names the noise of one draw. It says nothing of the batch, so a draw is the same wherever it runs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct NoiseKey {
+    pub seed: u64,
+    /// Which of a request's parallel replies this is.
+    pub choice: u32,
+    /// The position of the token that is being picked.
+    pub position: u32,
+}
+
+/// What to do with one row of logits.
+#[derive(Debug, Clone, PartialEq)]
+pub struct SampleRow {
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// 0 keeps every token.
+    pub top_k: u32,
+    /// 1 keeps every token.
+    pub top_p: f32,
+    pub min_p: f32,
+    pub noise: NoiseKey,
+    /// Its part of [`SampleBatch::adjustments`], in which no token stands twice.
+    pub adjustments: Range<usize>,
+    /// Where its `vocabulary.div_ceil(32)` words start in [`SampleBatch::masks`]. A set bit allows that token.
+    pub mask: Option<usize>,
+    /// Reports this token instead of picking one, which skips every step but the first.
+    pub forced: Option<u32>,
+    /// Asks for the token's log-probability and for this many best tokens, at most [`MAX_TOP_LOGPROBS`].
+    pub logprobs: Option<usize>,
+}
+
+impl Default for SampleRow {
+    /// Greedy, with no log-probabilities.
+    fn default() -> Self {
+        Self {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            noise: NoiseKey::default(),
+            adjustments: 0..0,
+            mask: None,
+            forced: None,
+            logprobs: None,
+        }
+    }
+}
+
+/// One [`SampleRow`] for each output row of a step, and the lists that they point into.
+#[derive(Debug, Clone, Default)]
+pub struct SampleBatch {
+    pub rows: Vec<SampleRow>,
+    pub adjustments: Vec<Adjustment>,
+    pub masks: Vec<u32>,
+}
+
+impl SampleBatch {
+    /// Empties the batch and keeps its allocations.
+    pub fn clear(&mut self) {
+        self.rows.clear();
+        self.adjustments.clear();
+        self.masks.clear();
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Logprobs {
+    /// Of the picked token.
+    pub chosen: f32,
+    /// The model's likeliest tokens, by falling logit and then rising id.
+    pub top: Vec<(u32, f32)>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Picked {
+    pub token: u32,
+    pub logprobs: Option<Logprobs>,
+}
+
+/// Why a row gave no token. Other rows are not affected.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    #[error("the model produced a logit that is NaN or infinite; its weights may be damaged")]
+    NotFinite,
+    #[error("no token is allowed at this point of the reply")]
+    NothingAllowed,
+}
+
+pub type Pick = Result<Picked, Fault>;
+
+/// `exp(z)` in units of 2⁻⁴⁰. Integers add up to the same sum in any order, which floats do not.
+pub fn weight(z: f32) -> u64 {
+    (z.exp() * (1u64 << 40) as f32) as u64
+}
+
+/// The standard Gumbel noise of `token` in the draw `key`.
+pub fn gumbel(key: NoiseKey, token: u32) -> f32 {
+    gumbel_from_bits(philox(key.seed, [token / 4, key.position, key.choice, 0])[token as usize % 4])
+}
+
+/// Winning values come from small uniforms, where f32 is dense, and the uniform stays strictly inside (0, 1).
+fn gumbel_from_bits(bits: u32) -> f32 {
+    let uniform = ((bits as f32 + 0.5) / (1u64 << 32) as f32).min(1.0 - f32::EPSILON / 2.0);
+    -(-(-uniform).ln_1p()).ln()
+}
+
+/// Philox4x32-10 (Salmon et al., 2011).
+fn philox(seed: u64, mut counter: [u32; 4]) -> [u32; 4] {
+    let mut key = [seed as u32, (seed >> 32) as u32];
+    for _ in 0..10 {
+        let a = 0xD251_1F53 * u64::from(counter[0]);
+        let b = 0xCD9E_8D57 * u64::from(counter[2]);
+        counter = [(b >> 32) as u32 ^ counter[1] ^ key[0], b as u32, (a >> 32) as u32 ^ counter[3] ^ key[1], a as u32];
+        key = [key[0].wrapping_add(0x9E37_79B9), key[1].wrapping_add(0xBB67_AE85)];
+    }
+    counter
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn philox_gives_its_published_known_answer() {
+        assert_eq!(philox(0, [0; 4]), [0x6627_e8d5, 0xe169_c58d, 0xbc57_ac4c, 0x9b00_dbd8]);
+    }
+
+    #[test]
+    fn extreme_bits_give_finite_noise_within_the_stated_range() {
+        let (highest, lowest) = (gumbel_from_bits(0), gumbel_from_bits(u32::MAX));
+        assert!(lowest < 0.0 && 0.0 < highest && highest - lowest < NOISE_RANGE, "{lowest} to {highest}");
+    }
+}

@@ -1,0 +1,1 @@
+//! Rekindle's checkpoints, tokenizers, chat templates and model definitions.
