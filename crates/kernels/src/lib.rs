@@ -5,6 +5,7 @@ mod backend;
 mod batch;
 mod error;
 mod kv;
+pub mod reference;
 pub mod sampling;
 mod tensor;
 

@@ -1,0 +1,111 @@
+//! Rotation, the page pool and attention, one key at a time.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use super::{Reference, dot, normalized};
+use crate::{AttentionShape, Format, HeadNorms, PAGE_TOKENS, PackedKv, PackedPrefix, PageCopy, PageId};
+
+/// What one token leaves in one KV head.
+#[derive(Clone, Default)]
+struct Entry {
+    key: Vec<f32>,
+    value: Vec<f32>,
+}
+
+/// The entries of each KV head, layer by layer.
+type Heads = Vec<Vec<Entry>>;
+
+pub struct Pages {
+    pub(super) shape: AttentionShape,
+    format: Format,
+    pages: Vec<Heads>,
+    packed: HashMap<u32, Heads>,
+}
+
+/// Normalizes and rotates the query and key heads of one row.
+pub(super) fn rotate(qkv: &mut [f32], shape: AttentionShape, norms: Option<&HeadNorms<Reference>>, angles: &[f32]) {
+    let half = shape.head_dim / 2;
+    let (cos, sin) = angles.split_at(half);
+    for (index, head) in qkv.chunks_mut(shape.head_dim).take(shape.query_heads + shape.kv_heads).enumerate() {
+        if let Some(norms) = norms {
+            let norm = if index < shape.query_heads { &norms.query } else { &norms.key };
+            head.copy_from_slice(&normalized(head, norm));
+        }
+        for i in 0..half {
+            let (u, v) = (head[i], head[i + half]);
+            (head[i], head[i + half]) = (u * cos[i] - v * sin[i], v * cos[i] + u * sin[i]);
+        }
+    }
+}
+
+impl Pages {
+    pub(super) fn new(shape: AttentionShape, format: Format, count: usize) -> Self {
+        Self { shape, format, pages: vec![Heads::new(); count], packed: HashMap::new() }
+    }
+
+    fn entry(&self, key: &[f32], value: &[f32]) -> Entry {
+        let rounded = |values: &[f32]| values.iter().map(|&x| self.format.round(x)).collect::<Vec<_>>();
+        let entry = Entry { key: rounded(key), value: rounded(value) };
+        if entry.value.iter().all(|x| x.is_finite()) {
+            entry
+        } else {
+            Entry { key: vec![f32::NAN; key.len()], value: vec![0.0; value.len()] }
+        }
+    }
+
+    pub(super) fn copy(&mut self, copy: &PageCopy) {
+        self.pages[copy.to as usize] = self.pages[copy.from as usize].clone();
+    }
+
+    pub(super) fn add_packed(&mut self, kv: &PackedKv) -> u32 {
+        let head_dim = self.shape.head_dim;
+        let mut entries = kv.keys.chunks(head_dim).zip(kv.values.chunks(head_dim)).map(|(k, v)| self.entry(k, v));
+        let heads = kv.lengths.iter().map(|&length| entries.by_ref().take(length).collect()).collect();
+        let id = self.packed.keys().max().map_or(0, |id| id + 1);
+        self.packed.insert(id, heads);
+        id
+    }
+
+    pub(super) fn remove_packed(&mut self, id: u32) {
+        self.packed.remove(&id);
+    }
+
+    pub(super) fn store(&mut self, table: &[PageId], slot: usize, layer: usize, qkv: &[f32]) {
+        let AttentionShape { layers, kv_heads, head_dim, .. } = self.shape;
+        let (keys, values) = qkv[self.shape.query_width()..].split_at(self.shape.kv_width());
+        for (head, (key, value)) in keys.chunks(head_dim).zip(values.chunks(head_dim)).enumerate() {
+            let entry = self.entry(key, value);
+            let page = &mut self.pages[table[slot / PAGE_TOKENS] as usize];
+            page.resize_with(layers * kv_heads, || vec![Entry::default(); PAGE_TOKENS]);
+            page[layer * kv_heads + head][slot % PAGE_TOKENS] = entry;
+        }
+    }
+
+    pub(super) fn attend(
+        &self,
+        qkv: &[f32],
+        packed: Option<PackedPrefix>,
+        table: &[PageId],
+        visible: Range<usize>,
+        layer: usize,
+    ) -> Vec<f32> {
+        let AttentionShape { query_heads, kv_heads, head_dim, .. } = self.shape;
+        let mut out = Vec::new();
+        for (query_head, query) in qkv.chunks(head_dim).take(query_heads).enumerate() {
+            let head = layer * kv_heads + query_head / (query_heads / kv_heads);
+            let prefix = packed.iter().flat_map(|prefix| &self.packed[&prefix.id][head]);
+            let paged =
+                visible.clone().map(|slot| &self.pages[table[slot / PAGE_TOKENS] as usize][head][slot % PAGE_TOKENS]);
+            let entries: Vec<&Entry> = prefix.chain(paged).collect();
+
+            let scores: Vec<f64> = entries.iter().map(|e| dot(query, &e.key) / (head_dim as f64).sqrt()).collect();
+            let best = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+            let weights: Vec<f64> = scores.iter().map(|score| (score - best).exp()).collect();
+            let total: f64 = weights.iter().sum();
+            let mixed = |i: usize| entries.iter().zip(&weights).map(|(e, w)| w * f64::from(e.value[i])).sum::<f64>();
+            out.extend((0..head_dim).map(|i| (mixed(i) / total) as f32));
+        }
+        out
+    }
+}

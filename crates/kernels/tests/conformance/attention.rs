@@ -1,0 +1,274 @@
+//! Rotation, the page pool and attention: odd shapes, every mask, packed prefixes, and any way of cutting the work.
+
+use std::ops::Range;
+
+use proptest::prelude::*;
+use rekindle_kernels::reference::Reference;
+use rekindle_kernels::{
+    AttentionShape, Backend, Batch, HeadNorms, Limits, Mask, Norm, PAGE_TOKENS, PackedKv, PackedPrefix, PageCopy,
+    PageId,
+};
+
+use super::{assert_close, bits, for_all, identity, matrix, random};
+
+const VOCABULARY: u32 = 97;
+/// Tokens whose row is NaN throughout, or in its last value only.
+const ALL_NAN: u32 = VOCABULARY;
+const NAN_VALUE: u32 = VOCABULARY + 1;
+const LAYERS: usize = 2;
+const LIMITS: Limits = Limits { rows: 1024, outputs: 8, context: 2560 };
+const PAGES: PageId = 64;
+
+#[derive(Debug, Clone, Copy)]
+struct Case {
+    shape: AttentionShape,
+    norms: bool,
+    packed: bool,
+    seed: u64,
+}
+
+fn cases() -> impl Strategy<Value = Case> {
+    let head_dim = prop::sample::select(&[2, 24, 64, 64, 80, 128, 128][..]);
+    let group = prop::sample::select(&[1, 2, 3, 4, 7][..]);
+    (1..4usize, group, head_dim, any::<[bool; 2]>(), any::<u64>()).prop_map(
+        |(kv_heads, group, head_dim, [norms, packed], seed)| {
+            let shape = AttentionShape { layers: LAYERS, query_heads: kv_heads * group, kv_heads, head_dim };
+            Case { shape, norms, packed, seed }
+        },
+    )
+}
+
+#[derive(Clone)]
+struct Sequence {
+    tokens: Vec<u32>,
+    table: Vec<PageId>,
+    packed: bool,
+}
+
+/// Sequences of random tokens, on pages in random order.
+fn sequences(rng: &mut fastrand::Rng, lengths: &[usize], packed: bool) -> Vec<Sequence> {
+    let mut free: Vec<PageId> = (0..PAGES).collect();
+    rng.shuffle(&mut free);
+    let sequence = |(index, &length): (usize, &usize)| Sequence {
+        tokens: (0..length).map(|_| rng.u32(..VOCABULARY)).collect(),
+        table: free.drain(..length.div_ceil(PAGE_TOKENS)).collect(),
+        packed: packed && index % 2 == 0,
+    };
+    lengths.iter().enumerate().map(sequence).collect()
+}
+
+/// Attention layers whose queries, keys and values are looked up by token.
+struct Rig<'a, B: Backend> {
+    backend: &'a mut B,
+    shape: AttentionShape,
+    mask: Mask,
+    tables: Vec<B::Matrix>,
+    identity: B::Matrix,
+    frequencies: B::Vector,
+    norms: Option<HeadNorms<B>>,
+    pages: B::Pages,
+    prefix: PackedPrefix,
+    loaded: B::Batch,
+    qkv: B::Floats,
+    angles: B::Floats,
+    attended: B::Operand,
+    results: Vec<B::Floats>,
+}
+
+impl<'a, B: Backend> Rig<'a, B> {
+    fn new(backend: &'a mut B, case: Case, mask: Mask) -> Self {
+        let shape = case.shape;
+        let rng = &mut fastrand::Rng::with_seed(case.seed);
+        let mut table = || {
+            // At this scale attention is peaked, so a key that is misplaced or wrongly rotated shows.
+            let mut values = random(rng, (VOCABULARY as usize + 2) * shape.qkv_width(), 2.5);
+            values[ALL_NAN as usize * shape.qkv_width()..][..shape.qkv_width()].fill(f32::NAN);
+            *values.last_mut().unwrap() = f32::NAN;
+            matrix(backend, &values, shape.qkv_width())
+        };
+        let tables = (0..LAYERS).map(|_| table()).collect();
+        let mut norm = || Norm { gain: backend.vector(&random(rng, shape.head_dim, 2.0)).unwrap(), epsilon: 1e-3 };
+        let norms = case.norms.then(|| HeadNorms { query: norm(), key: norm() });
+        let half = shape.head_dim / 2;
+        let frequencies: Vec<f32> = (0..half).map(|i| 1e4f32.powf(-(i as f32) / half as f32)).collect();
+
+        let mut pages = backend.pages(shape, PAGES as usize).unwrap();
+        let mut packed_kv = || {
+            let lengths: Vec<usize> =
+                (0..LAYERS * shape.kv_heads).map(|_| rng.choice([0, 1, 17, 64, 150, 700]).unwrap()).collect();
+            let count = lengths.iter().sum::<usize>() * shape.head_dim;
+            PackedKv { lengths, keys: random(rng, count, 2.5), values: random(rng, count, 2.5) }
+        };
+        let removed = backend.add_packed(&mut pages, &packed_kv()).unwrap();
+        let prefix = PackedPrefix { id: backend.add_packed(&mut pages, &packed_kv()).unwrap(), positions: 777 };
+        backend.remove_packed(&mut pages, removed).unwrap();
+
+        Self {
+            identity: identity(backend, shape.query_width()),
+            frequencies: backend.vector(&frequencies).unwrap(),
+            loaded: backend.batch(LIMITS, shape).unwrap(),
+            qkv: backend.floats(LIMITS.rows, shape.qkv_width()).unwrap(),
+            angles: backend.floats(LIMITS.rows, shape.head_dim).unwrap(),
+            attended: backend.operand(LIMITS.rows, shape.query_width()).unwrap(),
+            results: (0..LAYERS).map(|_| backend.floats(LIMITS.rows, shape.query_width()).unwrap()).collect(),
+            backend,
+            shape,
+            mask,
+            tables,
+            norms,
+            pages,
+            prefix,
+        }
+    }
+
+    /// Runs one step, and returns for each row what attention gave in all layers.
+    fn step(&mut self, spans: &[(&Sequence, Range<usize>)]) -> Vec<Vec<f32>> {
+        let mut batch = Batch::default();
+        for (sequence, slots) in spans {
+            let packed = sequence.packed.then_some(self.prefix);
+            let rows = batch.push(&sequence.tokens[slots.clone()], slots.start, &sequence.table, packed);
+            batch.outputs.push(rows.end - 1);
+        }
+        let operations = |backend: &mut B, batch: &B::Batch| {
+            backend.angles(batch, &self.frequencies, &mut self.angles)?;
+            for (layer, result) in self.results.iter_mut().enumerate() {
+                backend.embed(batch, &self.tables[layer], &mut self.qkv)?;
+                backend.rotate_and_store(
+                    batch,
+                    &mut self.qkv,
+                    self.norms.as_ref(),
+                    &self.angles,
+                    &mut self.pages,
+                    layer,
+                )?;
+                backend.attend(batch, &self.qkv, &self.pages, layer, self.mask, &mut self.attended)?;
+                backend.project(&self.attended, &self.identity, result)?;
+            }
+            Ok(())
+        };
+        self.backend.run(&batch, &mut self.loaded, operations).unwrap();
+
+        let mut rows = vec![Vec::new(); batch.tokens.len()];
+        for result in &self.results {
+            let values = self.backend.read(result, rows.len()).unwrap();
+            rows.iter_mut().zip(values.chunks(self.shape.query_width())).for_each(|(row, values)| row.extend(values));
+        }
+        rows
+    }
+
+    /// Runs one sequence alone, in the largest steps there are.
+    fn alone(&mut self, sequence: &Sequence) -> Vec<Vec<f32>> {
+        let length = sequence.tokens.len();
+        let starts = (0..length).step_by(LIMITS.rows);
+        starts.flat_map(|start| self.step(&[(sequence, start..length.min(start + LIMITS.rows))])).collect()
+    }
+
+    /// Leaves every slot of the pool as a failed request would.
+    fn soil_pages(&mut self) {
+        for first in (0..PAGES).step_by(8) {
+            let table = (first..first + 8).collect();
+            self.alone(&Sequence { tokens: vec![ALL_NAN; 8 * PAGE_TOKENS], table, packed: false });
+        }
+    }
+}
+
+#[track_caller]
+fn assert_same_bits(what: &str, actual: &[Vec<f32>], expected: &[Vec<f32>]) {
+    assert_eq!(actual.len(), expected.len());
+    let differing = actual.iter().zip(expected).position(|(a, b)| bits(a) != bits(b) || a.iter().any(|x| x.is_nan()));
+    assert_eq!(differing, None, "{what}: this row differs or is NaN");
+}
+
+pub fn attention_matches_the_reference<B: Backend>(backend: &mut B) {
+    let window = (0..100u32, prop_oneof![Just(0), 0..100u32]).prop_map(|(behind, ahead)| Mask { behind, ahead });
+    let masks = prop_oneof![Just(Mask::CAUSAL), Just(Mask::BIDIRECTIONAL), window];
+    for_all(
+        backend,
+        16,
+        (cases(), masks, prop::collection::vec(2..170usize, 1..4)),
+        |backend, (case, mask, lengths)| {
+            let rng = &mut fastrand::Rng::with_seed(case.seed);
+            let sequences = sequences(rng, &lengths, case.packed);
+            // The second step holds decode rows, draft blocks over a prefix, and long chunks.
+            let cuts: Vec<usize> = lengths.iter().map(|&n| n - rng.choice([1, 7, n / 2]).unwrap().min(n - 1)).collect();
+            let first: Vec<_> = sequences.iter().zip(&cuts).map(|(s, &cut)| (s, 0..cut)).collect();
+            let second: Vec<_> = sequences.iter().zip(&cuts).map(|(s, &cut)| (s, cut..s.tokens.len())).collect();
+
+            let format = backend.format();
+            let mut reference = Reference::new(format);
+            let (mut rig, mut oracle) = (Rig::new(backend, case, mask), Rig::new(&mut reference, case, mask));
+            for spans in [first, second] {
+                assert_close("attention", format, &rig.step(&spans).concat(), &oracle.step(&spans).concat());
+            }
+        },
+    );
+}
+
+pub fn attention_is_the_same_however_it_is_batched<B: Backend>(backend: &mut B) {
+    let masks = prop_oneof![3 => Just(Mask::CAUSAL), 1 => (0..200u32).prop_map(|behind| Mask { behind, ahead: 0 })];
+    let longest = prop_oneof![3 => 1..400usize, 1 => 1000..2300usize];
+    for_all(backend, 8, (cases(), masks, longest, 1..200usize, 1..70usize), |backend, (case, mask, a, b, c)| {
+        let rng = &mut fastrand::Rng::with_seed(case.seed);
+        let mut rig = Rig::new(backend, case, mask);
+        let originals = sequences(rng, &[a, b, c], case.packed);
+        let expected: Vec<_> = originals.iter().map(|sequence| rig.alone(sequence)).collect();
+
+        rig.soil_pages();
+        let mut moved = sequences(rng, &[a, b, c], case.packed);
+        moved.iter_mut().zip(&originals).for_each(|(moved, original)| moved.tokens.clone_from(&original.tokens));
+        let mut done = [0; 3];
+        while done != [a, b, c] {
+            let largest = rng.choice([1, 1, 8, 70, 300]).unwrap();
+            let ends = [0, 1, 2].map(|i| moved[i].tokens.len().min(done[i] + rng.usize(0..=largest)));
+            let mut active: Vec<usize> = (0..3).filter(|&i| ends[i] > done[i]).collect();
+            if active.is_empty() {
+                continue;
+            }
+            rng.shuffle(&mut active);
+            let spans: Vec<_> = active.iter().map(|&i| (&moved[i], done[i]..ends[i])).collect();
+            let wanted: Vec<_> = active.iter().flat_map(|&i| expected[i][done[i]..ends[i]].to_vec()).collect();
+            assert_same_bits(&format!("slots {done:?} to {ends:?}"), &rig.step(&spans), &wanted);
+            done = ends;
+        }
+    });
+}
+
+pub fn copied_pages_serve_as_the_originals<B: Backend>(backend: &mut B) {
+    for_all(backend, 6, (cases(), 1..PAGE_TOKENS), |backend, (case, tokens)| {
+        let rng = &mut fastrand::Rng::with_seed(case.seed);
+        let mut rig = Rig::new(backend, case, Mask::CAUSAL);
+        let [original, other, spare] = &sequences(rng, &[2 * PAGE_TOKENS; 3], false)[..] else { unreachable!() };
+        let shared = PAGE_TOKENS + tokens;
+        let mut branch = other.clone();
+        branch.tokens[..shared].copy_from_slice(&original.tokens[..shared]);
+        let expected = rig.alone(&branch);
+
+        rig.alone(original);
+        branch.table = vec![original.table[0], spare.table[0]];
+        let copies = [
+            PageCopy { from: original.table[1], to: spare.table[0], tokens },
+            PageCopy { from: other.table[0], to: original.table[1], tokens: PAGE_TOKENS },
+        ];
+        rig.backend.copy_pages(&mut rig.pages, &copies).unwrap();
+        assert_same_bits("after a copy", &rig.step(&[(&branch, shared..2 * PAGE_TOKENS)]), &expected[shared..]);
+    });
+}
+
+pub fn nan_stays_with_the_rows_that_see_it<B: Backend>(backend: &mut B) {
+    let poison = prop::sample::select(&[ALL_NAN, NAN_VALUE][..]);
+    for_all(backend, 6, (cases(), 1..140usize, poison), |backend, (case, slot, poison)| {
+        let rng = &mut fastrand::Rng::with_seed(case.seed);
+        let mut rig = Rig::new(backend, case, Mask::CAUSAL);
+        let [mut failing, neighbour] = sequences(rng, &[150, 40], case.packed).try_into().ok().unwrap();
+        let expected = [rig.alone(&failing), rig.alone(&neighbour)];
+
+        failing.tokens[slot] = poison;
+        let rows = rig.step(&[(&failing, 0..149), (&neighbour, 0..40)]);
+        assert_same_bits("before the NaN", &rows[..slot], &expected[0][..slot]);
+        assert_same_bits("the neighbour", &rows[149..], &expected[1]);
+        let decoded = rig.step(&[(&failing, 149..150)]);
+        for row in rows[slot..149].iter().chain(&decoded) {
+            assert!(row.last().unwrap().is_nan(), "a row that sees a NaN gave a number");
+        }
+    });
+}

@@ -1,0 +1,68 @@
+//! What every back end must do, checked against the plain reference. Each check takes a back end of any format.
+
+mod attention;
+mod products;
+mod sampling;
+
+use std::cell::RefCell;
+
+pub use attention::{
+    attention_is_the_same_however_it_is_batched, attention_matches_the_reference, copied_pages_serve_as_the_originals,
+    nan_stays_with_the_rows_that_see_it,
+};
+pub use products::{products_are_the_same_for_any_rows, products_match_the_reference};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
+use rekindle_kernels::{Backend, Format, Tensor};
+pub use sampling::{sampling_handles_edge_cases, sampling_matches_the_reference};
+
+/// Runs `check` on seeded random cases, and shrinks the first that fails.
+fn for_all<B, S: Strategy>(backend: &mut B, cases: u32, strategy: S, check: impl Fn(&mut B, S::Value)) {
+    let config = Config { cases, failure_persistence: None, max_shrink_iters: 64, ..Config::default() };
+    let backend = RefCell::new(backend);
+    let outcome =
+        TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha)).run(&strategy, |case| {
+            check(&mut backend.borrow_mut(), case);
+            Ok(())
+        });
+    if let Err(failure) = outcome {
+        panic!("{failure}");
+    }
+}
+
+/// Values spread evenly over `-scale..scale`.
+fn random(rng: &mut fastrand::Rng, count: usize, scale: f32) -> Vec<f32> {
+    (0..count).map(|_| (2.0 * rng.f32() - 1.0) * scale).collect()
+}
+
+fn matrix<B: Backend>(backend: &mut B, values: &[f32], columns: usize) -> B::Matrix {
+    backend.matrix(&[Tensor::from_f32(values, columns)], None).unwrap()
+}
+
+/// Multiplying by it turns an operand into rows that can be read.
+fn identity<B: Backend>(backend: &mut B, width: usize) -> B::Matrix {
+    let values: Vec<f32> = (0..width * width).map(|i| f32::from(i / width == i % width)).collect();
+    matrix(backend, &values, width)
+}
+
+fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| value.to_bits()).collect()
+}
+
+/// Allows for operands rounded to `format`, relative to the largest expected value.
+#[track_caller]
+fn assert_close(what: &str, format: Format, actual: &[f32], expected: &[f32]) {
+    let relative = match format {
+        Format::F32 => 1e-4,
+        Format::F16 => 4e-3,
+        Format::Bf16 => 3e-2,
+    };
+    let tolerance = relative * expected.iter().fold(1.0f32, |largest, value| largest.max(value.abs()));
+    assert_eq!(actual.len(), expected.len(), "{what}: length");
+    for (index, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        assert!(
+            (actual - expected).abs() <= tolerance,
+            "{what} in {format}, element {index}: {actual}, not {expected}"
+        );
+    }
+}

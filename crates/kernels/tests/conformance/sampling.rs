@@ -1,0 +1,117 @@
+//! Sampling, on logits that are rich in ties.
+
+use proptest::prelude::*;
+use rekindle_kernels::reference::sample_row;
+use rekindle_kernels::sampling::{Adjustment, Fault, MAX_TOP_LOGPROBS, NoiseKey, Pick, SampleBatch, SampleRow};
+use rekindle_kernels::{AttentionShape, Backend, Batch, Limits};
+
+use super::{for_all, matrix, random};
+
+/// Samples one row of `logits` for each request.
+fn sample<B: Backend>(backend: &mut B, logits: &[f32], requests: &SampleBatch) -> Vec<Pick> {
+    let rows = requests.rows.len();
+    let table = matrix(backend, logits, logits.len() / rows);
+    let mut floats = backend.floats(rows, logits.len() / rows).unwrap();
+    let mut batch = Batch::default();
+    batch.push(&Vec::from_iter(0..rows as u32), 0, &[0], None);
+    let shape = AttentionShape { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 64 };
+    let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, shape).unwrap();
+    backend.run(&batch, &mut loaded, |backend, batch| backend.embed(batch, &table, &mut floats)).unwrap();
+    let mut picks = Vec::new();
+    backend.sample(&floats, requests, &mut picks).unwrap();
+    picks
+}
+
+fn push_random_row(rng: &mut fastrand::Rng, vocabulary: u32, batch: &mut SampleBatch) {
+    let first = batch.adjustments.len();
+    let count = rng.choice([0, 0, 3, 400]).unwrap();
+    for token in rng.choose_multiple(0..vocabulary, count) {
+        batch.adjustments.push(Adjustment {
+            token,
+            penalty: rng.choice([1.0, 0.5, 2.0]).unwrap(),
+            bias: rng.i8(-4..4).into(),
+        });
+    }
+    let mask = (rng.u8(..4) == 0).then_some(batch.masks.len());
+    if mask.is_some() {
+        batch.masks.extend((0..vocabulary.div_ceil(32)).map(|_| rng.u32(..) & rng.u32(..)));
+    }
+    batch.rows.push(SampleRow {
+        temperature: rng.choice([0.0, 1e-4, 0.7, 1.0, 2.0]).unwrap(),
+        top_k: rng.choice([0, 0, 1, 5, 40, 3000, u32::MAX]).unwrap(),
+        top_p: rng.choice([1.0, 1.0, 1e-6, 0.51, 0.93]).unwrap(),
+        min_p: rng.choice([0.0, 0.0, 0.05, 1.0]).unwrap(),
+        noise: NoiseKey { seed: rng.u64(..), choice: rng.u32(..4), position: rng.u32(..100_000) },
+        adjustments: first..batch.adjustments.len(),
+        mask,
+        forced: (rng.u8(..8) == 0).then(|| rng.u32(..vocabulary)),
+        logprobs: rng.choice([None, Some(0), Some(3), Some(MAX_TOP_LOGPROBS)]).unwrap(),
+    });
+}
+
+#[track_caller]
+fn assert_agree(actual: &Pick, expected: &Pick, row: &SampleRow) {
+    let reported = |pick: &Pick| {
+        let picked = pick.clone()?;
+        let logprobs = picked.logprobs.map_or(Vec::new(), |l| [vec![(picked.token, l.chosen)], l.top].concat());
+        let (tokens, values): (Vec<u32>, Vec<f32>) = logprobs.into_iter().unzip();
+        Ok::<_, Fault>(((picked.token, tokens), values))
+    };
+    let (actual, expected) = (reported(actual), reported(expected));
+    assert_eq!(actual.as_ref().map(|a| &a.0), expected.as_ref().map(|e| &e.0), "{row:?}");
+    for (actual, expected) in actual.iter().flat_map(|a| &a.1).zip(expected.iter().flat_map(|e| &e.1)) {
+        assert!(actual == expected || (actual - expected).abs() < 1e-4, "log-probability {actual}, not {expected}");
+    }
+}
+
+pub fn sampling_matches_the_reference<B: Backend>(backend: &mut B) {
+    let vocabularies = prop_oneof![2 => 1..70u32, 3 => 70..5000u32, 1 => Just(50_257)];
+    for_all(backend, 24, (vocabularies, 1..24usize, any::<u64>()), |backend, (vocabulary, rows, seed)| {
+        let rng = &mut fastrand::Rng::with_seed(seed);
+        let mut requests = SampleBatch::default();
+        let mut logits = Vec::new();
+        for _ in 0..rows {
+            push_random_row(rng, vocabulary, &mut requests);
+            // Sixteenths up to 16 are exact in every format.
+            let scale = rng.choice([0.2, 4.0, 15.0]).unwrap();
+            logits.extend(
+                random(rng, vocabulary as usize, scale)
+                    .iter()
+                    .map(|x| (x.powi(5) / scale.powi(4) * 16.0).round() / 16.0),
+            );
+        }
+        let picks = sample(backend, &logits, &requests);
+        assert_eq!(picks.len(), rows);
+        for ((pick, row), logits) in picks.iter().zip(&requests.rows).zip(logits.chunks(vocabulary as usize)) {
+            assert_agree(pick, &sample_row(logits, row, &requests), row);
+            let alone = SampleBatch { rows: vec![row.clone()], ..requests.clone() };
+            assert_eq!(&sample(backend, logits, &alone)[0], pick, "a row alone gives other bits");
+        }
+    });
+}
+
+pub fn sampling_handles_edge_cases<B: Backend>(backend: &mut B) {
+    const VOCABULARY: usize = 1029;
+    let logits = |rest: f32, set: &[(usize, f32)]| {
+        let mut logits = vec![rest; VOCABULARY];
+        set.iter().for_each(|&(token, logit)| logits[token] = logit);
+        logits
+    };
+    let cases = [
+        (logits(0.0, &[(1028, f32::NAN)]), Err(Fault::NotFinite)),
+        (logits(0.0, &[(3, f32::INFINITY)]), Err(Fault::NotFinite)),
+        (logits(f32::NAN, &[]), Err(Fault::NotFinite)),
+        (logits(f32::NEG_INFINITY, &[]), Err(Fault::NothingAllowed)),
+        (logits(f32::NEG_INFINITY, &[(500, -9000.0)]), Ok(500)),
+        (logits(-100.0, &[(1028, -1.0)]), Ok(1028)),
+        (logits(-100.0, &[(7, -0.0), (900, 0.0)]), Ok(7)),
+    ];
+    let all: Vec<f32> = cases.iter().flat_map(|case| case.0.clone()).collect();
+    for row in
+        [SampleRow::default(), SampleRow { temperature: 1.0, top_k: 1, logprobs: Some(1), ..SampleRow::default() }]
+    {
+        let picks = sample(backend, &all, &SampleBatch { rows: vec![row; cases.len()], ..SampleBatch::default() });
+        let tokens: Vec<_> = picks.into_iter().map(|pick| pick.map(|picked| picked.token)).collect();
+        assert_eq!(tokens, cases.iter().map(|case| case.1).collect::<Vec<_>>());
+    }
+}
