@@ -1,0 +1,73 @@
+//! Finds pages by their parent's key and their tokens.
+
+use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Unbounded};
+
+use arrayvec::ArrayVec;
+use rekindle_kernels::{PAGE_TOKENS, PageId};
+
+use crate::Key;
+
+/// What a page holds. In this order siblings lie together, and the one that shares most tokens with a query lies next
+/// to it, so a partial match costs no scan.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Content {
+    parent: Key,
+    tokens: ArrayVec<u32, PAGE_TOKENS>,
+}
+
+impl Content {
+    fn new(parent: Key, tokens: &[u32]) -> Self {
+        Self { parent, tokens: tokens.iter().copied().collect() }
+    }
+}
+
+/// A page that starts with some of the tokens asked for.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Match {
+    pub page: PageId,
+    pub shared: usize,
+    /// How many tokens the page holds.
+    pub held: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Index {
+    pages: BTreeMap<Content, PageId>,
+    contents: BTreeMap<PageId, Content>,
+}
+
+impl Index {
+    /// The child of `parent` that shares the longest start with `tokens`, which are at most a page.
+    pub fn closest(&self, parent: Key, tokens: &[u32]) -> Option<Match> {
+        let query = Content::new(parent, tokens);
+        let after = self.pages.range((Excluded(&query), Unbounded)).next();
+        let before = self.pages.range(..=&query).next_back();
+        let siblings = [after, before].into_iter().flatten().filter(|(content, _)| content.parent == parent);
+        siblings
+            .map(|(content, &page)| Match {
+                page,
+                shared: content.tokens.iter().zip(tokens).take_while(|(a, b)| a == b).count(),
+                held: content.tokens.len(),
+            })
+            .filter(|found| found.shared > 0)
+            .max_by_key(|found| found.shared)
+    }
+
+    /// Lists a page that is not listed, under contents that no other page has.
+    pub fn insert(&mut self, page: PageId, parent: Key, tokens: &[u32]) {
+        let content = Content::new(parent, tokens);
+        self.pages.insert(content.clone(), page);
+        self.contents.insert(page, content);
+    }
+
+    pub fn remove(&mut self, page: PageId) {
+        if let Some(content) = self.contents.remove(&page) {
+            self.pages.remove(&content);
+        }
+    }
+
+    pub fn contains(&self, page: PageId) -> bool {
+        self.contents.contains_key(&page)
+    }
+}

@@ -1,0 +1,40 @@
+//! Names for runs of tokens, equal in every process.
+
+/// Names everything that a page's KV depends on: a root, and every token up to the page's end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key([u8; 32]);
+
+impl Key {
+    /// The root of the page group called `group`.
+    pub fn root(group: &str) -> Self {
+        Self([0; 32]).with("group", group.as_bytes())
+    }
+
+    /// This key narrowed by one field, such as a tenant's salt. Tags and lengths keep fields from running together.
+    pub fn with(self, tag: &str, value: &[u8]) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&self.0);
+        for field in [tag.as_bytes(), value] {
+            hasher.update(&(field.len() as u64).to_le_bytes()).update(field);
+        }
+        Self(hasher.finalize().into())
+    }
+
+    /// The key of the page that follows this one and holds `tokens`.
+    pub(crate) fn followed_by(self, tokens: &[u32]) -> Self {
+        self.with("tokens", bytemuck::cast_slice(tokens))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fields_do_not_run_together() {
+        let root = Key::root("target");
+        assert_ne!(root.with("salt", b"ab"), root.with("salta", b"b"));
+        assert_ne!(root.with("salt", b""), root);
+        assert_ne!(root.with("salt", &1u32.to_le_bytes()), root.followed_by(&[1]));
+    }
+}

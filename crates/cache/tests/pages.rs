@@ -1,0 +1,195 @@
+//! Drives a page group against simulated page memory, in which each slot holds a hash of the tokens up to it.
+
+use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use proptest::prelude::*;
+use rekindle_cache::{Key, PageGroup, PageTable, Usage};
+use rekindle_kernels::PAGE_TOKENS;
+
+struct Sequence {
+    root: Key,
+    tokens: Vec<u32>,
+    table: PageTable,
+}
+
+impl Sequence {
+    fn expected(&self, slot: usize) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (self.root, &self.tokens[..=slot]).hash(&mut hasher);
+        hasher.finish()
+    }
+
+    fn address(&self, slot: usize) -> usize {
+        self.table.pages()[slot / PAGE_TOKENS] as usize * PAGE_TOKENS + slot % PAGE_TOKENS
+    }
+}
+
+struct Simulation {
+    group: PageGroup,
+    memory: Vec<u64>,
+    open: Vec<Sequence>,
+}
+
+impl Simulation {
+    fn new(pages: usize) -> Self {
+        Self { group: PageGroup::new(pages), memory: vec![0; pages * PAGE_TOKENS], open: Vec::new() }
+    }
+
+    /// Returns how many tokens were reused, if there was room.
+    fn open(&mut self, root: Key, tokens: &[u32]) -> Option<usize> {
+        let mut copies = Vec::new();
+        let table = self.group.open(root, &tokens[..tokens.len() - 1], tokens.len(), &mut copies)?;
+        for copy in copies {
+            let from = copy.from as usize * PAGE_TOKENS;
+            self.memory.copy_within(from..from + copy.tokens, copy.to as usize * PAGE_TOKENS);
+        }
+        let reused = table.computed();
+        self.open.push(Sequence { root, tokens: tokens.to_vec(), table });
+        Some(reused)
+    }
+
+    fn compute(&mut self, index: usize, count: usize) {
+        let sequence = &mut self.open[index];
+        let end = sequence.tokens.len().min(sequence.table.computed() + count);
+        for slot in sequence.table.computed()..end {
+            self.memory[sequence.address(slot)] = sequence.expected(slot);
+        }
+        self.group.commit(&mut sequence.table, &sequence.tokens[..end]);
+    }
+
+    fn append(&mut self, index: usize, token: u32) {
+        let sequence = &mut self.open[index];
+        if self.group.reserve(&mut sequence.table, sequence.tokens.len() + 1) {
+            sequence.tokens.push(token);
+        }
+    }
+
+    /// Returns the root and the tokens that the sequence had computed.
+    fn close(&mut self, index: usize) -> (Key, Vec<u32>) {
+        let Sequence { root, mut tokens, table } = self.open.remove(index);
+        tokens.truncate(table.computed());
+        self.group.close(table);
+        (root, tokens)
+    }
+
+    /// Runs `tokens` to their end and returns how many were reused.
+    fn run(&mut self, tokens: &[u32]) -> usize {
+        let reused = self.open(Key::root("test"), tokens).unwrap();
+        self.compute(self.open.len() - 1, tokens.len());
+        self.check();
+        self.close(self.open.len() - 1);
+        reused
+    }
+
+    fn check(&self) {
+        for sequence in &self.open {
+            for slot in 0..sequence.table.computed() {
+                assert_eq!(self.memory[sequence.address(slot)], sequence.expected(slot), "slot {slot} is not its own");
+            }
+        }
+        let held: BTreeSet<_> = self.open.iter().flat_map(|sequence| sequence.table.pages()).collect();
+        assert_eq!(self.group.usage().held, held.len());
+    }
+}
+
+#[derive(Debug, Clone)]
+enum Action {
+    Open { salt: bool, tokens: Vec<u32> },
+    Compute(prop::sample::Index, usize),
+    Append(prop::sample::Index, u32),
+    Close(prop::sample::Index),
+}
+
+/// Texts that are zeros but for a few places, so that they share prefixes of every length.
+fn actions() -> impl Strategy<Value = Vec<Action>> {
+    let lengths = prop_oneof![1..260usize, 63..67usize, 127..131usize];
+    let tokens = (lengths, prop::collection::vec(0..260usize, 0..3))
+        .prop_map(|(length, ones)| (0..length).map(|slot| u32::from(ones.contains(&slot))).collect());
+    let action = prop_oneof![
+        2 => (prop::bool::weighted(0.1), tokens).prop_map(|(salt, tokens)| Action::Open { salt, tokens }),
+        5 => (any::<prop::sample::Index>(), 1..200usize).prop_map(|(index, count)| Action::Compute(index, count)),
+        2 => (any::<prop::sample::Index>(), 0..2u32).prop_map(|(index, token)| Action::Append(index, token)),
+        2 => any::<prop::sample::Index>().prop_map(Action::Close),
+    ];
+    prop::collection::vec(action, 1..80)
+}
+
+/// Plays `actions`, and hands `opened` each new sequence's reuse beside the best that was ever computed.
+fn play(pages: usize, actions: Vec<Action>, opened: impl Fn(usize, usize)) {
+    let mut simulation = Simulation::new(pages);
+    let mut closed: Vec<(Key, Vec<u32>)> = Vec::new();
+    for action in actions {
+        let count = simulation.open.len();
+        match action {
+            Action::Open { salt, tokens } => {
+                let root = Key::root("test").with("salt", &[salt.into()]);
+                let open = simulation.open.iter().map(|s| (s.root, &s.tokens[..s.table.computed()]));
+                let known = open.chain(closed.iter().map(|s| (s.0, &s.1[..]))).filter(|known| known.0 == root);
+                let shared = |(_, known): (Key, &[u32])| known.iter().zip(&tokens).take_while(|(a, b)| a == b).count();
+                let best = known.map(shared).max().unwrap_or(0).min(tokens.len() - 1);
+                let before = simulation.group.usage();
+                match simulation.open(root, &tokens) {
+                    Some(reused) => opened(reused, best),
+                    None => assert_eq!(simulation.group.usage(), before),
+                }
+            }
+            _ if count == 0 => {}
+            Action::Compute(index, tokens) => simulation.compute(index.index(count), tokens),
+            Action::Append(index, token) => simulation.append(index.index(count), token),
+            Action::Close(index) => closed.push(simulation.close(index.index(count))),
+        }
+        simulation.check();
+    }
+    while !simulation.open.is_empty() {
+        assert!(!simulation.group.clear());
+        simulation.close(0);
+    }
+    simulation.check();
+    assert!(simulation.open(Key::root("other"), &vec![7; pages * PAGE_TOKENS]).is_some(), "a page has leaked");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn under_pressure_every_sequence_keeps_its_own_kv_and_no_page_leaks(pages in 1..14usize, actions in actions()) {
+        play(pages, actions, |reused, best| assert!(reused <= best));
+    }
+
+    #[test]
+    fn with_room_reuse_is_exact_to_the_token(actions in actions()) {
+        play(400, actions, |reused, best| assert_eq!(reused, best));
+    }
+}
+
+#[test]
+fn the_least_recently_used_text_loses_its_end_first() {
+    let mut simulation = Simulation::new(6);
+    let [old, recent, new] = [1, 2, 3].map(|token| vec![token; 3 * PAGE_TOKENS]);
+    simulation.run(&old);
+    simulation.run(&recent);
+    simulation.run(&new[..PAGE_TOKENS]);
+    let cached = |tokens| simulation.group.cached(Key::root("test"), tokens);
+    assert_eq!([cached(&old), cached(&recent)], [2 * PAGE_TOKENS, 3 * PAGE_TOKENS]);
+}
+
+#[test]
+fn a_growing_or_repeated_conversation_leaves_no_stale_pages() {
+    let mut simulation = Simulation::new(20);
+    let tokens: Vec<u32> = (0..200).collect();
+    let reused = [10, 30, 70, 200, 200, 100].map(|length| simulation.run(&tokens[..length]));
+    assert_eq!(reused, [0, 10, 30, 70, 199, 99]);
+    assert_eq!(simulation.group.usage(), Usage { total: 20, held: 0, idle: 4 });
+    assert!(simulation.group.clear());
+    assert_eq!(simulation.run(&tokens), 0);
+}
+
+#[test]
+fn a_full_pool_still_reuses_a_partly_matching_page() {
+    let mut simulation = Simulation::new(2);
+    let mut tokens = vec![1; 100];
+    simulation.run(&tokens);
+    tokens[90] = 2;
+    assert_eq!(simulation.run(&tokens), 90);
+}
