@@ -1,7 +1,9 @@
 //! The operations that every model is written against.
 
+use std::sync::Arc;
+
 use crate::sampling::{Pick, SampleBatch};
-use crate::{AttentionShape, Batch, Format, Limits, Mask, PackedKv, PageCopy, Result, Tensor};
+use crate::{AttentionShape, Batch, Format, Limits, Mask, PackedKv, PageCopy, PagePort, Result, Tensor};
 
 /// The weights of an RMS norm: `x / sqrt(mean(x²) + epsilon) × gain`.
 pub struct Norm<B: Backend> {
@@ -56,6 +58,9 @@ pub trait Backend: Sized + Send + 'static {
 
     /// The processor or card and the kernels in use, for people: `NVIDIA H200`, `AMD EPYC, 2 threads, AVX2`.
     fn describe(&self) -> String;
+    /// Names all that decides the bits of this back end's results and the layout of its pages: the format, the
+    /// instruction set or the GPU and its libraries' versions, and the version of the kernels. Cache keys start from it.
+    fn arithmetic(&self) -> String;
     /// The format of matrices and KV.
     fn format(&self) -> Format;
     /// The bytes that can still be allocated on the device.
@@ -79,6 +84,8 @@ pub trait Backend: Sized + Send + 'static {
     fn page_bytes(&self, shape: AttentionShape) -> usize;
     /// A pool of `count` pages. Host memory is taken only as pages are first written.
     fn pages(&mut self, shape: AttentionShape, count: usize) -> Result<Self::Pages>;
+    /// The way in and out of `pages` for other threads. It keeps the pool's memory alive.
+    fn port(&mut self, pages: &Self::Pages) -> Result<Arc<dyn PagePort>>;
     /// Makes the copies one after another, so a later one may overwrite an earlier one's source.
     fn copy_pages(&mut self, pages: &mut Self::Pages, copies: &[PageCopy]) -> Result<()>;
     /// Stores a packed prefix beside the pages and returns its id.

@@ -5,10 +5,12 @@ mod sample;
 
 pub use sample::sample_row;
 
+use std::sync::Arc;
+
 use crate::sampling::{Pick, SampleBatch};
 use crate::{
     AttentionShape, Backend, Batch, Ceilings, Error, Format, HeadNorms, Limits, Mask, Norm, PAGE_TOKENS, PackedKv,
-    PageCopy, Result, Tensor,
+    PageCopy, PagePort, Result, Tensor,
 };
 use attention::Pages;
 
@@ -59,6 +61,10 @@ impl Backend for Reference {
         "the plain reference".to_owned()
     }
 
+    fn arithmetic(&self) -> String {
+        format!("reference, {}", self.format)
+    }
+
     fn format(&self) -> Format {
         self.format
     }
@@ -103,6 +109,10 @@ impl Backend for Reference {
 
     fn pages(&mut self, shape: AttentionShape, count: usize) -> Result<Pages> {
         Ok(Pages::new(shape, self.format, count))
+    }
+
+    fn port(&mut self, _pages: &Pages) -> Result<Arc<dyn PagePort>> {
+        Err(Error::Unsupported("the reference's pages have no byte layout".to_owned()))
     }
 
     fn copy_pages(&mut self, pages: &mut Pages, copies: &[PageCopy]) -> Result<()> {

@@ -1,0 +1,20 @@
+//! The way in and out of a page pool for the lower cache tiers.
+
+use std::ops::DerefMut;
+
+use crate::{PageId, Result};
+
+/// Host memory that the device copies at its full rate: pinned for a GPU, in huge pages for a CPU.
+pub type HostMemory = Box<dyn DerefMut<Target = [u8]> + Send + Sync>;
+
+/// Moves a pool's pages to and from the host. Any thread may use it while steps run, and each call returns when its
+/// copy is done. A step must not be using the slots that a call writes, nor writing those that it reads.
+pub trait PagePort: Send + Sync {
+    fn page_bytes(&self) -> usize;
+    fn allocate(&self, bytes: usize) -> Result<HostMemory>;
+    /// Copies out a page whose first `tokens` slots are filled. The other slots come out as zeros, since they may
+    /// hold what another tenant left.
+    fn read(&self, page: PageId, tokens: usize, into: &mut [u8]) -> Result<()>;
+    /// Overwrites a page with bytes that a back end of the same [`arithmetic`](crate::Backend::arithmetic) gave.
+    fn write(&self, page: PageId, from: &[u8]) -> Result<()>;
+}
