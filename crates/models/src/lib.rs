@@ -1,1 +1,26 @@
-//! Rekindle's checkpoints, tokenizers, chat templates and model definitions.
+//! Rekindle's models: finding and checking a [`Checkpoint`], its [`Tokenizer`] and [`ChatTemplate`], and the
+//! [`Decoder`] that runs it on any back end. This crate knows neither scheduling nor HTTP.
+
+mod checkpoint;
+mod config;
+mod decoder;
+mod error;
+mod fingerprint;
+mod hub;
+mod json;
+mod layout;
+mod rope;
+mod source;
+mod template;
+mod tokenizer;
+#[allow(unsafe_code)]
+mod weights;
+
+pub use checkpoint::Checkpoint;
+pub use config::DecoderConfig;
+pub use decoder::Decoder;
+pub use error::{Error, Result};
+pub use hub::DownloadProgress;
+pub use rope::{Llama3Scaling, Rope};
+pub use template::{ChatTemplate, Conversation, Frame};
+pub use tokenizer::Tokenizer;

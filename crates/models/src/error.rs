@@ -1,0 +1,60 @@
+//! What finding, loading and prompting a model can fail with. Each message is complete in one line.
+
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("there is no folder {0:?}; give a model's folder, or a Hugging Face name of the form owner/name")]
+    NoFolder(String),
+    #[error(
+        "{0} is neither a folder here nor a model on Hugging Face; check the spelling, or set HF_TOKEN if it is private"
+    )]
+    UnknownModel(String),
+    #[error("access to {0} is restricted; ask for it on its Hugging Face page, then set HF_TOKEN to your token")]
+    Gated(String),
+    #[error("{file} of {model} is not in the Hugging Face cache; unset HF_HUB_OFFLINE to download it")]
+    Offline { model: String, file: String },
+    #[error("could not download {file} of {model}: {cause}; check the network and free disk space, then try again")]
+    Download { model: String, file: String, cause: String },
+    #[error("{model} has no {file}; use a complete checkpoint in Hugging Face's safetensors format")]
+    MissingFile { model: String, file: String },
+    #[error("could not read {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: io::Error },
+    /// A file of the checkpoint cannot be what its name says.
+    #[error("{} is damaged: {problem}; correct it, or delete the model and download it again", path.display())]
+    Damaged { path: PathBuf, problem: String },
+    #[error("{} changed while it was being read; wait until it is complete, then try again", .0.display())]
+    Changed(PathBuf),
+    /// The files are each sound, but do not belong together.
+    #[error("{model} does not match its config.json: {problem}; take all its files from one revision of one model")]
+    Mismatched { model: String, problem: String },
+    #[error("{what} is not supported; use {instead}")]
+    Unsupported { what: String, instead: &'static str },
+    #[error("could not tokenize the text: {0}")]
+    Tokenize(String),
+    /// The template itself cannot be used, whatever the request.
+    #[error("the model's chat template cannot be used: {0}; correct it, or use another model")]
+    Template(String),
+    /// The template called `raise_exception`. The request is at fault.
+    #[error("the model's chat template refused the conversation: {0}")]
+    TemplateRefused(String),
+    /// The template failed on this conversation, as a rule because a field is missing or has another type.
+    #[error("the model's chat template could not render the conversation: {0}; check the fields of messages and tools")]
+    TemplateFailed(String),
+    #[error(transparent)]
+    Backend(#[from] rekindle_kernels::Error),
+}
+
+impl Error {
+    pub(crate) fn read(path: &Path, cause: io::Error) -> Self {
+        Self::Read { path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn damaged(path: &Path, problem: impl Display) -> Self {
+        Self::Damaged { path: path.to_owned(), problem: problem.to_string() }
+    }
+}

@@ -1,0 +1,77 @@
+//! A checkpoint's JSON files, read so that a bad value is reported by its name.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::{Error, Result};
+
+/// A file's text, without the byte-order mark that an editor may have added.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let bytes = fs::read(path).map_err(|cause| Error::read(path, cause))?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        _ => Err(Error::damaged(path, "it is not UTF-8 text")),
+    }
+}
+
+/// A JSON object and the file that it came from. The default stands for a file that is absent.
+#[derive(Debug, Default)]
+pub(crate) struct Settings {
+    path: PathBuf,
+    fields: Map<String, Value>,
+}
+
+impl Settings {
+    pub fn read(path: &Path) -> Result<Self> {
+        let fields = serde_json::from_str(&read_text(path)?).map_err(|problem| Error::damaged(path, problem))?;
+        Ok(Self { path: path.to_owned(), fields })
+    }
+
+    /// Whether the key is there, even as null.
+    pub fn mentions(&self, key: &str) -> bool {
+        self.fields.contains_key(key)
+    }
+
+    /// The value under `key`. Null counts as absent.
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        self.fields.get(key).filter(|value| !value.is_null())
+    }
+
+    pub fn get<'a, T: Deserialize<'a>>(&'a self, key: &str) -> Result<Option<T>> {
+        self.value(key).map(T::deserialize).transpose().map_err(|problem| self.damaged(format!("{key}: {problem}")))
+    }
+
+    pub fn require<'a, T: Deserialize<'a>>(&'a self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| self.damaged(format!("{key} is missing")))
+    }
+
+    /// A number that is above zero, and finite as an f32.
+    pub fn positive(&self, key: &str) -> Result<Option<f32>> {
+        match self.get::<f32>(key)? {
+            Some(x) if !(x > 0.0 && x.is_finite()) => Err(self.damaged(format!("{key} is {x}, not a positive number"))),
+            number => Ok(number),
+        }
+    }
+
+    /// The object under `key`, unless it is absent or empty.
+    pub fn section(&self, key: &str) -> Result<Option<Self>> {
+        let fields = self.get::<Map<_, _>>(key)?.filter(|fields| !fields.is_empty());
+        Ok(fields.map(|fields| Self { path: self.path.clone(), fields }))
+    }
+
+    pub fn damaged(&self, problem: String) -> Error {
+        Error::damaged(&self.path, problem)
+    }
+
+    /// Refuses the value under `key`, by name.
+    pub fn unsupported(&self, key: &str, instead: &'static str) -> Error {
+        let what = match self.value(key) {
+            Some(value) if !value.is_object() && !value.is_array() => format!("{key} = {value}"),
+            _ => key.to_owned(),
+        };
+        Error::Unsupported { what: format!("{what} in {}", self.path.display()), instead }
+    }
+}
