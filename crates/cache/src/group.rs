@@ -1,10 +1,13 @@
 //! One group's pages: reuse of any cached prefix, exact to the token.
 
+use std::time::Instant;
+
 use rekindle_kernels::{PAGE_TOKENS, PageCopy, PageId};
 
-use crate::Key;
-use crate::index::{Index, Match};
+use crate::index::{Content, Index, Match};
 use crate::pool::Pool;
+use crate::tiers::{Save, Stamp};
+use crate::{Hits, Key, LowerTiers, PageTable, Tier};
 
 /// The pages of layers that are cached together, such as a model's or its drafter's.
 ///
@@ -13,27 +16,21 @@ use crate::pool::Pool;
 pub struct PageGroup {
     pool: Pool,
     index: Index,
+    tiers: Option<LowerTiers>,
+    watcher: Option<flume::Sender<Change>>,
 }
 
-/// One sequence's pages in one group. Hand it back with [`PageGroup::close`].
-#[derive(Debug)]
-#[must_use = "a table that is dropped leaks its pages"]
-pub struct PageTable {
-    pages: Vec<PageId>,
-    computed: usize,
-    /// The key of its last full page, or its root.
-    parent: Key,
-}
-
-impl PageTable {
-    pub fn pages(&self) -> &[PageId] {
-        &self.pages
-    }
-
-    /// How many of the sequence's tokens have their KV in these pages.
-    pub fn computed(&self) -> usize {
-        self.computed
-    }
+/// A change in the full pages that the device holds, for routers that follow them.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Change {
+    /// `parent` is `None` for a sequence's first page.
+    Stored {
+        key: Key,
+        parent: Option<Key>,
+        tokens: Vec<u32>,
+    },
+    Removed(Key),
+    Cleared,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -59,13 +56,22 @@ impl Prefix {
 }
 
 impl PageGroup {
-    pub fn new(pages: usize) -> Self {
-        Self { pool: Pool::new(pages), index: Index::default() }
+    /// Whatever is computed in these pages is also written to `tiers`.
+    pub fn new(pages: usize, tiers: Option<LowerTiers>) -> Self {
+        Self { pool: Pool::new(pages), index: Index::default(), tiers, watcher: None }
+    }
+
+    pub fn tiers(&self) -> Option<&LowerTiers> {
+        self.tiers.as_ref()
+    }
+
+    /// Reports every later change to `watcher`, except those that find it full.
+    pub fn watch(&mut self, watcher: flume::Sender<Change>) {
+        self.watcher = Some(watcher);
     }
 
     pub fn usage(&self) -> Usage {
-        let total = self.pool.total();
-        Usage { total, held: total - self.pool.available(), idle: self.pool.idle() }
+        Usage { total: self.pool.total(), held: self.pool.held(), idle: self.pool.idle() }
     }
 
     /// How many of `tokens` are cached under `root`.
@@ -88,7 +94,16 @@ impl PageGroup {
         if length.div_ceil(PAGE_TOKENS) - prefix.full.len() + revived > self.pool.available() {
             return None;
         }
-        let mut table = PageTable { computed: prefix.tokens(), pages: prefix.full, parent: prefix.parent };
+        let computed = prefix.tokens();
+        let hits = Hits { device: computed, ..Hits::default() };
+        let mut table = PageTable {
+            pages: prefix.full,
+            computed,
+            parent: prefix.parent,
+            hits,
+            opened: Stamp::now(),
+            loading: None,
+        };
         table.pages.iter().for_each(|&page| self.pool.hold(page));
         if let Some(partial) = prefix.partial {
             table.pages.push(self.continue_page(partial, copies)?);
@@ -106,30 +121,92 @@ impl PageGroup {
         true
     }
 
-    /// Records that `table` now holds the KV of all of `tokens`, and offers it for reuse.
+    /// Starts filling a newly opened table from the lower tiers, up to `reusable` of its sequence's `tokens`. All
+    /// copies that [`open`](Self::open) has asked for must be done.
+    pub fn start_load(&mut self, table: &mut PageTable, root: Key, tokens: &[u32], reusable: usize) {
+        table.loading = self.tiers.as_ref().and_then(|tiers| tiers.load(table, root, tokens, reusable));
+    }
+
+    /// Takes in the pages that the table's load brought, if it ends by `deadline`.
+    pub fn finish_load(&mut self, table: &mut PageTable, tokens: &[u32], deadline: Instant) {
+        let Some(arrivals) = table.loading.as_ref().and_then(|loading| loading.arrivals(deadline)) else { return };
+        table.loading = None;
+        for (tier, end) in arrivals {
+            *table.hits.of(tier) += end - table.computed;
+            self.advance(table, &tokens[..end], Some(tier));
+        }
+    }
+
+    /// Records that `table` has computed the KV of all of `tokens`, and offers it for reuse.
     pub fn commit(&mut self, table: &mut PageTable, tokens: &[u32]) {
-        let unfinished = tokens.chunks(PAGE_TOKENS).zip(&mut table.pages).skip(table.computed / PAGE_TOKENS);
-        for (tokens, page) in unfinished {
-            self.publish(page, table.parent, tokens);
-            if tokens.len() == PAGE_TOKENS {
-                table.parent = table.parent.followed_by(tokens);
+        self.advance(table, tokens, None);
+    }
+
+    /// Releases the table of a sequence of `tokens`. What it computed stays cached, and its last pages will be the
+    /// first to go.
+    pub fn close(&mut self, table: PageTable, tokens: &[u32]) {
+        assert!(!table.is_loading(), "a lower tier is still writing to these pages");
+        let last = table.computed / PAGE_TOKENS;
+        let tail = &tokens[last * PAGE_TOKENS..table.computed];
+        // A tail that is not listed is the start of a longer page, which is saved in its own time.
+        if table.computed > table.hits.total() && !tail.is_empty() && self.index.contains(table.pages[last]) {
+            self.save(&table, last, tail, None);
+        }
+        table.pages.iter().rev().for_each(|&page| self.release(page));
+    }
+
+    /// Forgets everything on the device, and with `lower_tiers` what they hold for this group too, unless a table is
+    /// open. Returns whether it did. It waits for the writes that are under way.
+    pub fn clear(&mut self, lower_tiers: bool) -> bool {
+        if self.pool.held() > 0 {
+            return false;
+        }
+        self.tiers.iter().for_each(LowerTiers::flush);
+        self.unpin_saved();
+        (self.pool, self.index) = (Pool::new(self.pool.total()), Index::default());
+        self.report(|| Change::Cleared);
+        !lower_tiers || self.tiers.as_ref().is_none_or(LowerTiers::clear)
+    }
+
+    /// Lists the table's pages up to the end of `tokens`, which came from `source` or else were computed.
+    fn advance(&mut self, table: &mut PageTable, tokens: &[u32], source: Option<Tier>) {
+        for (depth, tokens) in tokens.chunks(PAGE_TOKENS).enumerate().skip(table.computed / PAGE_TOKENS) {
+            let (parent, full) = (table.parent, tokens.len() == PAGE_TOKENS);
+            let listed = self.publish(&mut table.pages[depth], parent, tokens);
+            if listed && full {
+                self.save(table, depth, tokens, source);
+                let key = || parent.followed_by(tokens);
+                self.report(|| Change::Stored {
+                    key: key(),
+                    parent: (depth > 0).then_some(parent),
+                    tokens: tokens.to_vec(),
+                });
+            }
+            if full {
+                table.parent = parent.followed_by(tokens);
             }
         }
         table.computed = tokens.len();
     }
 
-    /// Releases a table. What it computed stays cached, and its last pages will be the first to go.
-    pub fn close(&mut self, table: PageTable) {
-        table.pages.iter().rev().for_each(|&page| self.release(page));
+    /// Hands the page at `depth`, which follows the table's `parent`, to the tiers that are nearer than its `source`.
+    fn save(&mut self, table: &PageTable, depth: usize, tokens: &[u32], source: Option<Tier>) {
+        let (page, content, stamp) =
+            (table.pages[depth], Content::new(table.parent, tokens), table.opened.at_depth(depth));
+        if self.tiers.as_ref().is_some_and(|tiers| tiers.save(Save { page, content, stamp, source })) {
+            self.pool.pin(page);
+        }
     }
 
-    /// Forgets everything that is cached, unless a table is open. Returns whether it did.
-    pub fn clear(&mut self) -> bool {
-        let Usage { total, held, .. } = self.usage();
-        if held == 0 {
-            *self = Self::new(total);
+    fn unpin_saved(&mut self) {
+        self.tiers.iter().flat_map(LowerTiers::copied).for_each(|page| self.pool.unpin(page));
+    }
+
+    fn report(&self, change: impl FnOnce() -> Change) {
+        if let Some(watcher) = &self.watcher {
+            // A router that falls behind must not hold up the engine.
+            let _ = watcher.try_send(change());
         }
-        held == 0
     }
 
     fn find(&self, root: Key, tokens: &[u32]) -> Prefix {
@@ -162,16 +239,18 @@ impl PageGroup {
         Some(page)
     }
 
-    /// Lists `page` as holding `tokens`, keeping no page listed whose tokens another one holds too.
-    fn publish(&mut self, page: &mut PageId, parent: Key, tokens: &[u32]) {
+    /// Lists `page` as holding `tokens`, keeping no page listed whose tokens another one holds too. Returns
+    /// whether these tokens are new to the device.
+    fn publish(&mut self, page: &mut PageId, parent: Key, tokens: &[u32]) -> bool {
         self.index.remove(*page);
         match self.index.closest(parent, tokens) {
             // Arithmetic is exact, so the twin holds the same bits and can stand in.
             Some(Match { page: twin, shared: PAGE_TOKENS, .. }) => {
                 self.pool.hold(twin);
                 self.release(std::mem::replace(page, twin));
+                false
             }
-            Some(longer) if longer.shared == tokens.len() => {}
+            Some(longer) if longer.shared == tokens.len() => false,
             other => {
                 if let Some(shorter) = other.filter(|other| other.shared == other.held) {
                     self.pool.hold(shorter.page);
@@ -179,12 +258,25 @@ impl PageGroup {
                     self.release(shorter.page);
                 }
                 self.index.insert(*page, parent, tokens);
+                true
             }
         }
     }
 
     fn take_page(&mut self) -> Option<PageId> {
-        self.pool.take().inspect(|&page| self.index.remove(page))
+        self.unpin_saved();
+        let page = loop {
+            match self.pool.take() {
+                Some(page) => break page,
+                None if self.pool.idle() == 0 => return None,
+                // Waiting for a copy costs far less than preempting a sequence.
+                None => self.pool.unpin(self.tiers.as_ref()?.next_copied()?),
+            }
+        };
+        if let Some(evicted) = self.index.remove(page).filter(|content| content.tokens.is_full()) {
+            self.report(|| Change::Removed(evicted.key()));
+        }
+        Some(page)
     }
 
     fn release(&mut self, page: PageId) {

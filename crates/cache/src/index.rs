@@ -11,14 +11,23 @@ use crate::Key;
 /// What a page holds. In this order siblings lie together, and the one that shares most tokens with a query lies next
 /// to it, so a partial match costs no scan.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Content {
-    parent: Key,
-    tokens: ArrayVec<u32, PAGE_TOKENS>,
+pub(crate) struct Content {
+    pub parent: Key,
+    pub tokens: ArrayVec<u32, PAGE_TOKENS>,
 }
 
 impl Content {
-    fn new(parent: Key, tokens: &[u32]) -> Self {
+    pub fn new(parent: Key, tokens: &[u32]) -> Self {
         Self { parent, tokens: tokens.iter().copied().collect() }
+    }
+
+    pub fn key(&self) -> Key {
+        self.parent.followed_by(&self.tokens)
+    }
+
+    /// How many of `tokens` it starts with.
+    pub fn shared(&self, tokens: &[u32]) -> usize {
+        self.tokens.iter().zip(tokens).take_while(|(a, b)| a == b).count()
     }
 }
 
@@ -45,11 +54,7 @@ impl Index {
         let before = self.pages.range(..=&query).next_back();
         let siblings = [after, before].into_iter().flatten().filter(|(content, _)| content.parent == parent);
         siblings
-            .map(|(content, &page)| Match {
-                page,
-                shared: content.tokens.iter().zip(tokens).take_while(|(a, b)| a == b).count(),
-                held: content.tokens.len(),
-            })
+            .map(|(content, &page)| Match { page, shared: content.shared(tokens), held: content.tokens.len() })
             .filter(|found| found.shared > 0)
             .max_by_key(|found| found.shared)
     }
@@ -61,10 +66,10 @@ impl Index {
         self.contents.insert(page, content);
     }
 
-    pub fn remove(&mut self, page: PageId) {
-        if let Some(content) = self.contents.remove(&page) {
-            self.pages.remove(&content);
-        }
+    pub fn remove(&mut self, page: PageId) -> Option<Content> {
+        let content = self.contents.remove(&page)?;
+        self.pages.remove(&content);
+        Some(content)
     }
 
     pub fn contains(&self, page: PageId) -> bool {

@@ -1,5 +1,7 @@
 //! Names for runs of tokens, equal in every process.
 
+use std::ops::Deref;
+
 /// Names everything that a page's KV depends on: a root, and every token up to the page's end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key([u8; 32]);
@@ -18,6 +20,24 @@ impl Key {
             hasher.update(&(field.len() as u64).to_le_bytes()).update(field);
         }
         Self(hasher.finalize().into())
+    }
+
+    /// Its first 64 bits.
+    pub fn short(self) -> u64 {
+        u64::from_le_bytes(self.0.as_chunks().0[0])
+    }
+
+    pub(crate) fn as_bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+
+    pub(crate) fn to_hex(self) -> impl Deref<Target = str> {
+        blake3::Hash::from_bytes(self.0).to_hex()
+    }
+
+    /// The key of the note that lists the tokens of the latest page to follow this one and start with `token`.
+    pub(crate) fn note(self, token: u32) -> Self {
+        self.with("note", &token.to_le_bytes())
     }
 
     /// The key of the page that follows this one and holds `tokens`.

@@ -1,4 +1,5 @@
 //! Page accounting. Every page is free, held by sequences, or idle: held by none but worth keeping.
+//! A held or idle page may also be pinned, which keeps it from reuse until a lower tier has copied it.
 
 use std::collections::BTreeMap;
 
@@ -18,6 +19,8 @@ pub(crate) struct Pool {
     /// Oldest first.
     idle: BTreeMap<u64, PageId>,
     clock: u64,
+    /// How many copies each pinned page is waiting for.
+    pins: BTreeMap<PageId, u32>,
 }
 
 impl Pool {
@@ -27,6 +30,7 @@ impl Pool {
             free: (0..pages as PageId).rev().collect(),
             idle: BTreeMap::new(),
             clock: 0,
+            pins: BTreeMap::new(),
         }
     }
 
@@ -38,18 +42,32 @@ impl Pool {
         self.idle.len()
     }
 
-    /// How many pages [`take`](Self::take) can still give.
+    pub fn held(&self) -> usize {
+        self.total() - self.free.len() - self.idle.len()
+    }
+
     pub fn available(&self) -> usize {
         self.free.len() + self.idle.len()
+    }
+
+    pub fn pin(&mut self, page: PageId) {
+        *self.pins.entry(page).or_default() += 1;
+    }
+
+    pub fn unpin(&mut self, page: PageId) {
+        if let Some(pins @ 2..) = self.pins.remove(&page) {
+            self.pins.insert(page, pins - 1);
+        }
     }
 
     pub fn is_idle(&self, page: PageId) -> bool {
         matches!(self.states[page as usize], State::Idle { .. })
     }
 
-    /// Holds a free page, or else the one that has been idle longest.
+    /// Holds a free page, or else the unpinned one that has been idle longest.
     pub fn take(&mut self) -> Option<PageId> {
-        let page = self.free.pop().or_else(|| self.idle.pop_first().map(|(_, page)| page))?;
+        let oldest = || self.idle.extract_if(.., |_, page| !self.pins.contains_key(page)).next().map(|(_, page)| page);
+        let page = self.free.pop().or_else(oldest)?;
         self.states[page as usize] = State::Held { holders: 1 };
         Some(page)
     }
@@ -67,11 +85,11 @@ impl Pool {
         }
     }
 
-    /// Removes a holder. After the last, the page goes idle if `keep`, and is freed otherwise.
+    /// Removes a holder. After the last, the page goes idle if `keep` or if pinned, and is freed otherwise.
     pub fn release(&mut self, page: PageId, keep: bool) {
         let state = &mut self.states[page as usize];
         match state {
-            State::Held { holders: 1 } if keep => {
+            State::Held { holders: 1 } if keep || self.pins.contains_key(&page) => {
                 self.clock += 1;
                 self.idle.insert(self.clock, page);
                 *state = State::Idle { since: self.clock };

@@ -1,97 +1,10 @@
-//! Drives a page group against simulated page memory, in which each slot holds a hash of the tokens up to it.
-
-use std::collections::BTreeSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
+//! Page accounting and prefix reuse, under any order of events.
 
 use proptest::prelude::*;
-use rekindle_cache::{Key, PageGroup, PageTable, Usage};
+use rekindle_cache::{Key, Storage, Usage};
 use rekindle_kernels::PAGE_TOKENS;
 
-struct Sequence {
-    root: Key,
-    tokens: Vec<u32>,
-    table: PageTable,
-}
-
-impl Sequence {
-    fn expected(&self, slot: usize) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        (self.root, &self.tokens[..=slot]).hash(&mut hasher);
-        hasher.finish()
-    }
-
-    fn address(&self, slot: usize) -> usize {
-        self.table.pages()[slot / PAGE_TOKENS] as usize * PAGE_TOKENS + slot % PAGE_TOKENS
-    }
-}
-
-struct Simulation {
-    group: PageGroup,
-    memory: Vec<u64>,
-    open: Vec<Sequence>,
-}
-
-impl Simulation {
-    fn new(pages: usize) -> Self {
-        Self { group: PageGroup::new(pages), memory: vec![0; pages * PAGE_TOKENS], open: Vec::new() }
-    }
-
-    /// Returns how many tokens were reused, if there was room.
-    fn open(&mut self, root: Key, tokens: &[u32]) -> Option<usize> {
-        let mut copies = Vec::new();
-        let table = self.group.open(root, &tokens[..tokens.len() - 1], tokens.len(), &mut copies)?;
-        for copy in copies {
-            let from = copy.from as usize * PAGE_TOKENS;
-            self.memory.copy_within(from..from + copy.tokens, copy.to as usize * PAGE_TOKENS);
-        }
-        let reused = table.computed();
-        self.open.push(Sequence { root, tokens: tokens.to_vec(), table });
-        Some(reused)
-    }
-
-    fn compute(&mut self, index: usize, count: usize) {
-        let sequence = &mut self.open[index];
-        let end = sequence.tokens.len().min(sequence.table.computed() + count);
-        for slot in sequence.table.computed()..end {
-            self.memory[sequence.address(slot)] = sequence.expected(slot);
-        }
-        self.group.commit(&mut sequence.table, &sequence.tokens[..end]);
-    }
-
-    fn append(&mut self, index: usize, token: u32) {
-        let sequence = &mut self.open[index];
-        if self.group.reserve(&mut sequence.table, sequence.tokens.len() + 1) {
-            sequence.tokens.push(token);
-        }
-    }
-
-    /// Returns the root and the tokens that the sequence had computed.
-    fn close(&mut self, index: usize) -> (Key, Vec<u32>) {
-        let Sequence { root, mut tokens, table } = self.open.remove(index);
-        tokens.truncate(table.computed());
-        self.group.close(table);
-        (root, tokens)
-    }
-
-    /// Runs `tokens` to their end and returns how many were reused.
-    fn run(&mut self, tokens: &[u32]) -> usize {
-        let reused = self.open(Key::root("test"), tokens).unwrap();
-        self.compute(self.open.len() - 1, tokens.len());
-        self.check();
-        self.close(self.open.len() - 1);
-        reused
-    }
-
-    fn check(&self) {
-        for sequence in &self.open {
-            for slot in 0..sequence.table.computed() {
-                assert_eq!(self.memory[sequence.address(slot)], sequence.expected(slot), "slot {slot} is not its own");
-            }
-        }
-        let held: BTreeSet<_> = self.open.iter().flat_map(|sequence| sequence.table.pages()).collect();
-        assert_eq!(self.group.usage().held, held.len());
-    }
-}
+use crate::simulation::{PAGE_BYTES, Simulation};
 
 #[derive(Debug, Clone)]
 enum Action {
@@ -116,8 +29,8 @@ fn actions() -> impl Strategy<Value = Vec<Action>> {
 }
 
 /// Plays `actions`, and hands `opened` each new sequence's reuse beside the best that was ever computed.
-fn play(pages: usize, actions: Vec<Action>, opened: impl Fn(usize, usize)) {
-    let mut simulation = Simulation::new(pages);
+fn play(mut simulation: Simulation, actions: Vec<Action>, opened: impl Fn(usize, usize)) {
+    let pages = simulation.group.usage().total;
     let mut closed: Vec<(Key, Vec<u32>)> = Vec::new();
     for action in actions {
         let count = simulation.open.len();
@@ -142,7 +55,7 @@ fn play(pages: usize, actions: Vec<Action>, opened: impl Fn(usize, usize)) {
         simulation.check();
     }
     while !simulation.open.is_empty() {
-        assert!(!simulation.group.clear());
+        assert!(!simulation.group.clear(false));
         simulation.close(0);
     }
     simulation.check();
@@ -154,12 +67,18 @@ proptest! {
 
     #[test]
     fn under_pressure_every_sequence_keeps_its_own_kv_and_no_page_leaks(pages in 1..14usize, actions in actions()) {
-        play(pages, actions, |reused, best| assert!(reused <= best));
+        play(Simulation::new(pages), actions, |reused, best| assert!(reused <= best));
+    }
+
+    #[test]
+    fn the_same_holds_over_a_host_tier(pages in 1..14usize, host_pages in 1..30usize, actions in actions()) {
+        let storage = Storage { host_bytes: host_pages * PAGE_BYTES, ..Storage::default() };
+        play(Simulation::with_tiers(pages, storage), actions, |reused, best| assert!(reused <= best));
     }
 
     #[test]
     fn with_room_reuse_is_exact_to_the_token(actions in actions()) {
-        play(400, actions, |reused, best| assert_eq!(reused, best));
+        play(Simulation::new(400), actions, |reused, best| assert_eq!(reused, best));
     }
 }
 
@@ -181,7 +100,7 @@ fn a_growing_or_repeated_conversation_leaves_no_stale_pages() {
     let reused = [10, 30, 70, 200, 200, 100].map(|length| simulation.run(&tokens[..length]));
     assert_eq!(reused, [0, 10, 30, 70, 199, 99]);
     assert_eq!(simulation.group.usage(), Usage { total: 20, held: 0, idle: 4 });
-    assert!(simulation.group.clear());
+    assert!(simulation.group.clear(false));
     assert_eq!(simulation.run(&tokens), 0);
 }
 

@@ -1,0 +1,226 @@
+//! Entries as files in one folder, which several processes may use at once.
+//!
+//! Readers take no lock: an entry appears by a rename. Writers lock the ledger, a file that holds the folder's size, so
+//! that keeping the budget needs no scan until something has to go. A writer books its bytes before it writes them, so
+//! a crash can only leave the ledger too high, and the next scan corrects it.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant, SystemTime};
+use std::{fmt, thread};
+
+use super::{Store, is_name};
+
+const FOLDER: &str = "kv";
+const LEDGER: &str = "rekindle.ledger";
+/// Only the holder of the lock writes here, so what a killed process left is simply overwritten.
+const INCOMING: &str = "rekindle.incoming";
+const EXTENSION: &str = "rkv";
+const LARGEST_DEFAULT: u64 = 16 << 30;
+/// A writer that is suspended while it holds the lock must not hang the others.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct DiskStore {
+    folder: PathBuf,
+    budget: u64,
+    last_seen: AtomicU64,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct DiskUsage {
+    pub entries: usize,
+    pub bytes: u64,
+}
+
+struct Entry {
+    last_used: SystemTime,
+    bytes: u64,
+    path: PathBuf,
+}
+
+/// The room that a file takes, in whole blocks.
+fn footprint(length: u64) -> u64 {
+    length.next_multiple_of(4096)
+}
+
+/// A file that is not there is no failure.
+fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+fn private_file() -> OpenOptions {
+    let mut options = File::options();
+    options.read(true).write(true).create(true).mode(0o600);
+    options
+}
+
+impl DiskStore {
+    /// A store under `directory`, which is made at the first write. The default `budget` is a tenth of the room that
+    /// the store has on its file system, and at most 16 GiB.
+    pub fn new(directory: &Path, budget: Option<u64>) -> Self {
+        let folder = directory.join(FOLDER);
+        let used = File::open(folder.join(LEDGER)).ok().and_then(|file| Ledger(file).read()).unwrap_or(0);
+        let budget = budget.unwrap_or_else(|| {
+            let absolute = std::path::absolute(&folder).unwrap_or_default();
+            let free = absolute.ancestors().find_map(|path| fs4::available_space(path).ok()).unwrap_or(0);
+            LARGEST_DEFAULT.min(free.saturating_add(used) / 10)
+        });
+        Self { folder, budget, last_seen: used.into() }
+    }
+
+    pub fn budget(&self) -> u64 {
+        self.budget
+    }
+
+    /// Counts what is there now.
+    pub fn usage(&self) -> io::Result<DiskUsage> {
+        let entries = self.scan()?;
+        Ok(DiskUsage { entries: entries.len(), bytes: entries.iter().map(|entry| entry.bytes).sum() })
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name).with_extension(EXTENSION)
+    }
+
+    fn scan(&self) -> io::Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        for file in if_present(fs::read_dir(&self.folder))?.into_iter().flatten() {
+            let (file, path) = file.map(|file| (file.metadata(), file.path()))?;
+            let ours = path.extension() == Some(EXTENSION.as_ref())
+                && path.file_stem().and_then(|stem| stem.to_str()).is_some_and(is_name);
+            if let Some(file) = if_present(file)?.filter(|file| ours && file.is_file()) {
+                entries.push(Entry { last_used: file.modified()?, bytes: footprint(file.len()), path });
+            }
+        }
+        Ok(entries)
+    }
+
+    fn lock(&self) -> io::Result<Ledger> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+        let (file, start) = (private_file().open(self.folder.join(LEDGER))?, Instant::now());
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(Ledger(file)),
+                Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_TIMEOUT => {
+                    thread::sleep(Duration::from_millis(1))
+                }
+                Err(TryLockError::WouldBlock) => return Err(io::Error::other("another process keeps it locked")),
+                Err(TryLockError::Error(error)) => return Err(error),
+            }
+        }
+    }
+
+    /// Scans, and if `needed` more bytes do not fit, removes entries last used before `than`, oldest first. It frees a
+    /// tenth of the budget more, so that scans are rare. Returns the bytes that remain.
+    fn make_room(&self, needed: u64, than: SystemTime) -> io::Result<u64> {
+        let mut entries = self.scan()?;
+        let mut used: u64 = entries.iter().map(|entry| entry.bytes).sum();
+        if used + needed > self.budget {
+            entries.sort_unstable_by_key(|entry| entry.last_used);
+            // A clock that was set back must not make entries immortal.
+            let future = SystemTime::now();
+            for entry in entries.iter().filter(|entry| entry.last_used < than || entry.last_used > future) {
+                if used + needed <= self.budget - self.budget / 10 {
+                    break;
+                }
+                if_present(fs::remove_file(&entry.path))?;
+                used -= entry.bytes;
+            }
+        }
+        Ok(used)
+    }
+
+    fn book(&self, ledger: &Ledger, used: u64) -> io::Result<()> {
+        self.last_seen.store(used, Relaxed);
+        ledger.0.write_all_at(&[used.to_le_bytes(), (!used).to_le_bytes()].concat(), 0)
+    }
+}
+
+/// Holds the folder's size, and its complement as a check.
+struct Ledger(File);
+
+impl Ledger {
+    fn read(&self) -> Option<u64> {
+        let mut words = [[0; 8]; 2];
+        self.0.read_exact_at(words.as_flattened_mut(), 0).ok()?;
+        let [used, check] = words.map(u64::from_le_bytes);
+        (used == !check).then_some(used)
+    }
+}
+
+impl Store for DiskStore {
+    fn get(&self, name: &str, into: &mut [u8]) -> io::Result<Option<usize>> {
+        let Some(mut file) = if_present(File::open(self.path(name)))? else { return Ok(None) };
+        let length = file.metadata()?.len() as usize;
+        if length == into.len() {
+            file.read_exact(into)?;
+        }
+        Ok(Some(length))
+    }
+
+    fn put(&self, name: &str, bytes: &[u8], last_used: SystemTime) -> io::Result<()> {
+        let (path, needed) = (self.path(name), footprint(bytes.len() as u64));
+        if needed > self.budget {
+            return Ok(());
+        }
+        let ledger = self.lock()?;
+        let used = match ledger.read() {
+            Some(used) if used <= self.budget - needed => used,
+            _ => self.make_room(needed, last_used)?,
+        };
+        if used + needed > self.budget {
+            // Everything that is left is worth more than this entry.
+            return self.book(&ledger, used);
+        }
+        self.book(&ledger, used + needed)?;
+        let replaced = if_present(fs::metadata(&path))?.map_or(0, |file| footprint(file.len()));
+        let incoming = self.folder.join(INCOMING);
+        let written = private_file().truncate(true).open(&incoming).and_then(|mut file| {
+            file.write_all(bytes)?;
+            file.set_modified(last_used)?;
+            fs::rename(&incoming, &path)
+        });
+        if written.is_err() {
+            let _ = fs::remove_file(&incoming);
+        }
+        let freed = if written.is_ok() { replaced } else { needed };
+        written.and(self.book(&ledger, (used + needed).saturating_sub(freed)))
+    }
+
+    fn clear(&self, prefix: &str) -> io::Result<usize> {
+        if !self.folder.exists() {
+            return Ok(0);
+        }
+        let ledger = self.lock()?;
+        let named = |entry: &Entry| {
+            entry.path.file_stem().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+        };
+        let (going, staying): (Vec<Entry>, Vec<Entry>) = self.scan()?.into_iter().partition(named);
+        for path in going.iter().map(|entry| &entry.path).chain([&self.folder.join(INCOMING)]) {
+            if_present(fs::remove_file(path))?;
+        }
+        self.book(&ledger, staying.iter().map(|entry| entry.bytes).sum())?;
+        Ok(going.len())
+    }
+
+    fn touch(&self, name: &str, last_used: SystemTime) {
+        // An entry that cannot be renewed is only evicted sooner.
+        let _ = File::open(self.path(name)).and_then(|file| file.set_modified(last_used));
+    }
+
+    fn fill(&self) -> Option<(u64, u64)> {
+        Some((self.last_seen.load(Relaxed), self.budget))
+    }
+}
+
+impl fmt::Display for DiskStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.folder.display().fmt(f)
+    }
+}

@@ -1,0 +1,46 @@
+//! One sequence's pages.
+
+use rekindle_kernels::PageId;
+
+use crate::tiers::{Loading, Stamp};
+use crate::{Hits, Key};
+
+/// One sequence's pages in one group. Hand it back with [`PageGroup::close`](crate::PageGroup::close).
+#[must_use = "a table that is dropped leaks its pages"]
+pub struct PageTable {
+    pub(crate) pages: Vec<PageId>,
+    pub(crate) computed: usize,
+    /// The key of its last full page, or its root.
+    pub(crate) parent: Key,
+    pub(crate) hits: Hits,
+    pub(crate) opened: Stamp,
+    pub(crate) loading: Option<Loading>,
+}
+
+impl PageTable {
+    pub fn pages(&self) -> &[PageId] {
+        &self.pages
+    }
+
+    /// How many of the sequence's tokens have their KV in these pages.
+    pub fn computed(&self) -> usize {
+        self.computed
+    }
+
+    /// Where the tokens that it did not compute came from.
+    pub fn hits(&self) -> Hits {
+        self.hits
+    }
+
+    /// Lower tiers are writing to its pages. Until that ends it can be neither computed nor closed.
+    pub fn is_loading(&self) -> bool {
+        self.loading.is_some()
+    }
+
+    /// Makes its load end early, with the pages that have arrived.
+    pub fn cancel_load(&self) {
+        if let Some(loading) = &self.loading {
+            loading.cancel();
+        }
+    }
+}

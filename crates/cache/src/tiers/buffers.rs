@@ -1,0 +1,74 @@
+//! Page-sized host buffers. Pinning memory is slow, so they are made as needed and then reused.
+
+use std::sync::{Arc, Mutex};
+
+use rekindle_kernels::{HostMemory, PagePort};
+
+use super::lock;
+use super::shelf::SEAL_BYTES;
+
+/// The most loads that hold a buffer at once, over all requests.
+pub(super) const LOAD_BUFFERS: usize = 8;
+
+pub(super) struct Buffers {
+    port: Arc<dyn PagePort>,
+    free: Mutex<Vec<HostMemory>>,
+    /// A semaphore: a message in it is a load that holds a buffer.
+    loads: (flume::Sender<()>, flume::Receiver<()>),
+}
+
+/// A page, followed by room for its seal. It goes back to its pool when dropped.
+pub(super) struct Buffer {
+    memory: Option<HostMemory>,
+    pool: Arc<Buffers>,
+    for_load: bool,
+}
+
+impl Buffers {
+    pub fn new(port: Arc<dyn PagePort>) -> Arc<Self> {
+        Arc::new(Self { port, free: Mutex::default(), loads: flume::bounded(LOAD_BUFFERS) })
+    }
+
+    /// `None` if the host has no memory to spare.
+    pub fn take(self: &Arc<Self>) -> Option<Buffer> {
+        let reused = lock(&self.free).pop();
+        let memory = reused.or_else(|| self.port.allocate(self.port.page_bytes() + SEAL_BYTES).ok())?;
+        Some(Buffer { memory: Some(memory), pool: self.clone(), for_load: false })
+    }
+
+    /// The same, after waiting for one of the [`LOAD_BUFFERS`] turns.
+    pub fn take_for_load(self: &Arc<Self>) -> Option<Buffer> {
+        self.loads.0.send(()).ok()?;
+        let Some(mut buffer) = self.take() else { return self.loads.1.recv().ok().and(None) };
+        buffer.for_load = true;
+        Some(buffer)
+    }
+}
+
+impl Buffer {
+    pub fn sealed(&self) -> &[u8] {
+        self.memory.as_ref().map_or(&[], |memory| memory)
+    }
+
+    pub fn sealed_mut(&mut self) -> &mut [u8] {
+        self.memory.as_mut().map_or(&mut [], |memory| memory)
+    }
+
+    pub fn page(&self) -> &[u8] {
+        &self.sealed()[..self.pool.port.page_bytes()]
+    }
+
+    pub fn page_mut(&mut self) -> &mut [u8] {
+        let bytes = self.pool.port.page_bytes();
+        &mut self.sealed_mut()[..bytes]
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        lock(&self.pool.free).extend(self.memory.take());
+        if self.for_load {
+            let _ = self.pool.loads.1.try_recv();
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The host tier: pages in memory that the device copies from directly.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex};
+
+use super::buffers::Buffer;
+use super::meter::Traffic;
+use super::{Stamp, lock};
+use crate::Key;
+use crate::index::Content;
+
+pub(super) struct HostTier {
+    capacity: usize,
+    page_bytes: usize,
+    state: Mutex<State>,
+    pub traffic: Traffic,
+}
+
+#[derive(Default)]
+struct State {
+    entries: HashMap<Key, Entry>,
+    by_age: BTreeSet<(Stamp, Key)>,
+    /// The page that each note names.
+    notes: HashMap<Key, Key>,
+}
+
+struct Entry {
+    content: Content,
+    buffer: Arc<Buffer>,
+    stamp: Stamp,
+}
+
+impl HostTier {
+    pub fn new(capacity: usize, page_bytes: usize) -> Self {
+        Self { capacity, page_bytes, state: Mutex::default(), traffic: Traffic::new() }
+    }
+
+    pub fn fill(&self) -> (u64, u64) {
+        ((lock(&self.state).entries.len() * self.page_bytes) as u64, (self.capacity * self.page_bytes) as u64)
+    }
+
+    pub fn get(&self, key: Key) -> Option<Arc<Buffer>> {
+        lock(&self.state).entries.get(&key).map(|entry| entry.buffer.clone())
+    }
+
+    /// What the latest page holds that follows `parent` and starts with `token`.
+    pub fn note(&self, parent: Key, token: u32) -> Option<Content> {
+        let state = lock(&self.state);
+        Some(state.entries[state.notes.get(&parent.note(token))?].content.clone())
+    }
+
+    pub fn insert(&self, content: Content, buffer: Arc<Buffer>, stamp: Stamp) {
+        let key = content.key();
+        let mut state = lock(&self.state);
+        state.remove(key);
+        state.notes.insert(content.parent.note(content.tokens[0]), key);
+        state.by_age.insert((stamp, key));
+        state.entries.insert(key, Entry { content, buffer, stamp });
+        if let Some(&(_, oldest)) = state.by_age.first().filter(|_| state.entries.len() > self.capacity) {
+            state.remove(oldest);
+        }
+    }
+
+    pub fn touch(&self, key: Key, stamp: Stamp) {
+        let State { entries, by_age, .. } = &mut *lock(&self.state);
+        if let Some(entry) = entries.get_mut(&key) {
+            by_age.remove(&(entry.stamp, key));
+            by_age.insert((stamp, key));
+            entry.stamp = stamp;
+        }
+    }
+
+    pub fn clear(&self) {
+        *lock(&self.state) = State::default();
+    }
+}
+
+impl State {
+    fn remove(&mut self, key: Key) {
+        let Some(Entry { content, stamp, .. }) = self.entries.remove(&key) else { return };
+        self.by_age.remove(&(stamp, key));
+        let note = content.parent.note(content.tokens[0]);
+        if self.notes.get(&note) == Some(&key) {
+            self.notes.remove(&note);
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! The tiers under the device: host memory, then the disk, then a remote store.
+//!
+//! Every page is written to all of them once, behind the step that computed it. A fault in any tier is a miss.
+
+mod buffers;
+mod host;
+mod load;
+mod meter;
+mod options;
+mod save;
+mod shelf;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use buffers::Buffers;
+use host::HostTier;
+pub(crate) use load::Loading;
+use meter::{Meter, Traffic};
+pub use options::TierOptions;
+use rekindle_kernels::{PAGE_TOKENS, PageId, PagePort};
+pub(crate) use save::Save;
+use save::Saver;
+use shelf::Shelf;
+
+use crate::{Key, PageTable, Store};
+
+/// Where KV can come from, nearest first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    Device,
+    Host,
+    Disk,
+    Remote,
+}
+
+impl Tier {
+    pub const ALL: [Self; 4] = [Self::Device, Self::Host, Self::Disk, Self::Remote];
+}
+
+impl fmt::Display for Tier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["device", "host", "disk", "remote"][*self as usize])
+    }
+}
+
+/// Reused tokens, by the tier that they came from.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Hits {
+    pub device: usize,
+    pub host: usize,
+    pub disk: usize,
+    pub remote: usize,
+}
+
+impl Hits {
+    pub fn total(&self) -> usize {
+        self.device + self.host + self.disk + self.remote
+    }
+
+    pub fn get(mut self, tier: Tier) -> usize {
+        *self.of(tier)
+    }
+
+    pub fn add(&mut self, other: Self) {
+        Tier::ALL.into_iter().for_each(|tier| *self.of(tier) += other.get(tier));
+    }
+
+    pub(crate) fn of(&mut self, tier: Tier) -> &mut usize {
+        match tier {
+            Tier::Device => &mut self.device,
+            Tier::Host => &mut self.host,
+            Tier::Disk => &mut self.disk,
+            Tier::Remote => &mut self.remote,
+        }
+    }
+}
+
+/// When a page was last wanted. Tiers give up the oldest first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Stamp(pub SystemTime);
+
+impl Stamp {
+    pub fn now() -> Self {
+        Self(SystemTime::now())
+    }
+
+    /// A page is useless without those before it, so deeper pages count as a little older.
+    pub fn at_depth(self, depth: usize) -> Self {
+        Self(self.0 - Duration::from_nanos(100 * depth as u64))
+    }
+}
+
+/// What the lower tiers are made of.
+#[derive(Default)]
+pub struct Storage {
+    /// 0 turns the host tier off.
+    pub host_bytes: usize,
+    pub disk: Option<Box<dyn Store>>,
+    pub remote: Option<Box<dyn Store>>,
+    /// Loads from a tier even where recomputing has been faster.
+    pub always_load: bool,
+}
+
+/// One lower tier's state and traffic since the start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct TierStats {
+    pub tier: Tier,
+    /// The bytes that it holds and may hold, where it has a budget.
+    pub fill: Option<(u64, u64)>,
+    pub loaded_bytes: u64,
+    pub load_time: Duration,
+    pub stored_bytes: u64,
+    pub store_time: Duration,
+    /// Damaged entries and failed calls.
+    pub faults: u64,
+}
+
+/// What the threads that load and save have in common.
+struct Shared {
+    port: Arc<dyn PagePort>,
+    buffers: Arc<Buffers>,
+    host: Option<HostTier>,
+    shelves: Vec<Shelf>,
+    /// Seconds to compute a prompt token. `None` if that is never the better way.
+    recompute: Option<Meter>,
+}
+
+/// Dropping it finishes the writes that are under way.
+pub struct LowerTiers {
+    shared: Arc<Shared>,
+    saver: Saver,
+}
+
+impl LowerTiers {
+    /// The tiers for pages whose keys descend from `root`, or `None` if all are off.
+    pub fn new(port: Arc<dyn PagePort>, root: Key, storage: Storage) -> Option<Self> {
+        let page_bytes = port.page_bytes();
+        let host =
+            (storage.host_bytes >= page_bytes).then(|| HostTier::new(storage.host_bytes / page_bytes, page_bytes));
+        let stores = [(Tier::Disk, storage.disk), (Tier::Remote, storage.remote)];
+        let shelves: Vec<Shelf> =
+            stores.into_iter().filter_map(|(tier, store)| Some(Shelf::new(tier, store?, root))).collect();
+        if host.is_none() && shelves.is_empty() {
+            return None;
+        }
+        let recompute = (!storage.always_load).then(Meter::of_computation);
+        let shared = Arc::new(Shared { buffers: Buffers::new(port.clone()), port, host, shelves, recompute });
+        Some(Self { saver: Saver::start(&shared), shared })
+    }
+
+    /// Tells how long a step of `tokens` tokens took. Loads that would be slower than that rate are not made.
+    pub fn record_step(&self, tokens: usize, time: Duration) {
+        // A short step measures the reading of the weights, not the rate at which a prompt is computed.
+        if let Some(recompute) = self.shared.recompute.as_ref().filter(|_| tokens >= PAGE_TOKENS) {
+            recompute.record(time / tokens as u32);
+        }
+    }
+
+    pub fn monitor(&self) -> TierMonitor {
+        TierMonitor(self.shared.clone())
+    }
+
+    pub(crate) fn load(&self, table: &PageTable, root: Key, tokens: &[u32], reusable: usize) -> Option<Loading> {
+        load::start(&self.shared, table, root, tokens, reusable)
+    }
+
+    /// Queues a page for the tiers that want it. If it returns true, the page must keep its tokens until it is
+    /// [`copied`](Self::copied).
+    pub(crate) fn save(&self, save: Save) -> bool {
+        let wanted = self.shared.tiers().any(|tier| save.goes_to(tier));
+        wanted && self.saver.save(save)
+    }
+
+    /// The pages that have been copied out since the last call.
+    pub(crate) fn copied(&self) -> impl Iterator<Item = PageId> {
+        self.saver.copied()
+    }
+
+    /// Waits for the next page to be copied out. One must be queued.
+    pub(crate) fn next_copied(&self) -> Option<PageId> {
+        self.saver.next_copied()
+    }
+
+    /// Waits until every page that was queued is in its tiers.
+    pub fn flush(&self) {
+        self.saver.flush();
+    }
+
+    /// Empties every tier of this group's pages, and returns whether all of them could be reached.
+    pub(crate) fn clear(&self) -> bool {
+        self.shared.host.iter().for_each(HostTier::clear);
+        self.shared.shelves.iter().filter(|shelf| !shelf.clear()).count() == 0
+    }
+}
+
+/// Reads the lower tiers' statistics from any thread.
+pub struct TierMonitor(Arc<Shared>);
+
+impl TierMonitor {
+    pub fn stats(&self) -> Vec<TierStats> {
+        let host = self.0.host.iter().map(|host| host.traffic.stats(Tier::Host, Some(host.fill())));
+        host.chain(self.0.shelves.iter().map(Shelf::stats)).collect()
+    }
+}
+
+impl Shared {
+    fn tiers(&self) -> impl Iterator<Item = Tier> {
+        self.host.iter().map(|_| Tier::Host).chain(self.shelves.iter().map(|shelf| shelf.tier))
+    }
+
+    /// Whether `time` is less than computing `tokens` takes. What has not been measured is given its chance.
+    fn beats_recomputing(&self, time: Option<Duration>, tokens: usize) -> bool {
+        match (time, self.recompute.as_ref().and_then(Meter::typical)) {
+            (Some(time), Some(per_token)) => time <= per_token * tokens as u32,
+            _ => true,
+        }
+    }
+
+    /// Whether a page that spares `tokens` is worth loading from a tier, among `parallel` such loads at once.
+    fn worth_loading(&self, traffic: &Traffic, tokens: usize, parallel: usize) -> bool {
+        self.beats_recomputing(traffic.page_time.typical(), tokens * parallel)
+    }
+}
+
+/// No thread leaves these structures half changed, so a panic elsewhere is no reason to stop using them.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,160 @@
+//! Writes pages behind the requests. One thread copies them off the device, and each store has a thread of its own, so
+//! a slow store delays neither the device nor, up to the length of its queue, the other tiers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use flume::SendTimeoutError;
+use rekindle_kernels::PageId;
+
+use super::buffers::Buffer;
+use super::shelf::seal;
+use super::{Shared, Stamp, Tier};
+use crate::index::Content;
+
+/// The host memory that pages waiting for one store may take.
+const QUEUE_BYTES: usize = 64 << 20;
+
+pub(crate) struct Save {
+    pub page: PageId,
+    pub content: Content,
+    pub stamp: Stamp,
+    /// The tier that it was loaded from, if it was not computed.
+    pub source: Option<Tier>,
+}
+
+impl Save {
+    pub(super) fn goes_to(&self, tier: Tier) -> bool {
+        self.source.is_none_or(|source| tier < source)
+    }
+}
+
+enum Job<T> {
+    Page(T),
+    /// Is dropped once everything before it is done.
+    Flush(flume::Sender<()>),
+}
+
+type Write = (Content, Arc<Buffer>, Stamp);
+
+pub(super) struct Saver {
+    jobs: Option<flume::Sender<Job<Save>>>,
+    copied: flume::Receiver<PageId>,
+    pages_needed: Arc<AtomicBool>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Saver {
+    pub fn start(shared: &Arc<Shared>) -> Self {
+        let (mut writers, mut threads) = (Vec::new(), Vec::new());
+        for index in 0..shared.shelves.len() {
+            let (writer, writes) = flume::bounded::<Job<Write>>((QUEUE_BYTES / shared.port.page_bytes()).max(2));
+            let shared = shared.clone();
+            writers.push(writer);
+            threads.push(thread::spawn(move || {
+                for job in writes {
+                    if let Job::Page((content, buffer, stamp)) = job {
+                        shared.shelves[index].put(&content, buffer.sealed(), stamp);
+                    }
+                }
+            }));
+        }
+        let ((jobs, inbox), (done, copied)) = (flume::unbounded(), flume::unbounded());
+        let pages_needed = Arc::new(AtomicBool::new(false));
+        let copier = Copier { shared: shared.clone(), inbox, done, writers, pages_needed: pages_needed.clone() };
+        threads.push(thread::spawn(move || copier.run()));
+        Self { jobs: Some(jobs), copied, pages_needed, threads }
+    }
+
+    pub fn save(&self, save: Save) -> bool {
+        self.send(Job::Page(save))
+    }
+
+    pub fn copied(&self) -> impl Iterator<Item = PageId> {
+        self.copied.try_iter()
+    }
+
+    pub fn next_copied(&self) -> Option<PageId> {
+        self.pages_needed.store(true, Relaxed);
+        let page = self.copied.recv().ok();
+        self.pages_needed.store(false, Relaxed);
+        page
+    }
+
+    pub fn flush(&self) {
+        let (token, all_dropped) = flume::bounded(0);
+        self.send(Job::Flush(token));
+        let _ = all_dropped.recv();
+    }
+
+    fn send(&self, job: Job<Save>) -> bool {
+        self.jobs.as_ref().is_some_and(|jobs| jobs.send(job).is_ok())
+    }
+}
+
+impl Drop for Saver {
+    fn drop(&mut self) {
+        self.jobs = None;
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+struct Copier {
+    shared: Arc<Shared>,
+    inbox: flume::Receiver<Job<Save>>,
+    done: flume::Sender<PageId>,
+    /// One for each shelf.
+    writers: Vec<flume::Sender<Job<Write>>>,
+    /// The device is waiting for room, so a store that cannot keep up goes without its page.
+    pages_needed: Arc<AtomicBool>,
+}
+
+impl Copier {
+    fn run(self) {
+        for job in self.inbox.iter() {
+            match job {
+                Job::Page(save) => self.save(save),
+                Job::Flush(token) => {
+                    self.writers.iter().for_each(|writer| drop(writer.send(Job::Flush(token.clone()))))
+                }
+            }
+        }
+    }
+
+    fn save(&self, save: Save) {
+        let Shared { port, buffers, host, shelves, .. } = &*self.shared;
+        let mut start = Instant::now();
+        let copy = buffers.take().and_then(|mut buffer| {
+            start = Instant::now();
+            port.read(save.page, save.content.tokens.len(), buffer.page_mut()).ok().map(|()| buffer)
+        });
+        let copy_time = start.elapsed();
+        let _ = self.done.send(save.page);
+        let Some(mut buffer) = copy else { return };
+
+        let mut writers = shelves.iter().zip(&self.writers).filter(|(shelf, _)| save.goes_to(shelf.tier)).peekable();
+        if writers.peek().is_some() {
+            seal(save.content.key(), buffer.sealed_mut());
+        }
+        let buffer = Arc::new(buffer);
+        if let Some(host) = host {
+            host.insert(save.content.clone(), buffer.clone(), save.stamp);
+            host.traffic.record_store(port.page_bytes(), copy_time);
+        }
+        for (_, writer) in writers {
+            self.enqueue(writer, Job::Page((save.content.clone(), buffer.clone(), save.stamp)));
+        }
+    }
+
+    fn enqueue(&self, writer: &flume::Sender<Job<Write>>, mut job: Job<Write>) {
+        while !self.pages_needed.load(Relaxed) {
+            match writer.send_timeout(job, Duration::from_millis(1)) {
+                Err(SendTimeoutError::Timeout(returned)) => job = returned,
+                Ok(()) | Err(SendTimeoutError::Disconnected(_)) => return,
+            }
+        }
+        let _ = writer.try_send(job);
+    }
+}

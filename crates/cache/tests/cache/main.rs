@@ -1,0 +1,4 @@
+mod disk;
+mod pages;
+mod simulation;
+mod tiers;
