@@ -3,6 +3,7 @@
 
 mod backend;
 mod batch;
+pub mod cpu;
 mod error;
 mod kv;
 mod port;

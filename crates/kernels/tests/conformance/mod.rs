@@ -8,7 +8,7 @@ use std::cell::RefCell;
 
 pub use attention::{
     attention_is_the_same_however_it_is_batched, attention_matches_the_reference, copied_pages_serve_as_the_originals,
-    nan_stays_with_the_rows_that_see_it,
+    nan_stays_with_the_rows_that_see_it, ported_pages_serve_as_the_originals,
 };
 pub use products::{products_are_the_same_for_any_rows, products_match_the_reference};
 use proptest::prelude::*;

@@ -1,0 +1,73 @@
+//! What the machine offers: its cores, its memory, and the speeds that no kernel can exceed.
+
+use std::hint::black_box;
+use std::num::NonZero;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
+
+use super::kernel::Kernel;
+use super::memory::Region;
+use super::pool::Pool;
+use crate::{Ceilings, Result};
+
+/// Several times the largest caches.
+const STREAMED_BYTES: usize = 1 << 30;
+const TASK_BYTES: usize = 1 << 20;
+/// Each ceiling is the best of the rounds that fit into this time.
+const MEASURING: Duration = Duration::from_millis(350);
+
+/// The physical cores, within the process's affinity and quota. Two threads on one core share its multipliers.
+pub fn default_threads() -> usize {
+    let allowed = std::thread::available_parallelism().map_or(1, NonZero::get);
+    System::physical_core_count().unwrap_or(allowed).clamp(1, allowed)
+}
+
+pub fn processor_name() -> String {
+    let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+    let brand = system.cpus().first().map(|cpu| cpu.brand().trim());
+    brand.filter(|brand| !brand.is_empty()).unwrap_or("CPU").to_owned()
+}
+
+pub fn free_memory() -> usize {
+    let memory = MemoryRefreshKind::nothing().with_ram();
+    let mut system = System::new_with_specifics(RefreshKind::nothing().with_memory(memory));
+    let own = sysinfo::Pid::from_u32(std::process::id());
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, ProcessRefreshKind::nothing());
+    let groups = [system.process(own).and_then(|process| process.cgroup_limits()), system.cgroup_limits()];
+    // A group's own figure for free memory counts cached files as used, such as the checkpoint that was just read.
+    let limits = groups.into_iter().flatten().map(|group| group.total_memory.saturating_sub(group.rss));
+    limits.fold(system.available_memory(), u64::min) as usize
+}
+
+pub fn measure_ceilings(kernel: &dyn Kernel, pool: &mut Pool) -> Result<Ceilings> {
+    let tasks = STREAMED_BYTES.min(free_memory() / 2).div_ceil(TASK_BYTES);
+    let memory = Region::new(tasks * TASK_BYTES, "measuring the memory's speed")?;
+    let part = |task: usize| task * TASK_BYTES / 4..(task + 1) * TASK_BYTES / 4;
+    // Untouched pages would all be one page of zeros.
+    // SAFETY: each task has its own part.
+    pool.run(tasks, |task, _| unsafe { memory.claim(part(task)) }.fill(1f32));
+    let read_bandwidth = best_rate(|| {
+        pool.run(tasks, |task, _| _ = black_box(kernel.stream(memory.get(part(task)))));
+        memory.len()
+    });
+
+    let matrix_rate = best_rate(|| {
+        let operations = AtomicUsize::new(0);
+        pool.run(64 * pool.threads(), |_, _| _ = operations.fetch_add(kernel.multiply_in_registers(1 << 16), Relaxed));
+        operations.into_inner()
+    });
+    Ok(Ceilings { read_bandwidth, matrix_rate, host_to_device: None })
+}
+
+/// The most that `round` does in a second. It returns how much it did.
+fn best_rate(mut round: impl FnMut() -> usize) -> f64 {
+    let (start, mut best) = (Instant::now(), 0f64);
+    while start.elapsed() < MEASURING {
+        let began = Instant::now();
+        best = best.max(round() as f64 / began.elapsed().as_secs_f64());
+    }
+    best
+}

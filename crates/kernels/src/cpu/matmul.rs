@@ -1,0 +1,115 @@
+//! Cuts a product into tasks for the threads and into pieces for the caches.
+//!
+//! A task is a band of rows times a few panels. It takes the panels a *slab* of blocks at a time: every tile of the
+//! band passes over the slab while it is in cache, and together they prefetch the next one.
+
+use std::ops::Range;
+
+use super::buffers::{Floats, Operand};
+use super::kernel::Kernel;
+use super::matrix::{GatedMatrix, Matrix, Panels};
+use super::pool::Pool;
+use super::tile::{Lookahead, Tile};
+
+/// The most panels in a task. A tile of inputs is fetched once for all of them.
+const TASK_PANELS: usize = 4;
+/// The most tiles in a band, whose sums wait in the second-level cache between slabs.
+const BAND_TILES: usize = 24;
+/// With many rows, long slabs spread the cost of storing and loading the sums.
+const COMPUTING_SLAB_BLOCKS: usize = 32;
+/// With few rows, the slab is the distance of the prefetch. This many bytes of each panel outlast memory's latency.
+const STREAMING_SLAB_BYTES: usize = 4096;
+/// Up to this many tiles count as few rows.
+const STREAMING_TILES: usize = 3;
+
+/// `out = x Wᵀ + bias`, or `out += …` if `add` is set.
+pub fn project(kernel: &dyn Kernel, pool: &mut Pool, x: &Operand, weights: &Matrix, out: &mut Floats, add: bool) {
+    assert!(!add || out.rows == x.rows, "the buffers differ in their rows");
+    out.reset(x.rows, weights.outputs);
+    let out = &*out;
+    multiply(kernel, pool, x, &weights.panels, &|row, first, sums| {
+        let columns = first..weights.outputs.min(first + sums.len());
+        let sums = &mut sums[..columns.len()];
+        if let Some(bias) = &weights.bias {
+            add_to(sums, &bias[columns.clone()]);
+        }
+        // SAFETY: each row and column of the product is finished once.
+        let out = unsafe { out.claim(row, columns) };
+        if add { add_to(out, sums) } else { out.copy_from_slice(sums) }
+    });
+}
+
+pub fn project_gated(kernel: &dyn Kernel, pool: &mut Pool, x: &Operand, weights: &GatedMatrix, out: &mut Operand) {
+    out.reset(x.rows, weights.outputs);
+    let out = &*out;
+    multiply(kernel, pool, x, &weights.panels, &|row, first, sums| {
+        kernel.gate(sums);
+        let (column, count) = (first / 2, sums.len() / 2);
+        // SAFETY: each row and column of the product is finished once.
+        kernel.write_inputs(&sums[..count.min(weights.outputs - column)], column, unsafe { out.claim(row) });
+    });
+}
+
+fn add_to(sums: &mut [f32], terms: &[f32]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+}
+
+/// Takes a row, the first of some outputs, and their sums.
+type Finish<'a> = &'a (dyn Fn(usize, usize, &mut [f32]) + Sync);
+
+/// Calls `finish` once for each row and group of panels.
+fn multiply(kernel: &dyn Kernel, pool: &mut Pool, x: &Operand, weights: &Panels, finish: Finish) {
+    let layout = kernel.layout();
+    assert!(x.layout == layout && weights.layout == layout, "the buffers belong to another back end");
+    assert_eq!(x.width, weights.inputs, "the operand has another width");
+    let (tile_rows, blocks, panel_stride) = (layout.tile_rows, weights.blocks(), weights.stride());
+    let tiles = x.rows.div_ceil(tile_rows);
+    let bands = tiles.div_ceil(BAND_TILES);
+    // Equally many groups for each thread, so that none is left working alone at the end.
+    let groups = weights.count.div_ceil(TASK_PANELS).next_multiple_of(pool.threads()).min(weights.count);
+    let longest_slab =
+        if tiles <= STREAMING_TILES { STREAMING_SLAB_BYTES / layout.panel_bytes(1) } else { COMPUTING_SLAB_BLOCKS };
+    let slab_blocks = blocks.div_ceil(blocks.div_ceil(longest_slab));
+
+    pool.run(bands * groups, |task, scratch| {
+        let (band, panels) = (part(tiles, bands, task / groups), part(weights.count, groups, task % groups));
+        let band_rows = x.rows.min(band.end * tile_rows) - band.start * tile_rows;
+        let width = panels.len() * layout.panel_width();
+        let [sums] = scratch.split([band_rows * width]);
+        let lookahead = Lookahead::new(&layout, band_rows);
+
+        for start in (0..blocks).step_by(slab_blocks) {
+            let slab = start..blocks.min(start + slab_blocks);
+            let next = if slab.end < blocks {
+                Some(weights.starting_at(panels.start, slab.end))
+            } else {
+                (panels.end < weights.count).then(|| weights.starting_at(panels.end, 0))
+            };
+            for (index, sums) in sums.chunks_mut(tile_rows * width).enumerate() {
+                let rows = index * tile_rows..band_rows.min((index + 1) * tile_rows);
+                kernel.multiply(&mut Tile {
+                    rows: rows.len(),
+                    panels: panels.len(),
+                    blocks: slab.len(),
+                    inputs: x.tile(band.start + index, &slab),
+                    weights: weights.starting_at(panels.start, slab.start),
+                    panel_stride,
+                    sums,
+                    sum_stride: width,
+                    resume: slab.start > 0,
+                    prefetch: lookahead.share(&rows).of(next, slab.len()),
+                });
+                if slab.end == blocks {
+                    for (row, sums) in rows.zip(sums.chunks_exact_mut(width)) {
+                        finish(band.start * tile_rows + row, panels.start * layout.panel_width(), sums);
+                    }
+                }
+            }
+        }
+    });
+}
+
+/// The part at `index`, when `0..total` is cut into `parts` as evenly as possible.
+fn part(total: usize, parts: usize, index: usize) -> Range<usize> {
+    index * total / parts..(index + 1) * total / parts
+}

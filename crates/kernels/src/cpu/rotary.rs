@@ -1,0 +1,135 @@
+//! Rotates queries and keys by their position, and stores keys and values.
+
+use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
+
+use half::{bf16, f16};
+
+use super::Cpu;
+use super::batch::LoadedBatch;
+use super::buffers::Floats;
+use super::kernel::Kernel;
+use super::pages::Pages;
+use super::pool::Pool;
+use crate::{Format, HeadNorms, Norm};
+
+pub fn angles(pool: &mut Pool, batch: &LoadedBatch, frequencies: &[f32], out: &mut Floats) {
+    out.reset(batch.positions.len(), 2 * frequencies.len());
+    pool.run_rows(out.rows, 8, |row, _| {
+        // SAFETY: each row is visited once.
+        let (cosines, sines) = unsafe { out.claim(row, 0..out.width) }.split_at_mut(frequencies.len());
+        for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
+            (*sine, *cosine) = sin_cos(batch.positions[row] as f32 * frequency);
+        }
+    });
+}
+
+/// The system's sine differs from one C library to the next, and pages travel between machines. This one uses only
+/// operations that IEEE 754 defines to the bit.
+fn sin_cos(angle: f32) -> (f32, f32) {
+    let quarters = (f64::from(angle) * FRAC_2_PI).round();
+    let rest = f64::from(angle) - quarters * FRAC_PI_2;
+    // Taylor's series, nested. Within an eighth of a turn, the terms that it leaves out are below 10⁻¹².
+    let series =
+        |divisors: [f64; 6]| divisors.iter().fold(1.0, |sum, divisor| 1.0 - sum * rest * rest * divisor.recip());
+    let sine = (rest * series([156.0, 110.0, 72.0, 42.0, 20.0, 6.0])) as f32;
+    let cosine = series([132.0, 90.0, 56.0, 30.0, 12.0, 2.0]) as f32;
+    match quarters as i64 & 3 {
+        0 => (sine, cosine),
+        1 => (cosine, -sine),
+        2 => (-sine, -cosine),
+        _ => (-cosine, sine),
+    }
+}
+
+/// What is done to each query and key head of a layer.
+pub struct Rotation<'a> {
+    pub kernel: &'a dyn Kernel,
+    pub norms: Option<&'a HeadNorms<Cpu>>,
+    pub angles: &'a Floats,
+}
+
+impl Rotation<'_> {
+    pub fn rotate_and_store(
+        &self,
+        pool: &mut Pool,
+        batch: &LoadedBatch,
+        qkv: &mut Floats,
+        pages: &mut Pages,
+        layer: usize,
+    ) {
+        let (shape, runs, limit) = (pages.shape, &batch.runs, overflow_threshold(pages.sheet.layout.format));
+        assert!(qkv.width == shape.qkv_width() && self.angles.width == shape.head_dim, "the rows have another width");
+        let (head_dim, group_width) = (shape.head_dim, shape.query_width() / shape.kv_heads);
+        let _owned: Vec<_> = runs.iter().map(|run| pages.store.own(run.page)).collect();
+        pool.run(shape.kv_heads * runs.len(), |task, scratch| {
+            let (head, run) = (task / runs.len(), &runs[task % runs.len()]);
+            let [room] = scratch.split([head_dim]);
+            // SAFETY: the page is owned, each task has one head of one run, and no two runs have the same page.
+            let sheet = unsafe { pages.store.claim_sheets(run.page, layer, head..head + 1) };
+            for (token, row) in (run.first_token..).zip(run.rows.clone()) {
+                let parts =
+                    [(0, group_width), (shape.query_width(), head_dim), (qkv.width - shape.kv_width(), head_dim)];
+                let [queries, key, value] = parts.map(|(start, width)| {
+                    // SAFETY: each task has one head of one run, and each row is in one run.
+                    unsafe { qkv.claim(row, start + head * width..start + (head + 1) * width) }
+                });
+                for query in queries.chunks_exact_mut(head_dim) {
+                    self.rotate(query, row, self.norms.map(|norms| &norms.query));
+                }
+                self.rotate(key, row, self.norms.map(|norms| &norms.key));
+                if !value.iter().fold(true, |finite, x| finite & (x.abs() < limit)) {
+                    value.fill(0.0);
+                    key.fill(f32::NAN);
+                }
+                pages.sheet.store(sheet, token, key, value, room);
+            }
+        });
+    }
+
+    fn rotate(&self, head: &mut [f32], row: usize, norm: Option<&Norm<Cpu>>) {
+        if let Some(norm) = norm {
+            self.kernel.rms_norm(head, &norm.gain, norm.epsilon);
+        }
+        let (cosines, sines) = self.angles.row(row).split_at(head.len() / 2);
+        let (firsts, seconds) = head.split_at_mut(cosines.len());
+        for ((first, second), (cosine, sine)) in firsts.iter_mut().zip(seconds).zip(cosines.iter().zip(sines)) {
+            (*first, *second) = (*first * cosine - *second * sine, *second * cosine + *first * sine);
+        }
+    }
+}
+
+/// The least magnitude that rounds to infinity: half a unit above the largest value.
+fn overflow_threshold(format: Format) -> f32 {
+    let halfway =
+        |largest: f32, digits: u32| f32::from_bits(largest.to_bits() | 1 << (f32::MANTISSA_DIGITS - digits - 1));
+    match format {
+        Format::F32 => f32::INFINITY,
+        Format::F16 => halfway(f16::MAX.to_f32(), f16::MANTISSA_DIGITS),
+        Format::Bf16 => halfway(bf16::MAX.to_f32(), bf16::MANTISSA_DIGITS),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sine_and_cosine_are_right_to_the_last_place_at_any_position() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for scale in [1e-3, 1.0, -7.0, 4096.0, 1e7] {
+            for angle in (0..10_000).map(|_| rng.f32() * scale) {
+                let (actual, expected) = (sin_cos(angle), f64::from(angle).sin_cos());
+                let error = (f64::from(actual.0) - expected.0).abs().max((f64::from(actual.1) - expected.1).abs());
+                assert!(error < 3.3e-8, "{angle}: {actual:?}, not {expected:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_overflow_threshold_is_where_rounding_turns_infinite() {
+        for format in Format::ALL {
+            let threshold = overflow_threshold(format);
+            assert!(format.round(threshold).is_infinite() && format.round(threshold.next_down()).is_finite());
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! For each layer and KV head, a page holds one *sheet*: its keys and its values as two packed matrices, so that
+//! attention is two ordinary products. For the keys, a token is an output; for the values, it is an input.
+
+use super::layout::Layout;
+use crate::PAGE_TOKENS;
+
+/// The size of one of a sheet's matrices.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    pub panels: usize,
+    pub blocks: usize,
+    pub panel_stride: usize,
+}
+
+impl Extent {
+    fn new(layout: &Layout, outputs: usize, inputs: usize) -> Self {
+        let blocks = layout.blocks(inputs);
+        Self { panels: outputs.div_ceil(layout.panel_width()), blocks, panel_stride: layout.panel_bytes(blocks) }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.panels * self.panel_stride
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct SheetLayout {
+    pub layout: Layout,
+    pub keys: Extent,
+    pub values: Extent,
+    head_dim: usize,
+}
+
+impl SheetLayout {
+    pub fn new(layout: Layout, head_dim: usize) -> Self {
+        let (keys, values) = (Extent::new(&layout, PAGE_TOKENS, head_dim), Extent::new(&layout, head_dim, PAGE_TOKENS));
+        Self { layout, keys, values, head_dim }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.keys.bytes() + self.values.bytes()
+    }
+
+    /// Stores one token's key and value. `room` is as long as they are.
+    pub fn store(&self, sheet: &mut [u8], token: usize, key: &[f32], value: &[f32], room: &mut [f32]) {
+        self.put_key(sheet, token, self.layout.encode(key, room));
+        self.put_value(sheet, token, self.layout.encode(value, room));
+    }
+
+    /// A sheet in which the bits of the first `tokens` slots are set, and no others.
+    pub fn mask(&self, tokens: usize) -> Vec<u8> {
+        let (mut sheet, ones) = (vec![0; self.bytes()], vec![u8::MAX; self.head_dim * self.layout.format.size()]);
+        for token in 0..tokens {
+            self.put_key(&mut sheet, token, &ones);
+            self.put_value(&mut sheet, token, &ones);
+        }
+        sheet
+    }
+
+    fn put_key(&self, sheet: &mut [u8], token: usize, elements: &[u8]) {
+        let width = self.layout.panel_width();
+        self.layout.put_output(&mut sheet[token / width * self.keys.panel_stride..], token % width, elements);
+    }
+
+    fn put_value(&self, sheet: &mut [u8], token: usize, elements: &[u8]) {
+        let panels = sheet[self.keys.bytes()..].chunks_exact_mut(self.values.panel_stride);
+        for (panel, elements) in panels.zip(elements.chunks(self.layout.panel_width() * self.layout.format.size())) {
+            self.layout.put_input(panel, token, elements);
+        }
+    }
+}

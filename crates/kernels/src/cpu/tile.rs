@@ -1,0 +1,191 @@
+//! The inner loop of every product, attention's included: a few rows times a few panels, summed in registers.
+//!
+//! Each sum takes its steps one after another, so its bits do not depend on how a product is cut into tiles.
+
+use std::slice;
+
+use super::layout::{BLOCK_STEPS, LINE, Layout};
+use super::product::{Product, Vector};
+use super::simd::{Simd, prefetch};
+
+/// The steps in one turn of the inner loop, which is also how often it prefetches.
+const TURN_STEPS: usize = 4;
+
+/// One call of the inner loop. See [`Layout`] for the terms.
+pub struct Tile<'a> {
+    /// From one to [`Layout::tile_rows`].
+    pub rows: usize,
+    pub panels: usize,
+    pub blocks: usize,
+    /// The tile of inputs, from the first block on.
+    pub inputs: &'a [u8],
+    /// The panels, from the first block of the first on.
+    pub weights: &'a [u8],
+    /// In bytes.
+    pub panel_stride: usize,
+    /// A row of `panels × panel_width` sums for each row of inputs.
+    pub sums: &'a mut [f32],
+    pub sum_stride: usize,
+    /// Whether to go on from `sums`, rather than from zero.
+    pub resume: bool,
+    pub prefetch: Prefetch,
+}
+
+/// The part of some later weights that a tile fetches while it computes. They have the tile's own panel stride.
+#[derive(Clone, Copy)]
+pub struct Prefetch {
+    start: *const u8,
+    /// For each panel.
+    lines_per_turn: usize,
+}
+
+impl Prefetch {
+    pub const NONE: Self = Self { start: std::ptr::null(), lines_per_turn: 0 };
+}
+
+/// Shares the fetching of the next weights among the tiles that pass over the present ones, so that memory is busy
+/// all the time and not only during the first pass.
+#[derive(Clone, Copy)]
+pub struct Lookahead {
+    /// The lines of a panel that one turn reads.
+    lines_per_turn: usize,
+    rows: usize,
+}
+
+impl Lookahead {
+    /// For passes that have `rows` rows together.
+    pub fn new(layout: &Layout, rows: usize) -> Self {
+        Self { lines_per_turn: TURN_STEPS * layout.step_bytes() / LINE, rows }
+    }
+
+    /// The share of the pass over `rows`.
+    pub fn share(self, rows: &std::ops::Range<usize>) -> Share {
+        let [first, end] = [rows.start, rows.end].map(|row| (row * self.lines_per_turn + self.rows / 2) / self.rows);
+        Share { first, lines_per_turn: end - first }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Share {
+    first: usize,
+    lines_per_turn: usize,
+}
+
+impl Share {
+    /// This share of the `blocks` blocks of each panel that start at `next`.
+    pub fn of(self, next: Option<&[u8]>, blocks: usize) -> Prefetch {
+        let skipped = self.first * blocks * (BLOCK_STEPS / TURN_STEPS) * LINE;
+        next.map_or(Prefetch::NONE, |next| Prefetch {
+            start: next.as_ptr().wrapping_add(skipped),
+            lines_per_turn: self.lines_per_turn,
+        })
+    }
+}
+
+pub fn multiply<P: Product>(product: P, tile: &mut Tile) {
+    let layout = P::LAYOUT;
+    assert!(tile.inputs.len() >= layout.tile_bytes(tile.blocks) && tile.inputs.as_ptr().cast::<f32>().is_aligned());
+    assert!(tile.weights.len() >= (tile.panels - 1) * tile.panel_stride + layout.panel_bytes(tile.blocks));
+    assert!(tile.weights.as_ptr().cast::<f32>().is_aligned() && tile.panel_stride.is_multiple_of(4));
+    assert!(tile.sums.len() >= (tile.rows - 1) * tile.sum_stride + tile.panels * layout.panel_width());
+
+    macro_rules! by_rows {
+        ($($rows:literal)+) => {
+            match tile.rows {
+                // SAFETY: the extents were checked above. The guard keeps tiles that do not fit from being compiled.
+                $($rows if const { $rows <= P::LAYOUT.tile_rows } => unsafe { multiply_rows::<P, $rows>(product, tile) },)+
+                rows => panic!("a tile cannot have {rows} rows"),
+            }
+        };
+    }
+    by_rows!(1 2 3 4 5 6 7 8 9 10 11 12);
+}
+
+/// # Safety
+/// The tile has `ROWS` rows, and its slices are aligned and cover its extents.
+#[inline(never)]
+unsafe fn multiply_rows<P: Product, const ROWS: usize>(product: P, tile: &mut Tile) {
+    product.vectorize(
+        #[inline(always)]
+        || {
+            let mut panel = 0;
+            // Few rows have too few sums to hide the latency of an addition, so they take two panels at a time.
+            if const { 2 * ROWS < P::LAYOUT.tile_rows } {
+                while panel + 2 <= tile.panels {
+                    // SAFETY: the caller's promise, and both panels are the tile's.
+                    unsafe { multiply_panels::<P, ROWS, 2>(product, tile, panel) };
+                    panel += 2;
+                }
+            }
+            for panel in panel..tile.panels {
+                // SAFETY: the caller's promise, and the panel is the tile's.
+                unsafe { multiply_panels::<P, ROWS, 1>(product, tile, panel) };
+            }
+        },
+    )
+}
+
+/// # Safety
+/// As for [`multiply_rows`], and the tile has `PANELS` panels from `first` on.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "the indices also address memory")]
+unsafe fn multiply_panels<P: Product, const ROWS: usize, const PANELS: usize>(
+    product: P,
+    tile: &mut Tile,
+    first: usize,
+) {
+    let (simd, layout) = (product.simd(), P::LAYOUT);
+    let (lanes, step_bytes) = (layout.lanes, layout.step_bytes());
+    let Tile { panel_stride, sum_stride, prefetch: Prefetch { start, lines_per_turn }, .. } = *tile;
+    let stored = tile.sums.as_mut_ptr();
+    let place = |row: usize, panel: usize, half: usize| {
+        // SAFETY: the caller promises that `sums` covers these rows and panels.
+        unsafe { slice::from_raw_parts_mut(stored.add(row * sum_stride + (2 * (first + panel) + half) * lanes), lanes) }
+    };
+
+    let mut sums: [[[Vector<P>; 2]; PANELS]; ROWS] = [[[simd.splat(0.0); 2]; PANELS]; ROWS];
+    if tile.resume {
+        for row in 0..ROWS {
+            for panel in 0..PANELS {
+                sums[row][panel] = [simd.load(place(row, panel, 0)), simd.load(place(row, panel, 1))];
+            }
+        }
+    }
+
+    let mut weights = tile.weights.as_ptr().wrapping_add(first * panel_stride);
+    let mut ahead = start.wrapping_add(first * panel_stride);
+    for turn in 0..tile.blocks * (BLOCK_STEPS / TURN_STEPS) {
+        for line in 0..TURN_STEPS * step_bytes / LINE {
+            if line >= lines_per_turn {
+                break;
+            }
+            for panel in 0..PANELS {
+                prefetch(ahead.wrapping_add(panel * panel_stride + line * LINE));
+            }
+        }
+        ahead = ahead.wrapping_add(lines_per_turn * LINE);
+
+        let inputs = tile.inputs.as_ptr().wrapping_add(layout.input_offset(turn * TURN_STEPS * layout.step_inputs()));
+        for step in 0..TURN_STEPS {
+            for panel in 0..PANELS {
+                // SAFETY: the caller promises that `weights` covers these panels and blocks.
+                let packed = unsafe { slice::from_raw_parts(weights.add(panel * panel_stride).cast(), step_bytes / 4) };
+                let [low, high] = product.weights(packed);
+                for row in 0..ROWS {
+                    // SAFETY: the caller promises that `inputs` covers these blocks.
+                    let input = simd.splat(unsafe { inputs.add(row * LINE + step * 4).cast::<f32>().read() });
+                    let sum = &mut sums[row][panel];
+                    *sum = [product.accumulate(low, input, sum[0]), product.accumulate(high, input, sum[1])];
+                }
+            }
+            weights = weights.wrapping_add(step_bytes);
+        }
+    }
+
+    for row in 0..ROWS {
+        for panel in 0..PANELS {
+            simd.store(sums[row][panel][0], place(row, panel, 0));
+            simd.store(sums[row][panel][1], place(row, panel, 1));
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! The CPU back end, on every instruction set that this processor has and in every format.
+
+mod conformance;
+
+use rekindle_kernels::cpu::{Cpu, Isa};
+use rekindle_kernels::sampling::{Pick, SampleBatch, SampleRow};
+use rekindle_kernels::{
+    AttentionShape, Backend, Batch, Error, Format, HeadNorms, Limits, Mask, Norm, PAGE_TOKENS, PackedKv, PackedPrefix,
+    Tensor,
+};
+
+/// Every kernel of this processor, each once.
+fn kernels() -> impl Iterator<Item = (Isa, Format)> {
+    let all = Isa::supported().into_iter().flat_map(|isa| Format::ALL.map(|format| (isa, format)));
+    all.filter(|&(isa, format)| isa != Isa::Avx512Bf16 || format == Format::Bf16)
+        .inspect(|(isa, format)| println!("{isa}, {format}"))
+}
+
+macro_rules! conformance {
+    ($($check:ident),+ $(,)?) => {$(
+        #[test]
+        fn $check() {
+            kernels().for_each(|(isa, format)| conformance::$check(&mut Cpu::with_isa(isa, format, Some(2)).unwrap()));
+        }
+    )+};
+}
+
+conformance!(
+    products_match_the_reference,
+    products_are_the_same_for_any_rows,
+    attention_matches_the_reference,
+    attention_is_the_same_however_it_is_batched,
+    copied_pages_serve_as_the_originals,
+    ported_pages_serve_as_the_originals,
+    nan_stays_with_the_rows_that_see_it,
+    sampling_matches_the_reference,
+    sampling_handles_edge_cases,
+);
+
+/// What one layer gives for a long prefill, a short block and a decode step.
+#[derive(PartialEq)]
+struct Outcome {
+    /// A hash of the rows and the pages. No function of the system's mathematics library enters it.
+    bits: String,
+    picks: Vec<Pick>,
+}
+
+fn run_layer(mut cpu: Cpu) -> Outcome {
+    const WIDTH: usize = 144;
+    const HIDDEN: usize = 1100;
+    const ROWS: usize = 600;
+    let shape = AttentionShape { layers: 1, query_heads: 6, kv_heads: 2, head_dim: 24 };
+    let mut noise = blake3::Hasher::new().finalize_xof();
+    let mut numbers = vec![0i32; 2 * HIDDEN * WIDTH];
+    noise.fill(bytemuck::cast_slice_mut(&mut numbers));
+    let values: Vec<f32> = numbers.iter().map(|&number| number as f32 / i32::MAX as f32 / 4.0).collect();
+    let tensor = |skip: usize, rows: usize, columns| Tensor::from_f32(&values[skip..][..rows * columns], columns);
+    let [table, to_qkv, output, down] = [(50, WIDTH), (shape.qkv_width(), WIDTH), (WIDTH, WIDTH), (WIDTH, HIDDEN)]
+        .map(|(rows, columns)| cpu.matrix(&[tensor(rows, rows, columns)], Some(&values[..rows])).unwrap());
+    let gated = cpu.gated_matrix(tensor(0, HIDDEN, WIDTH), tensor(HIDDEN * WIDTH, HIDDEN, WIDTH)).unwrap();
+    let [norm, query, key] = [WIDTH, shape.head_dim, shape.head_dim]
+        .map(|width| Norm { gain: values[..width].iter().map(|value| 1.0 + value).collect(), epsilon: 1e-5 });
+    let head_norms = HeadNorms { query, key };
+    let frequencies = values[..shape.head_dim / 2].to_vec();
+    let [mut x, mut qkv, mut angles] = [WIDTH, shape.qkv_width(), shape.head_dim].map(|w| cpu.floats(ROWS, w).unwrap());
+    let [mut operand, mut hidden] = [WIDTH, HIDDEN].map(|width| cpu.operand(ROWS, width).unwrap());
+    let page_table: Vec<u32> = (0..10).collect();
+    let mut pages = cpu.pages(shape, page_table.len()).unwrap();
+    let [keys, kept] = [0, 1].map(|skip| values[skip..][..305 * shape.head_dim].to_vec());
+    let id = cpu.add_packed(&mut pages, &PackedKv { lengths: vec![300, 5], keys, values: kept }).unwrap();
+    let prefix = Some(PackedPrefix { id, positions: 1000 });
+    let mut loaded = cpu.batch(Limits { rows: ROWS, outputs: 1, context: 10 * PAGE_TOKENS }, shape).unwrap();
+
+    let (mut bits, mut picks, mut picked) = (blake3::Hasher::new(), Vec::new(), Vec::new());
+    for slots in [0..ROWS, ROWS..ROWS + 8, ROWS + 8..ROWS + 9] {
+        let mut batch = Batch::default();
+        let tokens: Vec<u32> = numbers[slots.clone()].iter().map(|number| number.unsigned_abs() % 50).collect();
+        batch.push(&tokens, slots.start, &page_table, prefix);
+        cpu.run(&batch, &mut loaded, |cpu, batch| {
+            cpu.embed(batch, &table, &mut x)?;
+            cpu.angles(batch, &frequencies, &mut angles)?;
+            cpu.rms_norm(&x, &norm, &mut operand)?;
+            cpu.project(&operand, &to_qkv, &mut qkv)?;
+            cpu.rotate_and_store(batch, &mut qkv, Some(&head_norms), &angles, &mut pages, 0)?;
+            cpu.attend(batch, &qkv, &pages, 0, Mask::CAUSAL, &mut operand)?;
+            cpu.project_add(&operand, &output, &mut x)?;
+            cpu.rms_norm(&x, &norm, &mut operand)?;
+            cpu.project_gated(&operand, &gated, &mut hidden)?;
+            cpu.project_add(&hidden, &down, &mut x)
+        })
+        .unwrap();
+        let rows =
+            vec![SampleRow { temperature: 30.0, top_p: 0.9, logprobs: Some(2), ..SampleRow::default() }; slots.len()];
+        cpu.sample(&x, &SampleBatch { rows, ..SampleBatch::default() }, &mut picked).unwrap();
+        picks.append(&mut picked);
+        bits.update(bytemuck::cast_slice(&cpu.read(&x, slots.len()).unwrap()));
+    }
+    let (port, mut bytes) = (cpu.port(&pages).unwrap(), vec![0; cpu.page_bytes(shape)]);
+    for page in page_table {
+        port.read(page, PAGE_TOKENS, &mut bytes).unwrap();
+        bits.update(&bytes);
+    }
+    assert!(picks.iter().all(Result::is_ok), "a row is not finite");
+    Outcome { bits: bits.finalize().to_hex()[..16].to_owned(), picks }
+}
+
+#[test]
+fn the_arithmetic_version_rises_when_bits_change() {
+    let stored: Vec<&str> = include_str!("cpu_bits.txt").lines().collect();
+    let mut unknown = Vec::new();
+    for (isa, format) in kernels() {
+        let cpu = Cpu::with_isa(isa, format, Some(2)).unwrap();
+        let line = format!("{}: {}", cpu.arithmetic(), run_layer(cpu).bits);
+        println!("{line}");
+        unknown.extend((!stored.contains(&line.as_str())).then_some(line));
+    }
+    assert!(
+        unknown.is_empty(),
+        "These lines are not in tests/cpu_bits.txt. If a kernel's bits or the page layout changed, raise \
+         ARITHMETIC_VERSION in src/cpu/mod.rs, so that cached pages of the old kernels are not reused. Then store the \
+         lines of the new version.\n{}",
+        unknown.join("\n")
+    );
+}
+
+#[test]
+fn the_thread_count_changes_no_bit() {
+    for (isa, format) in kernels() {
+        let with_threads = |threads| run_layer(Cpu::with_isa(isa, format, Some(threads)).unwrap());
+        let expected = with_threads(1);
+        for threads in [2, 3, 16] {
+            assert!(with_threads(threads) == expected, "{threads} threads differ from one");
+        }
+    }
+}
+
+#[test]
+fn impossible_thread_counts_are_refused() {
+    for threads in [0, usize::MAX] {
+        let message = Cpu::new(Format::Bf16, Some(threads)).err().unwrap().to_string();
+        assert!(message.contains("ask for 1 to"), "{message}");
+    }
+}
+
+#[test]
+fn impossible_allocations_are_errors() {
+    let mut cpu = Cpu::new(Format::Bf16, Some(1)).unwrap();
+    let shape = AttentionShape { layers: 32, query_heads: 15, kv_heads: 5, head_dim: 64 };
+    assert_eq!(cpu.page_bytes(shape), PAGE_TOKENS * shape.token_bytes(Format::Bf16));
+    for count in [1 << 40, usize::MAX] {
+        assert!(matches!(cpu.pages(shape, count), Err(Error::OutOfMemory { .. })));
+        assert!(matches!(cpu.floats(count, 1 << 20), Err(Error::OutOfMemory { .. })));
+        assert!(matches!(cpu.operand(count, 1 << 20), Err(Error::OutOfMemory { .. })));
+    }
+}
