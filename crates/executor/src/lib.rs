@@ -1,1 +1,83 @@
-//! Runs Rekindle's planned steps on a back end.
+//! Runs planned steps on a device. It knows neither queues nor policy.
+
+mod device;
+mod runner;
+mod tiers;
+
+pub use device::{Device, Options, load};
+use rekindle_cache::{Key, LowerTiers};
+use rekindle_kernels::sampling::{Pick, SampleBatch};
+use rekindle_kernels::{Batch, Ceilings, Format, PageCopy};
+
+/// Everything that one pass through the model needs.
+#[derive(Debug, Default)]
+pub struct Step {
+    pub batch: Batch,
+    /// One row for each of the batch's outputs.
+    pub sampling: SampleBatch,
+}
+
+impl Step {
+    /// Empties the step and keeps its allocations.
+    pub fn clear(&mut self) {
+        self.batch.clear();
+        self.sampling.clear();
+    }
+}
+
+/// What a scheduler may ask of an executor.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Capacity {
+    pub pages: usize,
+    /// Sequences in a step, and also rows whose logits it computes.
+    pub sequences: usize,
+    /// Prompt tokens in a step, besides one token for each sequence that is decoding.
+    pub chunk: usize,
+    /// The same while some sequence is decoding, and so waiting for the step to end.
+    pub mixed_chunk: usize,
+}
+
+/// Where and how a model runs.
+#[derive(Debug, Clone)]
+pub struct Placement {
+    /// [`Device::Cpu`] or [`Device::Cuda`].
+    pub device: Device,
+    /// The hardware and its kernels, for people.
+    pub description: String,
+    pub format: Format,
+    /// The memory that one KV page takes.
+    pub page_bytes: usize,
+    pub capacity: Capacity,
+}
+
+/// A loaded model with its page memory.
+pub trait Executor: Send {
+    fn placement(&self) -> &Placement;
+    /// Makes the copies in order, and returns when they are done.
+    fn copy_pages(&mut self, copies: &[PageCopy]) -> rekindle_kernels::Result<()>;
+    /// Runs `step` and replaces the contents of `picks` with one pick for each of its outputs.
+    fn run(&mut self, step: &Step, picks: &mut Vec<Pick>) -> rekindle_kernels::Result<()>;
+    fn measure_ceilings(&mut self) -> rekindle_kernels::Result<Ceilings>;
+}
+
+/// An executor, and the cache tiers under its pages.
+pub struct Loaded {
+    pub executor: Box<dyn Executor>,
+    /// Where its pages' keys start.
+    pub root: Key,
+    pub tiers: Option<LowerTiers>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Backend(#[from] rekindle_kernels::Error),
+    #[error(transparent)]
+    Model(#[from] rekindle_models::Error),
+    /// The weights or the cache do not fit. The message gives both sizes and the way out.
+    #[error("too little memory: {0}")]
+    Memory(String),
+    /// A lower tier's settings cannot work.
+    #[error(transparent)]
+    Tiers(std::io::Error),
+}

@@ -62,7 +62,7 @@ pub struct RemoteStore {
 }
 
 enum Client {
-    Redis(Redis),
+    Redis(Box<Redis>),
     S3(S3),
 }
 
@@ -81,8 +81,11 @@ macro_rules! call {
 impl RemoteStore {
     /// Checks the settings. It does not connect: a store that is down at the start is only a miss.
     pub fn new(url: RemoteUrl) -> io::Result<Self> {
-        let client =
-            if url.0.scheme() == "s3" { Client::S3(S3::new(&url.0)?) } else { Client::Redis(Redis::new(&url.0)?) };
+        let client = if url.0.scheme() == "s3" {
+            Client::S3(S3::new(&url.0)?)
+        } else {
+            Client::Redis(Redis::new(&url.0)?.into())
+        };
         let runtime = Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
         Ok(Self { url, client, runtime: Some(runtime) })
     }

@@ -1,0 +1,83 @@
+//! Chooses the back end.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::str::FromStr;
+
+use rekindle_cache::TierOptions;
+use rekindle_kernels::Format;
+use rekindle_kernels::cpu::{Cpu, Isa};
+use rekindle_models::Checkpoint;
+
+use crate::runner::{Runner, Tuning};
+use crate::{Error, Loaded};
+
+/// Products reach their full rate well below either chunk size, so chunks are kept short enough to cancel promptly.
+const CPU: Tuning = Tuning { sequences: 64, chunk: 512, mixed_chunk: 128, cache_share: 0.5 };
+
+/// Where to run a model.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// The first NVIDIA GPU if there is one that can be used, and otherwise the CPU.
+    #[default]
+    Auto,
+    Cpu,
+    /// The NVIDIA GPU of this number.
+    Cuda(usize),
+}
+
+impl FromStr for Device {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => match name.strip_prefix("cuda:").map(str::parse) {
+                Some(Ok(ordinal)) => Ok(Self::Cuda(ordinal)),
+                _ => Err("expected auto, cpu, cuda or cuda:N".to_owned()),
+            },
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+/// How to run a model. Whatever is `None` follows the checkpoint and the machine.
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    pub device: Device,
+    pub format: Option<Format>,
+    pub threads: Option<NonZeroUsize>,
+    /// The CPU's instruction set.
+    pub isa: Option<Isa>,
+    /// The memory for KV pages.
+    pub cache_bytes: Option<usize>,
+    /// The most prompt tokens in a step.
+    pub chunk: Option<NonZeroUsize>,
+    pub tiers: TierOptions,
+}
+
+/// Loads `checkpoint` onto the device that `options` name.
+pub fn load(checkpoint: &Checkpoint, options: &Options) -> Result<Loaded, Error> {
+    let format = options.format.unwrap_or(checkpoint.stored_format());
+    if let Device::Cuda(_) = options.device {
+        return Err(rekindle_kernels::Error::Unsupported("this build has no GPU back end".to_owned()).into());
+    }
+    let threads = options.threads.map(NonZeroUsize::get);
+    let cpu = match options.isa {
+        Some(isa) => Cpu::with_isa(isa, format, threads)?,
+        None => Cpu::new(format, threads)?,
+    };
+    Runner::load(cpu, Device::Cpu, CPU, checkpoint, options)
+}

@@ -1,0 +1,122 @@
+//! A decoder on one back end: its memory budget, and its step.
+
+use bytesize::ByteSize;
+use rekindle_kernels::sampling::{Pick, SampleBatch};
+use rekindle_kernels::{Backend, Ceilings, Limits, PageCopy};
+use rekindle_models::{Checkpoint, Decoder};
+
+use crate::{Capacity, Device, Error, Executor, Loaded, Options, Placement, Step, tiers};
+
+/// The defaults that suit one kind of device. See [`Capacity`] for the sizes.
+pub(crate) struct Tuning {
+    pub sequences: usize,
+    pub chunk: usize,
+    pub mixed_chunk: usize,
+    /// The part of the memory left after loading that the KV cache may take.
+    pub cache_share: f64,
+}
+
+pub(crate) struct Runner<B: Backend> {
+    loaded: B::Batch,
+    pages: B::Pages,
+    decoder: Decoder<B>,
+    backend: B,
+    placement: Placement,
+}
+
+impl<B: Backend> Runner<B> {
+    pub fn load(
+        mut backend: B,
+        device: Device,
+        tuning: Tuning,
+        checkpoint: &Checkpoint,
+        options: &Options,
+    ) -> Result<Loaded, Error> {
+        let config = checkpoint.config();
+        let format = backend.format();
+        let (weights, free) = (config.parameters() * format.size(), backend.free_memory()?);
+        if weights > free {
+            let (name, weights, free) = (checkpoint.name(), size(weights), size(free));
+            let other_device = if device == Device::Cpu { "" } else { ", or --device cpu" };
+            return Err(Error::Memory(format!(
+                "{name} needs {weights} in {format}, and {free} is free on {device}; choose a smaller model{other_device}"
+            )));
+        }
+
+        let sequences = tuning.sequences;
+        let chunk = options.chunk.map_or(tuning.chunk, Into::into).min(config.context_length);
+        let limits = Limits { rows: chunk + sequences, outputs: sequences, context: config.context_length };
+        let decoder = Decoder::load(&mut backend, checkpoint, limits)?;
+        let loaded = backend.batch(limits, config.attention)?;
+
+        let page_bytes = backend.page_bytes(config.attention);
+        let pages = page_count(options.cache_bytes, tuning.cache_share, backend.free_memory()?, page_bytes)?;
+        let capacity = Capacity { pages, sequences, chunk, mixed_chunk: tuning.mixed_chunk.min(chunk) };
+        let placement = Placement { device, description: backend.describe(), format, page_bytes, capacity };
+        let pages = backend.pages(config.attention, pages)?;
+        let (root, tiers) = tiers::attach(&mut backend, &pages, &placement, checkpoint, &options.tiers)?;
+        Ok(Loaded { executor: Box::new(Self { loaded, pages, decoder, backend, placement }), root, tiers })
+    }
+}
+
+impl<B: Backend> Executor for Runner<B> {
+    fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
+    fn copy_pages(&mut self, copies: &[PageCopy]) -> rekindle_kernels::Result<()> {
+        if copies.is_empty() {
+            return Ok(());
+        }
+        self.backend.copy_pages(&mut self.pages, copies)?;
+        // Sampling no rows only waits for the device.
+        self.backend.sample(self.decoder.logits(), &SampleBatch::default(), &mut Vec::new())
+    }
+
+    fn run(&mut self, step: &Step, picks: &mut Vec<Pick>) -> rekindle_kernels::Result<()> {
+        let Self { backend, decoder, pages, loaded, .. } = self;
+        backend.run(&step.batch, loaded, |backend, batch| decoder.forward(backend, batch, pages))?;
+        backend.sample(decoder.logits(), &step.sampling, picks)
+    }
+
+    fn measure_ceilings(&mut self) -> rekindle_kernels::Result<Ceilings> {
+        self.backend.measure_ceilings()
+    }
+}
+
+fn page_count(asked: Option<usize>, share: f64, free: usize, page_bytes: usize) -> Result<usize, Error> {
+    let budget = asked.unwrap_or((free as f64 * share) as usize);
+    let (cache, left, page) = (size(budget), size(free), size(page_bytes));
+    let problem = match asked {
+        Some(_) if budget > free => {
+            format!("a KV cache of {cache} exceeds the {left} left after loading; lower --cache-device")
+        }
+        Some(_) if budget < page_bytes => {
+            format!("a KV cache of {cache} holds no page of {page}; raise --cache-device")
+        }
+        None if budget < page_bytes => {
+            format!("the {left} left after loading holds no KV cache; choose a smaller model")
+        }
+        _ => return Ok(budget / page_bytes),
+    };
+    Err(Error::Memory(problem))
+}
+
+fn size(bytes: usize) -> ByteSize {
+    ByteSize(bytes as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::page_count;
+
+    #[test]
+    fn the_cache_fits_between_one_page_and_the_free_memory() {
+        let pages = |asked, free| page_count(asked, 0.5, free, 100).map_err(|error| error.to_string());
+        assert_eq!(pages(None, 1000), Ok(5));
+        assert_eq!(pages(Some(999), 1000), Ok(9));
+        assert!(pages(Some(1001), 1000).unwrap_err().contains("lower --cache-device"));
+        assert!(pages(Some(99), 1000).unwrap_err().contains("raise --cache-device"));
+        assert!(pages(None, 150).unwrap_err().contains("smaller model"));
+    }
+}
