@@ -1,1 +1,27 @@
-//! Rekindle's scheduler and request lifecycle.
+//! Turns requests into steps and picks into replies. It knows neither tensors nor wire formats.
+//!
+//! A request travels one way: [`Engine::submit`] checks it, the scheduler finds its cached prefix and packs its tokens
+//! into ragged batches, the executor picks tokens, and its reply sends them down a [`Stream`] as [`Event`]s.
+
+mod engine;
+mod error;
+mod event;
+mod grammar;
+mod model;
+mod penalties;
+mod reply;
+mod request;
+mod scheduler;
+mod sequence;
+mod text;
+mod worker;
+
+pub use engine::{Engine, Stream};
+pub use error::{Error, Result};
+pub use event::{Completion, Event, Finish, FinishReason, Stats, Token};
+pub use grammar::Grammar;
+pub use model::Model;
+pub use rekindle_cache::{Change, Hits, Key, RemoteUrl, Tier, TierOptions, TierStats};
+pub use rekindle_executor::{Device, Options};
+pub use rekindle_kernels::sampling::{Logprobs, MAX_TOP_LOGPROBS};
+pub use request::{Request, Sampling};

@@ -1,0 +1,177 @@
+//! The handle through which any thread submits requests and reads their replies.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+
+use rekindle_cache::{Key, LowerTiers, TierMonitor};
+use rekindle_executor::Loaded;
+use rekindle_kernels::Ceilings;
+use rekindle_models::Checkpoint;
+
+use crate::model::Language;
+use crate::sequence::Sequence;
+use crate::worker::{Command, Worker};
+use crate::{Change, Completion, Error, Event, Model, Options, Request, Result, Stats, TierStats};
+
+/// The changes that a watcher may fall behind by.
+const WATCH_BACKLOG: usize = 1 << 16;
+
+/// A running model. Clones share it, and it is unloaded when the last clone and the last [`Stream`] are dropped,
+/// which waits for the writes to the lower tiers.
+#[derive(Clone)]
+pub struct Engine(Arc<Shared>);
+
+struct Shared {
+    model: Arc<Model>,
+    root: Key,
+    stats: Arc<Mutex<Stats>>,
+    tiers: Option<TierMonitor>,
+    /// Dropped before `_thread`, which tells the worker to end.
+    commands: flume::Sender<Command>,
+    _thread: JoinOnDrop,
+}
+
+struct JoinOnDrop(Option<JoinHandle<()>>);
+
+impl Drop for JoinOnDrop {
+    fn drop(&mut self) {
+        // A worker that panicked has printed why, and its streams have ended with an error.
+        let _ = self.0.take().map(JoinHandle::join);
+    }
+}
+
+impl Engine {
+    pub fn load(checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
+        let (language, loaded) = thread::scope(|scope| {
+            let language = scope.spawn(|| Language::load(checkpoint));
+            let loaded = rekindle_executor::load(checkpoint, options);
+            (language.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), loaded)
+        });
+        let Loaded { executor, root, tiers } = loaded?;
+        let model = Arc::new(Model::new(checkpoint, language?, executor.placement().clone()));
+        let monitor = tiers.as_ref().map(LowerTiers::monitor);
+        let worker = Worker::new(executor, tiers);
+        let stats = worker.stats();
+        let (commands, inbox) = flume::unbounded();
+        let thread = thread::spawn(move || worker.run(inbox));
+        Ok(Self(Arc::new(Shared { model, root, stats, tiers: monitor, commands, _thread: JoinOnDrop(Some(thread)) })))
+    }
+
+    pub fn model(&self) -> &Model {
+        &self.0.model
+    }
+
+    pub fn stats(&self) -> Stats {
+        *self.0.stats.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// One entry for each lower tier that is on.
+    pub fn tier_stats(&self) -> Vec<TierStats> {
+        self.0.tiers.iter().flat_map(TierMonitor::stats).collect()
+    }
+
+    /// False once the device has failed.
+    pub fn is_running(&self) -> bool {
+        !self.0.commands.is_disconnected()
+    }
+
+    pub fn submit(&self, request: Request) -> Result<Stream> {
+        Ok(self.submit_all(vec![request])?.remove(0))
+    }
+
+    /// Submits requests that arrive together. If one of them is invalid, none runs.
+    pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Stream>> {
+        let model = &self.0.model;
+        let (mut sequences, mut streams) = (Vec::new(), Vec::new());
+        for request in requests {
+            model.check_fits("the prompt", request.prompt.len())?;
+            request.validate(model.config.vocab_size)?;
+            let (sender, events) = flume::unbounded();
+            sequences.push(Sequence::new(model.clone(), self.0.root, request, sender));
+            streams.push(Stream { events, ended: false, _engine: self.clone() });
+        }
+        self.0.commands.send(Command::Submit(sequences)).map_err(|_| Error::Stopped)?;
+        Ok(streams)
+    }
+
+    /// Forgets the KV on the device, unless requests are running, and returns whether it did. It waits for the current
+    /// step and for the writes to the lower tiers.
+    pub fn reset_cache(&self) -> Result<bool> {
+        self.ask(|answer| Command::ResetCache { lower_tiers: false, answer })
+    }
+
+    /// The same, and also empties the lower tiers of this model's KV. False too if one of them cannot be reached.
+    pub fn reset_all_tiers(&self) -> Result<bool> {
+        self.ask(|answer| Command::ResetCache { lower_tiers: true, answer })
+    }
+
+    /// Waits for the writes to the lower tiers. No step runs meanwhile.
+    pub fn flush(&self) -> Result<()> {
+        self.ask(Command::Flush)
+    }
+
+    /// The changes in the device's full pages from now on. It takes the place of any earlier watcher.
+    pub fn watch_pages(&self) -> Result<flume::Receiver<Change>> {
+        let (watcher, changes) = flume::bounded(WATCH_BACKLOG);
+        self.0.commands.send(Command::Watch(watcher)).map_err(|_| Error::Stopped)?;
+        Ok(changes)
+    }
+
+    /// Measures the device between two steps, with the threads that run the model.
+    pub fn measure_ceilings(&self) -> Result<Ceilings> {
+        Ok(self.ask(Command::MeasureCeilings)??)
+    }
+
+    fn ask<T>(&self, command: impl FnOnce(flume::Sender<T>) -> Command) -> Result<T> {
+        let (sender, answer) = flume::bounded(1);
+        self.0.commands.send(command(sender)).map_err(|_| Error::Stopped)?;
+        answer.recv().map_err(|_| Error::Stopped)
+    }
+}
+
+/// One request's events, for threads as an iterator and for tasks through [`next_async`](Self::next_async).
+/// Dropping it cancels the request, in whatever state that is.
+pub struct Stream {
+    /// Dropped before `_engine`, so that the request is cancelled before the worker is waited for.
+    events: flume::Receiver<Result<Event>>,
+    ended: bool,
+    _engine: Engine,
+}
+
+impl Stream {
+    pub async fn next_async(&mut self) -> Option<Result<Event>> {
+        if self.ended {
+            return None;
+        }
+        let received = self.events.recv_async().await;
+        Some(self.deliver(received))
+    }
+
+    /// Waits for the end of the reply.
+    pub fn wait(self) -> Result<Completion> {
+        let (mut prompt_logprobs, mut tokens) = (Vec::new(), Vec::new());
+        for event in self {
+            match event? {
+                Event::Reading(_) => {}
+                Event::PromptLogprobs(logprobs) => prompt_logprobs = logprobs,
+                Event::Token(token) => tokens.push(token),
+                Event::Finished(finish) => return Ok(Completion { prompt_logprobs, tokens, finish }),
+            }
+        }
+        Err(Error::Stopped)
+    }
+
+    fn deliver(&mut self, received: Result<Result<Event>, flume::RecvError>) -> Result<Event> {
+        let event = received.unwrap_or(Err(Error::Stopped));
+        self.ended = matches!(event, Ok(Event::Finished(_)) | Err(_));
+        event
+    }
+}
+
+impl Iterator for Stream {
+    type Item = Result<Event>;
+
+    fn next(&mut self) -> Option<Result<Event>> {
+        (!self.ended).then(|| self.deliver(self.events.recv()))
+    }
+}

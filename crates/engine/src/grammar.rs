@@ -1,0 +1,74 @@
+//! Replies that follow a grammar, through `llguidance`.
+
+use std::sync::Arc;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+
+use crate::{Error, Model, Result};
+
+/// A compiled grammar at the start of a reply. Make one with [`Model::json_grammar`] or [`Model::lark_grammar`].
+pub struct Grammar(Matcher);
+
+impl Clone for Grammar {
+    /// A clone shares nothing, so one reply cannot use up another's limits.
+    fn clone(&self) -> Self {
+        Self(self.0.deep_clone())
+    }
+}
+
+impl Grammar {
+    /// Appends the bit set of the tokens that may come next. If the grammar has failed, none may.
+    pub(crate) fn write_mask(&mut self, vocab_size: usize, masks: &mut Vec<u32>) {
+        let end = masks.len() + vocab_size.div_ceil(32);
+        if let Ok(mask) = self.0.compute_mask() {
+            masks.extend_from_slice(mask.as_slice());
+        }
+        masks.resize(end, 0);
+    }
+
+    /// Takes a token that the mask allowed, and returns whether nothing can follow it.
+    pub(crate) fn accept(&mut self, token: u32) -> Result<bool> {
+        self.0.consume_token(token).map_err(invalid)?;
+        Ok(self.0.is_stopped())
+    }
+
+    /// Why the grammar allows no token, if it ran into one of its limits.
+    pub(crate) fn failure(&self) -> Option<Error> {
+        self.0.get_error().map(invalid)
+    }
+}
+
+/// Compiles grammars for one vocabulary.
+pub(crate) struct Compiler(Result<ParserFactory, String>);
+
+impl Compiler {
+    pub fn new(model: &Model) -> Self {
+        let vocab_size = model.config.vocab_size as u32;
+        let word = |token| {
+            let marker: &[u8] = if model.tokenizer.is_special(token) { &[TokTrie::SPECIAL_TOKEN_MARKER] } else { &[] };
+            [marker, model.tokenizer.token_bytes(token)].concat()
+        };
+        let Some(&stop_token) = model.stop_tokens.first() else {
+            return Self(Err("the model has no stop token".to_owned()));
+        };
+        let words: Vec<Vec<u8>> = (0..vocab_size).map(word).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(vocab_size, stop_token), &words).with_eos_tokens(&model.stop_tokens);
+        let vocabulary: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        Self(ParserFactory::new_simple(&vocabulary).map_err(|error| error.to_string()).map(|mut factory| {
+            // Its logs and long errors would repeat the reply's text.
+            factory.quiet().limits_mut().verbose_errors = false;
+            factory
+        }))
+    }
+
+    pub fn compile(&self, grammar: TopLevelGrammar) -> Result<Grammar> {
+        let parser = self.0.as_ref().map_err(invalid)?.create_parser(grammar).map_err(invalid)?;
+        Ok(Grammar(Matcher::new(Ok(parser))))
+    }
+}
+
+fn invalid(error: impl ToString) -> Error {
+    Error::invalid("grammar", format!("cannot be used: {}", error.to_string().lines().next().unwrap_or_default()))
+}

@@ -1,0 +1,105 @@
+//! What callers may know of the loaded model, and the limit that it sets on a prompt.
+
+use std::fmt::Display;
+use std::sync::OnceLock;
+
+use llguidance::api::TopLevelGrammar;
+use rekindle_executor::Placement;
+use rekindle_kernels::PAGE_TOKENS;
+use rekindle_models::{ChatTemplate, Checkpoint, DecoderConfig, Tokenizer};
+
+use crate::grammar::Compiler;
+use crate::{Error, Grammar, Result};
+
+pub struct Model {
+    pub name: String,
+    pub config: DecoderConfig,
+    pub placement: Placement,
+    pub tokenizer: Tokenizer,
+    pub stop_tokens: Vec<u32>,
+    chat_template: Option<ChatTemplate>,
+    /// Built when the first grammar is asked for.
+    grammars: OnceLock<Compiler>,
+}
+
+/// The parts of a checkpoint that deal with text.
+pub(crate) struct Language {
+    tokenizer: Tokenizer,
+    chat_template: Option<ChatTemplate>,
+}
+
+impl Language {
+    pub fn load(checkpoint: &Checkpoint) -> Result<Self> {
+        Ok(Self { tokenizer: checkpoint.tokenizer()?, chat_template: checkpoint.chat_template()? })
+    }
+}
+
+impl Model {
+    pub(crate) fn new(checkpoint: &Checkpoint, language: Language, placement: Placement) -> Self {
+        Self {
+            name: checkpoint.name().to_owned(),
+            config: checkpoint.config().clone(),
+            stop_tokens: checkpoint.stop_tokens().to_vec(),
+            tokenizer: language.tokenizer,
+            chat_template: language.chat_template,
+            grammars: OnceLock::new(),
+            placement,
+        }
+    }
+
+    pub fn chat_template(&self) -> Result<&ChatTemplate> {
+        self.chat_template.as_ref().ok_or_else(|| {
+            Error::invalid("model", format!("{} has no chat template; choose an instruction-tuned model", self.name))
+        })
+    }
+
+    /// The most tokens that a prompt and its reply may have together: the model's context, or the whole KV cache if
+    /// that holds fewer.
+    pub fn context_length(&self) -> usize {
+        self.config.context_length.min(self.placement.capacity.pages * PAGE_TOKENS)
+    }
+
+    /// Refuses a text that is surely beyond the context, without tokenizing all of it. `what` names it for the message.
+    pub fn check_text_fits(&self, what: &str, text: &str) -> Result<()> {
+        match self.tokenizer.exceeds(text, self.context_length()) {
+            Some(tokens) => Err(self.too_long(what, format!("at least {tokens}"), tokens)),
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses a prompt of `tokens` tokens that leaves no room for a reply. `what` names it for the message.
+    pub fn check_fits(&self, what: &str, tokens: usize) -> Result<()> {
+        if tokens < self.context_length() { Ok(()) } else { Err(self.too_long(what, tokens, tokens)) }
+    }
+
+    /// A grammar for JSON values that match `schema`.
+    pub fn json_grammar(&self, schema: serde_json::Value) -> Result<Grammar> {
+        self.grammars.get_or_init(|| Compiler::new(self)).compile(TopLevelGrammar::from_json_schema(schema))
+    }
+
+    /// A grammar in `llguidance`'s variant of Lark.
+    pub fn lark_grammar(&self, source: String) -> Result<Grammar> {
+        self.grammars.get_or_init(|| Compiler::new(self)).compile(TopLevelGrammar::from_lark(source))
+    }
+
+    fn too_long(&self, what: &str, count: impl Display, tokens: usize) -> Error {
+        let (name, context, cache) = (&self.name, self.config.context_length, self.context_length());
+        if tokens < context {
+            return Error::TooLong(format!(
+                "{what} has {count} tokens, but the KV cache holds {cache}, the reply included; raise --cache-device or free some memory"
+            ));
+        }
+        let longer = LONGER_MODELS.iter().find(|&&(_, length)| length > tokens);
+        let way_out = match longer {
+            Some((name, length)) => {
+                format!("shorten it, or use a model with a longer context, such as {name} ({length})")
+            }
+            None => "split it, or use a model with a longer context".to_owned(),
+        };
+        Error::TooLong(format!("{what} has {count} tokens, but {name} takes {context}, the reply included; {way_out}"))
+    }
+}
+
+/// Openly licensed models of supported architectures, with their context lengths.
+const LONGER_MODELS: [(&str, usize); 2] =
+    [("Qwen/Qwen2.5-1.5B-Instruct", 32_768), ("Qwen/Qwen3-4B-Instruct-2507", 262_144)];

@@ -1,0 +1,178 @@
+//! One request's side of generation: how its rows are sampled, and what its picks mean.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rekindle_kernels::sampling::{Fault, NoiseKey, Picked, SampleBatch, SampleRow};
+
+use crate::penalties::Penalties;
+use crate::text::TextStream;
+use crate::{Error, Event, Finish, FinishReason, Grammar, Logprobs, Model, Request, Result, Token};
+
+/// Whether a reply goes on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Progress {
+    Continues,
+    Ended,
+}
+
+pub(crate) struct Reply {
+    model: Arc<Model>,
+    events: flume::Sender<Result<Event>>,
+    /// The filters and the seed, which are the same in every row.
+    row: SampleRow,
+    penalties: Penalties,
+    grammar: Option<Grammar>,
+    text: TextStream,
+    max_tokens: usize,
+    ignore_eos: bool,
+    keep_special_tokens: bool,
+    prompt_logprobs: Option<usize>,
+    scores: Vec<Logprobs>,
+    submitted: Instant,
+    /// The time in the queue and the tokens reused, from its first admission.
+    admission: Option<(Duration, usize)>,
+    first_token: Option<Duration>,
+    prompt_tokens: usize,
+    generated: usize,
+}
+
+impl Reply {
+    pub fn new(model: Arc<Model>, request: Request, prompt: &[u32], events: flume::Sender<Result<Event>>) -> Self {
+        let sampling = &request.sampling;
+        let seed = sampling.seed.unwrap_or_else(|| fastrand::u64(..));
+        let strip_space = model.tokenizer.strips_leading_space() && !request.continues_text;
+        Self {
+            row: SampleRow {
+                temperature: sampling.temperature,
+                top_k: sampling.top_k,
+                top_p: sampling.top_p,
+                min_p: sampling.min_p,
+                noise: NoiseKey { seed, choice: request.choice, position: 0 },
+                logprobs: request.logprobs,
+                ..SampleRow::default()
+            },
+            penalties: Penalties::new(sampling, prompt),
+            grammar: request.grammar,
+            text: TextStream::new(request.stop, strip_space),
+            max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(model.context_length() - prompt.len()),
+            ignore_eos: request.ignore_eos,
+            keep_special_tokens: request.keep_special_tokens,
+            prompt_logprobs: request.prompt_logprobs,
+            scores: Vec::new(),
+            submitted: Instant::now(),
+            admission: None,
+            first_token: None,
+            prompt_tokens: prompt.len(),
+            generated: 0,
+            model,
+            events,
+        }
+    }
+
+    /// Nobody listens any more.
+    pub fn is_cancelled(&self) -> bool {
+        self.events.is_disconnected()
+    }
+
+    pub fn generated(&self) -> usize {
+        self.generated
+    }
+
+    /// Notes an admission, and returns whether it is the first.
+    pub fn admit(&mut self, cached_tokens: usize) -> bool {
+        let first = self.admission.is_none();
+        self.admission.get_or_insert((self.submitted.elapsed(), cached_tokens));
+        first
+    }
+
+    pub fn report_reading(&self, tokens_read: usize) {
+        if self.first_token.is_none() {
+            self.send(Ok(Event::Reading(tokens_read)));
+        }
+    }
+
+    /// Adds the row that scores the prompt token `token`.
+    pub fn push_scoring_row(&self, token: u32, batch: &mut SampleBatch) {
+        batch.rows.push(SampleRow { forced: Some(token), logprobs: self.prompt_logprobs, ..SampleRow::default() });
+    }
+
+    /// Adds the row that picks the next token.
+    pub fn push_sampling_row(&mut self, batch: &mut SampleBatch) {
+        let mut row = self.row.clone();
+        row.noise.position = (self.prompt_tokens + self.generated) as u32;
+        row.adjustments = batch.adjustments.len()..batch.adjustments.len() + self.penalties.adjustments().len();
+        batch.adjustments.extend_from_slice(self.penalties.adjustments());
+        if let Some(grammar) = &mut self.grammar {
+            row.mask = Some(batch.masks.len());
+            grammar.write_mask(self.model.config.vocab_size, &mut batch.masks);
+        }
+        batch.rows.push(row);
+    }
+
+    pub fn take_score(&mut self, picked: Picked) {
+        self.scores.extend(picked.logprobs);
+    }
+
+    pub fn take_token(&mut self, Picked { token, logprobs }: Picked) -> Progress {
+        if self.first_token.is_none() {
+            self.first_token = Some(self.submitted.elapsed());
+            if self.prompt_logprobs.is_some() {
+                let scores = std::mem::take(&mut self.scores);
+                self.send(Ok(Event::PromptLogprobs(scores)));
+            }
+        }
+        if self.max_tokens == 0 {
+            return self.finish(FinishReason::Length);
+        }
+        self.generated += 1;
+        self.penalties.record(token);
+        let grammar_ended = match self.grammar.as_mut().map(|grammar| grammar.accept(token)).transpose() {
+            Ok(ended) => ended == Some(true),
+            Err(error) => return self.fail(error),
+        };
+
+        let tokenizer = &self.model.tokenizer;
+        let stop_token = !self.ignore_eos && self.model.stop_tokens.contains(&token);
+        let hidden = stop_token || (tokenizer.is_special(token) && !self.keep_special_tokens);
+        let last = stop_token || grammar_ended || self.generated == self.max_tokens;
+        let (text, stop_string) = self.text.push(if hidden { &[] } else { tokenizer.token_bytes(token) }, last);
+        self.send(Ok(Event::Token(Token { id: token, text, logprobs })));
+
+        if stop_token || stop_string || grammar_ended {
+            self.finish(FinishReason::Stop)
+        } else if last {
+            self.finish(FinishReason::Length)
+        } else {
+            Progress::Continues
+        }
+    }
+
+    pub fn take_fault(&self, fault: Fault) -> Progress {
+        self.fail(self.grammar.as_ref().and_then(Grammar::failure).unwrap_or(fault.into()))
+    }
+
+    pub fn fail(&self, error: Error) -> Progress {
+        self.send(Err(error));
+        Progress::Ended
+    }
+
+    fn finish(&self, reason: FinishReason) -> Progress {
+        let (queued, cached_tokens) = self.admission.unwrap_or_default();
+        self.send(Ok(Event::Finished(Finish {
+            reason,
+            prompt_tokens: self.prompt_tokens,
+            cached_tokens,
+            completion_tokens: self.generated,
+            queued,
+            first_token: self.first_token.unwrap_or_default(),
+            total: self.submitted.elapsed(),
+        })));
+        Progress::Ended
+    }
+
+    fn send(&self, event: Result<Event>) {
+        // A stream that was dropped is noticed as a cancellation before the next step.
+        let _ = self.events.send(event);
+    }
+}

@@ -1,0 +1,130 @@
+//! What a caller asks for, and the ranges that it must keep.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use crate::{Error, Grammar, MAX_TOP_LOGPROBS, Result};
+
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+
+/// How tokens are picked. The default is greedy. [`rekindle_kernels::sampling`] gives the order of the steps.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Sampling {
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// 0 keeps every token.
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the reply.
+    pub repetition_penalty: f32,
+    /// Subtracted from a token's logit for each time that it stands in the reply.
+    pub frequency_penalty: f32,
+    /// Subtracted once from the logit of each token that stands in the reply.
+    pub presence_penalty: f32,
+    pub logit_bias: BTreeMap<u32, f32>,
+    /// `None` draws one.
+    pub seed: Option<u64>,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            logit_bias: BTreeMap::new(),
+            seed: None,
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Request {
+    pub prompt: Vec<u32>,
+    /// `None` runs to the end of the context. 0 only reads the prompt into the cache.
+    pub max_tokens: Option<usize>,
+    pub sampling: Sampling,
+    /// Tells apart parallel replies that share a seed.
+    pub choice: u32,
+    /// Strings that end the reply, and are not part of it.
+    pub stop: Vec<String>,
+    /// Goes on past the model's stop tokens.
+    pub ignore_eos: bool,
+    /// Reports each generated token's log-probability, with this many likeliest tokens.
+    pub logprobs: Option<usize>,
+    /// The same for the prompt's tokens. It needs their logits, so the prompt is computed even if it is cached.
+    pub prompt_logprobs: Option<usize>,
+    pub grammar: Option<Grammar>,
+    /// Requests share cached KV only if they have the same salt.
+    pub cache_salt: Option<String>,
+    /// The reply goes on from the prompt's text instead of starting a message, so a space at its start is kept.
+    pub continues_text: bool,
+    /// Spells out special tokens, other than the stop token, in the reply's text.
+    pub keep_special_tokens: bool,
+}
+
+impl Request {
+    /// A greedy request with no limit.
+    pub fn new(prompt: Vec<u32>) -> Self {
+        Self { prompt, ..Self::default() }
+    }
+
+    pub(crate) fn validate(&self, vocab_size: usize) -> Result<()> {
+        if self.prompt.is_empty() {
+            return Err(Error::invalid("prompt", "has no tokens"));
+        }
+        in_vocabulary("prompt", &self.prompt, vocab_size)?;
+        in_vocabulary("logit_bias", self.sampling.logit_bias.keys(), vocab_size)?;
+        self.validate_settings()
+    }
+
+    /// Checks the ranges that are the same for every model.
+    pub fn validate_settings(&self) -> Result<()> {
+        if self.stop.len() > MAX_STOPS || self.stop.iter().any(|stop| stop.is_empty() || stop.len() > MAX_STOP_BYTES) {
+            return Err(Error::invalid(
+                "stop",
+                format!("takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes"),
+            ));
+        }
+        for (field, count) in [("logprobs", self.logprobs), ("prompt_logprobs", self.prompt_logprobs)] {
+            if count > Some(MAX_TOP_LOGPROBS) {
+                return Err(Error::invalid(field, format!("must be at most {MAX_TOP_LOGPROBS}")));
+            }
+        }
+        self.sampling.validate()
+    }
+}
+
+impl Sampling {
+    pub fn validate(&self) -> Result<()> {
+        in_range("temperature", self.temperature, 0.0..=100.0)?;
+        in_range("top_p", self.top_p, 0.0..=1.0)?;
+        in_range("min_p", self.min_p, 0.0..=1.0)?;
+        in_range("repetition_penalty", self.repetition_penalty, 0.01..=100.0)?;
+        in_range("frequency_penalty", self.frequency_penalty, -2.0..=2.0)?;
+        in_range("presence_penalty", self.presence_penalty, -2.0..=2.0)?;
+        self.logit_bias.values().try_for_each(|&bias| in_range("logit_bias", bias, -100.0..=100.0))
+    }
+}
+
+fn in_range(field: &'static str, value: f32, range: RangeInclusive<f32>) -> Result<()> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    Err(Error::invalid(field, format!("must be between {} and {}, not {value}", range.start(), range.end())))
+}
+
+fn in_vocabulary<'a>(field: &'static str, tokens: impl IntoIterator<Item = &'a u32>, vocab_size: usize) -> Result<()> {
+    match tokens.into_iter().find(|&&token| token as usize >= vocab_size) {
+        Some(token) => {
+            Err(Error::invalid(field, format!("has token id {token}, but the model's ids end at {}", vocab_size - 1)))
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,236 @@
+//! Decides what each step computes. It is synchronous, and deals only in tokens and page ids.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use rekindle_cache::{PageGroup, PageTable};
+use rekindle_executor::{Capacity, Step};
+use rekindle_kernels::PageCopy;
+use rekindle_kernels::sampling::Pick;
+
+use crate::reply::Progress;
+use crate::sequence::Sequence;
+use crate::{Error, Stats};
+
+/// Waiting for a neighbour's prefix costs a step, which fewer tokens than this do not repay.
+const WORTH_WAITING_FOR: usize = 16;
+/// How long a step waits for new look-ups in the lower tiers. Most miss at once, and need not lose a step over it.
+const LOOK_UP_GRACE: Duration = Duration::from_millis(1);
+
+pub(crate) struct Scheduler {
+    capacity: Capacity,
+    pub pages: PageGroup,
+    waiting: VecDeque<Sequence>,
+    /// In order of admission.
+    running: Vec<Running>,
+    counters: Stats,
+}
+
+struct Running {
+    sequence: Sequence,
+    table: PageTable,
+    phase: Phase,
+    /// Its tokens in the step under way.
+    scheduled: usize,
+    ended: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    /// It has its pages, and what the device had of its prefix.
+    Admitted,
+    /// Lower tiers are writing to its pages, so it can be neither computed nor dropped.
+    Loading,
+    Computing,
+}
+
+impl Running {
+    fn remaining(&self) -> usize {
+        self.sequence.tokens.len() - self.table.computed() - self.scheduled
+    }
+}
+
+impl Scheduler {
+    pub fn new(capacity: Capacity, pages: PageGroup) -> Self {
+        Self { capacity, pages, waiting: VecDeque::new(), running: Vec::new(), counters: Stats::default() }
+    }
+
+    pub fn add(&mut self, sequence: Sequence) {
+        self.waiting.push_back(sequence);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    pub fn stats(&self) -> Stats {
+        Stats { running: self.running.len(), waiting: self.waiting.len(), pages: self.pages.usage(), ..self.counters }
+    }
+
+    /// Drops the sequences that ended or were cancelled. What they computed stays cached.
+    pub fn retire(&mut self) {
+        self.waiting.retain(|sequence| !sequence.reply.is_cancelled());
+        let leaves = |running: &mut Running| {
+            let over = running.ended || running.sequence.reply.is_cancelled();
+            if over {
+                running.table.cancel_load();
+            }
+            over && running.phase != Phase::Loading
+        };
+        for gone in self.running.extract_if(.., leaves) {
+            self.pages.close(gone.table, &gone.sequence.tokens);
+        }
+    }
+
+    /// Decides which sequences have pages. The `copies` that it asks for must be done before the step is planned.
+    pub fn admit(&mut self, copies: &mut Vec<PageCopy>) {
+        copies.clear();
+        self.retire();
+        self.make_room();
+        self.admit_waiting(copies);
+    }
+
+    /// Plans the next step. It has no tokens only if no sequence is running, or all are loading.
+    pub fn schedule(&mut self, step: &mut Step) {
+        step.clear();
+        self.advance_loads();
+        self.share_out_tokens();
+        for Running { sequence, table, scheduled, .. } in
+            self.running.iter_mut().filter(|running| running.scheduled > 0)
+        {
+            sequence.push_rows(table, *scheduled, step);
+        }
+    }
+
+    /// Takes the picks of the step that was last planned.
+    pub fn complete(&mut self, mut picks: impl Iterator<Item = Pick>) {
+        self.counters.steps += 1;
+        for running in self.running.iter_mut().filter(|running| running.scheduled > 0) {
+            let Running { sequence, table, scheduled, ended, .. } = running;
+            let slots = table.computed()..table.computed() + std::mem::take(scheduled);
+            self.pages.commit(table, &sequence.tokens[..slots.end]);
+            if slots.end < sequence.tokens.len() {
+                sequence.reply.report_reading(slots.end);
+            }
+            let generated = sequence.reply.generated();
+            for pick in picks.by_ref().take(sequence.outputs(slots.clone()).len()) {
+                *ended = *ended || sequence.take(pick) == Progress::Ended;
+            }
+            self.counters.computed_tokens += slots.len() as u64;
+            self.counters.generated_tokens += (sequence.reply.generated() - generated) as u64;
+        }
+        self.retire();
+    }
+
+    pub fn fail_all(&self, error: &rekindle_kernels::Error) {
+        for sequence in self.running.iter().map(|running| &running.sequence).chain(&self.waiting) {
+            sequence.reply.fail(Error::Backend(error.clone()));
+        }
+    }
+
+    /// Gives each running sequence room for its newest token. When pages run out, the newest sequence goes back to
+    /// the head of the queue, and later finds cached whatever of its KV has survived.
+    fn make_room(&mut self) {
+        let mut next = 0;
+        while let Some(Running { sequence, table, .. }) = self.running.get_mut(next) {
+            if self.pages.reserve(table, sequence.tokens.len()) {
+                next += 1;
+            } else if let Some(newest) = self.running.iter().rposition(|running| running.phase == Phase::Computing) {
+                let newest = self.running.remove(newest);
+                self.pages.close(newest.table, &newest.sequence.tokens);
+                self.waiting.push_front(newest.sequence);
+                self.counters.preemptions += 1;
+            }
+        }
+    }
+
+    /// Admits in order of arrival, each sequence with pages for all its tokens. One that waits for a neighbour's
+    /// prefix is passed over; one that lacks pages is not, so that short requests cannot starve a long one.
+    fn admit_waiting(&mut self, copies: &mut Vec<PageCopy>) {
+        let mut next = 0;
+        while next < self.waiting.len() && self.running.len() < self.capacity.sequences {
+            if self.awaits_neighbour(next) {
+                next += 1;
+                continue;
+            }
+            let head = &self.waiting[next];
+            let Some(table) = self.pages.open(head.root, head.reusable(), head.tokens.len(), copies) else {
+                break;
+            };
+            let sequence = self.waiting.remove(next).expect("it was just looked at");
+            self.running.push(Running { sequence, table, phase: Phase::Admitted, scheduled: 0, ended: false });
+        }
+    }
+
+    /// Asks the lower tiers for what new sequences lack, and lets those whose load has ended be computed.
+    fn advance_loads(&mut self) {
+        let mut deadline = Instant::now();
+        for Running { sequence, table, phase, .. } in &mut self.running {
+            if *phase == Phase::Admitted {
+                self.pages.start_load(table, sequence.root, &sequence.tokens, sequence.reusable().len());
+                (*phase, deadline) = (Phase::Loading, Instant::now() + LOOK_UP_GRACE);
+            }
+        }
+        for Running { sequence, table, phase, .. } in &mut self.running {
+            self.pages.finish_load(table, &sequence.tokens, deadline);
+            if *phase == Phase::Loading && !table.is_loading() {
+                *phase = Phase::Computing;
+                if sequence.reply.admit(table.computed()) {
+                    self.counters.prompt_tokens += sequence.tokens.len() as u64;
+                    self.counters.cached_tokens.add(table.hits());
+                }
+            }
+        }
+        self.retire();
+    }
+
+    /// Whether a running sequence is about to compute a start that this waiting one shares.
+    fn awaits_neighbour(&mut self, index: usize) -> bool {
+        let sequence = &mut self.waiting[index];
+        let reading =
+            self.running.iter().filter(|running| running.remaining() > 1 || running.sequence.reply.generated() == 0);
+        let Some(shared) = reading.map(|running| sequence.shared_with(&running.sequence)).max() else { return false };
+        let cached = self.pages.cached(sequence.root, sequence.reusable());
+        if shared >= cached + WORTH_WAITING_FOR {
+            sequence.awaited = shared;
+        }
+        cached < shared.min(sequence.awaited)
+    }
+
+    /// Every decoding sequence gets its token. Of the chunk that is left for prompts, half goes to the oldest, so that
+    /// it always advances, and the rest to the shortest first, so that a question does not wait for a book.
+    fn share_out_tokens(&mut self) {
+        let mut chunk = self.capacity.chunk;
+        let mut spare_outputs = self.capacity.sequences - self.running.len();
+        let mut prompts = Vec::new();
+        for running in self.running.iter_mut().filter(|running| running.phase == Phase::Computing) {
+            if running.remaining() > 1 {
+                prompts.push(running);
+                continue;
+            }
+            running.scheduled = 1;
+            chunk = self.capacity.mixed_chunk;
+        }
+        let mut grant = |running: &mut Running, most: usize| {
+            // One output is set aside for each sequence. Scoring a prompt takes more.
+            let start = running.table.computed();
+            let outputs = |count| running.sequence.outputs(start..start + count).len().saturating_sub(1);
+            let unscored = running.sequence.first_output - start;
+            let allowed = unscored + 1 + outputs(running.scheduled) + spare_outputs;
+            let count = (running.scheduled + running.remaining().min(most)).min(allowed);
+            spare_outputs -= outputs(count) - outputs(running.scheduled);
+            count - std::mem::replace(&mut running.scheduled, count)
+        };
+
+        if let Some(oldest) = prompts.first_mut() {
+            chunk -= grant(oldest, chunk.div_ceil(2));
+        }
+        prompts.sort_by_key(|running| running.remaining());
+        for running in prompts {
+            chunk -= grant(running, chunk);
+        }
+    }
+}

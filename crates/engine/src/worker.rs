@@ -1,0 +1,109 @@
+//! The engine's thread: takes commands, and runs steps while there is work.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rekindle_cache::{Change, LowerTiers, PageGroup};
+use rekindle_executor::{Executor, Step};
+use rekindle_kernels::sampling::Pick;
+use rekindle_kernels::{Ceilings, PageCopy};
+
+use crate::Stats;
+use crate::scheduler::Scheduler;
+use crate::sequence::Sequence;
+
+/// How often it looks again while every request is waiting for a lower tier.
+const LOAD_POLL: Duration = Duration::from_micros(100);
+
+pub(crate) enum Command {
+    Submit(Vec<Sequence>),
+    ResetCache { lower_tiers: bool, answer: flume::Sender<bool> },
+    Flush(flume::Sender<()>),
+    Watch(flume::Sender<Change>),
+    MeasureCeilings(flume::Sender<rekindle_kernels::Result<Ceilings>>),
+}
+
+pub(crate) struct Worker {
+    executor: Box<dyn Executor>,
+    scheduler: Scheduler,
+    stats: Arc<Mutex<Stats>>,
+    copies: Vec<PageCopy>,
+    step: Step,
+    picks: Vec<Pick>,
+}
+
+impl Worker {
+    pub fn new(executor: Box<dyn Executor>, tiers: Option<LowerTiers>) -> Self {
+        let capacity = executor.placement().capacity;
+        let scheduler = Scheduler::new(capacity, PageGroup::new(capacity.pages, tiers));
+        let stats = Arc::new(Mutex::new(scheduler.stats()));
+        Self { executor, scheduler, stats, copies: Vec::new(), step: Step::default(), picks: Vec::new() }
+    }
+
+    pub fn stats(&self) -> Arc<Mutex<Stats>> {
+        self.stats.clone()
+    }
+
+    /// Runs until the engine is dropped or the device fails.
+    pub fn run(mut self, commands: flume::Receiver<Command>) {
+        loop {
+            if self.scheduler.is_idle() {
+                let Ok(command) = commands.recv() else { return };
+                self.obey(command);
+            }
+            commands.drain().for_each(|command| self.obey(command));
+            if let Err(error) = self.step() {
+                // Refuses new work first, so that whoever hears of the failure finds the engine stopped.
+                drop(commands);
+                return self.scheduler.fail_all(&error);
+            }
+        }
+    }
+
+    fn obey(&mut self, command: Command) {
+        // An answer that cannot be sent is no longer wanted.
+        match command {
+            Command::Submit(sequences) => sequences.into_iter().for_each(|sequence| self.scheduler.add(sequence)),
+            Command::ResetCache { lower_tiers, answer } => {
+                self.scheduler.retire();
+                // A store may take long to empty, so the statistics are not held meanwhile.
+                let done = self.scheduler.pages.clear(lower_tiers);
+                Self::update(&self.stats, &mut self.scheduler, |_| ());
+                let _ = answer.send(done);
+            }
+            Command::Flush(answer) => {
+                self.scheduler.pages.tiers().into_iter().for_each(LowerTiers::flush);
+                let _ = answer.send(());
+            }
+            Command::Watch(watcher) => self.scheduler.pages.watch(watcher),
+            Command::MeasureCeilings(answer) => drop(answer.send(self.executor.measure_ceilings())),
+        }
+    }
+
+    fn step(&mut self) -> rekindle_kernels::Result<()> {
+        let Self { executor, scheduler, stats, copies, step, picks } = self;
+        scheduler.admit(copies);
+        executor.copy_pages(copies)?;
+        scheduler.schedule(step);
+        Self::update(stats, scheduler, |_| ());
+        if !step.batch.tokens.is_empty() {
+            let start = Instant::now();
+            executor.run(step, picks)?;
+            if let Some(tiers) = scheduler.pages.tiers() {
+                tiers.record_step(step.batch.tokens.len(), start.elapsed());
+            }
+            Self::update(stats, scheduler, |scheduler| scheduler.complete(picks.drain(..)));
+        } else if !scheduler.is_idle() {
+            thread::sleep(LOAD_POLL);
+        }
+        Ok(())
+    }
+
+    /// Holds the statistics locked during `change`, so that whoever has seen one of its events also sees it counted.
+    fn update(stats: &Mutex<Stats>, scheduler: &mut Scheduler, change: impl FnOnce(&mut Scheduler)) {
+        let mut stats = stats.lock().unwrap_or_else(PoisonError::into_inner);
+        change(scheduler);
+        *stats = scheduler.stats();
+    }
+}
