@@ -1,1 +1,39 @@
-//! An exact LLM inference engine for work that returns to the same context.
+//! An LLM inference engine for work that returns to the same context.
+//!
+//! A [`Model`] reads a [`Document`] once and then answers any number of questions from its cached KV. It is exact:
+//! for one build, device and weight format, a request gives the same tokens and the same log-probability bits
+//! whatever else runs beside it and whatever is cached.
+//!
+//! ```no_run
+//! use rekindle::{Generation, Model};
+//!
+//! let model = Model::load(rekindle::DEFAULT_MODEL)?;
+//! let document = model.document(&std::fs::read_to_string("handbook.md")?)?;
+//! for piece in document.ask("How many days of leave do I get?", &Generation::default())? {
+//!     print!("{}", piece?);
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![warn(missing_docs)]
+
+mod cli;
+mod document;
+mod error;
+mod generation;
+mod loader;
+mod model;
+mod reply;
+
+#[doc(hidden)]
+pub use cli::main as run_command_line;
+pub use document::Document;
+pub use error::{Error, ErrorKind, Result};
+pub use generation::Generation;
+pub use loader::{Loader, Weights};
+pub use model::{Message, Model};
+pub use rekindle_engine::Device;
+pub use reply::{Answer, FinishReason, Reply, Token};
+
+/// The model that the command line uses unless told otherwise.
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";

@@ -1,0 +1,64 @@
+//! The command line. Results go to standard output; progress, logs and errors go to standard error.
+
+mod ask;
+mod cache;
+mod chat;
+mod input;
+mod model_args;
+mod output;
+mod progress;
+mod reply_args;
+mod store_args;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use model_args::ModelArgs;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+/// An exact LLM inference engine for work that returns to the same context.
+#[derive(Parser)]
+#[command(name = "rekindle", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Ask(ask::Args),
+    Chat(chat::Args),
+    Cache(cache::Args),
+}
+
+/// A call that cannot work whatever the files and the machine hold. It exits with status 2, as clap's refusals do.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct WrongCall(String);
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let log = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).without_time();
+    tracing_subscriber::registry().with(log).with(Targets::new().with_target("rekindle", Level::INFO)).init();
+
+    let outcome = match command {
+        Command::Ask(args) => ask::run(args),
+        Command::Chat(args) => chat::run(args),
+        Command::Cache(args) => cache::run(args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has what it wanted, as in `rekindle ask … | head -1`.
+        Err(error) if error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe) => {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! The options that choose a model and place it, shared by every command.
+
+use bytesize::ByteSize;
+use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
+use rekindle_engine::{Engine, Options, TierOptions};
+use rekindle_models::Checkpoint;
+
+use super::progress;
+use super::store_args::StoreArgs;
+use crate::{DEFAULT_MODEL, Device, Loader, Model, Weights};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelArgs {
+    /// A Hugging Face name or a folder
+    #[arg(short, long, env = "REKINDLE_MODEL", default_value = DEFAULT_MODEL)]
+    model: String,
+    /// Where to run: auto, cpu, cuda or cuda:N
+    #[arg(long, env = "REKINDLE_DEVICE", default_value = "auto")]
+    device: Device,
+    /// CPU threads [default: one for each physical core]
+    #[arg(long, env = "REKINDLE_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// Convert the weights at load [default: as stored]
+    #[arg(long, env = "REKINDLE_WEIGHTS", value_name = "FORMAT", value_parser = weights())]
+    weights: Option<Weights>,
+    /// Memory for the KV cache on the device, such as 512MiB [default: follows the free memory]
+    #[arg(long, env = "REKINDLE_CACHE_DEVICE", value_name = "SIZE", help_heading = "Cache")]
+    cache_device: Option<ByteSize>,
+    /// Host memory for the KV cache; 0 turns it off [default: 0 on a CPU; follows the free memory on a GPU]
+    #[arg(long, env = "REKINDLE_CACHE_HOST", value_name = "SIZE", help_heading = "Cache")]
+    cache_host: Option<ByteSize>,
+    /// Load from a lower tier even where recomputing has been faster
+    #[arg(long, env = "REKINDLE_CACHE_ALWAYS_LOAD", help_heading = "Cache", value_parser = BoolishValueParser::new())]
+    cache_always_load: bool,
+    #[command(flatten)]
+    stores: StoreArgs,
+}
+
+fn weights() -> impl TypedValueParser<Value = Weights> {
+    PossibleValuesParser::new(["f32", "f16", "bf16"]).map(|name| match name.as_str() {
+        "f32" => Weights::F32,
+        "f16" => Weights::F16,
+        _ => Weights::Bf16,
+    })
+}
+
+impl ModelArgs {
+    /// Finds the model's files, downloading them if need be.
+    pub fn open(&self) -> anyhow::Result<Checkpoint> {
+        let download = progress::Download::new();
+        Ok(self.loader().on_download(move |file, done, total| download.update(file, done, total)).open()?)
+    }
+
+    pub fn options(&self) -> Options {
+        self.loader().options
+    }
+
+    pub fn load(&self) -> anyhow::Result<Engine> {
+        let checkpoint = self.open()?;
+        let _spinner = progress::spinner(format!("Loading {}", checkpoint.name()));
+        Ok(Engine::load(&checkpoint, &self.options())?)
+    }
+
+    pub fn load_model(&self) -> anyhow::Result<Model> {
+        let model = Model { engine: self.load()? };
+        progress::note(&format!("{} on {}", model.name(), model.runs_on()));
+        Ok(model)
+    }
+
+    fn loader(&self) -> Loader {
+        let mut loader = Model::loader(&self.model).device(self.device).threads(self.threads.unwrap_or(0).into());
+        if let Some(weights) = self.weights {
+            loader = loader.weights(weights);
+        }
+        if let Some(size) = self.cache_device {
+            loader = loader.cache_device(size.as_u64() as usize);
+        }
+        let host_bytes = self.cache_host.map(|size| size.as_u64() as usize);
+        loader.options.tiers = TierOptions { host_bytes, always_load: self.cache_always_load, ..self.stores.options() };
+        loader
+    }
+}

@@ -1,0 +1,49 @@
+//! What a person at a terminal sees while waiting. None of it is drawn when standard error goes elsewhere.
+
+use std::io::{IsTerminal, stderr};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// A bar that is erased when its last clone is dropped.
+fn bar(template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("the template is valid").progress_chars("=> ");
+    ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear)
+}
+
+pub fn spinner(message: String) -> ProgressBar {
+    let spinner = bar("{spinner} {msg}").with_message(message);
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    spinner
+}
+
+/// Stays undrawn until it is first updated.
+pub fn reading() -> ProgressBar {
+    bar("Reading [{wide_bar}] {human_pos}/{human_len} tokens, {eta} left")
+}
+
+pub fn note(line: &str) {
+    if stderr().is_terminal() {
+        eprintln!("{line}");
+    }
+}
+
+pub struct Download(ProgressBar);
+
+impl Download {
+    pub fn new() -> Self {
+        Self(bar("Downloading {msg} [{wide_bar}] {bytes}/{total_bytes}, {eta} left"))
+    }
+
+    pub fn update(&self, file: &str, done: u64, total: u64) {
+        if self.0.message() != file {
+            self.0.reset();
+            self.0.set_message(file.to_owned());
+            if self.0.is_hidden() {
+                tracing::info!("downloading {file}");
+            }
+        }
+        self.0.set_length(total);
+        self.0.set_position(done);
+    }
+}

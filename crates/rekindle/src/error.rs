@@ -1,0 +1,56 @@
+//! The one error type of the library.
+
+use rekindle_engine::Error as EngineError;
+
+/// The result of any call into this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure. It displays as one line that names the cause and the way out.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// What kind of thing went wrong.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The model could not be found, read, or placed on the device.
+    Load,
+    /// A text or a setting cannot be used.
+    InvalidInput,
+    /// The prompt does not fit the model's context or the KV cache. Nothing is ever cut to fit.
+    TooLong,
+    /// The reply failed on the way.
+    Generation,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    pub(crate) fn invalid(message: impl ToString) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+#[doc(hidden)]
+impl From<EngineError> for Error {
+    fn from(error: EngineError) -> Self {
+        let kind = match error {
+            EngineError::Model(_) | EngineError::Load(_) => ErrorKind::Load,
+            EngineError::Invalid { .. } => ErrorKind::InvalidInput,
+            EngineError::TooLong(_) => ErrorKind::TooLong,
+            EngineError::Fault(_) | EngineError::Backend(_) | EngineError::Stopped => ErrorKind::Generation,
+        };
+        Self::new(kind, error)
+    }
+}

@@ -1,0 +1,117 @@
+//! Where a model comes from and how it is placed.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rekindle_engine::{Engine, Options, TierOptions};
+use rekindle_kernels::Format;
+use rekindle_models::{Checkpoint, DownloadProgress};
+
+use crate::{Device, Error, ErrorKind, Model, Result};
+
+/// The format in which weights and KV are kept.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Weights {
+    /// 32-bit floats, which lose nothing of any checkpoint.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// bfloat16.
+    Bf16,
+}
+
+/// Settings for loading a model. Make one with [`Model::loader`].
+#[derive(Clone)]
+#[must_use]
+pub struct Loader {
+    model: String,
+    pub(crate) options: Options,
+    progress: Option<Arc<dyn DownloadProgress>>,
+}
+
+struct Callback<F>(F);
+
+impl<F: Fn(&str, u64, u64) + Send + Sync> DownloadProgress for Callback<F> {
+    fn update(&self, file: &str, done: u64, total: u64) {
+        self.0(file, done, total);
+    }
+}
+
+impl Loader {
+    pub(crate) fn new(model: &str) -> Self {
+        Self {
+            model: model.to_owned(),
+            options: Options { tiers: TierOptions::standard(), ..Options::default() },
+            progress: None,
+        }
+    }
+
+    /// Where to run. The default is [`Device::Auto`].
+    pub fn device(mut self, device: Device) -> Self {
+        self.options.device = device;
+        self
+    }
+
+    /// How many threads a CPU runs the model on. The default, or 0, is one for each physical core.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.options.threads = NonZeroUsize::new(threads);
+        self
+    }
+
+    /// Converts the weights at load. By default they stay as stored.
+    pub fn weights(mut self, weights: Weights) -> Self {
+        self.options.format = Some(match weights {
+            Weights::F32 => Format::F32,
+            Weights::F16 => Format::F16,
+            Weights::Bf16 => Format::Bf16,
+        });
+        self
+    }
+
+    /// The bytes of KV cache on the device. The default follows the free memory.
+    pub fn cache_device(mut self, bytes: usize) -> Self {
+        self.options.cache_bytes = Some(bytes);
+        self
+    }
+
+    /// The bytes of KV cache in host memory, under a GPU's. 0 turns it off, which is the default on a CPU.
+    pub fn cache_host(mut self, bytes: usize) -> Self {
+        self.options.tiers.host_bytes = Some(bytes);
+        self
+    }
+
+    /// The bytes of KV cache on disk. 0 turns it off. The default is 16 GiB, or a tenth of the free space if less.
+    pub fn cache_disk(mut self, bytes: u64) -> Self {
+        self.options.tiers.disk_bytes = Some(bytes);
+        self
+    }
+
+    /// Where the disk cache lies. The default is `rekindle` in the user's cache folder.
+    pub fn cache_dir(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.options.tiers.directory = Some(directory.into());
+        self
+    }
+
+    /// Shares KV with other machines through a `redis://`, `rediss://` or `s3://` store.
+    pub fn cache_remote(mut self, url: &str) -> Result<Self> {
+        self.options.tiers.remote = Some(url.parse().map_err(Error::invalid)?);
+        Ok(self)
+    }
+
+    /// Calls `progress` during a download with a file's name, its bytes so far, and its size.
+    pub fn on_download(mut self, progress: impl Fn(&str, u64, u64) + Send + Sync + 'static) -> Self {
+        self.progress = Some(Arc::new(Callback(progress)));
+        self
+    }
+
+    /// Downloads the model unless it is a folder or in the Hugging Face cache, and loads it.
+    pub fn load(&self) -> Result<Model> {
+        Ok(Model { engine: Engine::load(&self.open()?, &self.options)? })
+    }
+
+    pub(crate) fn open(&self) -> Result<Checkpoint> {
+        Checkpoint::open(&self.model, self.progress.clone()).map_err(|error| Error::new(ErrorKind::Load, error))
+    }
+}

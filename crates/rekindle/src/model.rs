@@ -1,0 +1,88 @@
+//! A loaded model, and conversations with it.
+
+use rekindle_engine::Engine;
+use rekindle_models::Conversation;
+
+use crate::{Document, Error, Generation, Loader, Reply, Result};
+
+/// A loaded model with its KV cache.
+///
+/// Clones share it, and any number of threads may use it at once: their requests are batched, which never changes a
+/// reply. Dropping the last clone, document and reply waits for the KV that is still being written to disk or to a
+/// remote store.
+#[derive(Clone)]
+pub struct Model {
+    pub(crate) engine: Engine,
+}
+
+/// One turn of a conversation. Its text stays text, even where it spells one of the model's special tokens.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Message {
+    role: &'static str,
+    content: String,
+}
+
+impl Message {
+    /// Instructions for the whole conversation.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self { role: "system", content: content.into() }
+    }
+
+    /// What the user says.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self { role: "user", content: content.into() }
+    }
+
+    /// What the model said earlier.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self { role: "assistant", content: content.into() }
+    }
+}
+
+impl Model {
+    /// Loads a Hugging Face name or a folder with the default settings.
+    pub fn load(model: &str) -> Result<Self> {
+        Self::loader(model).load()
+    }
+
+    /// Starts the settings for loading a Hugging Face name or a folder.
+    pub fn loader(model: &str) -> Loader {
+        Loader::new(model)
+    }
+
+    /// The name that it was loaded by.
+    pub fn name(&self) -> &str {
+        &self.engine.model().name
+    }
+
+    /// The hardware and the weight format, for people to read.
+    pub fn runs_on(&self) -> String {
+        let placement = &self.engine.model().placement;
+        format!("{}, {}", placement.description, placement.format)
+    }
+
+    /// The most tokens that a prompt and its reply may have together.
+    pub fn context_length(&self) -> usize {
+        self.engine.model().context_length()
+    }
+
+    /// Prepares `text` for questions. It is read with the first of them.
+    pub fn document(&self, text: &str) -> Result<Document> {
+        Document::new(self.engine.clone(), text)
+    }
+
+    /// Starts the reply to `messages`. Earlier turns that are still cached are not read again.
+    pub fn chat(&self, messages: &[Message], generation: &Generation) -> Result<Reply> {
+        if messages.is_empty() {
+            return Err(Error::invalid("a conversation needs at least one message"));
+        }
+        let model = self.engine.model();
+        messages.iter().try_for_each(|message| model.check_text_fits("a message", &message.content))?;
+        let turns =
+            messages.iter().map(|Message { role, content }| serde_json::json!({ "role": role, "content": content }));
+        let conversation = Conversation::new(turns.collect());
+        let prompt = model.chat_template()?.encode(&model.tokenizer, &conversation).map_err(Error::invalid)?;
+        model.check_fits("the conversation", prompt.len())?;
+        Reply::start(&self.engine, generation.request(prompt))
+    }
+}

@@ -1,0 +1,126 @@
+//! A reply as it streams, and once it is whole.
+
+use std::time::Duration;
+
+use rekindle_engine::{Engine, Event, Finish, Request, Stream};
+
+use crate::{Error, Result};
+
+/// A reply under way. Iterate over it for its text, piece by piece, or [`wait`](Self::wait) for all of it.
+///
+/// A piece is never empty and never splits a character. Dropping a reply cancels it, and what was read stays cached.
+#[must_use = "dropping a reply cancels it"]
+pub struct Reply {
+    stream: Stream,
+    prompt_tokens: usize,
+    on_reading: Box<dyn FnMut(usize, usize) + Send>,
+    text: String,
+    tokens: Vec<Token>,
+    outcome: Option<Result<Finish>>,
+}
+
+/// A whole reply.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Answer {
+    /// What the model said.
+    pub text: String,
+    /// Every generated token, the stop token included.
+    pub tokens: Vec<Token>,
+    /// Why it ended.
+    pub finish_reason: FinishReason,
+    /// The length of the prompt.
+    pub prompt_tokens: usize,
+    /// How many of the prompt's tokens were cached, and so were not read again.
+    pub cached_tokens: usize,
+    /// From the request to its first token.
+    pub first_token_time: Duration,
+    /// From the request to its last token.
+    pub total_time: Duration,
+}
+
+/// A generated token.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Token {
+    /// Its id in the model's vocabulary.
+    pub id: u32,
+    /// Its log-probability before any penalty, temperature or filter, if [`Generation::logprobs`] asked for it.
+    ///
+    /// [`Generation::logprobs`]: crate::Generation::logprobs
+    pub logprob: Option<f32>,
+    /// The ids and log-probabilities of the likeliest tokens in its place, best first.
+    pub top: Vec<(u32, f32)>,
+}
+
+/// Why a reply ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// The model stopped, or wrote a stop string.
+    Stop,
+    /// It reached the token limit or the end of the context.
+    Length,
+}
+
+impl Reply {
+    pub(crate) fn start(engine: &Engine, request: Request) -> Result<Self> {
+        Ok(Self {
+            prompt_tokens: request.prompt.len(),
+            stream: engine.submit(request)?,
+            on_reading: Box::new(|_, _| ()),
+            text: String::new(),
+            tokens: Vec::new(),
+            outcome: None,
+        })
+    }
+
+    /// Calls `progress` with the tokens read so far and the prompt's length, while a long prompt is read.
+    pub fn on_reading(self, progress: impl FnMut(usize, usize) + Send + 'static) -> Self {
+        Self { on_reading: Box::new(progress), ..self }
+    }
+
+    /// Waits for the end. The answer includes the pieces that were already taken.
+    pub fn wait(mut self) -> Result<Answer> {
+        self.by_ref().for_each(drop);
+        let finish = self.outcome.expect("a stream ends with its finish or an error")?;
+        Ok(Answer {
+            text: self.text,
+            tokens: self.tokens,
+            finish_reason: match finish.reason {
+                rekindle_engine::FinishReason::Stop => FinishReason::Stop,
+                rekindle_engine::FinishReason::Length => FinishReason::Length,
+            },
+            prompt_tokens: finish.prompt_tokens,
+            cached_tokens: finish.cached_tokens,
+            first_token_time: finish.first_token,
+            total_time: finish.total,
+        })
+    }
+}
+
+impl Iterator for Reply {
+    type Item = Result<String>;
+
+    fn next(&mut self) -> Option<Result<String>> {
+        loop {
+            match self.stream.next()?.map_err(Error::from) {
+                Ok(Event::Reading(tokens)) => (self.on_reading)(tokens, self.prompt_tokens),
+                Ok(Event::PromptLogprobs(_)) => {}
+                Ok(Event::Token(rekindle_engine::Token { id, text, logprobs })) => {
+                    let (logprob, top) = logprobs.map(|logprobs| (logprobs.chosen, logprobs.top)).unzip();
+                    self.tokens.push(Token { id, logprob, top: top.unwrap_or_default() });
+                    if !text.is_empty() {
+                        self.text.push_str(&text);
+                        return Some(Ok(text));
+                    }
+                }
+                Ok(Event::Finished(finish)) => self.outcome = Some(Ok(finish)),
+                Err(error) => {
+                    self.outcome = Some(Err(error.clone()));
+                    return Some(Err(error));
+                }
+            }
+        }
+    }
+}
