@@ -19,6 +19,8 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", super::tojson::tojson);
+    // Templates ask this of `tools`, which is none where there are no tools.
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", |reason: String| -> Result<Value, Error> {
         Err(Error::from(ErrorKind::InvalidOperation).with_source(Refusal(reason)))
     });

@@ -1,0 +1,175 @@
+//! Downloads and the Hugging Face cache. The settings are environment variables, so each start is a process of its own.
+
+use std::path::PathBuf;
+use std::process::{self, Command};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::{env, fs};
+
+use rekindle_models::{Checkpoint, DownloadProgress};
+use tempfile::TempDir;
+
+use crate::fixture::{self, assert_says};
+use crate::mock_hub::{COMMIT, MockHub, TOKEN};
+
+/// With this variable set to a model, the test `ACTING_TEST` opens that model and exits.
+const MODEL_TO_OPEN: &str = "REKINDLE_TEST_OPEN";
+const ACTING_TEST: &str = "hub::a_download_reports_progress_and_lands_in_the_standard_layout";
+
+struct PrintProgress;
+
+impl DownloadProgress for PrintProgress {
+    fn update(&self, file: &str, done: u64, total: u64) {
+        eprintln!("progress {file} {done} {total}");
+    }
+}
+
+fn open_and_exit(model: &str) -> ! {
+    let opened = Checkpoint::open(model, Some(Arc::new(PrintProgress)));
+    match opened.and_then(|checkpoint| checkpoint.chat_template()) {
+        Ok(template) => process::exit(i32::from(template.is_none())),
+        Err(error) => {
+            eprintln!("{error}");
+            process::exit(1)
+        }
+    }
+}
+
+/// A user with an empty home folder, and a hub of their own.
+struct User {
+    home: TempDir,
+    hub: MockHub,
+}
+
+impl User {
+    fn new() -> Self {
+        Self { home: TempDir::new().unwrap(), hub: MockHub::start() }
+    }
+
+    fn path(&self, in_home: &str) -> PathBuf {
+        self.home.path().join(in_home)
+    }
+
+    /// The progress that was reported, or the message.
+    fn open(&self, model: &str, settings: &[(&str, &str)]) -> Result<Vec<String>, String> {
+        let output = Command::new(env::current_exe().unwrap())
+            .args(["--exact", ACTING_TEST, "--nocapture"])
+            .current_dir(&self.home)
+            .env_clear()
+            .env("HOME", self.home.path())
+            .envs([(MODEL_TO_OPEN, model), ("HF_ENDPOINT", &self.hub.endpoint())])
+            .envs(settings.iter().copied())
+            .output()
+            .unwrap();
+        let printed = String::from_utf8(output.stderr).unwrap();
+        let (progress, message): (Vec<_>, _) =
+            printed.lines().map(String::from).partition(|l| l.starts_with("progress"));
+        if output.status.success() { Ok(progress) } else { Err(message.join("\n")) }
+    }
+}
+
+#[test]
+fn a_download_reports_progress_and_lands_in_the_standard_layout() {
+    if let Ok(model) = env::var(MODEL_TO_OPEN) {
+        open_and_exit(&model);
+    }
+    let user = User::new();
+    let progress = user.open("acme/qwen2", &[]).unwrap();
+    let folder = user.path(".cache/huggingface/hub/models--acme--qwen2");
+    assert_eq!(fs::read_to_string(folder.join("refs/main")).unwrap(), COMMIT);
+    for file in ["config.json", "tokenizer.json", "generation_config.json", "model-00003-of-00003.safetensors"] {
+        let served = fs::read(fixture::path("qwen2").join(file)).unwrap();
+        let blob = folder.join("blobs").join(blake3::hash(&served).to_string());
+        let link = folder.join("snapshots").join(COMMIT).join(file);
+        assert_eq!(link.canonicalize().unwrap(), blob.canonicalize().unwrap());
+        assert_eq!(fs::read(blob).unwrap(), served);
+        assert!(progress.contains(&format!("progress {file} {0} {0}", served.len())), "{progress:?}");
+    }
+    let requests = user.hub.take_requests();
+    assert!(requests.iter().all(|line| line.contains(COMMIT) || line.ends_with("main/config.json")), "{requests:?}");
+}
+
+#[test]
+fn a_cached_model_starts_without_a_request() {
+    let user = User::new();
+    for model in ["acme/qwen2", "acme/qwen3"] {
+        user.open(model, &[]).unwrap();
+        // Other tools do not record which files a model lacks.
+        let lacking = format!(".cache/huggingface/hub/models--{}/.no_exist", model.replace('/', "--"));
+        fs::remove_dir_all(user.path(&lacking)).ok();
+        user.hub.take_requests();
+        for settings in [&[][..], &[("HF_HUB_OFFLINE", "1")]] {
+            assert_eq!(user.open(model, settings), Ok(Vec::new()));
+            assert_eq!(user.hub.take_requests(), [""; 0]);
+        }
+    }
+}
+
+#[test]
+fn the_cache_is_where_the_settings_say() {
+    let user = User::new();
+    for (variable, hub) in [("HF_HUB_CACHE", "."), ("HF_HOME", "hub"), ("XDG_CACHE_HOME", "huggingface/hub")] {
+        let folder = user.path(variable);
+        let setting = (variable, folder.to_str().unwrap());
+        user.open("acme/llama", &[setting]).unwrap();
+        assert!(folder.join(hub).join("models--acme--llama").is_dir());
+        user.open("acme/llama", &[setting, ("HF_HUB_OFFLINE", "1")]).unwrap();
+    }
+    assert!(!user.path(".cache").exists());
+}
+
+#[test]
+fn offline_nothing_is_requested() {
+    let user = User::new();
+    for value in ["1", "TRUE"] {
+        let message = user.open("acme/llama", &[("HF_HUB_OFFLINE", value)]).unwrap_err();
+        assert_says(message, &["acme/llama is not in the Hugging Face cache", "unset HF_HUB_OFFLINE"]);
+    }
+    assert_eq!(user.hub.take_requests(), [""; 0]);
+    user.open("acme/llama", &[("HF_HUB_OFFLINE", "0")]).unwrap();
+}
+
+#[test]
+fn restricted_models_need_the_token_from_the_environment_or_the_login() {
+    let user = User::new();
+    assert_says(user.open("gated/llama", &[]).unwrap_err(), &["access to gated/llama is restricted", "HF_TOKEN"]);
+    assert_says(user.open("private/llama", &[]).unwrap_err(), &["private/llama", "HF_TOKEN"]);
+    user.open("gated/llama", &[("HF_TOKEN", TOKEN)]).unwrap();
+    fs::write(user.path(".cache/huggingface/token"), TOKEN).unwrap();
+    user.open("private/llama", &[]).unwrap();
+}
+
+#[test]
+fn an_unknown_model_is_named() {
+    let user = User::new();
+    for settings in [&[][..], &[("HF_TOKEN", TOKEN)]] {
+        assert_says(user.open("acme/lama", settings).unwrap_err(), &["acme/lama is neither a folder", "spelling"]);
+    }
+    fs::create_dir(user.path("models")).unwrap();
+    assert_says(user.open("models/lama", &[]).unwrap_err(), &["no folder \"models/lama\""]);
+}
+
+#[test]
+fn a_failed_download_is_reported_and_the_next_start_completes_it() {
+    let user = User::new();
+    let state = user.hub.state();
+    for (fault, file) in [(&state.is_down, "config.json"), (&state.cuts_weights, "model.safetensors")] {
+        fault.store(true, Ordering::SeqCst);
+        assert_says(user.open("acme/llama", &[]).unwrap_err(), &["could not download", file, "try again"]);
+        fault.store(false, Ordering::SeqCst);
+    }
+    let progress = user.open("acme/llama", &[]).unwrap();
+    assert!(!progress.is_empty() && progress.iter().all(|line| line.contains("model.safetensors")), "{progress:?}");
+}
+
+#[test]
+fn a_cached_model_starts_without_an_optional_file_that_cannot_be_asked_for() {
+    let user = User::new();
+    user.open("acme/llama", &[]).unwrap();
+    let snapshot = user.path(".cache/huggingface/hub/models--acme--llama/snapshots").join(COMMIT);
+    fs::remove_file(snapshot.join("generation_config.json")).unwrap();
+    user.hub.state().is_down.store(true, Ordering::SeqCst);
+    for settings in [&[][..], &[("HF_HUB_OFFLINE", "1")]] {
+        assert_eq!(user.open("acme/llama", settings), Ok(Vec::new()));
+    }
+}

@@ -1,0 +1,10 @@
+//! The crate against what transformers computes (see `scripts/make_fixtures.py`), and against bad input.
+
+mod bad_input;
+mod fingerprint;
+mod fixture;
+mod hub;
+mod mock_hub;
+mod parity;
+mod templates;
+mod tokenizers;

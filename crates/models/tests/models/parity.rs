@@ -1,0 +1,156 @@
+//! Teacher-forced log-probabilities against transformers in f32. `--nocapture` shows the measured errors.
+
+use std::path::Path;
+
+use rekindle_kernels::cpu::{Cpu, Isa};
+use rekindle_kernels::reference::Reference;
+use rekindle_kernels::{Backend, Batch, Format, Limits, PAGE_TOKENS, PackedKv, PackedPrefix, PageId};
+use rekindle_models::{Checkpoint, Decoder};
+use serde::Deserialize;
+
+use crate::fixture::{self, FAMILIES};
+
+const F32_LARGEST_ERROR: f64 = 1e-3;
+const HALF_MEAN_ERROR: f64 = 0.03;
+/// Not a multiple of a page, so that chunks start and end inside pages.
+const CHUNK: usize = 100;
+/// The last tokens go in one at a time.
+const DECODED: usize = 4;
+
+struct Case {
+    checkpoint: Checkpoint,
+    expected: Expected,
+}
+
+#[derive(Deserialize)]
+struct Expected {
+    tokens: Vec<u32>,
+    /// Of each token after the first.
+    logprobs: Vec<f64>,
+}
+
+#[derive(Debug)]
+struct Errors {
+    mean: f64,
+    largest: f64,
+}
+
+impl Errors {
+    fn pass(&self, format: Format) -> bool {
+        // The mean is NaN if any error is.
+        self.mean <= HALF_MEAN_ERROR && (format != Format::F32 || self.largest <= F32_LARGEST_ERROR)
+    }
+}
+
+impl Case {
+    fn in_folder(folder: &Path) -> Self {
+        let checkpoint = fixture::open_folder(folder).unwrap();
+        Self { checkpoint, expected: fixture::read_json(&folder.join("expected.json")) }
+    }
+
+    fn tiny() -> [Self; 4] {
+        FAMILIES.map(|family| Self::in_folder(&fixture::path(family)))
+    }
+
+    fn smollm2() -> Self {
+        Self { checkpoint: fixture::smollm2(), expected: fixture::read_json(&fixture::path("smollm2-135m.json")) }
+    }
+
+    fn check<B: Backend>(&self, mut backend: B) {
+        let (errors, format) = (self.errors(&mut backend, 0), backend.format());
+        let name = self.checkpoint.name().rsplit('/').next().unwrap();
+        println!("{name}, {format}, {}: mean {:.1e}, largest {:.1e}", backend.describe(), errors.mean, errors.largest);
+        assert!(errors.pass(format), "{name} in {format} on {}: {errors:?}", backend.describe());
+    }
+
+    /// Every chunk's positions are `gap` further on than they should be after the chunk before it.
+    fn errors<B: Backend>(&self, backend: &mut B, gap: usize) -> Errors {
+        let Expected { tokens, logprobs } = &self.expected;
+        let (config, inputs) = (self.checkpoint.config(), &tokens[..logprobs.len()]);
+        let limits = Limits { rows: CHUNK, outputs: CHUNK, context: tokens.len() };
+        let mut decoder = Decoder::load(backend, &self.checkpoint, limits).unwrap();
+        let table: Vec<_> = (0..tokens.len().div_ceil(PAGE_TOKENS) as PageId).rev().collect();
+        let mut pages = backend.pages(config.attention, table.len()).unwrap();
+        let mut loaded = backend.batch(limits, config.attention).unwrap();
+        // A packed prefix without keys changes nothing but the positions.
+        let lengths = vec![0; config.attention.layers * config.attention.kv_heads];
+        let empty = (gap > 0).then(|| backend.add_packed(&mut pages, &PackedKv { lengths, ..PackedKv::default() }));
+        let empty = empty.transpose().unwrap();
+
+        let (prompt, decoded) = inputs.split_at(inputs.len() - DECODED);
+        let mut errors = Vec::new();
+        for (step, chunk) in prompt.chunks(CHUNK).chain(decoded.chunks(1)).enumerate() {
+            let mut batch = Batch::default();
+            let shift = empty.map(|id| PackedPrefix { id, positions: step * gap });
+            batch.outputs = batch.push(chunk, errors.len(), &table, shift).collect();
+            backend.run(&batch, &mut loaded, |backend, batch| decoder.forward(backend, batch, &mut pages)).unwrap();
+            for row in backend.read(decoder.logits(), chunk.len()).unwrap().chunks(config.vocab_size) {
+                let position = errors.len();
+                let total: f64 = row.iter().map(|&logit| f64::from(logit).exp()).sum();
+                let logprob = f64::from(row[tokens[position + 1] as usize]) - total.ln();
+                errors.push((logprob - logprobs[position]).abs());
+            }
+        }
+        assert_eq!(errors.len(), tokens.len() - 1);
+        let mean = errors.iter().sum::<f64>() / errors.len() as f64;
+        Errors { mean, largest: errors.into_iter().fold(0.0, f64::max) }
+    }
+
+    fn check_on_every_cpu_path(&self, formats: &[Format]) {
+        for isa in Isa::supported() {
+            for &format in formats {
+                self.check(Cpu::with_isa(isa, format, Some(2)).unwrap());
+            }
+        }
+    }
+}
+
+#[test]
+fn each_architecture_agrees_on_the_reference() {
+    for case in Case::tiny() {
+        Format::ALL.into_iter().for_each(|format| case.check(Reference::new(format)));
+    }
+}
+
+#[test]
+fn each_architecture_agrees_on_every_cpu_path() {
+    Case::tiny().iter().for_each(|case| case.check_on_every_cpu_path(&Format::ALL));
+}
+
+#[test]
+fn smollm2_agrees_on_every_cpu_path() {
+    Case::smollm2().check_on_every_cpu_path(&[Format::F32, Format::Bf16]);
+}
+
+/// Shifting all positions alike would change nothing, since rotation encodes only distances.
+#[test]
+fn positions_off_by_one_fail_the_check() {
+    for case in Case::tiny() {
+        for format in [Format::F32, Format::Bf16] {
+            let errors = case.errors(&mut Reference::new(format), 1);
+            println!("{}, {format}, shifted: {errors:?}", case.checkpoint.name());
+            assert!(!errors.pass(format) && errors.largest > 0.1, "{}: {errors:?}", case.checkpoint.name());
+        }
+    }
+}
+
+#[test]
+fn the_fixtures_cover_every_switch_and_stored_format() {
+    let described = FAMILIES.map(fixture::open).map(|checkpoint| {
+        let c = checkpoint.config();
+        let switches = [c.rope.scaling.is_some(), c.qkv_bias, c.output_bias, c.head_norms, c.tied_head];
+        (checkpoint.stored_format(), switches.map(u8::from))
+    });
+    let expected = [
+        (Format::Bf16, [1, 1, 1, 0, 1]),
+        (Format::F16, [0, 1, 0, 0, 1]),
+        (Format::Bf16, [0, 0, 0, 1, 0]),
+        (Format::F32, [0, 0, 0, 0, 0]),
+    ];
+    assert_eq!(described, expected);
+}
+
+#[test]
+fn smollm2_has_its_published_number_of_parameters() {
+    assert_eq!(fixture::smollm2().config().parameters(), 134_515_008);
+}
