@@ -4,7 +4,7 @@
 //! that keeping the budget needs no scan until something has to go. A writer books its bytes before it writes them, so
 //! a crash can only leave the ledger too high, and the next scan corrects it.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -52,6 +52,11 @@ fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         outcome => outcome.map(Some),
     }
+}
+
+/// A request that started earlier must not age an entry that a later one uses.
+fn later_use(entry: &Metadata, last_used: SystemTime) -> SystemTime {
+    entry.modified().map_or(last_used, |recorded| recorded.max(last_used))
 }
 
 fn private_file() -> OpenOptions {
@@ -179,7 +184,9 @@ impl Store for DiskStore {
             return self.book(&ledger, used);
         }
         self.book(&ledger, used + needed)?;
-        let replaced = if_present(fs::metadata(&path))?.map_or(0, |file| footprint(file.len()));
+        let old = if_present(fs::metadata(&path))?;
+        let replaced = old.as_ref().map_or(0, |file| footprint(file.len()));
+        let last_used = old.map_or(last_used, |file| later_use(&file, last_used));
         let incoming = self.folder.join(INCOMING);
         let written = private_file().truncate(true).open(&incoming).and_then(|mut file| {
             file.write_all(bytes)?;
@@ -211,7 +218,7 @@ impl Store for DiskStore {
 
     fn touch(&self, name: &str, last_used: SystemTime) {
         // An entry that cannot be renewed is only evicted sooner.
-        let _ = File::open(self.path(name)).and_then(|file| file.set_modified(last_used));
+        let _ = File::open(self.path(name)).and_then(|file| file.set_modified(later_use(&file.metadata()?, last_used)));
     }
 
     fn fill(&self) -> Option<(u64, u64)> {
