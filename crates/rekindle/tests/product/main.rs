@@ -1,0 +1,8 @@
+//! The engine, the library and the command line, on small random checkpoints.
+
+mod commands;
+mod exact;
+mod library;
+mod remote_faults;
+mod support;
+mod tiers;
