@@ -23,5 +23,6 @@ pub use grammar::Grammar;
 pub use model::Model;
 pub use rekindle_cache::{Change, Hits, Key, RemoteUrl, Tier, TierOptions, TierStats};
 pub use rekindle_executor::{Device, Options};
+pub use rekindle_kernels::PAGE_TOKENS;
 pub use rekindle_kernels::sampling::{Logprobs, MAX_TOP_LOGPROBS};
 pub use request::{Request, Sampling};

@@ -1,1 +1,49 @@
 //! Rekindle's OpenAI-compatible HTTP server.
+//!
+//! A request passes `access`, has its `body` read within limits, and reaches one of the `routes`. Those that generate
+//! text share `generation`; what is particular to conversations, such as tool calls, is in `chat`.
+
+mod access;
+mod app;
+mod body;
+mod chat;
+mod config;
+mod error;
+mod generation;
+mod metrics;
+mod routes;
+mod wire;
+
+use std::io;
+use std::sync::Arc;
+
+use axum::serve::ListenerExt;
+pub use config::Config;
+use rekindle_engine::Engine;
+use tokio::net::TcpListener;
+
+use crate::app::App;
+
+pub struct Server {
+    app: Arc<App>,
+    config: Config,
+}
+
+impl Server {
+    pub fn new(engine: Engine, config: Config) -> Self {
+        Self { app: Arc::new(App::new(engine, &config)), config }
+    }
+
+    /// Serves until `shutdown` completes, then takes no more connections and waits for the running requests.
+    pub async fn run(
+        self,
+        listener: TcpListener,
+        shutdown: impl Future<Output = ()> + Send + 'static,
+    ) -> io::Result<()> {
+        let on_loopback = listener.local_addr()?.ip().to_canonical().is_loopback();
+        let router = access::guard(routes::open(), routes::guarded(), &self.config, on_loopback).with_state(self.app);
+        // A token is a small write, which Nagle's algorithm would hold back. This fails only on a dead connection.
+        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+        axum::serve(listener, router).with_graceful_shutdown(shutdown).await
+    }
+}

@@ -8,6 +8,7 @@ mod model_args;
 mod output;
 mod progress;
 mod reply_args;
+mod serve;
 mod store_args;
 
 use std::io;
@@ -31,6 +32,7 @@ struct Cli {
 enum Command {
     Ask(ask::Args),
     Chat(chat::Args),
+    Serve(serve::Args),
     Cache(cache::Args),
 }
 
@@ -48,6 +50,7 @@ pub fn main() -> ExitCode {
     let outcome = match command {
         Command::Ask(args) => ask::run(args),
         Command::Chat(args) => chat::run(args),
+        Command::Serve(args) => serve::run(args),
         Command::Cache(args) => cache::run(args),
     };
     match outcome {

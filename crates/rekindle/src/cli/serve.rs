@@ -1,0 +1,119 @@
+//! `rekindle serve`.
+
+use std::net::TcpListener;
+
+use anyhow::Context;
+use bytesize::ByteSize;
+use rekindle_server::{Config, Server};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use super::ModelArgs;
+
+/// Serve the model over HTTP, with OpenAI's API
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  rekindle serve -m HuggingFaceTB/SmolLM2-360M-Instruct --port 8000")]
+pub struct Args {
+    /// The address to listen on; 0.0.0.0 opens the server to other machines
+    #[arg(long, env = "REKINDLE_HOST", default_value = "127.0.0.1")]
+    host: String,
+    /// The port to listen on; 0 takes a free one
+    #[arg(long, env = "REKINDLE_PORT", default_value_t = 8000)]
+    port: u16,
+    /// The bearer token that every route but /health asks for
+    #[arg(long, env = "REKINDLE_API_KEY", hide_env_values = true, value_name = "KEY")]
+    api_key: Option<String>,
+    /// Let pages from this origin call the server, such as http://localhost:3000, or * for all; may be repeated
+    #[arg(long, env = "REKINDLE_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
+    allow_origin: Vec<String>,
+    /// Answer to this host name too, on loopback with no key, as behind a proxy; may be repeated
+    #[arg(long, env = "REKINDLE_ALLOW_HOST", value_name = "NAME", value_delimiter = ',', value_parser = host_name)]
+    allow_host: Vec<String>,
+    /// The name that replies and metrics give the model [default: its own]
+    #[arg(long, env = "REKINDLE_SERVED_MODEL_NAME", value_name = "NAME")]
+    served_model_name: Option<String>,
+    /// The largest request body
+    #[arg(long, env = "REKINDLE_MAX_BODY", value_name = "SIZE", default_value_t = ByteSize(Config::default().max_body_bytes as u64))]
+    max_body: ByteSize,
+    /// The most replies that may be running or waiting; further requests get status 429
+    #[arg(long, env = "REKINDLE_MAX_QUEUE", value_name = "N", default_value_t = Config::default().max_queue)]
+    #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::from(1..=1_000_000))]
+    max_queue: usize,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+fn origin(text: &str) -> Result<String, &'static str> {
+    let origin = text.trim().trim_end_matches('/');
+    let is_origin = origin.split_once("://").is_some_and(|(_, host)| !host.contains(['/', '*']));
+    if is_origin || origin == "*" {
+        Ok(origin.to_owned())
+    } else {
+        Err("give a scheme and a host, such as https://app.example, or *")
+    }
+}
+
+fn host_name(text: &str) -> Result<String, &'static str> {
+    if text.contains([':', '/', '*']) {
+        Err("give one name with no scheme or port, such as llm.example")
+    } else {
+        Ok(text.trim().to_owned())
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    // Checked here, because clap's message would print the key.
+    if args.api_key.as_ref().is_some_and(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic())) {
+        return Err(super::WrongCall("--api-key must be ASCII with no spaces, and not empty".into()).into());
+    }
+    let listener = TcpListener::bind((args.host.as_str(), args.port))
+        .with_context(|| format!("cannot listen on {}:{}; choose another --host or --port", args.host, args.port))?;
+    listener.set_nonblocking(true)?;
+    let address = listener.local_addr()?;
+    if args.api_key.is_none() && !address.ip().is_loopback() {
+        tracing::warn!("anyone who can reach {address} can use the model; set --api-key to prevent that");
+    }
+
+    let engine = args.model.load()?;
+    tracing::info!("{} on {}", engine.model().name, engine.model().placement.description);
+    let config = Config {
+        model_name: args.served_model_name,
+        api_key: args.api_key,
+        allowed_origins: args.allow_origin,
+        allowed_hosts: args.allow_host,
+        max_body_bytes: args.max_body.as_u64() as usize,
+        max_queue: args.max_queue,
+    };
+    let server = Server::new(engine, config);
+    tokio::runtime::Runtime::new()?.block_on(async {
+        let (signals, listener) = (StopSignals::listen()?, tokio::net::TcpListener::from_std(listener)?);
+        tracing::info!("listening on http://{address}");
+        Ok(server.run(listener, signals.first()).await?)
+    })
+}
+
+struct StopSignals([Signal; 2]);
+
+impl StopSignals {
+    fn listen() -> std::io::Result<Self> {
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    /// Waits for a signal. A second one ends the process.
+    async fn first(mut self) {
+        self.next().await;
+        tracing::info!("letting running requests finish; signal again to stop at once");
+        tokio::spawn(async move {
+            self.next().await;
+            tracing::error!("stopped before the running requests had finished");
+            std::process::exit(1);
+        });
+    }
+
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}

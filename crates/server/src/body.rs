@@ -1,0 +1,148 @@
+//! Reads and parses a JSON body in bounded memory.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{BodyDataStream, HttpBody};
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use futures_util::StreamExt;
+use serde::de::DeserializeOwned;
+use serde_json::error::Category;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+use crate::app::App;
+use crate::error::{ApiError, Result};
+use crate::wire::Nesting;
+
+const MAX_DEPTH: usize = 64;
+/// A parsed value takes up to 50 times the memory of its text, so the size of the body is no limit by itself.
+const MAX_VALUES: usize = 1 << 20;
+/// So many bodies of the largest size may be in memory at once, or more that are smaller.
+const LARGEST_BODIES: usize = 16;
+const MAX_SILENCE: Duration = Duration::from_secs(30);
+/// How long the rest of a refused body is thrown away, for clients that read nothing until they have sent all.
+const LINGER: Duration = Duration::from_secs(2);
+
+pub struct BodyLimits {
+    max_bytes: usize,
+    /// One permit for each byte that bodies may take together.
+    memory: Arc<Semaphore>,
+}
+
+impl BodyLimits {
+    pub fn new(max_bytes: usize) -> Self {
+        let memory = max_bytes.saturating_mul(LARGEST_BODIES).min(Semaphore::MAX_PERMITS);
+        Self { max_bytes, memory: Arc::new(Semaphore::new(memory)) }
+    }
+
+    fn check_size(&self, bytes: u64) -> Result<()> {
+        if bytes <= self.max_bytes as u64 {
+            return Ok(());
+        }
+        let message = format!("the request body is over {} bytes; send less, or raise --max-body", self.max_bytes);
+        Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message))
+    }
+
+    fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+        let permit = u32::try_from(bytes).ok().and_then(|bytes| self.memory.clone().try_acquire_many_owned(bytes).ok());
+        permit.ok_or_else(|| ApiError::busy("too many large requests are arriving at once"))
+    }
+
+    async fn read(&self, chunks: &mut BodyDataStream) -> Result<JsonBody> {
+        self.check_size(HttpBody::size_hint(chunks).lower())?;
+        let mut body = JsonBody { bytes: Vec::new(), memory: self.reserve(0)? };
+        let mut shape = ShapeLimit::default();
+        let stalled = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the request body stopped arriving");
+        while let Some(chunk) = timeout(MAX_SILENCE, chunks.next()).await.map_err(stalled)? {
+            let chunk = chunk.map_err(|error| malformed(format!("could not be read: {error}")))?;
+            self.check_size((body.bytes.len() + chunk.len()) as u64)?;
+            shape.take(&chunk).map_err(malformed)?;
+            body.memory.merge(self.reserve(chunk.len())?);
+            body.bytes.extend_from_slice(&chunk);
+        }
+        Ok(body)
+    }
+}
+
+/// A body that is read but not yet parsed, which is work for [`App::offload`]. Its content type is not looked at.
+pub struct JsonBody {
+    bytes: Vec<u8>,
+    memory: OwnedSemaphorePermit,
+}
+
+impl FromRequest<Arc<App>> for JsonBody {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let mut chunks = request.into_body().into_data_stream();
+        let body = app.bodies.read(&mut chunks).await;
+        if body.is_err() {
+            tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = chunks.next().await {} }));
+        }
+        body
+    }
+}
+
+impl JsonBody {
+    /// Fields that `T` lacks are skipped, so one body can be parsed as several types that each take a part of it.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        if !self.bytes.trim_ascii_start().starts_with(b"{") {
+            return Err(malformed("must be a JSON object"));
+        }
+        let not_json = |error: &serde_json::Error| malformed(format!("is not valid JSON: {error}"));
+        let mut json = serde_json::Deserializer::from_slice(&self.bytes);
+        let value = serde_path_to_error::deserialize(&mut json).map_err(|error| match error.inner().classify() {
+            Category::Data => wrong_field(&error),
+            _ => not_json(error.inner()),
+        })?;
+        json.end().map_err(|error| not_json(&error))?;
+        Ok(value)
+    }
+}
+
+fn malformed(reason: impl AsRef<str>) -> ApiError {
+    ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", format!("the request body {}", reason.as_ref()))
+}
+
+fn wrong_field(error: &serde_path_to_error::Error<serde_json::Error>) -> ApiError {
+    let (path, message) = (error.path().to_string(), error.inner().to_string());
+    let reason = message.rsplit_once(" at line ").map_or(message.as_str(), |(reason, _)| reason);
+    match (path.as_str(), reason.strip_prefix("missing field ").map(|name| name.trim_matches('`'))) {
+        (".", Some(name)) => ApiError::invalid(name, "is required"),
+        (_, Some(name)) => ApiError::invalid(format!("{path}.{name}"), "is required"),
+        (".", None) => malformed(format!("is wrong: {reason}")),
+        (_, None) => ApiError::invalid(path, format!("is wrong: {reason}")),
+    }
+}
+
+/// Refuses JSON that is nested too deeply or has too many values, before any of it is built.
+#[derive(Default)]
+pub struct ShapeLimit {
+    /// In all the texts that were checked.
+    values: usize,
+    nesting: Nesting,
+}
+
+impl ShapeLimit {
+    /// Checks one more whole text.
+    pub fn check(&mut self, json: &[u8]) -> Result<(), String> {
+        self.nesting = Nesting::default();
+        self.take(json)
+    }
+
+    /// Checks the next piece of a text.
+    fn take(&mut self, piece: &[u8]) -> Result<(), String> {
+        for &byte in piece {
+            self.values += usize::from(self.nesting.take(byte) && matches!(byte, b',' | b'[' | b'{'));
+            if self.nesting.depth > MAX_DEPTH {
+                return Err(format!("is nested more than {MAX_DEPTH} levels deep"));
+            }
+            if self.values > MAX_VALUES {
+                return Err(format!("has more than {MAX_VALUES} values"));
+            }
+        }
+        Ok(())
+    }
+}

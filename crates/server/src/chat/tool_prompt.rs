@@ -1,0 +1,61 @@
+//! Tools as plain text, for a model whose template ignores them or writes calls in an unknown format.
+
+use std::mem::take;
+
+use serde_json::Value;
+
+use super::dialect::{CALL_CLOSE, CALL_OPEN, CallFormat};
+use super::messages::{Message, Role};
+
+const INTRODUCTION: &str = "You can call these tools:";
+const INSTRUCTIONS: &str = r#"To call a tool, write its name and its arguments as JSON in this form:
+<tool_call>
+{"name": "TOOL", "arguments": {"PARAMETER": "VALUE"}}
+</tool_call>
+The result comes back in <tool_response> tags. If you need no tool, answer directly."#;
+
+/// Rewrites a conversation so that it has only system, user and assistant messages, and all of it in their content.
+pub fn spell_out(messages: Vec<Message>, tools: &[Value], takes_system_message: bool) -> Vec<Message> {
+    let mut spelled: Vec<Message> = Vec::new();
+    let mut after_result = false;
+    for mut message in messages {
+        for call in take(&mut message.tool_calls) {
+            let (head, arguments) = (CallFormat::Hermes.head(&call.function.name), call.function.arguments);
+            append(&mut message.content, "\n", &format!("{CALL_OPEN}\n{head}{arguments}}}\n{CALL_CLOSE}"));
+        }
+        let is_result = message.role == Role::Tool;
+        if is_result {
+            message = Message {
+                content: format!("<tool_response>\n{}\n</tool_response>", message.content),
+                ..Message::default()
+            };
+        }
+        // Many templates insist that the user and the assistant take turns.
+        match spelled.last_mut().filter(|_| after_result && message.role == Role::User) {
+            Some(results) => append(&mut results.content, "\n", &message.content),
+            None => spelled.push(message),
+        }
+        after_result = is_result;
+    }
+
+    if !tools.is_empty() {
+        let functions: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
+        let mut prompt = format!("{INTRODUCTION}\n<tools>\n{functions}</tools>\n\n{INSTRUCTIONS}");
+        match spelled.first_mut() {
+            Some(first) if first.role == Role::System => append(&mut first.content, "\n\n", &prompt),
+            Some(first) if !takes_system_message => {
+                append(&mut prompt, "\n\n", &first.content);
+                first.content = prompt;
+            }
+            _ => spelled.insert(0, Message { role: Role::System, content: prompt, ..Message::default() }),
+        }
+    }
+    spelled
+}
+
+fn append(text: &mut String, separator: &str, more: &str) {
+    if !text.is_empty() {
+        text.push_str(separator);
+    }
+    text.push_str(more);
+}

@@ -1,0 +1,30 @@
+//! What an operator may set.
+
+/// The defaults suit a server on loopback.
+#[derive(Clone)]
+pub struct Config {
+    /// The name that replies and metrics give the model. `None` keeps the model's own.
+    pub model_name: Option<String>,
+    /// The bearer token that every route but `/health` asks for.
+    pub api_key: Option<String>,
+    /// Origins, such as `https://app.example`, whose pages may call the server. `*` allows all.
+    pub allowed_origins: Vec<String>,
+    /// Host names that a server on loopback with no key answers to, besides local ones.
+    pub allowed_hosts: Vec<String>,
+    pub max_body_bytes: usize,
+    /// The most replies that may be running or waiting at once.
+    pub max_queue: usize,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            model_name: None,
+            api_key: None,
+            allowed_origins: Vec::new(),
+            allowed_hosts: Vec::new(),
+            max_body_bytes: 16 << 20,
+            max_queue: 1024,
+        }
+    }
+}

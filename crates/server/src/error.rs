@@ -1,0 +1,98 @@
+//! Errors in OpenAI's shape.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use rekindle_engine::Error;
+use serde_json::{Value, json};
+
+pub type Result<T, E = ApiError> = std::result::Result<T, E>;
+
+/// A message may quote the request, so it keeps only this many bytes at each end.
+const MESSAGE_END_BYTES: usize = 300;
+
+#[derive(Debug)]
+pub struct ApiError {
+    status: StatusCode,
+    code: &'static str,
+    message: String,
+    /// The path of the field at fault, such as `messages[0].content`.
+    param: Option<String>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+        Self { status, code, message: shortened(message.into()), param: None }
+    }
+
+    /// The field `param` is at fault, and `reason` finishes the sentence that starts with its name.
+    pub fn invalid(param: impl Display, reason: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "invalid_value", format!("{param} {reason}")).with_param(param)
+    }
+
+    pub fn busy(reason: impl Display) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded", format!("{reason}; try again shortly"))
+    }
+
+    pub fn with_param(self, param: impl Display) -> Self {
+        Self { param: Some(shortened(param.to_string())), ..self }
+    }
+
+    /// `prompt` and `grammar` are the fields of this request from which the engine's prompt and grammar were made.
+    pub fn from_engine(error: Error, prompt: &str, grammar: &str) -> Self {
+        match error {
+            Error::Invalid { field: "prompt", reason } => Self::invalid(prompt, reason),
+            Error::Invalid { field: "grammar", reason } => Self::invalid(grammar, reason),
+            Error::TooLong(_) => Self::from(error).with_param(prompt),
+            other => other.into(),
+        }
+    }
+
+    pub fn body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+    }
+}
+
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Invalid { field, reason } => Self::invalid(field, reason),
+            Error::TooLong(message) => Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message),
+            Error::Stopped => Self::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", error.to_string()),
+            Error::Model(_) | Error::Load(_) | Error::Fault(_) | Error::Backend(_) => {
+                tracing::error!("a request failed: {error}");
+                Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", error.to_string())
+            }
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.body())).into_response();
+        let (name, value) = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => (header::RETRY_AFTER, "1"),
+            StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
+            _ => return response,
+        };
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+        response
+    }
+}
+
+fn shortened(text: String) -> String {
+    if text.len() <= 2 * MESSAGE_END_BYTES {
+        return text;
+    }
+    let (head, tail) = (text.floor_char_boundary(MESSAGE_END_BYTES), text.len() - MESSAGE_END_BYTES);
+    format!("{}…{}", &text[..head], &text[text.ceil_char_boundary(tail)..])
+}

@@ -1,0 +1,140 @@
+//! Sends replies as one JSON object, or as server-sent events.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::response::sse::{self, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use rekindle_engine::{Event, Request};
+use rekindle_models::Tokenizer;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::options::Delivery;
+use super::replies::Replies;
+use super::{Fields, Places};
+use crate::app::App;
+use crate::body::JsonBody;
+use crate::error::Result;
+use crate::wire::{new_id, unix_time};
+
+/// One element of a response's `choices`. It gathers the events of its reply, and gives out what it has gathered
+/// either after each of them or once at the end, so that chunks always add up to the whole.
+pub trait Choice: Send + 'static {
+    const ID_PREFIX: &'static str;
+    const WHOLE_OBJECT: &'static str;
+    const CHUNK_OBJECT: &'static str;
+    type Whole: Serialize;
+    type Chunk: Serialize;
+
+    fn push(&mut self, event: Event, tokenizer: &Tokenizer);
+    fn take_chunks(&mut self, index: usize) -> Vec<Self::Chunk>;
+    fn into_whole(self, index: usize) -> Self::Whole;
+}
+
+/// A request that is ready for the engine.
+pub struct Job<C> {
+    /// The settings for every reply.
+    pub request: Request,
+    pub prompts: Vec<Vec<u32>>,
+    /// The same number for each prompt, in the prompts' order.
+    pub choices: Vec<C>,
+    pub delivery: Delivery,
+    pub fields: Fields,
+}
+
+/// Answers a request that `prepare` turns into a job. The server drops this future, or the stream that it returns,
+/// when the client goes away, and that cancels the replies.
+pub async fn respond<C: Choice>(
+    app: Arc<App>,
+    body: JsonBody,
+    prepare: fn(&App, &JsonBody, &mut Places) -> Result<Job<C>>,
+) -> Result<Response> {
+    let mut places = app.queue.enter()?;
+    let start = move |app: &Arc<App>| {
+        let Job { request, prompts, choices, delivery, fields } = prepare(app, &body, &mut places)?;
+        let replies = Replies::submit(app, &request, &prompts, choices.len() / prompts.len(), fields, places)?;
+        Ok((replies, choices, delivery))
+    };
+    let (replies, choices, delivery) = app.offload(start).await?;
+    let responder = Responder { head: Head { id: new_id(C::ID_PREFIX), created: unix_time(), app }, replies, choices };
+    match delivery {
+        Delivery::Whole => responder.whole().await,
+        Delivery::Stream { include_usage } => Ok(responder.stream(include_usage)),
+    }
+}
+
+/// What every chunk of a response repeats.
+struct Head {
+    id: String,
+    created: u64,
+    app: Arc<App>,
+}
+
+#[derive(Serialize)]
+struct Envelope<'a, T> {
+    id: &'a str,
+    object: &'static str,
+    created: u64,
+    model: &'a str,
+    choices: Vec<T>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Value>,
+}
+
+impl Head {
+    fn wrap<T>(&self, object: &'static str, choices: Vec<T>, usage: Option<Value>) -> Envelope<'_, T> {
+        Envelope { id: &self.id, object, created: self.created, model: &self.app.model_name, choices, usage }
+    }
+}
+
+struct Responder<C> {
+    head: Head,
+    replies: Replies,
+    choices: Vec<C>,
+}
+
+impl<C: Choice> Responder<C> {
+    /// Hands the next event to its choice, and returns that choice's index.
+    async fn advance(&mut self) -> Result<Option<usize>> {
+        let Some((index, event)) = self.replies.next().await? else { return Ok(None) };
+        self.choices[index].push(event, &self.head.app.engine.model().tokenizer);
+        Ok(Some(index))
+    }
+
+    async fn whole(mut self) -> Result<Response> {
+        while self.advance().await?.is_some() {}
+        let choices = self.choices.into_iter().enumerate().map(|(index, choice)| choice.into_whole(index)).collect();
+        Ok(Json(self.head.wrap(C::WHOLE_OBJECT, choices, Some(self.replies.usage()))).into_response())
+    }
+
+    fn stream(self, include_usage: bool) -> Response {
+        let batches = stream::unfold(Some(self), move |responder| async move {
+            let mut responder = responder?;
+            let last = match responder.advance().await {
+                Ok(Some(index)) => return Some((responder.chunks(index, include_usage), Some(responder))),
+                Ok(None) => include_usage.then(|| responder.chunk(Vec::new(), Some(responder.replies.usage()))),
+                Err(error) => Some(data(&error.body())),
+            };
+            Some((last.into_iter().chain([sse::Event::default().data("[DONE]")]).collect(), None))
+        });
+        let events = batches.flat_map(stream::iter).map(Ok::<_, Infallible>);
+        // The header stops nginx from holding events back.
+        ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::new())).into_response()
+    }
+
+    fn chunks(&mut self, index: usize, include_usage: bool) -> Vec<sse::Event> {
+        let chunks = self.choices[index].take_chunks(index).into_iter();
+        chunks.map(|chunk| self.chunk(vec![chunk], include_usage.then_some(Value::Null))).collect()
+    }
+
+    fn chunk(&self, choices: Vec<C::Chunk>, usage: Option<Value>) -> sse::Event {
+        data(&self.head.wrap(C::CHUNK_OBJECT, choices, usage))
+    }
+}
+
+fn data(value: &impl Serialize) -> sse::Event {
+    sse::Event::default().json_data(value).expect("wire types have only string keys")
+}

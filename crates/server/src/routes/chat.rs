@@ -1,0 +1,70 @@
+//! `POST /v1/chat/completions`.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use rekindle_engine::MAX_TOP_LOGPROBS;
+use serde::Deserialize;
+
+use crate::app::App;
+use crate::body::JsonBody;
+use crate::chat::{CallParser, Chat, ChatChoice, ReplyParser, reply_grammar};
+use crate::error::{ApiError, Result};
+use crate::generation::{Fields, Job, Options, Places, respond};
+
+#[derive(Deserialize)]
+struct ChatOptions {
+    max_completion_tokens: Option<usize>,
+    logprobs: Option<bool>,
+    top_logprobs: Option<usize>,
+}
+
+pub async fn create(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response> {
+    respond(app, body, prepare).await
+}
+
+fn prepare(app: &App, body: &JsonBody, places: &mut Places) -> Result<Job<ChatChoice>> {
+    let (options, chat_options): (Options, ChatOptions) = (body.parse()?, body.parse()?);
+    let (model, n) = (app.engine.model(), options.n()?);
+    let mut request = options.request()?;
+    request.max_tokens = chat_options.max_tokens(&options)?;
+    request.logprobs = chat_options.logprobs()?;
+    let answer = options.answer_rule()?;
+    app.queue.widen(places, 1, n)?;
+
+    let Chat { prompt, tools, thinking, continues } = Chat::read(body, model, &app.dialect)?;
+    request.continues_text = continues;
+    let format = app.dialect.call_format();
+    let blamed = if tools.required || answer.is_none() { "tools" } else { "response_format" };
+    let fields = Fields { prompt: "messages", grammar: blamed };
+    let grammar = reply_grammar(&tools, answer.as_deref(), format, thinking, &model.tokenizer);
+    let callable = tools.callable(format, grammar.as_ref().is_some_and(|grammar| grammar.enforces_calls));
+    request.grammar =
+        grammar.map(|grammar| model.lark_grammar(grammar.lark)).transpose().map_err(|error| fields.blame(error))?;
+    request.keep_special_tokens |= app.dialect.has_special_markers(callable.is_some(), thinking);
+
+    let parser = ReplyParser::new(thinking, callable.map(CallParser::new));
+    let choices = (0..n).map(|_| ChatChoice::new(parser.clone())).collect();
+    Ok(Job { request, prompts: vec![prompt], choices, delivery: options.delivery(), fields })
+}
+
+impl ChatOptions {
+    fn max_tokens(&self, options: &Options) -> Result<Option<usize>> {
+        match (self.max_completion_tokens, options.max_tokens) {
+            (Some(0), _) => Err(ApiError::invalid("max_completion_tokens", "must be at least 1")),
+            (None, Some(0)) => Err(ApiError::invalid("max_tokens", "must be at least 1")),
+            (newer, older) => Ok(newer.or(older)),
+        }
+    }
+
+    fn logprobs(&self) -> Result<Option<usize>> {
+        match (self.logprobs == Some(true), self.top_logprobs.unwrap_or(0)) {
+            (_, top) if top > MAX_TOP_LOGPROBS => {
+                Err(ApiError::invalid("top_logprobs", format!("must be at most {MAX_TOP_LOGPROBS}")))
+            }
+            (false, 1..) => Err(ApiError::invalid("top_logprobs", "needs logprobs to be true")),
+            (wanted, top) => Ok(wanted.then_some(top)),
+        }
+    }
+}

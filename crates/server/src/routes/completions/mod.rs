@@ -1,0 +1,74 @@
+//! `POST /v1/completions`.
+
+mod choice;
+mod prompts;
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use serde::Deserialize;
+
+use self::choice::{Echo, TextChoice};
+use self::prompts::{Prompt, Prompts};
+use super::tokens::encode_prompt;
+use crate::app::App;
+use crate::body::JsonBody;
+use crate::error::{ApiError, Result};
+use crate::generation::{Fields, Job, Options, Places, respond};
+
+/// OpenAI's default for this route.
+const DEFAULT_MAX_TOKENS: usize = 16;
+const FIELDS: Fields = Fields { prompt: "prompt", grammar: "response_format" };
+
+#[derive(Deserialize)]
+struct Completion {
+    prompt: Prompts,
+    echo: Option<bool>,
+    logprobs: Option<usize>,
+    add_special_tokens: Option<bool>,
+    best_of: Option<usize>,
+    suffix: Option<String>,
+}
+
+pub async fn create(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response> {
+    respond(app, body, prepare).await
+}
+
+fn prepare(app: &App, body: &JsonBody, places: &mut Places) -> Result<Job<TextChoice>> {
+    let (options, completion): (Options, Completion) = (body.parse()?, body.parse()?);
+    let (model, n, echo) = (app.engine.model(), options.n()?, completion.echo == Some(true));
+    if completion.best_of.is_some_and(|best_of| best_of > n) {
+        return Err(ApiError::invalid(
+            "best_of",
+            "is not supported; ask for n replies with logprobs, and choose among them",
+        ));
+    }
+    if completion.suffix.is_some_and(|suffix| !suffix.is_empty()) {
+        return Err(ApiError::invalid("suffix", "is not supported; spell the model's infill tokens in the prompt"));
+    }
+    let mut request = options.request()?;
+    request.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+    request.logprobs = completion.logprobs;
+    request.prompt_logprobs = completion.logprobs.filter(|_| echo);
+    request.continues_text = true;
+    app.queue.widen(places, completion.prompt.0.len(), n)?;
+
+    let (mut prompts, mut choices) = (Vec::new(), Vec::new());
+    for prompt in completion.prompt.0 {
+        let (tokens, text) = match prompt {
+            Prompt::Text(text) => (encode_prompt(model, &text, completion.add_special_tokens)?, Some(text)),
+            Prompt::Tokens(tokens) => (tokens, None),
+        };
+        model.check_fits("the prompt", tokens.len()).map_err(|error| FIELDS.blame(error))?;
+        let echo = echo.then(|| {
+            let text = text.unwrap_or_else(|| model.tokenizer.decode(&tokens, true));
+            Arc::new(Echo { text, tokens: tokens.clone() })
+        });
+        choices.extend((0..n).map(|_| TextChoice::new(echo.clone(), &request)));
+        prompts.push(tokens);
+    }
+    let grammar = options.answer_rule()?.map(|rule| model.lark_grammar(format!("start: {rule}")));
+    request.grammar = grammar.transpose().map_err(|error| FIELDS.blame(error))?;
+    Ok(Job { request, prompts, choices, delivery: options.delivery(), fields: FIELDS })
+}

@@ -1,0 +1,37 @@
+//! The routes for operators and routers.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Query, State};
+use axum::http::{Uri, header};
+use axum::response::IntoResponse;
+use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
+use rekindle_engine::{Engine, Error};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::app::App;
+use crate::error::{ApiError, Result};
+
+pub async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>> {
+    if app.engine.is_running() { Ok(Json(json!({"status": "ok"}))) } else { Err(Error::Stopped.into()) }
+}
+
+pub async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, CONTENT_TYPE)], app.metrics.render())
+}
+
+#[derive(Deserialize)]
+struct Reset {
+    #[serde(default)]
+    reset_external: bool,
+}
+
+pub async fn reset_prefix_cache(State(app): State<Arc<App>>, uri: Uri) -> Result<Json<Value>> {
+    let Query(Reset { reset_external }) =
+        Query::try_from_uri(&uri).map_err(|_| ApiError::invalid("reset_external", "must be true or false"))?;
+    let reset = if reset_external { Engine::reset_all_tiers } else { Engine::reset_cache };
+    let success = app.offload(move |app| Ok(reset(&app.engine)?)).await?;
+    Ok(Json(json!({"success": success})))
+}

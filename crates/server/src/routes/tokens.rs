@@ -1,0 +1,68 @@
+//! `POST /tokenize` and `POST /detokenize`, as vLLM has them.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use rekindle_engine::Model;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::app::App;
+use crate::body::JsonBody;
+use crate::chat::Chat;
+use crate::error::{ApiError, Result};
+
+#[derive(Deserialize)]
+struct Tokenize {
+    prompt: Option<String>,
+    messages: Option<IgnoredAny>,
+    add_special_tokens: Option<bool>,
+}
+
+#[derive(Serialize)]
+struct Tokenized {
+    count: usize,
+    max_model_len: usize,
+    tokens: Vec<u32>,
+}
+
+#[derive(Deserialize)]
+struct Detokenize {
+    tokens: Vec<u32>,
+}
+
+pub async fn tokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response> {
+    app.offload(move |app| {
+        let (request, model): (Tokenize, _) = (body.parse()?, app.engine.model());
+        let tokens = match (request.prompt, request.messages) {
+            (Some(prompt), None) => encode_prompt(model, &prompt, request.add_special_tokens)?,
+            (None, Some(_)) => Chat::read(&body, model, &app.dialect)?.prompt,
+            _ => return Err(ApiError::invalid("prompt", "or messages is required, but not both")),
+        };
+        Ok(Json(Tokenized { count: tokens.len(), max_model_len: model.context_length(), tokens }).into_response())
+    })
+    .await
+}
+
+pub async fn detokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response> {
+    app.offload(move |app| {
+        let (Detokenize { tokens }, model) = (body.parse()?, app.engine.model());
+        let vocab_size = model.config.vocab_size;
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocab_size) {
+            let reason = format!("has token id {token}, but the model's ids end at {}", vocab_size - 1);
+            return Err(ApiError::invalid("tokens", reason));
+        }
+        Ok(Json(json!({"prompt": model.tokenizer.decode(&tokens, true)})).into_response())
+    })
+    .await
+}
+
+/// The tokens of a raw `prompt` field, which may spell special tokens.
+pub fn encode_prompt(model: &Model, text: &str, add_special_tokens: Option<bool>) -> Result<Vec<u32>> {
+    model.check_text_fits("the prompt", text).map_err(|error| ApiError::from(error).with_param("prompt"))?;
+    let tokens = model.tokenizer.encode_raw(text, add_special_tokens != Some(false));
+    tokens.map_err(|error| ApiError::invalid("prompt", format!("cannot be used: {error}")))
+}
