@@ -1,1 +1,8 @@
-//! Rekindle's paired benchmarks and their reports.
+//! Rekindle's benchmarks. [`method`] is how all of them measure, [`report`] is how all of them publish, and each other
+//! module is one benchmark. Progress goes to standard error.
+
+pub mod exact;
+pub mod method;
+pub mod report;
+pub mod speed;
+mod text;

@@ -1,6 +1,7 @@
 //! The command line. Results go to standard output; progress, logs and errors go to standard error.
 
 mod ask;
+mod bench;
 mod cache;
 mod chat;
 mod input;
@@ -34,6 +35,7 @@ enum Command {
     Chat(chat::Args),
     Serve(serve::Args),
     Cache(cache::Args),
+    Bench(bench::Args),
 }
 
 /// A call that cannot work whatever the files and the machine hold. It exits with status 2, as clap's refusals do.
@@ -52,6 +54,7 @@ pub fn main() -> ExitCode {
         Command::Chat(args) => chat::run(args),
         Command::Serve(args) => serve::run(args),
         Command::Cache(args) => cache::run(args),
+        Command::Bench(args) => bench::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,0 +1,133 @@
+//! The conditions, and what shows that each came about.
+
+use std::num::NonZeroUsize;
+
+use rekindle_engine::{Device, Model, Options, Stats};
+use serde::Serialize;
+
+use super::requests::{Requests, Sharing};
+
+/// Chunks that end inside tiles and pages. The last stands in if the baseline has one of the others.
+const CHUNKS: [usize; 3] = [7, 50, 23];
+
+pub(super) struct Condition {
+    pub name: String,
+    /// Loads the model anew with these. `None` keeps the engine of the condition before.
+    pub options: Option<Options>,
+    pub arrival: Arrival,
+    pub sharing: Sharing,
+    pub evidence: Evidence,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Arrival {
+    InTurn,
+    Together,
+}
+
+/// What must be seen, besides cached tokens if there is sharing and none if there is not.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Evidence {
+    /// Every token took a step of its own.
+    Alone,
+    /// There were fewer steps than in the baseline.
+    Batched,
+    /// The steps number otherwise than in the first batched run.
+    OtherChunks,
+    /// The back end describes itself otherwise than in any earlier run.
+    OtherThreads,
+    Preempted,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize)]
+pub(super) struct Counters {
+    pub steps: u64,
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    pub generated_tokens: u64,
+    pub preemptions: u64,
+}
+
+impl Counters {
+    pub fn between(before: Stats, after: Stats) -> Self {
+        Self {
+            steps: after.steps - before.steps,
+            prompt_tokens: after.prompt_tokens - before.prompt_tokens,
+            cached_tokens: (after.cached_tokens.total() - before.cached_tokens.total()) as u64,
+            generated_tokens: after.generated_tokens - before.generated_tokens,
+            preemptions: after.preemptions - before.preemptions,
+        }
+    }
+}
+
+/// The baseline comes first, and the plain batched run second.
+pub(super) fn all(model: &Model, base: &Options, threads: usize, requests: &Requests) -> Vec<Condition> {
+    let placement = &model.placement;
+    let plain = |name: &str, arrival, sharing, evidence| Condition {
+        name: name.into(),
+        options: None,
+        arrival,
+        sharing,
+        evidence,
+    };
+    let reloaded = |name: String, options: Options, evidence| Condition {
+        // `Auto` could fall back to another device, whose bits differ.
+        options: Some(Options { device: placement.device, ..options }),
+        ..plain(&name, Arrival::Together, Sharing::Cold, evidence)
+    };
+    let mut conditions = vec![
+        plain("alone, cold", Arrival::InTurn, Sharing::Cold, Evidence::Alone),
+        plain("batched", Arrival::Together, Sharing::Cold, Evidence::Batched),
+        plain("cached", Arrival::InTurn, Sharing::Cached, Evidence::Alone),
+        plain("batched and cached", Arrival::Together, Sharing::Cached, Evidence::Batched),
+    ];
+    for chunk in CHUNKS.into_iter().filter(|&chunk| chunk != placement.capacity.chunk).take(2) {
+        let options = Options { chunk: NonZeroUsize::new(chunk), ..base.clone() };
+        conditions.push(reloaded(format!("chunks of {chunk}"), options, Evidence::OtherChunks));
+    }
+    if placement.device == Device::Cpu {
+        for count in if threads == 1 { [2, 3] } else { [threads / 2, threads + 1] } {
+            let options = Options { threads: NonZeroUsize::new(count), ..base.clone() };
+            let name = format!("{count} thread{}", if count == 1 { "" } else { "s" });
+            conditions.push(reloaded(name, options, Evidence::OtherThreads));
+        }
+    }
+    let cache_bytes = Some(requests.pages_that_force_preemption() * placement.page_bytes);
+    conditions.push(reloaded("preempted".into(), Options { cache_bytes, ..base.clone() }, Evidence::Preempted));
+    conditions
+}
+
+impl Evidence {
+    /// `earlier` has the hardware and the counters of the conditions before this one.
+    pub fn holds(self, sharing: Sharing, hardware: &str, seen: Counters, earlier: &[(&str, Counters)]) -> bool {
+        let shared_as_meant = (seen.cached_tokens > 0) == (sharing == Sharing::Cached);
+        shared_as_meant
+            && match self {
+                Self::Alone => seen.steps >= seen.generated_tokens && seen.preemptions == 0,
+                Self::Batched => seen.steps < earlier[0].1.steps,
+                Self::OtherChunks => seen.steps != earlier[1].1.steps,
+                Self::OtherThreads => earlier.iter().all(|&(other, _)| other != hardware),
+                Self::Preempted => seen.preemptions > 0,
+            }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_that_repeats_the_plain_batched_one_shows_no_other_condition() {
+        let alone = Counters { steps: 80, prompt_tokens: 500, generated_tokens: 80, ..Counters::default() };
+        let batched = Counters { steps: 12, ..alone };
+        let holds =
+            |evidence: Evidence, sharing, seen| evidence.holds(sharing, "a", seen, &[("a", alone), ("a", batched)]);
+        assert!(holds(Evidence::Batched, Sharing::Cold, batched));
+        for evidence in [Evidence::Alone, Evidence::OtherChunks, Evidence::OtherThreads, Evidence::Preempted] {
+            assert!(!holds(evidence, Sharing::Cold, batched), "{evidence:?}");
+        }
+        assert!(!holds(Evidence::Batched, Sharing::Cached, batched));
+        assert!(!holds(Evidence::Batched, Sharing::Cold, Counters { cached_tokens: 1, ..batched }));
+        assert!(!holds(Evidence::Batched, Sharing::Cold, alone));
+    }
+}

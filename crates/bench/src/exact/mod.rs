@@ -1,0 +1,64 @@
+//! `bench exact`: the same requests under every condition that must not change a bit of their replies.
+
+mod conditions;
+mod report;
+mod requests;
+
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use conditions::{Arrival, Condition, Counters};
+use rekindle_engine::{Engine, Options, Request};
+use rekindle_models::Checkpoint;
+pub use report::Results;
+use report::{Mismatch, Outcome};
+use requests::Requests;
+
+use crate::method::{self, Output, PeakMemory};
+use crate::report::Subject;
+
+/// Runs each of `prompts` prompts greedily and with a seed, for `tokens` tokens. A difference is a result, which
+/// [`Results::verdict`] turns into an error; a condition that did not come about is an error at once.
+pub fn run(checkpoint: &Checkpoint, options: &Options, prompts: usize, tokens: usize) -> Result<Results> {
+    let options = &method::without_lower_tiers(options);
+    eprintln!("loading {}", checkpoint.name());
+    let mut engine = Engine::load(checkpoint, options)?;
+    let subject = Subject::new(engine.model());
+    let requests = Requests::new(engine.model(), prompts, tokens)?;
+    let conditions = conditions::all(engine.model(), options, method::cpu_threads(options)?, &requests);
+
+    let (mut baseline, mut outcomes) = (None, Vec::<Outcome>::new());
+    for Condition { name, options, arrival, sharing, evidence } in conditions {
+        if let Some(options) = options {
+            drop(engine);
+            engine = Engine::load(checkpoint, &options)?;
+        }
+        let (start, before) = (Instant::now(), engine.stats());
+        let outputs = generate(&engine, requests.all(sharing), arrival).with_context(|| name.clone())?;
+        let counters = Counters::between(before, engine.stats());
+        let hardware = engine.model().placement.description.clone();
+
+        let pairs = baseline.get_or_insert_with(|| outputs.clone()).iter().zip(&outputs).enumerate();
+        let differences: Vec<_> = pairs
+            .filter_map(|(index, (expected, output))| Some(Mismatch::new(index, expected.difference(output)?)))
+            .collect();
+        let (identical, seconds) = (outputs.len() - differences.len(), start.elapsed().as_secs_f64());
+        eprintln!("{name}: {identical} of {} replies identical, {seconds:.1} s", outputs.len());
+
+        let outcome = Outcome { name, hardware, identical, counters, differences };
+        let earlier = outcomes.iter().map(|earlier| (earlier.hardware.as_str(), earlier.counters));
+        let happened = evidence.holds(sharing, &outcome.hardware, counters, &earlier.collect::<Vec<_>>());
+        ensure!(happened, "the condition \"{}\" did not come about: {counters:?}", outcome.name);
+        outcomes.push(outcome);
+    }
+    Ok(Results::new(subject, &requests, PeakMemory::default().bytes(), outcomes))
+}
+
+fn generate(engine: &Engine, requests: Vec<Request>, arrival: Arrival) -> Result<Vec<Output>> {
+    ensure!(engine.reset_cache()?, "the cache cannot be emptied while requests are running");
+    let completions: Result<Vec<_>, _> = match arrival {
+        Arrival::InTurn => requests.into_iter().map(|request| engine.submit(request)?.wait()).collect(),
+        Arrival::Together => engine.submit_all(requests)?.into_iter().map(|stream| stream.wait()).collect(),
+    };
+    Ok(completions?.iter().map(|completion| Output::new(&completion.tokens)).collect())
+}

@@ -1,0 +1,27 @@
+//! What every benchmark shares: alternating blocks, their statistics, checks of outputs, ceilings and peak memory.
+
+mod blocks;
+mod ceilings;
+mod memory;
+mod output;
+mod statistics;
+
+use anyhow::Result;
+pub use blocks::{Block, Order, Schedule, Side, Timings};
+pub use ceilings::{Bound, Ceilings, Cost, Goal};
+pub use memory::PeakMemory;
+pub use output::{Difference, Output};
+use rekindle_engine::{Options, TierOptions};
+use rekindle_kernels::Format;
+use rekindle_kernels::cpu::Cpu;
+pub use statistics::{BOOTSTRAP, Bootstrap, percentile};
+
+/// With a lower tier on, an emptied cache would not be cold, and the user's own cache would fill with test prompts.
+pub(crate) fn without_lower_tiers(options: &Options) -> Options {
+    Options { tiers: TierOptions::default(), ..options.clone() }
+}
+
+/// The threads on which the CPU back end runs under `options`.
+pub(crate) fn cpu_threads(options: &Options) -> Result<usize> {
+    Ok(Cpu::new(Format::F32, options.threads.map(Into::into))?.threads())
+}

@@ -1,0 +1,70 @@
+//! Groups of labelled horizontal bars.
+
+use anyhow::Result;
+use plotters::prelude::*;
+use plotters::style::text_anchor::HPos;
+
+use super::chart::{Chart, FONT, colour, draw, label};
+
+const BAR_HEIGHT: u32 = 20;
+/// The room for the groups' names.
+const LEFT: i32 = 190;
+
+pub struct Bars {
+    /// What a bar's length means.
+    pub axis: &'static str,
+    /// The axis reaches at least this far.
+    pub full_scale: f64,
+    pub groups: Vec<String>,
+    pub series: Vec<Series>,
+}
+
+pub struct Series {
+    pub name: String,
+    /// For each group, the length of the bar and the text beside it.
+    pub bars: Vec<Option<(f64, String)>>,
+}
+
+impl Chart for Bars {
+    fn svg(&self) -> Result<String> {
+        // Rows count down from 0: each group has one for each series, and a blank one.
+        let group_rows = self.series.len() + 1;
+        let rows = self.groups.len() * group_rows;
+        let middle = |group: usize, series: f64| -((group * group_rows) as f64 + series + 1.0);
+        let lengths = self.series.iter().flat_map(|series| series.bars.iter().flatten()).map(|bar| bar.0);
+        let end = lengths.map(|length| 1.25 * length).fold(self.full_scale, f64::max);
+        let names = self.series.iter().map(|series| series.name.as_str());
+
+        draw(rows as u32 * BAR_HEIGHT + 100, LEFT, names, |page| {
+            let mut plot = ChartBuilder::on(page)
+                .margin(20)
+                .margin_top(30)
+                .margin_left(LEFT)
+                .x_label_area_size(50)
+                .build_cartesian_2d(0.0..end, -(rows as f64)..0.0)?;
+            plot.configure_mesh()
+                .disable_y_mesh()
+                .max_light_lines(0)
+                .label_style(FONT)
+                .x_label_formatter(&f64::to_string)
+                .x_desc(self.axis)
+                .draw()?;
+
+            for (group, name) in self.groups.iter().enumerate() {
+                let (x, y) = plot.backend_coord(&(0.0, middle(group, (self.series.len() - 1) as f64 / 2.0)));
+                label(page, name, HPos::Right, (x - 10, y))?;
+            }
+            for (index, series) in self.series.iter().enumerate() {
+                for (group, bar) in series.bars.iter().enumerate() {
+                    let Some((length, text)) = bar else { continue };
+                    let row = middle(group, index as f64);
+                    let corners = [(0.0, row + 0.45), (*length, row - 0.45)];
+                    plot.draw_series([Rectangle::new(corners, colour(index).filled())])?;
+                    let (x, y) = plot.backend_coord(&(*length, row));
+                    label(page, text, HPos::Left, (x + 6, y))?;
+                }
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,95 @@
+//! `bench speed`: prefill and decoding, against the hardware's ceilings and against a peer.
+
+mod agreement;
+mod ours;
+mod peer;
+mod plan;
+mod report;
+mod results;
+mod workload;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use ours::Ours;
+pub use peer::PeerSource;
+use peer::{Peer, Setting};
+use plan::Room;
+pub use plan::{Kind, Plan};
+use rekindle_engine::{Engine, Options};
+use rekindle_models::Checkpoint;
+pub use results::Results;
+use results::{Load, Measured, Memory, PeerIdentity, Point};
+use workload::Workload;
+
+use crate::method::{self, BOOTSTRAP, Ceilings, PeakMemory, Schedule, Side};
+use crate::report::Subject;
+use crate::text::Passages;
+
+/// Does a workload once, checks it, and returns its time.
+type Timer<'a> = Box<dyn FnMut() -> Result<Duration> + 'a>;
+
+pub fn run(
+    checkpoint: &Checkpoint,
+    options: &Options,
+    plan: &Plan,
+    schedule: Schedule,
+    source: Option<&PeerSource>,
+) -> Result<Results> {
+    // The peer comes first, so that it neither slows the load nor finds the device's memory taken by the KV cache.
+    let mut peer = source.map(PeerSource::connect).transpose()?;
+    let threads = method::cpu_threads(options)?;
+    eprintln!("loading {}", checkpoint.name());
+    let start = Instant::now();
+    let engine = Engine::load(checkpoint, &method::without_lower_tiers(options))?;
+    let model = engine.model();
+    let load = Load::new(model, start.elapsed());
+    let mut peak = PeakMemory::default();
+    let peak_of_load = peak.bytes();
+
+    let workloads = plan.workloads(Room::of(model), false)?;
+    let passages = Passages::new(model)?;
+    let agreed_tokens = peer.as_mut().map(|peer| agreement::check(&engine, peer.as_mut())).transpose()?.flatten();
+
+    let mut ceilings = Ceilings::default();
+    peak.leaving_out(|| ceilings.measure(&engine))?;
+    let mut ours = Ours::new(&engine, &passages);
+    let setting = Setting { model, threads, schedule };
+    let mut measured = Vec::new();
+    for &workload in &workloads {
+        measured.push(measure(workload, &mut ours, &mut peer, setting).with_context(|| workload.to_string())?);
+    }
+    peak.leaving_out(|| ceilings.measure(&engine))?;
+
+    let pages_in_use = workloads.iter().map(|workload| workload.pages()).max().unwrap_or(0);
+    Ok(Results {
+        subject: Subject::new(model),
+        peer: peer.map(|peer| PeerIdentity {
+            name: peer.name().into(),
+            description: peer.description(),
+            agreed_tokens,
+        }),
+        bootstrap: BOOTSTRAP,
+        ceilings,
+        load,
+        memory: Memory::new(model, peak.bytes(), peak_of_load, pages_in_use, ours.pages_touched),
+        replies_checked: ours.replies_checked,
+        points: measured.into_iter().map(|measured| Point::new(measured, model, &ceilings)).collect(),
+    })
+}
+
+fn measure(
+    workload: Workload,
+    ours: &mut Ours,
+    peer: &mut Option<Box<dyn Peer>>,
+    setting: Setting,
+) -> Result<Measured> {
+    eprintln!("{workload}: warming up");
+    let ours = Side { name: "Rekindle", run: ours.prepare(workload)? };
+    let target = peer.as_ref().and_then(|peer| peer.goal(workload, setting.model));
+    let name = peer.as_ref().map_or("", |peer| peer.name()).to_owned();
+    let theirs = peer.as_mut().map(|peer| peer.prepare(workload, setting)).transpose()?.flatten();
+    let mut sides: Vec<_> = [ours].into_iter().chain(theirs.map(|run| Side { name: &name, run })).collect();
+    let timings = setting.schedule.run(&workload.to_string(), &mut sides)?;
+    Ok(Measured { workload, timings, target })
+}

@@ -1,0 +1,95 @@
+//! The results of `bench speed`, for people.
+
+use super::results::{Memory, PeerIdentity, Point, Results, Speed};
+use crate::method::{Ceilings, Goal};
+use crate::report::{Bars, Chart, Report, Series, Subject, Table, megabytes};
+
+impl Report for Results {
+    const NAME: &str = "speed";
+
+    fn subject(&self) -> &Subject {
+        &self.subject
+    }
+
+    fn table(&self) -> Table {
+        let mut headings = vec!["work", "blocks", "p50 ms", "p95 ms", "tokens/s", "of ceiling"];
+        if let Some(peer) = &self.peer {
+            headings.extend([peer.name.as_str(), "ratio", "95% interval", "goal"]);
+        }
+        let rows = self.points.iter().map(|point| cells(point).into_iter().take(headings.len()).collect()).collect();
+        Table { headings: headings.into_iter().map(String::from).collect(), rows }
+    }
+
+    fn notes(&self) -> Vec<String> {
+        let mut notes = vec![
+            describe_ceilings(&self.ceilings),
+            format!("Load: {:.2} s{}.", self.load.seconds, judged(self.load.goal, |limit| format!("{limit} s"))),
+            describe_memory(&self.memory),
+            format!("Outputs: all {} replies equal those of the same request alone.", self.replies_checked),
+        ];
+        notes.extend(self.peer.as_ref().map(describe_peer));
+        notes
+    }
+
+    fn chart(&self) -> impl Chart {
+        let series = |name: &str, side: fn(&Point) -> Option<&Speed>| {
+            let bar = |speed: &Speed| (100.0 * speed.ceiling_share, format!("{:.1} tokens/s", speed.tokens_per_second));
+            Series { name: name.into(), bars: self.points.iter().map(|point| side(point).map(bar)).collect() }
+        };
+        let ours = series("Rekindle", |point| Some(&point.rekindle));
+        let theirs = self.peer.as_ref().map(|peer| series(&peer.name, |point| point.peer.as_ref()));
+        Bars {
+            axis: "% of the ceiling measured in this run",
+            full_scale: 100.0,
+            groups: self.points.iter().map(|point| point.name.clone()).collect(),
+            series: [ours].into_iter().chain(theirs).collect(),
+        }
+    }
+}
+
+fn cells(point: &Point) -> Vec<String> {
+    let Point { name, blocks, rekindle: ours, .. } = point;
+    let own = [
+        name.clone(),
+        blocks.to_string(),
+        format!("{:.1}", ours.p50_ms),
+        format!("{:.1}", ours.p95_ms),
+        format!("{:.1}", ours.tokens_per_second),
+        format!("{:.0}%", 100.0 * ours.ceiling_share),
+    ];
+    let compared = [
+        point.peer.as_ref().map(|peer| format!("{:.1}", peer.tokens_per_second)),
+        point.ratio.map(|ratio| format!("{ratio:.2}×")),
+        point.ratio_percentile95.map(|[low, high]| format!("{low:.2}–{high:.2}")),
+        point.goal.map(|goal| {
+            let by_ceiling = goal.met && point.ratio < Some(goal.target);
+            format!("{:.1}× {}{}", goal.target, goal.verdict(), if by_ceiling { " by ceiling" } else { "" })
+        }),
+    ];
+    own.into_iter().chain(compared.map(Option::unwrap_or_default)).collect()
+}
+
+fn judged(goal: Option<Goal>, show: impl Fn(f64) -> String) -> String {
+    goal.map(|goal| format!(" (goal of {} {})", show(goal.target), goal.verdict())).unwrap_or_default()
+}
+
+fn describe_ceilings(ceilings: &Ceilings) -> String {
+    let (read, products) = (ceilings.read_bytes_per_second / 1e9, ceilings.flops_per_second / 1e9);
+    let copy = ceilings.host_to_device_bytes_per_second.map(|rate| format!(", host to device {:.1} GB/s", rate / 1e9));
+    format!("Ceilings: reading {read:.1} GB/s, products {products:.0} GFLOP/s{}.", copy.unwrap_or_default())
+}
+
+fn describe_memory(memory: &Memory) -> String {
+    let peak = memory.peak_bytes.map_or("unknown".into(), |peak| megabytes(peak as f64));
+    let [weights, kv] = [memory.weight_bytes, memory.kv_bytes].map(|bytes| megabytes(bytes as f64));
+    format!("Peak host memory: {peak}{}, with weights of {weights} and KV of {kv}.", judged(memory.goal, megabytes))
+}
+
+fn describe_peer(peer: &PeerIdentity) -> String {
+    let agreement = match peer.agreed_tokens {
+        None => "It gives no output to compare.".into(),
+        Some(0) => "Its output was not compared, because the first token is a close call or not plain text.".into(),
+        Some(tokens) => format!("Its first {tokens} greedy tokens agree with Rekindle's."),
+    };
+    format!("Peer, in tokens/s: {}. {agreement}", peer.description)
+}

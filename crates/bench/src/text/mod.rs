@@ -1,0 +1,53 @@
+//! Natural text for prompts, as tokens of whatever model is measured.
+
+use anyhow::{Result, ensure};
+use rekindle_engine::Model;
+
+/// One to a line.
+pub(crate) const PASSAGES: &str = include_str!("passages.txt");
+
+pub(crate) const QUESTIONS: [&str; 7] = [
+    "\n\nIn one sentence, this text says that",
+    "\n\nQuestion: Which numbers are mentioned?\nAnswer:",
+    "\n\nA good title would be",
+    "\n\nWhat happened next? Nobody expected that",
+    "\n\nEn français, on dirait plutôt :",
+    "\n\nThree things to remember:\n1.",
+    "\n\nThe same facts as JSON: {\"",
+];
+
+/// A prompt whose continuation any trained model is sure of.
+pub(crate) const PREDICTABLE: &str = "The days of the week are Monday, Tuesday, Wednesday,";
+
+pub(crate) fn encode(model: &Model, text: &str) -> Result<Vec<u32>> {
+    let tokens = model.tokenizer.encode_text(text)?;
+    ensure!(!tokens.is_empty(), "the tokenizer of {} gives no tokens for English text", model.name);
+    Ok(tokens)
+}
+
+/// A few passages on unrelated subjects.
+pub(crate) struct Passages(Vec<Vec<u32>>);
+
+impl Passages {
+    pub fn new(model: &Model) -> Result<Self> {
+        let passages = PASSAGES.lines().filter(|line| !line.is_empty());
+        Ok(Self(passages.map(|passage| encode(model, &format!("{passage}\n\n"))).collect::<Result<_>>()?))
+    }
+
+    /// The number of prompts with different starts. Beyond it, [`prompt`](Self::prompt) repeats them.
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    /// `length` tokens, from the start of passage `first` and round and round through all of them.
+    pub fn prompt(&self, first: usize, length: usize) -> Vec<u32> {
+        self.0.iter().cycle().skip(first % self.count()).flatten().copied().take(length).collect()
+    }
+}
+
+/// The text of `tokens` as a completion shows it, without special tokens.
+pub(crate) fn spell(model: &Model, tokens: &[u32]) -> String {
+    let shown = tokens.iter().filter(|&&token| !model.tokenizer.is_special(token));
+    let bytes: Vec<u8> = shown.flat_map(|&token| model.tokenizer.token_bytes(token)).copied().collect();
+    String::from_utf8_lossy(&bytes).into_owned()
+}

@@ -1,0 +1,29 @@
+//! `rekindle bench exact`.
+
+use anyhow::Result;
+use rekindle_bench::exact;
+
+use super::{MAX_TOKENS, ReportArgs, count};
+use crate::cli::ModelArgs;
+
+/// Check that batching, caching, chunking, threads and preemption change no bit of any reply
+#[derive(clap::Args)]
+pub struct Args {
+    /// Prompts, each of which is run greedily and with a seed
+    #[arg(long, value_name = "N", default_value_t = 20, value_parser = count(2, 1000))]
+    prompts: usize,
+    /// Tokens in each reply
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = count(4, MAX_TOKENS))]
+    tokens: usize,
+    #[command(flatten)]
+    report: ReportArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    args.report.make_folder()?;
+    let results = exact::run(&args.model.open()?, &args.model.options(), args.prompts, args.tokens)?;
+    let published = args.report.publish(&results);
+    results.verdict().and(published)
+}

@@ -1,0 +1,67 @@
+//! `rekindle bench`: the options that all benchmarks share, and where their reports go.
+
+mod exact;
+mod speed;
+
+use std::fs;
+use std::io::{Write, stdout};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Subcommand;
+use clap::builder::RangedU64ValueParser;
+use rekindle_bench::report::Report;
+
+/// Beyond any context, and small enough that sums and products of sizes cannot overflow.
+const MAX_TOKENS: u64 = 1 << 24;
+
+/// Measure speed and exactness on this machine
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    benchmark: Benchmark,
+}
+
+#[derive(Subcommand)]
+enum Benchmark {
+    Speed(Box<speed::Args>),
+    Exact(Box<exact::Args>),
+}
+
+pub fn run(args: Args) -> Result<()> {
+    match args.benchmark {
+        Benchmark::Speed(args) => speed::run(*args),
+        Benchmark::Exact(args) => exact::run(*args),
+    }
+}
+
+fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
+    (least..=most).into()
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Report")]
+struct ReportArgs {
+    /// Write the report into this folder, as JSON and as a web page
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Print the report as JSON instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+impl ReportArgs {
+    /// Comes before the run, so that a wrong path does not cost its results.
+    fn make_folder(&self) -> Result<()> {
+        let Some(folder) = &self.out else { return Ok(()) };
+        fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))
+    }
+
+    /// Prints and saves the report, and tries each even if the other fails.
+    fn publish(&self, report: &impl Report) -> Result<()> {
+        let saved = self.out.as_ref().map_or(Ok(()), |folder| report.save(folder));
+        let printed = stdout().write_all(if self.json { report.json()? } else { report.summary() }.as_bytes());
+        saved?;
+        Ok(printed?)
+    }
+}

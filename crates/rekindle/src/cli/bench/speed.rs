@@ -1,0 +1,133 @@
+//! `rekindle bench speed`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{ArgGroup, ValueEnum};
+use rekindle_bench::method::Schedule;
+use rekindle_bench::speed::{self, Kind, PeerSource, Plan};
+
+use super::{MAX_TOKENS, ReportArgs, count};
+use crate::cli::ModelArgs;
+
+/// Time prefill and decoding against the hardware's ceilings, and against another engine
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to time [default: all]
+    #[arg(long, value_delimiter = ',', value_name = "WORK")]
+    only: Vec<Work>,
+    /// Prompt lengths for prefill [default: 512,4096]
+    #[arg(long, value_delimiter = ',', value_name = "TOKENS", value_parser = count(1, MAX_TOKENS))]
+    lengths: Vec<usize>,
+    /// Tokens read before decoding at depth [default: 4096]
+    #[arg(long, value_delimiter = ',', value_name = "TOKENS", value_parser = count(1, MAX_TOKENS))]
+    depth: Vec<usize>,
+    /// Numbers of simultaneous streams [default: 1,2,4,8,16,32,64]
+    #[arg(long, value_delimiter = ',', value_name = "N", value_parser = count(1, 4096))]
+    streams: Vec<usize>,
+    /// The length of each stream's prompt [default: 64]
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, MAX_TOKENS))]
+    stream_prompt: Option<usize>,
+    /// Tokens that each stream decodes while it is timed
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = count(1, MAX_TOKENS))]
+    tokens: usize,
+    #[command(flatten)]
+    schedule: ScheduleArgs,
+    #[command(flatten)]
+    peer: PeerArgs,
+    #[command(flatten)]
+    report: ReportArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Work {
+    Prefill,
+    Decode,
+    Depth,
+    Streams,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Blocks")]
+struct ScheduleArgs {
+    /// The most blocks for each workload, rounded up to an even number; an interval takes 4
+    #[arg(long, value_name = "N", default_value_t = 10, value_parser = count(2, 200))]
+    blocks: usize,
+    /// Runs of each engine in a block
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1, 50))]
+    repetitions: usize,
+    /// After a workload's first two blocks, run only those that are likely to end within this time
+    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
+    time_limit: u64,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Peer", group = ArgGroup::new("one_peer").args(["llama_bench", "peer_command"]))]
+struct PeerArgs {
+    /// Compare prefill and one stream with llama.cpp's llama-bench
+    #[arg(long, value_name = "PATH", requires = "gguf")]
+    llama_bench: Option<PathBuf>,
+    /// The same weights, for llama-bench
+    #[arg(long, value_name = "FILE", requires = "llama_bench")]
+    gguf: Option<PathBuf>,
+    /// Further arguments for llama-bench, with one value each
+    #[arg(long, value_name = "ARGS", default_value = "-fa 1", allow_hyphen_values = true, requires = "llama_bench")]
+    llama_bench_args: String,
+    /// Compare with a program that answers lines of JSON; takes the rest of the command line
+    #[arg(long, value_names = ["PROGRAM", "ARG"], num_args = 1.., allow_hyphen_values = true)]
+    peer_command: Vec<OsString>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    args.report.make_folder()?;
+    let (plan, schedule, peer) = (args.plan(), args.schedule.schedule(), args.peer.source());
+    let results = speed::run(&args.model.open()?, &args.model.options(), &plan, schedule, peer.as_ref())?;
+    args.report.publish(&results)
+}
+
+impl Args {
+    fn plan(&self) -> Plan {
+        let default = Work::value_variants();
+        let kind = |work: &Work| match work {
+            Work::Prefill => Kind::Prefill,
+            Work::Decode => Kind::Decode,
+            Work::Depth => Kind::Depth,
+            Work::Streams => Kind::Streams,
+        };
+        Plan {
+            kinds: if self.only.is_empty() { default } else { &self.only }.iter().map(kind).collect(),
+            lengths: self.lengths.clone(),
+            depths: self.depth.clone(),
+            streams: self.streams.clone(),
+            stream_prompt: self.stream_prompt,
+            tokens: self.tokens,
+        }
+    }
+}
+
+impl ScheduleArgs {
+    fn schedule(&self) -> Schedule {
+        Schedule {
+            blocks: self.blocks,
+            repetitions: self.repetitions,
+            time_limit: Duration::from_secs(self.time_limit),
+        }
+    }
+}
+
+impl PeerArgs {
+    fn source(&self) -> Option<PeerSource> {
+        if let Some((program, gguf)) = self.llama_bench.clone().zip(self.gguf.clone()) {
+            let settings = self.llama_bench_args.split_whitespace().map(String::from).collect();
+            return Some(PeerSource::LlamaBench { program, gguf, settings });
+        }
+        if let Some((program, arguments)) = self.peer_command.split_first() {
+            return Some(PeerSource::Command { program: program.clone(), arguments: arguments.into() });
+        }
+        None
+    }
+}
