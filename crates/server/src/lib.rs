@@ -9,9 +9,11 @@ mod body;
 mod chat;
 mod config;
 mod error;
+mod events;
 mod generation;
 mod metrics;
 mod routes;
+mod tier_metrics;
 mod wire;
 
 use std::io;
@@ -19,6 +21,7 @@ use std::sync::Arc;
 
 use axum::serve::ListenerExt;
 pub use config::Config;
+pub use events::KvEvents;
 use rekindle_engine::Engine;
 use tokio::net::TcpListener;
 

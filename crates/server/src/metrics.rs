@@ -14,6 +14,7 @@ use prometheus_client::registry::Registry;
 use rekindle_engine::{Engine, Finish};
 
 use crate::generation::finish_reason;
+use crate::tier_metrics::TierMetrics;
 
 const FIRST_TOKEN_SECONDS: &[f64] = &[
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0,
@@ -48,6 +49,7 @@ impl Metrics {
         let labels = [("engine".into(), "0".into()), ("model_name".into(), model_name.to_owned().into())];
         let mut registry = Registry::with_labels(labels.into_iter());
         registry.register_collector(Box::new(EngineState(engine.clone())));
+        registry.register_collector(Box::new(TierMetrics(engine.clone())));
 
         let ended = Family::<_, Counter>::default();
         // A series must exist at zero for its first rise to count in a rate.

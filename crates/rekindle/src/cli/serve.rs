@@ -4,7 +4,7 @@ use std::net::TcpListener;
 
 use anyhow::Context;
 use bytesize::ByteSize;
-use rekindle_server::{Config, Server};
+use rekindle_server::{Config, KvEvents, Server};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::ModelArgs;
@@ -38,6 +38,12 @@ pub struct Args {
     #[arg(long, env = "REKINDLE_MAX_QUEUE", value_name = "N", default_value_t = Config::default().max_queue)]
     #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::from(1..=1_000_000))]
     max_queue: usize,
+    /// Publish vLLM's KV events for a router at this ZMQ address, such as tcp://127.0.0.1:5557; they carry prompts
+    #[arg(long, env = "REKINDLE_KV_EVENTS", value_name = "ADDRESS")]
+    kv_events: Option<String>,
+    /// The topic of the KV events
+    #[arg(long, env = "REKINDLE_KV_EVENTS_TOPIC", value_name = "TOPIC", requires = "kv_events")]
+    kv_events_topic: Option<String>,
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -73,6 +79,14 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         tracing::warn!("anyone who can reach {address} can use the model; set --api-key to prevent that");
     }
 
+    let runtime = tokio::runtime::Runtime::new()?;
+    let bind_events = |address: String| {
+        let way_out =
+            format!("cannot publish on {address}; give --kv-events a free address such as tcp://127.0.0.1:5557");
+        runtime.block_on(KvEvents::bind(&address)).context(way_out)
+    };
+    let events = args.kv_events.map(bind_events).transpose()?;
+
     let engine = args.model.load()?;
     tracing::info!("{} on {}", engine.model().name, engine.model().placement.description);
     let config = Config {
@@ -83,8 +97,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         max_body_bytes: args.max_body.as_u64() as usize,
         max_queue: args.max_queue,
     };
-    let server = Server::new(engine, config);
-    tokio::runtime::Runtime::new()?.block_on(async {
+    runtime.block_on(async {
+        if let Some(events) = events {
+            tracing::info!("KV events on {}", events.endpoint());
+            events.publish(&engine, args.kv_events_topic.unwrap_or_default())?;
+        }
+        let server = Server::new(engine, config);
         let (signals, listener) = (StopSignals::listen()?, tokio::net::TcpListener::from_std(listener)?);
         tracing::info!("listening on http://{address}");
         Ok(server.run(listener, signals.first()).await?)

@@ -169,7 +169,8 @@ fn processes_share_a_folder_at_the_same_time_within_its_budget() {
     let info = desk.run(&["cache", "info", "--json"]).objects().remove(0);
     assert_eq!(info["entries"], entries(&desk).len());
     assert!((1 << 19..=1 << 20).contains(&info["bytes"].as_u64().unwrap()), "{info}");
-    // The document is larger than the budget, so its start is what is kept.
+    // The document is larger than the budget, and a process that reads it undisturbed keeps its start.
+    tokens_read(&desk, &cold, &["--cache-disk=1MiB"]);
     assert!(tokens_read(&desk, &cold, &["--cache-disk=1MiB"]) + 10 * 64 < cold["prompt_tokens"].as_u64().unwrap());
 }
 
