@@ -9,6 +9,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use tokenizers::AddedToken;
 
@@ -45,7 +46,10 @@ struct Token {
 impl Tokenizer {
     pub(crate) fn read(path: &Path, config: &Settings) -> Result<Self> {
         let damaged = |problem| Error::damaged(path, problem);
-        let mut library = tokenizers::Tokenizer::from_bytes(read_text(path)?).map_err(damaged)?;
+        let text = read_text(path)?;
+        // The library panics if the JSON breaks off inside its `decoder`.
+        serde_json::from_str::<IgnoredAny>(&text).map_err(|problem| Error::damaged(path, problem))?;
+        let mut library = tokenizers::Tokenizer::from_bytes(text).map_err(damaged)?;
         library.with_padding(None).with_truncation(None).map_err(damaged)?;
 
         let named: Vec<_> =
