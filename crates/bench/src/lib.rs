@@ -2,7 +2,11 @@
 //! module is one benchmark. Progress goes to standard error.
 
 pub mod exact;
+mod http;
 pub mod method;
 pub mod report;
 pub mod speed;
 mod text;
+pub mod tiers;
+
+pub use http::Endpoint;

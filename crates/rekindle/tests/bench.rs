@@ -1,7 +1,11 @@
 //! `rekindle bench` on a tiny checkpoint, against peers whose answers are known. No time is asserted.
 
 use std::fs;
-use std::process::{Command, Output};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::symlink;
+use std::process::{Child, Command, Output, Stdio};
+use std::thread;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -91,6 +95,25 @@ fn speed_follows_the_protocol_of_a_peer_command() {
 }
 
 #[test]
+fn speed_runs_one_llama_bench_for_each_workload() {
+    let bench = Bench::new();
+    let link = |target: String, name| symlink(target, bench.0.path().join(name)).unwrap();
+    link(format!("{}/tests/peers/llama-bench", env!("CARGO_MANIFEST_DIR")), "peer");
+    link(format!("{FIXTURES}/llama/model.safetensors"), "same");
+    link(format!("{FIXTURES}/llama/config.json"), "other");
+    let arguments = "--only prefill,depth --lengths 40 --depth 50 --tokens 2 --blocks 2 --llama-bench ./peer --gguf";
+
+    let report = bench.report("speed", &format!("{arguments} same"));
+    for point in report["points"].as_array().unwrap() {
+        assert_eq!(point["peer"]["samples_ms"], json!([0.001, 0.001]));
+    }
+    let calls = fs::read_to_string(bench.0.path().join("calls")).unwrap();
+    let sizes: Vec<_> = calls.lines().map(|call| call.split_once(" -r ").unwrap().0).collect();
+    assert_eq!(sizes, ["-m same -p 32,40,40 -n 0,0,0 -d 0 -t 1 -fa 1", "-m same -p 0,0,0 -n 1,2,2 -d 50 -t 1 -fa 1"]);
+    bench.assert_refused("speed", &format!("{arguments} other"), 1, "give both engines the same weights");
+}
+
+#[test]
 fn speed_refuses_what_cannot_be_measured() {
     let bench = Bench::new();
     bench.assert_refused("speed", "--lengths 4096", 1, "the context holds 4096");
@@ -110,4 +133,166 @@ fn exact_brings_every_condition_about() {
     assert_eq!(column(conditions, "name"), [&names[..], &["2 threads", "3 threads", "preempted"]].concat());
     assert_eq!(column(conditions, "identical"), [8; 9]);
     assert!(conditions[8]["preemptions"].as_u64() > Some(0));
+}
+
+/// `rekindle serve` on a free port of loopback.
+struct Served {
+    child: Child,
+    url: String,
+}
+
+impl Bench {
+    fn serve(&self, model: &str, arguments: &str) -> Served {
+        let mut command = self.command(model);
+        command.args(["serve", "--host", "127.0.0.1", "--port", "0"]).args(arguments.split_whitespace());
+        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+        let mut log = BufReader::new(child.stderr.as_mut().unwrap()).lines().map(Result::unwrap);
+        let url = log.find_map(|line| Some(line.split_once("listening on ")?.1.to_owned())).unwrap();
+        Served { child, url }
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+}
+
+#[test]
+fn speed_compares_streams_with_a_server() {
+    let bench = Bench::new();
+    let peer = bench.serve("llama", "--api-key secret");
+    let arguments = format!("--url {}/v1 --streams 4 --stream-prompt 20 --tokens 4 --blocks 2", peer.url);
+    bench.assert_refused("speed", &arguments, 1, "401");
+    let report = bench.report("speed", &format!("{arguments} --api-key secret"));
+    assert_eq!(column(&report["points"], "name"), ["4 streams over HTTP"]);
+    assert_eq!(report["points"][0]["peer"]["samples_ms"].as_array().unwrap().len(), 2);
+    assert_eq!((&report["peer"]["name"], &report["replies_checked"]), (&json!("rekindle"), &json!(8)));
+}
+
+/// The modes of a `tiers.json`, the headline first.
+fn modes(report: &Value) -> Vec<&Value> {
+    [report].into_iter().chain(report["other_modes"].as_array().unwrap()).collect()
+}
+
+#[test]
+fn tiers_each_serve_the_bits_of_the_cold_run() {
+    let bench = Bench::new();
+    let report = bench.report("tiers", "--lengths 128,300");
+    let modes = modes(&report);
+    let names: Vec<_> = modes.iter().map(|mode| &mode["mode"]).collect();
+    assert_eq!(names, ["host", "cold", "cold_no_tiers", "device", "disk"]);
+    for (mode, tier) in modes.iter().zip(["host", "cold", "cold", "device", "disk"]) {
+        for length in [128, 300] {
+            let (summary, raw) = (&mode["by_length"][length.to_string()], &mode["raw"][length.to_string()]);
+            assert_eq!(summary["tier_observed"], tier);
+            assert_eq!([&summary["verified_frac"], &summary["identical_frac"]], [1.0, 1.0]);
+            // Two layers of two heads of 64, keys and values, in bf16.
+            assert_eq!(summary["kv_bytes"], length * 1024);
+            let hits = |served: bool| [if served { f64::from(length - 1) } else { 0.0 }; 4];
+            assert_eq!(column(raw, "d_gpu_hits"), hits(tier == "device"));
+            assert_eq!(column(raw, "d_ext_hits"), hits(tier == "host" || tier == "disk"));
+        }
+    }
+    assert_eq!(report["exact"], true);
+    assert_eq!(report["writes"]["tiers"], json!(["host", "disk"]));
+    assert!(report["writes"]["by_length"]["300"]["ratio_percentile95"].is_array());
+    assert_eq!(fs::read_dir(bench.0.path().join("cache")).unwrap().count(), 0, "the run leaves nothing behind");
+}
+
+#[test]
+fn tiers_too_small_for_the_prompt_are_not_verified() {
+    let arguments = "--tiers host,disk --cache-host 256KiB --cache-disk 1KiB --lengths 600 --reps 2 --skip-write-cost";
+    let report = Bench::new().report("tiers", arguments);
+    let [host, _, disk] = modes(&report)[..] else { panic!("{report}") };
+    for (mode, observed) in [(host, "mixed"), (disk, "cold")] {
+        let summary = &mode["by_length"]["600"];
+        assert_eq!((&summary["tier_observed"], &summary["verified_frac"]), (&json!(observed), &json!(0.0)));
+    }
+    assert!(report["writes"].is_null());
+}
+
+#[test]
+fn tiers_of_a_running_server_are_told_by_its_counters() {
+    let bench = Bench::new();
+    let server = bench.serve("qwen3", "--cache-host 64MiB --cache-disk 0");
+    let arguments = format!("--url {} --lengths 200 --reps 2", server.url);
+    let verified = |report: Value| json!([report["mode"], report["by_length"]["200"]["verified_frac"]]);
+    assert_eq!(verified(bench.report("tiers", &format!("{arguments} --tiers device"))), json!(["device", 1.0]));
+    assert_eq!(verified(bench.report("tiers", &format!("{arguments} --tiers disk"))), json!(["disk", 0.0]));
+    bench.assert_refused("tiers", &format!("{arguments} --tiers host,disk"), 2, "nearest lower tier");
+    bench.assert_refused("tiers", &format!("{arguments} --lengths 5000"), 1, "exceed the context");
+}
+
+/// The route and the JSON body of a request.
+fn read_request(connection: &TcpStream) -> (String, Value) {
+    let mut reader = BufReader::new(connection);
+    let head: Vec<_> = reader.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+    let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let body = serde_json::from_reader(reader.take(length.unwrap_or(0))).unwrap_or_default();
+    (head[0].split(' ').nth(1).unwrap().to_owned(), body)
+}
+
+/// A server with vLLM's two hit counters and no others, whose lower tier changes the last bit of a log-probability.
+fn inexact_server(owner: &'static str) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let (mut queries, mut device_hits, mut external_hits) = (0, 0, 0);
+    let (mut on_device, mut below) = (Value::Null, Value::Null);
+    let mut answer = move |(route, body): (String, Value)| match route.as_str() {
+        "/v1/models" => json!({ "data": [{ "id": "mock", "owned_by": owner }] }).to_string(),
+        "/tokenize" => json!({ "tokens": [5, 6, 7] }).to_string(),
+        "/metrics" => format!(
+            "vllm:prefix_cache_queries_total {queries}\nvllm:prefix_cache_hits_total {device_hits}\n\
+             vllm:external_prefix_cache_hits_total {external_hits}\n"
+        ),
+        "/reset_prefix_cache" => {
+            on_device = Value::Null;
+            String::new()
+        }
+        _ => {
+            let (length, mut logprob) = (body["prompt"].as_array().unwrap().len(), -0.5_f64);
+            queries += length;
+            if body == on_device {
+                device_hits += length;
+            } else if body == below {
+                external_hits += length;
+                logprob = logprob.next_up();
+            }
+            (on_device, below) = (body.clone(), body);
+            let logprobs = json!({ "tokens": ["a"], "token_logprobs": [logprob], "top_logprobs": [{}] });
+            format!("data: {}\n\ndata: [DONE]\n\n", json!({ "choices": [{ "logprobs": logprobs }] }))
+        }
+    };
+    thread::spawn(move || {
+        for mut connection in listener.incoming().take(200).map(Result::unwrap) {
+            let body = answer(read_request(&connection));
+            write!(connection, "HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n{body}").unwrap();
+        }
+    });
+    url
+}
+
+#[test]
+fn tiers_that_change_a_bit_are_reported_and_fail_only_rekindle() {
+    let bench = Bench::new();
+    let arguments = |owner| format!("--url {} --lengths 64 --reps 2 --tokens 1", inexact_server(owner));
+    let report = bench.report("tiers", &arguments("vllm"));
+    let [host, _, device] = modes(&report)[..] else { panic!("{report}") };
+    let findings = |mode: &Value| {
+        json!(["tier_observed", "verified_frac", "identical_frac"].map(|field| &mode["by_length"]["64"][field]))
+    };
+    assert_eq!([findings(host), findings(device)], [json!(["external", 1.0, 0.0]), json!(["device", 1.0, 1.0])]);
+    assert_eq!(report["exact"], false);
+    bench.assert_refused("tiers", &arguments("rekindle"), 1, "not exact: at 64 tokens");
+}
+
+#[test]
+fn tiers_that_cannot_be_measured_are_refused() {
+    let bench = Bench::new();
+    bench.assert_refused("tiers", "--tiers remote", 2, "set --cache-remote");
+    bench.assert_refused("tiers", "--lengths 4096", 1, "exceed the context of 4096");
+    bench.assert_refused("tiers", "--lengths 128 --cache-disk 1000PB", 1, "the disk tier needs");
+    bench.assert_refused("tiers", "--url localhost:8000", 2, "give a scheme");
 }

@@ -1,6 +1,7 @@
 //! `bench speed`: prefill and decoding, against the hardware's ceilings and against a peer.
 
 mod agreement;
+mod completions;
 mod ours;
 mod peer;
 mod plan;
@@ -47,14 +48,14 @@ pub fn run(
     let mut peak = PeakMemory::default();
     let peak_of_load = peak.bytes();
 
-    let workloads = plan.workloads(Room::of(model), false)?;
+    let workloads = plan.workloads(Room::of(model), matches!(source, Some(PeerSource::Server(_))))?;
     let passages = Passages::new(model)?;
     let agreed_tokens = peer.as_mut().map(|peer| agreement::check(&engine, peer.as_mut())).transpose()?.flatten();
 
     let mut ceilings = Ceilings::default();
     peak.leaving_out(|| ceilings.measure(&engine))?;
     let mut ours = Ours::new(&engine, &passages);
-    let setting = Setting { model, threads, schedule };
+    let setting = Setting { model, passages: &passages, threads, schedule };
     let mut measured = Vec::new();
     for &workload in &workloads {
         measured.push(measure(workload, &mut ours, &mut peer, setting).with_context(|| workload.to_string())?);

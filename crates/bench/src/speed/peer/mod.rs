@@ -2,6 +2,7 @@
 
 mod command;
 mod llama_bench;
+mod server;
 
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Read};
@@ -13,21 +14,32 @@ use rekindle_engine::Model;
 use serde::de::DeserializeOwned;
 
 use super::{Timer, Workload};
+use crate::http::{Client, Endpoint};
 use crate::method::Schedule;
+use crate::text::Passages;
 
 /// Where a peer is found.
 #[derive(Clone)]
 pub enum PeerSource {
     /// `settings` are further arguments, such as `-fa 0`.
-    LlamaBench { program: PathBuf, gguf: PathBuf, settings: Vec<String> },
+    LlamaBench {
+        program: PathBuf,
+        gguf: PathBuf,
+        settings: Vec<String>,
+    },
+    Server(Endpoint),
     /// A program that answers lines of JSON.
-    Command { program: OsString, arguments: Vec<OsString> },
+    Command {
+        program: OsString,
+        arguments: Vec<OsString>,
+    },
 }
 
 /// What a peer may need to know to do the same work in the same way.
 #[derive(Clone, Copy)]
 pub(super) struct Setting<'a> {
     pub model: &'a Model,
+    pub passages: &'a Passages,
     pub threads: usize,
     pub schedule: Schedule,
 }
@@ -51,6 +63,7 @@ impl PeerSource {
             Self::LlamaBench { program, gguf, settings } => {
                 Box::new(llama_bench::LlamaBench::new(program, gguf, settings)?)
             }
+            Self::Server(endpoint) => Box::new(server::Server(Client::connect(endpoint)?)),
             Self::Command { program, arguments } => Box::new(command::PeerCommand::start(program, arguments)?),
         })
     }

@@ -2,6 +2,7 @@
 
 mod exact;
 mod speed;
+mod tiers;
 
 use std::fs;
 use std::io::{Write, stdout};
@@ -10,12 +11,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::Subcommand;
 use clap::builder::RangedU64ValueParser;
+use rekindle_bench::Endpoint;
 use rekindle_bench::report::Report;
+use url::Url;
 
 /// Beyond any context, and small enough that sums and products of sizes cannot overflow.
 const MAX_TOKENS: u64 = 1 << 24;
 
-/// Measure speed and exactness on this machine
+/// Measure speed, exactness and the cache tiers on this machine
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -26,17 +29,40 @@ pub struct Args {
 enum Benchmark {
     Speed(Box<speed::Args>),
     Exact(Box<exact::Args>),
+    Tiers(Box<tiers::Args>),
 }
 
 pub fn run(args: Args) -> Result<()> {
     match args.benchmark {
         Benchmark::Speed(args) => speed::run(*args),
         Benchmark::Exact(args) => exact::run(*args),
+        Benchmark::Tiers(args) => tiers::run(*args),
     }
 }
 
 fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
     (least..=most).into()
+}
+
+#[derive(clap::Args)]
+struct ServerArgs {
+    /// The address of a running OpenAI-compatible server, such as http://127.0.0.1:8080
+    #[arg(long, value_parser = web_address)]
+    url: Option<Url>,
+    /// That server's bearer token
+    #[arg(long, value_name = "KEY", requires = "url")]
+    api_key: Option<String>,
+}
+
+fn web_address(text: &str) -> Result<Url, &'static str> {
+    let is_web = |url: &Url| ["http", "https"].contains(&url.scheme());
+    text.parse().ok().filter(is_web).ok_or("give a scheme, a host and a port, such as http://127.0.0.1:8080")
+}
+
+impl ServerArgs {
+    fn endpoint(&self) -> Option<Endpoint> {
+        self.url.clone().map(|url| Endpoint { url, api_key: self.api_key.clone() })
+    }
 }
 
 #[derive(clap::Args)]

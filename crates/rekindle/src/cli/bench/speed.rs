@@ -9,13 +9,13 @@ use clap::{ArgGroup, ValueEnum};
 use rekindle_bench::method::Schedule;
 use rekindle_bench::speed::{self, Kind, PeerSource, Plan};
 
-use super::{MAX_TOKENS, ReportArgs, count};
+use super::{MAX_TOKENS, ReportArgs, ServerArgs, count};
 use crate::cli::ModelArgs;
 
 /// Time prefill and decoding against the hardware's ceilings, and against another engine
 #[derive(clap::Args)]
 pub struct Args {
-    /// What to time [default: all]
+    /// What to time [default: all; with --url, streams]
     #[arg(long, value_delimiter = ',', value_name = "WORK")]
     only: Vec<Work>,
     /// Prompt lengths for prefill [default: 512,4096]
@@ -66,7 +66,7 @@ struct ScheduleArgs {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Peer", group = ArgGroup::new("one_peer").args(["llama_bench", "peer_command"]))]
+#[command(next_help_heading = "Peer", group = ArgGroup::new("one_peer").args(["llama_bench", "url", "peer_command"]))]
 struct PeerArgs {
     /// Compare prefill and one stream with llama.cpp's llama-bench
     #[arg(long, value_name = "PATH", requires = "gguf")]
@@ -77,6 +77,8 @@ struct PeerArgs {
     /// Further arguments for llama-bench, with one value each
     #[arg(long, value_name = "ARGS", default_value = "-fa 1", allow_hyphen_values = true, requires = "llama_bench")]
     llama_bench_args: String,
+    #[command(flatten)]
+    server: ServerArgs,
     /// Compare with a program that answers lines of JSON; takes the rest of the command line
     #[arg(long, value_names = ["PROGRAM", "ARG"], num_args = 1.., allow_hyphen_values = true)]
     peer_command: Vec<OsString>,
@@ -91,7 +93,7 @@ pub fn run(args: Args) -> Result<()> {
 
 impl Args {
     fn plan(&self) -> Plan {
-        let default = Work::value_variants();
+        let default = if self.peer.server.url.is_some() { &[Work::Streams] } else { Work::value_variants() };
         let kind = |work: &Work| match work {
             Work::Prefill => Kind::Prefill,
             Work::Decode => Kind::Decode,
@@ -128,6 +130,6 @@ impl PeerArgs {
         if let Some((program, arguments)) = self.peer_command.split_first() {
             return Some(PeerSource::Command { program: program.clone(), arguments: arguments.into() });
         }
-        None
+        self.server.endpoint().map(PeerSource::Server)
     }
 }

@@ -1,0 +1,38 @@
+//! A running OpenAI-compatible server.
+
+use anyhow::Result;
+use rekindle_engine::{Device, Model};
+
+use super::{Peer, Setting};
+use crate::http::Client;
+use crate::speed::completions::{complete, serve};
+use crate::speed::{Timer, Workload};
+
+pub(super) struct Server(pub Client);
+
+impl Peer for Server {
+    fn name(&self) -> &str {
+        self.0.model.owned_by.as_deref().unwrap_or("peer")
+    }
+
+    fn description(&self) -> String {
+        format!("the server of {} at {}", self.0.model.id, self.0.address())
+    }
+
+    fn goal(&self, workload: Workload, model: &Model) -> Option<f64> {
+        let covered = model.placement.device == Device::Cpu && self.name() == "llamacpp";
+        (covered && matches!(workload, Workload::Serve { streams: 8, .. })).then_some(1.2)
+    }
+
+    fn continuation(&mut self, prompt: &[u32], tokens: usize, _: &Model) -> Result<Option<String>> {
+        complete(&self.0, prompt, tokens).map(Some)
+    }
+
+    fn prepare<'a>(&'a mut self, workload: Workload, setting: Setting<'a>) -> Result<Option<Timer<'a>>> {
+        if !matches!(workload, Workload::Serve { .. }) {
+            return Ok(None);
+        }
+        serve(&self.0, workload.warm_up(setting.model), setting.passages)?;
+        Ok(Some(Box::new(move || Ok(serve(&self.0, workload, setting.passages)?.0))))
+    }
+}

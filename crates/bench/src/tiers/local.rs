@@ -1,0 +1,92 @@
+//! Engines in this process, each with only the tiers that are asked for, and budgets that fit the plan.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use rekindle_engine::{Engine, Options, TierOptions};
+use rekindle_kernels::PAGE_TOKENS;
+use rekindle_models::Checkpoint;
+use tempfile::TempDir;
+
+use super::probe::Probe;
+use super::{Mode, Plan};
+use crate::http::Loopback;
+
+/// Covers the warm-up of a small model, and whatever a tier keeps besides pages.
+const SPARE_BYTES: usize = 32 << 20;
+
+/// What the engines of one run have in common.
+pub(super) struct Site<'a> {
+    checkpoint: &'a Checkpoint,
+    /// With a budget for every tier.
+    options: Options,
+    reply_tokens: usize,
+    /// The disk tier's folder, which goes with the site.
+    _folder: Option<TempDir>,
+}
+
+/// An engine and its server.
+pub(super) struct Local {
+    pub probe: Probe,
+    _server: Loopback,
+    pub engine: Engine,
+}
+
+impl<'a> Site<'a> {
+    /// Budgets that `options` leave open are no larger than needed, so that two engines fit one device.
+    pub fn new(checkpoint: &'a Checkpoint, options: &Options, plan: &Plan) -> Result<Self> {
+        let (config, format) = (checkpoint.config(), options.format.unwrap_or(checkpoint.stored_format()));
+        let page_bytes = PAGE_TOKENS * config.attention.token_bytes(format);
+        // A back end may pad its pages.
+        let room = |pages: usize| pages * page_bytes / 4 * 5 + SPARE_BYTES;
+        let lengths = plan.lengths_within(config.context_length)?;
+        let pages = || lengths.iter().map(|length| (length + plan.tokens).div_ceil(PAGE_TOKENS) + 2);
+        // The device and the host hold one prompt at a time. The disk holds all of them until the restart.
+        let one_prompt = room(pages().max().unwrap_or(0));
+        let all_prompts = room(plan.prompts_per_length() * pages().sum::<usize>()) as u64;
+
+        let mut options = options.clone();
+        options.cache_bytes.get_or_insert(one_prompt);
+        options.tiers.host_bytes.get_or_insert(one_prompt);
+        options.tiers.always_load = true;
+        let disk_bytes = *options.tiers.disk_bytes.get_or_insert(all_prompts);
+        let mut folder = None;
+        if plan.has(Mode::Disk) {
+            let parent = options.tiers.directory.take().context("this user has no cache folder; give --cache-dir")?;
+            options.tiers.directory = Some(folder.insert(scratch_folder(&parent, disk_bytes)?).path().into());
+        }
+        Ok(Self { checkpoint, options, reply_tokens: plan.tokens, _folder: folder })
+    }
+
+    pub fn start(&self, lower_tiers: &[Mode]) -> Result<Local> {
+        let (all, has) = (self.options.tiers.clone(), |tier| lower_tiers.contains(&tier));
+        let tiers = TierOptions {
+            host_bytes: if has(Mode::Host) { all.host_bytes } else { Some(0) },
+            disk_bytes: if has(Mode::Disk) { all.disk_bytes } else { Some(0) },
+            remote: all.remote.filter(|_| has(Mode::Remote)),
+            ..all
+        };
+        let names: String = lower_tiers.iter().map(|tier| format!(", {tier}")).collect();
+        eprintln!("loading {} with the tiers: device{names}", self.checkpoint.name());
+        let engine = Engine::load(self.checkpoint, &Options { tiers, ..self.options.clone() })?;
+        let server = Loopback::start(&engine)?;
+        Ok(Local { probe: Probe::connect(&server.endpoint, self.reply_tokens)?, _server: server, engine })
+    }
+}
+
+/// A new folder beside the user's own cache, and so on the disk that it would use.
+fn scratch_folder(parent: &Path, bytes: u64) -> Result<TempDir> {
+    let make = || fs::create_dir_all(parent).and_then(|()| TempDir::with_prefix_in("bench-", parent));
+    let folder =
+        make().with_context(|| format!("cannot make a folder in {}; give another --cache-dir", parent.display()))?;
+    let (needed, free) = (ByteSize(bytes), ByteSize(fs4::available_space(folder.path())?));
+    ensure!(
+        needed <= free,
+        "the disk tier needs {needed}, but {} has {free} free; ask for fewer --lengths or --reps, or give another --cache-dir",
+        parent.display()
+    );
+    eprintln!("the disk tier takes up to {needed} in {} until the run ends", folder.path().display());
+    Ok(folder)
+}

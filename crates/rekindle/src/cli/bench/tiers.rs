@@ -1,0 +1,94 @@
+//! `rekindle bench tiers`.
+
+use anyhow::Result;
+use clap::ValueEnum;
+use rekindle_bench::tiers::{self, Mode, Plan};
+use rekindle_engine::TierOptions;
+
+use super::{MAX_TOKENS, ReportArgs, ServerArgs, count};
+use crate::cli::{ModelArgs, WrongCall};
+
+/// Time the first token with the prompt in each cache tier, and cold
+#[derive(clap::Args)]
+pub struct Args {
+    /// The tiers to serve from [default: all that are on; with --url, device,host]
+    #[arg(long, value_delimiter = ',', value_name = "TIER")]
+    tiers: Vec<Tier>,
+    /// Prompt lengths [default: the powers of two from 1024 to 65536 that fit the context]
+    #[arg(long, value_delimiter = ',', value_name = "TOKENS", value_parser = count(2, MAX_TOKENS))]
+    lengths: Vec<usize>,
+    /// Prompts of each length, rounded up to an even number; an interval takes 4
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = count(2, 200))]
+    reps: usize,
+    /// Tokens in each reply, which are compared with the cold run's
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = count(1, 1024))]
+    tokens: usize,
+    /// Do not measure what writing the tiers costs, which takes a second engine and doubles the cold runs
+    #[arg(long)]
+    skip_write_cost: bool,
+    #[command(flatten)]
+    server: ServerArgs,
+    #[command(flatten)]
+    report: ReportArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Tier {
+    /// Measured in any case, because it fills the tiers
+    Cold,
+    Device,
+    Host,
+    Disk,
+    Remote,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let options = args.model.options();
+    let modes = args.modes(&options.tiers)?;
+    let plan = Plan { modes, lengths: args.lengths.clone(), repetitions: args.reps, tokens: args.tokens };
+    args.report.make_folder()?;
+    let results = match args.server.endpoint() {
+        Some(endpoint) => tiers::run_against(&endpoint, &plan)?,
+        None => tiers::run(&args.model.open()?, &options, &plan)?,
+    };
+    let published = args.report.publish(&results);
+    results.verdict().and(published)
+}
+
+impl Args {
+    fn modes(&self, options: &TierOptions) -> Result<Vec<Mode>, WrongCall> {
+        let mode = |tier: &Tier| match tier {
+            Tier::Cold => Mode::Cold,
+            Tier::Device => Mode::Device,
+            Tier::Host => Mode::Host,
+            Tier::Disk => Mode::Disk,
+            Tier::Remote => Mode::Remote,
+        };
+        let mut modes: Vec<Mode> = self.tiers.iter().map(mode).collect();
+        if self.server.url.is_some() {
+            return match modes.iter().filter(|mode| mode.is_lower_tier()).count() {
+                _ if modes.is_empty() => Ok(vec![Mode::Device, Mode::Host]),
+                0 | 1 => Ok(modes),
+                _ => {
+                    Err(WrongCall("only a server's nearest lower tier can serve; name just that one in --tiers".into()))
+                }
+            };
+        }
+        let is_on = |mode: &Mode| match mode {
+            Mode::Host => options.host_bytes != Some(0),
+            Mode::Disk => options.disk_bytes != Some(0),
+            Mode::Remote => options.remote.is_some(),
+            _ => true,
+        };
+        if let Some(off) = modes.iter().find(|mode| !is_on(mode)) {
+            return Err(WrongCall(format!("the {off} tier is off; set --cache-{off}, or leave it out of --tiers")));
+        }
+        if modes.is_empty() {
+            modes.extend(Tier::value_variants().iter().map(mode).filter(is_on));
+        }
+        modes.extend((!self.skip_write_cost).then_some(Mode::ColdNoTiers));
+        Ok(modes)
+    }
+}
