@@ -1,0 +1,134 @@
+"""The routes for operators, the cache, and the server under load."""
+
+import json
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from harness.scripted import CONTEXT
+from harness.server import wait_for
+
+# With a scripted model, such a reply goes on for far longer than any test.
+ENDLESS = {"max_tokens": CONTEXT, "extra_body": {"ignore_eos": True}}
+
+
+def endless_stream(server):
+    stream = server.complete("Hi", stream=True, **ENDLESS)
+    next(stream)
+    return stream
+
+
+def cached(reply):
+    return reply.usage.prompt_tokens_details.cached_tokens
+
+
+def test_health_and_models(launch):
+    server = launch.scripted("--served-model-name", 'team/"quoted"')
+    assert server.http.get("/health").status_code == 200
+    [model] = server.client.models.list()
+    assert (model.id, model.object, model.max_model_len) == ('team/"quoted"', "model", CONTEXT)
+    assert server.client.models.retrieve(model.id) == model
+    assert server.metrics()("num_requests_running", model_name=model.id) == 0
+
+
+def test_metrics_count_what_was_served_under_vllms_names(launch):
+    server = launch.scripted()
+    server.complete("a" * 100)
+    assert cached(server.complete("a" * 70 + "b" * 30, max_tokens=2)) == 70
+    metrics = server.wait_until_idle()
+    counters = {"prompt_tokens": 200, "generation_tokens": 8, "prefix_cache_queries": 200, "prefix_cache_hits": 70}
+    for name, value in (counters | {"prompt_tokens_cached": 70, "num_preemptions": 0}).items():
+        assert metrics(f"{name}_total", model_name=server.model, engine="0") == value
+    assert metrics("prompt_tokens_by_source_total", source="local_compute") == 130
+    assert metrics("prompt_tokens_by_source_total", source="local_cache_hit") == 70
+    assert [metrics("request_success_total", finished_reason=why) for why in ("stop", "length", "abort")] == [1, 1, 0]
+    for name in ("time_to_first_token", "e2e_request_latency", "request_queue_time", "request_prefill_time"):
+        assert metrics(f"{name}_seconds_count") == 2
+    assert metrics("inter_token_latency_seconds_count") == 6
+    assert (metrics("request_prompt_tokens_sum"), metrics("request_generation_tokens_sum")) == (200, 8)
+    assert metrics("kv_cache_usage_perc") == 0
+    [layout] = [sample.labels for sample in metrics.samples if sample.name == "vllm:cache_config_info"]
+    assert int(layout["block_size"]) * int(layout["num_gpu_blocks"]) >= CONTEXT
+
+
+def test_the_cache_is_reset_only_while_nothing_runs(launch):
+    server = launch.scripted()
+    server.complete("a" * 100)
+    with endless_stream(server):
+        assert server.post("/reset_prefix_cache") == {"success": False}
+        assert cached(server.complete("a" * 100)) == 99
+    server.forget()
+    assert cached(server.complete("a" * 100)) == 0
+
+
+@pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
+def test_a_client_that_disconnects_frees_its_pages_within_a_step(launch, stream):
+    server = launch.scripted()
+    body = json.dumps({"prompt": "Hi", "max_tokens": CONTEXT, "ignore_eos": True, "stream": stream})
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
+        assert server.wait_for_metrics(lambda m: m("generation_tokens_total") > 0, "a token")("kv_cache_usage_perc") > 0
+    noticed = server.wait_for_metrics(lambda m: m("request_success_total", finished_reason="abort") == 1, "the abort")
+    idle = server.wait_until_idle()
+    assert idle("generation_tokens_total") - noticed("generation_tokens_total") <= 1
+    assert idle("generation_tokens_total") < CONTEXT / 2
+    assert idle("kv_cache_usage_perc") == 0
+
+
+def test_requests_that_together_exceed_the_cache_wait_and_all_succeed(launch, smol):
+    server = launch(smol.model, "--cache-device", "5MiB")
+    room = server.client.models.list().data[0].max_model_len
+    prompts = [f"{number} is a number. " * 5 for number in range(8)]
+    options = {"max_tokens": 40, "logprobs": 1, "extra_body": {"ignore_eos": True}}
+    with ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda prompt: server.complete(prompt, **options), prompts))
+    assert sum(reply.usage.total_tokens for reply in replies) > 2 * room
+    assert server.metrics()("num_preemptions_total") > 0
+    unhindered = smol.complete(prompts, **options).choices
+    assert [reply.choices[0].logprobs for reply in replies] == [choice.logprobs for choice in unhindered]
+
+
+def test_a_running_stream_goes_on_while_a_long_prompt_is_read(launch):
+    server = launch.scripted()
+    with endless_stream(server), server.complete([7] * (CONTEXT - 2), max_tokens=1, stream=True):
+        admitted = server.wait_for_metrics(lambda m: m("num_requests_running") == 2, "the long prompt's turn")
+        goal = admitted("generation_tokens_total") + 20
+        later = server.wait_for_metrics(lambda m: m("generation_tokens_total") >= goal, "more tokens")
+        assert (later("num_requests_running"), later("time_to_first_token_seconds_count")) == (2, 1)
+
+
+def test_a_full_queue_is_refused_with_retry_after_and_then_drains(launch):
+    server = launch.scripted("--max-queue", "2")
+    with endless_stream(server):
+        with pytest.raises(openai.RateLimitError):
+            server.chat("Hi", n=2)
+        with endless_stream(server), pytest.raises(openai.RateLimitError) as refusal:
+            server.chat("Hi")
+        assert refusal.value.response.headers["retry-after"] == "1"
+        assert server.http.get("/health").status_code == 200
+    server.wait_for_metrics(lambda m: m("request_success_total", finished_reason="abort") == 2, "both aborts")
+    server.wait_until_idle()
+    assert len(server.chat("Hi", n=2).choices) == 2
+
+
+def test_sigterm_lets_running_requests_finish(launch, smol):
+    server = launch(smol.model)
+    options = {"max_tokens": 40, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
+    stream = server.complete("Once", stream=True, **options)
+    next(stream)
+    # A connection that has sent nothing must not hold the server up.
+    with socket.create_connection(("127.0.0.1", server.port)):
+        assert server.stop() == 0
+    assert list(stream)[-1].usage.completion_tokens == 40
+
+
+def test_a_second_signal_stops_the_server_at_once(launch):
+    server = launch.scripted()
+    with endless_stream(server):
+        server.process.send_signal(signal.SIGINT)
+        wait_for(lambda: "letting running requests finish" in server.log(), "the first signal")
+        assert server.process.poll() is None
+        assert server.stop() == 1

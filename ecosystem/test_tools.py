@@ -1,0 +1,142 @@
+"""Tool calls: what the model is shown, how its calls are read, and how they are enforced."""
+
+import json
+
+import openai
+import pytest
+from harness.scripted import FIXTURES, LLAMA, QWEN, QWEN_SPECIAL_TAGS, QWEN_SPELLED_TAGS, WITHOUT_TOOLS
+from transformers import AutoTokenizer
+
+
+def tool(name, description, **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+WEATHER = tool("weather", "Today's weather, in °C <or> °F.", city={"type": "string", "enum": ["Paris", "Oslo"]})
+LAMP = tool("lamp", "Switches the lamp.", on={"type": "boolean"})
+TOOLS = [WEATHER, LAMP]
+STRICT_TOOLS = [{**tool, "function": {**tool["function"], "strict": True}} for tool in TOOLS]
+QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
+PARIS = ("weather", {"city": "Paris"})
+
+HERMES_CALL = ["<tool_call>", '\n{"name": "wea', 'ther", "arguments": {"ci', 'ty": "Pa', 'ris"}}\n', "</tool_call>"]
+LLAMA_CALL = ['{"name": "wea', 'ther", "parameters": {"ci', 'ty": "Pa', 'ris"}}']
+CALLERS = {
+    "qwen": (QWEN, HERMES_CALL),
+    "qwen-special-tags": (QWEN_SPECIAL_TAGS, HERMES_CALL),
+    "qwen-spelled-tags": (QWEN_SPELLED_TAGS, HERMES_CALL),
+    "llama": (LLAMA, LLAMA_CALL),
+    "llama-python-tag": (LLAMA, ["<|python_tag|>", *LLAMA_CALL]),
+    "tool-prompt": (WITHOUT_TOOLS, HERMES_CALL),
+}
+
+
+def calls(choice):
+    return [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or []]
+
+
+def whole_and_streamed(server, **options):
+    """The choice of a whole reply, and the one that OpenAI's client puts together from a stream."""
+    with server.client.chat.completions.stream(model="any", messages=QUESTION, temperature=0, **options) as stream:
+        return [server.chat(QUESTION, **options).choices[0], stream.get_final_completion().choices[0]]
+
+
+def round_trip(arguments):
+    call = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+    return [
+        *QUESTION,
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call_1", "content": "18 °C and sunny"},
+    ]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
+@pytest.mark.parametrize("variables", [{}, {"enable_thinking": False, "date_string": "1 May 2025"}], ids=["", "kwargs"])
+def test_a_prompt_has_the_ids_of_apply_chat_template(launch, family, variables):
+    server = launch(FIXTURES / family)
+    reference = AutoTokenizer.from_pretrained(server.model)
+    system = [{"role": "system", "content": "Be brief."}]
+    for sent, parsed, tools in [
+        (QUESTION, QUESTION, None),
+        (system + QUESTION, system + QUESTION, TOOLS),
+        (round_trip('{"city":"Zürich"}'), round_trip({"city": "Zürich"}), TOOLS),
+    ]:
+        expected = reference.apply_chat_template(parsed, tools=tools, add_generation_prompt=True, **variables)
+        answer = server.post("/tokenize", messages=sent, tools=tools, chat_template_kwargs=variables)
+        assert answer["tokens"] == expected["input_ids"]
+        reply = server.chat(sent, tools=tools, max_tokens=1, extra_body={"chat_template_kwargs": variables})
+        assert reply.usage.prompt_tokens == answer["count"]
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_a_call_is_read_whether_or_not_a_grammar_enforces_it(launch, caller):
+    style, script = CALLERS[caller]
+    server = launch.scripted(style=style, script=script)
+    for options in [{"tools": TOOLS}, {"tools": STRICT_TOOLS}, {"tools": TOOLS, "tool_choice": "required"}]:
+        for choice in whole_and_streamed(server, **options):
+            assert (calls(choice), choice.finish_reason) == ([PARIS], "tool_calls")
+            assert not choice.message.content
+            assert choice.message.tool_calls[0].id.startswith("call_")
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_a_model_that_would_rather_talk_may_but_can_be_made_to_call(launch, caller):
+    server = launch.scripted(style=CALLERS[caller][0], script=["I would", " rather not."])
+    for tools in (TOOLS, STRICT_TOOLS):
+        for choice in whole_and_streamed(server, tools=tools):
+            assert (choice.message.content, calls(choice), choice.finish_reason) == ("I would rather not.", [], "stop")
+    named = {"type": "function", "function": {"name": "lamp"}}
+    no_reasoning = {"chat_template_kwargs": {"enable_thinking": False}}
+    for choice in whole_and_streamed(server, tools=TOOLS, tool_choice=named, extra_body=no_reasoning, max_tokens=999):
+        assert calls(choice) in ([("lamp", {"on": True})], [("lamp", {"on": False})])
+
+
+def test_arguments_of_an_enforced_call_are_streamed_as_they_come(launch):
+    chunks = launch.scripted(script=HERMES_CALL).chat(QUESTION, tools=TOOLS, tool_choice="required", stream=True)
+    first, *later = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
+    assert (first.index, first.type, first.function.name, first.function.arguments) == (0, "function", "weather", "")
+    assert [call.function.arguments for call in later] == ['{"ci', 'ty": "Pa', 'ris"}']
+    assert {(call.index, call.id, call.function.name) for call in later} == {(0, None, None)}
+
+
+def test_reasoning_content_and_several_calls_come_apart(launch):
+    second = ['\n<tool_call>\n{"name": "lamp", ', '"arguments": {"on": true}}\n</tool_call>']
+    server = launch.scripted(script=["<think>", "Both.", "</think>", "\n\nOn it.\n", *HERMES_CALL, *second])
+    for tools in (TOOLS, STRICT_TOOLS):
+        for choice in whole_and_streamed(server, tools=tools):
+            assert (choice.message.reasoning_content, choice.message.content) == ("Both.", "On it.")
+            assert calls(choice) == [PARIS, ("lamp", {"on": True})]
+            assert len({call.id for call in choice.message.tool_calls}) == 2
+    assert calls(server.chat(QUESTION, tools=TOOLS, parallel_tool_calls=False).choices[0]) == [PARIS]
+
+
+def test_a_call_that_is_cut_short_or_not_allowed_is_no_call(launch):
+    server = launch.scripted(script=HERMES_CALL)
+    cut = server.chat(QUESTION, tools=TOOLS, max_tokens=3).choices[0]
+    assert (cut.message.content, calls(cut), cut.finish_reason) == ("".join(HERMES_CALL[:3]), [], "length")
+    for options in [{"tools": TOOLS, "tool_choice": "none"}, {"tools": [LAMP]}]:
+        choice = server.chat(QUESTION, **options).choices[0]
+        assert (choice.message.content, calls(choice)) == ("".join(HERMES_CALL), [])
+
+
+def test_a_real_model_whose_template_ignores_tools_calls_one_and_is_shown_the_result(smol):
+    [choice] = smol.chat(QUESTION, tools=[WEATHER], tool_choice="required", parallel_tool_calls=False).choices
+    assert (calls(choice), choice.finish_reason) == ([PARIS], "tool_calls")
+
+    result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "18 °C and sunny"}
+    messages = [*QUESTION, choice.message.model_dump(), result]
+    tokens = smol.post("/tokenize", messages=messages, tools=[WEATHER])["tokens"]
+    prompt = smol.post("/detokenize", tokens=tokens)["prompt"]
+    assert WEATHER["function"]["description"] in prompt
+    assert '<tool_call>\n{"name": "weather", "arguments": {"city":"Paris"}}\n</tool_call>' in prompt
+    assert "<|im_start|>user\n<tool_response>\n18 °C and sunny\n</tool_response>" in prompt
+
+
+def test_the_tool_prompt_suits_a_template_without_a_system_turn(launch):
+    server = launch(FIXTURES / "mistral")
+    tokens = server.post("/tokenize", messages=round_trip("{}") + QUESTION, tools=[LAMP])["tokens"]
+    prompt = server.post("/detokenize", tokens=tokens)["prompt"]
+    assert (prompt.count("[INST]"), prompt.count("Switches the lamp."), prompt.count("sunny")) == (2, 1, 1)
+    with pytest.raises(openai.BadRequestError, match="must take turns"):
+        server.chat(QUESTION * 2)
