@@ -140,7 +140,8 @@ fn cut_files_are_named() {
             refused(Scratch::of("qwen2").edit(file, |bytes| bytes.truncate(kept)), &[file, "damaged", "download it"]);
         }
     }
-    let inside_decoder = |bytes: &mut Vec<u8>| bytes.truncate(str::from_utf8(bytes).unwrap().find("\"decoder\"").unwrap() + 15);
+    let inside_decoder =
+        |bytes: &mut Vec<u8>| bytes.truncate(str::from_utf8(bytes).unwrap().find("\"decoder\"").unwrap() + 15);
     refused(Scratch::of("llama").edit("tokenizer.json", inside_decoder), &["tokenizer.json is damaged"]);
     let pointer = b"version https://git-lfs.github.com/spec/v1\n";
     refused(Scratch::of("llama").edit(WEIGHTS, |bytes| *bytes = pointer.into()), &["Git LFS pointer"]);

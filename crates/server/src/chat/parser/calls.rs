@@ -145,10 +145,13 @@ impl CallParser {
 
     fn pass_arguments(&mut self, mut nesting: Nesting, pieces: &mut Vec<Piece>) -> Option<State> {
         let text = if nesting.depth == 0 { self.held.trim_start() } else { &self.held };
-        let (length, next) = match scan(text, &mut nesting) {
-            Scan::Closed(length) => (length, Some(State::Closing(closers(self.callable.format)))),
-            Scan::Open | Scan::NotJson => (text.len(), None),
-        };
+        let closing = text.bytes().position(|byte| {
+            let begun = nesting.depth > 0;
+            nesting.take(byte);
+            begun && nesting.depth == 0
+        });
+        let length = closing.map_or(text.len(), |index| index + 1);
+        let next = closing.map(|_| State::Closing(closers(self.callable.format)));
         emit(pieces, Piece::Arguments, &text[..length]);
         (self.state, self.held) = (State::Arguments(nesting), text[length..].to_owned());
         next
