@@ -4,6 +4,7 @@
 mod backend;
 mod batch;
 pub mod cpu;
+pub mod cuda;
 mod error;
 mod kv;
 mod port;

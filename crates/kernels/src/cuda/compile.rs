@@ -1,0 +1,214 @@
+//! Compiles the kernels with NVRTC, and keeps the machine code in the user's cache folder.
+
+use std::ffi::CString;
+use std::io::Write;
+use std::path::Path;
+use std::{fs, io};
+
+use cudarc::nvrtc::result::{self, NvrtcError};
+use cudarc::nvrtc::sys;
+
+use super::card::missing;
+use super::{sampler, schedule, streamed};
+use crate::sampling::{MAX_TOP_LOGPROBS, NOISE_RANGE};
+use crate::{Error, Format, Result};
+
+/// The most stages in a kernel's ring of shared memory.
+pub const MAX_STAGES: usize = 16;
+/// The widths to which heads are padded.
+pub const HEAD_DIMS: [usize; 3] = [64, 128, 256];
+
+/// What machine code is made for.
+#[derive(Debug, Clone, Copy)]
+pub struct Target {
+    /// The compute capability times ten.
+    pub architecture: u32,
+    /// Whether to use Hopper's own instructions. Every other card runs the kernels written for Ampere.
+    pub hopper: bool,
+    pub format: Format,
+}
+
+/// Kernels that are compiled together.
+#[derive(Debug, Clone, Copy)]
+pub enum Unit {
+    Rows,
+    Sampling,
+    Attention { head_dim: usize },
+}
+
+macro_rules! sources {
+    ($($file:literal),*) => {
+        concat!($("#line 1 \"", $file, "\"\n", include_str!(concat!("kernels/", $file))),*)
+    };
+}
+
+impl Unit {
+    fn source(self, format: Format) -> &'static str {
+        match (self, format) {
+            (Self::Sampling, _) => sources!("common.cu", "sample.cu"),
+            (Self::Rows, Format::F32) => sources!("common.cu", "rows.cu", "measure.cu", "product_f32.cu"),
+            (Self::Rows, _) => sources!(
+                "common.cu",
+                "rows.cu",
+                "measure.cu",
+                "tensor_core.cu",
+                "warp_group.cu",
+                "product.cu",
+                "gate_hopper.cu"
+            ),
+            (Self::Attention { .. }, Format::F32) => sources!("common.cu", "kv.cu", "attention_f32.cu"),
+            (Self::Attention { .. }, _) => {
+                sources!(
+                    "common.cu",
+                    "kv.cu",
+                    "tensor_core.cu",
+                    "warp_group.cu",
+                    "attention_tiles.cu",
+                    "attention.cu",
+                    "attention_hopper.cu"
+                )
+            }
+        }
+    }
+
+    fn options(self, target: Target) -> Vec<String> {
+        let format = format!("-DFORMAT_{}", target.format.to_string().to_uppercase());
+        let own = match self {
+            Self::Rows => format!("{format} -DLOADERS={}", streamed::loaders(target.hopper)),
+            Self::Sampling => format!(
+                "-DFORMAT_F32 -DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS} -DNOISE_RANGE={NOISE_RANGE:?}f -DNOT_FINITE={}u \
+                 -DNOTHING_ALLOWED={}u",
+                sampler::NOT_FINITE,
+                sampler::NOTHING_ALLOWED
+            ),
+            Self::Attention { head_dim } => format!(
+                "{format} -DHEAD_DIM={head_dim}u -DEARLY_TILES={} -DEARLY_SEGMENT={} -DLATE_SEGMENT={}",
+                schedule::EARLY_TILES,
+                schedule::EARLY_SEGMENT,
+                schedule::LATE_SEGMENT
+            ),
+        };
+        let Target { architecture, hopper, .. } = target;
+        let (suffix, hopper) = (if hopper { "a" } else { "" }, u8::from(hopper));
+        format!(
+            "-arch=sm_{architecture}{suffix} -std=c++17 -fmad=false -DHOPPER={hopper} -DMAX_STAGES={MAX_STAGES} {own}"
+        )
+        .split(' ')
+        .map(str::to_owned)
+        .collect()
+    }
+
+    /// Stands for all that is given to the compiler.
+    pub fn fingerprint(self, target: Target) -> blake3::Hash {
+        blake3::hash(format!("{:?}\n{}", self.options(target), self.source(target.format)).as_bytes())
+    }
+
+    /// The machine code, from the cache if it is there.
+    pub fn machine_code(self, target: Target) -> Result<Vec<u8>> {
+        let (major, minor) = nvrtc_version()?;
+        let name = format!("{:.32}-{major}.{minor}", self.fingerprint(target).to_hex());
+        let Some(folder) = dirs::cache_dir() else { return self.compile(target) };
+        cached(&folder.join("rekindle/kernels"), &name, || self.compile(target))
+    }
+
+    fn compile(self, target: Target) -> Result<Vec<u8>> {
+        let (major, minor) = nvrtc_version()?;
+        tracing::debug!("compiling {self:?} for {target:?}");
+        let source = CString::new(self.source(target.format)).expect("sources are text");
+        let program = result::create_program(&source, None)?;
+        // SAFETY: the program lives until the end of the block, and the buffer has the size that NVRTC asks for.
+        unsafe {
+            let code = result::compile_program(program, &self.options(target)).and_then(|()| {
+                let mut bytes = 0;
+                sys::nvrtcGetCUBINSize(program, &mut bytes).result()?;
+                let mut code = vec![0u8; bytes];
+                sys::nvrtcGetCUBIN(program, code.as_mut_ptr().cast()).result().map(|()| code)
+            });
+            let log = result::get_program_log(program).unwrap_or_default();
+            result::destroy_program(program)?;
+            code.map_err(|_| {
+                Error::Unavailable(format!(
+                    "NVRTC {major}.{minor} cannot compile the kernels for sm_{}; install a current CUDA toolkit: {}",
+                    target.architecture,
+                    String::from_utf8_lossy(bytemuck::cast_slice(&log)).trim_end_matches(['\0', '\n'])
+                ))
+            })
+        }
+    }
+}
+
+impl From<NvrtcError> for Error {
+    fn from(error: NvrtcError) -> Self {
+        Self::Unavailable(format!("NVRTC failed with {:?}", error.0))
+    }
+}
+
+pub fn nvrtc_version() -> Result<(i32, i32)> {
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: loading the library runs only its own initializers, and it is called only if it is present.
+    unsafe {
+        if sys::is_culib_present() {
+            sys::nvrtcVersion(&mut major, &mut minor).result()?;
+        }
+    }
+    if major < 12 { Err(missing("NVRTC", "nvidia-cuda-nvrtc")) } else { Ok((major, minor)) }
+}
+
+/// A file starts with the hash of the rest, because the driver trusts the code that it is given.
+fn cached(folder: &Path, name: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+    let stored = fs::read(folder.join(name)).unwrap_or_default();
+    if let Some((hash, code)) = stored.split_first_chunk()
+        && blake3::hash(code).as_bytes() == hash
+    {
+        return Ok(code.to_vec());
+    }
+    let code = make()?;
+    let store = || -> io::Result<()> {
+        fs::create_dir_all(folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(&[blake3::hash(&code).as_bytes(), &code[..]].concat())?;
+        file.persist(folder.join(name))?;
+        Ok(())
+    };
+    if let Err(error) = store() {
+        tracing::warn!("cannot keep the compiled kernels in {}: {error}", folder.display());
+    }
+    Ok(code)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn assert_everything_compiles(architecture: u32) {
+        let attention = HEAD_DIMS.map(|head_dim| Unit::Attention { head_dim });
+        let by_format =
+            Format::ALL.into_iter().flat_map(|f| attention.into_iter().chain([Unit::Rows]).map(move |u| (u, f)));
+        for (unit, format) in by_format.chain([(Unit::Sampling, Format::F32)]) {
+            let code = unit.compile(Target { architecture, hopper: architecture == 90, format });
+            let code = code.unwrap_or_else(|error| panic!("{unit:?} in {format}: {error}"));
+            assert!(code.starts_with(b"\x7fELF"), "{unit:?} in {format} gave no machine code");
+        }
+    }
+
+    #[test]
+    fn every_kernel_compiles_for_ampere() {
+        assert_everything_compiles(80);
+    }
+
+    #[test]
+    fn every_kernel_compiles_for_hopper() {
+        assert_everything_compiles(90);
+    }
+
+    #[test]
+    fn code_is_compiled_again_only_if_its_file_is_damaged() {
+        let folder = tempfile::tempdir().unwrap();
+        let get = |code: &[u8]| cached(folder.path(), "unit", || Ok(code.to_vec())).unwrap();
+        assert_eq!(get(b"first"), b"first");
+        assert_eq!(get(b"second"), b"first");
+        let file = folder.path().join("unit");
+        fs::write(&file, fs::read(&file).unwrap().split_last().unwrap().1).unwrap();
+        assert_eq!(get(b"third"), b"third");
+    }
+}

@@ -1,0 +1,96 @@
+// Flash attention over a packed prefix and pages, with the matrix instructions of single warps.
+
+DEVICE void score_keys(float (&scores)[32], const u32 (&queries)[HEAD_DIM / 16][4], u32 keys) {
+    const u32 lane = threadIdx.x % 32;
+    UNROLL for (u32 k = 0; k < HEAD_DIM / 16; k++) {
+        u32 address = keys + 2 * tile_index(lane / 16 * 8 + lane % 8, 16 * k + (lane & 8));
+        UNROLL for (u32 n = 0; n < 4; n++) {
+            u32 b[4];
+            load_matrices(b, address + n * 16 * 128);
+            multiply_add(scores + 8 * n, queries[k], b[0], b[1]);
+            multiply_add(scores + 8 * n + 4, queries[k], b[2], b[3]);
+        }
+    }
+}
+
+DEVICE void add_values(float (&sums)[SLICE / 2], const u32 (&weights)[4][4], u32 values) {
+    const u32 lane = threadIdx.x % 32;
+    UNROLL for (u32 k = 0; k < 4; k++) {
+        UNROLL for (u32 n = 0; n < SLICE / 16; n++) {
+            u32 b[4];
+            load_matrices_transposed(b, values + 2 * tile_index(lane % 16, 16 * n + lane / 16 * 8) + k * 16 * 128);
+            multiply_add(sums + 8 * n, weights[k], b[0], b[1]);
+            multiply_add(sums + 8 * n + 4, weights[k], b[2], b[3]);
+        }
+    }
+}
+
+// Takes 64 lines with 128 threads, or 128 with 256.
+KERNEL __launch_bounds__(256) attend(ATTENTION_PARAMETERS) {
+    __shared__ u64 barriers[2 * MAX_STAGES];
+    admit_next_kernel();
+    // Padding. The first block is never padding, so the kernel does wait for its turn.
+    if (works[blockIdx.y].lines == 0) return;
+    const Block block(POOL, works[blockIdx.y], behind, ahead);
+    // The last thread's warp is the likeliest to have no lines.
+    const bool feeds = !HOPPER || threadIdx.x == blockDim.x - 1, has_lines = threadIdx.x / 32 * 16 < block.work.lines;
+    Ring ring = {shared_address(barriers), stages};
+    Feeder feeder = {block, tables, ring};
+    feeder.look_up();
+    ring.prepare(HOPPER ? 1 : blockDim.x, blockDim.x / 32);
+    await_earlier_kernels();
+
+    for (u32 i = 1; feeds && i < stages; i++) feeder.feed();
+    u32 queries[HEAD_DIM / 16][4];
+    block.load_queries(qkv, stride, queries);
+    Softmax result, segment;
+    for (u32 i = 0; i < block.count; i++, ring.advance()) {
+        if (feeds) feeder.feed();
+        ring.await_full();
+        __syncwarp();
+        if (has_lines) {
+            const u32 stage = swizzled_memory() + ring.stage * STAGE_BYTES;
+            float scores[32] = {}, fades[2];
+            u32 weights[4][4];
+            score_keys(scores, queries, stage);
+            block.hide_unseen(scores, i);
+            segment.weigh(scores, scale, fades);
+            segment.fade(fades);
+            narrow_weights(scores, weights);
+            add_values(segment.sums, weights, stage + 2 * TILE);
+        }
+        ring.release();
+        if (has_lines && (i + 1 == block.count || block.starts_segment(i + 1))) result.fold(segment);
+    }
+    block.store(result, out, out_stride, partials);
+}
+
+// A line whose segments were computed apart. Mirrors `Merge` in schedule.rs.
+struct Merge {
+    u32 row, head, partial, segments;
+};
+
+KERNEL merge(const Merge* merges, const float* partials, u32 group, u32 head_dim, Element* out, u32 out_stride) {
+    constexpr u32 AT_ONCE = 16;
+    const Merge line = merges[blockIdx.x];
+    take_turn();
+    if (line.segments == 0 || threadIdx.x >= head_dim) return;
+    float best = -INFINITY, weight = 0, sum = 0;
+    for (u32 first = 0; first < line.segments; first += AT_ONCE) {
+        float2 softmaxes[AT_ONCE];
+        float sums[AT_ONCE];
+        UNROLL for (u32 i = 0; i < AT_ONCE; i++) {
+            const float* partial = partials + ((u64)(line.partial + first + i) * gridDim.y + blockIdx.y) * PARTIAL;
+            bool present = first + i < line.segments;
+            softmaxes[i] = present ? *(const float2*)(partial + HEAD_DIM) : float2{-INFINITY, 0};
+            sums[i] = present ? partial[threadIdx.x] : 0;
+        }
+        UNROLL for (u32 i = 0; i < AT_ONCE; i++) {
+            const Fold fold = Fold::of(best, softmaxes[i].x);
+            weight = fold(weight, softmaxes[i].y);
+            sum = fold(sum, sums[i]);
+        }
+    }
+    u32 column = (blockIdx.y * group + line.head) * head_dim + threadIdx.x;
+    out[(u64)line.row * out_stride + column] = narrow(normalized(sum, 1.0f / weight));
+}

@@ -1,0 +1,218 @@
+// What the attention kernels share: a block's place in the batch, its supply of tiles, and the softmax.
+//
+// Tiles are grouped into segments by their absolute index. Each segment has an online softmax of its own, and segments
+// are folded into the result first to last. A block that takes all of a line's segments folds them itself; blocks that
+// take one each leave partial results, which `merge` folds with the same arithmetic. A tile or segment that a line does
+// not see changes none of its bits, so it does not matter which other lines share the block.
+//
+// Each warp holds 16 lines, as the fragments of `mma`: element `i` of a thread's fragment is of its line `i / 2 % 2`.
+
+// A block computes at most 128 dimensions of the output, which is what fits in registers.
+constexpr u32 SLICE = HEAD_DIM < 128 ? HEAD_DIM : 128;
+// A partial result is HEAD_DIM sums, the best score and the sum of weights.
+constexpr u32 PARTIAL = HEAD_DIM + 4;
+// A stage holds a tile of keys, and the block's slice of their values.
+constexpr u32 STAGE_BYTES = 2 * (TILE + 64 * SLICE);
+
+DEVICE float power_of_two(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
+
+// What scores are measured from. Before any key is seen, that must not be infinite.
+DEVICE float origin_of(float best) { return best == -INFINITY ? 0.0f : best; }
+
+// The factors that bring a result and its next segment to one origin.
+struct Fold {
+    float fade, share;
+
+    static DEVICE Fold of(float& best, float segment_best) {
+        const float earlier = best;
+        best = fmaxf(best, segment_best);
+        return {power_of_two(earlier - origin_of(best)), power_of_two(segment_best - origin_of(best))};
+    }
+    DEVICE float operator()(float result, float segment) const { return fmaf(segment, share, result * fade); }
+};
+
+// Adding zero drops the sign of a zero, which an unseen segment could flip.
+DEVICE float normalized(float sum, float reciprocal) { return fmaf(sum, reciprocal, 0.0f); }
+
+// A softmax in progress on a thread's two lines.
+struct Softmax {
+    float best[2] = {-INFINITY, -INFINITY}, weight[2] = {}, sums[SLICE / 2] = {};
+
+    // Turns a tile's scores into the weights of its values, and gives the factors by which the sums must fade.
+    DEVICE void weigh(float (&scores)[32], float scale, float (&fades)[2]) {
+        UNROLL for (u32 line = 0; line < 2; line++) {
+            float* s = scores + 2 * line;
+            float tops[2] = {s[0], s[1]}, added[2] = {};
+            UNROLL for (u32 i = 4; i < 32; i += 4) tops[0] = fmaxf(tops[0], s[i]), tops[1] = fmaxf(tops[1], s[i + 1]);
+            float top = fmaxf(tops[0], tops[1]);
+            top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, 1));
+            top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, 2));
+            top = fmaxf(best[line], top * scale);
+            const float origin = origin_of(top);
+            fades[line] = power_of_two(best[line] - origin);
+            best[line] = top;
+            UNROLL for (u32 j = 0; j < 16; j++) {
+                float& score = s[j / 2 * 4 + j % 2];
+                score = power_of_two(fmaf(score, scale, -origin));
+                added[j % 2] = j < 2 ? score : added[j % 2] + score;
+            }
+            weight[line] = fmaf(weight[line], fades[line], added[0] + added[1]);
+        }
+    }
+
+    DEVICE void fade(const float (&fades)[2]) {
+        UNROLL for (u32 i = 0; i < SLICE / 2; i++) sums[i] *= fades[i / 2 % 2];
+    }
+
+    // Takes over all of a segment but its sums. Its weight is spread over a line's four threads; a result's is whole.
+    DEVICE void begin_fold(Softmax& segment, Fold (&folds)[2]) {
+        UNROLL for (u32 line = 0; line < 2; line++) {
+            float whole = segment.weight[line];
+            whole += __shfl_xor_sync(WHOLE_WARP, whole, 1);
+            whole += __shfl_xor_sync(WHOLE_WARP, whole, 2);
+            folds[line] = Fold::of(best[line], segment.best[line]);
+            weight[line] = folds[line](weight[line], whole);
+            segment.best[line] = -INFINITY, segment.weight[line] = 0;
+        }
+    }
+
+    DEVICE void finish_fold(Softmax& segment, const Fold (&folds)[2]) {
+        UNROLL for (u32 i = 0; i < SLICE / 2; i++) sums[i] = folds[i / 2 % 2](sums[i], segment.sums[i]), segment.sums[i] = 0;
+    }
+
+    DEVICE void fold(Softmax& segment) {
+        Fold folds[2];
+        begin_fold(segment, folds);
+        finish_fold(segment, folds);
+    }
+};
+
+// Rounds a tile's weights, and lays them out as the left operands of four products.
+DEVICE void narrow_weights(const float (&wide)[32], u32 (&weights)[4][4]) {
+    UNROLL for (u32 i = 0; i < 16; i++) weights[i / 4][i % 4] = narrow_pair(wide[2 * i], wide[2 * i + 1]);
+}
+
+#define ATTENTION_PARAMETERS                                                                                       \
+    POOL_PARAMETERS, const Work *works, const u32 *tables, const float *qkv, u32 stride, u32 behind, u32 ahead,    \
+    float scale, Element *out, u32 out_stride, float *partials, u32 stages
+
+// One work and one KV head. It reads `count` tiles: `packed_count` of the packed prefix, then those of the page table.
+struct Block {
+    const Pool pool;
+    const Work work;
+    uint2 packed, seen[2];
+    u32 packed_count, paged_begin, count;
+
+    DEVICE Block(const Pool& pool, const Work& work, u32 behind, u32 ahead) : pool(pool), work(work) {
+        auto seen_by = [&](u32 line) { return visible(work.first_slot + row_of(line), work.length, behind, ahead); };
+        packed = work.packed ? work.packed[pool.layer * pool.kv_heads + kv_head()] : uint2{};
+        const u32 packed_end = min(work.packed_end, (packed.y + 63) / 64);
+        const u32 paged_end = min(work.paged_end, (seen_by(NONE).y + 63) / 64);
+        packed_count = packed_end - min(packed_end, work.packed_begin);
+        paged_begin = max(work.paged_begin, seen_by(0).x / 64);
+        count = packed_count + paged_end - min(paged_end, paged_begin);
+        seen[0] = seen_by(own_line(0)), seen[1] = seen_by(own_line(1));
+    }
+
+    static DEVICE u32 kv_head() { return blockIdx.x; }
+    static DEVICE u32 own_line(u32 which) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * which; }
+    // The first of the two columns that a thread has in every eight.
+    static DEVICE u32 pair() { return threadIdx.x % 4 * 2; }
+
+    DEVICE u32 row_of(u32 line) const { return (work.first_line + min(line, work.lines - 1)) / pool.group(); }
+    DEVICE u64 start_of(u32 line, u32 stride) const {
+        const u32 head = kv_head() * pool.group() + (work.first_line + line) % pool.group();
+        return (u64)(work.first_row + row_of(line)) * stride + head * pool.head_dim;
+    }
+    DEVICE u32 tile(u32 i) const { return i < packed_count ? work.packed_begin + i : paged_begin + i - packed_count; }
+    DEVICE bool starts_segment(u32 i) const {
+        return i == packed_count || (tile(i) < EARLY_TILES ? tile(i) % EARLY_SEGMENT : tile(i) % LATE_SEGMENT) == 0;
+    }
+
+    DEVICE void load_queries(const float* qkv, u32 stride, u32 (&queries)[HEAD_DIM / 16][4]) const {
+        const float* starts[2] = {qkv + start_of(own_line(0), stride), qkv + start_of(own_line(1), stride)};
+        float2 loaded[HEAD_DIM / 4];
+        UNROLL for (u32 i = 0; i < HEAD_DIM / 4; i++) {
+            const u32 dimension = i / 2 * 8 + pair();
+            const bool present = own_line(i % 2) < work.lines && dimension < pool.head_dim;
+            loaded[i] = present ? *(const float2*)(starts[i % 2] + dimension) : float2{};
+        }
+        UNROLL for (u32 i = 0; i < HEAD_DIM / 4; i++) queries[i / 4][i % 4] = narrow_pair(loaded[i].x, loaded[i].y);
+    }
+
+    DEVICE void hide_unseen(float (&scores)[32], u32 i) const {
+        const u32 first = 64 * tile(i);
+        const uint2 ranges[2] = {i < packed_count ? uint2{0, packed.y} : seen[0], i < packed_count ? uint2{0, packed.y} : seen[1]};
+        // The second line never starts or ends before the first.
+        if (__all_sync(WHOLE_WARP, ranges[1].x <= first && first + 64 <= ranges[0].y)) return;
+        UNROLL for (u32 j = 0; j < 32; j++) {
+            const uint2 range = ranges[j / 2 % 2];
+            if (first + j / 4 * 8 + pair() + j % 2 - range.x >= range.y - range.x) scores[j] = -INFINITY;
+        }
+    }
+
+    DEVICE void store(const Softmax& result, Element* out, u32 stride, float* partials) const {
+        UNROLL for (u32 which = 0; which < 2; which++) {
+            const u32 line = own_line(which), first = blockIdx.z * SLICE + pair();
+            const float* sums = result.sums + 2 * which;
+            if (line >= work.lines) continue;
+            if (work.partial == NONE) {
+                Element* to = out + start_of(line, stride);
+                float reciprocal = 1.0f / result.weight[which];
+                UNROLL for (u32 n = 0; n < SLICE / 8; n++) {
+                    u32 both = narrow_pair(normalized(sums[4 * n], reciprocal), normalized(sums[4 * n + 1], reciprocal));
+                    if (first + 8 * n < pool.head_dim) *(u32*)(to + first + 8 * n) = both;
+                }
+            } else {
+                float* to = partials + ((u64)(work.partial + line * work.partial_step) * pool.kv_heads + kv_head()) * PARTIAL;
+                UNROLL for (u32 n = 0; n < SLICE / 8; n++) *(float2*)(to + first + 8 * n) = {sums[4 * n], sums[4 * n + 1]};
+                if (first == 0) *(float2*)(to + HEAD_DIM) = {result.best[which], result.weight[which]};
+            }
+        }
+    }
+};
+
+// Brings a block's tiles into the ring. On Hopper one thread does that, and otherwise all of them.
+struct Feeder {
+    const Block& block;
+    const u32* tables;
+    Ring ring;
+    u32 next = 0, page = 0;
+
+    // The page id is read a step early, so that nothing waits for it.
+    DEVICE void look_up() {
+        if (block.packed_count <= next && next < block.count) page = tables[block.work.table + block.tile(next)];
+    }
+
+    DEVICE void feed() {
+        if (next == block.count) return;
+        const Element* packed = (const Element*)block.work.packed + ((u64)block.packed.x + block.tile(next)) * 2 * TILE;
+        const Element* keys = next < block.packed_count ? packed : block.pool.keys(page, block.kv_head());
+        const u32 stage = swizzled_memory() + ring.stage * STAGE_BYTES;
+        ring.await_free();
+#if HOPPER
+        ring.fill_with(STAGE_BYTES);
+#endif
+        copy(stage, keys, 2 * TILE);
+        copy(stage + 2 * TILE, keys + TILE + blockIdx.z * 64 * SLICE, 2 * 64 * SLICE);
+#if !HOPPER
+        ring.fill_when_copied();
+#endif
+        ring.advance();
+        next++;
+        look_up();
+    }
+
+    DEVICE void copy(u32 to, const Element* from, u32 bytes) const {
+#if HOPPER
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                     ::"r"(to), "l"(from), "r"(bytes), "r"(ring.full()) : "memory");
+#else
+        for (u32 byte = 16 * threadIdx.x; byte < bytes; byte += 16 * blockDim.x) copy_async(to + byte, from + byte / 2);
+#endif
+    }
+};

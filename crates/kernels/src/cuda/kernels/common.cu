@@ -1,0 +1,83 @@
+// Stands before every other file. NVRTC has no toolkit headers, so number formats and instructions are inline PTX.
+// Kernels are compiled without contraction: a fused multiply-add happens only where `fmaf` is written.
+
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define KERNEL extern "C" __global__ void
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+#define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fffffff)
+
+constexpr u32 NONE = 0xffffffff;
+constexpr u32 WHOLE_WARP = 0xffffffff;
+
+// `Element` is the format of matrices, operands and KV.
+#if defined(FORMAT_F32)
+typedef float Element;
+DEVICE Element narrow(float x) { return x; }
+DEVICE float widen(Element x) { return x; }
+DEVICE void store_four(Element* to, float4 x) { *(float4*)to = x; }
+#else
+typedef u16 Element;
+#if defined(FORMAT_BF16)
+#define PTX_FORMAT "bf16"
+DEVICE float widen(Element x) { return __uint_as_float((u32)x << 16); }
+#else
+#define PTX_FORMAT "f16"
+DEVICE float widen(Element x) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));
+    return wide;
+}
+#endif
+DEVICE u32 narrow_pair(float low, float high) {
+    u32 pair;
+    asm("cvt.rn." PTX_FORMAT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+DEVICE Element narrow(float x) { return (Element)narrow_pair(x, 0.0f); }
+DEVICE void store_four(Element* to, float4 x) { *(uint2*)to = {narrow_pair(x.x, x.y), narrow_pair(x.z, x.w)}; }
+#endif
+
+// On Hopper, a kernel starts while earlier ones still run. Until `await_earlier_kernels` it may write nothing, and
+// read only what the host uploaded. At least one of its blocks must wait, or the next kernel would overtake them all.
+DEVICE void admit_next_kernel() {
+#if HOPPER
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void await_earlier_kernels() {
+#if HOPPER
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void take_turn() {
+    admit_next_kernel();
+    await_earlier_kernels();
+}
+
+// Indices are checked on the device because a replayed graph passes no check on the host.
+DEVICE u32 checked(u32 index, u32 count) {
+    if (index >= count) __trap();
+    return index;
+}
+
+DEVICE float warp_sum(float x) {
+    UNROLL for (u32 distance = 16; distance; distance /= 2) x += __shfl_xor_sync(WHOLE_WARP, x, distance);
+    return x;
+}
+
+DEVICE float gated(float gate, float up) {
+#if defined(FORMAT_F32)
+    return gate / (1.0f + expf(-gate)) * up;
+#else
+    // These approximations err by far less than the rounding to 16 bits that follows.
+    return __fdividef(gate, 1.0f + __expf(-gate)) * up;
+#endif
+}

@@ -1,0 +1,21 @@
+// What the kernels share that use Hopper's asynchronous matrix instructions, which a team of four warps issues.
+#if HOPPER
+
+#define EIGHT(x, i) "+f"(x[i]), "+f"(x[i + 1]), "+f"(x[i + 2]), "+f"(x[i + 3]), "+f"(x[i + 4]), "+f"(x[i + 5]), "+f"(x[i + 6]), "+f"(x[i + 7])
+#define THIRTY_TWO(x, i) EIGHT(x, i), EIGHT(x, i + 8), EIGHT(x, i + 16), EIGHT(x, i + 24)
+
+// An operand at `offset` from `start`, in the 128-byte swizzle, with 1,024 bytes from eight rows to the next.
+DEVICE u64 descriptor(u32 start, u32 offset) { return (1ull << 62 | 64ull << 32) | (start / 16 + (offset / 16 + (64 << 16))); }
+
+// Keeps the compiler from moving its own use of `sums` in among the asynchronous instructions.
+template <u32 COUNT> DEVICE void pin(float (&sums)[COUNT]) {
+    UNROLL for (u32 i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// Waits until all but the last LATER batches of products are done.
+template <u32 LATER, u32 COUNT> DEVICE void await_products(float (&sums)[COUNT]) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");
+    pin(sums);
+}
+
+#endif

@@ -1,0 +1,151 @@
+//! The three products of a model, sent to the kernel that suits their format and row count.
+
+use super::buffers::{Matrix, Rows, padded_width};
+use super::gate::GatedProduct;
+use super::memory::{Memory, Place};
+use super::module::{Kernel, Module};
+use super::plans::Plans;
+use super::stream::{Grid, Stream};
+use super::streamed::{Epilogue, StreamedProduct};
+use crate::{Format, Result, Tensor};
+
+/// Up to here the engine's own kernel is the faster one.
+const FEW_ROWS: usize = 32;
+/// Beyond this, Hopper's gated product has work for both blocks of each pair.
+const MANY_ROWS: usize = 128;
+/// How many rows' gates and ups are held in f32 at once, when they are not combined as they are made.
+const GATED_ROWS: usize = 4096;
+
+/// The padded size of `out = x Wᵀ`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Size {
+    pub rows: usize,
+    pub inner: usize,
+    pub outputs: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Operands<'a> {
+    pub x: Place<'a>,
+    pub weights: &'a Memory,
+    pub out: Place<'a>,
+}
+
+/// The gates, and below them the ups.
+pub struct GatedMatrix {
+    matrix: Matrix,
+    /// Room for the products of [`GATED_ROWS`] rows, shared by all layers.
+    products: Memory,
+}
+
+enum Multiplier {
+    Plain(Kernel),
+    TensorCores { own: StreamedProduct, library: Plans },
+}
+
+pub struct Products {
+    format: Format,
+    multiplier: Multiplier,
+    add_bias: Kernel,
+    apply_gate: Kernel,
+    gated_product: Option<GatedProduct>,
+    gate_products: Option<Memory>,
+}
+
+impl Products {
+    pub fn new(stream: &Stream, module: Module, format: Format) -> Result<Self> {
+        let multiplier = match format {
+            Format::F32 => Multiplier::Plain(module.kernel("product_f32")?),
+            Format::F16 | Format::Bf16 => Multiplier::TensorCores {
+                own: StreamedProduct::new(module)?,
+                library: Plans::new(stream, module, format)?,
+            },
+        };
+        let (add_bias, apply_gate) = (module.kernel("add_bias")?, module.kernel("apply_gate")?);
+        let gated_product = (module.hopper && format != Format::F32).then(|| GatedProduct::new(module)).transpose()?;
+        Ok(Self { format, multiplier, add_bias, apply_gate, gated_product, gate_products: None })
+    }
+
+    pub fn gated_matrix(&mut self, stream: &Stream, gate: Tensor, up: Tensor) -> Result<GatedMatrix> {
+        let matrix = Matrix::new(stream, self.format, &[&[gate], &[up]], None)?;
+        let bytes = GATED_ROWS * 2 * padded_width(matrix.outputs) * 4;
+        let products = match self.gate_products.take() {
+            Some(memory) if memory.bytes() >= bytes => memory,
+            _ => Memory::uninitialized(stream.card, bytes, "activations")?,
+        };
+        self.gate_products = Some(products.clone());
+        Ok(GatedMatrix { matrix, products })
+    }
+
+    /// `out = x Wᵀ + bias`, or `+=` if it is to `add`.
+    pub fn project(&mut self, stream: &Stream, x: &Rows, matrix: &Matrix, out: &mut Rows, add: bool) -> Result<()> {
+        assert_eq!(x.width, matrix.inputs);
+        out.prepare(x.count, matrix.outputs);
+        let size = Size { rows: x.count, inner: x.stride, outputs: out.stride };
+        let on = Operands { x: x.row(0), weights: &matrix.memory, out: out.row(0) };
+        // SAFETY: the sizes were checked above.
+        unsafe { self.multiply(stream, size, on, matrix.bias.as_ref().map(|bias| &bias.memory), add) }
+    }
+
+    pub fn project_gated(&mut self, stream: &Stream, x: &Rows, gated: &GatedMatrix, out: &mut Rows) -> Result<()> {
+        let GatedMatrix { matrix, products } = gated;
+        assert_eq!(x.width, matrix.inputs);
+        out.prepare(x.count, matrix.outputs);
+        if let Some(fused) = self.gated_product.as_ref().filter(|_| x.count > MANY_ROWS) {
+            return fused.run(stream, x, matrix, out);
+        }
+        for first in (0..x.count).step_by(GATED_ROWS) {
+            let size = Size { rows: GATED_ROWS.min(x.count - first), inner: x.stride, outputs: 2 * out.stride };
+            let on = Operands { x: x.row(first), weights: &matrix.memory, out: out.row(first) };
+            // SAFETY: the sizes were checked above, and `products` was made for this matrix.
+            unsafe {
+                match &self.multiplier {
+                    Multiplier::TensorCores { own, .. } if size.rows <= FEW_ROWS => {
+                        own.run(stream, size, on, Epilogue::Gate { width: out.width })?;
+                    }
+                    _ => {
+                        self.multiply(stream, size, Operands { out: products.start(), ..on }, None, false)?;
+                        let grid = Grid::over(size.rows, out.stride / 4);
+                        stream.launch(&self.apply_gate, grid, &[products, &out.width, &out.stride, &on.out])?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The operands have this size, whose `inner` and `outputs` are padded, and a bias has a value for each output.
+    pub unsafe fn multiply(
+        &mut self,
+        stream: &Stream,
+        size: Size,
+        on: Operands,
+        bias: Option<&Memory>,
+        add: bool,
+    ) -> Result<()> {
+        let Size { rows, inner, outputs } = size;
+        if rows == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller vouches for the buffers.
+        unsafe {
+            match &mut self.multiplier {
+                Multiplier::Plain(kernel) => {
+                    let grid = Grid::new([outputs / 32, rows.div_ceil(32), 1], 256);
+                    let add = usize::from(add);
+                    stream.launch(kernel, grid, &[&on.x, on.weights, &on.out, &rows, &inner, &outputs, &add])?;
+                }
+                Multiplier::TensorCores { own, library } => {
+                    if rows <= FEW_ROWS || !library.run(stream, own, size, on, add)? {
+                        let epilogue = if add { Epilogue::Add { bias } } else { Epilogue::Store { bias } };
+                        return own.run(stream, size, on, epilogue);
+                    }
+                }
+            }
+            bias.map_or(Ok(()), |bias| {
+                stream.launch(&self.add_bias, Grid::over(rows, outputs), &[bias, &outputs, &on.out])
+            })
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! The CUDA back end. Run the tests that need a GPU with `cargo test --release -- --ignored`.
+
+mod conformance;
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use half::bf16;
+use rekindle_kernels::cuda::{self, Cuda};
+use rekindle_kernels::reference::Reference;
+use rekindle_kernels::{
+    AttentionShape, Backend, Batch, Error, Format, Limits, Mask, Norm, PAGE_TOKENS, PageId, Tensor,
+};
+
+macro_rules! conformance {
+    ($($kernels:ident: $backend:expr,)+) => {$(
+        mod $kernels {
+            use super::*;
+
+            conformance!(
+                $backend =>
+                products_match_the_reference,
+                products_are_the_same_for_any_rows,
+                attention_matches_the_reference,
+                attention_is_the_same_however_it_is_batched,
+                copied_pages_serve_as_the_originals,
+                ported_pages_serve_as_the_originals,
+                nan_stays_with_the_rows_that_see_it,
+                sampling_matches_the_reference,
+                sampling_handles_edge_cases
+            );
+
+            #[test]
+            #[ignore = "needs an NVIDIA GPU"]
+            fn the_widest_heads_match_the_reference() {
+                super::the_widest_heads_match_the_reference($backend.unwrap());
+            }
+
+            #[test]
+            #[ignore = "needs an NVIDIA GPU"]
+            fn a_long_context_gives_the_same_bits_in_any_steps() {
+                super::a_long_context_gives_the_same_bits_in_any_steps($backend.unwrap());
+            }
+        }
+    )+};
+    ($backend:expr => $($check:ident),+) => {$(
+        #[test]
+        #[ignore = "needs an NVIDIA GPU"]
+        fn $check() {
+            conformance::$check(&mut $backend.unwrap());
+        }
+    )+};
+}
+
+conformance!(
+    in_bf16: Cuda::new(0, Format::Bf16),
+    in_f16: Cuda::new(0, Format::F16),
+    in_f32: Cuda::new(0, Format::F32),
+    ampere_bf16: Cuda::with_ampere_kernels(0, Format::Bf16),
+    ampere_f16: Cuda::with_ampere_kernels(0, Format::F16),
+);
+
+#[derive(Clone, Copy)]
+struct Sizes {
+    width: usize,
+    hidden: usize,
+    vocabulary: usize,
+    shape: AttentionShape,
+    limits: Limits,
+}
+
+const LLAMA_3B: Sizes = Sizes {
+    width: 3072,
+    hidden: 8192,
+    vocabulary: 128_256,
+    shape: AttentionShape { layers: 1, query_heads: 24, kv_heads: 8, head_dim: 128 },
+    limits: Limits { rows: 4224, outputs: 4224, context: 4224 },
+};
+
+const SMALL: Sizes = Sizes {
+    width: 192,
+    hidden: 320,
+    vocabulary: 500,
+    shape: AttentionShape { layers: 1, query_heads: 6, kv_heads: 2, head_dim: 128 },
+    limits: Limits { rows: 2048, outputs: 2048, context: 12_288 },
+};
+
+/// One decoder layer with a tied head, on random weights, and one sequence of random tokens.
+struct Model<B: Backend> {
+    backend: B,
+    sizes: Sizes,
+    tokens: Vec<u32>,
+    /// The embedding, and the matrices that lead to attention, from it and from the MLP.
+    matrices: [B::Matrix; 4],
+    gate_up: B::GatedMatrix,
+    norm: Norm<B>,
+    frequencies: B::Vector,
+    /// The residual stream, the angles, the queries with their keys and values, and the logits.
+    floats: [B::Floats; 4],
+    operands: [B::Operand; 3],
+    pages: B::Pages,
+    loaded: B::Batch,
+}
+
+impl<B: Backend> Model<B> {
+    fn new(mut backend: B, sizes: Sizes) -> Self {
+        let Sizes { width, hidden, vocabulary, shape, limits } = sizes;
+        let rng = &mut fastrand::Rng::with_seed(1);
+        let count = (vocabulary.max(shape.qkv_width()) + 1) * width;
+        let scale = 3.0 / (width as f32).sqrt();
+        let noise: Vec<bf16> = (0..count).map(|_| bf16::from_f32((2.0 * rng.f32() - 1.0) * scale)).collect();
+        let tensor = |skip: usize, rows: usize, columns: usize| {
+            let bytes = bytemuck::cast_slice(&noise[skip..][..rows * columns]);
+            Tensor { format: Format::Bf16, rows, columns, bytes }
+        };
+        let matrices = [
+            (0, vocabulary, width),
+            (1, shape.qkv_width(), width),
+            (2, width, shape.query_width()),
+            (3, width, hidden),
+        ];
+        let half = shape.head_dim / 2;
+        let frequencies: Vec<f32> = (0..half).map(|i| 1e4f32.powf(-(i as f32) / half as f32)).collect();
+        Self {
+            tokens: (0..limits.context).map(|_| rng.u32(..vocabulary as u32)).collect(),
+            matrices: matrices
+                .map(|(skip, rows, columns)| backend.matrix(&[tensor(skip, rows, columns)], None).unwrap()),
+            gate_up: backend.gated_matrix(tensor(4, hidden, width), tensor(5, hidden, width)).unwrap(),
+            norm: Norm { gain: backend.vector(&vec![1.0; width]).unwrap(), epsilon: 1e-5 },
+            frequencies: backend.vector(&frequencies).unwrap(),
+            floats: [width, shape.head_dim, shape.qkv_width(), vocabulary]
+                .map(|w| backend.floats(limits.rows, w).unwrap()),
+            operands: [width, shape.query_width(), hidden].map(|w| backend.operand(limits.rows, w).unwrap()),
+            pages: backend.pages(shape, limits.context / PAGE_TOKENS).unwrap(),
+            loaded: backend.batch(limits, shape).unwrap(),
+            backend,
+            sizes,
+        }
+    }
+
+    /// Runs these slots of the sequence, and returns the logits of the first `wanted`.
+    fn step(&mut self, slots: Range<usize>, wanted: usize) -> Vec<f32> {
+        let mut batch = Batch::default();
+        let table = Vec::from_iter(0..slots.end as PageId);
+        batch.outputs = batch.push(&self.tokens[slots.clone()], slots.start, &table, None).collect();
+        let [embedding, to_qkv, output, down] = &self.matrices;
+        let ([x, angles, qkv, logits], [normed, attended, gated]) = (&mut self.floats, &mut self.operands);
+        let operations = |backend: &mut B, batch: &B::Batch| {
+            backend.embed(batch, embedding, x)?;
+            backend.angles(batch, &self.frequencies, angles)?;
+            backend.rms_norm(x, &self.norm, normed)?;
+            backend.project(normed, to_qkv, qkv)?;
+            backend.rotate_and_store(batch, qkv, None, angles, &mut self.pages, 0)?;
+            backend.attend(batch, qkv, &self.pages, 0, Mask::CAUSAL, attended)?;
+            backend.project_add(attended, output, x)?;
+            backend.rms_norm(x, &self.norm, normed)?;
+            backend.project_gated(normed, &self.gate_up, gated)?;
+            backend.project_add(gated, down, x)?;
+            backend.rms_norm(x, &self.norm, normed)?;
+            backend.project(normed, embedding, logits)
+        };
+        self.backend.run(&batch, &mut self.loaded, operations).unwrap();
+        self.backend.read(logits, wanted).unwrap()
+    }
+
+    /// Runs `slots` again, and compares their first logits with those that the slots from `first` on gave before.
+    #[track_caller]
+    fn assert_repeats(&mut self, slots: Range<usize>, first: usize, before: &[f32]) {
+        let logits = self.step(slots.clone(), slots.len().min(40));
+        let expected = &before[(slots.start - first) * self.sizes.vocabulary..][..logits.len()];
+        let same = logits.iter().zip(expected).all(|(a, b)| a.is_finite() && a.to_bits() == b.to_bits());
+        assert!(same, "the slots {slots:?} give other bits in a step of their own");
+    }
+}
+
+fn the_widest_heads_match_the_reference(gpu: Cuda) {
+    let sizes = Sizes { shape: AttentionShape { head_dim: 256, ..SMALL.shape }, ..SMALL };
+    let tolerance = if gpu.format() == Format::F32 { 1e-3 } else { 0.15 };
+    let (mut oracle, mut model) = (Model::new(Reference::new(gpu.format()), sizes), Model::new(gpu, sizes));
+    for slots in [0..330, 330..331, 331..339] {
+        let (actual, expected) = (model.step(slots.clone(), slots.len()), oracle.step(slots.clone(), slots.len()));
+        let wrong = actual.iter().zip(&expected).find(|&(a, b)| a.is_nan() || (a - b).abs() > tolerance);
+        assert_eq!(wrong, None, "in the slots {slots:?}");
+    }
+}
+
+fn a_long_context_gives_the_same_bits_in_any_steps(gpu: Cuda) {
+    let mut model = Model::new(gpu, SMALL);
+    for first in (0..SMALL.limits.context).step_by(2048) {
+        let logits = model.step(first..first + 2048, 2048);
+        // Steps of one row are launched, then recorded, then replayed.
+        for (start, rows) in [(0, 1), (1, 1), (255, 1), (256, 1), (1023, 2), (1500, 7), (250, 30), (900, 300)] {
+            model.assert_repeats(first + start..first + start + rows, first, &logits);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn rows_have_the_same_bits_from_1_to_4096_on_the_shapes_of_llama_3b() {
+    for gpu in [Cuda::new(0, Format::Bf16), Cuda::new(0, Format::F16), Cuda::with_ampere_kernels(0, Format::Bf16)] {
+        let mut model = Model::new(gpu.unwrap(), LLAMA_3B);
+        let logits = model.step(0..4224, 4224);
+        // These reach every row count to which a step is padded.
+        for rows in (1..=9).chain((16..256).step_by(8)).chain((256..=4096).step_by(128)) {
+            model.assert_repeats(4224 - rows..4224, 0, &logits);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn other_threads_use_the_port_while_graphs_are_recorded() {
+    let mut model = Model::new(Cuda::new(0, Format::Bf16).unwrap(), SMALL);
+    let logits = model.step(0..1024, 1024);
+    let (port, done) = (model.backend.port(&model.pages).unwrap(), AtomicBool::new(false));
+    let move_pages = |page: PageId| {
+        for round in (0..100_000).take_while(|&round| round < 10 || !done.load(Ordering::Relaxed)) {
+            let [mut out, mut back] = [(); 2].map(|()| port.allocate(port.page_bytes()).unwrap());
+            out.fill(round as u8);
+            port.write(page, &out).unwrap();
+            port.read(page, PAGE_TOKENS, &mut back).unwrap();
+            assert!(**out == **back, "a page changed on its way");
+        }
+    };
+    thread::scope(|scope| {
+        for page in [100, 101] {
+            scope.spawn(move || move_pages(page));
+        }
+        for rows in (1..=256).step_by(3) {
+            model.assert_repeats(700..700 + rows, 0, &logits);
+        }
+        done.store(true, Ordering::Relaxed);
+    });
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn impossible_requests_are_errors_and_leave_the_card_usable() {
+    let mut gpu = Cuda::new(0, Format::Bf16).unwrap();
+    assert!(matches!(gpu.pages(SMALL.shape, 1 << 30), Err(Error::OutOfMemory { .. })));
+    let too_wide = AttentionShape { head_dim: 512, ..SMALL.shape };
+    assert!(matches!(gpu.batch(SMALL.limits, too_wide), Err(Error::Unsupported(_))));
+    assert!(Model::new(gpu, SMALL).step(0..3, 3).iter().all(|logit| logit.is_finite()));
+}
+
+#[test]
+fn a_gpu_that_is_not_there_is_refused() {
+    let Err(Error::Unavailable(message)) = Cuda::new(1000, Format::Bf16) else { panic!("it was not refused") };
+    let advice = if cuda::has_gpu() { "the last one is cuda:" } else { "use --device cpu" };
+    assert!(message.contains(advice), "{message}");
+}
