@@ -7,6 +7,7 @@ use std::str::FromStr;
 use rekindle_cache::TierOptions;
 use rekindle_kernels::Format;
 use rekindle_kernels::cpu::{Cpu, Isa};
+use rekindle_kernels::cuda::{self, Cuda};
 use rekindle_models::Checkpoint;
 
 use crate::runner::{Runner, Tuning};
@@ -14,6 +15,7 @@ use crate::{Error, Loaded};
 
 /// Products reach their full rate well below either chunk size, so chunks are kept short enough to cancel promptly.
 const CPU: Tuning = Tuning { sequences: 64, chunk: 512, mixed_chunk: 128, cache_share: 0.5 };
+const GPU: Tuning = Tuning { sequences: 256, chunk: 8192, mixed_chunk: 2048, cache_share: 0.8 };
 
 /// Where to run a model.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -71,8 +73,15 @@ pub struct Options {
 /// Loads `checkpoint` onto the device that `options` name.
 pub fn load(checkpoint: &Checkpoint, options: &Options) -> Result<Loaded, Error> {
     let format = options.format.unwrap_or(checkpoint.stored_format());
-    if let Device::Cuda(_) = options.device {
-        return Err(rekindle_kernels::Error::Unsupported("this build has no GPU back end".to_owned()).into());
+    let gpu = match options.device {
+        Device::Cuda(ordinal) => Some((ordinal, Cuda::new(ordinal, format)?)),
+        Device::Auto if cuda::has_gpu() => {
+            Cuda::new(0, format).inspect_err(|error| tracing::warn!("using the CPU: {error}")).ok().map(|gpu| (0, gpu))
+        }
+        Device::Auto | Device::Cpu => None,
+    };
+    if let Some((ordinal, gpu)) = gpu {
+        return Runner::load(gpu, Device::Cuda(ordinal), GPU, checkpoint, options);
     }
     let threads = options.threads.map(NonZeroUsize::get);
     let cpu = match options.isa {

@@ -1,6 +1,7 @@
 //! A decoder on one back end: its memory budget, and its step.
 
 use bytesize::ByteSize;
+use rekindle_kernels::Error::OutOfMemory;
 use rekindle_kernels::sampling::{Pick, SampleBatch};
 use rekindle_kernels::{Backend, Ceilings, Limits, PageCopy};
 use rekindle_models::{Checkpoint, Decoder};
@@ -35,19 +36,27 @@ impl<B: Backend> Runner<B> {
         let config = checkpoint.config();
         let format = backend.format();
         let (weights, free) = (config.parameters() * format.size(), backend.free_memory()?);
-        if weights > free {
+        let too_large = |besides: &str| {
             let (name, weights, free) = (checkpoint.name(), size(weights), size(free));
             let other_device = if device == Device::Cpu { "" } else { ", or --device cpu" };
-            return Err(Error::Memory(format!(
-                "{name} needs {weights} in {format}, and {free} is free on {device}; choose a smaller model{other_device}"
-            )));
+            Error::Memory(format!(
+                "{name} needs {weights} in {format}{besides}, and {free} is free on {device}; choose a smaller \
+                 model{other_device}"
+            ))
+        };
+        if weights > free {
+            return Err(too_large(""));
         }
 
         let sequences = tuning.sequences;
         let chunk = options.chunk.map_or(tuning.chunk, Into::into).min(config.context_length);
         let limits = Limits { rows: chunk + sequences, outputs: sequences, context: config.context_length };
-        let decoder = Decoder::load(&mut backend, checkpoint, limits)?;
-        let loaded = backend.batch(limits, config.attention)?;
+        let placed = Decoder::load(&mut backend, checkpoint, limits)
+            .and_then(|decoder| Ok((decoder, backend.batch(limits, config.attention)?)));
+        let (decoder, loaded) = placed.map_err(|error| match error {
+            rekindle_models::Error::Backend(OutOfMemory { .. }) => too_large(" plus room for a step"),
+            other => other.into(),
+        })?;
 
         let page_bytes = backend.page_bytes(config.attention);
         let pages = page_count(options.cache_bytes, tuning.cache_share, backend.free_memory()?, page_bytes)?;

@@ -1,8 +1,10 @@
 //! Teacher-forced log-probabilities against transformers in f32. `--nocapture` shows the measured errors.
 
+use std::env;
 use std::path::Path;
 
 use rekindle_kernels::cpu::{Cpu, Isa};
+use rekindle_kernels::cuda::Cuda;
 use rekindle_kernels::reference::Reference;
 use rekindle_kernels::{Backend, Batch, Format, Limits, PAGE_TOKENS, PackedKv, PackedPrefix, PageId};
 use rekindle_models::{Checkpoint, Decoder};
@@ -103,6 +105,13 @@ impl Case {
             }
         }
     }
+
+    fn check_on_cuda(&self, formats: &[Format]) {
+        for &format in formats {
+            self.check(Cuda::new(0, format).unwrap());
+            self.check(Cuda::with_ampere_kernels(0, format).unwrap());
+        }
+    }
 }
 
 #[test]
@@ -120,6 +129,20 @@ fn each_architecture_agrees_on_every_cpu_path() {
 #[test]
 fn smollm2_agrees_on_every_cpu_path() {
     Case::smollm2().check_on_every_cpu_path(&[Format::F32, Format::Bf16]);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn each_architecture_agrees_on_cuda() {
+    Case::tiny().iter().for_each(|case| case.check_on_cuda(&Format::ALL));
+}
+
+/// Where nothing can be downloaded, `REKINDLE_TEST_MODEL` names a folder that `scripts/make_fixtures.py --cut` wrote.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn smollm2_agrees_on_cuda() {
+    let case = env::var_os("REKINDLE_TEST_MODEL").map_or_else(Case::smollm2, |folder| Case::in_folder(folder.as_ref()));
+    case.check_on_cuda(&[Format::F32, Format::Bf16]);
 }
 
 /// Shifting all positions alike would change nothing, since rotation encodes only distances.

@@ -2,6 +2,7 @@
 
 mod commands;
 mod exact;
+mod gpu_setup;
 mod library;
 mod remote_faults;
 mod support;
