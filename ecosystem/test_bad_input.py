@@ -79,7 +79,6 @@ BAD_FIELDS = [
     (CHAT, schema({"$ref": "#"}), "response_format"),
     (CHAT, schema({"type": "integer", "minimum": 2, "maximum": 1}), "response_format"),
     (CHAT, schema({"type": "array", "uniqueItems": True}), "response_format"),
-    (CHAT, schema({"type": "array", "minItems": 10**9}), "response_format"),
     (TEXT, schema({"type": "colour"}), "response_format"),
     (CHAT, {"tools": [{"type": "retrieval"}]}, "tools[0].type"),
     (CHAT, {"tools": tools()["tools"] * 2}, "tools[1].function.name"),

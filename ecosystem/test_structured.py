@@ -12,12 +12,12 @@ SCHEMA = {
     "type": "object",
     "properties": {
         "code": {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
-        "day": {"type": "string", "format": "date"},
+        "host": {"type": "string", "format": "ipv4"},
         "count": {"type": "integer", "minimum": -5, "maximum": 120},
         "tags": {"type": "array", "items": {"$ref": "#/$defs/tag"}, "minItems": 1, "maxItems": 3},
         "note": {"anyOf": [{"type": "string", "maxLength": 5}, {"type": "null"}]},
     },
-    "required": ["code", "day", "count", "tags"],
+    "required": ["code", "host", "count", "tags"],
     "additionalProperties": False,
     "$defs": {"tag": {"enum": ["é", 'a"b', 3]}},
 }
@@ -55,6 +55,12 @@ def test_random_replies_match_the_schema_on_both_routes(babbler):
     assert len(set(texts)) == 100
     for text in texts:
         jsonschema.validate(json.loads(text), SCHEMA, format_checker=jsonschema.FormatChecker())
+
+
+def test_a_huge_bound_is_not_spelled_out(babbler):
+    endless = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "array", "minItems": 10**9}}}
+    [choice] = babbler.chat("Go", response_format=endless, max_tokens=20).choices
+    assert (choice.message.content[0], choice.finish_reason) == ("[", "length")
 
 
 @pytest.mark.parametrize("blank", [" ", "\n"])

@@ -31,7 +31,7 @@ def free_ports(count: int) -> list[int]:
 
 
 @contextmanager
-def _running(command: list[str], folder: Path, is_ready: Callable[[], bool]) -> Iterator[None]:
+def _running(command: list[str], folder: Path, is_ready: Callable[[], bool], **settings: str) -> Iterator[None]:
     log = folder / "program.log"
 
     def has_started() -> bool:
@@ -42,7 +42,7 @@ def _running(command: list[str], folder: Path, is_ready: Callable[[], bool]) -> 
         except (OSError, httpx2.TransportError):
             return False
 
-    env = {"PATH": os.environ["PATH"], "HOME": str(folder), "HF_HUB_OFFLINE": "1"}
+    env = {"PATH": os.environ["PATH"], "HOME": str(folder), "HF_HUB_OFFLINE": "1"} | settings
     with log.open("wb") as output:
         process = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
     try:
@@ -81,7 +81,8 @@ def s3(folder: Path) -> Iterator[Store]:
         made = httpx2.put(first_file, content=bytes(4096), trust_env=False, timeout=60).is_success
         return made and httpx2.get(f"{endpoint}/status", trust_env=False).is_success
 
-    with _running(command, folder, has_a_bucket):
+    # A young server makes further volumes only slowly, and writes wait for them.
+    with _running(command, folder, has_a_bucket, WEED_MASTER_VOLUME_GROWTH_COPY_1="1"):
         env = {"AWS_ENDPOINT": endpoint, "AWS_ACCESS_KEY_ID": "rekindle", "AWS_SECRET_ACCESS_KEY": PASSWORD}
         yield Store("s3://cache/team", env | {"AWS_REGION": "us-east-1"})
 

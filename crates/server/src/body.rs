@@ -95,6 +95,7 @@ impl JsonBody {
         let mut json = serde_json::Deserializer::from_slice(&self.bytes);
         let value = serde_path_to_error::deserialize(&mut json).map_err(|error| match error.inner().classify() {
             Category::Data => wrong_field(&error),
+            Category::Syntax if error.inner().to_string().starts_with("number out of range") => wrong_field(&error),
             _ => not_json(error.inner()),
         })?;
         json.end().map_err(|error| not_json(&error))?;

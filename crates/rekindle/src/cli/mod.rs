@@ -12,7 +12,7 @@ mod reply_args;
 mod serve;
 mod store_args;
 
-use std::io;
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -47,6 +47,7 @@ struct WrongCall(String);
 pub fn main() -> ExitCode {
     let command = Cli::parse().command;
     let log = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).without_time();
+    let log = log.with_ansi(io::stderr().is_terminal());
     tracing_subscriber::registry().with(log).with(Targets::new().with_target("rekindle", Level::INFO)).init();
 
     let outcome = match command {
