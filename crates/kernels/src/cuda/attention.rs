@@ -9,7 +9,7 @@ use super::compile::{HEAD_DIMS, Target, Unit};
 use super::memory::Memory;
 use super::module::{Kernel, Module};
 use super::pages::{Layout, Pool};
-use super::schedule::NARROW_LINES;
+use super::schedule::{Blocks, EARLY_SEGMENT, NARROW_LINES};
 use super::stream::{Argument, Grid, Stream};
 use crate::{AttentionShape, Error, Format, HeadNorms, Limits, Mask, PAGE_TOKENS, Result};
 
@@ -26,6 +26,8 @@ pub struct Attention {
     partials: Memory,
     rotate_and_store: Kernel,
     attend: Kernel,
+    /// Hopper's kernels for brief and for wide blocks.
+    brief: Option<Kernel>,
     pipelined: Option<Kernel>,
     /// In f32 no line is split.
     merge: Option<Kernel>,
@@ -51,15 +53,17 @@ impl Attention {
         };
         let bytes = partial_count * shape.kv_heads * 4 * (head_dim + 4);
         let partials = Memory::uninitialized(stream.card, bytes, "attention")?;
+        let on_hopper = |name, exists: bool| {
+            (exists && target.hopper && merge.is_some()).then(|| module.staged_kernel(name)).transpose()
+        };
         Ok(Self {
             layout,
             partial_count,
             partials,
             rotate_and_store: module.kernel("rotate_and_store")?,
             attend,
-            pipelined: (target.hopper && merge.is_some())
-                .then(|| module.staged_kernel("attend_pipelined"))
-                .transpose()?,
+            brief: on_hopper("attend_briefly", head_dim <= MAX_SLICE)?,
+            pipelined: on_hopper("attend_pipelined", true)?,
             merge,
         })
     }
@@ -114,7 +118,7 @@ impl<'a> Layer<'a> {
 
     pub fn attend(&self, mask: Mask, out: &mut Rows) -> Result<()> {
         let Self { stream, batch, qkv, .. } = self;
-        let Attention { layout, partials, attend, pipelined, merge, .. } = &batch.attention;
+        let Attention { layout, partials, attend, brief, pipelined, merge, .. } = &batch.attention;
         let AttentionShape { query_heads, kv_heads, head_dim, .. } = layout.shape;
         out.prepare(qkv.count, layout.shape.query_width());
         let (extent, scale) = (batch.extent, LOG2_E / (head_dim as f32).sqrt());
@@ -129,10 +133,12 @@ impl<'a> Layer<'a> {
 
         let slices = layout.head_dim().div_ceil(MAX_SLICE);
         let stage_bytes = layout.tile_bytes() + layout.tile_bytes() / slices;
-        // Two narrow blocks fit on a multiprocessor, or one beside a product.
-        let (attend, threads, most_stages, query_bytes) = match pipelined {
-            Some(pipelined) if extent.wide => (pipelined, 384, 5, 2 * layout.tile_bytes()),
-            _ => (attend, if extent.wide { 256 } else { 128 }, 3, 0),
+        let (attend, threads, most_stages, query_bytes) = match (extent.blocks, brief, pipelined) {
+            (Blocks::Brief, Some(brief), _) => (brief, 128, EARLY_SEGMENT as usize, 0),
+            // Two of these fit on a multiprocessor.
+            (Blocks::Brief | Blocks::Narrow, ..) => (attend, 128, 3, 0),
+            (Blocks::Wide, _, Some(pipelined)) => (pipelined, 384, 5, 2 * layout.tile_bytes()),
+            (Blocks::Wide, _, None) => (attend, 256, 3, 0),
         };
         let fixed_bytes = query_bytes + 1024;
         let stages = ((stream.card.shared_bytes - fixed_bytes) / stage_bytes).min(most_stages);

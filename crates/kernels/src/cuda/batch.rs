@@ -7,7 +7,7 @@ use super::attention::Attention;
 use super::buffers::padded_rows;
 use super::memory::{Memory, Place};
 use super::pages::Prefixes;
-use super::schedule::{Merge, NARROW_LINES, NONE, Schedule, Work};
+use super::schedule::{Blocks, Merge, NARROW_LINES, NONE, Schedule, Work};
 use super::stream::{Graph, Stream};
 use crate::{Batch, Limits, PAGE_TOKENS, Result};
 
@@ -22,7 +22,7 @@ pub struct Extent {
     pub outputs: usize,
     pub works: usize,
     pub merges: usize,
-    pub wide: bool,
+    pub blocks: Blocks,
 }
 
 /// The lists of a batch, in the order in which they lie in its one upload.
@@ -79,7 +79,7 @@ impl LoadedBatch {
             outputs: padded_rows(limits.outputs),
             works: (lines / NARROW_LINES + limits.rows + attention.partial_count).next_power_of_two(),
             merges: attention.partial_count.next_power_of_two(),
-            wide: true,
+            blocks: Blocks::Wide,
         };
         let bytes = largest.start(Section::Tables) + 4 * limits.outputs * limits.context.div_ceil(PAGE_TOKENS);
         Ok(Self {
@@ -116,9 +116,9 @@ impl LoadedBatch {
                 })
                 .unwrap_or_default()
         });
-        let Schedule { works, merges, wide, .. } = &self.schedule;
+        let Schedule { works, merges, blocks, .. } = &self.schedule;
         let (rows, outputs) = (padded_rows(batch.tokens.len()), padded_rows(batch.outputs.len()));
-        self.extent = Extent { rows, outputs, works: works.len(), merges: merges.len(), wide: *wide };
+        self.extent = Extent { rows, outputs, works: works.len(), merges: merges.len(), blocks: *blocks };
         if self.extent.recurs() {
             for count in [&mut self.extent.works, &mut self.extent.merges].into_iter().filter(|count| **count > 0) {
                 *count = count.next_power_of_two();

@@ -65,6 +65,7 @@ impl Unit {
                     "warp_group.cu",
                     "attention_tiles.cu",
                     "attention.cu",
+                    "attention_brief.cu",
                     "attention_hopper.cu"
                 )
             }
@@ -77,9 +78,10 @@ impl Unit {
             Self::Rows => format!("{format} -DLOADERS={}", streamed::loaders(target.hopper)),
             Self::Sampling => format!(
                 "-DFORMAT_F32 -DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS} -DNOISE_RANGE={NOISE_RANGE:?}f -DNOT_FINITE={}u \
-                 -DNOTHING_ALLOWED={}u",
+                 -DNOTHING_ALLOWED={}u -DMAX_PARTS={}",
                 sampler::NOT_FINITE,
-                sampler::NOTHING_ALLOWED
+                sampler::NOTHING_ALLOWED,
+                sampler::MAX_PARTS
             ),
             Self::Attention { head_dim } => format!(
                 "{format} -DHEAD_DIM={head_dim}u -DEARLY_TILES={} -DEARLY_SEGMENT={} -DLATE_SEGMENT={}",

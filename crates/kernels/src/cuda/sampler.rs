@@ -1,4 +1,4 @@
-//! Sampling on the card. Requests and outcomes lie in pinned memory, so a step ends with one launch and no copy.
+//! Sampling on the card. Requests and outcomes lie in pinned memory, so a step ends without a copy.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -6,13 +6,16 @@ use super::buffers::{Rows, padded_rows};
 use super::memory::{Memory, Pinned};
 use super::module::{Kernel, Module};
 use super::schedule::NONE;
-use super::stream::{ByValue, Grid, Stream};
+use super::stream::{Argument, ByValue, Grid, Stream};
 use crate::Result;
 use crate::sampling::{Adjustment, Fault, Logprobs, MAX_TOP_LOGPROBS, Pick, Picked, SampleBatch, SampleRow};
 
 /// What the kernel reports in place of a token.
 pub const NOT_FINITE: u32 = u32::MAX;
 pub const NOTHING_ALLOWED: u32 = u32::MAX - 1;
+/// The most blocks that survey one row.
+pub const MAX_PARTS: usize = 32;
+const SURVEY_BYTES: usize = 16 * MAX_PARTS;
 const THREADS: usize = 1024;
 const ADJUSTMENT_WORDS: usize = size_of::<Adjustment>() / 4;
 
@@ -80,7 +83,10 @@ impl Outcome {
 }
 
 pub struct Sampler {
-    kernel: Kernel,
+    rank_parts: Kernel,
+    weigh_parts: Kernel,
+    sample: Kernel,
+    surveys: Memory,
     /// The requests, their outcomes, the masks and the adjustments.
     shared: Pinned,
     /// Where rows of logits are adjusted.
@@ -89,8 +95,15 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn new(stream: &Stream, module: Module) -> Result<Self> {
-        let copies = Memory::uninitialized(stream.card, 0, "sampling")?;
-        Ok(Self { kernel: module.kernel("sample")?, shared: Pinned::zeroed(stream.card, 1 << 20)?, copies })
+        let empty = || Memory::uninitialized(stream.card, 0, "sampling");
+        Ok(Self {
+            rank_parts: module.kernel("rank_parts")?,
+            weigh_parts: module.kernel("weigh_parts")?,
+            sample: module.kernel("sample")?,
+            surveys: empty()?,
+            shared: Pinned::zeroed(stream.card, 1 << 20)?,
+            copies: empty()?,
+        })
     }
 
     pub fn sample(&mut self, stream: &Stream, logits: &Rows, batch: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()> {
@@ -102,6 +115,9 @@ impl Sampler {
         let end = adjustments_at + size_of_val(&batch.adjustments[..]);
         if self.shared.len() < end {
             self.shared = Pinned::zeroed(stream.card, end.next_power_of_two())?;
+        }
+        if self.surveys.bytes() < rows * SURVEY_BYTES {
+            self.surveys = Memory::uninitialized(stream.card, logits.capacity() * SURVEY_BYTES, "sampling")?;
         }
         if end > masks_at && self.copies.bytes() < rows * logits.row_bytes {
             self.copies = Memory::uninitialized(stream.card, padded_rows(rows) * logits.row_bytes, "sampling")?;
@@ -117,14 +133,17 @@ impl Sampler {
 
         let [requests, outcomes, lists] =
             [0, outcomes_at, masks_at].map(|offset| ByValue(self.shared.address() + offset as u64));
-        let grid = Grid::new([rows, 1, 1], THREADS);
+        let parts = (stream.card.processors / rows.max(1)).clamp(1, MAX_PARTS);
+        let (by_part, by_row) = (Grid::new([rows, parts, 1], THREADS), Grid::new([rows, 1, 1], THREADS));
+        let survey: [&dyn Argument; _] = [&logits.memory, &logits.width, &logits.stride, &self.surveys];
+        let rest: [&dyn Argument; _] = [&parts, &requests, &lists, &self.copies, &outcomes];
         // SAFETY: the requests point within the lists, and the host leaves the pinned memory alone until it has waited.
         unsafe {
-            stream.launch(
-                &self.kernel,
-                grid,
-                &[&logits.memory, &logits.width, &logits.stride, &requests, &lists, &self.copies, &outcomes],
-            )?;
+            stream.launch(&self.rank_parts, by_part, &survey)?;
+            if batch.rows.iter().any(|row| row.logprobs.is_some()) {
+                stream.launch(&self.weigh_parts, by_part, &survey)?;
+            }
+            stream.launch(&self.sample, by_row, &[&survey[..], &rest].concat())?;
         }
         stream.wait()?;
 

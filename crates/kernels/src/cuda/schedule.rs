@@ -14,6 +14,10 @@ pub const EARLY_SEGMENT: u32 = 4;
 pub const LATE_SEGMENT: u32 = 16;
 /// The lines that four warps take.
 pub const NARROW_LINES: usize = 64;
+/// The lines that one warp takes.
+const WARP_LINES: u32 = 16;
+/// Brief blocks do not overlap on a multiprocessor, so they serve only while each gets at most this many.
+const BRIEF_WAVES: usize = 2;
 pub const NONE: u32 = u32::MAX;
 
 /// One block's share. See kv.cu.
@@ -39,6 +43,12 @@ impl Work {
         let last_slot = self.first_slot + (self.first_line + self.lines - 1) / group;
         let paged_end = self.paged_tiles[1].min(last_slot / PAGE_TOKENS as u32 + 1);
         self.packed_tiles[1] - self.packed_tiles[0] + paged_end.saturating_sub(self.paged_tiles[0])
+    }
+
+    /// Whether one warp can take its lines, and it lies within a segment of the early size.
+    fn is_brief(&self) -> bool {
+        let [packed, paged] = [self.packed_tiles, self.paged_tiles].map(|[start, end]| end - start);
+        self.lines <= WARP_LINES && packed.min(paged) == 0 && packed.max(paged) <= EARLY_SEGMENT
     }
 
     fn by_segment(self) -> impl Iterator<Item = Self> + Clone {
@@ -80,6 +90,18 @@ pub struct Prefix {
     pub tiles: u32,
 }
 
+/// The kind of block that suits a batch.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum Blocks {
+    /// Few and short, so their latency is all that counts.
+    Brief,
+    /// Of up to [`NARROW_LINES`].
+    #[default]
+    Narrow,
+    /// Of twice as many.
+    Wide,
+}
+
 pub struct Schedule {
     group: u32,
     /// How many blocks run at once for each KV head.
@@ -89,7 +111,7 @@ pub struct Schedule {
     /// Whether blocks may take twice [`NARROW_LINES`], which halves the keys that prefill reads.
     may_widen: bool,
     whole: Vec<Work>,
-    pub wide: bool,
+    pub blocks: Blocks,
     pub works: Vec<Work>,
     pub merges: Vec<Merge>,
 }
@@ -102,7 +124,7 @@ impl Schedule {
             partials,
             may_widen,
             whole: Vec::new(),
-            wide: false,
+            blocks: Blocks::default(),
             works: Vec::new(),
             merges: Vec::new(),
         }
@@ -111,8 +133,8 @@ impl Schedule {
     pub fn plan(&mut self, batch: &Batch, mut prefix_of: impl FnMut(&Span) -> Prefix) {
         let group = self.group;
         let lines_of = |span: &Span| span.rows.len() * group as usize;
-        self.wide = self.may_widen && batch.spans.iter().any(|span| lines_of(span) > NARROW_LINES);
-        let block_lines = NARROW_LINES << u8::from(self.wide);
+        let wide = self.may_widen && batch.spans.iter().any(|span| lines_of(span) > NARROW_LINES);
+        let block_lines = NARROW_LINES << u8::from(wide);
         self.whole.clear();
         for span in &batch.spans {
             let prefix = prefix_of(span);
@@ -134,6 +156,12 @@ impl Schedule {
         self.split_long_works();
         // Blocks start in this order, and the short ones fill the gaps at the end.
         self.works.sort_unstable_by_key(|work| Reverse(work.tiles(group)));
+        let brief = self.works.len() <= BRIEF_WAVES * self.parallel && self.works.iter().all(Work::is_brief);
+        self.blocks = match (wide, brief) {
+            (true, _) => Blocks::Wide,
+            (false, true) => Blocks::Brief,
+            (false, false) => Blocks::Narrow,
+        };
     }
 
     fn split_long_works(&mut self) {

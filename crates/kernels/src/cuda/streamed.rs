@@ -1,5 +1,6 @@
 //! The engine's own product on tensor cores. It is built for few rows, and defines the bits for any number.
 
+use super::card::Card;
 use super::compile::MAX_STAGES;
 use super::memory::Memory;
 use super::module::{Kernel, Module};
@@ -10,15 +11,15 @@ use crate::Result;
 
 /// The threads of a block that only load.
 pub fn loaders(hopper: bool) -> usize {
-    if hopper { 32 } else { 128 }
+    if hopper { 64 } else { 128 }
 }
 
-/// Of weights, 8 rows each.
-const MAX_GROUPS: usize = 16;
-/// Of 8 rows and 64 columns.
-const GROUP_BYTES: usize = 1024;
-/// Two rings fit on a multiprocessor of Hopper, so the next product loads weights while this one ends.
-const RING_BYTES: usize = 108 << 10;
+const MULTIPLIERS: usize = 128;
+const MAX_BOX_ROWS: usize = 64;
+/// Of a row's 64 columns in one panel.
+const ROW_BYTES: usize = 128;
+/// After this many bytes the swizzle repeats.
+const SWIZZLE_BYTES: usize = 1024;
 
 /// See product.cu.
 #[repr(C)]
@@ -31,8 +32,10 @@ struct Product {
     inner: u32,
     outputs: u32,
     width: u32,
-    groups: u32,
+    box_rows: u32,
+    x_rows: u32,
     stages: u32,
+    stage_bytes: u32,
     epilogue: u32,
 }
 
@@ -51,17 +54,52 @@ pub enum Epilogue<'a> {
     },
 }
 
+/// How a product is divided among blocks, and laid out in their shared memory.
+struct Blocking {
+    /// Of 8 rows of `x`.
+    tiles: usize,
+    x_rows: usize,
+    boxes: usize,
+    box_rows: usize,
+    panels: usize,
+    stages: usize,
+    stage_bytes: usize,
+    shared_bytes: usize,
+}
+
+impl Blocking {
+    fn new(card: &Card, hopper: bool, Size { rows, inner, outputs }: Size, gated: bool) -> Self {
+        let tiles = rows.div_ceil(8).next_power_of_two().min(4);
+        let (mut x_rows, mut share) = (8 * tiles, outputs.div_ceil(card.processors));
+        if hopper {
+            x_rows = x_rows.min(rows);
+            // A small matrix takes only the multiprocessors that can hold it. The next product starts on the others.
+            let held = (card.shared_bytes / (2 * inner)).saturating_sub(x_rows);
+            share = share.max(held.min(MAX_BOX_ROWS));
+        }
+        let (boxes, panels) = if gated || share > MAX_BOX_ROWS { (2, 1) } else { (1, 4) };
+        let box_rows = share.div_ceil(boxes).next_multiple_of(8).min(MAX_BOX_ROWS);
+        let stage_bytes = (panels * (boxes * box_rows + x_rows) * ROW_BYTES).next_multiple_of(SWIZZLE_BYTES);
+        // The ring is aligned, and the last stage's boxes are read as if they were whole.
+        let spare_bytes = SWIZZLE_BYTES + (MAX_BOX_ROWS - box_rows).max(8 * tiles - x_rows) * ROW_BYTES;
+        // A ring takes all the room: where two fit, a product's blocks pair up and leave other multiprocessors idle.
+        let stages = ((card.shared_bytes - spare_bytes) / stage_bytes).min(inner.div_ceil(64 * panels)).min(MAX_STAGES);
+        let shared_bytes = stages * stage_bytes + spare_bytes;
+        Self { tiles, x_rows, boxes, box_rows, panels, stages, stage_bytes, shared_bytes }
+    }
+}
+
 pub struct StreamedProduct {
-    /// By the logarithms of the tiles and the panels.
+    /// By the logarithm of the tiles, and then by the boxes.
     kernels: Vec<Kernel>,
     hopper: bool,
 }
 
 impl StreamedProduct {
     pub fn new(module: Module) -> Result<Self> {
-        let names = [1, 2, 4].into_iter().flat_map(|tiles| [1, 2, 4].map(|panels| format!("product_{tiles}_{panels}")));
+        let names = [1, 2, 4].into_iter().flat_map(|tiles| [1, 2].map(|boxes| format!("product_{tiles}_{boxes}")));
         Ok(Self {
-            kernels: names.take(8).map(|name| module.staged_kernel(&name)).collect::<Result<_>>()?,
+            kernels: names.map(|name| module.staged_kernel(&name)).collect::<Result<_>>()?,
             hopper: module.hopper,
         })
     }
@@ -70,17 +108,13 @@ impl StreamedProduct {
     pub fn run(&self, stream: &Stream, size: Size, on: Operands, epilogue: Epilogue) -> Result<()> {
         let Size { rows, inner, outputs } = size;
         assert!(inner.is_multiple_of(64) && outputs.is_multiple_of(64));
-        let (code, bias, width, halves, out_bytes) = match epilogue {
-            Epilogue::Store { bias } => (0, bias, outputs, 1, 4 * rows * outputs),
-            Epilogue::Add { bias } => (1, bias, outputs, 1, 4 * rows * outputs),
-            Epilogue::Gate { width } => (2, None, width.min(outputs / 2), 2, rows * outputs),
+        let (code, bias, width, out_bytes) = match epilogue {
+            Epilogue::Store { bias } => (0, bias, outputs, 4 * rows * outputs),
+            Epilogue::Add { bias } => (1, bias, outputs, 4 * rows * outputs),
+            Epilogue::Gate { width } => (2, None, width.min(outputs / 2), rows * outputs),
         };
-        let tiles = rows.div_ceil(8).next_power_of_two().min(4);
-        let groups = (outputs / 8).div_ceil(stream.card.processors).next_multiple_of(halves).min(MAX_GROUPS);
-        let panels = if groups > 8 { 1 } else { 4 }.min(8 / tiles);
-        let stage_bytes = panels * (groups + tiles) * GROUP_BYTES;
-        let stages =
-            (RING_BYTES / stage_bytes).max(2).min((stream.card.shared_bytes - 1024) / stage_bytes).min(MAX_STAGES);
+        let blocking = Blocking::new(stream.card, self.hopper, size, matches!(epilogue, Epilogue::Gate { .. }));
+        let Blocking { tiles, x_rows, boxes, box_rows, panels, stages, stage_bytes, shared_bytes } = blocking;
         let product = Product {
             x: stream.address(on.x, 2 * rows * inner),
             weights: stream.address(on.weights.start(), 2 * outputs * inner),
@@ -90,21 +124,23 @@ impl StreamedProduct {
             inner: inner as u32,
             outputs: outputs as u32,
             width: width as u32,
-            groups: groups as u32,
+            box_rows: box_rows as u32,
+            x_rows: x_rows as u32,
             stages: stages as u32,
+            stage_bytes: stage_bytes as u32,
             epilogue: code,
         };
         let map = |address, rows, box_rows| match self.hopper {
             true => TensorMap::new(stream, address, [rows, inner], [box_rows, panels]),
             false => Ok(TensorMap::unused()),
         };
-        let (weights, x) = (map(product.weights, outputs, 8 * groups / halves)?, map(product.x, rows, 8 * tiles)?);
+        let (weights, x) = (map(product.weights, outputs, box_rows)?, map(product.x, rows, x_rows)?);
         let grid = Grid {
-            blocks: [outputs.div_ceil(8 * groups), rows.div_ceil(8 * tiles), 1],
-            threads: 32 * groups.div_ceil(2) + loaders(self.hopper),
-            shared_bytes: stages * stage_bytes + 1024,
+            blocks: [outputs.div_ceil(boxes * box_rows), rows.div_ceil(8 * tiles), 1],
+            threads: MULTIPLIERS + loaders(self.hopper),
+            shared_bytes,
         };
-        let kernel = &self.kernels[(3 * tiles.ilog2() + panels.ilog2()) as usize];
+        let kernel = &self.kernels[2 * tiles.ilog2() as usize + boxes - 1];
         // SAFETY: `address` checked that the buffers have the sizes that the kernel keeps to.
         unsafe { stream.launch(kernel, grid, &[&ByValue(weights), &ByValue(x), &ByValue(product)]) }
     }

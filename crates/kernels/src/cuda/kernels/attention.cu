@@ -13,12 +13,12 @@ DEVICE void score_keys(float (&scores)[32], const u32 (&queries)[HEAD_DIM / 16][
     }
 }
 
-DEVICE void add_values(float (&sums)[SLICE / 2], const u32 (&weights)[4][4], u32 values) {
+template <u32 COUNT> DEVICE void add_values(float (&sums)[COUNT], const u32 (&weights)[4][4], u32 values, u32 first_dimension) {
     const u32 lane = threadIdx.x % 32;
     UNROLL for (u32 k = 0; k < 4; k++) {
-        UNROLL for (u32 n = 0; n < SLICE / 16; n++) {
+        UNROLL for (u32 n = 0; n < COUNT / 8; n++) {
             u32 b[4];
-            load_matrices_transposed(b, values + 2 * tile_index(lane % 16, 16 * n + lane / 16 * 8) + k * 16 * 128);
+            load_matrices_transposed(b, values + 2 * tile_index(lane % 16, first_dimension + 16 * n + lane / 16 * 8) + k * 16 * 128);
             multiply_add(sums + 8 * n, weights[k], b[0], b[1]);
             multiply_add(sums + 8 * n + 4, weights[k], b[2], b[3]);
         }
@@ -33,19 +33,20 @@ KERNEL __launch_bounds__(256) attend(ATTENTION_PARAMETERS) {
     if (works[blockIdx.y].lines == 0) return;
     const Block block(POOL, works[blockIdx.y], behind, ahead);
     // The last thread's warp is the likeliest to have no lines.
-    const bool feeds = !HOPPER || threadIdx.x == blockDim.x - 1, has_lines = threadIdx.x / 32 * 16 < block.work.lines;
+    const bool feeds = !HOPPER || threadIdx.x == blockDim.x - 1, has_lines = block.warp_line < block.work.lines;
     Ring ring = {shared_address(barriers), stages};
     Feeder feeder = {block, tables, ring};
     feeder.look_up();
     ring.prepare(HOPPER ? 1 : blockDim.x, blockDim.x / 32);
+    if (feeds) feeder.feed_until(min(stages, block.settled()));
     await_earlier_kernels();
 
-    for (u32 i = 1; feeds && i < stages; i++) feeder.feed();
+    if (feeds) feeder.feed_until(stages);
     u32 queries[HEAD_DIM / 16][4];
     block.load_queries(qkv, stride, queries);
-    Softmax result, segment;
+    Softmax<SLICE> result, segment;
     for (u32 i = 0; i < block.count; i++, ring.advance()) {
-        if (feeds) feeder.feed();
+        if (feeds) feeder.feed_until(i + stages);
         ring.await_full();
         __syncwarp();
         if (has_lines) {
@@ -57,12 +58,12 @@ KERNEL __launch_bounds__(256) attend(ATTENTION_PARAMETERS) {
             segment.weigh(scores, scale, fades);
             segment.fade(fades);
             narrow_weights(scores, weights);
-            add_values(segment.sums, weights, stage + 2 * TILE);
+            add_values(segment.sums, weights, stage + 2 * TILE, 0);
         }
         ring.release();
         if (has_lines && (i + 1 == block.count || block.starts_segment(i + 1))) result.fold(segment);
     }
-    block.store(result, out, out_stride, partials);
+    block.store(result, blockIdx.z * SLICE, out, out_stride, partials);
 }
 
 // A line whose segments were computed apart. Mirrors `Merge` in schedule.rs.

@@ -44,9 +44,9 @@ DEVICE void share_queries(const Block& block, const float* qkv, u32 stride, u32 
     asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + team) : "memory");
 }
 
-DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, float scale, Softmax& result) {
+DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, float scale, Softmax<SLICE>& result) {
     auto keys_in = [&](const Ring& place) { return swizzled_memory() + place.stage * STAGE_BYTES; };
-    Softmax segment;
+    Softmax<SLICE> segment;
     float scores[32] = {}, fades[2];
     u32 weights[4][4];
     auto round_weights = [&] {
@@ -107,15 +107,15 @@ KERNEL __launch_bounds__(384, 1) attend_pipelined(ATTENTION_PARAMETERS) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
         Feeder feeder = {block, tables, ring};
         feeder.look_up();
-        for (u32 i = 0; threadIdx.x == 256 && i < block.count; i++) feeder.feed();
+        if (threadIdx.x == 256) feeder.feed_until(block.count);
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         if (team >= busy_teams) return;
         const u32 queries = swizzled_memory() + stages * STAGE_BYTES + team * 2 * TILE;
         share_queries(block, qkv, stride, queries, team);
-        Softmax result;
+        Softmax<SLICE> result;
         if (block.count > 0) attend_to_tiles(block, ring, queries, scale, result);
-        block.store(result, out, out_stride, partials);
+        block.store(result, blockIdx.z * SLICE, out, out_stride, partials);
     }
 }
 

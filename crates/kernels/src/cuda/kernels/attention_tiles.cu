@@ -38,20 +38,26 @@ struct Fold {
 // Adding zero drops the sign of a zero, which an unseen segment could flip.
 DEVICE float normalized(float sum, float reciprocal) { return fmaf(sum, reciprocal, 0.0f); }
 
-// A softmax in progress on a thread's two lines.
-struct Softmax {
-    float best[2] = {-INFINITY, -INFINITY}, weight[2] = {}, sums[SLICE / 2] = {};
+// The best of a tile's scores on one of a thread's two lines.
+DEVICE float top_score(const float (&scores)[32], u32 line) {
+    const float* s = scores + 2 * line;
+    float tops[2] = {s[0], s[1]};
+    UNROLL for (u32 i = 4; i < 32; i += 4) tops[0] = fmaxf(tops[0], s[i]), tops[1] = fmaxf(tops[1], s[i + 1]);
+    float top = fmaxf(tops[0], tops[1]);
+    top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, 1));
+    return fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, 2));
+}
+
+// A softmax in progress on a thread's two lines, with the sums of WIDTH dimensions.
+template <u32 WIDTH> struct Softmax {
+    float best[2] = {-INFINITY, -INFINITY}, weight[2] = {}, sums[WIDTH / 2] = {};
 
     // Turns a tile's scores into the weights of its values, and gives the factors by which the sums must fade.
     DEVICE void weigh(float (&scores)[32], float scale, float (&fades)[2]) {
         UNROLL for (u32 line = 0; line < 2; line++) {
             float* s = scores + 2 * line;
-            float tops[2] = {s[0], s[1]}, added[2] = {};
-            UNROLL for (u32 i = 4; i < 32; i += 4) tops[0] = fmaxf(tops[0], s[i]), tops[1] = fmaxf(tops[1], s[i + 1]);
-            float top = fmaxf(tops[0], tops[1]);
-            top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, 1));
-            top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, 2));
-            top = fmaxf(best[line], top * scale);
+            float added[2] = {};
+            const float top = fmaxf(best[line], top_score(scores, line) * scale);
             const float origin = origin_of(top);
             fades[line] = power_of_two(best[line] - origin);
             best[line] = top;
@@ -65,7 +71,7 @@ struct Softmax {
     }
 
     DEVICE void fade(const float (&fades)[2]) {
-        UNROLL for (u32 i = 0; i < SLICE / 2; i++) sums[i] *= fades[i / 2 % 2];
+        UNROLL for (u32 i = 0; i < WIDTH / 2; i++) sums[i] *= fades[i / 2 % 2];
     }
 
     // Takes over all of a segment but its sums. Its weight is spread over a line's four threads; a result's is whole.
@@ -81,7 +87,7 @@ struct Softmax {
     }
 
     DEVICE void finish_fold(Softmax& segment, const Fold (&folds)[2]) {
-        UNROLL for (u32 i = 0; i < SLICE / 2; i++) sums[i] = folds[i / 2 % 2](sums[i], segment.sums[i]), segment.sums[i] = 0;
+        UNROLL for (u32 i = 0; i < WIDTH / 2; i++) sums[i] = folds[i / 2 % 2](sums[i], segment.sums[i]), segment.sums[i] = 0;
     }
 
     DEVICE void fold(Softmax& segment) {
@@ -104,10 +110,13 @@ DEVICE void narrow_weights(const float (&wide)[32], u32 (&weights)[4][4]) {
 struct Block {
     const Pool pool;
     const Work work;
+    // The first of this warp's lines.
+    const u32 warp_line;
     uint2 packed, seen[2];
     u32 packed_count, paged_begin, count;
 
-    DEVICE Block(const Pool& pool, const Work& work, u32 behind, u32 ahead) : pool(pool), work(work) {
+    DEVICE Block(const Pool& pool, const Work& work, u32 behind, u32 ahead, u32 warp_line = threadIdx.x / 32 * 16)
+        : pool(pool), work(work), warp_line(warp_line) {
         auto seen_by = [&](u32 line) { return visible(work.first_slot + row_of(line), work.length, behind, ahead); };
         packed = work.packed ? work.packed[pool.layer * pool.kv_heads + kv_head()] : uint2{};
         const u32 packed_end = min(work.packed_end, (packed.y + 63) / 64);
@@ -119,16 +128,18 @@ struct Block {
     }
 
     static DEVICE u32 kv_head() { return blockIdx.x; }
-    static DEVICE u32 own_line(u32 which) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * which; }
     // The first of the two columns that a thread has in every eight.
     static DEVICE u32 pair() { return threadIdx.x % 4 * 2; }
 
+    DEVICE u32 own_line(u32 which) const { return warp_line + threadIdx.x % 32 / 4 + 8 * which; }
     DEVICE u32 row_of(u32 line) const { return (work.first_line + min(line, work.lines - 1)) / pool.group(); }
     DEVICE u64 start_of(u32 line, u32 stride) const {
         const u32 head = kv_head() * pool.group() + (work.first_line + line) % pool.group();
         return (u64)(work.first_row + row_of(line)) * stride + head * pool.head_dim;
     }
     DEVICE u32 tile(u32 i) const { return i < packed_count ? work.packed_begin + i : paged_begin + i - packed_count; }
+    // How many of its first tiles this step does not write.
+    DEVICE u32 settled() const { return packed_count + max(work.first_slot / 64, paged_begin) - paged_begin; }
     DEVICE bool starts_segment(u32 i) const {
         return i == packed_count || (tile(i) < EARLY_TILES ? tile(i) % EARLY_SEGMENT : tile(i) % LATE_SEGMENT) == 0;
     }
@@ -155,21 +166,22 @@ struct Block {
         }
     }
 
-    DEVICE void store(const Softmax& result, Element* out, u32 stride, float* partials) const {
+    template <u32 WIDTH>
+    DEVICE void store(const Softmax<WIDTH>& result, u32 first_dimension, Element* out, u32 stride, float* partials) const {
         UNROLL for (u32 which = 0; which < 2; which++) {
-            const u32 line = own_line(which), first = blockIdx.z * SLICE + pair();
+            const u32 line = own_line(which), first = first_dimension + pair();
             const float* sums = result.sums + 2 * which;
             if (line >= work.lines) continue;
             if (work.partial == NONE) {
                 Element* to = out + start_of(line, stride);
                 float reciprocal = 1.0f / result.weight[which];
-                UNROLL for (u32 n = 0; n < SLICE / 8; n++) {
+                UNROLL for (u32 n = 0; n < WIDTH / 8; n++) {
                     u32 both = narrow_pair(normalized(sums[4 * n], reciprocal), normalized(sums[4 * n + 1], reciprocal));
                     if (first + 8 * n < pool.head_dim) *(u32*)(to + first + 8 * n) = both;
                 }
             } else {
                 float* to = partials + ((u64)(work.partial + line * work.partial_step) * pool.kv_heads + kv_head()) * PARTIAL;
-                UNROLL for (u32 n = 0; n < SLICE / 8; n++) *(float2*)(to + first + 8 * n) = {sums[4 * n], sums[4 * n + 1]};
+                UNROLL for (u32 n = 0; n < WIDTH / 8; n++) *(float2*)(to + first + 8 * n) = {sums[4 * n], sums[4 * n + 1]};
                 if (first == 0) *(float2*)(to + HEAD_DIM) = {result.best[which], result.weight[which]};
             }
         }
@@ -188,8 +200,11 @@ struct Feeder {
         if (block.packed_count <= next && next < block.count) page = tables[block.work.table + block.tile(next)];
     }
 
+    DEVICE void feed_until(u32 end) {
+        ROLLED while (next < min(end, block.count)) feed();
+    }
+
     DEVICE void feed() {
-        if (next == block.count) return;
         const Element* packed = (const Element*)block.work.packed + ((u64)block.packed.x + block.tile(next)) * 2 * TILE;
         const Element* keys = next < block.packed_count ? packed : block.pool.keys(page, block.kv_head());
         const u32 stage = swizzled_memory() + ring.stage * STAGE_BYTES;

@@ -44,7 +44,7 @@ DEVICE void store_four(Element* to, float4 x) { *(uint2*)to = {narrow_pair(x.x, 
 #endif
 
 // On Hopper, a kernel starts while earlier ones still run. Until `await_earlier_kernels` it may write nothing, and
-// read only what the host uploaded. At least one of its blocks must wait, or the next kernel would overtake them all.
+// read only what this step does not write. At least one of its blocks must wait, or the next kernel would overtake them all.
 DEVICE void admit_next_kernel() {
 #if HOPPER
     asm volatile("griddepcontrol.launch_dependents;");

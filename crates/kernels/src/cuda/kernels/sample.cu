@@ -1,4 +1,5 @@
-// The steps of sampling.rs without a sort. One block takes one row; all sums are integers, so their order is free.
+// The steps of sampling.rs without a sort. One block takes one row, after several have found its best token and its
+// total weight. All sums are integers, so their order is free.
 
 constexpr u32 THREADS = 1024;
 constexpr u64 LAST_RANK = ~0ull;
@@ -59,11 +60,18 @@ DEVICE u64 running_sum(u64 x) { return scan<false>(x, [](u64 a, u64 b) { return 
 
 struct Row {
     const float* logits;
-    u32 size;
+    // It holds the tokens from `start`, a multiple of four, up to `size`.
+    u32 size, start = 0;
+
+    // This block's part of its row.
+    static DEVICE Row part(const float* logits, u32 size, u32 stride) {
+        const u32 share = (size / gridDim.y + 4) / 4 * 4;
+        return {logits + (u64)blockIdx.x * stride, min(size, share * (blockIdx.y + 1)), share * blockIdx.y};
+    }
 
     // Calls `visit(logit, token)` on this thread's tokens, in rising order and in runs of four.
     template <u32 IN_FLIGHT = 4, class Visit> DEVICE void each(Visit visit) const {
-        u32 first = 4 * threadIdx.x;
+        u32 first = start + 4 * threadIdx.x;
         for (; first + 4 * THREADS * (IN_FLIGHT - 1) + 4 <= size; first += 4 * THREADS * IN_FLIGHT) {
             float4 runs[IN_FLIGHT];
             UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) runs[i] = *(const float4*)(logits + first + 4 * THREADS * i);
@@ -185,14 +193,34 @@ DEVICE Row adjusted(Row row, const Request& request, const u32* lists, float* co
     return {copy, row.size};
 }
 
-DEVICE void report_logprobs(Row row, u64 first, u32 token, u32 count, Outcome& outcome) {
+// What the parts of a row hold.
+struct Survey {
+    u64 firsts[MAX_PARTS], weights[MAX_PARTS];
+
+    DEVICE u64 first(u32 parts) const { return block_min(firsts[min(threadIdx.x, parts - 1)]); }
+    DEVICE u64 total(u32 parts) const { return block_sum(threadIdx.x < parts ? weights[threadIdx.x] : 0); }
+};
+
+KERNEL __launch_bounds__(THREADS) rank_parts(const float* logits, u32 size, u32 stride, Survey* surveys) {
+    take_turn();
+    const u64 first = Row::part(logits, size, stride).first();
+    if (threadIdx.x == 0) surveys[blockIdx.x].firsts[blockIdx.y] = first;
+}
+
+KERNEL __launch_bounds__(THREADS) weigh_parts(const float* logits, u32 size, u32 stride, Survey* surveys) {
+    take_turn();
+    const float best = logit_of(surveys[blockIdx.x].first(gridDim.y));
+    u64 total = 0;
+    Row::part(logits, size, stride).each([&](float logit, u32) { total += weight(logit - best); });
+    total = block_sum(total);
+    if (threadIdx.x == 0) surveys[blockIdx.x].weights[blockIdx.y] = total;
+}
+
+DEVICE void report_logprobs(Row row, u64 first, u64 total, u32 token, u32 count, Outcome& outcome) {
     __shared__ u64 top[MAX_TOP_LOGPROBS];
     __shared__ u32 listed;
-    const float best = logit_of(first);
-    u64 total = 0;
     if (threadIdx.x == 0) listed = 0;
-    row.each([&](float logit, u32) { total += weight(logit - best); });
-    const double log_total = best + log(block_sum(total) * 0x1p-40);
+    const double log_total = logit_of(first) + log(total * 0x1p-40);
     if (threadIdx.x == 0) outcome.logprob = row.logits[token] - log_total;
     if (count == 0) return;
 
@@ -210,15 +238,15 @@ DEVICE void report_logprobs(Row row, u64 first, u32 token, u32 count, Outcome& o
 }
 
 // `requests`, the `lists` that they point into and `outcomes` lie in pinned host memory.
-KERNEL __launch_bounds__(THREADS) sample(const float* logits, u32 size, u32 stride, const Request* requests, const u32* lists,
-                                         float* copies, Outcome* outcomes) {
+KERNEL __launch_bounds__(THREADS) sample(const float* logits, u32 size, u32 stride, const Survey* surveys, u32 parts,
+                                         const Request* requests, const u32* lists, float* copies, Outcome* outcomes) {
     __shared__ Request request;
     if (threadIdx.x < sizeof(Request) / 4) ((u32*)&request)[threadIdx.x] = ((const u32*)&requests[blockIdx.x])[threadIdx.x];
     take_turn();
     const Row row = {logits + (u64)blockIdx.x * stride, size};
     Outcome& outcome = outcomes[blockIdx.x];
 
-    const u64 first = row.first();
+    const u64 first = surveys[blockIdx.x].first(parts);
     u32 token = request.forced;
     if (logit_of(first) == INFINITY) {
         token = NOT_FINITE;
@@ -230,5 +258,7 @@ KERNEL __launch_bounds__(THREADS) sample(const float* logits, u32 size, u32 stri
         else token = request.temperature == 0 ? (u32)first_allowed : draw(allowed, request, first_allowed);
     }
     if (threadIdx.x == 0) outcome.token = token;
-    if (token < size && request.logprobs != NONE) report_logprobs(row, first, token, request.logprobs, outcome);
+    if (token < size && request.logprobs != NONE) {
+        report_logprobs(row, first, surveys[blockIdx.x].total(parts), token, request.logprobs, outcome);
+    }
 }

@@ -7,6 +7,24 @@
 // An operand at `offset` from `start`, in the 128-byte swizzle, with 1,024 bytes from eight rows to the next.
 DEVICE u64 descriptor(u32 start, u32 offset) { return (1ull << 62 | 64ull << 32) | (start / 16 + (offset / 16 + (64 << 16))); }
 
+#define PTX_WGMMA(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." PTX_FORMAT "." PTX_FORMAT " "
+
+// sums (64 x N) += a (64 x 16) b (16 x N). A thread has N / 2 sums, laid out as those of `multiply_add` side by side.
+DEVICE void start_product(float (&sums)[4], u64 a, u64 b) {
+    asm volatile(PTX_WGMMA(8) "{%0, %1, %2, %3}, %4, %5, 1, 1, 1, 0, 0;"
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "l"(a), "l"(b));
+}
+
+DEVICE void start_product(float (&sums)[8], u64 a, u64 b) {
+    asm volatile(PTX_WGMMA(16) "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, 1, 1, 1, 0, 0;"
+                 : EIGHT(sums, 0) : "l"(a), "l"(b));
+}
+
+DEVICE void start_product(float (&sums)[16], u64 a, u64 b) {
+    asm volatile(PTX_WGMMA(32) "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, %16, %17, 1, 1, 1, 0, 0;"
+                 : EIGHT(sums, 0), EIGHT(sums, 8) : "l"(a), "l"(b));
+}
+
 // Keeps the compiler from moving its own use of `sums` in among the asynchronous instructions.
 template <u32 COUNT> DEVICE void pin(float (&sums)[COUNT]) {
     UNROLL for (u32 i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
