@@ -11,6 +11,11 @@ KEY = "correct-horse"
 GUARDED = [
     ("POST", "/v1/chat/completions"),
     ("POST", "/v1/completions"),
+    ("POST", "/v1/contexts"),
+    ("GET", "/v1/contexts"),
+    ("POST", "/v1/contexts/import"),
+    ("DELETE", "/v1/contexts/any"),
+    ("GET", "/v1/contexts/any/file"),
     ("GET", "/v1/models"),
     ("GET", "/v1/models/any"),
     ("POST", "/tokenize"),

@@ -34,6 +34,7 @@ def environment(folder: Path, extra: Mapping[str, str] | None = None) -> dict[st
     """The caller's environment without its Rekindle settings, and with all of the server's state in `folder`."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("REKINDLE_")}
     own = {"REKINDLE_CACHE_DIR": str(folder / "cache"), "REKINDLE_CACHE_DEVICE": "256MiB", "REKINDLE_PORT": "0"}
+    own["REKINDLE_CONTEXT_DIR"] = str(folder / "contexts")
     return inherited | own | dict(extra or {})
 
 

@@ -2,6 +2,7 @@
 //! module is one benchmark. Progress goes to standard error.
 
 pub mod exact;
+pub mod handoff;
 mod http;
 pub mod method;
 pub mod report;

@@ -27,6 +27,11 @@ impl PageTable {
         self.computed
     }
 
+    /// Records that it has computed `tokens` tokens, without offering the new ones for reuse. It can then commit no more.
+    pub fn keep_private(&mut self, tokens: usize) {
+        self.computed = tokens;
+    }
+
     /// Where the tokens that it did not compute came from.
     pub fn hits(&self) -> Hits {
         self.hits

@@ -5,13 +5,17 @@ use std::thread::{self, JoinHandle};
 
 use rekindle_cache::{Key, LowerTiers, TierMonitor};
 use rekindle_executor::Loaded;
-use rekindle_kernels::Ceilings;
+use rekindle_kernels::{Ceilings, DenseKv, PackedKv, PackedPrefix};
 use rekindle_models::Checkpoint;
 
+use crate::inspection::{Inspection, Weighing};
 use crate::model::Language;
+use crate::prefix::{Content, Kv};
 use crate::sequence::Sequence;
 use crate::worker::{Command, Worker};
-use crate::{Change, Completion, Error, Event, Model, Options, Request, Result, Stats, TierStats};
+use crate::{
+    Change, Completion, Error, Event, KeyQuery, Model, Options, Pending, Prefix, Request, Result, Stats, TierStats,
+};
 
 /// The changes that a watcher may fall behind by.
 const WATCH_BACKLOG: usize = 1 << 16;
@@ -48,7 +52,8 @@ impl Engine {
             (language.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), loaded)
         });
         let Loaded { executor, root, tiers } = loaded?;
-        let model = Arc::new(Model::new(checkpoint, language?, executor.placement().clone()));
+        let model =
+            Arc::new(Model::new(checkpoint, language?, executor.placement().clone(), options.tiers.hash_directory()));
         let monitor = tiers.as_ref().map(LowerTiers::monitor);
         let worker = Worker::new(executor, tiers);
         let stats = worker.stats();
@@ -81,17 +86,38 @@ impl Engine {
 
     /// Submits requests that arrive together. If one of them is invalid, none runs.
     pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Stream>> {
-        let model = &self.0.model;
-        let (mut sequences, mut streams) = (Vec::new(), Vec::new());
-        for request in requests {
-            model.check_fits("the prompt", request.prompt.len())?;
-            request.validate(model.config.vocab_size)?;
-            let (sender, events) = flume::unbounded();
-            sequences.push(Sequence::new(model.clone(), self.0.root, request, sender));
-            streams.push(Stream { events, ended: false, _engine: self.clone() });
-        }
+        let (sequences, streams) = requests.into_iter().map(|request| self.prepare(request)).collect::<Result<_>>()?;
         self.0.commands.send(Command::Submit(sequences)).map_err(|_| Error::Stopped)?;
         Ok(streams)
+    }
+
+    /// Reads `prompt`, or finds it cached, for its KV.
+    pub fn export_kv(&self, prompt: Vec<u32>, cache_salt: Option<String>) -> Result<Pending<DenseKv>> {
+        self.inspect(prompt, cache_salt, Inspection::Export)
+    }
+
+    /// Reads `prompt` for the weight of each of the query's keys, by layer, KV head and key.
+    pub fn weigh_keys(
+        &self,
+        prompt: Vec<u32>,
+        cache_salt: Option<String>,
+        query: KeyQuery,
+    ) -> Result<Pending<Vec<f32>>> {
+        let KeyQuery { first_query, keys, .. } = &query;
+        assert!(*first_query < prompt.len() && !keys.is_empty() && keys.start.is_multiple_of(crate::PAGE_TOKENS));
+        self.inspect(prompt, cache_salt, |answer| Inspection::Weigh(Weighing::new(query, answer)))
+    }
+
+    /// A prefix that has every token in every head. `kv` has this engine's shape and format, and finite values.
+    /// `name` is a hash of it, and `tokens` are those that it stands for, if they are known.
+    pub fn dense_prefix(&self, name: [u8; 32], tokens: Vec<u32>, kv: DenseKv) -> Prefix {
+        Prefix(Arc::new(Content { name, tokens, kv: Kv::Dense(kv) }))
+    }
+
+    /// The same for KV of which only some of `positions` tokens are left in each head. It goes to the device now.
+    pub fn packed_prefix(&self, name: [u8; 32], tokens: Vec<u32>, positions: usize, kv: PackedKv) -> Result<Prefix> {
+        let prefix = PackedPrefix { id: self.ask(|answer| Command::AddPacked(kv, answer))??, positions };
+        Ok(Prefix(Arc::new(Content { name, tokens, kv: Kv::Packed { prefix, owner: self.0.commands.downgrade() } })))
     }
 
     /// Forgets the KV on the device, unless requests are running, and returns whether it did. It waits for the current
@@ -120,6 +146,29 @@ impl Engine {
     /// Measures the device between two steps, with the threads that run the model.
     pub fn measure_ceilings(&self) -> Result<Ceilings> {
         Ok(self.ask(Command::MeasureCeilings)??)
+    }
+
+    fn prepare(&self, request: Request) -> Result<(Sequence, Stream)> {
+        let model = &self.0.model;
+        model.check_fits("the prompt", request.positions())?;
+        request.validate(model.config.vocab_size)?;
+        let (sender, events) = flume::unbounded();
+        let stream = Stream { events, ended: false, _engine: self.clone() };
+        Ok((Sequence::new(model.clone(), self.0.root, request, sender), stream))
+    }
+
+    fn inspect<T>(
+        &self,
+        prompt: Vec<u32>,
+        cache_salt: Option<String>,
+        inspection: impl FnOnce(flume::Sender<T>) -> Inspection,
+    ) -> Result<Pending<T>> {
+        let (mut sequence, stream) =
+            self.prepare(Request { max_tokens: Some(0), cache_salt, ..Request::new(prompt) })?;
+        let (answer, result) = flume::bounded(1);
+        sequence.inspection = Some(inspection(answer));
+        self.0.commands.send(Command::Submit(vec![sequence])).map_err(|_| Error::Stopped)?;
+        Ok(Pending { stream, result })
     }
 
     fn ask<T>(&self, command: impl FnOnce(flume::Sender<T>) -> Command) -> Result<T> {

@@ -1,6 +1,7 @@
 //! What callers may know of the loaded model, and the limit that it sets on a prompt.
 
 use std::fmt::Display;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use llguidance::api::TopLevelGrammar;
@@ -20,6 +21,9 @@ pub struct Model {
     chat_template: Option<ChatTemplate>,
     /// Built when the first grammar is asked for.
     grammars: OnceLock<Compiler>,
+    checkpoint: Checkpoint,
+    hash_directory: Option<PathBuf>,
+    fingerprint: OnceLock<[u8; 32]>,
 }
 
 /// The parts of a checkpoint that deal with text.
@@ -35,7 +39,12 @@ impl Language {
 }
 
 impl Model {
-    pub(crate) fn new(checkpoint: &Checkpoint, language: Language, placement: Placement) -> Self {
+    pub(crate) fn new(
+        checkpoint: &Checkpoint,
+        language: Language,
+        placement: Placement,
+        hash_directory: Option<PathBuf>,
+    ) -> Self {
         Self {
             name: checkpoint.name().to_owned(),
             config: checkpoint.config().clone(),
@@ -43,8 +52,20 @@ impl Model {
             tokenizer: language.tokenizer,
             chat_template: language.chat_template,
             grammars: OnceLock::new(),
+            checkpoint: checkpoint.clone(),
+            fingerprint: OnceLock::new(),
+            hash_directory,
             placement,
         }
+    }
+
+    /// See [`Checkpoint::fingerprint`]. The first call may take seconds.
+    pub fn fingerprint(&self) -> Result<[u8; 32]> {
+        if let Some(known) = self.fingerprint.get() {
+            return Ok(*known);
+        }
+        let fingerprint = self.checkpoint.fingerprint(self.hash_directory.as_deref())?;
+        Ok(*self.fingerprint.get_or_init(|| fingerprint))
     }
 
     pub fn chat_template(&self) -> Result<&ChatTemplate> {

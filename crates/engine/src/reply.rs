@@ -38,8 +38,9 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
-    pub fn new(model: Arc<Model>, request: Request, prompt: &[u32], events: flume::Sender<Result<Event>>) -> Self {
-        let sampling = &request.sampling;
+    pub fn new(model: Arc<Model>, request: Request, events: flume::Sender<Result<Event>>) -> Self {
+        let (sampling, prompt_tokens) = (&request.sampling, request.positions());
+        let earlier = request.prefix.as_ref().map_or(&[][..], |prefix| &prefix.0.tokens);
         let seed = sampling.seed.unwrap_or_else(|| fastrand::u64(..));
         let strip_space = model.tokenizer.strips_leading_space() && !request.continues_text;
         Self {
@@ -52,10 +53,10 @@ impl Reply {
                 logprobs: request.logprobs,
                 ..SampleRow::default()
             },
-            penalties: Penalties::new(sampling, prompt),
+            penalties: Penalties::new(sampling, &[earlier, &request.prompt].concat()),
             grammar: request.grammar,
             text: TextStream::new(request.stop, strip_space),
-            max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(model.context_length() - prompt.len()),
+            max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(model.context_length() - prompt_tokens),
             ignore_eos: request.ignore_eos,
             keep_special_tokens: request.keep_special_tokens,
             prompt_logprobs: request.prompt_logprobs,
@@ -63,7 +64,7 @@ impl Reply {
             submitted: Instant::now(),
             admission: None,
             first_token: None,
-            prompt_tokens: prompt.len(),
+            prompt_tokens,
             generated: 0,
             model,
             events,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use crate::{Error, Grammar, MAX_TOP_LOGPROBS, Result};
+use crate::{Error, Grammar, MAX_TOP_LOGPROBS, Prefix, Result};
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -46,6 +46,8 @@ impl Default for Sampling {
 
 #[derive(Clone, Default)]
 pub struct Request {
+    /// What stands before the prompt.
+    pub prefix: Option<Prefix>,
     pub prompt: Vec<u32>,
     /// `None` runs to the end of the context. 0 only reads the prompt into the cache.
     pub max_tokens: Option<usize>,
@@ -73,6 +75,11 @@ impl Request {
     /// A greedy request with no limit.
     pub fn new(prompt: Vec<u32>) -> Self {
         Self { prompt, ..Self::default() }
+    }
+
+    /// The positions that its prefix and its prompt take together.
+    pub fn positions(&self) -> usize {
+        self.prefix.as_ref().map_or(0, Prefix::positions) + self.prompt.len()
     }
 
     pub(crate) fn validate(&self, vocab_size: usize) -> Result<()> {

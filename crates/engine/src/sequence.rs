@@ -4,15 +4,19 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rekindle_cache::{Key, PageTable};
-use rekindle_executor::Step;
+use rekindle_executor::{Export, Import, Step};
+use rekindle_kernels::PAGE_TOKENS;
 use rekindle_kernels::sampling::Pick;
 
+use crate::inspection::Inspection;
 use crate::reply::{Progress, Reply};
-use crate::{Event, Model, Request, Result};
+use crate::{Event, Model, Prefix, Request, Result};
 
 pub(crate) struct Sequence {
-    /// The prompt, then the reply so far.
+    /// Those of a dense prefix, the prompt, and then the reply so far.
     pub tokens: Vec<u32>,
+    prefix: Option<Prefix>,
+    pub inspection: Option<Inspection>,
     pub root: Key,
     /// The first token whose logits are still needed: the last one, unless the prompt is being scored.
     pub first_output: usize,
@@ -22,20 +26,48 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(model: Arc<Model>, root: Key, mut request: Request, events: flume::Sender<Result<Event>>) -> Self {
-        let tokens = std::mem::take(&mut request.prompt);
+    pub fn new(model: Arc<Model>, mut root: Key, request: Request, events: flume::Sender<Result<Event>>) -> Self {
+        let mut tokens = Vec::new();
+        if let Some(prefix) = &request.prefix {
+            root = root.with("prefix", &prefix.0.name);
+            // The root tells these pages from all others, so any tokens can stand in for unknown ones.
+            let known = prefix.0.tokens.iter().copied().chain(std::iter::repeat(0));
+            tokens.extend(known.take(prefix.dense().map_or(0, |kv| kv.tokens)));
+        }
+        let first_prompt_token = tokens.len();
+        tokens.extend(&request.prompt);
         Self {
             root: request.cache_salt.as_ref().map_or(root, |salt| root.with("salt", salt.as_bytes())),
-            first_output: if request.prompt_logprobs.is_some() { 0 } else { tokens.len() - 1 },
+            first_output: if request.prompt_logprobs.is_some() { first_prompt_token } else { tokens.len() - 1 },
             awaited: 0,
-            reply: Reply::new(model, request, &tokens, events),
+            prefix: request.prefix.clone(),
+            inspection: None,
+            reply: Reply::new(model, request, events),
             tokens,
         }
     }
 
     /// The tokens whose KV is all that it needs of them.
     pub fn reusable(&self) -> &[u32] {
-        &self.tokens[..self.first_output]
+        &self.tokens[..self.first_output.min(self.public())]
+    }
+
+    /// How many of its tokens the cache is to know of.
+    pub fn public(&self) -> usize {
+        match &self.inspection {
+            Some(Inspection::Weigh(weighing)) => weighing.query.first_query,
+            _ => self.tokens.len(),
+        }
+    }
+
+    /// How many of its tokens are copied from its prefix instead of being computed.
+    pub fn imported(&self) -> usize {
+        self.prefix.as_ref().and_then(Prefix::dense).map_or(0, |kv| kv.tokens)
+    }
+
+    /// The positions that it does not compute, if its pages start with `cached` tokens.
+    pub fn reused(&self, cached: usize) -> usize {
+        self.prefix.as_ref().map_or(0, Prefix::positions) + cached.saturating_sub(self.imported())
     }
 
     /// How many of its reusable tokens `other` starts with too.
@@ -51,16 +83,40 @@ impl Sequence {
         self.first_output.clamp(slots.start, slots.end)..slots.end
     }
 
-    /// Adds its next `count` tokens to `step`.
+    /// Adds its next `count` tokens to `step`. They are all imported, or all computed.
     pub fn push_rows(&mut self, table: &PageTable, count: usize, step: &mut Step) {
         let slots = table.computed()..table.computed() + count;
-        let rows = step.batch.push(&self.tokens[slots.clone()], slots.start, table.pages(), None);
+        if let Some(kv) = self.prefix.as_ref().and_then(Prefix::dense).filter(|kv| slots.start < kv.tokens) {
+            let depths = slots.start / PAGE_TOKENS..slots.end.div_ceil(PAGE_TOKENS);
+            let pages = depths.map(|depth| (depth, table.pages()[depth])).collect();
+            return step.imports.push(Import { kv: kv.clone(), pages });
+        }
+        let packed = self.prefix.as_ref().and_then(Prefix::packed);
+        let rows = step.batch.push(&self.tokens[slots.clone()], slots.start, table.pages(), packed);
+        match &self.inspection {
+            Some(Inspection::Export(to)) if slots.end == self.tokens.len() => {
+                step.exports.push(Export { table: table.pages().to_vec(), tokens: slots.end, to: to.clone() });
+            }
+            Some(Inspection::Weigh(weighing)) if weighing.counts_any_of(&slots) => {
+                step.batch.probes.push(weighing.probe(step.batch.spans.len() - 1, rows.clone(), slots.clone()));
+            }
+            _ => {}
+        }
         for slot in self.outputs(slots.clone()) {
             step.batch.outputs.push(rows.start + slot - slots.start);
             match self.tokens.get(slot + 1) {
                 Some(&next) => self.reply.push_scoring_row(next, &mut step.sampling),
                 None => self.reply.push_sampling_row(&mut step.sampling),
             }
+        }
+    }
+
+    /// Takes the next of `weights`, if it had a probe on these `slots`.
+    pub fn take_weights(&mut self, slots: &Range<usize>, weights: &mut impl Iterator<Item = Vec<u64>>) {
+        if let Some(Inspection::Weigh(weighing)) = &mut self.inspection
+            && weighing.counts_any_of(slots)
+        {
+            weighing.take(weights.next().expect("each probe has weights"), slots.end, slots.end == self.tokens.len());
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rekindle_cache::{Change, LowerTiers, PageGroup};
 use rekindle_executor::{Executor, Step};
 use rekindle_kernels::sampling::Pick;
-use rekindle_kernels::{Ceilings, PageCopy};
+use rekindle_kernels::{Ceilings, PackedKv, PageCopy};
 
 use crate::Stats;
 use crate::scheduler::Scheduler;
@@ -21,6 +21,8 @@ pub(crate) enum Command {
     ResetCache { lower_tiers: bool, answer: flume::Sender<bool> },
     Flush(flume::Sender<()>),
     Watch(flume::Sender<Change>),
+    AddPacked(PackedKv, flume::Sender<rekindle_kernels::Result<u32>>),
+    RemovePacked(u32),
     MeasureCeilings(flume::Sender<rekindle_kernels::Result<Ceilings>>),
 }
 
@@ -77,6 +79,9 @@ impl Worker {
                 let _ = answer.send(());
             }
             Command::Watch(watcher) => self.scheduler.pages.watch(watcher),
+            Command::AddPacked(kv, answer) => drop(answer.send(self.executor.add_packed(&kv))),
+            // A device that fails here fails the next step too.
+            Command::RemovePacked(id) => drop(self.executor.remove_packed(id)),
             Command::MeasureCeilings(answer) => drop(answer.send(self.executor.measure_ceilings())),
         }
     }
@@ -87,13 +92,14 @@ impl Worker {
         executor.copy_pages(copies)?;
         scheduler.schedule(step);
         Self::update(stats, scheduler, |_| ());
-        if !step.batch.tokens.is_empty() {
+        if !step.is_empty() {
             let start = Instant::now();
             executor.run(step, picks)?;
-            if let Some(tiers) = scheduler.pages.tiers() {
+            if let Some(tiers) = scheduler.pages.tiers().filter(|_| step.imports.is_empty()) {
                 tiers.record_step(step.batch.tokens.len(), start.elapsed());
             }
-            Self::update(stats, scheduler, |scheduler| scheduler.complete(picks.drain(..)));
+            let weights = executor.take_key_weights().into_iter();
+            Self::update(stats, scheduler, |scheduler| scheduler.complete(picks.drain(..), weights));
         } else if !scheduler.is_idle() {
             thread::sleep(LOAD_POLL);
         }

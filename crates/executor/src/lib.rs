@@ -7,7 +7,7 @@ mod tiers;
 pub use device::{Device, Options, load};
 use rekindle_cache::{Key, LowerTiers};
 use rekindle_kernels::sampling::{Pick, SampleBatch};
-use rekindle_kernels::{Batch, Ceilings, Format, PageCopy};
+use rekindle_kernels::{Batch, Ceilings, DenseKv, Format, PackedKv, PageCopy, PageId};
 
 /// Everything that one pass through the model needs.
 #[derive(Debug, Default)]
@@ -15,6 +15,24 @@ pub struct Step {
     pub batch: Batch,
     /// One row for each of the batch's outputs.
     pub sampling: SampleBatch,
+    pub imports: Vec<Import>,
+    pub exports: Vec<Export>,
+}
+
+/// Fills pages from KV that was computed elsewhere.
+#[derive(Debug)]
+pub struct Import {
+    pub kv: DenseKv,
+    /// Each by its depth in the sequence, and its id.
+    pub pages: Vec<(usize, PageId)>,
+}
+
+/// Sends the KV of a sequence's first `tokens` tokens, once the batch has run.
+#[derive(Debug)]
+pub struct Export {
+    pub table: Vec<PageId>,
+    pub tokens: usize,
+    pub to: flume::Sender<DenseKv>,
 }
 
 impl Step {
@@ -22,6 +40,12 @@ impl Step {
     pub fn clear(&mut self) {
         self.batch.clear();
         self.sampling.clear();
+        self.imports.clear();
+        self.exports.clear();
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.batch.tokens.is_empty() && self.imports.is_empty()
     }
 }
 
@@ -57,6 +81,11 @@ pub trait Executor: Send {
     fn copy_pages(&mut self, copies: &[PageCopy]) -> rekindle_kernels::Result<()>;
     /// Runs `step` and replaces the contents of `picks` with one pick for each of its outputs.
     fn run(&mut self, step: &Step, picks: &mut Vec<Pick>) -> rekindle_kernels::Result<()>;
+    /// The weights for each of the last step's probes, by layer, head and slot.
+    fn take_key_weights(&mut self) -> Vec<Vec<u64>>;
+    /// Puts a packed prefix on the device, and returns its id.
+    fn add_packed(&mut self, kv: &PackedKv) -> rekindle_kernels::Result<u32>;
+    fn remove_packed(&mut self, id: u32) -> rekindle_kernels::Result<()>;
     fn measure_ceilings(&mut self) -> rekindle_kernels::Result<Ceilings>;
 }
 

@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use rekindle_kernels::Error::OutOfMemory;
 use rekindle_kernels::sampling::{Pick, SampleBatch};
-use rekindle_kernels::{Backend, Ceilings, Limits, PageCopy};
+use rekindle_kernels::{Backend, Ceilings, DensePort, Limits, PackedKv, PageCopy};
 use rekindle_models::{Checkpoint, Decoder};
 
 use crate::{Capacity, Device, Error, Executor, Loaded, Options, Placement, Step, tiers};
@@ -19,6 +19,7 @@ pub(crate) struct Tuning {
 
 pub(crate) struct Runner<B: Backend> {
     loaded: B::Batch,
+    dense: DensePort,
     pages: B::Pages,
     decoder: Decoder<B>,
     backend: B,
@@ -64,7 +65,8 @@ impl<B: Backend> Runner<B> {
         let placement = Placement { device, description: backend.describe(), format, page_bytes, capacity };
         let pages = backend.pages(config.attention, pages)?;
         let (root, tiers) = tiers::attach(&mut backend, &pages, &placement, checkpoint, &options.tiers)?;
-        Ok(Loaded { executor: Box::new(Self { loaded, pages, decoder, backend, placement }), root, tiers })
+        let dense = DensePort::new(&mut backend, &pages, config.attention)?;
+        Ok(Loaded { executor: Box::new(Self { loaded, dense, pages, decoder, backend, placement }), root, tiers })
     }
 }
 
@@ -83,9 +85,31 @@ impl<B: Backend> Executor for Runner<B> {
     }
 
     fn run(&mut self, step: &Step, picks: &mut Vec<Pick>) -> rekindle_kernels::Result<()> {
-        let Self { backend, decoder, pages, loaded, .. } = self;
+        let Self { backend, decoder, pages, loaded, dense, .. } = self;
+        step.imports.iter().try_for_each(|import| dense.write(&import.kv, &import.pages))?;
+        if step.batch.tokens.is_empty() {
+            picks.clear();
+            return Ok(());
+        }
         backend.run(&step.batch, loaded, |backend, batch| decoder.forward(backend, batch, pages))?;
-        backend.sample(decoder.logits(), &step.sampling, picks)
+        backend.sample(decoder.logits(), &step.sampling, picks)?;
+        for export in &step.exports {
+            // KV that cannot be sent is no longer wanted.
+            let _ = export.to.send(dense.read(&export.table, export.tokens)?);
+        }
+        Ok(())
+    }
+
+    fn take_key_weights(&mut self) -> Vec<Vec<u64>> {
+        self.decoder.take_key_weights()
+    }
+
+    fn add_packed(&mut self, kv: &PackedKv) -> rekindle_kernels::Result<u32> {
+        self.backend.add_packed(&mut self.pages, kv)
+    }
+
+    fn remove_packed(&mut self, id: u32) -> rekindle_kernels::Result<()> {
+        self.backend.remove_packed(&mut self.pages, id)
     }
 
     fn measure_ceilings(&mut self) -> rekindle_kernels::Result<Ceilings> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::sampling::{Pick, SampleBatch};
-use crate::{AttentionShape, Batch, Format, Limits, Mask, PackedKv, PageCopy, PagePort, Result, Tensor};
+use crate::{AttentionShape, Batch, Format, Limits, Mask, PackedKv, PageCopy, PagePort, Result, SheetMap, Tensor};
 
 /// The weights of an RMS norm: `x / sqrt(mean(x²) + epsilon) × gain`.
 pub struct Norm<B: Backend> {
@@ -86,6 +86,8 @@ pub trait Backend: Sized + Send + 'static {
     fn pages(&mut self, shape: AttentionShape, count: usize) -> Result<Self::Pages>;
     /// The way in and out of `pages` for other threads. It keeps the pool's memory alive.
     fn port(&mut self, pages: &Self::Pages) -> Result<Arc<dyn PagePort>>;
+    /// How the bytes that pass through a port are laid out.
+    fn sheet_map(&self, shape: AttentionShape) -> Result<SheetMap>;
     /// Makes the copies one after another, so a later one may overwrite an earlier one's source.
     fn copy_pages(&mut self, pages: &mut Self::Pages, copies: &[PageCopy]) -> Result<()>;
     /// Stores a packed prefix beside the pages and returns its id.
@@ -96,6 +98,7 @@ pub trait Backend: Sized + Send + 'static {
     ///
     /// The back end may record the operations and later replay them instead of calling `operations`. So for one
     /// `loaded`, they must be the same operations on the same buffers every time, and must not read results back.
+    /// A batch with probes is never recorded.
     fn run(
         &mut self,
         batch: &Batch,
@@ -116,7 +119,7 @@ pub trait Backend: Sized + Send + 'static {
     fn project_gated(&mut self, x: &Self::Operand, weights: &Self::GatedMatrix, out: &mut Self::Operand) -> Result<()>;
 
     /// Normalizes and rotates the queries and keys of `qkv`, and writes each row's keys and values to its slot.
-    /// Afterwards `qkv` is good only for [`attend`](Self::attend).
+    /// Afterwards `qkv` is good only for [`attend`](Self::attend) and [`weigh_keys`](Self::weigh_keys).
     ///
     /// Rotation pairs element `i` of a head with element `i + head_dim / 2`. A value that is not finite in the KV
     /// format is stored as zero and its head's key as NaN: rows that see the slot still fail, and kernels can give
@@ -140,6 +143,16 @@ pub trait Backend: Sized + Send + 'static {
         layer: usize,
         mask: Mask,
         out: &mut Self::Operand,
+    ) -> Result<()>;
+
+    /// Gives `out` one list for each of the batch's probes, and appends to it this layer's weights, head by head.
+    fn weigh_keys(
+        &mut self,
+        batch: &Self::Batch,
+        qkv: &Self::Floats,
+        pages: &Self::Pages,
+        layer: usize,
+        out: &mut Vec<Vec<u64>>,
     ) -> Result<()>;
 
     /// Copies the batch's output rows of `x`.

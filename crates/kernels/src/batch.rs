@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{PAGE_TOKENS, PackedPrefix, PageId};
+use crate::{PAGE_TOKENS, PackedPrefix, PageId, Probe};
 
 /// The largest batch that a step may hold. Buffers are sized by it once.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,6 +51,7 @@ pub struct Batch {
     pub pages: Vec<PageId>,
     /// The rows whose logits are wanted, rising. May be empty.
     pub outputs: Vec<usize>,
+    pub probes: Vec<Probe>,
 }
 
 impl Batch {
@@ -60,6 +61,7 @@ impl Batch {
         self.spans.clear();
         self.pages.clear();
         self.outputs.clear();
+        self.probes.clear();
     }
 
     /// Appends a sequence's next `tokens` and returns their rows. `table` may hold more pages than they need.

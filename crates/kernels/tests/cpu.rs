@@ -33,6 +33,8 @@ conformance!(
     copied_pages_serve_as_the_originals,
     ported_pages_serve_as_the_originals,
     nan_stays_with_the_rows_that_see_it,
+    dense_kv_is_plain_and_serves_as_the_original,
+    key_weights_match_the_reference_in_any_steps,
     sampling_matches_the_reference,
     sampling_handles_edge_cases,
 );

@@ -14,11 +14,11 @@ use crate::weights::Weights;
 use crate::{ChatTemplate, DecoderConfig, DownloadProgress, Error, Result, Tokenizer};
 
 /// A model on this machine, whose weights are known to fit its config. None of them is in memory yet.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Checkpoint {
     name: String,
     config: DecoderConfig,
-    pub(crate) weights: Weights,
+    pub(crate) weights: Arc<Weights>,
     stored_format: Format,
     stop_tokens: Vec<u32>,
     tokenizer_config: Settings,
@@ -76,7 +76,7 @@ impl Checkpoint {
             name: model.to_owned(),
             config,
             stored_format: weights.format("model.layers.0.mlp.down_proj.weight")?,
-            weights,
+            weights: Arc::new(weights),
             stop_tokens: Vec::new(),
             tokenizer_config,
             tokenizer_file,

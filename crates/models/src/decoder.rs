@@ -14,6 +14,7 @@ pub struct Decoder<B: Backend> {
     final_norm: Norm<B>,
     frequencies: B::Vector,
     buffers: Buffers<B>,
+    key_weights: Vec<Vec<u64>>,
 }
 
 struct Layer<B: Backend> {
@@ -55,6 +56,7 @@ impl<B: Backend> Decoder<B> {
             final_norm: loader.norm("model.", "norm")?,
             frequencies: backend.vector(&config.rope.frequencies(config.attention.head_dim))?,
             buffers: Buffers::new(backend, config, limits)?,
+            key_weights: Vec::new(),
         })
     }
 
@@ -70,6 +72,7 @@ impl<B: Backend> Decoder<B> {
             backend.project(normed, &layer.qkv, qkv)?;
             backend.rotate_and_store(batch, qkv, layer.head_norms.as_ref(), angles, pages, index)?;
             backend.attend(batch, qkv, pages, index, Mask::CAUSAL, &mut all_rows.attended)?;
+            backend.weigh_keys(batch, qkv, pages, index, &mut self.key_weights)?;
 
             // Once the last keys and values are stored, only the rows that need logits go on.
             let Stream { residual, attended } = if index + 1 < self.layers.len() {
@@ -92,6 +95,11 @@ impl<B: Backend> Decoder<B> {
     /// One row for each output of the last batch.
     pub fn logits(&self) -> &B::Floats {
         &self.buffers.logits
+    }
+
+    /// For each probe of the last batch, its weights by layer, head and slot. Take them after any batch with probes.
+    pub fn take_key_weights(&mut self) -> Vec<Vec<u64>> {
+        std::mem::take(&mut self.key_weights)
     }
 }
 

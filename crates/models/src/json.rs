@@ -18,7 +18,7 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
 }
 
 /// A JSON object and the file that it came from. The default stands for a file that is absent.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Settings {
     path: PathBuf,
     fields: Map<String, Value>,

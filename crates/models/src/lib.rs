@@ -22,5 +22,5 @@ pub use decoder::Decoder;
 pub use error::{Error, Result};
 pub use hub::DownloadProgress;
 pub use rope::{Llama3Scaling, Rope};
-pub use template::{ChatTemplate, Conversation, Frame};
+pub use template::{ChatTemplate, Conversation, Frame, Seam};
 pub use tokenizer::Tokenizer;

@@ -46,7 +46,7 @@ impl Rope {
     }
 
     /// Radians per position, for each pair of a head's elements.
-    pub(crate) fn frequencies(&self, head_dim: usize) -> Vec<f32> {
+    pub fn frequencies(&self, head_dim: usize) -> Vec<f32> {
         let frequency = |pair: usize| {
             // Rounded where transformers rounds. The power is taken in f64 so that every C library gives these bits.
             let exponent = (2 * pair) as f32 / head_dim as f32;

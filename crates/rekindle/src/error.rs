@@ -1,6 +1,7 @@
 //! The one error type of the library.
 
 use rekindle_engine::Error as EngineError;
+use rekindle_handoff::Error as HandoffError;
 
 /// The result of any call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -25,6 +26,10 @@ pub enum ErrorKind {
     TooLong,
     /// The reply failed on the way.
     Generation,
+    /// A context file is damaged, of a newer version, or for other weights and without its text.
+    ContextFile,
+    /// A file could not be read or written.
+    Io,
 }
 
 impl Error {
@@ -50,6 +55,20 @@ impl From<EngineError> for Error {
             EngineError::Invalid { .. } => ErrorKind::InvalidInput,
             EngineError::TooLong(_) => ErrorKind::TooLong,
             EngineError::Fault(_) | EngineError::Backend(_) | EngineError::Stopped => ErrorKind::Generation,
+        };
+        Self::new(kind, error)
+    }
+}
+
+#[doc(hidden)]
+impl From<HandoffError> for Error {
+    fn from(error: HandoffError) -> Self {
+        let kind = match error {
+            HandoffError::Engine(error) => return error.into(),
+            HandoffError::Invalid { .. } => ErrorKind::InvalidInput,
+            HandoffError::Refused(_) => ErrorKind::ContextFile,
+            HandoffError::Io(_) | HandoffError::Full(_) => ErrorKind::Io,
+            HandoffError::Cancelled => ErrorKind::Generation,
         };
         Self::new(kind, error)
     }

@@ -18,21 +18,26 @@
 #![warn(missing_docs)]
 
 mod cli;
+mod context_file;
 mod document;
 mod error;
 mod generation;
 mod loader;
 mod model;
+mod packing;
 mod reply;
 
 #[doc(hidden)]
 pub use cli::main as run_command_line;
+pub use context_file::ContextFile;
 pub use document::Document;
 pub use error::{Error, ErrorKind, Result};
 pub use generation::Generation;
 pub use loader::{Loader, Weights};
 pub use model::{Message, Model};
+pub use packing::Packing;
 pub use rekindle_engine::Device;
+pub use rekindle_handoff::{Codec, Method, Select};
 pub use reply::{Answer, FinishReason, Reply, Token};
 
 /// The model that the command line uses unless told otherwise.

@@ -1,9 +1,12 @@
 //! A loaded model, and conversations with it.
 
+use std::ops::ControlFlow;
+
 use rekindle_engine::Engine;
+use rekindle_handoff::{Agent, Context, Reading, Source};
 use rekindle_models::Conversation;
 
-use crate::{Document, Error, Generation, Loader, Reply, Result};
+use crate::{ContextFile, Document, Error, Generation, Loader, Packing, Reply, Result};
 
 /// A loaded model with its KV cache.
 ///
@@ -68,7 +71,18 @@ impl Model {
 
     /// Prepares `text` for questions. It is read with the first of them.
     pub fn document(&self, text: &str) -> Result<Document> {
-        Document::new(self.engine.clone(), text)
+        Ok(Document { context: Context::of(&self.agent(), Source::document(text)?)?, engine: self.engine.clone() })
+    }
+
+    /// Reads `text`, and makes a file from which another model can answer questions about it.
+    pub fn pack(&self, text: &str, packing: &Packing) -> Result<ContextFile> {
+        let (agent, source, mut go_on) = (self.agent(), Source::document(text)?, |_, _, _| ControlFlow::Continue(()));
+        Ok(ContextFile(Reading::new(&agent, &source, &mut go_on).pack(&packing.0)?))
+    }
+
+    /// Prepares a context file for questions. If its KV is for other weights, its text is read instead.
+    pub fn open(&self, file: &ContextFile) -> Result<Document> {
+        Ok(Document { context: Context::open(&self.agent(), &file.0)?, engine: self.engine.clone() })
     }
 
     /// Starts the reply to `messages`. Earlier turns that are still cached are not read again.
@@ -84,5 +98,9 @@ impl Model {
         let prompt = model.chat_template()?.encode(&model.tokenizer, &conversation).map_err(Error::invalid)?;
         model.check_fits("the conversation", prompt.len())?;
         Reply::start(&self.engine, generation.request(prompt))
+    }
+
+    pub(crate) fn agent(&self) -> Agent {
+        Agent::new(self.engine.clone())
     }
 }

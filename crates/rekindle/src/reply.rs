@@ -12,7 +12,7 @@ use crate::{Error, Result};
 #[must_use = "dropping a reply cancels it"]
 pub struct Reply {
     stream: Stream,
-    prompt_tokens: usize,
+    to_read: usize,
     on_reading: Box<dyn FnMut(usize, usize) + Send>,
     text: String,
     tokens: Vec<Token>,
@@ -66,7 +66,7 @@ pub enum FinishReason {
 impl Reply {
     pub(crate) fn start(engine: &Engine, request: Request) -> Result<Self> {
         Ok(Self {
-            prompt_tokens: request.prompt.len(),
+            to_read: request.prompt.len(),
             stream: engine.submit(request)?,
             on_reading: Box::new(|_, _| ()),
             text: String::new(),
@@ -105,7 +105,7 @@ impl Iterator for Reply {
     fn next(&mut self) -> Option<Result<String>> {
         loop {
             match self.stream.next()?.map_err(Error::from) {
-                Ok(Event::Reading(tokens)) => (self.on_reading)(tokens, self.prompt_tokens),
+                Ok(Event::Reading(tokens)) => (self.on_reading)(tokens, self.to_read),
                 Ok(Event::PromptLogprobs(_)) => {}
                 Ok(Event::Token(rekindle_engine::Token { id, text, logprobs })) => {
                     let (logprob, top) = logprobs.map(|logprobs| (logprobs.chosen, logprobs.top)).unzip();

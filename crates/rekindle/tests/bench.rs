@@ -23,6 +23,7 @@ impl Bench {
     fn command(&self, model: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_rekindle"));
         command.current_dir(&self.0).env("REKINDLE_CACHE_DIR", "cache");
+        command.env("REKINDLE_CONTEXT_DIR", "contexts");
         command.env("REKINDLE_MODEL", format!("{FIXTURES}/{model}"));
         command.env("REKINDLE_DEVICE", "cpu").env("REKINDLE_THREADS", "1");
         command
@@ -295,4 +296,56 @@ fn tiers_that_cannot_be_measured_are_refused() {
     bench.assert_refused("tiers", "--lengths 4096", 1, "exceed the context of 4096");
     bench.assert_refused("tiers", "--lengths 128 --cache-disk 1000PB", 1, "the disk tier needs");
     bench.assert_refused("tiers", "--url localhost:8000", 2, "give a scheme");
+}
+
+const SMALL_HANDOFF: &str = "--documents 2 --tokens 200 --questions 2 --answer-tokens 3";
+
+#[test]
+fn handoff_runs_every_condition_and_resumes() {
+    let bench = Bench::new();
+    let read = |name: &str| fs::read_to_string(bench.0.path().join("out").join(name)).unwrap();
+    let first = bench.report("handoff", &format!("{SMALL_HANDOFF} --conditions A1,b2"));
+    fs::write(bench.0.path().join("out/handoff-trials.jsonl"), read("handoff-trials.jsonl") + "{\"key\": \"cut")
+        .unwrap();
+    let report = bench.report("handoff", &format!("{SMALL_HANDOFF} --resume"));
+    let rows = report["rows"].as_array().unwrap();
+    let named = |name: &str| rows.iter().find(|row| row["condition"] == name).unwrap();
+    assert_eq!(named("A1")["ttft_ms_p50"], first["rows"][0]["ttft_ms_p50"]);
+    assert_eq!(read("handoff-trials.jsonl").lines().count(), 2 * rows.len() + 1);
+
+    let mut methods = column(&report["rows"], "method");
+    methods.dedup();
+    assert_eq!(methods, "A0 A1 A2 A3 A4 A5 A6 A7 A8 B0 B1 B2 B3 B4 B5 B6 B9 B10".split(' ').collect::<Vec<_>>());
+    assert_eq!(["A7|codec=zstd", "B0", "B1"].map(|name| &named(name)["differing_answers"]), [0; 3]);
+    let kv_bytes = |name| named(name)["cache_bytes_median"].as_f64().unwrap();
+    assert!((0.28..0.31).contains(&(kv_bytes("B2|bits=4") / kv_bytes("B1"))));
+    let aware = named("B5|keep_frac=0.25|aware");
+    assert_eq!(
+        (&aware["n"], &aware["access"], &aware["amortized_ms_p50"]),
+        (&json!(4), &json!("aware"), &aware["cold_ms_p50"])
+    );
+
+    let csv = read("handoff.csv");
+    let columns = "family,pair,condition,method,access,n,n_docs,quality,q_lo,q_hi,success_rate,payload_bytes_median,\
+        cache_bytes_median,cold_ms_p50,warm_ms_p50,amortized_ms_p50,ttft_ms_p50,peak_decode_mem_median,fetched_bytes_mean";
+    assert_eq!((csv.lines().next(), csv.lines().count()), (Some(columns), rows.len() + 1));
+}
+
+#[test]
+fn handoff_takes_squad_files_and_another_receiver() {
+    let bench = Bench::new();
+    let asked = |text| json!({"question": "What?", "answers": [{"text": text}]});
+    let paragraph =
+        json!({"context": "A fox ran. ".repeat(12), "qas": [asked("fox"), {"question": "Who?", "answers": []}]});
+    let squad = json!({"data": [{"paragraphs": vec![&paragraph; 9]}, {"paragraphs": vec![&paragraph; 9]}]});
+    fs::write(bench.0.path().join("=x.json"), format!("\u{FEFF}{squad}")).unwrap();
+    let setting = format!("{SMALL_HANDOFF} --no-planted --squad =x.json --receiver {FIXTURES}/qwen3");
+    let report = bench.report("handoff", &format!("{setting} --conditions A1,A3"));
+    assert_eq!((&report["families"][0]["questions"], report["rows"].as_array().unwrap().len()), (&json!(4), 4));
+    assert!(fs::read_to_string(bench.0.path().join("out/handoff.csv")).unwrap().contains("\n'=x,llama-bf16->qwen3-"));
+
+    bench.assert_refused("handoff", &format!("{setting} --conditions B1"), 2, "only the sender's weights");
+    bench.assert_refused("handoff", "--conditions B7", 2, "no condition");
+    bench.assert_refused("handoff", "--squad =x.json --documents 50", 1, "makes only");
+    bench.assert_refused("handoff", "--squad out/handoff.csv", 1, "not in SQuAD's format");
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{BodyDataStream, HttpBody};
+use axum::body::{BodyDataStream, Bytes, HttpBody};
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
@@ -54,9 +54,7 @@ impl BodyLimits {
         self.check_size(HttpBody::size_hint(chunks).lower())?;
         let mut body = JsonBody { bytes: Vec::new(), memory: self.reserve(0)? };
         let mut shape = ShapeLimit::default();
-        let stalled = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the request body stopped arriving");
-        while let Some(chunk) = timeout(MAX_SILENCE, chunks.next()).await.map_err(stalled)? {
-            let chunk = chunk.map_err(|error| malformed(format!("could not be read: {error}")))?;
+        while let Some(chunk) = next_chunk(chunks).await? {
             self.check_size((body.bytes.len() + chunk.len()) as u64)?;
             shape.take(&chunk).map_err(malformed)?;
             body.memory.merge(self.reserve(chunk.len())?);
@@ -64,6 +62,17 @@ impl BodyLimits {
         }
         Ok(body)
     }
+}
+
+pub async fn next_chunk(chunks: &mut BodyDataStream) -> Result<Option<Bytes>> {
+    let stalled = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the request body stopped arriving");
+    let chunk = timeout(MAX_SILENCE, chunks.next()).await.map_err(stalled)?;
+    chunk.transpose().map_err(|error| malformed(format!("could not be read: {error}")))
+}
+
+/// Throws away the rest of a body that was refused.
+pub fn discard(mut chunks: BodyDataStream) {
+    tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = chunks.next().await {} }));
 }
 
 /// A body that is read but not yet parsed, which is work for [`App::offload`]. Its content type is not looked at.
@@ -77,11 +86,7 @@ impl FromRequest<Arc<App>> for JsonBody {
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
         let mut chunks = request.into_body().into_data_stream();
-        let body = app.bodies.read(&mut chunks).await;
-        if body.is_err() {
-            tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = chunks.next().await {} }));
-        }
-        body
+        app.bodies.read(&mut chunks).await.inspect_err(|_| discard(chunks))
     }
 }
 

@@ -1,5 +1,7 @@
 //! What an operator may set.
 
+use std::path::PathBuf;
+
 /// The defaults suit a server on loopback.
 #[derive(Clone)]
 pub struct Config {
@@ -14,6 +16,10 @@ pub struct Config {
     pub max_body_bytes: usize,
     /// The most replies that may be running or waiting at once.
     pub max_queue: usize,
+    /// Where named contexts are stored. The default path is empty, which lists nothing.
+    pub context_dir: PathBuf,
+    /// The most bytes that they may take. The default is none.
+    pub context_bytes: u64,
 }
 
 impl Default for Config {
@@ -25,6 +31,8 @@ impl Default for Config {
             allowed_hosts: Vec::new(),
             max_body_bytes: 16 << 20,
             max_queue: 1024,
+            context_dir: PathBuf::new(),
+            context_bytes: 0,
         }
     }
 }

@@ -1,11 +1,13 @@
 //! Errors in OpenAI's shape.
 
 use std::fmt::Display;
+use std::io;
 
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use rekindle_engine::Error;
+use rekindle_handoff::Error as HandoffError;
 use serde_json::{Value, json};
 
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
@@ -50,6 +52,11 @@ impl ApiError {
         }
     }
 
+    /// The field at fault, and what is wrong with it.
+    pub fn into_message(self) -> String {
+        self.message
+    }
+
     pub fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",
@@ -73,6 +80,29 @@ impl From<Error> for ApiError {
                 Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", error.to_string())
             }
         }
+    }
+}
+
+impl From<HandoffError> for ApiError {
+    fn from(error: HandoffError) -> Self {
+        let (status, code) = match error {
+            HandoffError::Invalid { field, reason } => return Self::invalid(field, reason),
+            HandoffError::Engine(error) => return error.into(),
+            HandoffError::Io(error) => return error.into(),
+            HandoffError::Refused(_) => (StatusCode::BAD_REQUEST, "invalid_context_file"),
+            HandoffError::Full(_) => (StatusCode::PAYLOAD_TOO_LARGE, "context_storage_full"),
+            HandoffError::Cancelled => (StatusCode::REQUEST_TIMEOUT, "cancelled"),
+        };
+        Self::new(status, code, error.to_string())
+    }
+}
+
+/// The server reads and writes no files but those of named contexts.
+impl From<io::Error> for ApiError {
+    fn from(error: io::Error) -> Self {
+        tracing::error!("the folder of named contexts cannot be used: {error}");
+        let message = format!("the server cannot use its folder of named contexts: {}", error.kind());
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "storage_error", message)
     }
 }
 

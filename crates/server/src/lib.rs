@@ -8,6 +8,7 @@ mod app;
 mod body;
 mod chat;
 mod config;
+mod contexts;
 mod error;
 mod events;
 mod generation;
@@ -18,6 +19,7 @@ mod wire;
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::serve::ListenerExt;
 pub use config::Config;
@@ -25,7 +27,10 @@ pub use events::KvEvents;
 use rekindle_engine::Engine;
 use tokio::net::TcpListener;
 
-use crate::app::App;
+use crate::app::{App, blocking};
+
+/// How long an expired context may stay on disk. It is never served after its time.
+const TIDY_PERIOD: Duration = Duration::from_secs(10);
 
 pub struct Server {
     app: Arc<App>,
@@ -33,8 +38,9 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(engine: Engine, config: Config) -> Self {
-        Self { app: Arc::new(App::new(engine, &config)), config }
+    /// Fails if the folder of named contexts cannot be read.
+    pub fn new(engine: Engine, config: Config) -> io::Result<Self> {
+        Ok(Self { app: Arc::new(App::new(engine, &config)?), config })
     }
 
     /// Serves until `shutdown` completes, then takes no more connections and waits for the running requests.
@@ -44,9 +50,26 @@ impl Server {
         shutdown: impl Future<Output = ()> + Send + 'static,
     ) -> io::Result<()> {
         let on_loopback = listener.local_addr()?.ip().to_canonical().is_loopback();
+        let app = self.app.clone();
         let router = access::guard(routes::open(), routes::guarded(), &self.config, on_loopback).with_state(self.app);
         // A token is a small write, which Nagle's algorithm would hold back. This fails only on a dead connection.
         let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-        axum::serve(listener, router).with_graceful_shutdown(shutdown).await
+        tokio::select! {
+            served = axum::serve(listener, router).with_graceful_shutdown(shutdown) => served,
+            never = tidy_contexts(app) => never,
+        }
+    }
+}
+
+async fn tidy_contexts(app: Arc<App>) -> io::Result<()> {
+    loop {
+        tokio::time::sleep(TIDY_PERIOD).await;
+        let app = app.clone();
+        let tidy = move || {
+            app.contexts.tidy();
+            Ok(())
+        };
+        // A panic has been logged, and the next turn may do better.
+        let _ = blocking(tidy).await;
     }
 }

@@ -23,7 +23,7 @@ impl Loopback {
         let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?;
         // The key keeps other users of the machine out of the measurement.
         let (url, api_key) = (format!("http://{}", listener.local_addr()?).parse()?, Some(fresh_salt()));
-        let server = Server::new(engine.clone(), Config { api_key: api_key.clone(), ..Config::default() });
+        let server = Server::new(engine.clone(), Config { api_key: api_key.clone(), ..Config::default() })?;
         runtime.spawn(server.run(listener, future::pending()));
         Ok(Self { endpoint: Endpoint { url, api_key }, _runtime: runtime })
     }

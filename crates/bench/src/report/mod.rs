@@ -3,6 +3,7 @@
 mod bars;
 mod chart;
 mod lines;
+mod scatter;
 mod table;
 
 use std::fs;
@@ -15,6 +16,7 @@ pub use lines::{Line, Lines};
 use minijinja::value::Serde;
 use minijinja::{Environment, context};
 use rekindle_engine::Model;
+pub use scatter::{Panel, Point, Scatter};
 use serde::Serialize;
 pub use table::Table;
 

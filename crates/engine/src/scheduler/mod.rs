@@ -19,6 +19,8 @@ use crate::{Error, Stats};
 const WORTH_WAITING_FOR: usize = 16;
 /// How long a step waits for new look-ups in the lower tiers. Most miss at once, and need not lose a step over it.
 const LOOK_UP_GRACE: Duration = Duration::from_millis(1);
+/// The most tokens that a sequence imports in one step, for which the other sequences wait.
+const IMPORT_CHUNK: usize = 2048;
 
 pub(crate) struct Scheduler {
     capacity: Capacity,
@@ -105,21 +107,25 @@ impl Scheduler {
         }
     }
 
-    /// Takes the picks of the step that was last planned.
-    pub fn complete(&mut self, mut picks: impl Iterator<Item = Pick>) {
+    /// Takes the picks, and the probes' weights, of the step that was last planned.
+    pub fn complete(&mut self, mut picks: impl Iterator<Item = Pick>, mut weights: impl Iterator<Item = Vec<u64>>) {
         self.counters.steps += 1;
         for running in self.running.iter_mut().filter(|running| running.scheduled > 0) {
             let Running { sequence, table, scheduled, ended, .. } = running;
             let slots = table.computed()..table.computed() + std::mem::take(scheduled);
-            self.pages.commit(table, &sequence.tokens[..slots.end]);
-            if slots.end < sequence.tokens.len() {
-                sequence.reply.report_reading(slots.end);
+            if slots.start < sequence.public() {
+                self.pages.commit(table, &sequence.tokens[..slots.end.min(sequence.public())]);
+            }
+            table.keep_private(slots.end);
+            sequence.take_weights(&slots, &mut weights);
+            if (sequence.imported() + 1..sequence.tokens.len()).contains(&slots.end) {
+                sequence.reply.report_reading(slots.end - sequence.imported());
             }
             let generated = sequence.reply.generated();
             for pick in picks.by_ref().take(sequence.outputs(slots.clone()).len()) {
                 *ended = *ended || sequence.take(pick) == Progress::Ended;
             }
-            self.counters.computed_tokens += slots.len() as u64;
+            self.counters.computed_tokens += slots.end.saturating_sub(slots.start.max(sequence.imported())) as u64;
             self.counters.generated_tokens += (sequence.reply.generated() - generated) as u64;
         }
         self.retire();
@@ -178,7 +184,7 @@ impl Scheduler {
             self.pages.finish_load(table, &sequence.tokens, deadline);
             if *phase == Phase::Loading && !table.is_loading() {
                 *phase = Phase::Computing;
-                if sequence.reply.admit(table.computed()) {
+                if sequence.reply.admit(sequence.reused(table.computed())) {
                     self.counters.prompt_tokens += sequence.tokens.len() as u64;
                     self.counters.cached_tokens.add(table.hits());
                 }
@@ -207,12 +213,15 @@ impl Scheduler {
         let mut spare_outputs = self.capacity.sequences - self.running.len();
         let mut prompts = Vec::new();
         for running in self.running.iter_mut().filter(|running| running.phase == Phase::Computing) {
-            if running.remaining() > 1 {
+            let to_import = running.sequence.imported().saturating_sub(running.table.computed());
+            if to_import > 0 {
+                running.scheduled = to_import.min(IMPORT_CHUNK);
+            } else if running.remaining() > 1 {
                 prompts.push(running);
-                continue;
+            } else {
+                running.scheduled = 1;
+                chunk = self.capacity.mixed_chunk;
             }
-            running.scheduled = 1;
-            chunk = self.capacity.mixed_chunk;
         }
         let mut grant = |running: &mut Running, most: usize| {
             // One output is set aside for each sequence. Scoring a prompt takes more.

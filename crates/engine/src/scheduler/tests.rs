@@ -27,7 +27,7 @@ static MODEL: LazyLock<Arc<Model>> = LazyLock::new(|| {
         page_bytes: 0,
         capacity: ROOMY,
     };
-    Arc::new(Model::new(&checkpoint, Language::load(&checkpoint).unwrap(), placement))
+    Arc::new(Model::new(&checkpoint, Language::load(&checkpoint).unwrap(), placement, None))
 });
 
 fn digest(tokens: &[u32]) -> u32 {
@@ -74,7 +74,7 @@ impl Rig {
             self.memory.copy_within(from..from + copy.tokens, copy.to as usize * PAGE_TOKENS);
         }
         self.scheduler.schedule(&mut self.step);
-        let Step { batch, sampling } = &self.step;
+        let Step { batch, sampling, .. } = &self.step;
         let capacity = self.scheduler.capacity;
         assert_eq!(batch.tokens.is_empty(), self.scheduler.is_idle(), "a step must make progress");
         assert!(batch.spans.len().max(batch.outputs.len()) <= capacity.sequences);
@@ -94,7 +94,7 @@ impl Rig {
             let logprobs = row.logprobs.map(|_| Logprobs { chosen: digest(&seen) as f32, top: vec![(token, 0.0)] });
             if seen.contains(&POISON) { Err(Fault::NotFinite) } else { Ok(Picked { token, logprobs }) }
         });
-        self.scheduler.complete(picks);
+        self.scheduler.complete(picks, std::iter::empty());
     }
 
     fn run_to_the_end(&mut self) -> Stats {

@@ -30,6 +30,7 @@ impl LoadedBatch {
         self.batch.spans.clone_from(&batch.spans);
         self.batch.pages.clone_from(&batch.pages);
         self.batch.outputs.clone_from(&batch.outputs);
+        self.batch.probes.clone_from(&batch.probes);
         self.distinct_pages.clone_from(&batch.pages);
         self.distinct_pages.sort_unstable();
         self.distinct_pages.dedup();

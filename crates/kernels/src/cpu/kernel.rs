@@ -97,6 +97,8 @@ pub trait Kernel: Send + Sync {
     fn max(&self, values: &[f32]) -> f32;
     /// The sum of `exp(value − max)`.
     fn sum_exp(&self, values: &[f32], max: f32) -> f32;
+    /// Replaces whole vectors of values by `exp(value − max)`, and returns their sum.
+    fn exponentiate(&self, values: &mut [f32]) -> f32;
     /// Reads `values` as fast as memory allows, and returns their sum. They fill whole pages.
     fn stream(&self, values: &[f32]) -> f32;
     /// Runs the product's instruction on registers alone, and returns the number of operations.
@@ -148,6 +150,10 @@ impl<P: Product> Kernel for P {
 
     fn sum_exp(&self, values: &[f32], max: f32) -> f32 {
         vectorized!(self, vector_ops::sum_exp(self.simd(), values, max))
+    }
+
+    fn exponentiate(&self, values: &mut [f32]) -> f32 {
+        vectorized!(self, vector_ops::exponentiate(self.simd(), values))
     }
 
     fn stream(&self, values: &[f32]) -> f32 {

@@ -89,7 +89,7 @@ impl Layout {
 
     /// Where a panel keeps the weight of its `output` for `input`, in elements.
     #[inline(always)]
-    fn weight_index(&self, output: usize, input: usize) -> usize {
+    pub fn weight_index(&self, output: usize, input: usize) -> usize {
         let width = self.panel_width();
         match self.order {
             Order::Plain => input * width + output,

@@ -38,13 +38,14 @@ use memory::Arena;
 pub use pages::Pages;
 use pool::Pool;
 use rotary::Rotation;
+pub use rotary::sin_cos;
 use sheet::SheetLayout;
 use store::Store;
 
 use crate::sampling::{Pick, SampleBatch};
 use crate::{
     AttentionShape, Backend, Batch, Ceilings, Error, Format, HeadNorms, Limits, Mask, Norm, PackedKv, PageCopy,
-    PagePort, Result, Tensor,
+    PagePort, Result, SheetMap, Tensor,
 };
 
 /// Rises whenever a kernel changes a bit of a result or the layout of a page, so that cached pages are not reused.
@@ -164,6 +165,10 @@ impl Backend for Cpu {
         Ok(pages.store.clone())
     }
 
+    fn sheet_map(&self, shape: AttentionShape) -> Result<SheetMap> {
+        Ok(SheetLayout::new(self.kernel.layout(), shape.head_dim).map())
+    }
+
     fn copy_pages(&mut self, pages: &mut Pages, copies: &[PageCopy]) -> Result<()> {
         pages.copy(&mut self.pool, copies);
         Ok(())
@@ -253,6 +258,22 @@ impl Backend for Cpu {
         out: &mut Operand,
     ) -> Result<()> {
         self.attention.run(&*self.kernel, &mut self.pool, &Context::new(batch, pages, layer, mask), qkv, out)
+    }
+
+    fn weigh_keys(
+        &mut self,
+        batch: &LoadedBatch,
+        qkv: &Floats,
+        pages: &Pages,
+        layer: usize,
+        out: &mut Vec<Vec<u64>>,
+    ) -> Result<()> {
+        out.resize(batch.batch.probes.len(), Vec::new());
+        for (probe, out) in batch.batch.probes.iter().zip(out) {
+            let context = Context::new(batch, pages, layer, Mask::CAUSAL);
+            attention::weigh(&*self.kernel, &mut self.pool, &context, probe, qkv, out);
+        }
+        Ok(())
     }
 
     fn gather(&mut self, batch: &LoadedBatch, x: &Floats, out: &mut Floats) -> Result<()> {

@@ -25,7 +25,7 @@ pub fn angles(pool: &mut Pool, batch: &LoadedBatch, frequencies: &[f32], out: &m
 
 /// The system's sine differs from one C library to the next, and pages travel between machines. This one uses only
 /// operations that IEEE 754 defines to the bit.
-fn sin_cos(angle: f32) -> (f32, f32) {
+pub fn sin_cos(angle: f32) -> (f32, f32) {
     let quarters = (f64::from(angle) * FRAC_2_PI).round();
     let rest = f64::from(angle) - quarters * FRAC_PI_2;
     // Taylor's series, nested. Within an eighth of a turn, the terms that it leaves out are below 10⁻¹².

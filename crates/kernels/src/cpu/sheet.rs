@@ -2,7 +2,7 @@
 //! attention is two ordinary products. For the keys, a token is an output; for the values, it is an input.
 
 use super::layout::Layout;
-use crate::PAGE_TOKENS;
+use crate::{PAGE_TOKENS, SheetMap};
 
 /// The size of one of a sheet's matrices.
 #[derive(Clone, Copy)]
@@ -55,6 +55,16 @@ impl SheetLayout {
             self.put_value(&mut sheet, token, &ones);
         }
         sheet
+    }
+
+    pub fn map(&self) -> SheetMap {
+        let (width, size) = (self.layout.panel_width(), self.layout.format.size());
+        let index = |matrix: Extent, output: usize, input: usize| {
+            output / width * matrix.panel_stride / size + self.layout.weight_index(output % width, input)
+        };
+        SheetMap::new(self.head_dim, |token, dimension| {
+            (index(self.keys, token, dimension), self.keys.bytes() / size + index(self.values, dimension, token))
+        })
     }
 
     fn put_key(&self, sheet: &mut [u8], token: usize, elements: &[u8]) {

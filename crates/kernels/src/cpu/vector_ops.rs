@@ -70,6 +70,17 @@ pub fn sum_exp<S: Simd>(simd: S, values: &[f32], max: f32) -> f32 {
 }
 
 #[inline(always)]
+pub fn exponentiate<S: Simd>(simd: S, values: &mut [f32]) -> f32 {
+    let (max, mut sum) = (simd.splat(max(simd, values)), simd.splat(0.0));
+    for values in values.chunks_exact_mut(S::LANES) {
+        let power = simd.exp2(simd.mul(simd.sub(simd.load(values), max), simd.splat(LOG2_E)));
+        simd.store(power, values);
+        sum = simd.add(sum, power);
+    }
+    simd.sum_lanes(sum)
+}
+
+#[inline(always)]
 pub fn rms_norm<S: Simd>(simd: S, x: &mut [f32], gain: &[f32], epsilon: f32) {
     assert_eq!(x.len(), gain.len(), "the norm has another width");
     let squares = fold(

@@ -25,6 +25,7 @@ pub struct Attention {
     pub partial_count: usize,
     partials: Memory,
     rotate_and_store: Kernel,
+    pub weigh_keys: Kernel,
     attend: Kernel,
     /// Hopper's kernels for brief and for wide blocks.
     brief: Option<Kernel>,
@@ -61,6 +62,7 @@ impl Attention {
             partial_count,
             partials,
             rotate_and_store: module.kernel("rotate_and_store")?,
+            weigh_keys: module.kernel("weigh_keys")?,
             attend,
             brief: on_hopper("attend_briefly", head_dim <= MAX_SLICE)?,
             pipelined: on_hopper("attend_pipelined", true)?,
@@ -75,11 +77,11 @@ impl Attention {
 
 /// One layer of a pool, for the rows of one batch.
 pub struct Layer<'a> {
-    stream: &'a Stream,
-    batch: &'a LoadedBatch,
-    pool: &'a Pool,
+    pub stream: &'a Stream,
+    pub batch: &'a LoadedBatch,
+    pub pool: &'a Pool,
     layer: usize,
-    qkv: &'a Rows,
+    pub qkv: &'a Rows,
 }
 
 impl<'a> Layer<'a> {
@@ -93,7 +95,7 @@ impl<'a> Layer<'a> {
     ///
     /// # Safety
     /// As for [`Stream::launch`].
-    unsafe fn launch(&self, kernel: &Kernel, grid: Grid, arguments: &[&[&dyn Argument]]) -> Result<()> {
+    pub unsafe fn launch(&self, kernel: &Kernel, grid: Grid, arguments: &[&[&dyn Argument]]) -> Result<()> {
         let Pool { memory, count, layout, .. } = self.pool;
         let AttentionShape { layers, query_heads, kv_heads, head_dim } = &layout.shape;
         let pool: [&dyn Argument; _] = [memory, count, layers, &self.layer, query_heads, kv_heads, head_dim];

@@ -7,6 +7,7 @@ use super::attention::Attention;
 use super::buffers::padded_rows;
 use super::memory::{Memory, Place};
 use super::pages::Prefixes;
+use super::probe::Question;
 use super::schedule::{Blocks, Merge, NARROW_LINES, NONE, Schedule, Work};
 use super::stream::{Graph, Stream};
 use crate::{Batch, Limits, PAGE_TOKENS, Result};
@@ -61,6 +62,7 @@ pub enum Route<'a> {
 pub struct LoadedBatch {
     pub(super) extent: Extent,
     pub(super) attention: Attention,
+    pub(super) questions: Vec<Question>,
     schedule: Schedule,
     staged: Vec<u32>,
     memory: Memory,
@@ -86,6 +88,7 @@ impl LoadedBatch {
             extent: Extent::default(),
             schedule: Schedule::new(shape, stream.card.processors, attention.partial_count, attention.may_widen()),
             attention,
+            questions: Vec::new(),
             staged: Vec::new(),
             memory: stream.zeroed(bytes, "a batch")?,
             prefixes: Vec::new(),
@@ -106,6 +109,10 @@ impl LoadedBatch {
         }
         assert_eq!(next_row, batch.tokens.len(), "spans cover the tokens");
 
+        let shape = self.attention.layout.shape;
+        self.questions.clear();
+        self.questions
+            .extend(batch.probes.iter().map(|probe| Question::new(batch, probe, shape.query_heads / shape.kv_heads)));
         self.prefixes.clear();
         self.schedule.plan(batch, |span| {
             let found = span.packed.map(|packed| prefixes.find(packed.id, self.attention.layout));
@@ -149,7 +156,7 @@ impl LoadedBatch {
     }
 
     pub(super) fn route(&self) -> Route<'_> {
-        match self.graphs.get(&self.extent) {
+        match self.graphs.get(&self.extent).filter(|_| self.questions.is_empty()) {
             None => Route::Launch,
             Some(None) => Route::Record,
             Some(Some(graph)) => Route::Replay(graph),
@@ -158,7 +165,7 @@ impl LoadedBatch {
 
     /// Notes that the loaded step has run, and keeps its graph if it was recorded.
     pub(super) fn remember(&mut self, graph: Option<Graph>) {
-        if self.extent.recurs() {
+        if self.extent.recurs() && self.questions.is_empty() {
             if self.graphs.len() == MAX_GRAPHS {
                 self.graphs.clear();
             }

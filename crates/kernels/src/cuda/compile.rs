@@ -56,7 +56,7 @@ impl Unit {
                 "product.cu",
                 "gate_hopper.cu"
             ),
-            (Self::Attention { .. }, Format::F32) => sources!("common.cu", "kv.cu", "attention_f32.cu"),
+            (Self::Attention { .. }, Format::F32) => sources!("common.cu", "kv.cu", "attention_f32.cu", "probe.cu"),
             (Self::Attention { .. }, _) => {
                 sources!(
                     "common.cu",
@@ -66,7 +66,8 @@ impl Unit {
                     "attention_tiles.cu",
                     "attention.cu",
                     "attention_brief.cu",
-                    "attention_hopper.cu"
+                    "attention_hopper.cu",
+                    "probe.cu"
                 )
             }
         }

@@ -15,6 +15,7 @@ mod memory;
 mod module;
 mod pages;
 mod plans;
+mod probe;
 mod product;
 mod rowwise;
 mod sampler;
@@ -30,7 +31,7 @@ pub use card::has_gpu;
 use crate::sampling::{Pick, SampleBatch};
 use crate::{
     AttentionShape, Backend, Batch, Ceilings, Format, HeadNorms, Limits, Mask, Norm, PackedKv, PageCopy, PagePort,
-    Result, Tensor,
+    Result, SheetMap, Tensor,
 };
 use attention::{Attention, Layer};
 use batch::{LoadedBatch, Route};
@@ -161,6 +162,10 @@ impl Backend for Cuda {
         Ok(Arc::new(pages.pool.clone()))
     }
 
+    fn sheet_map(&self, shape: AttentionShape) -> Result<SheetMap> {
+        Ok(self.layout(shape).sheet_map())
+    }
+
     fn copy_pages(&mut self, pages: &mut Pages, copies: &[PageCopy]) -> Result<()> {
         pages.copy(&self.stream, copies)
     }
@@ -241,6 +246,19 @@ impl Backend for Cuda {
         out: &mut Operand,
     ) -> Result<()> {
         Layer::new(&self.stream, batch, &pages.pool, layer, &qkv.0).attend(mask, &mut out.0)
+    }
+
+    fn weigh_keys(
+        &mut self,
+        batch: &LoadedBatch,
+        qkv: &Floats,
+        pages: &Pages,
+        layer: usize,
+        out: &mut Vec<Vec<u64>>,
+    ) -> Result<()> {
+        out.resize(batch.questions.len(), Vec::new());
+        let layer = Layer::new(&self.stream, batch, &pages.pool, layer, &qkv.0);
+        batch.questions.iter().zip(out).try_for_each(|(&question, out)| layer.weigh_keys(question, out))
     }
 
     fn gather(&mut self, batch: &LoadedBatch, x: &Floats, out: &mut Floats) -> Result<()> {

@@ -9,7 +9,7 @@ use super::compile::HEAD_DIMS;
 use super::memory::{Allocation, Memory, Pinned, Place};
 use super::schedule::Prefix;
 use super::stream::Stream;
-use crate::{AttentionShape, Format, HostMemory, PAGE_TOKENS, PackedKv, PageCopy, PageId, PagePort, Result};
+use crate::{AttentionShape, Format, HostMemory, PAGE_TOKENS, PackedKv, PageCopy, PageId, PagePort, Result, SheetMap};
 
 /// The dimensions in a panel.
 const PANEL_WIDTH: usize = 64;
@@ -38,6 +38,13 @@ impl Layout {
     fn offset_in_tile(self, slot: usize, dimension: usize) -> usize {
         let (panel, column) = (dimension / PANEL_WIDTH, (dimension % PANEL_WIDTH) ^ (slot % 8 * 8));
         ((panel * PAGE_TOKENS + slot) * PANEL_WIDTH + column) * self.format.size()
+    }
+
+    pub fn sheet_map(self) -> SheetMap {
+        SheetMap::new(self.shape.head_dim, |slot, dimension| {
+            let (key, size) = (self.offset_in_tile(slot, dimension), self.format.size());
+            (key / size, (self.tile_bytes() + key) / size)
+        })
     }
 
     /// A list of each head's first pair of tiles and its length, and then those pairs.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::{Reference, dot, normalized};
-use crate::{AttentionShape, Format, HeadNorms, PAGE_TOKENS, PackedKv, PackedPrefix, PageCopy, PageId};
+use crate::{AttentionShape, Format, HeadNorms, PAGE_TOKENS, PackedKv, PackedPrefix, PageCopy, PageId, Probe};
 
 /// What one token leaves in one KV head.
 #[derive(Clone, Default)]
@@ -99,13 +99,45 @@ impl Pages {
                 visible.clone().map(|slot| &self.pages[table[slot / PAGE_TOKENS] as usize][head][slot % PAGE_TOKENS]);
             let entries: Vec<&Entry> = prefix.chain(paged).collect();
 
-            let scores: Vec<f64> = entries.iter().map(|e| dot(query, &e.key) / (head_dim as f64).sqrt()).collect();
-            let best = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-            let weights: Vec<f64> = scores.iter().map(|score| (score - best).exp()).collect();
-            let total: f64 = weights.iter().sum();
+            let weights = softmax(query, &entries);
             let mixed = |i: usize| entries.iter().zip(&weights).map(|(e, w)| w * f64::from(e.value[i])).sum::<f64>();
-            out.extend((0..head_dim).map(|i| (mixed(i) / total) as f32));
+            out.extend((0..head_dim).map(|i| mixed(i) as f32));
         }
         out
     }
+
+    /// Adds what the row at `slot` gives to the probe's keys to `totals`.
+    pub(super) fn weigh(
+        &self,
+        qkv: &[f32],
+        slot: usize,
+        table: &[PageId],
+        probe: &Probe,
+        layer: usize,
+        totals: &mut [u64],
+    ) {
+        let AttentionShape { query_heads, kv_heads, head_dim, .. } = self.shape;
+        let pages = probe.seen(table.len()).flat_map(|depth| depth * PAGE_TOKENS..(depth + 1) * PAGE_TOKENS);
+        let seen: Vec<usize> = pages.filter(|&key| key <= slot).collect();
+        for (query_head, query) in qkv.chunks(head_dim).take(query_heads).enumerate() {
+            let head = query_head / (query_heads / kv_heads);
+            let entry = |&key: &usize| {
+                &self.pages[table[key / PAGE_TOKENS] as usize][layer * kv_heads + head][key % PAGE_TOKENS]
+            };
+            let weights = softmax(query, &seen.iter().map(entry).collect::<Vec<_>>());
+            for (key, weight) in
+                seen.iter().zip(weights).filter(|(key, _)| probe.scored.contains(&(*key / PAGE_TOKENS)))
+            {
+                let index = head * probe.slots() + key - probe.scored.start * PAGE_TOKENS;
+                totals[index] += (weight * f64::from(Probe::UNITS)) as u64;
+            }
+        }
+    }
+}
+
+fn softmax(query: &[f32], entries: &[&Entry]) -> Vec<f64> {
+    let scores: Vec<f64> = entries.iter().map(|entry| dot(query, &entry.key) / (query.len() as f64).sqrt()).collect();
+    let best = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let total: f64 = scores.iter().map(|score| (score - best).exp()).sum();
+    scores.iter().map(|score| (score - best).exp() / total).collect()
 }

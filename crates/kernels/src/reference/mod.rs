@@ -10,7 +10,7 @@ use std::sync::Arc;
 use crate::sampling::{Pick, SampleBatch};
 use crate::{
     AttentionShape, Backend, Batch, Ceilings, Error, Format, HeadNorms, Limits, Mask, Norm, PAGE_TOKENS, PackedKv,
-    PageCopy, PagePort, Result, Tensor,
+    PageCopy, PagePort, Result, SheetMap, Tensor,
 };
 use attention::Pages;
 
@@ -46,6 +46,10 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
 fn normalized(x: &[f32], norm: &Norm<Reference>) -> Vec<f32> {
     let scale = (dot(x, x) / x.len() as f64 + f64::from(norm.epsilon)).sqrt().recip() as f32;
     x.iter().zip(&norm.gain).map(|(x, gain)| x * scale * gain).collect()
+}
+
+fn no_layout() -> Error {
+    Error::Unsupported("the reference's pages have no byte layout".to_owned())
 }
 
 impl Backend for Reference {
@@ -112,7 +116,11 @@ impl Backend for Reference {
     }
 
     fn port(&mut self, _pages: &Pages) -> Result<Arc<dyn PagePort>> {
-        Err(Error::Unsupported("the reference's pages have no byte layout".to_owned()))
+        Err(no_layout())
+    }
+
+    fn sheet_map(&self, _shape: AttentionShape) -> Result<SheetMap> {
+        Err(no_layout())
     }
 
     fn copy_pages(&mut self, pages: &mut Pages, copies: &[PageCopy]) -> Result<()> {
@@ -210,6 +218,26 @@ impl Backend for Reference {
                 let visible = mask.visible(slot, span.slots().end);
                 out.push(pages.attend(&qkv[row], span.packed, batch.table(span), visible, layer));
             }
+        }
+        Ok(())
+    }
+
+    fn weigh_keys(
+        &mut self,
+        batch: &Batch,
+        qkv: &Rows,
+        pages: &Pages,
+        layer: usize,
+        out: &mut Vec<Vec<u64>>,
+    ) -> Result<()> {
+        out.resize(batch.probes.len(), Vec::new());
+        for (probe, out) in batch.probes.iter().zip(out) {
+            let span = &batch.spans[probe.span];
+            let mut weights = vec![0; pages.shape.kv_heads * probe.slots()];
+            for (row, slot) in span.rows.clone().zip(span.slots()).filter(|(row, _)| probe.rows.contains(row)) {
+                pages.weigh(&qkv[row], slot, batch.table(span), probe, layer, &mut weights);
+            }
+            out.extend(weights);
         }
         Ok(())
     }

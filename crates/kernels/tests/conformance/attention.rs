@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use rekindle_kernels::reference::Reference;
 use rekindle_kernels::{
     AttentionShape, Backend, Batch, HeadNorms, Limits, Mask, Norm, PAGE_TOKENS, PackedKv, PackedPrefix, PageCopy,
-    PageId, PagePort,
+    PageId, PagePort, Probe,
 };
 
 use super::{assert_close, bits, for_all, identity, matrix, random};
@@ -20,14 +20,14 @@ const LIMITS: Limits = Limits { rows: 1024, outputs: 8, context: 2560 };
 const PAGES: PageId = 64;
 
 #[derive(Debug, Clone, Copy)]
-struct Case {
-    shape: AttentionShape,
+pub(super) struct Case {
+    pub shape: AttentionShape,
     norms: bool,
     packed: bool,
-    seed: u64,
+    pub seed: u64,
 }
 
-fn cases() -> impl Strategy<Value = Case> {
+pub(super) fn cases() -> impl Strategy<Value = Case> {
     let head_dim = prop::sample::select(&[2, 24, 64, 64, 80, 128, 128][..]);
     let group = prop::sample::select(&[1, 2, 3, 4, 7][..]);
     (1..4usize, group, head_dim, any::<[bool; 2]>(), any::<u64>()).prop_map(
@@ -39,14 +39,14 @@ fn cases() -> impl Strategy<Value = Case> {
 }
 
 #[derive(Clone)]
-struct Sequence {
-    tokens: Vec<u32>,
-    table: Vec<PageId>,
-    packed: bool,
+pub(super) struct Sequence {
+    pub tokens: Vec<u32>,
+    pub table: Vec<PageId>,
+    pub packed: bool,
 }
 
 /// Sequences of random tokens, on pages in random order.
-fn sequences(rng: &mut fastrand::Rng, lengths: &[usize], packed: bool) -> Vec<Sequence> {
+pub(super) fn sequences(rng: &mut fastrand::Rng, lengths: &[usize], packed: bool) -> Vec<Sequence> {
     let mut free: Vec<PageId> = (0..PAGES).collect();
     rng.shuffle(&mut free);
     let sequence = |(index, &length): (usize, &usize)| Sequence {
@@ -58,25 +58,28 @@ fn sequences(rng: &mut fastrand::Rng, lengths: &[usize], packed: bool) -> Vec<Se
 }
 
 /// Attention layers whose queries, keys and values are looked up by token.
-struct Rig<'a, B: Backend> {
-    backend: &'a mut B,
+pub(super) struct Rig<'a, B: Backend> {
+    pub backend: &'a mut B,
     shape: AttentionShape,
     mask: Mask,
     tables: Vec<B::Matrix>,
     identity: B::Matrix,
     frequencies: B::Vector,
     norms: Option<HeadNorms<B>>,
-    pages: B::Pages,
+    pub pages: B::Pages,
     prefix: PackedPrefix,
     loaded: B::Batch,
     qkv: B::Floats,
     angles: B::Floats,
     attended: B::Operand,
     results: Vec<B::Floats>,
+    /// For the next step, which leaves their weights.
+    pub probes: Vec<Probe>,
+    pub weights: Vec<Vec<u64>>,
 }
 
 impl<'a, B: Backend> Rig<'a, B> {
-    fn new(backend: &'a mut B, case: Case, mask: Mask) -> Self {
+    pub fn new(backend: &'a mut B, case: Case, mask: Mask) -> Self {
         let shape = case.shape;
         let rng = &mut fastrand::Rng::with_seed(case.seed);
         let mut table = || {
@@ -111,6 +114,8 @@ impl<'a, B: Backend> Rig<'a, B> {
             angles: backend.floats(LIMITS.rows, shape.head_dim).unwrap(),
             attended: backend.operand(LIMITS.rows, shape.query_width()).unwrap(),
             results: (0..LAYERS).map(|_| backend.floats(LIMITS.rows, shape.query_width()).unwrap()).collect(),
+            probes: Vec::new(),
+            weights: Vec::new(),
             backend,
             shape,
             mask,
@@ -121,9 +126,14 @@ impl<'a, B: Backend> Rig<'a, B> {
         }
     }
 
+    pub fn use_prefix(&mut self, kv: &PackedKv, positions: usize) {
+        self.prefix = PackedPrefix { id: self.backend.add_packed(&mut self.pages, kv).unwrap(), positions };
+    }
+
     /// Runs one step, and returns for each row what attention gave in all layers.
-    fn step(&mut self, spans: &[(&Sequence, Range<usize>)]) -> Vec<Vec<f32>> {
-        let mut batch = Batch::default();
+    pub fn step(&mut self, spans: &[(&Sequence, Range<usize>)]) -> Vec<Vec<f32>> {
+        let mut batch = Batch { probes: std::mem::take(&mut self.probes), ..Batch::default() };
+        self.weights.clear();
         for (sequence, slots) in spans {
             let packed = sequence.packed.then_some(self.prefix);
             let rows = batch.push(&sequence.tokens[slots.clone()], slots.start, &sequence.table, packed);
@@ -142,6 +152,7 @@ impl<'a, B: Backend> Rig<'a, B> {
                     layer,
                 )?;
                 backend.attend(batch, &self.qkv, &self.pages, layer, self.mask, &mut self.attended)?;
+                backend.weigh_keys(batch, &self.qkv, &self.pages, layer, &mut self.weights)?;
                 backend.project(&self.attended, &self.identity, result)?;
             }
             Ok(())
@@ -157,14 +168,14 @@ impl<'a, B: Backend> Rig<'a, B> {
     }
 
     /// Runs one sequence alone, in the largest steps there are.
-    fn alone(&mut self, sequence: &Sequence) -> Vec<Vec<f32>> {
+    pub fn alone(&mut self, sequence: &Sequence) -> Vec<Vec<f32>> {
         let length = sequence.tokens.len();
         let starts = (0..length).step_by(LIMITS.rows);
         starts.flat_map(|start| self.step(&[(sequence, start..length.min(start + LIMITS.rows))])).collect()
     }
 
     /// Leaves every slot of the pool as a failed request would.
-    fn soil_pages(&mut self) {
+    pub fn soil_pages(&mut self) {
         for first in (0..PAGES).step_by(8) {
             let table = (first..first + 8).collect();
             self.alone(&Sequence { tokens: vec![ALL_NAN; 8 * PAGE_TOKENS], table, packed: false });
@@ -173,7 +184,7 @@ impl<'a, B: Backend> Rig<'a, B> {
 }
 
 #[track_caller]
-fn assert_same_bits(what: &str, actual: &[Vec<f32>], expected: &[Vec<f32>]) {
+pub(super) fn assert_same_bits(what: &str, actual: &[Vec<f32>], expected: &[Vec<f32>]) {
     assert_eq!(actual.len(), expected.len());
     let differing = actual.iter().zip(expected).position(|(a, b)| bits(a) != bits(b) || a.iter().any(|x| x.is_nan()));
     assert_eq!(differing, None, "{what}: this row differs or is NaN");

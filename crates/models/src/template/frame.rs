@@ -1,4 +1,4 @@
-//! A user turn cut in two, so that a document's tokens do not depend on the question that follows it.
+//! A conversation cut in two, so that a context's tokens do not depend on the question that follows it.
 
 use std::fmt;
 use std::sync::Arc;
@@ -8,7 +8,22 @@ use serde_json::{Map, Value, json};
 use crate::tokenizer::{Marks, unguessable};
 use crate::{ChatTemplate, Conversation, Error, Result, Tokenizer};
 
-/// What a template puts before and after the text of a single user turn. Any date in it is fixed.
+/// Stands in a message where its conversation is to be cut. No user's text can contain it.
+pub struct Seam(String);
+
+impl Default for Seam {
+    fn default() -> Self {
+        Self(unguessable())
+    }
+}
+
+impl fmt::Display for Seam {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// A rendered conversation, before and after a [`Seam`]. Any date in it is fixed.
 #[derive(Clone)]
 pub struct Frame {
     head: String,
@@ -19,10 +34,15 @@ pub struct Frame {
 impl ChatTemplate {
     /// The frame of a conversation that has one user turn and these template `variables`.
     pub fn frame(&self, tokenizer: &Tokenizer, variables: Map<String, Value>) -> Result<Frame> {
-        let placeholder = unguessable();
-        let messages = vec![json!({"role": "user", "content": placeholder})];
-        let rendered = self.render_marked(&Conversation { variables, ..Conversation::new(messages) })?;
-        let [head, tail] = rendered.split(&placeholder).collect::<Vec<_>>()[..] else {
+        let seam = Seam::default();
+        let messages = vec![json!({"role": "user", "content": seam.0})];
+        self.cut(tokenizer, &Conversation { variables, ..Conversation::new(messages) }, &seam)
+    }
+
+    /// The frame of a conversation that holds `seam` once.
+    pub fn cut(&self, tokenizer: &Tokenizer, conversation: &Conversation, seam: &Seam) -> Result<Frame> {
+        let rendered = self.render_marked(conversation)?;
+        let [head, tail] = rendered.split(&seam.0).collect::<Vec<_>>()[..] else {
             return Err(Error::Template("it does not hold the user's message exactly once".into()));
         };
         let frame = Frame { head: head.to_owned(), tail: tail.to_owned(), marks: self.marks.clone() };

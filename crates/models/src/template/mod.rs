@@ -10,7 +10,7 @@ use std::sync::Arc;
 use minijinja::Environment;
 use serde_json::{Map, Value, json};
 
-pub use self::frame::Frame;
+pub use self::frame::{Frame, Seam};
 use crate::tokenizer::Marks;
 use crate::{Error, Result, Tokenizer};
 

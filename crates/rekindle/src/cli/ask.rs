@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 
+use super::input::Input;
 use super::reply_args::ReplyArgs;
 use super::{ModelArgs, WrongCall, input, output};
 
@@ -13,7 +14,7 @@ use super::{ModelArgs, WrongCall, input, output};
     after_help = "Example:\n  rekindle ask handbook.md \"How many days of leave do I get?\" \"Who approves it?\""
 )]
 pub struct Args {
-    /// A text file, or - for standard input
+    /// A text file or a context file, or - for standard input
     source: PathBuf,
     /// With none, each line of standard input is a question
     #[arg(value_name = "QUESTION")]
@@ -32,12 +33,18 @@ pub fn run(args: Args) -> Result<()> {
     if args.questions.iter().any(|question| question.trim().is_empty()) {
         bail!(WrongCall("a question is empty".to_owned()));
     }
-    let text = input::read_document(&args.source)?;
-    let document = args.model.load_model()?.document(&text)?;
+    let (source, model) = (input::read(&args.source)?, args.model.load_model()?);
+    let document = match source {
+        Input::Text(text) => model.document(&text)?,
+        Input::Context(file) => model.open(&file)?,
+    };
+    if document.is_read_again() {
+        eprintln!("The context file's KV is for other weights, so its text is read instead.");
+    }
     let answer = |question: &str| output::print(document.ask(question, &generation)?, args.reply.json).map(drop);
 
     if args.questions.is_empty() {
-        output::with_reading_bar(document.read()?).0.wait()?;
+        document.read()?.map(|reading| output::with_reading_bar(reading).0.wait()).transpose()?;
         return input::for_each_line(answer);
     }
     args.questions.iter().try_for_each(|question| answer(question))

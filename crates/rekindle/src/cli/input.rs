@@ -6,6 +6,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
+use rekindle_handoff::ContextFile as RawContextFile;
+
+use crate::ContextFile;
 
 /// Over ten million tokens, which no model's context holds.
 const MAX_TEXT: ByteSize = ByteSize::mib(64);
@@ -14,15 +17,51 @@ pub fn is_stdin(source: &Path) -> bool {
     source == Path::new("-")
 }
 
+pub enum Input {
+    Text(String),
+    Context(ContextFile),
+}
+
+/// A document or a context file, from standard input for `-`.
+pub fn read(source: &Path) -> Result<Input> {
+    let (name, mut reader) = open(source)?;
+    let mut start = Vec::new();
+    let signature = reader.by_ref().take(RawContextFile::SIGNATURE_BYTES as u64).read_to_end(&mut start);
+    signature.with_context(|| format!("cannot read {name}"))?;
+    let whole = start.as_slice().chain(reader);
+    // The name counts too, so that a file whose start is damaged is not called a binary document.
+    if RawContextFile::starts_like_one(&start) || source.extension() == Some("ctx".as_ref()) {
+        return Ok(Input::Context(ContextFile::read(whole).context(name)?));
+    }
+    read_text(&name, whole).map(Input::Text)
+}
+
 /// The text of a file, or of standard input for `-`.
 pub fn read_document(source: &Path) -> Result<String> {
-    let name = if is_stdin(source) { "standard input".to_owned() } else { source.display().to_string() };
+    match read(source)? {
+        Input::Text(text) => Ok(text),
+        Input::Context(_) => bail!("{} is a context file; give the document itself", source.display()),
+    }
+}
+
+pub fn read_context(source: &Path) -> Result<ContextFile> {
+    let (name, reader) = open(source)?;
+    ContextFile::read(reader).context(name)
+}
+
+fn open(source: &Path) -> Result<(String, Box<dyn Read>)> {
+    if is_stdin(source) {
+        return Ok(("standard input".to_owned(), Box::new(io::stdin())));
+    }
+    let name = source.display().to_string();
+    let file = File::open(source).with_context(|| format!("cannot read {name}"))?;
+    Ok((name, Box::new(file)))
+}
+
+fn read_text(name: &str, reader: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
-    let mut read = |reader: &mut dyn Read| reader.take(MAX_TEXT.as_u64() + 1).read_to_end(&mut bytes);
-    let outcome =
-        if is_stdin(source) { read(&mut io::stdin()) } else { File::open(source).and_then(|mut file| read(&mut file)) };
-    outcome.with_context(|| format!("cannot read {name}"))?;
-    let text = decode(&name, &bytes)?;
+    reader.take(MAX_TEXT.as_u64() + 1).read_to_end(&mut bytes).with_context(|| format!("cannot read {name}"))?;
+    let text = decode(name, &bytes)?;
     if text.trim().is_empty() {
         bail!("{name} is empty; give a file with some text in it");
     }

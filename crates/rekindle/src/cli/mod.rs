@@ -5,8 +5,10 @@ mod bench;
 mod cache;
 mod chat;
 mod input;
+mod inspect;
 mod model_args;
 mod output;
+mod pack;
 mod progress;
 mod reply_args;
 mod serve;
@@ -34,6 +36,8 @@ enum Command {
     Ask(ask::Args),
     Chat(chat::Args),
     Serve(serve::Args),
+    Pack(pack::Args),
+    Inspect(inspect::Args),
     Cache(cache::Args),
     Bench(bench::Args),
 }
@@ -54,6 +58,8 @@ pub fn main() -> ExitCode {
         Command::Ask(args) => ask::run(args),
         Command::Chat(args) => chat::run(args),
         Command::Serve(args) => serve::run(args),
+        Command::Pack(args) => pack::run(args),
+        Command::Inspect(args) => inspect::run(args),
         Command::Cache(args) => cache::run(args),
         Command::Bench(args) => bench::run(args),
     };

@@ -48,8 +48,13 @@ fn weights() -> impl TypedValueParser<Value = Weights> {
 impl ModelArgs {
     /// Finds the model's files, downloading them if need be.
     pub fn open(&self) -> anyhow::Result<Checkpoint> {
+        self.open_other(&self.model)
+    }
+
+    /// The same for another `model` than the one that the options name.
+    pub fn open_other(&self, model: &str) -> anyhow::Result<Checkpoint> {
         let download = progress::Download::new();
-        Ok(self.loader().on_download(move |file, done, total| download.update(file, done, total)).open()?)
+        Ok(Model::loader(model).on_download(move |file, done, total| download.update(file, done, total)).open()?)
     }
 
     pub fn options(&self) -> Options {

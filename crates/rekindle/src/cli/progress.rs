@@ -19,7 +19,7 @@ pub fn spinner(message: String) -> ProgressBar {
 
 /// Stays undrawn until it is first updated.
 pub fn reading() -> ProgressBar {
-    bar("Reading [{wide_bar}] {human_pos}/{human_len} tokens, {eta} left")
+    bar("{msg} [{wide_bar}] {human_pos}/{human_len} tokens, {eta} left").with_message("Reading")
 }
 
 pub fn note(line: &str) {

@@ -1,6 +1,7 @@
 //! `rekindle serve`.
 
 use std::net::TcpListener;
+use std::path::PathBuf;
 
 use anyhow::Context;
 use bytesize::ByteSize;
@@ -38,6 +39,12 @@ pub struct Args {
     #[arg(long, env = "REKINDLE_MAX_QUEUE", value_name = "N", default_value_t = Config::default().max_queue)]
     #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::from(1..=1_000_000))]
     max_queue: usize,
+    /// Where named contexts are stored [default: rekindle/contexts in the user's data folder]
+    #[arg(long, env = "REKINDLE_CONTEXT_DIR", value_name = "DIR")]
+    context_dir: Option<PathBuf>,
+    /// The most that named contexts may take there; further ones are refused
+    #[arg(long, env = "REKINDLE_CONTEXT_STORAGE", value_name = "SIZE", default_value = "16GiB")]
+    context_storage: ByteSize,
     /// Publish vLLM's KV events for a router at this ZMQ address, such as tcp://127.0.0.1:5557; they carry prompts
     #[arg(long, env = "REKINDLE_KV_EVENTS", value_name = "ADDRESS")]
     kv_events: Option<String>,
@@ -79,6 +86,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         tracing::warn!("anyone who can reach {address} can use the model; set --api-key to prevent that");
     }
 
+    let context_dir = args.context_dir.or_else(|| Some(dirs::data_dir()?.join("rekindle/contexts")));
+    let context_dir = context_dir.context("this user has no data folder; give --context-dir")?;
+    let no_contexts =
+        format!("cannot read the named contexts in {}; give another --context-dir", context_dir.display());
+
     let runtime = tokio::runtime::Runtime::new()?;
     let bind_events = |address: String| {
         let way_out =
@@ -96,13 +108,15 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         allowed_hosts: args.allow_host,
         max_body_bytes: args.max_body.as_u64() as usize,
         max_queue: args.max_queue,
+        context_bytes: args.context_storage.as_u64(),
+        context_dir,
     };
     runtime.block_on(async {
         if let Some(events) = events {
             tracing::info!("KV events on {}", events.endpoint());
             events.publish(&engine, args.kv_events_topic.unwrap_or_default())?;
         }
-        let server = Server::new(engine, config);
+        let server = Server::new(engine, config).context(no_contexts)?;
         let (signals, listener) = (StopSignals::listen()?, tokio::net::TcpListener::from_std(listener)?);
         tracing::info!("listening on http://{address}");
         Ok(server.run(listener, signals.first()).await?)

@@ -3,6 +3,7 @@
 mod commands;
 mod exact;
 mod gpu_setup;
+mod handoff;
 mod library;
 mod remote_faults;
 mod support;

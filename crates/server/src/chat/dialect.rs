@@ -37,6 +37,7 @@ pub enum Thinking {
     Begun,
 }
 
+#[derive(Clone, Copy)]
 pub struct Dialect {
     /// The format in which the template itself writes calls, if it takes tools and that is a known one.
     pub native_calls: Option<CallFormat>,

@@ -13,4 +13,4 @@ pub use choice::ChatChoice;
 pub use dialect::Dialect;
 pub use grammar::reply_grammar;
 pub use parser::{CallParser, ReplyParser};
-pub use prompt::Chat;
+pub use prompt::{Chat, stored_conversation};

@@ -1,9 +1,12 @@
 //! From a request's conversation to the tokens of its prompt.
 
-use rekindle_engine::Model;
+use std::mem::take;
+
+use rekindle_engine::{Model, Prefix};
+use rekindle_handoff::{Context, Prompt, Source};
 use rekindle_models::Conversation;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::dialect::{CallFormat, Dialect, Thinking};
 use super::messages::{Message, Role, WireMessage, read_messages};
@@ -22,6 +25,7 @@ struct ConversationFields {
 }
 
 pub struct Chat {
+    pub prefix: Option<Prefix>,
     pub prompt: Vec<u32>,
     pub tools: Tools,
     pub thinking: Thinking,
@@ -30,10 +34,17 @@ pub struct Chat {
 }
 
 impl Chat {
-    pub fn read(body: &JsonBody, model: &Model, dialect: &Dialect) -> Result<Self> {
+    /// The messages go on from a `context`, if one is given with the request's salt.
+    pub fn read(
+        body: &JsonBody,
+        model: &Model,
+        dialect: &Dialect,
+        context: Option<(&Context, Option<String>)>,
+    ) -> Result<Self> {
         let fields: ConversationFields = body.parse()?;
         let mut messages = read_messages(fields.messages)?;
-        let tools = body.parse::<ToolFields>()?.resolve()?;
+        let own_tools = context.as_ref().map_or(&[][..], |(context, _)| context.source().tools());
+        let tools = body.parse::<ToolFields>()?.resolve(own_tools)?;
         let mut begun_reply = String::new();
         let continues = fields.continue_final_message == Some(true);
         if continues {
@@ -42,27 +53,62 @@ impl Chat {
             begun_reply = last.ok_or_else(|| ApiError::invalid("continue_final_message", reason))?.content;
         }
 
-        let (messages, template_tools) = match dialect.native_calls {
-            Some(CallFormat::Hermes) => (messages, tools.offered.clone()),
-            Some(CallFormat::Llama) => (one_call_each(messages), tools.offered.clone()),
-            None => (tool_prompt::spell_out(messages, &tools.offered, dialect.takes_system_message), Vec::new()),
-        };
-        let conversation = Conversation {
-            messages: messages.into_iter().map(|message| json!(message)).collect(),
-            tools: template_tools,
+        let later = Conversation {
             variables: fields.chat_template_kwargs.unwrap_or_default(),
             add_generation_prompt: continues || fields.add_generation_prompt != Some(false),
+            ..Conversation::new(Vec::new())
         };
-
-        let template = model.chat_template()?;
-        let text = template.render(&conversation).map_err(unusable)? + &begun_reply;
-        model
-            .check_text_fits("the conversation", &text)
-            .map_err(|error| ApiError::from(error).with_param("messages"))?;
-        let mut prompt = template.encode(&model.tokenizer, &conversation).map_err(unusable)?;
+        let too_long = |error| ApiError::from(error).with_param("messages");
+        model.check_text_fits("the conversation", &begun_reply).map_err(too_long)?;
+        let (prefix, mut prompt, text) = match context {
+            Some((context, cache_salt)) => {
+                let later = Conversation { messages: as_json(messages), tools: tools.offered.clone(), ..later };
+                let Prompt { prefix, tokens, .. } = context.continued(later, cache_salt)?;
+                let text = model.tokenizer.decode(&tokens, true);
+                (prefix, tokens, text)
+            }
+            None => {
+                let (template, conversation) =
+                    (model.chat_template()?, dialect.arrange(messages, &tools.offered, later));
+                let text = template.render(&conversation).map_err(unusable)?;
+                model.check_text_fits("the conversation", &text).map_err(too_long)?;
+                (None, template.encode(&model.tokenizer, &conversation).map_err(unusable)?, text)
+            }
+        };
         prompt.extend(model.tokenizer.encode_text(&begun_reply).map_err(unusable)?);
-        Ok(Self { prompt, tools, thinking: dialect.thinking_after(&text), continues })
+        Ok(Self { prefix, prompt, tools, thinking: dialect.thinking_after(&(text + &begun_reply)), continues })
     }
+}
+
+/// The messages and tools of a request that makes a context of them.
+pub fn stored_conversation(body: &JsonBody) -> Result<Source> {
+    let messages = read_messages(body.parse::<ConversationFields>()?.messages)?;
+    Ok(Source::conversation(as_json(messages), body.parse::<ToolFields>()?.resolve(&[])?.offered)?)
+}
+
+impl Dialect {
+    /// Puts `messages` and `tools` into `conversation`, in a form that the template does not drop or refuse.
+    fn arrange(&self, messages: Vec<Message>, tools: &[Value], conversation: Conversation) -> Conversation {
+        let (messages, tools) = match self.native_calls {
+            Some(CallFormat::Hermes) => (messages, tools.to_vec()),
+            Some(CallFormat::Llama) => (one_call_each(messages), tools.to_vec()),
+            None => (tool_prompt::spell_out(messages, tools, self.takes_system_message), Vec::new()),
+        };
+        Conversation { messages: as_json(messages), tools, ..conversation }
+    }
+
+    /// The same for a conversation that starts with a stored context, which may have come from anywhere.
+    pub fn arrange_stored(&self, mut conversation: Conversation) -> rekindle_handoff::Result<Conversation> {
+        let unusable = |reason| rekindle_handoff::Error::invalid("messages", format!("cannot be used: {reason}"));
+        let (messages, tools) = (take(&mut conversation.messages), take(&mut conversation.tools));
+        let messages = serde_json::from_value(messages.into()).map_err(|error| unusable(error.to_string()))?;
+        let messages = read_messages(messages).map_err(|error| unusable(error.into_message()))?;
+        Ok(self.arrange(messages, &tools, conversation))
+    }
+}
+
+fn as_json(messages: Vec<Message>) -> Vec<Value> {
+    messages.into_iter().map(|message| json!(message)).collect()
 }
 
 fn unusable(error: rekindle_models::Error) -> ApiError {

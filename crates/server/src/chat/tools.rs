@@ -64,11 +64,13 @@ pub struct Tools {
 }
 
 impl ToolFields {
-    pub fn resolve(self) -> Result<Tools> {
+    /// `fallback` stands in if the request lists no tools.
+    pub fn resolve(self, fallback: &[Value]) -> Result<Tools> {
         if self.functions.is_some_and(|functions| !functions.is_empty()) {
             return Err(ApiError::invalid("functions", "is not supported; send them as tools"));
         }
-        let offered: Vec<Value> = self.tools.into_iter().flatten().map(Value::Object).collect();
+        let listed = self.tools.filter(|tools| !tools.is_empty());
+        let offered = listed.map_or_else(|| fallback.to_vec(), |tools| tools.into_iter().map(Value::Object).collect());
         let mut callable = functions(&offered)?;
         let mut parallel = self.parallel_tool_calls != Some(false);
 

@@ -9,7 +9,7 @@ mod response;
 
 pub use grammar::{Keywords, json_rule};
 pub use logprobs::{ChatLogprobs, TextLogprobs};
-pub use options::Options;
+pub use options::{Options, checked_salt};
 pub use queue::{Places, Queue};
 use rekindle_engine::FinishReason;
 pub use replies::Fields;

@@ -47,6 +47,13 @@ pub enum Delivery {
     Stream { include_usage: bool },
 }
 
+pub fn checked_salt(cache_salt: Option<String>) -> Result<Option<String>> {
+    if cache_salt.as_ref().is_some_and(|salt| !(1..=MAX_SALT_CHARS).contains(&salt.chars().count())) {
+        return Err(ApiError::invalid("cache_salt", format!("must have 1 to {MAX_SALT_CHARS} characters")));
+    }
+    Ok(cache_salt)
+}
+
 impl Options {
     pub fn n(&self) -> Result<usize> {
         match self.n.unwrap_or(1) {
@@ -67,9 +74,6 @@ impl Options {
 
     /// The engine's request, but for its prompt and what the route adds.
     pub fn request(&self) -> Result<Request> {
-        if self.cache_salt.as_ref().is_some_and(|salt| !(1..=MAX_SALT_CHARS).contains(&salt.chars().count())) {
-            return Err(ApiError::invalid("cache_salt", format!("must have 1 to {MAX_SALT_CHARS} characters")));
-        }
         Ok(Request {
             max_tokens: self.max_tokens,
             sampling: self.sampling()?,
@@ -80,7 +84,7 @@ impl Options {
             },
             ignore_eos: self.ignore_eos == Some(true),
             keep_special_tokens: self.skip_special_tokens == Some(false),
-            cache_salt: self.cache_salt.clone(),
+            cache_salt: checked_salt(self.cache_salt.clone())?,
             ..Request::default()
         })
     }

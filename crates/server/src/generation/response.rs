@@ -8,8 +8,9 @@ use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use rekindle_engine::{Event, Request};
+use rekindle_handoff::Context;
 use rekindle_models::Tokenizer;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::options::Delivery;
@@ -45,20 +46,32 @@ pub struct Job<C> {
     pub fields: Fields,
 }
 
+#[derive(Deserialize)]
+struct NamedContext {
+    context: Option<String>,
+}
+
 /// Answers a request that `prepare` turns into a job. The server drops this future, or the stream that it returns,
 /// when the client goes away, and that cancels the replies.
 pub async fn respond<C: Choice>(
     app: Arc<App>,
     body: JsonBody,
-    prepare: fn(&App, &JsonBody, &mut Places) -> Result<Job<C>>,
+    prepare: fn(&App, &JsonBody, Option<&Context>, &mut Places) -> Result<Job<C>>,
 ) -> Result<Response> {
     let mut places = app.queue.enter()?;
+    let (NamedContext { context }, body) = app.offload(|_| Ok((body.parse()?, body))).await?;
+    let context = match context {
+        Some(id) => Some(app.contexts.open(&id).await?),
+        None => None,
+    };
+    let waits_for_model = context.as_ref().is_some_and(|context| context.is_digest());
     let start = move |app: &Arc<App>| {
-        let Job { request, prompts, choices, delivery, fields } = prepare(app, &body, &mut places)?;
+        let Job { request, prompts, choices, delivery, fields } = prepare(app, &body, context.as_deref(), &mut places)?;
         let replies = Replies::submit(app, &request, &prompts, choices.len() / prompts.len(), fields, places)?;
         Ok((replies, choices, delivery))
     };
-    let (replies, choices, delivery) = app.offload(start).await?;
+    let (replies, choices, delivery) =
+        if waits_for_model { app.offload_waiting(start).await } else { app.offload(start).await }?;
     let responder = Responder { head: Head { id: new_id(C::ID_PREFIX), created: unix_time(), app }, replies, choices };
     match delivery {
         Delivery::Whole => responder.whole().await,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use rekindle_engine::MAX_TOP_LOGPROBS;
+use rekindle_handoff::Context;
 use serde::Deserialize;
 
 use crate::app::App;
@@ -24,7 +25,7 @@ pub async fn create(State(app): State<Arc<App>>, body: JsonBody) -> Result<Respo
     respond(app, body, prepare).await
 }
 
-fn prepare(app: &App, body: &JsonBody, places: &mut Places) -> Result<Job<ChatChoice>> {
+fn prepare(app: &App, body: &JsonBody, context: Option<&Context>, places: &mut Places) -> Result<Job<ChatChoice>> {
     let (options, chat_options): (Options, ChatOptions) = (body.parse()?, body.parse()?);
     let (model, n) = (app.engine.model(), options.n()?);
     let mut request = options.request()?;
@@ -33,8 +34,9 @@ fn prepare(app: &App, body: &JsonBody, places: &mut Places) -> Result<Job<ChatCh
     let answer = options.answer_rule()?;
     app.queue.widen(places, 1, n)?;
 
-    let Chat { prompt, tools, thinking, continues } = Chat::read(body, model, &app.dialect)?;
-    request.continues_text = continues;
+    let named = context.map(|context| (context, request.cache_salt.clone()));
+    let Chat { prefix, prompt, tools, thinking, continues } = Chat::read(body, model, &app.dialect, named)?;
+    (request.prefix, request.continues_text) = (prefix, continues);
     let format = app.dialect.call_format();
     let blamed = if tools.required || answer.is_none() { "tools" } else { "response_format" };
     let fields = Fields { prompt: "messages", grammar: blamed };

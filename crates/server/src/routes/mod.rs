@@ -2,6 +2,7 @@
 
 mod chat;
 mod completions;
+mod contexts;
 mod models;
 mod operations;
 mod tokens;
@@ -24,6 +25,10 @@ pub fn guarded() -> Router<Arc<App>> {
     Router::new()
         .route("/v1/chat/completions", post(chat::create))
         .route("/v1/completions", post(completions::create))
+        .route("/v1/contexts", get(contexts::list).post(contexts::create))
+        .route("/v1/contexts/import", post(contexts::import))
+        .route("/v1/contexts/{id}", get(contexts::retrieve).delete(contexts::delete))
+        .route("/v1/contexts/{id}/file", get(contexts::export))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*name}", get(models::describe))
         .route("/tokenize", post(tokens::tokenize))

@@ -39,7 +39,7 @@ pub async fn tokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Res
         let (request, model): (Tokenize, _) = (body.parse()?, app.engine.model());
         let tokens = match (request.prompt, request.messages) {
             (Some(prompt), None) => encode_prompt(model, &prompt, request.add_special_tokens)?,
-            (None, Some(_)) => Chat::read(&body, model, &app.dialect)?.prompt,
+            (None, Some(_)) => Chat::read(&body, model, &app.dialect, None)?.prompt,
             _ => return Err(ApiError::invalid("prompt", "or messages is required, but not both")),
         };
         Ok(Json(Tokenized { count: tokens.len(), max_model_len: model.context_length(), tokens }).into_response())

@@ -5,12 +5,14 @@
 //! Keys that a query does not see get a weight of exactly zero, so it does not matter which queries share a tile.
 
 mod plan;
+mod probe;
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 pub use plan::Context;
 use plan::{MAX_PARTIALS, Plan, SEGMENT_TOKENS, Segment, Task, covering};
+pub use probe::weigh;
 
 use super::buffers::{Floats, Operand, OperandRow};
 use super::kernel::{Kernel, Softmax};

@@ -34,7 +34,7 @@ impl<'a> Context<'a> {
     }
 
     /// The sheet of `head` in the page at `index` of the span's table.
-    fn sheet(&self, span: &Span, index: usize, head: usize) -> &[u8] {
+    pub(super) fn sheet(&self, span: &Span, index: usize, head: usize) -> &[u8] {
         // SAFETY: `self` holds every page of the batch, and attention writes none.
         unsafe { self.pages.store.sheets(self.batch.table(span)[index], self.layer, head..head + 1) }
     }

@@ -1,6 +1,7 @@
 //! `rekindle bench`: the options that all benchmarks share, and where their reports go.
 
 mod exact;
+mod handoff;
 mod speed;
 mod tiers;
 
@@ -18,7 +19,7 @@ use url::Url;
 /// Beyond any context, and small enough that sums and products of sizes cannot overflow.
 const MAX_TOKENS: u64 = 1 << 24;
 
-/// Measure speed, exactness and the cache tiers on this machine
+/// Measure speed, exactness, the cache tiers and hand-off on this machine
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -30,6 +31,7 @@ enum Benchmark {
     Speed(Box<speed::Args>),
     Exact(Box<exact::Args>),
     Tiers(Box<tiers::Args>),
+    Handoff(Box<handoff::Args>),
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -37,6 +39,7 @@ pub fn run(args: Args) -> Result<()> {
         Benchmark::Speed(args) => speed::run(*args),
         Benchmark::Exact(args) => exact::run(*args),
         Benchmark::Tiers(args) => tiers::run(*args),
+        Benchmark::Handoff(args) => handoff::run(*args),
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
+use rekindle_handoff::Context;
 use serde::Deserialize;
 
 use self::choice::{Echo, TextChoice};
@@ -35,7 +36,10 @@ pub async fn create(State(app): State<Arc<App>>, body: JsonBody) -> Result<Respo
     respond(app, body, prepare).await
 }
 
-fn prepare(app: &App, body: &JsonBody, places: &mut Places) -> Result<Job<TextChoice>> {
+fn prepare(app: &App, body: &JsonBody, context: Option<&Context>, places: &mut Places) -> Result<Job<TextChoice>> {
+    if context.is_some() {
+        return Err(ApiError::invalid("context", "goes with a chat request, not with a raw prompt"));
+    }
     let (options, completion): (Options, Completion) = (body.parse()?, body.parse()?);
     let (model, n, echo) = (app.engine.model(), options.n()?, completion.echo == Some(true));
     if completion.best_of.is_some_and(|best_of| best_of > n) {

@@ -1,0 +1,78 @@
+//! What each way of handing off a document costs, and how well the receiver then answers.
+
+mod conditions;
+mod journal;
+mod planted;
+mod report;
+mod results;
+mod squad;
+mod task;
+mod trial;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+pub use conditions::Condition;
+use journal::Journal;
+use rekindle_engine::{Engine, Options};
+use rekindle_handoff::{Agent, Reading, Source};
+use rekindle_models::Checkpoint;
+pub use results::Results;
+use task::Family;
+use trial::Bench;
+
+use crate::method::{PeakMemory, without_lower_tiers};
+
+pub struct Settings {
+    pub planted: bool,
+    pub squad_files: Vec<PathBuf>,
+    pub documents: usize,
+    /// The least that a document has.
+    pub tokens: usize,
+    /// For each document.
+    pub questions: usize,
+    pub answer_tokens: usize,
+    pub seed: u64,
+    pub conditions: Vec<Condition>,
+    /// Where each finished trial is noted, and whether those that it already has count.
+    pub journal: Option<(PathBuf, bool)>,
+}
+
+/// Without a `receiver`, the sender's model is both.
+pub fn run(
+    sender: &Checkpoint,
+    receiver: Option<&Checkpoint>,
+    options: &Options,
+    settings: &Settings,
+) -> Result<Results> {
+    let tokenizer = sender.tokenizer()?;
+    let mut families = Vec::from_iter(settings.planted.then(|| planted::family(&tokenizer, settings)).transpose()?);
+    for path in &settings.squad_files {
+        families.push(squad::family(path, &tokenizer, settings)?);
+    }
+    let load = |checkpoint| Engine::load(checkpoint, &without_lower_tiers(options));
+    let sending = load(sender)?;
+    let receiving = receiver.map_or_else(|| Ok(sending.clone()), load)?;
+    let bench = Bench::new(receiving.clone(), settings.answer_tokens)?;
+    let mut journal = Journal::open(settings, [&sending, &receiving])?;
+
+    let mut trials = Vec::new();
+    for Family { name, documents } in &families {
+        for (index, document) in documents.iter().enumerate() {
+            // Within a document, salts keep each run from finding what another has read.
+            sending.reset_cache()?;
+            receiving.reset_cache()?;
+            let (agent, source) = (Agent::new(sending.clone()), Source::document(&document.text)?);
+            let mut go_on = |_, _, _| std::ops::ControlFlow::Continue(());
+            let mut reading = Reading::new(&agent, &source, &mut go_on);
+            for condition in &settings.conditions {
+                let trial =
+                    journal.recall_or_run(document, condition, || bench.run(&mut reading, document, condition))?;
+                let (right, asked) = (trial.right(), document.questions.len());
+                eprintln!("{name} {}/{}, {}: {right} of {asked}", index + 1, documents.len(), condition.name);
+                trials.push(trial);
+            }
+        }
+    }
+    Ok(Results::new([sending.model(), receiving.model()], settings, &families, &trials, PeakMemory::default().bytes()))
+}

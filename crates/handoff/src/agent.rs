@@ -1,0 +1,89 @@
+//! One side of a hand-off: a running model, and the way from conversations to its tokens.
+
+use std::sync::Arc;
+
+use rekindle_engine::{Engine, Model, Request};
+use rekindle_models::{Conversation, Frame, Seam};
+
+use crate::{Description, Result, Source};
+
+type Arrange = dyn Fn(Conversation) -> Result<Conversation> + Send + Sync;
+
+/// Sends and receives contexts. Clones share the engine.
+#[derive(Clone)]
+pub struct Agent {
+    pub(crate) engine: Engine,
+    pub(crate) cache_salt: Option<String>,
+    arrange: Arc<Arrange>,
+}
+
+impl Agent {
+    pub fn new(engine: Engine) -> Self {
+        Self { engine, cache_salt: None, arrange: Arc::new(Ok) }
+    }
+
+    /// Passes every conversation through `arrange` before the template, as a server does to spell out tools.
+    pub fn arranging(self, arrange: impl Fn(Conversation) -> Result<Conversation> + Send + Sync + 'static) -> Self {
+        Self { arrange: Arc::new(arrange), ..self }
+    }
+
+    /// The same agent, whose own requests share cached KV only under this salt.
+    pub fn salted(&self, cache_salt: Option<String>) -> Self {
+        Self { cache_salt, ..self.clone() }
+    }
+
+    /// Whether a file has KV, and for this agent's weights.
+    pub fn can_use(&self, file: &Description) -> Result<bool> {
+        let Some(kv) = &file.kv else { return Ok(false) };
+        Ok(kv.fingerprint == self.fingerprint()?)
+    }
+
+    pub(crate) fn fingerprint(&self) -> Result<String> {
+        Ok(blake3::Hash::from_bytes(self.model().fingerprint()?).to_string())
+    }
+
+    pub(crate) fn model(&self) -> &Model {
+        self.engine.model()
+    }
+
+    /// The tokens of `source`, with which every prompt about it starts.
+    pub(crate) fn opening(&self, source: &Source) -> Result<Vec<u32>> {
+        let what = if matches!(source, Source::Document(_)) { "the document" } else { "the conversation" };
+        self.model().check_text_fits(what, &source.to_text())?;
+        let tokens = self.frame(source, "", source.asking("?"))?.context(&self.model().tokenizer, "")?;
+        self.model().check_fits(what, tokens.len())?;
+        Ok(tokens)
+    }
+
+    /// The tokens that follow the opening of `source`: an `addition` to a document, and the `later` turns.
+    pub(crate) fn continuation(&self, source: &Source, addition: &str, later: Conversation) -> Result<Vec<u32>> {
+        let text = serde_json::Value::from(later.messages.as_slice()).to_string();
+        self.model().check_text_fits("the question", &text)?;
+        // A document's text lies before the seam, so it need not be rendered again.
+        let blank = Source::Document(String::new());
+        let source = if matches!(source, Source::Document(_)) { &blank } else { source };
+        Ok(self.frame(source, addition, later)?.question(&self.model().tokenizer, "")?)
+    }
+
+    /// What follows a document's opening when the user gives `instruction` in place of a question.
+    pub(crate) fn instruction(&self, instruction: &str) -> Result<Vec<u32>> {
+        let tokenizer = &self.model().tokenizer;
+        let frame = self.model().chat_template()?.frame(tokenizer, without_thinking())?;
+        Ok(frame.question(tokenizer, &format!("\n\n{instruction}"))?)
+    }
+
+    pub(crate) fn request(&self, prompt: Vec<u32>) -> Request {
+        Request { cache_salt: self.cache_salt.clone(), ..Request::new(prompt) }
+    }
+
+    fn frame(&self, source: &Source, addition: &str, later: Conversation) -> Result<Frame> {
+        let seam = Seam::default();
+        let conversation = (self.arrange)(source.followed_by(&seam, addition, later)?)?;
+        Ok(self.model().chat_template()?.cut(&self.model().tokenizer, &conversation, &seam)?)
+    }
+}
+
+/// Keeps a reasoning model from spending a summary's budget on its thoughts.
+fn without_thinking() -> serde_json::Map<String, serde_json::Value> {
+    [("enable_thinking".to_owned(), false.into())].into_iter().collect()
+}

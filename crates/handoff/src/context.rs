@@ -1,0 +1,119 @@
+//! The receiver's side: a context that is ready for questions.
+
+use rekindle_engine::{Prefix, Request};
+use rekindle_models::Conversation;
+
+use crate::text::Digest;
+use crate::{Agent, ContextFile, Error, Result, Source, kv};
+
+/// What every prompt about one source starts with.
+pub struct Context {
+    agent: Agent,
+    source: Source,
+    prefix: Option<Prefix>,
+    /// The rest of the opening, which the receiver reads itself.
+    tokens: Vec<u32>,
+    digest: Option<Digest>,
+    kv_bytes: usize,
+    kv_unused: bool,
+}
+
+/// A context and some turns after it.
+pub struct Prompt {
+    pub prefix: Option<Prefix>,
+    pub tokens: Vec<u32>,
+    /// The passages of a digest that the model asked for.
+    pub fetched_bytes: usize,
+}
+
+impl Prompt {
+    /// `settings` for this prompt.
+    pub fn request(self, settings: Request) -> Request {
+        Request { prefix: self.prefix, prompt: self.tokens, ..settings }
+    }
+}
+
+impl Context {
+    /// A context that is read with the first question.
+    pub fn of(agent: &Agent, source: Source) -> Result<Self> {
+        let (tokens, agent) = (agent.opening(&source)?, agent.clone());
+        Ok(Self { agent, source, prefix: None, tokens, digest: None, kv_bytes: 0, kv_unused: false })
+    }
+
+    /// Uses the file's KV if it is for this agent's weights, and otherwise its text.
+    pub fn open(agent: &Agent, file: &ContextFile) -> Result<Self> {
+        let source = file.source()?;
+        let Some(header) = &file.header().kv else {
+            let source = source.ok_or_else(|| Error::damaged("it has neither text nor KV"))?;
+            let digest = file.passages()?.map(|passages| Digest::new(passages, &file.header().recipe));
+            return Ok(Self { digest, ..Self::of(agent, source)? });
+        };
+        if agent.can_use(&file.describe())? {
+            let kv::Received { prefix, to_recompute, bytes } = kv::receive(agent, file, header)?;
+            let (agent, source) = (agent.clone(), source.unwrap_or(Source::Document(String::new())));
+            let (prefix, tokens) = (Some(prefix), to_recompute);
+            return Ok(Self { agent, source, prefix, tokens, digest: None, kv_bytes: bytes, kv_unused: false });
+        }
+        let (theirs, ours) = (header.model.escape_debug(), &agent.model().name);
+        let source = source.ok_or_else(|| {
+            Error::Refused(format!(
+                "holds the KV of other weights ({theirs}) than those of {ours}, and no text; \
+                 use those weights, or pack it again with its text"
+            ))
+        })?;
+        Ok(Self { kv_unused: true, ..Self::of(agent, source)? })
+    }
+
+    pub fn source(&self) -> &Source {
+        &self.source
+    }
+
+    /// The positions that it takes in the model's context.
+    pub fn positions(&self) -> usize {
+        self.prefix.as_ref().map_or(0, Prefix::positions) + self.tokens.len()
+    }
+
+    /// The memory that its file's KV takes, now that it is decoded.
+    pub fn kv_bytes(&self) -> usize {
+        self.kv_bytes
+    }
+
+    /// Its file has KV, but for other weights, so the text is read instead.
+    pub fn kv_unused(&self) -> bool {
+        self.kv_unused
+    }
+
+    /// Whether making a prompt waits for the model.
+    pub fn is_digest(&self) -> bool {
+        self.digest.is_some()
+    }
+
+    /// Whether a request holds its KV.
+    pub fn in_use(&self) -> bool {
+        self.prefix.as_ref().is_some_and(Prefix::is_shared)
+    }
+
+    /// What is left to read before any question. It may have no tokens.
+    pub fn opening(&self) -> Prompt {
+        Prompt { prefix: self.prefix.clone(), tokens: self.tokens.clone(), fetched_bytes: 0 }
+    }
+
+    pub fn ask(&self, question: &str) -> Result<Prompt> {
+        self.continued(self.source.asking(question), self.agent.cache_salt.clone())
+    }
+
+    /// The prompt for the `later` turns. With a digest, this waits for the model to choose passages, under `cache_salt`.
+    pub fn continued(&self, later: Conversation, cache_salt: Option<String>) -> Result<Prompt> {
+        let mut prompt = self.opening();
+        let mut addition = String::new();
+        if let Some(digest) = &self.digest {
+            let last_turn = later.messages.iter().rfind(|message| message["role"] == "user");
+            let question = last_turn.and_then(|turn| turn["content"].as_str()).unwrap_or_default();
+            (addition, prompt.fetched_bytes) = digest.fetch(&self.agent.salted(cache_salt), &self.tokens, question)?;
+        }
+        let rest = self.agent.continuation(&self.source, &addition, later)?;
+        self.agent.model().check_fits("the document with this question", self.positions() + rest.len())?;
+        prompt.tokens.extend(rest);
+        Ok(prompt)
+    }
+}

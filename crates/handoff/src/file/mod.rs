@@ -1,0 +1,188 @@
+//! The context file: a `container` whose `header` says how to read its tensors.
+
+mod container;
+mod header;
+
+use std::fs::{File, Permissions};
+use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use container::Index;
+pub(crate) use container::{Container, Part};
+pub(crate) use header::{Header, dtype};
+pub use header::{KvHeader, SourceKind};
+use header::{MAX_TEXT_BYTES, VERSION};
+use serde::Serialize;
+
+use crate::{Codec, Error, Method, Recipe, Result, Source, kv};
+
+const TEXT: [&str; 2] = ["text", "text.zst"];
+const PASSAGES: [&str; 2] = ["passages", "passages.zst"];
+const ZSTD_LEVEL: i32 = 12;
+
+/// A whole context file in memory, checked as far as that is possible without a model. Clones share it.
+#[derive(Clone)]
+pub struct ContextFile {
+    header: Header,
+    pub(crate) container: Container,
+}
+
+/// What a file holds, as far as its start tells.
+#[derive(Debug, Clone, Serialize)]
+pub struct Description {
+    pub version: u64,
+    pub bytes: usize,
+    #[serde(flatten)]
+    pub recipe: Recipe,
+    pub lossless: bool,
+    pub source: SourceKind,
+    pub has_text: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kv: Option<KvHeader>,
+    /// The part of `bytes` that is keys and values.
+    pub kv_bytes: usize,
+    /// The part of `bytes` that is a digest's passages.
+    pub passage_bytes: usize,
+}
+
+impl Description {
+    /// Reads no more than the file's header, and so cannot tell whether the rest is whole.
+    pub fn read(mut reader: impl Read) -> Result<Self> {
+        let index = Index::read(&mut reader, &mut Vec::new())?;
+        Ok(Self::new(Header::parse(index.metadata()?)?, &index))
+    }
+
+    /// About the memory that its KV takes once it is decoded.
+    pub fn decoded_bytes(&self) -> usize {
+        self.kv.as_ref().map_or(0, |kv| 2 * kv.entries * kv.head_dim * kv.dtype.bitsize() / 8)
+    }
+
+    fn new(Header { version, recipe, source, kv }: Header, index: &Index) -> Self {
+        let bytes = |names: &[&str]| names.iter().filter_map(|name| index.tensor_bytes(name)).sum();
+        Self {
+            bytes: index.file_bytes(),
+            lossless: recipe.is_lossless(),
+            has_text: bytes(&TEXT) > 0,
+            kv_bytes: bytes(&kv::TENSORS),
+            passage_bytes: bytes(&PASSAGES),
+            version,
+            recipe,
+            source,
+            kv,
+        }
+    }
+}
+
+impl ContextFile {
+    /// The bytes that [`starts_like_one`](Self::starts_like_one) needs.
+    pub const SIGNATURE_BYTES: usize = 9;
+
+    /// Tells a context file from a text by its first bytes.
+    pub fn starts_like_one(start: &[u8]) -> bool {
+        container::header_bytes(start).is_some()
+    }
+
+    /// The file of the `text` method, which takes no model.
+    pub fn of_text(source: &Source, recipe: &Recipe) -> Result<Self> {
+        assert_eq!(recipe.method, Method::Text, "only this method takes no model");
+        Self::new(recipe.resolved()?, source, None, Vec::new())
+    }
+
+    /// Adds the text of `source` to `parts`, unless the recipe leaves it out.
+    pub(crate) fn new(recipe: Recipe, source: &Source, kv: Option<KvHeader>, mut parts: Vec<Part>) -> Result<Self> {
+        if !recipe.no_text {
+            parts.push(text_part(TEXT, source.to_text(), kv.is_some() || recipe.codec == Some(Codec::Zstd))?);
+        }
+        let source =
+            if matches!(source, Source::Document(_)) { SourceKind::Document } else { SourceKind::Conversation };
+        let header = Header { version: VERSION, recipe, source, kv };
+        let metadata = serde_json::to_string(&header).expect("a header has only string keys");
+        Ok(Self { header, container: Container::new(metadata, parts)? })
+    }
+
+    pub(crate) fn passages_part(passages: &[&str]) -> Result<Part> {
+        text_part(PASSAGES, serde_json::Value::from(passages).to_string(), true)
+    }
+
+    /// Reads a file to its end, and checks it.
+    pub fn read(mut reader: impl Read) -> Result<Self> {
+        let mut start = Vec::new();
+        let index = Index::read(&mut reader, &mut start)?;
+        let header = Header::parse(index.metadata()?)?;
+        let file = Self { header, container: Container::read(reader, index, start)? };
+        if file.source()?.is_none() != file.header.recipe.no_text {
+            return Err(Error::damaged("its recipe and its text disagree"));
+        }
+        if file.passages()?.is_some() != (file.header.recipe.method == Method::Digest) {
+            return Err(Error::damaged("its method and its passages disagree"));
+        }
+        file.header.kv.iter().try_for_each(|header| kv::check(&file, header))?;
+        Ok(file)
+    }
+
+    /// Replaces `path` in one step, so that nobody finds half a file there, even after a power cut.
+    pub fn save(&self, path: &Path) -> Result<()> {
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let usual = Permissions::from_mode(0o666);
+        let mut file = tempfile::Builder::new().prefix(".rekindle-").permissions(usual).tempfile_in(folder)?;
+        file.write_all(self.as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(path).map_err(|failure| failure.error)?;
+        Ok(File::open(folder)?.sync_all()?)
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.container.bytes
+    }
+
+    pub fn describe(&self) -> Description {
+        Description::new(self.header.clone(), &self.container.index)
+    }
+
+    pub(crate) fn header(&self) -> &Header {
+        &self.header
+    }
+
+    /// What the receiver reads, or would read without the KV.
+    pub fn source(&self) -> Result<Option<Source>> {
+        let parse = |text: String| match self.header.source {
+            SourceKind::Document => Source::document(&text).map_err(Error::damaged),
+            SourceKind::Conversation => Source::conversation_from_text(&text),
+        };
+        self.text(TEXT)?.map(parse).transpose()
+    }
+
+    pub(crate) fn passages(&self) -> Result<Option<Vec<String>>> {
+        let Some(json) = self.text(PASSAGES)? else { return Ok(None) };
+        match serde_json::from_str::<Vec<String>>(&json).map_err(Error::damaged)? {
+            passages if passages.is_empty() => Err(Error::damaged("its list of passages is empty")),
+            passages => Ok(Some(passages)),
+        }
+    }
+
+    fn text(&self, [plain, compressed]: [&str; 2]) -> Result<Option<String>> {
+        let reader: Box<dyn Read> = match (self.container.blob(plain), self.container.blob(compressed)) {
+            (Some(bytes), _) => Box::new(std::io::Cursor::new(bytes)),
+            (None, Some(bytes)) => Box::new(zstd::Decoder::new(std::io::Cursor::new(bytes))?),
+            (None, None) => return Ok(None),
+        };
+        let mut text = String::new();
+        let read = reader.take(MAX_TEXT_BYTES as u64 + 1).read_to_string(&mut text);
+        match read.map_err(|cause| Error::damaged(format!("its {plain} cannot be read ({cause})")))? {
+            ..=MAX_TEXT_BYTES => Ok(Some(text)),
+            _ => Err(Error::damaged(format!("its {plain} has over {MAX_TEXT_BYTES} bytes"))),
+        }
+    }
+}
+
+fn text_part([plain, compressed]: [&'static str; 2], text: String, compress: bool) -> Result<Part> {
+    if text.len() > MAX_TEXT_BYTES {
+        return Err(Error::invalid("text", format!("has over {MAX_TEXT_BYTES} bytes; split it")));
+    }
+    Ok(if compress {
+        Part::bytes(compressed, zstd::bulk::compress(text.as_bytes(), ZSTD_LEVEL)?)
+    } else {
+        Part::bytes(plain, text.into_bytes())
+    })
+}

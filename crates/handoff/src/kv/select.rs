@@ -1,0 +1,54 @@
+//! Chooses the keys that stay.
+
+use super::kept::Kept;
+use super::scores;
+use crate::{Reading, Recipe, Result, Select, Source};
+
+/// The first tokens take in attention that has nowhere else to go, and a model falls apart without them.
+pub(super) const SINKS: usize = 4;
+
+/// Which of the first `positions` of `tokens` each head keeps. The share to keep is one of all the tokens.
+pub(super) fn select(reading: &mut Reading, recipe: &Recipe, tokens: &[u32], positions: usize) -> Result<Kept> {
+    let shape = reading.agent.model().config.attention;
+    let heads = shape.layers * shape.kv_heads;
+    let share = recipe.keep.unwrap_or(1.0) * tokens.len() as f64;
+    if share >= positions as f64 {
+        return Ok(Kept::all(heads, positions));
+    }
+    let pinned = pinned(reading, tokens)?.min(positions);
+    let (free, spare) = (positions - pinned, (share - pinned as f64).max(0.0));
+    let in_every_head = |positions: Vec<usize>| -> Vec<_> {
+        (0..heads).flat_map(|head| positions.iter().map(move |&at| (head, at))).collect()
+    };
+
+    let count = spare as usize;
+    let chosen = match recipe.select.unwrap_or(Select::Replay) {
+        Select::Recent => in_every_head((positions - count..positions).collect()),
+        Select::Stride => in_every_head((0..count).map(|index| positions - 1 - index * free / count).collect()),
+        by_attention => {
+            let question = recipe.question.as_deref();
+            let scores = match by_attention {
+                Select::Replay => scores::replay(reading, tokens, pinned, question)?,
+                _ => scores::attention(reading, tokens, question)?,
+            };
+            // Heads differ widely in how many keys they use, so all of them compete for one budget.
+            let mut entries: Vec<usize> =
+                (0..scores.len()).filter(|entry| (pinned..positions).contains(&(entry % tokens.len()))).collect();
+            let count = (spare * heads as f64) as usize;
+            if count < entries.len() {
+                entries.select_nth_unstable_by(count, |&a, &b| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));
+            }
+            entries.iter().take(count).map(|entry| (entry / tokens.len(), entry % tokens.len())).collect()
+        }
+    };
+    Ok(Kept::only(heads, positions, in_every_head((0..pinned).collect()).into_iter().chain(chosen)))
+}
+
+/// How many of the first tokens always stay: the chat template's head, and what introduces the document.
+fn pinned(reading: &Reading, tokens: &[u32]) -> Result<usize> {
+    if matches!(reading.source, Source::Conversation(_)) {
+        return Ok(SINKS);
+    }
+    let head = reading.agent.opening(&Source::Document(String::new()))?;
+    Ok(head.iter().zip(tokens).take_while(|(a, b)| a == b).count().max(SINKS))
+}

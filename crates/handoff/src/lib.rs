@@ -1,0 +1,25 @@
+//! Hands a read document to another agent. This crate knows nothing of HTTP.
+//!
+//! The sender's [`Agent`] turns a [`Source`] into a [`ContextFile`] as a [`Recipe`] says: through `kv`, as the model's
+//! keys and values, or through `text`. The receiver's agent opens the file as a [`Context`], which makes the prompt for
+//! any question. A [`Store`] keeps files under ids.
+
+mod agent;
+mod context;
+mod error;
+mod file;
+mod kv;
+mod reading;
+mod recipe;
+mod source;
+mod store;
+mod text;
+
+pub use agent::Agent;
+pub use context::{Context, Prompt};
+pub use error::{Error, Result};
+pub use file::{ContextFile, Description, KvHeader, SourceKind};
+pub use reading::{Progress, Reading, Stage};
+pub use recipe::{Codec, Method, Quantizer, Recipe, Select};
+pub use source::{Source, Turns};
+pub use store::{ContextId, Incoming, Store, Stored};

@@ -1,0 +1,137 @@
+//! The sender's side: one source, and the work on it that several recipes can share.
+
+use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
+
+use rekindle_engine::{Event, Pending, Request};
+use rekindle_kernels::DenseKv;
+
+use crate::{Agent, ContextFile, Error, Method, Recipe, Result, Source, kv, text};
+
+/// What the sender's model is doing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stage {
+    /// Computing the source's KV.
+    Reading,
+    /// Finding out which tokens matter.
+    Scoring,
+    /// Writing a summary or notes.
+    Writing,
+}
+
+/// Hears of a stage, its tokens so far and its most tokens. It cancels the work by breaking off.
+pub type Progress<'a> = &'a mut dyn FnMut(Stage, usize, usize) -> ControlFlow<()>;
+
+/// A source in the hands of its sender.
+pub struct Reading<'a> {
+    pub(crate) agent: &'a Agent,
+    pub(crate) source: &'a Source,
+    progress: Progress<'a>,
+    tokens: Option<Vec<u32>>,
+    kv: Option<(DenseKv, Duration)>,
+    replay_scores: Option<(Vec<f32>, Duration)>,
+    /// What the last recipe did not have to spend on the above.
+    saved: [Option<Duration>; 2],
+}
+
+impl<'a> Reading<'a> {
+    pub fn new(agent: &'a Agent, source: &'a Source, progress: Progress<'a>) -> Self {
+        Self { agent, source, progress, tokens: None, kv: None, replay_scores: None, saved: [None; 2] }
+    }
+
+    pub fn pack(&mut self, recipe: &Recipe) -> Result<ContextFile> {
+        self.saved = [None; 2];
+        let recipe = recipe.resolved()?;
+        match (recipe.method, self.source) {
+            (Method::Kv, Source::Conversation(_)) if recipe.no_text => {
+                Err(Error::invalid("no_text", "goes with a document, not with messages"))
+            }
+            (Method::Kv, _) => kv::pack(self, recipe),
+            (Method::Text, source) => ContextFile::of_text(source, &recipe),
+            (_, Source::Document(document)) => text::pack(self, document, recipe),
+            (method, Source::Conversation(_)) => {
+                Err(Error::invalid("method", format!("must be kv or text for messages, not {method}")))
+            }
+        }
+    }
+
+    /// How much longer the last [`pack`](Self::pack) would have taken without the work that earlier ones had done.
+    pub fn time_saved(&self) -> Duration {
+        self.saved.iter().flatten().sum()
+    }
+
+    pub(crate) fn tokens(&mut self) -> Result<Vec<u32>> {
+        if self.tokens.is_none() {
+            self.tokens = Some(self.agent.opening(self.source)?);
+        }
+        Ok(self.tokens.clone().unwrap_or_default())
+    }
+
+    /// The source's KV, which is also left in the engine's cache.
+    pub(crate) fn kv(&mut self) -> Result<DenseKv> {
+        if let Some((kv, time)) = &self.kv {
+            self.saved[0].get_or_insert(*time);
+            return Ok(kv.clone());
+        }
+        let (start, tokens) = (Instant::now(), self.tokens()?);
+        let count = tokens.len();
+        let pending = self.agent.engine.export_kv(tokens, self.agent.cache_salt.clone())?;
+        let kv = self.wait(pending, Stage::Reading, count, |read| read)?;
+        (self.kv, self.saved[0]) = (Some((kv.clone(), start.elapsed())), Some(Duration::ZERO));
+        Ok(kv)
+    }
+
+    /// The source's tokens, once they are in the engine's cache.
+    pub(crate) fn read(&mut self) -> Result<Vec<u32>> {
+        self.kv()?;
+        self.tokens()
+    }
+
+    /// The scores that `replay` gives, which it is asked for only once.
+    pub(crate) fn replay_scores(&mut self, replay: impl FnOnce(&mut Self) -> Result<Vec<f32>>) -> Result<Vec<f32>> {
+        if let Some((scores, time)) = &self.replay_scores {
+            self.saved[1] = Some(*time);
+            return Ok(scores.clone());
+        }
+        let start = Instant::now();
+        let scores = replay(self)?;
+        self.replay_scores = Some((scores.clone(), start.elapsed()));
+        Ok(scores)
+    }
+
+    /// `done` turns the tokens that the engine has read into this stage's progress towards `total`.
+    pub(crate) fn wait<T>(
+        &mut self,
+        pending: Pending<T>,
+        stage: Stage,
+        total: usize,
+        done: impl Fn(usize) -> usize,
+    ) -> Result<T> {
+        pending.wait(|read| (self.progress)(stage, done(read).min(total), total))?.ok_or(Error::Cancelled)
+    }
+
+    /// Runs `request`, and returns its text and the log-probabilities of its prompt.
+    pub(crate) fn complete(&mut self, request: Request) -> Result<(String, Vec<f32>)> {
+        let (prompt, most) = (request.prompt.len(), request.max_tokens.unwrap_or_default());
+        let (mut text, mut logprobs, mut written) = (String::new(), Vec::new(), 0);
+        for event in self.agent.engine.submit(request)? {
+            let flow = match event? {
+                Event::Reading(read) => (self.progress)(Stage::Reading, read, prompt),
+                Event::PromptLogprobs(scores) => {
+                    logprobs.extend(scores.iter().map(|score| score.chosen));
+                    continue;
+                }
+                Event::Token(token) => {
+                    (text, written) = (text + &token.text, written + 1);
+                    (self.progress)(Stage::Writing, written, most)
+                }
+                Event::Finished(_) => break,
+            };
+            if flow.is_break() {
+                return Err(Error::Cancelled);
+            }
+        }
+        Ok((text, logprobs))
+    }
+}

@@ -1,0 +1,109 @@
+//! What a context is made of, and where it stands in a conversation.
+
+use rekindle_models::{Conversation, Seam};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{Error, Result};
+
+// Stored KV starts with these words and is continued with those, so changing either changes what old files answer.
+const BEFORE_DOCUMENT: &str = "Read this document, then answer the question after it.\n\n";
+const BEFORE_QUESTION: &str = "\n\nQuestion: ";
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Source {
+    /// Starts the user's first turn, which a question ends.
+    Document(String),
+    /// The first turns of a conversation.
+    Conversation(Turns),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Turns {
+    /// Each has a `role` and a `content` that are strings.
+    messages: Vec<Value>,
+    tools: Vec<Value>,
+}
+
+impl Source {
+    pub fn document(text: &str) -> Result<Self> {
+        Ok(Self::Document(tidy("text", text)?))
+    }
+
+    pub fn conversation(messages: Vec<Value>, tools: Vec<Value>) -> Result<Self> {
+        let plain = |message: &Value| message["role"].is_string() && message["content"].is_string();
+        if messages.is_empty() || !messages.iter().all(plain) {
+            return Err(Error::invalid("messages", "must be one or more, each with a role and a content"));
+        }
+        Ok(Self::Conversation(Turns { messages, tools }))
+    }
+
+    /// Reads back what [`to_text`](Self::to_text) wrote for a conversation.
+    pub(crate) fn conversation_from_text(text: &str) -> Result<Self> {
+        let Turns { messages, tools } = serde_json::from_str(text).map_err(Error::damaged)?;
+        Self::conversation(messages, tools).map_err(Error::damaged)
+    }
+
+    pub(crate) fn to_text(&self) -> String {
+        match self {
+            Self::Document(text) => text.clone(),
+            Self::Conversation(turns) => json!(turns).to_string(),
+        }
+    }
+
+    pub fn tools(&self) -> &[Value] {
+        match self {
+            Self::Document(_) => &[],
+            Self::Conversation(turns) => &turns.tools,
+        }
+    }
+
+    /// The turns that ask `question` after it.
+    pub(crate) fn asking(&self, question: &str) -> Conversation {
+        // Many templates insist that the user and the assistant take turns.
+        let unanswered = matches!(self, Self::Conversation(turns) if turns.messages.last().is_some_and(|last| last["role"] == "user"));
+        let acknowledgement = unanswered.then(|| json!({"role": "assistant", "content": "OK."}));
+        Conversation::new(acknowledgement.into_iter().chain([json!({"role": "user", "content": question})]).collect())
+    }
+
+    /// The conversation that is this source, `seam`, and then the `later` turns. `addition` goes on with a document.
+    pub(crate) fn followed_by(&self, seam: &Seam, addition: &str, mut later: Conversation) -> Result<Conversation> {
+        let own = match self {
+            Self::Document(_) => &[][..],
+            Self::Conversation(turns) => &turns.messages,
+        };
+        if !later.tools.is_empty() && later.tools != self.tools() {
+            return Err(Error::invalid("tools", "differ from those that the context was made with"));
+        }
+        if later.messages.first().is_some_and(|first| first["role"] == "system") {
+            let system = later.messages.remove(0);
+            if !own.first().is_some_and(|first| first["role"] == "system" && first["content"] == system["content"]) {
+                return Err(Error::invalid("messages", "start with a system message that is not the context's own"));
+            }
+        }
+        let content = |message: &Value| message["content"].as_str().unwrap_or_default().to_owned();
+        match self {
+            Self::Document(text) => {
+                let first = later.messages.first_mut().filter(|first| first["role"] == "user");
+                let first = first.ok_or_else(|| Error::invalid("messages", "must start with the user's question"))?;
+                let question = tidy("question", &content(first))?;
+                first["content"] = format!("{BEFORE_DOCUMENT}{text}{seam}{addition}{BEFORE_QUESTION}{question}").into();
+            }
+            Self::Conversation(_) => {
+                later.messages.splice(..0, own.iter().cloned());
+                let last = &mut later.messages[own.len() - 1];
+                last["content"] = format!("{}{seam}", content(last)).into();
+            }
+        }
+        Ok(Conversation { tools: self.tools().to_vec(), ..later })
+    }
+}
+
+/// Removes what depends on the editor that saved a text: its byte-order mark, line endings and surrounding blank space.
+fn tidy(field: &'static str, text: &str) -> Result<String> {
+    let text = text.trim_start_matches('\u{FEFF}').trim();
+    if text.is_empty() {
+        return Err(Error::invalid(field, "is empty"));
+    }
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}

@@ -1,0 +1,120 @@
+// The weights that a probe's rows give to its keys; see probe.rs. A warp takes 16 lines, and sweeps the keys twice:
+// once for each line's softmax total, and once for the probabilities.
+
+// Mirrors `Question` in probe.rs.
+struct Question {
+    u32 first_row, first_slot, lines, table;
+    u32 scored_begin, scored_end, tail;
+    float units;
+};
+
+// A warp's 16 lines. Lane `l` has lines `l / 4` and `l / 4 + 8`, and of each 8 keys the one at `l % 4 * 2` and the next.
+struct Lines {
+    // Null past the probe's last line.
+    const float* queries[2];
+    u32 head_dim;
+
+#if defined(FORMAT_F32)
+    DEVICE void prepare() {}
+
+    DEVICE void score(const Element* keys, float (&scores)[8][4]) const {
+        UNROLL for (u32 i = 0; i < 32; i++) {
+            const float* query = queries[i % 4 / 2];
+            const u32 slot = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+            float sum = 0;
+            for (u32 d = 0; query && d < head_dim; d++) sum = fmaf(query[d], keys[tile_index(slot, d)], sum);
+            scores[i / 4][i % 4] = sum;
+        }
+    }
+#else
+    u32 fragments[HEAD_DIM / 16][4];
+
+    DEVICE void prepare() {
+        UNROLL for (u32 i = 0; i < HEAD_DIM / 4; i++) {
+            const float* query = queries[i % 2];
+            const u32 d = i / 2 * 8 + threadIdx.x % 4 * 2;
+            fragments[i / 4][i % 4] = query && d < head_dim ? narrow_pair(query[d], query[d + 1]) : 0;
+        }
+    }
+
+    // The whole block calls this together.
+    DEVICE void score(const Element* keys, float (&scores)[8][4]) const {
+        __shared__ uint4 tile[TILE / 8];
+        __syncthreads();
+        for (u32 i = threadIdx.x; i < TILE / 8; i += blockDim.x) tile[i] = ((const uint4*)keys)[i];
+        __syncthreads();
+        const u32 lane = threadIdx.x % 32;
+        UNROLL for (u32 eighth = 0; eighth < 8; eighth++) {
+            UNROLL for (u32 i = 0; i < 4; i++) scores[eighth][i] = 0;
+            UNROLL for (u32 pair = 0; pair < HEAD_DIM / 32; pair++) {
+                u32 m[4];
+                load_matrices(m, shared_address(tile) + 2 * tile_index(8 * eighth + lane % 8, 32 * pair + lane / 8 * 8));
+                multiply_add(scores[eighth], fragments[2 * pair], m[0], m[1]);
+                multiply_add(scores[eighth], fragments[2 * pair + 1], m[2], m[3]);
+            }
+        }
+    }
+#endif
+};
+
+// Adds to `out`, which has a weight for each KV head and scored slot.
+KERNEL weigh_keys(POOL_PARAMETERS, Question question, const u32* tables, const float* qkv, u32 stride, float scale, u64* out) {
+    const Pool pool = POOL;
+    const u32 lane = threadIdx.x % 32, kv_head = blockIdx.y, block_lines = blockDim.x / 2, group = pool.group();
+    take_turn();
+    Lines lines;
+    lines.head_dim = head_dim;
+    // A line sees the slots before its end.
+    u32 ends[2];
+    UNROLL for (u32 half = 0; half < 2; half++) {
+        const u32 line = blockIdx.x * block_lines + threadIdx.x / 32 * 16 + half * 8 + lane / 4;
+        const float* query = qkv + (u64)(question.first_row + line / group) * stride + (kv_head * group + line % group) * head_dim;
+        lines.queries[half] = line < question.lines ? query : nullptr;
+        ends[half] = line < question.lines ? question.first_slot + line / group + 1 : 0;
+    }
+    lines.prepare();
+    const u32 last_line = min(question.lines, (blockIdx.x + 1) * block_lines) - 1;
+    const u32 depths = (question.first_slot + last_line / group) / 64 + 1;
+
+    float scores[8][4];
+    auto score = [&](u32 depth) {
+        lines.score(pool.keys(tables[question.table + depth], kv_head), scores);
+        UNROLL for (u32 i = 0; i < 32; i++) {
+            const bool seen = depth * 64 + i / 4 * 8 + lane % 4 * 2 + i % 2 < ends[i % 4 / 2];
+            scores[i / 4][i % 4] = seen ? scores[i / 4][i % 4] * scale : -INFINITY;
+        }
+    };
+
+    // Finite, so that subtracting it never gives infinity less infinity.
+    float best[2] = {-3e38f, -3e38f}, total[2] = {};
+    for (u32 depth = 0; depth < depths; depth++) {
+        if (depth > 0 && depth < question.tail && (depth < question.scored_begin || depth >= question.scored_end)) continue;
+        score(depth);
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            float new_best = best[half];
+            UNROLL for (u32 i = 0; i < 16; i++) new_best = fmaxf(new_best, scores[i / 2][2 * half + i % 2]);
+            total[half] *= exp2f(best[half] - new_best);
+            best[half] = new_best;
+            UNROLL for (u32 i = 0; i < 16; i++) total[half] += exp2f(scores[i / 2][2 * half + i % 2] - new_best);
+        }
+    }
+    float log_totals[2];
+    UNROLL for (u32 half = 0; half < 2; half++) {
+        float line_best = best[half];
+        UNROLL for (u32 distance = 1; distance < 4; distance *= 2) line_best = fmaxf(line_best, __shfl_xor_sync(WHOLE_WARP, line_best, distance));
+        float line_total = total[half] * exp2f(best[half] - line_best);
+        UNROLL for (u32 distance = 1; distance < 4; distance *= 2) line_total += __shfl_xor_sync(WHOLE_WARP, line_total, distance);
+        log_totals[half] = ends[half] ? line_best + log2f(line_total) : 0;
+    }
+
+    for (u32 depth = question.scored_begin; depth < min(depths, question.scored_end); depth++) {
+        score(depth);
+        u64* weights = out + ((u64)kv_head * (question.scored_end - question.scored_begin) + depth - question.scored_begin) * 64;
+        UNROLL for (u32 i = 0; i < 16; i++) {
+            const float upper = scores[i / 2][i % 2] - log_totals[0], lower = scores[i / 2][2 + i % 2] - log_totals[1];
+            u32 sum = (u32)(exp2f(upper) * question.units) + (u32)(exp2f(lower) * question.units);
+            UNROLL for (u32 distance = 4; distance < 32; distance *= 2) sum += __shfl_xor_sync(WHOLE_WARP, sum, distance);
+            if (lane < 4) atomicAdd(weights + i / 2 * 8 + lane * 2 + i % 2, (u64)sum);
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! KV in an order that is the same for every back end, and its way into and out of pages.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::{AttentionShape, Backend, Format, PAGE_TOKENS, PageId, PagePort, Result};
+
+/// The KV of a sequence's first tokens in every layer and head. Clones share the memory.
+#[derive(Debug, Clone)]
+pub struct DenseKv {
+    pub format: Format,
+    pub tokens: usize,
+    /// Rotated keys, as little-endian elements in the order `[layer, head, token, dimension]`.
+    pub keys: Bytes,
+    /// Laid out as the keys are. They must be finite to enter a page.
+    pub values: Bytes,
+}
+
+/// A page holds one *sheet* for each layer and KV head, in that order. This says where a sheet keeps each element.
+pub struct SheetMap {
+    /// For each slot and then each dimension, an index in elements.
+    pub keys: Vec<u32>,
+    pub values: Vec<u32>,
+}
+
+impl SheetMap {
+    /// `place` gives the indices of a slot's key and value in one dimension.
+    pub(crate) fn new(head_dim: usize, place: impl Fn(usize, usize) -> (usize, usize)) -> Self {
+        let places = (0..PAGE_TOKENS * head_dim).map(|index| place(index / head_dim, index % head_dim));
+        let (keys, values) = places.map(|(key, value)| (key as u32, value as u32)).unzip();
+        Self { keys, values }
+    }
+}
+
+/// Converts between one pool's pages and [`DenseKv`]. The rules of [`PagePort`] apply.
+pub struct DensePort {
+    port: Arc<dyn PagePort>,
+    map: SheetMap,
+    shape: AttentionShape,
+    format: Format,
+}
+
+impl DensePort {
+    pub fn new<B: Backend>(backend: &mut B, pages: &B::Pages, shape: AttentionShape) -> Result<Self> {
+        Ok(Self { port: backend.port(pages)?, map: backend.sheet_map(shape)?, shape, format: backend.format() })
+    }
+
+    /// The first `tokens` slots of the sequence whose pages are `table`.
+    pub fn read(&self, table: &[PageId], tokens: usize) -> Result<DenseKv> {
+        let length = tokens * self.shape.token_bytes(self.format) / 2;
+        let (mut keys, mut values, mut page) = (vec![0; length], vec![0; length], vec![0; self.port.page_bytes()]);
+        for (depth, &id) in table[..tokens.div_ceil(PAGE_TOKENS)].iter().enumerate() {
+            self.port.read(id, PAGE_TOKENS, &mut page)?;
+            for (head, sheet) in page.chunks_exact(self.sheet_bytes()).enumerate() {
+                let run = self.run(head, depth, tokens);
+                let gather = if self.format.size() == 2 { gather::<2> } else { gather::<4> };
+                gather(sheet, &self.map.keys, &mut keys[run.clone()]);
+                gather(sheet, &self.map.values, &mut values[run]);
+            }
+        }
+        Ok(DenseKv { format: self.format, tokens, keys: keys.into(), values: values.into() })
+    }
+
+    /// Overwrites `pages`, each given by its depth in the sequence and its id, with their part of `kv`.
+    pub fn write(&self, kv: &DenseKv, pages: &[(usize, PageId)]) -> Result<()> {
+        assert_eq!(kv.format, self.format, "the KV has another format");
+        let mut page = vec![0; self.port.page_bytes()];
+        for &(depth, id) in pages {
+            if (depth + 1) * PAGE_TOKENS > kv.tokens {
+                page.fill(0);
+            }
+            for (head, sheet) in page.chunks_exact_mut(self.sheet_bytes()).enumerate() {
+                let run = self.run(head, depth, kv.tokens);
+                let scatter = if self.format.size() == 2 { scatter::<2> } else { scatter::<4> };
+                scatter(&kv.keys[run.clone()], &self.map.keys, sheet);
+                scatter(&kv.values[run], &self.map.values, sheet);
+            }
+            self.port.write(id, &page)?;
+        }
+        Ok(())
+    }
+
+    fn sheet_bytes(&self) -> usize {
+        self.port.page_bytes() / (self.shape.layers * self.shape.kv_heads)
+    }
+
+    /// The bytes that one head of the page at `depth` has in the keys, or the values, of `tokens` tokens.
+    fn run(&self, head: usize, depth: usize, tokens: usize) -> Range<usize> {
+        let offset = |token: usize| (head * tokens + token.min(tokens)) * self.shape.head_dim * self.format.size();
+        offset(depth * PAGE_TOKENS)..offset((depth + 1) * PAGE_TOKENS)
+    }
+}
+
+fn gather<const SIZE: usize>(sheet: &[u8], places: &[u32], run: &mut [u8]) {
+    let sheet = sheet.as_chunks::<SIZE>().0;
+    run.as_chunks_mut().0.iter_mut().zip(places).for_each(|(element, &place)| *element = sheet[place as usize]);
+}
+
+fn scatter<const SIZE: usize>(run: &[u8], places: &[u32], sheet: &mut [u8]) {
+    let sheet = sheet.as_chunks_mut::<SIZE>().0;
+    run.as_chunks().0.iter().zip(places).for_each(|(element, &place)| sheet[place as usize] = *element);
+}

@@ -1,0 +1,90 @@
+//! `rekindle bench handoff`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use rekindle_bench::handoff::{self, Condition, Settings};
+
+use super::{MAX_TOKENS, ReportArgs, count};
+use crate::cli::{ModelArgs, WrongCall};
+
+/// Measure each hand-off method's bytes and times, and how well the receiver then answers
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  rekindle bench handoff --conditions A1,B1,B2,B10 --documents 4 --out results")]
+pub struct Args {
+    /// Methods such as B2, or single conditions such as 'B2|bits=4' [default: all]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    conditions: Vec<String>,
+    /// List the conditions, and run nothing
+    #[arg(long)]
+    list: bool,
+    /// Also ask the questions of this file in SQuAD's format; may be repeated
+    #[arg(long, value_name = "FILE")]
+    squad: Vec<PathBuf>,
+    /// Leave out the planted facts
+    #[arg(long, requires = "squad")]
+    no_planted: bool,
+    /// Documents in each family
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = count(1, 10_000))]
+    documents: usize,
+    /// The fewest tokens in a document
+    #[arg(long, value_name = "N", default_value_t = 1500, value_parser = count(1, MAX_TOKENS))]
+    tokens: usize,
+    /// Questions on each document
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = count(1, 1000))]
+    questions: usize,
+    /// The most tokens in an answer
+    #[arg(long, value_name = "N", default_value_t = 48, value_parser = count(1, MAX_TOKENS))]
+    answer_tokens: usize,
+    /// Chooses the facts, their filler, and the questions
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// Another model that receives; only the text methods can then run
+    #[arg(long, value_name = "MODEL")]
+    receiver: Option<String>,
+    /// Reuse the trials that earlier runs of the same setting have finished in --out
+    #[arg(long, requires = "out")]
+    resume: bool,
+    #[command(flatten)]
+    report: ReportArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let conditions = choose(&args.conditions, args.receiver.is_some())?;
+    if args.list {
+        conditions.iter().for_each(|condition| println!("{}", condition.name));
+        return Ok(());
+    }
+    args.report.make_folder()?;
+    let Args { documents, tokens, questions, answer_tokens, seed, .. } = args;
+    let journal = args.report.out.as_ref().map(|folder| (folder.join("handoff-trials.jsonl"), args.resume));
+    let (planted, squad_files) = (!args.no_planted, args.squad);
+    let settings =
+        Settings { planted, squad_files, documents, tokens, questions, answer_tokens, seed, conditions, journal };
+    let receiver = args.receiver.map(|receiver| args.model.open_other(&receiver)).transpose()?;
+    let results = handoff::run(&args.model.open()?, receiver.as_ref(), &args.model.options(), &settings)?;
+    let saved = args.report.out.as_ref().map_or(Ok(()), |folder| results.save_csv(folder));
+    let published = args.report.publish(&results);
+    results.verdict().and(saved).and(published)
+}
+
+fn choose(names: &[String], other_receiver: bool) -> Result<Vec<Condition>> {
+    let mut all = Condition::all();
+    let is_named = |condition: &Condition, name: &str| {
+        [condition.code(), &condition.name].iter().any(|own| own.eq_ignore_ascii_case(name.trim()))
+    };
+    for name in names {
+        match all.iter().find(|condition| is_named(condition, name)) {
+            None => bail!(WrongCall(format!("there is no condition {name:?}; --list shows them"))),
+            Some(condition) if other_receiver && condition.sends_kv() => {
+                bail!(WrongCall(format!("{name} sends KV, which only the sender's weights can use; drop --receiver")))
+            }
+            Some(_) => {}
+        }
+    }
+    all.retain(|condition| names.is_empty() || names.iter().any(|name| is_named(condition, name)));
+    all.retain(|condition| !(other_receiver && condition.sends_kv()));
+    Ok(all)
+}

@@ -1,0 +1,66 @@
+//! `rekindle inspect`
+
+use std::io::{Write, stdout};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use rekindle_handoff::{Description, KvHeader};
+use serde_json::Value;
+
+use super::input;
+use crate::ContextFile;
+
+/// Say what a context file holds, and check that it is whole
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  rekindle inspect report.ctx")]
+pub struct Args {
+    /// A context file, or - for standard input
+    file: PathBuf,
+    /// Describe the file in JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    print(&input::read_context(&args.file)?, args.json)
+}
+
+pub fn print(file: &ContextFile, json: bool) -> Result<()> {
+    let description = file.0.describe();
+    if json {
+        return Ok(writeln!(stdout(), "{}", serde_json::to_string(&description)?)?);
+    }
+    lines(&description)?.iter().try_for_each(|(name, value)| Ok(writeln!(stdout(), "{name:<10}{value}")?))
+}
+
+fn lines(description: &Description) -> Result<Vec<(&'static str, String)>> {
+    let Description { version, bytes, recipe, lossless, has_text, kv, .. } = description;
+    let Value::Object(fields) = serde_json::to_value(recipe)? else { unreachable!("a recipe is an object") };
+    let option = |(name, value): (String, Value)| match (name.replace('_', "-"), value) {
+        (name, _) if name == "quantizer" => None,
+        (name, Value::Bool(_)) => Some(format!("--{name}")),
+        (name, Value::String(word)) if name != "question" => Some(format!("--{name} {word}")),
+        (name, Value::String(text)) => Some(format!("--{name} {text:?}")),
+        (name, number) => Some(format!("--{name} {number}")),
+    };
+    let mut lines = vec![
+        ("File", format!("{}, format version {version}, checksum right", ByteSize(*bytes as u64))),
+        ("Recipe", fields.into_iter().filter_map(option).collect::<Vec<_>>().join(" ")),
+        ("Answers", if *lossless { "as from the whole text" } else { "may differ from the whole text's" }.to_owned()),
+        ("Text", if *has_text { "included, so any model can use the file" } else { "left out" }.to_owned()),
+    ];
+    lines.extend(kv.iter().flat_map(|kv| kv_lines(kv, *bytes)));
+    Ok(lines)
+}
+
+fn kv_lines(kv: &KvHeader, file_bytes: usize) -> [(&'static str, String); 2] {
+    let (tokens, heads) = (kv.tokens(), kv.layers * kv.kv_heads);
+    let whole = 2 * heads * tokens * kv.head_dim * kv.dtype.bitsize() / 8;
+    let (kept, ratio) = (100.0 * kv.entries as f64 / (heads * tokens) as f64, whole as f64 / file_bytes as f64);
+    let whole = ByteSize(whole as u64);
+    [
+        ("Model", format!("{}, weights {:.16}", kv.model.escape_debug(), kv.fingerprint.escape_debug().to_string())),
+        ("KV", format!("{tokens} tokens, {kept:.0}% kept; the whole cache is {whole}, {ratio:.1} times this file")),
+    ]
+}

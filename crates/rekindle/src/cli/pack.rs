@@ -1,0 +1,166 @@
+//! `rekindle pack`
+
+use std::fs;
+use std::io::{self, IsTerminal, Write};
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use rekindle_handoff::{Codec, ContextFile, Error, Method, Reading, Recipe, Select, Source, Stage};
+
+use super::{ModelArgs, WrongCall, input, inspect, progress};
+
+/// Read a document, and write a context file that another agent answers from
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  rekindle pack report.md -o report.ctx --keep 0.25 --bits 4\n  \
+    rekindle ask report.ctx \"What was decided?\"")]
+pub struct Args {
+    /// A text file, or - for standard input
+    document: PathBuf,
+    /// The context file to write, or - for standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    /// What the receiver gets
+    #[arg(long, default_value = "kv", value_parser = one_of(METHODS))]
+    method: Method,
+    /// Keep what this question needs [default: keep what any question might]
+    #[arg(long, value_name = "TEXT")]
+    question: Option<String>,
+    /// Describe the file in JSON
+    #[arg(long)]
+    json: bool,
+
+    /// Quantize to 8, 4, 3 or 2 bits
+    #[arg(long, help_heading = "KV")]
+    bits: Option<u8>,
+    /// Keep only this share, such as 0.25
+    #[arg(long, value_name = "FRACTION", help_heading = "KV")]
+    keep: Option<f64>,
+    /// How to choose that share [default: replay]
+    #[arg(long, value_parser = one_of(SELECTIONS), help_heading = "KV")]
+    select: Option<Select>,
+    /// Leave this share of the tokens, the last ones, for the receiver to compute on top of what is kept
+    #[arg(long, value_name = "FRACTION", help_heading = "KV")]
+    recompute: Option<f64>,
+    /// Leave the text out, so that the file serves only these weights
+    #[arg(long, help_heading = "KV")]
+    no_text: bool,
+
+    /// The most tokens that a shortened text has [default: 512]
+    #[arg(long, value_name = "TOKENS", help_heading = "Text")]
+    budget: Option<usize>,
+    /// How to store the text [default: none]
+    #[arg(long, value_parser = one_of(CODECS), help_heading = "Text")]
+    codec: Option<Codec>,
+    /// The most passages of a digest that one question fetches [default: 6]
+    #[arg(long, value_name = "N", help_heading = "Text")]
+    max_lookups: Option<usize>,
+    /// The most bytes in those passages together [default: 2000]
+    #[arg(long, value_name = "N", help_heading = "Text")]
+    max_fetch_bytes: Option<usize>,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+type Choices<T> = &'static [(&'static str, T, &'static str)];
+
+const METHODS: Choices<Method> = &[
+    ("kv", Method::Kv, "The model's keys and values, so that nothing is read again"),
+    ("text", Method::Text, "The whole text"),
+    ("truncate", Method::Truncate, "The text's start"),
+    ("extract", Method::Extract, "Sentences that are chosen without a model"),
+    ("summary", Method::Summary, "Prose that the model writes"),
+    ("notes", Method::Notes, "A list of facts that the model writes"),
+    ("digest", Method::Digest, "An outline, from which the receiver asks for passages"),
+    ("prune", Method::Prune, "The words that the model finds least predictable"),
+];
+const SELECTIONS: Choices<Select> = &[
+    ("replay", Select::Replay, "What the model needs to repeat the text"),
+    ("attention", Select::Attention, "What the question, or else the text's end, attends to"),
+    ("recent", Select::Recent, "The last tokens"),
+    ("stride", Select::Stride, "Evenly spaced tokens"),
+];
+const CODECS: Choices<Codec> = &[("none", Codec::None, "As it is"), ("zstd", Codec::Zstd, "Compressed")];
+
+fn one_of<T: Copy + Send + Sync + 'static>(choices: Choices<T>) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(choices.iter().map(|(name, _, help)| PossibleValue::new(name).help(help)))
+        .map(move |given| choices.iter().find(|choice| choice.0 == given).expect("clap takes only these").1)
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let Args { method, bits, keep, select, recompute, no_text, budget, codec, max_lookups, max_fetch_bytes, .. } = args;
+    let question = args.question;
+    let recipe = Recipe {
+        method,
+        bits,
+        quantizer: None,
+        keep,
+        select,
+        recompute,
+        no_text,
+        budget,
+        codec,
+        max_lookups,
+        max_fetch_bytes,
+        question,
+    };
+    let recipe = recipe.resolved().map_err(as_option)?;
+    let to_stdout = input::is_stdin(&args.output);
+    if !to_stdout {
+        check_output(&args.document, &args.output)?;
+    } else if args.json || io::stdout().is_terminal() {
+        bail!(WrongCall("-o - writes the file's bytes, so it needs a pipe and no --json".to_owned()));
+    }
+
+    let source = Source::document(&input::read_document(&args.document)?)?;
+    let file = match method {
+        Method::Text => ContextFile::of_text(&source, &recipe)?,
+        _ => pack_with_model(&args.model, &source, &recipe)?,
+    };
+    if to_stdout {
+        return Ok(io::stdout().write_all(file.as_bytes())?);
+    }
+    let file = crate::ContextFile(file);
+    file.save(&args.output)?;
+    inspect::print(&file, args.json)
+}
+
+fn pack_with_model(model: &ModelArgs, source: &Source, recipe: &Recipe) -> Result<ContextFile> {
+    let (agent, bar, mut drawn) = (model.load_model()?.agent(), progress::reading(), Stage::Reading);
+    let mut draw = |stage, done, total| {
+        if std::mem::replace(&mut drawn, stage) != stage {
+            bar.reset();
+            bar.set_message(format!("{stage:?}"));
+        }
+        bar.set_length(total as u64);
+        bar.set_position(done as u64);
+        ControlFlow::Continue(())
+    };
+    Reading::new(&agent, source, &mut draw).pack(recipe).map_err(as_option)
+}
+
+/// Spells a recipe's field as its option.
+fn as_option(error: Error) -> anyhow::Error {
+    match error {
+        Error::Invalid { field, reason } if field != "text" && field != "messages" => {
+            WrongCall(format!("--{} {reason}", field.replace('_', "-"))).into()
+        }
+        other => other.into(),
+    }
+}
+
+/// Comes before the packing, so that a wrong path costs neither that nor the document.
+fn check_output(document: &Path, output: &Path) -> Result<()> {
+    let name = output.display();
+    if fs::canonicalize(output).is_ok_and(|output| fs::canonicalize(document).is_ok_and(|input| input == output)) {
+        bail!(WrongCall(format!("{name} is the document itself; give -o another name")));
+    }
+    if fs::metadata(output).is_ok_and(|metadata| !metadata.is_file()) {
+        bail!("{name} is not an ordinary file; give -o the name of one, such as report.ctx");
+    }
+    match output.parent().filter(|folder| !folder.as_os_str().is_empty() && !folder.is_dir()) {
+        Some(folder) => bail!("cannot write {name}: there is no folder {}", folder.display()),
+        None => Ok(()),
+    }
+}

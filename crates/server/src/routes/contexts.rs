@@ -1,0 +1,169 @@
+//! `/v1/contexts`: making, listing, moving and deleting named contexts.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use axum::Json;
+use axum::body::{Body, HttpBody};
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::extract::{Path, Query, State};
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use rekindle_handoff::{Context, Incoming, Reading, Recipe, Source, Stored};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+use tokio_util::io::ReaderStream;
+
+use crate::app::{App, blocking};
+use crate::body::{self, JsonBody};
+use crate::chat::stored_conversation;
+use crate::contexts::not_found;
+use crate::error::{ApiError, Result};
+use crate::generation::checked_salt;
+
+const FILE_CHUNK_BYTES: usize = 1 << 20;
+
+#[derive(Deserialize)]
+struct Creation {
+    text: Option<String>,
+    messages: Option<serde::de::IgnoredAny>,
+    cache_salt: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Lifetime {
+    /// In seconds.
+    ttl: Option<u32>,
+}
+
+impl Lifetime {
+    fn checked(self) -> Result<Option<u32>> {
+        if self.ttl == Some(0) { Err(ApiError::invalid("ttl", "must be at least 1 second")) } else { Ok(self.ttl) }
+    }
+}
+
+/// An id that is not text names no context either.
+type Id = Result<Path<String>, PathRejection>;
+
+fn find(app: &App, id: Id) -> Result<Arc<Stored>> {
+    app.contexts.find(&id.map(|id| id.0).unwrap_or_default())
+}
+
+pub async fn create(State(app): State<Arc<App>>, body: JsonBody) -> Result<Json<Value>> {
+    let _place = app.queue.enter()?;
+    let (source, recipe, ttl, cache_salt, _body) = app.offload(move |_| read_creation(body)).await?;
+    app.contexts.store.check_room(1)?;
+    let packing = app.contexts.packing.clone().acquire_owned().await;
+    // The server drops this future when the client goes away, which closes the channel.
+    let (client, _listening) = oneshot::channel::<()>();
+    blocking(move || {
+        let _packing = packing;
+        let agent = app.contexts.agent.salted(cache_salt);
+        let mut go_on = |_, _, _| if client.is_closed() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+        let file = Reading::new(&agent, &source, &mut go_on).pack(&recipe)?;
+        let mut incoming = app.contexts.store.receive()?;
+        incoming.write(file.as_bytes())?;
+        keep(&app, incoming, &file, ttl)
+    })
+    .await
+}
+
+/// The body is given back, since its share of the memory for bodies stands for the source's.
+fn read_creation(body: JsonBody) -> Result<(Source, Recipe, Option<u32>, Option<String>, JsonBody)> {
+    let Creation { text, messages, cache_salt } = body.parse()?;
+    let (recipe, ttl) = (body.parse::<Recipe>()?.resolved()?, body.parse::<Lifetime>()?.checked()?);
+    let source = match (text, messages) {
+        (Some(text), None) => Source::document(&text)?,
+        (None, Some(_)) => stored_conversation(&body)?,
+        (None, None) => return Err(ApiError::invalid("text", "is required, or else messages")),
+        (Some(_), Some(_)) => return Err(ApiError::invalid("text", "cannot stand beside messages; send one of them")),
+    };
+    Ok((source, recipe, ttl, checked_salt(cache_salt)?, body))
+}
+
+pub async fn import(
+    State(app): State<Arc<App>>,
+    lifetime: Result<Query<Lifetime>, QueryRejection>,
+    body: Body,
+) -> Result<Json<Value>> {
+    let (_place, mut chunks) = (app.queue.enter()?, body.into_data_stream());
+    let arrival = async {
+        let ttl = lifetime.map_err(|_| ApiError::invalid("ttl", "must be a number of seconds"))?.0.checked()?;
+        app.contexts.store.check_room(HttpBody::size_hint(&chunks).lower())?;
+        let mut incoming = app.contexts.store.receive()?;
+        while let Some(chunk) = body::next_chunk(&mut chunks).await? {
+            incoming = blocking(move || Ok(incoming.write(&chunk).map(|()| incoming)?)).await?;
+        }
+        Ok((incoming, ttl))
+    };
+    let (mut incoming, ttl) = arrival.await.inspect_err(|_: &ApiError| body::discard(chunks))?;
+    let decoding = app.contexts.decoding.clone().acquire_owned().await;
+    blocking(move || {
+        let (_decoding, file) = (decoding, incoming.read()?);
+        keep(&app, incoming, &file, ttl)
+    })
+    .await
+}
+
+/// Stores a file only if this server can answer from it.
+fn keep(app: &App, incoming: Incoming, file: &rekindle_handoff::ContextFile, ttl: Option<u32>) -> Result<Json<Value>> {
+    let tokens = Context::open(&app.contexts.agent, file)?.positions();
+    Ok(Json(describe(app, &*incoming.keep(file.describe(), tokens, ttl)?)?))
+}
+
+pub async fn list(State(app): State<Arc<App>>) -> Result<Json<Value>> {
+    app.offload(|app| {
+        let (all, budget) = (app.contexts.store.list(), app.contexts.store.budget());
+        let bytes: usize = all.iter().map(|stored| stored.description.bytes).sum();
+        let data = all.iter().map(|stored| describe(app, stored)).collect::<Result<Vec<_>>>()?;
+        Ok(Json(json!({"object": "list", "data": data, "bytes": bytes, "max_bytes": budget})))
+    })
+    .await
+}
+
+pub async fn retrieve(State(app): State<Arc<App>>, id: Id) -> Result<Json<Value>> {
+    app.offload(|app| Ok(Json(describe(app, &*find(app, id)?)?))).await
+}
+
+pub async fn delete(State(app): State<Arc<App>>, id: Id) -> Result<Json<Value>> {
+    app.offload(|app| {
+        let id = find(app, id)?.id;
+        if !app.contexts.store.delete(id)? {
+            return Err(not_found(&id.to_string()));
+        }
+        app.contexts.tidy();
+        Ok(Json(json!({"id": id.to_string(), "object": "context.deleted", "deleted": true})))
+    })
+    .await
+}
+
+pub async fn export(State(app): State<Arc<App>>, id: Id) -> Result<Response> {
+    let stored = find(&app, id)?;
+    let file = app.contexts.store.file(&stored)?.ok_or_else(|| not_found(&stored.id.to_string()))?;
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
+        (header::CONTENT_LENGTH, file.metadata()?.len().to_string()),
+        (header::CONTENT_DISPOSITION, format!("attachment; filename=\"{}.ctx\"", stored.id)),
+    ];
+    let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(file), FILE_CHUNK_BYTES);
+    Ok((headers, Body::from_stream(chunks)).into_response())
+}
+
+fn describe(app: &App, stored: &Stored) -> Result<Value> {
+    let created = stored.created.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    let uses_kv = app.contexts.agent.can_use(&stored.description)?;
+    let mut object = json!({
+        "id": stored.id.to_string(),
+        "object": "context",
+        "created": created,
+        "expires_at": stored.expires,
+        "tokens": stored.tokens,
+        "served_from": if uses_kv { "kv" } else { "text" },
+    });
+    if let (Some(object), Value::Object(file)) = (object.as_object_mut(), json!(stored.description)) {
+        object.extend(file);
+    }
+    Ok(object)
+}
