@@ -74,6 +74,27 @@ def test_a_second_replica_hits_what_the_first_one_read(launch, tmp_path, start_s
     assert programs.PASSWORD not in first.log() + second.log()
 
 
+def test_a_replica_shares_what_it_read_before_the_store_was_there(launch, tmp_path):
+    own_disk = ("--cache-dir", str(tmp_path / "disk"), "--cache-always-load")
+    alone = launch(MODEL, *own_disk)
+    cold, _ = ask(alone, prompt(0))
+    assert alone.stop() == 0
+    with programs.redis(tmp_path) as store:
+        first = launch(MODEL, *own_disk, "--cache-remote", store.url)
+        second = launch(MODEL, "--cache-remote", store.url, "--cache-disk", "0", "--cache-always-load")
+
+        def has_shared():
+            ask(first, prompt(0))
+            return first.metrics()("kv_offload_store_bytes_total", tier="remote") > page_bytes
+
+        assert ask(first, prompt(0)) == (cold, {"disk": 699})
+        page_bytes = first.metrics()("kv_offload_load_bytes_total", tier="disk") / 11
+        wait_for(has_shared, "the pages to be sent")
+        assert first.post("/reset_prefix_cache")["success"]
+        answer, hits = ask(second, prompt(0))
+        assert answer == cold and hits["external_unspecified"] >= 640
+
+
 def test_the_router_sends_a_repeated_prefix_to_the_replica_that_holds_it(launch, tmp_path):
     flags = ("--kv-events", "tcp://127.0.0.1:0", "--served-model-name", "tiny", "--cache-disk", "0", "--threads", "1")
     replicas = [launch(MODEL, *flags) for _ in range(2)]

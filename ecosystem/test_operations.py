@@ -119,8 +119,10 @@ def test_sigterm_lets_running_requests_finish(launch, smol):
     options = {"max_tokens": 40, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
     stream = server.complete("Once", stream=True, **options)
     next(stream)
-    # A connection that has sent nothing must not hold the server up.
-    with socket.create_connection(("127.0.0.1", server.port)):
+    # A client that has sent nothing, or has stalled halfway, must not hold the server up.
+    address = ("127.0.0.1", server.port)
+    with socket.create_connection(address), socket.create_connection(address) as stalled:
+        stalled.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: loc")
         assert server.stop() == 0
     assert list(stream)[-1].usage.completion_tokens == 40
 

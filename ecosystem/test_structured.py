@@ -4,6 +4,7 @@ import json
 from typing import Literal
 
 import jsonschema
+import openai
 import pydantic
 import pytest
 from harness.scripted import WITHOUT_TOOLS
@@ -68,3 +69,16 @@ def test_a_reply_cannot_run_on_in_whitespace(babbler, blank):
     [token] = babbler.post("/tokenize", prompt=blank)["tokens"]
     [choice] = babbler.chat("Go", response_format=FORMAT, logit_bias={token: 20}, max_tokens=2000).choices
     assert choice.finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    "schema, cause",
+    [
+        ({"type": "string", "pattern": "^(?=a)"}, "look-around"),
+        ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "use anyOf"),
+        ({"$ref": "#"}, "nothing matches"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(babbler, schema, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        babbler.chat("Go", response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": schema}})

@@ -121,8 +121,10 @@ def test_a_call_that_is_cut_short_or_not_allowed_is_no_call(launch):
 
 
 def test_a_real_model_whose_template_ignores_tools_calls_one_and_is_shown_the_result(smol):
-    [choice] = smol.chat(QUESTION, tools=[WEATHER], tool_choice="required", parallel_tool_calls=False).choices
+    [choice] = smol.chat(QUESTION, tools=[WEATHER], tool_choice="required").choices
     assert (calls(choice), choice.finish_reason) == ([PARIS], "tool_calls")
+    [cut] = smol.chat(QUESTION, tools=[WEATHER], tool_choice="required", max_tokens=8).choices
+    assert (cut.message.content or "", cut.finish_reason) == ("", "length")
 
     result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "18 °C and sunny"}
     messages = [*QUESTION, choice.message.model_dump(), result]

@@ -6,7 +6,7 @@ use rekindle_kernels::{PAGE_TOKENS, PageCopy, PageId};
 
 use crate::index::{Content, Index, Match};
 use crate::pool::Pool;
-use crate::tiers::{Save, Stamp};
+use crate::tiers::{Gap, Reason, Save, Stamp};
 use crate::{Hits, Key, LowerTiers, PageTable, Tier};
 
 /// The pages of layers that are cached together, such as a model's or its drafter's.
@@ -133,13 +133,13 @@ impl PageGroup {
         table.loading = None;
         for (tier, end) in arrivals {
             *table.hits.of(tier) += end - table.computed;
-            self.advance(table, &tokens[..end], Some(tier));
+            self.advance(table, &tokens[..end], Reason::LoadedFrom(tier));
         }
     }
 
     /// Records that `table` has computed the KV of all of `tokens`, and offers it for reuse.
     pub fn commit(&mut self, table: &mut PageTable, tokens: &[u32]) {
-        self.advance(table, tokens, None);
+        self.advance(table, tokens, Reason::Computed);
     }
 
     /// Releases the table of a sequence of `tokens`. What it computed stays cached, and its last pages will be the
@@ -150,8 +150,9 @@ impl PageGroup {
         let tail = &tokens[last * PAGE_TOKENS..table.computed];
         // A tail that is not listed is the start of a longer page, which is saved in its own time.
         if table.computed > table.hits.total() && !tail.is_empty() && self.index.contains(table.pages[last]) {
-            self.save(&table, last, tail, None);
+            self.save(&table, last, tail, Reason::Computed);
         }
+        self.fill_gaps();
         table.pages.iter().rev().for_each(|&page| self.release(page));
     }
 
@@ -168,13 +169,13 @@ impl PageGroup {
         !lower_tiers || self.tiers.as_ref().is_none_or(LowerTiers::clear)
     }
 
-    /// Lists the table's pages up to the end of `tokens`, which came from `source` or else were computed.
-    fn advance(&mut self, table: &mut PageTable, tokens: &[u32], source: Option<Tier>) {
+    /// Lists the table's pages up to the end of `tokens`, which are there for this `reason`.
+    fn advance(&mut self, table: &mut PageTable, tokens: &[u32], reason: Reason) {
         for (depth, tokens) in tokens.chunks(PAGE_TOKENS).enumerate().skip(table.computed / PAGE_TOKENS) {
             let (parent, full) = (table.parent, tokens.len() == PAGE_TOKENS);
             let listed = self.publish(&mut table.pages[depth], parent, tokens);
             if listed && full {
-                self.save(table, depth, tokens, source);
+                self.save(table, depth, tokens, reason);
                 let key = || parent.followed_by(tokens);
                 self.report(|| Change::Stored {
                     key: key(),
@@ -189,11 +190,28 @@ impl PageGroup {
         table.computed = tokens.len();
     }
 
-    /// Hands the page at `depth`, which follows the table's `parent`, to the tiers that are nearer than its `source`.
-    fn save(&mut self, table: &PageTable, depth: usize, tokens: &[u32], source: Option<Tier>) {
+    /// Hands the page at `depth`, which follows the table's `parent`, to the tiers.
+    fn save(&mut self, table: &PageTable, depth: usize, tokens: &[u32], reason: Reason) {
         let (page, content, stamp) =
             (table.pages[depth], Content::new(table.parent, tokens), table.opened.at_depth(depth));
-        if self.tiers.as_ref().is_some_and(|tiers| tiers.save(Save { page, content, stamp, source })) {
+        self.queue(Save { page, content, stamp, reason });
+    }
+
+    /// Sends the remote store what it was found to lack, as far as the device still has it.
+    fn fill_gaps(&mut self) {
+        for Gap { root, tokens } in self.tiers.as_ref().map(LowerTiers::gaps).unwrap_or_default() {
+            let (mut parent, stamp) = (root, Stamp::now());
+            for (page, tokens) in self.find(root, &tokens).full.into_iter().zip(tokens.chunks(PAGE_TOKENS)) {
+                let content = Content::new(parent, tokens);
+                parent = content.key();
+                self.queue(Save { page, content, stamp, reason: Reason::LackingIn(Tier::Remote) });
+            }
+        }
+    }
+
+    fn queue(&mut self, save: Save) {
+        let page = save.page;
+        if self.tiers.as_ref().is_some_and(|tiers| tiers.save(save)) {
             self.pool.pin(page);
         }
     }

@@ -70,5 +70,15 @@ impl Compiler {
 }
 
 fn invalid(error: impl ToString) -> Error {
-    Error::invalid("grammar", format!("cannot be used: {}", error.to_string().lines().next().unwrap_or_default()))
+    let message = error.to_string();
+    let first = message.lines().next().unwrap_or_default();
+    // The place that it names is one in a grammar which the caller has never seen.
+    let what = first.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(first, |(_, what)| what);
+    let reason = match message.lines().find_map(|line| line.strip_prefix("error:")) {
+        Some(cause) => format!("{what}{cause}"),
+        None if what.contains("coerce_one_of") => "the branches of a oneOf may overlap; use anyOf".to_owned(),
+        None if what.contains("NoExtensionBias") => "nothing matches it".to_owned(),
+        None => what.to_owned(),
+    };
+    Error::invalid("grammar", format!("cannot be used: {reason}"))
 }

@@ -83,7 +83,9 @@ impl Model {
     /// Refuses a text that is surely beyond the context, without tokenizing all of it. `what` names it for the message.
     pub fn check_text_fits(&self, what: &str, text: &str) -> Result<()> {
         match self.tokenizer.exceeds(text, self.context_length()) {
-            Some(tokens) => Err(self.too_long(what, format!("at least {tokens}"), tokens)),
+            Some(tokens) => {
+                Err(self.too_long(what, format!("at least {tokens}"), tokens.max(text.len() / USUAL_TOKEN_BYTES)))
+            }
             None => Ok(()),
         }
     }
@@ -120,6 +122,9 @@ impl Model {
         Error::TooLong(format!("{what} has {count} tokens, but {name} takes {context}, the reply included; {way_out}"))
     }
 }
+
+/// A text that is far too long is not counted to its end, so a model for it is suggested by its size.
+const USUAL_TOKEN_BYTES: usize = 4;
 
 /// Openly licensed models of supported architectures, with their context lengths.
 const LONGER_MODELS: [(&str, usize); 2] =

@@ -7,6 +7,10 @@ use rekindle_models::{Conversation, Frame, Seam};
 
 use crate::{Description, Result, Source};
 
+/// Llama 3.2's template puts today's date before a document, which would then be read again every day. This is the date
+/// that Llama 3.1's template gives.
+const FIXED_DATE: &str = "26 Jul 2024";
+
 type Arrange = dyn Fn(Conversation) -> Result<Conversation> + Send + Sync;
 
 /// Sends and receives contexts. Clones share the engine.
@@ -50,7 +54,11 @@ impl Agent {
     pub(crate) fn opening(&self, source: &Source) -> Result<Vec<u32>> {
         let what = if matches!(source, Source::Document(_)) { "the document" } else { "the conversation" };
         self.model().check_text_fits(what, &source.to_text())?;
-        let tokens = self.frame(source, "", source.asking("?"))?.context(&self.model().tokenizer, "")?;
+        let mut later = source.asking("?");
+        if matches!(source, Source::Document(_)) {
+            later.variables.insert("date_string".to_owned(), FIXED_DATE.into());
+        }
+        let tokens = self.frame(source, "", later)?.context(&self.model().tokenizer, "")?;
         self.model().check_fits(what, tokens.len())?;
         Ok(tokens)
     }

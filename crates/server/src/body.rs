@@ -93,11 +93,12 @@ impl FromRequest<Arc<App>> for JsonBody {
 impl JsonBody {
     /// Fields that `T` lacks are skipped, so one body can be parsed as several types that each take a part of it.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        if !self.bytes.trim_ascii_start().starts_with(b"{") {
+        let bytes = self.bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&self.bytes);
+        if !bytes.trim_ascii_start().starts_with(b"{") {
             return Err(malformed("must be a JSON object"));
         }
         let not_json = |error: &serde_json::Error| malformed(format!("is not valid JSON: {error}"));
-        let mut json = serde_json::Deserializer::from_slice(&self.bytes);
+        let mut json = serde_json::Deserializer::from_slice(bytes);
         let value = serde_path_to_error::deserialize(&mut json).map_err(|error| match error.inner().classify() {
             Category::Data => wrong_field(&error),
             Category::Syntax if error.inner().to_string().starts_with("number out of range") => wrong_field(&error),

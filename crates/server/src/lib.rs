@@ -19,11 +19,12 @@ mod wire;
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::serve::ListenerExt;
 pub use config::Config;
 pub use events::KvEvents;
+use futures_util::FutureExt;
 use rekindle_engine::Engine;
 use tokio::net::TcpListener;
 
@@ -31,6 +32,8 @@ use crate::app::{App, blocking};
 
 /// How long an expired context may stay on disk. It is never served after its time.
 const TIDY_PERIOD: Duration = Duration::from_secs(10);
+/// How long a server that is stopping waits for its clients, after its last step.
+const LAST_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Server {
     app: Arc<App>,
@@ -54,9 +57,23 @@ impl Server {
         let router = access::guard(routes::open(), routes::guarded(), &self.config, on_loopback).with_state(self.app);
         // A token is a small write, which Nagle's algorithm would hold back. This fails only on a dead connection.
         let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+        let shutdown = shutdown.shared();
         tokio::select! {
-            served = axum::serve(listener, router).with_graceful_shutdown(shutdown) => served,
-            never = tidy_contexts(app) => never,
+            served = axum::serve(listener, router).with_graceful_shutdown(shutdown.clone()) => served,
+            () = shutdown.then(|()| out_of_work(&app)) => Ok(()),
+            never = tidy_contexts(app.clone()) => never,
+        }
+    }
+}
+
+/// Completes once the model has had nothing to do for a while, so that a client which has stalled holds nothing up.
+async fn out_of_work(app: &App) {
+    let (mut steps, mut since) = (app.engine.stats().steps, Instant::now());
+    while since.elapsed() < LAST_PATIENCE {
+        tokio::time::sleep(LAST_PATIENCE / 50).await;
+        let stats = app.engine.stats();
+        if stats.steps != steps || stats.running + stats.waiting > 0 {
+            (steps, since) = (stats.steps, Instant::now());
         }
     }
 }

@@ -44,6 +44,15 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for TextOrVisitor<T> {
     }
 }
 
+/// A whole number, which a client that keeps all its settings as floats writes as `40.0`.
+pub fn whole_number<'de, D: Deserializer<'de>, T: TryFrom<i64>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    let convert = |number: f64| {
+        let whole = (number.fract() == 0.0).then(|| T::try_from(number as i64).ok()).flatten();
+        whole.ok_or_else(|| Error::custom(format!("{number} is not a count")))
+    };
+    Option::deserialize(deserializer)?.map(convert).transpose()
+}
+
 /// Follows the brackets and strings of JSON text, a byte at a time. It checks nothing else.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Nesting {

@@ -26,6 +26,7 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct DiskStore {
     folder: PathBuf,
     budget: u64,
+    budget_was_set: bool,
     last_seen: AtomicU64,
 }
 
@@ -67,16 +68,20 @@ fn private_file() -> OpenOptions {
 
 impl DiskStore {
     /// A store under `directory`, which is made at the first write. The default `budget` is a tenth of the room that
-    /// the store has on its file system, and at most 16 GiB.
+    /// the store has on its file system, and at most 16 GiB. If another process has set a larger one, it is that,
+    /// so that a passing command does not empty a server's cache.
     pub fn new(directory: &Path, budget: Option<u64>) -> Self {
         let folder = directory.join(FOLDER);
-        let used = File::open(folder.join(LEDGER)).ok().and_then(|file| Ledger(file).read()).unwrap_or(0);
+        let ledger = File::open(folder.join(LEDGER)).map(Ledger);
+        let [used, set] = [Line::Used, Line::Budget]
+            .map(|line| ledger.as_ref().ok().and_then(|ledger| ledger.read(line)).unwrap_or(0));
+        let budget_was_set = budget.is_some();
         let budget = budget.unwrap_or_else(|| {
             let absolute = std::path::absolute(&folder).unwrap_or_default();
             let free = absolute.ancestors().find_map(|path| fs4::available_space(path).ok()).unwrap_or(0);
-            LARGEST_DEFAULT.min(free.saturating_add(used) / 10)
+            LARGEST_DEFAULT.min(free.saturating_add(used) / 10).max(set)
         });
-        Self { folder, budget, last_seen: used.into() }
+        Self { folder, budget, budget_was_set, last_seen: used.into() }
     }
 
     pub fn budget(&self) -> u64 {
@@ -143,19 +148,34 @@ impl DiskStore {
 
     fn book(&self, ledger: &Ledger, used: u64) -> io::Result<()> {
         self.last_seen.store(used, Relaxed);
-        ledger.0.write_all_at(&[used.to_le_bytes(), (!used).to_le_bytes()].concat(), 0)
+        if self.budget_was_set {
+            ledger.write(Line::Budget, self.budget)?;
+        }
+        ledger.write(Line::Used, used)
     }
 }
 
-/// Holds the folder's size, and its complement as a check.
+/// Holds numbers, each with its complement as a check.
 struct Ledger(File);
 
+/// Where a number stands in the ledger.
+#[derive(Clone, Copy)]
+enum Line {
+    Used = 0,
+    /// The one that a process last wrote under, if it was not the default.
+    Budget = 16,
+}
+
 impl Ledger {
-    fn read(&self) -> Option<u64> {
+    fn write(&self, line: Line, number: u64) -> io::Result<()> {
+        self.0.write_all_at(&[number.to_le_bytes(), (!number).to_le_bytes()].concat(), line as u64)
+    }
+
+    fn read(&self, line: Line) -> Option<u64> {
         let mut words = [[0; 8]; 2];
-        self.0.read_exact_at(words.as_flattened_mut(), 0).ok()?;
-        let [used, check] = words.map(u64::from_le_bytes);
-        (used == !check).then_some(used)
+        self.0.read_exact_at(words.as_flattened_mut(), line as u64).ok()?;
+        let [number, check] = words.map(u64::from_le_bytes);
+        (number == !check).then_some(number)
     }
 }
 
@@ -172,10 +192,13 @@ impl Store for DiskStore {
     fn put(&self, name: &str, bytes: &[u8], last_used: SystemTime) -> io::Result<()> {
         let (path, needed) = (self.path(name), footprint(bytes.len() as u64));
         if needed > self.budget {
-            return Ok(());
+            return Err(io::Error::other(format!(
+                "its {} bytes hold no page; free some space, or raise --cache-disk",
+                self.budget
+            )));
         }
         let ledger = self.lock()?;
-        let used = match ledger.read() {
+        let used = match ledger.read(Line::Used) {
             Some(used) if used <= self.budget - needed => used,
             _ => self.make_room(needed, last_used)?,
         };

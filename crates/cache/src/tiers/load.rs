@@ -15,7 +15,7 @@ use rekindle_kernels::{PAGE_TOKENS, PageId};
 
 use super::buffers::LOAD_BUFFERS;
 use super::shelf::Shelf;
-use super::{Shared, Stamp, Tier};
+use super::{Gap, Shared, Stamp, Tier};
 use crate::index::Content;
 use crate::{Key, PageTable};
 
@@ -67,7 +67,11 @@ pub(super) fn start(
         let load = Load { shared: &shared, shelves, tokens: &tokens, keys, pages, present, reusable, cancelled };
         let arrivals = load.run();
         let reused = arrivals.last().map_or(present, |&(_, end)| end);
+        let from_afar = arrivals.iter().any(|&(tier, _)| tier == Tier::Remote);
         let _ = sender.send(arrivals);
+        if !from_afar {
+            load.look_for_gap(reused / PAGE_TOKENS);
+        }
         load.touch(reused, opened);
     };
     thread::Builder::new().spawn(work).ok().filter(|_| present < reusable).map(|_| loading)
@@ -172,6 +176,21 @@ impl Load<'_> {
             }
         }
         None
+    }
+
+    /// Asks whether the remote store has the last of so many `pages`, which came from nearer tiers.
+    fn look_for_gap(&self, pages: usize) {
+        let Shared { shelves, gaps, .. } = self.shared;
+        if let Some(remote) = shelves.iter().find(|shelf| shelf.tier == Tier::Remote)
+            && let Some(last) = pages.checked_sub(1)
+            && !gaps.was_sent_lately(self.keys[pages])
+            && remote.lacks(self.keys[last], self.tokens[last * PAGE_TOKENS])
+        {
+            gaps.report(
+                self.keys[pages],
+                Gap { root: self.keys[0], tokens: self.tokens[..pages * PAGE_TOKENS].to_vec() },
+            );
+        }
     }
 
     /// Marks the full pages among the first `reused` tokens, and their notes, as wanted just now.

@@ -3,6 +3,7 @@
 //! Every page is written to all of them once, behind the step that computed it. A fault in any tier is a miss.
 
 mod buffers;
+mod gaps;
 mod host;
 mod load;
 mod meter;
@@ -15,13 +16,15 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use buffers::Buffers;
+pub(crate) use gaps::Gap;
+use gaps::Gaps;
 use host::HostTier;
 pub(crate) use load::Loading;
 use meter::{Meter, Traffic};
 pub use options::TierOptions;
 use rekindle_kernels::{PAGE_TOKENS, PageId, PagePort};
-pub(crate) use save::Save;
 use save::Saver;
+pub(crate) use save::{Reason, Save};
 use shelf::Shelf;
 
 use crate::{Key, PageTable, Store};
@@ -123,6 +126,7 @@ struct Shared {
     buffers: Arc<Buffers>,
     host: Option<HostTier>,
     shelves: Vec<Shelf>,
+    gaps: Gaps,
     /// Seconds to compute a prompt token. `None` if that is never the better way.
     recompute: Option<Meter>,
 }
@@ -146,7 +150,14 @@ impl LowerTiers {
             return None;
         }
         let recompute = (!storage.always_load).then(Meter::of_computation);
-        let shared = Arc::new(Shared { buffers: Buffers::new(port.clone()), port, host, shelves, recompute });
+        let shared = Arc::new(Shared {
+            buffers: Buffers::new(port.clone()),
+            port,
+            host,
+            shelves,
+            gaps: Gaps::default(),
+            recompute,
+        });
         Some(Self { saver: Saver::start(&shared), shared })
     }
 
@@ -170,7 +181,15 @@ impl LowerTiers {
     /// [`copied`](Self::copied).
     pub(crate) fn save(&self, save: Save) -> bool {
         let wanted = self.shared.tiers().any(|tier| save.goes_to(tier));
+        if self.shared.tiers().any(|tier| tier == Tier::Remote && save.goes_to(tier)) {
+            self.shared.gaps.note_sent(save.content.key());
+        }
         wanted && self.saver.save(save)
+    }
+
+    /// The prefixes that look-ups have found lacking in the remote store since the last call.
+    pub(crate) fn gaps(&self) -> Vec<Gap> {
+        self.shared.gaps.take()
     }
 
     /// The pages that have been copied out since the last call.

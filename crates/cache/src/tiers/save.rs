@@ -21,13 +21,23 @@ pub(crate) struct Save {
     pub page: PageId,
     pub content: Content,
     pub stamp: Stamp,
-    /// The tier that it was loaded from, if it was not computed.
-    pub source: Option<Tier>,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Reason {
+    Computed,
+    LoadedFrom(Tier),
+    LackingIn(Tier),
 }
 
 impl Save {
     pub(super) fn goes_to(&self, tier: Tier) -> bool {
-        self.source.is_none_or(|source| tier < source)
+        match self.reason {
+            Reason::Computed => true,
+            Reason::LoadedFrom(source) => tier < source,
+            Reason::LackingIn(lacking) => tier == lacking,
+        }
     }
 }
 
@@ -139,7 +149,7 @@ impl Copier {
             seal(save.content.key(), buffer.sealed_mut());
         }
         let buffer = Arc::new(buffer);
-        if let Some(host) = host {
+        if let Some(host) = host.as_ref().filter(|_| save.goes_to(Tier::Host)) {
             host.insert(save.content.clone(), buffer.clone(), save.stamp);
             host.traffic.record_store(port.page_bytes(), copy_time);
         }

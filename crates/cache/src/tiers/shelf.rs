@@ -94,6 +94,11 @@ impl Shelf {
         }
     }
 
+    /// Whether it works, and yet has no page that follows `parent` and starts with `token`.
+    pub fn lacks(&self, parent: Key, token: u32) -> bool {
+        !self.writes.is_open() && self.note(parent, token).is_none() && !self.reads.is_open()
+    }
+
     pub fn touch(&self, key: Key, stamp: Stamp) {
         self.store.touch(&self.name(key), stamp.0);
     }

@@ -113,3 +113,13 @@ fn neither_clearing_nor_eviction_touches_other_files() {
     assert_eq!(store.usage().unwrap().entries, 0);
     assert!(others.iter().all(|path| path.exists()));
 }
+
+#[test]
+fn a_process_without_a_budget_of_its_own_keeps_a_larger_one_that_was_set() {
+    let folder = tempfile::tempdir().unwrap();
+    let default = || DiskStore::new(folder.path(), None).budget();
+    for (set, adopted) in [(1 << 40, true), (1 << 20, false)] {
+        DiskStore::new(folder.path(), Some(set)).put(&"a".repeat(64), b"page", SystemTime::now()).unwrap();
+        assert_eq!(default() == set, adopted);
+    }
+}

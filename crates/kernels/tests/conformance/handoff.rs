@@ -1,6 +1,5 @@
 //! What a hand-off asks of a back end: KV in a plain order, and the weights of keys.
 
-use proptest::prelude::*;
 use rekindle_kernels::reference::Reference;
 use rekindle_kernels::{Backend, DensePort, Mask, PAGE_TOKENS, PackedKv, Probe, Tensor};
 

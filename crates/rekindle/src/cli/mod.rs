@@ -17,6 +17,7 @@ mod store_args;
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
+use bytesize::ByteSize;
 use clap::{Parser, Subcommand};
 use model_args::ModelArgs;
 use tracing::Level;
@@ -46,6 +47,14 @@ enum Command {
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct WrongCall(String);
+
+/// Other servers take a bare number for gigabytes. As bytes, it would quietly turn a tier off.
+fn size(text: &str) -> Result<ByteSize, String> {
+    match text.trim().parse::<f64>() {
+        Ok(number) if number > 0.0 && number < 4096.0 => Err(format!("give a unit, as in {number}GiB or {number}MiB")),
+        _ => text.trim().parse(),
+    }
+}
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {

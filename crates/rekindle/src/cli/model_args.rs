@@ -25,10 +25,10 @@ pub struct ModelArgs {
     #[arg(long, env = "REKINDLE_WEIGHTS", value_name = "FORMAT", value_parser = weights())]
     weights: Option<Weights>,
     /// Memory for the KV cache on the device, such as 512MiB [default: follows the free memory]
-    #[arg(long, env = "REKINDLE_CACHE_DEVICE", value_name = "SIZE", help_heading = "Cache")]
+    #[arg(long, env = "REKINDLE_CACHE_DEVICE", value_name = "SIZE", value_parser = super::size, help_heading = "Cache")]
     cache_device: Option<ByteSize>,
     /// Host memory for the KV cache; 0 turns it off [default: 0 on a CPU; follows the free memory on a GPU]
-    #[arg(long, env = "REKINDLE_CACHE_HOST", value_name = "SIZE", help_heading = "Cache")]
+    #[arg(long, env = "REKINDLE_CACHE_HOST", value_name = "SIZE", value_parser = super::size, help_heading = "Cache")]
     cache_host: Option<ByteSize>,
     /// Load from a lower tier even where recomputing has been faster
     #[arg(long, env = "REKINDLE_CACHE_ALWAYS_LOAD", help_heading = "Cache", value_parser = BoolishValueParser::new())]

@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long, env = "REKINDLE_SERVED_MODEL_NAME", value_name = "NAME")]
     served_model_name: Option<String>,
     /// The largest request body
-    #[arg(long, env = "REKINDLE_MAX_BODY", value_name = "SIZE", default_value_t = ByteSize(Config::default().max_body_bytes as u64))]
+    #[arg(long, env = "REKINDLE_MAX_BODY", value_name = "SIZE", value_parser = super::size, default_value_t = ByteSize(Config::default().max_body_bytes as u64))]
     max_body: ByteSize,
     /// The most replies that may be running or waiting; further requests get status 429
     #[arg(long, env = "REKINDLE_MAX_QUEUE", value_name = "N", default_value_t = Config::default().max_queue)]
@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(long, env = "REKINDLE_CONTEXT_DIR", value_name = "DIR")]
     context_dir: Option<PathBuf>,
     /// The most that named contexts may take there; further ones are refused
-    #[arg(long, env = "REKINDLE_CONTEXT_STORAGE", value_name = "SIZE", default_value = "16GiB")]
+    #[arg(long, env = "REKINDLE_CONTEXT_STORAGE", value_name = "SIZE", value_parser = super::size, default_value = "16GiB")]
     context_storage: ByteSize,
     /// Publish vLLM's KV events for a router at this ZMQ address, such as tcp://127.0.0.1:5557; they carry prompts
     #[arg(long, env = "REKINDLE_KV_EVENTS", value_name = "ADDRESS")]

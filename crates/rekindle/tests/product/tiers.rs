@@ -198,3 +198,20 @@ fn clearing_removes_the_entries_and_nothing_else() {
     assert!(desk.path("cache/mine.txt").exists() && entries(&desk) == [desk.path("cache/kv/mine.rkv")]);
     assert_eq!(tokens_read(&desk, &cold, &[]), all);
 }
+
+#[test]
+fn a_document_stays_cached_when_the_date_changes() {
+    let (desk, model) = (Desk::new(), copy_of("qwen3"));
+    let dated = "{{ date_string | default(strftime_now('%d %b %Y')) }}{{ messages[0].content }}<|im_end|>";
+    std::fs::write(model.path().join("chat_template.jinja"), dated).unwrap();
+    desk.save("document.txt", document(20));
+    let [_, later] = ["AAA+12", "BBB-13"].map(|zone| {
+        Outcome::of(desk.asking(&["-m", model.path().to_str().unwrap()]).env("TZ", zone), "").objects().remove(0)
+    });
+    assert_eq!(later["cached_tokens"].as_u64().unwrap() + 1, later["prompt_tokens"]);
+}
+
+#[test]
+fn a_budget_needs_a_unit() {
+    Desk::new().run(&["cache", "info", "--cache-disk", "16"]).assert_refused(2, &["16GiB"]);
+}

@@ -44,7 +44,8 @@ impl Chat {
         let fields: ConversationFields = body.parse()?;
         let mut messages = read_messages(fields.messages)?;
         let own_tools = context.as_ref().map_or(&[][..], |(context, _)| context.source().tools());
-        let tools = body.parse::<ToolFields>()?.resolve(own_tools)?;
+        // A model that was not trained on calls repeats one without end, if it may.
+        let tools = body.parse::<ToolFields>()?.resolve(own_tools, dialect.native_calls.is_some())?;
         let mut begun_reply = String::new();
         let continues = fields.continue_final_message == Some(true);
         if continues {
@@ -83,7 +84,7 @@ impl Chat {
 /// The messages and tools of a request that makes a context of them.
 pub fn stored_conversation(body: &JsonBody) -> Result<Source> {
     let messages = read_messages(body.parse::<ConversationFields>()?.messages)?;
-    Ok(Source::conversation(as_json(messages), body.parse::<ToolFields>()?.resolve(&[])?.offered)?)
+    Ok(Source::conversation(as_json(messages), body.parse::<ToolFields>()?.resolve(&[], false)?.offered)?)
 }
 
 impl Dialect {

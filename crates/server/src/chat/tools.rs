@@ -64,15 +64,15 @@ pub struct Tools {
 }
 
 impl ToolFields {
-    /// `fallback` stands in if the request lists no tools.
-    pub fn resolve(self, fallback: &[Value]) -> Result<Tools> {
+    /// `fallback` stands in if the request lists no tools. Calls are `parallel` unless the request says otherwise.
+    pub fn resolve(self, fallback: &[Value], parallel: bool) -> Result<Tools> {
         if self.functions.is_some_and(|functions| !functions.is_empty()) {
             return Err(ApiError::invalid("functions", "is not supported; send them as tools"));
         }
         let listed = self.tools.filter(|tools| !tools.is_empty());
         let offered = listed.map_or_else(|| fallback.to_vec(), |tools| tools.into_iter().map(Value::Object).collect());
         let mut callable = functions(&offered)?;
-        let mut parallel = self.parallel_tool_calls != Some(false);
+        let mut parallel = self.parallel_tool_calls.unwrap_or(parallel);
 
         let (mode, names) = match &self.tool_choice {
             None => ("auto", None),

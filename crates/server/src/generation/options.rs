@@ -7,13 +7,14 @@ use serde::Deserialize;
 
 use super::grammar::ResponseFormat;
 use crate::error::{ApiError, Result};
-use crate::wire::TextOr;
+use crate::wire::{TextOr, whole_number};
 
 const MAX_N: usize = 128;
 const MAX_SALT_CHARS: usize = 1024;
 
 #[derive(Deserialize)]
 pub struct Options {
+    #[serde(default, deserialize_with = "whole_number")]
     pub max_tokens: Option<usize>,
     response_format: Option<ResponseFormat>,
     n: Option<usize>,
@@ -22,6 +23,7 @@ pub struct Options {
     stop: Option<TextOr<Vec<String>>>,
     seed: Option<serde_json::Number>,
     temperature: Option<f32>,
+    #[serde(default, deserialize_with = "whole_number")]
     top_k: Option<i64>,
     top_p: Option<f32>,
     min_p: Option<f32>,

@@ -24,14 +24,17 @@ pub async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
 
 #[derive(Deserialize)]
 struct Reset {
-    #[serde(default)]
-    reset_external: bool,
+    reset_external: Option<String>,
 }
 
 pub async fn reset_prefix_cache(State(app): State<Arc<App>>, uri: Uri) -> Result<Json<Value>> {
-    let Query(Reset { reset_external }) =
-        Query::try_from_uri(&uri).map_err(|_| ApiError::invalid("reset_external", "must be true or false"))?;
-    let reset = if reset_external { Engine::reset_all_tiers } else { Engine::reset_cache };
+    let asked =
+        Query::try_from_uri(&uri).map(|Query(Reset { reset_external })| reset_external.map(|word| word.to_lowercase()));
+    let reset = match asked.as_ref().map(Option::as_deref) {
+        Ok(Some("true" | "1")) => Engine::reset_all_tiers,
+        Ok(Some("false" | "0") | None) => Engine::reset_cache,
+        _ => return Err(ApiError::invalid("reset_external", "must be true or false")),
+    };
     let success = app.offload(move |app| Ok(reset(&app.engine)?)).await?;
     Ok(Json(json!({"success": success})))
 }

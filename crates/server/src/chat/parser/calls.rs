@@ -93,7 +93,8 @@ impl CallParser {
             return candidate(0);
         }
         let Some(tag) = self.held.find(CALL_OPEN) else {
-            self.release(if last { self.held.len() } else { settled_before(CALL_OPEN, &self.held) }, pieces);
+            let no_call_follows = last && !(self.callable.enforced && self.calls > 0);
+            self.release(if no_call_follows { self.held.len() } else { settled_before(CALL_OPEN, &self.held) }, pieces);
             return None;
         };
         let content = self.held[..tag].trim_end().len();
@@ -125,6 +126,11 @@ impl CallParser {
             Scan::Open if !last => {
                 self.state = State::Candidate { start, read: self.held.len(), nesting };
                 return None;
+            }
+            // A call that was cut short is no content either.
+            Scan::Open if enforced => {
+                self.held.clear();
+                return Some(State::Prose);
             }
             Scan::Closed(length) => self.callable.parse(&self.held[start..read + length]).zip(Some(read + length)),
             Scan::Open | Scan::NotJson => None,
