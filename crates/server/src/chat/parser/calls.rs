@@ -111,7 +111,7 @@ impl CallParser {
         pieces: &mut Vec<Piece>,
     ) -> Option<State> {
         let Callable { format, ref names, enforced, .. } = *self.callable;
-        let json = self.held[start..].trim_start();
+        let json = self.held[start..].trim_ascii_start();
         if enforced
             && let Some((name, rest)) =
                 names.iter().find_map(|name| Some((name, json.strip_prefix(&format.head(name))?)))
