@@ -165,4 +165,6 @@ pub trait Backend: Sized + Send + 'static {
     fn sample(&mut self, logits: &Self::Floats, requests: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()>;
     /// The first `rows` rows of `x`, on the host.
     fn read(&mut self, x: &Self::Floats, rows: usize) -> Result<Vec<f32>>;
+    /// The values of `x` at these rows and columns, on the host.
+    fn read_at(&mut self, x: &Self::Floats, places: &[[u32; 2]]) -> Result<Vec<f32>>;
 }

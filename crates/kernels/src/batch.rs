@@ -52,6 +52,8 @@ pub struct Batch {
     /// The rows whose logits are wanted, rising. May be empty.
     pub outputs: Vec<usize>,
     pub probes: Vec<Probe>,
+    /// Batches of about this size will follow, as an encoder's do, so a back end may record the step.
+    pub recurs: bool,
 }
 
 impl Batch {
@@ -62,6 +64,7 @@ impl Batch {
         self.pages.clear();
         self.outputs.clear();
         self.probes.clear();
+        self.recurs = false;
     }
 
     /// Appends a sequence's next `tokens` and returns their rows. `table` may hold more pages than they need.

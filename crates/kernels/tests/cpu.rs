@@ -37,6 +37,8 @@ conformance!(
     key_weights_match_the_reference_in_any_steps,
     sampling_matches_the_reference,
     sampling_handles_edge_cases,
+    encoder_operations_match_the_reference,
+    encoder_operations_are_the_same_for_any_rows,
 );
 
 /// What one layer gives for a long prefill, a short block and a decode step.

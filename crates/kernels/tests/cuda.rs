@@ -30,7 +30,9 @@ macro_rules! conformance {
                 dense_kv_is_plain_and_serves_as_the_original,
                 key_weights_match_the_reference_in_any_steps,
                 sampling_matches_the_reference,
-                sampling_handles_edge_cases
+                sampling_handles_edge_cases,
+                encoder_operations_match_the_reference,
+                encoder_operations_are_the_same_for_any_rows
             );
 
             #[test]

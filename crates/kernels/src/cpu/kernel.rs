@@ -9,7 +9,7 @@ use super::product::{PlainF32, Product, WidenedBf16, WidenedF16};
 use super::simd::{Avx2, Avx512, Avx512Bf16};
 use super::simd::{Portable, Simd};
 use super::tile::{self, Tile};
-use super::vector_ops;
+use super::{gelu, vector_ops};
 use crate::Format;
 
 /// A set of kernels. The bits of results differ from one to another.
@@ -88,6 +88,10 @@ pub trait Kernel: Send + Sync {
     fn rms_norm(&self, x: &mut [f32], gain: &[f32], epsilon: f32);
     /// Turns panels of sums, each a vector of gates and a vector of ups, into `silu(gate) × up` in the first half.
     fn gate(&self, sums: &mut [f32]);
+    /// The same with GELU in place of SiLU.
+    fn gate_gelu(&self, sums: &mut [f32]);
+    /// Applies GELU to whole vectors.
+    fn gelu(&self, sums: &mut [f32]);
     /// Writes the weights `2^((score − max) × scale)` of whole pages of scores. Scores of −∞ change no other result.
     fn softmax(&self, scores: &[f32], scale: f32, weights: OperandRow) -> Softmax;
     /// Adds the weighted values of further keys to those of earlier ones. Both are whole vectors long.
@@ -134,6 +138,14 @@ impl<P: Product> Kernel for P {
 
     fn gate(&self, sums: &mut [f32]) {
         vectorized!(self, vector_ops::gate(self.simd(), sums))
+    }
+
+    fn gate_gelu(&self, sums: &mut [f32]) {
+        vectorized!(self, gelu::gate(self.simd(), sums))
+    }
+
+    fn gelu(&self, sums: &mut [f32]) {
+        vectorized!(self, gelu::activate(self.simd(), sums))
     }
 
     fn softmax(&self, scores: &[f32], scale: f32, weights: OperandRow) -> Softmax {

@@ -39,18 +39,25 @@ pub fn project(kernel: &dyn Kernel, pool: &mut Pool, x: &Operand, weights: &Matr
     });
 }
 
-pub fn project_gated(kernel: &dyn Kernel, pool: &mut Pool, x: &Operand, weights: &GatedMatrix, out: &mut Operand) {
+pub fn project_gated(
+    kernel: &(dyn Kernel + 'static),
+    pool: &mut Pool,
+    x: &Operand,
+    weights: &GatedMatrix,
+    gate: fn(&(dyn Kernel + 'static), &mut [f32]),
+    out: &mut Operand,
+) {
     out.reset(x.rows, weights.outputs);
     let out = &*out;
     multiply(kernel, pool, x, &weights.panels, &|row, first, sums| {
-        kernel.gate(sums);
+        gate(kernel, sums);
         let (column, count) = (first / 2, sums.len() / 2);
         // SAFETY: each row and column of the product is finished once.
         kernel.write_inputs(&sums[..count.min(weights.outputs - column)], column, unsafe { out.claim(row) });
     });
 }
 
-fn add_to(sums: &mut [f32], terms: &[f32]) {
+pub fn add_to(sums: &mut [f32], terms: &[f32]) {
     sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
 }
 
@@ -58,7 +65,7 @@ fn add_to(sums: &mut [f32], terms: &[f32]) {
 type Finish<'a> = &'a (dyn Fn(usize, usize, &mut [f32]) + Sync);
 
 /// Calls `finish` once for each row and group of panels.
-fn multiply(kernel: &dyn Kernel, pool: &mut Pool, x: &Operand, weights: &Panels, finish: Finish) {
+pub fn multiply(kernel: &dyn Kernel, pool: &mut Pool, x: &Operand, weights: &Panels, finish: Finish) {
     let layout = kernel.layout();
     assert!(x.layout == layout && weights.layout == layout, "the buffers belong to another back end");
     assert_eq!(x.width, weights.inputs, "the operand has another width");

@@ -8,6 +8,8 @@
 mod attention;
 mod batch;
 mod buffers;
+mod encoder;
+mod gelu;
 mod host;
 mod kernel;
 mod layout;
@@ -231,7 +233,7 @@ impl Backend for Cpu {
     }
 
     fn project_gated(&mut self, x: &Operand, weights: &GatedMatrix, out: &mut Operand) -> Result<()> {
-        matmul::project_gated(&*self.kernel, &mut self.pool, x, weights, out);
+        matmul::project_gated(&*self.kernel, &mut self.pool, x, weights, Kernel::gate, out);
         Ok(())
     }
 
@@ -299,5 +301,9 @@ impl Backend for Cpu {
 
     fn read(&mut self, x: &Floats, rows: usize) -> Result<Vec<f32>> {
         Ok((0..rows).flat_map(|row| x.row(row)).copied().collect())
+    }
+
+    fn read_at(&mut self, x: &Floats, places: &[[u32; 2]]) -> Result<Vec<f32>> {
+        Ok(places.iter().map(|&[row, column]| x.row(row as usize)[column as usize]).collect())
     }
 }

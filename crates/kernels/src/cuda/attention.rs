@@ -9,7 +9,7 @@ use super::compile::{HEAD_DIMS, Target, Unit};
 use super::memory::Memory;
 use super::module::{Kernel, Module};
 use super::pages::{Layout, Pool};
-use super::schedule::{Blocks, EARLY_SEGMENT, NARROW_LINES};
+use super::schedule::{Blocks, EARLY_SEGMENT};
 use super::stream::{Argument, Grid, Stream};
 use crate::{AttentionShape, Error, Format, HeadNorms, Limits, Mask, PAGE_TOKENS, Result};
 
@@ -130,7 +130,7 @@ impl<'a> Layer<'a> {
             [&works, &tables, &qkv.memory, &qkv.stride, &behind, &ahead, &scale, &out.memory, &out.stride];
         let Some(merge) = merge else {
             // SAFETY: the batch's works lie within its rows and tables.
-            return unsafe { self.launch(attend, Grid::new([kv_heads, extent.works, NARROW_LINES], 32), &[&common]) };
+            return unsafe { self.launch(attend, Grid::new([kv_heads, extent.works, 1], 256), &[&common]) };
         };
 
         let slices = layout.head_dim().div_ceil(MAX_SLICE);

@@ -14,6 +14,8 @@ use crate::{Batch, Limits, PAGE_TOKENS, Result};
 
 /// Larger steps keep the card busy for longer than it takes to launch their kernels one by one.
 const MAX_GRAPH_ROWS: usize = 256;
+/// The same for an encoder, whose layers are much smaller.
+const MAX_RECURRING_ROWS: usize = 2048;
 const MAX_GRAPHS: usize = 128;
 
 /// The padded sizes of a batch. Steps of the same extent make the same launches, so one graph serves them all.
@@ -45,11 +47,6 @@ impl Extent {
         let (works, merges) = (self.works * size_of::<Work>(), self.merges * size_of::<Merge>());
         [works, merges, 4 * self.rows, 4 * self.rows, 4 * self.rows, 4 * self.outputs][..section as usize].iter().sum()
     }
-
-    /// Decoding comes back to the same extents again and again, which prefill does not.
-    fn recurs(self) -> bool {
-        self.rows <= MAX_GRAPH_ROWS && self.outputs == self.rows
-    }
 }
 
 /// How to run the step that has just been loaded.
@@ -63,6 +60,8 @@ pub struct LoadedBatch {
     pub(super) extent: Extent,
     pub(super) attention: Attention,
     pub(super) questions: Vec<Question>,
+    /// Whether the loaded step is worth a graph.
+    recurs: bool,
     schedule: Schedule,
     staged: Vec<u32>,
     memory: Memory,
@@ -89,6 +88,7 @@ impl LoadedBatch {
             schedule: Schedule::new(shape, stream.card.processors, attention.partial_count, attention.may_widen()),
             attention,
             questions: Vec::new(),
+            recurs: false,
             staged: Vec::new(),
             memory: stream.zeroed(bytes, "a batch")?,
             prefixes: Vec::new(),
@@ -126,7 +126,9 @@ impl LoadedBatch {
         let Schedule { works, merges, blocks, .. } = &self.schedule;
         let (rows, outputs) = (padded_rows(batch.tokens.len()), padded_rows(batch.outputs.len()));
         self.extent = Extent { rows, outputs, works: works.len(), merges: merges.len(), blocks: *blocks };
-        if self.extent.recurs() {
+        // Decoding comes back to the same extents again and again, which prefill does not.
+        self.recurs = (rows <= MAX_GRAPH_ROWS && outputs == rows) || (rows <= MAX_RECURRING_ROWS && batch.recurs);
+        if self.recurs {
             for count in [&mut self.extent.works, &mut self.extent.merges].into_iter().filter(|count| **count > 0) {
                 *count = count.next_power_of_two();
             }
@@ -165,7 +167,7 @@ impl LoadedBatch {
 
     /// Notes that the loaded step has run, and keeps its graph if it was recorded.
     pub(super) fn remember(&mut self, graph: Option<Graph>) {
-        if self.extent.recurs() && self.questions.is_empty() {
+        if self.recurs && self.questions.is_empty() {
             if self.graphs.len() == MAX_GRAPHS {
                 self.graphs.clear();
             }

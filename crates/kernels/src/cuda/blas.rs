@@ -57,6 +57,7 @@ impl<T> Drop for Owned<T> {
 /// A product as the library describes it. It counts in columns, so it computes `outᵀ = W xᵀ`.
 pub struct Problem {
     size: Size,
+    format: Format,
     operation: Owned<sys::cublasLtMatmulDescOpaque_t>,
     weights: Owned<sys::cublasLtMatrixLayoutOpaque_t>,
     x: Owned<sys::cublasLtMatrixLayoutOpaque_t>,
@@ -68,10 +69,13 @@ fn untyped<T>(value: &T) -> *const c_void {
 }
 
 impl Problem {
-    /// `format` has 16 bits.
     pub fn new(size: Size, format: Format) -> Result<Self> {
         const TRANSPOSED: u32 = 1;
-        let element = if format == Format::F16 { Type::CUDA_R_16F } else { Type::CUDA_R_16BF };
+        let element = match format {
+            Format::F32 => Type::CUDA_R_32F,
+            Format::F16 => Type::CUDA_R_16F,
+            Format::Bf16 => Type::CUDA_R_16BF,
+        };
         let layout = |element, rows: usize, columns: usize| {
             let raw = result::create_matrix_layout(element, rows as u64, columns as u64, rows as i64);
             raw.map(|raw| Owned(raw, result::destroy_matrix_layout))
@@ -83,6 +87,7 @@ impl Problem {
         unsafe { result::set_matmul_desc_attribute(operation.0, transpose, untyped(&TRANSPOSED), 4) }?;
         Ok(Self {
             size,
+            format,
             operation,
             weights: layout(element, size.inner, size.outputs)?,
             x: layout(element, size.inner, size.rows)?,
@@ -139,9 +144,9 @@ impl Problem {
                 self.operation.0,
                 untyped(&1f32),
                 untyped(&f32::from(add)),
-                pointer(on.weights.start(), 2 * outputs * inner),
+                pointer(on.weights.start(), self.format.size() * outputs * inner),
                 self.weights.0,
-                pointer(on.x, 2 * rows * inner),
+                pointer(on.x, self.format.size() * rows * inner),
                 self.x.0,
                 out,
                 self.out.0,

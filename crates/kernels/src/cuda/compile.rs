@@ -46,10 +46,14 @@ impl Unit {
     fn source(self, format: Format) -> &'static str {
         match (self, format) {
             (Self::Sampling, _) => sources!("common.cu", "sample.cu"),
-            (Self::Rows, Format::F32) => sources!("common.cu", "rows.cu", "measure.cu", "product_f32.cu"),
+            (Self::Rows, Format::F32) => {
+                sources!("common.cu", "rows.cu", "read_at.cu", "encoder.cu", "measure.cu", "product_f32.cu")
+            }
             (Self::Rows, _) => sources!(
                 "common.cu",
                 "rows.cu",
+                "read_at.cu",
+                "encoder.cu",
                 "measure.cu",
                 "tensor_core.cu",
                 "warp_group.cu",

@@ -9,6 +9,7 @@ mod blas;
 mod buffers;
 mod card;
 mod compile;
+mod encoder;
 mod gate;
 mod measure;
 mod memory;
@@ -17,6 +18,7 @@ mod pages;
 mod plans;
 mod probe;
 mod product;
+mod read_at;
 mod rowwise;
 mod sampler;
 mod schedule;
@@ -38,9 +40,11 @@ use batch::{LoadedBatch, Route};
 use buffers::{Floats, Matrix, Operand, Rows, Vector};
 use card::Card;
 use compile::{HEAD_DIMS, Target, Unit};
+use encoder::EncoderKernels;
 use module::Module;
 use pages::{Layout, Pages, Prefixes};
-use product::{GatedMatrix, Products};
+use product::{Gate, GatedMatrix, Products};
+use read_at::Reader;
 use rowwise::Rowwise;
 use sampler::Sampler;
 use stream::Stream;
@@ -56,6 +60,8 @@ pub struct Cuda {
     rowwise: Rowwise,
     products: Products,
     sampler: Sampler,
+    reader: Reader,
+    encoder: EncoderKernels,
     prefixes: Prefixes,
 }
 
@@ -78,6 +84,8 @@ impl Cuda {
             rowwise: Rowwise::new(module)?,
             products: Products::new(&stream, module, format)?,
             sampler: Sampler::new(&stream, Module::load(card, Unit::Sampling, target)?)?,
+            reader: Reader::new(&stream, module)?,
+            encoder: EncoderKernels::new(&stream, module)?,
             prefixes: Prefixes::default(),
             stream,
             target,
@@ -221,7 +229,7 @@ impl Backend for Cuda {
     }
 
     fn project_gated(&mut self, x: &Operand, weights: &GatedMatrix, out: &mut Operand) -> Result<()> {
-        self.products.project_gated(&self.stream, &x.0, weights, &mut out.0)
+        self.products.project_gated(&self.stream, &x.0, weights, Gate::Silu, &mut out.0)
     }
 
     fn rotate_and_store(
@@ -277,5 +285,9 @@ impl Backend for Cuda {
         let mut padded = vec![0f32; rows * x.0.stride];
         self.stream.download(x.0.row(0), bytemuck::cast_slice_mut(&mut padded))?;
         Ok(padded.chunks(x.0.stride).flat_map(|row| &row[..x.0.width]).copied().collect())
+    }
+
+    fn read_at(&mut self, x: &Floats, places: &[[u32; 2]]) -> Result<Vec<f32>> {
+        self.reader.read_at(&self.stream, &x.0, places)
     }
 }

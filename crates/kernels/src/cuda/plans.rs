@@ -9,9 +9,8 @@ use super::blas::{Algorithm, Problem, WORKSPACE_BYTES};
 use super::measure::Noise;
 use super::memory::Memory;
 use super::module::Module;
-use super::product::{Operands, Size};
+use super::product::{Multiplier, Operands, Size};
 use super::stream::Stream;
-use super::streamed::{Epilogue, StreamedProduct};
 use crate::{Format, Result};
 
 /// The rows and outputs of a trial.
@@ -40,7 +39,7 @@ impl Plans {
 
     /// Runs the product if the library has a kernel for it, and says whether it did. The first product of each size
     /// may wait for the stream, so it must not be recorded.
-    pub fn run(&mut self, stream: &Stream, own: &StreamedProduct, size: Size, on: Operands, add: bool) -> Result<bool> {
+    pub fn run(&mut self, stream: &Stream, own: &Multiplier, size: Size, on: Operands, add: bool) -> Result<bool> {
         if !self.chosen.contains_key(&size) {
             let plan = self.choose(stream, own, size)?;
             self.chosen.insert(size, plan);
@@ -49,7 +48,7 @@ impl Plans {
         problem.run(stream, algorithm, &self.workspace, on, add).map(|()| true)
     }
 
-    fn choose(&mut self, stream: &Stream, own: &StreamedProduct, size: Size) -> Result<Option<(Problem, Algorithm)>> {
+    fn choose(&mut self, stream: &Stream, own: &Multiplier, size: Size) -> Result<Option<(Problem, Algorithm)>> {
         let problem = Problem::new(size, self.format)?;
         for algorithm in problem.candidates(stream)? {
             let key = (algorithm, size.inner);
@@ -65,21 +64,16 @@ impl Plans {
         Ok(None)
     }
 
-    fn passes_trial(
-        &self,
-        stream: &Stream,
-        own: &StreamedProduct,
-        algorithm: &Algorithm,
-        inner: usize,
-    ) -> Result<bool> {
+    fn passes_trial(&self, stream: &Stream, own: &Multiplier, algorithm: &Algorithm, inner: usize) -> Result<bool> {
         let size = Size { rows: TRIAL_SIDE, inner, outputs: TRIAL_SIDE };
         let (problem, noise) = (Problem::new(size, self.format)?, self.noise.make(stream, TRIAL_SIDE * inner)?);
         let bytes = 4 * TRIAL_SIDE * TRIAL_SIDE;
         let results = stream.zeroed(2 * bytes, "a trial product")?;
         let into = |offset| Operands { x: noise.start(), weights: &noise, out: results.at(offset) };
         // The second product also tries adding to an earlier result.
-        for (epilogue, add) in [(Epilogue::Store { bias: None }, false), (Epilogue::Add { bias: None }, true)] {
-            own.run(stream, size, into(0), epilogue)?;
+        for add in [false, true] {
+            // SAFETY: the buffers were made for this size.
+            unsafe { own.run(stream, size, into(0), add) }?;
             // A kernel may refuse the trial's size. A failure of the device shows again below.
             if problem.run(stream, algorithm, &self.workspace, into(bytes), add).is_err() {
                 return stream.wait().map(|()| false);

@@ -1,6 +1,7 @@
 //! The three products of a model, sent to the kernel that suits their format and row count.
 
 use super::buffers::{Matrix, Rows, padded_width};
+use super::card::Card;
 use super::gate::GatedProduct;
 use super::memory::{Memory, Place};
 use super::module::{Kernel, Module};
@@ -31,6 +32,13 @@ pub struct Operands<'a> {
     pub out: Place<'a>,
 }
 
+/// What is applied to the gates. Kernels take it as `is_gelu`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Gate {
+    Silu = 0,
+    Gelu = 1,
+}
+
 /// The gates, and below them the ups.
 pub struct GatedMatrix {
     matrix: Matrix,
@@ -38,14 +46,40 @@ pub struct GatedMatrix {
     products: Memory,
 }
 
-enum Multiplier {
-    Plain(Kernel),
-    TensorCores { own: StreamedProduct, library: Plans },
+/// The engine's own product, which defines the bits.
+pub enum Multiplier {
+    /// The kernels whose blocks compute squares of 64 and of 128.
+    Plain([Kernel; 2]),
+    TensorCores(StreamedProduct),
+}
+
+impl Size {
+    fn fills(self, card: &Card) -> bool {
+        self.rows > 64 && self.outputs.div_ceil(128) * self.rows.div_ceil(128) >= card.processors
+    }
+}
+
+impl Multiplier {
+    /// # Safety
+    /// The operands have this size.
+    pub unsafe fn run(&self, stream: &Stream, size: Size, on: Operands, add: bool) -> Result<()> {
+        match self {
+            Self::Plain([small, large]) => {
+                let (Size { rows, inner, outputs }, add) = (size, usize::from(add));
+                let (kernel, side) = if size.fills(stream.card) { (large, 128) } else { (small, 64) };
+                let grid = Grid::new([outputs.div_ceil(side), rows.div_ceil(side), 1], 256);
+                // SAFETY: the caller vouches for the buffers.
+                unsafe { stream.launch(kernel, grid, &[&on.x, on.weights, &on.out, &rows, &inner, &outputs, &add]) }
+            }
+            Self::TensorCores(own) => own.run(stream, size, on, Epilogue::plain(add, None)),
+        }
+    }
 }
 
 pub struct Products {
     format: Format,
     multiplier: Multiplier,
+    library: Plans,
     add_bias: Kernel,
     apply_gate: Kernel,
     gated_product: Option<GatedProduct>,
@@ -55,15 +89,13 @@ pub struct Products {
 impl Products {
     pub fn new(stream: &Stream, module: Module, format: Format) -> Result<Self> {
         let multiplier = match format {
-            Format::F32 => Multiplier::Plain(module.kernel("product_f32")?),
-            Format::F16 | Format::Bf16 => Multiplier::TensorCores {
-                own: StreamedProduct::new(module)?,
-                library: Plans::new(stream, module, format)?,
-            },
+            Format::F32 => Multiplier::Plain([module.kernel("product_f32_64")?, module.kernel("product_f32_128")?]),
+            Format::F16 | Format::Bf16 => Multiplier::TensorCores(StreamedProduct::new(module)?),
         };
         let (add_bias, apply_gate) = (module.kernel("add_bias")?, module.kernel("apply_gate")?);
         let gated_product = (module.hopper && format != Format::F32).then(|| GatedProduct::new(module)).transpose()?;
-        Ok(Self { format, multiplier, add_bias, apply_gate, gated_product, gate_products: None })
+        let library = Plans::new(stream, module, format)?;
+        Ok(Self { format, multiplier, library, add_bias, apply_gate, gated_product, gate_products: None })
     }
 
     pub fn gated_matrix(&mut self, stream: &Stream, gate: Tensor, up: Tensor) -> Result<GatedMatrix> {
@@ -87,12 +119,19 @@ impl Products {
         unsafe { self.multiply(stream, size, on, matrix.bias.as_ref().map(|bias| &bias.memory), add) }
     }
 
-    pub fn project_gated(&mut self, stream: &Stream, x: &Rows, gated: &GatedMatrix, out: &mut Rows) -> Result<()> {
+    pub fn project_gated(
+        &mut self,
+        stream: &Stream,
+        x: &Rows,
+        gated: &GatedMatrix,
+        gate: Gate,
+        out: &mut Rows,
+    ) -> Result<()> {
         let GatedMatrix { matrix, products } = gated;
         assert_eq!(x.width, matrix.inputs);
         out.prepare(x.count, matrix.outputs);
         if let Some(fused) = self.gated_product.as_ref().filter(|_| x.count > MANY_ROWS) {
-            return fused.run(stream, x, matrix, out);
+            return fused.run(stream, x, matrix, gate, out);
         }
         for first in (0..x.count).step_by(GATED_ROWS) {
             let size = Size { rows: GATED_ROWS.min(x.count - first), inner: x.stride, outputs: 2 * out.stride };
@@ -100,13 +139,17 @@ impl Products {
             // SAFETY: the sizes were checked above, and `products` was made for this matrix.
             unsafe {
                 match &self.multiplier {
-                    Multiplier::TensorCores { own, .. } if size.rows <= FEW_ROWS => {
+                    Multiplier::TensorCores(own) if size.rows <= FEW_ROWS && gate == Gate::Silu => {
                         own.run(stream, size, on, Epilogue::Gate { width: out.width })?;
                     }
                     _ => {
                         self.multiply(stream, size, Operands { out: products.start(), ..on }, None, false)?;
                         let grid = Grid::over(size.rows, out.stride / 4);
-                        stream.launch(&self.apply_gate, grid, &[products, &out.width, &out.stride, &on.out])?;
+                        stream.launch(
+                            &self.apply_gate,
+                            grid,
+                            &[products, &(gate as usize), &out.width, &out.stride, &on.out],
+                        )?;
                     }
                 }
             }
@@ -124,24 +167,18 @@ impl Products {
         bias: Option<&Memory>,
         add: bool,
     ) -> Result<()> {
-        let Size { rows, inner, outputs } = size;
+        let Size { rows, outputs, .. } = size;
         if rows == 0 {
             return Ok(());
         }
+        let is_large = if self.format == Format::F32 { size.fills(stream.card) } else { rows > FEW_ROWS };
+        let done = is_large && self.library.run(stream, &self.multiplier, size, on, add)?;
         // SAFETY: the caller vouches for the buffers.
         unsafe {
-            match &mut self.multiplier {
-                Multiplier::Plain(kernel) => {
-                    let grid = Grid::new([outputs / 32, rows.div_ceil(32), 1], 256);
-                    let add = usize::from(add);
-                    stream.launch(kernel, grid, &[&on.x, on.weights, &on.out, &rows, &inner, &outputs, &add])?;
-                }
-                Multiplier::TensorCores { own, library } => {
-                    if rows <= FEW_ROWS || !library.run(stream, own, size, on, add)? {
-                        let epilogue = if add { Epilogue::Add { bias } } else { Epilogue::Store { bias } };
-                        return own.run(stream, size, on, epilogue);
-                    }
-                }
+            match &self.multiplier {
+                _ if done => {}
+                Multiplier::TensorCores(own) => return own.run(stream, size, on, Epilogue::plain(add, bias)),
+                plain => plain.run(stream, size, on, add)?,
             }
             bias.map_or(Ok(()), |bias| {
                 stream.launch(&self.add_bias, Grid::over(rows, outputs), &[bias, &outputs, &on.out])

@@ -52,17 +52,22 @@ impl Rowwise {
     }
 
     pub fn rms_norm(&self, stream: &Stream, x: &Rows, gain: &Vector, epsilon: f32, out: &mut Rows) -> Result<()> {
-        if x.width > MAX_NORM_WIDTH {
-            let message =
-                format!("the GPU runs models up to a width of {MAX_NORM_WIDTH}, not {}; use --device cpu", x.width);
-            return Err(Error::Unsupported(message));
-        }
         assert_eq!(gain.length, x.width);
         out.prepare(x.count, x.width);
-        let grid = Grid::new([x.count, 1, 1], x.width.div_ceil(NORM_SHARE).next_multiple_of(32));
+        let grid = norm_grid(x)?;
         // SAFETY: the rows fit, and the gain is padded as they are.
         unsafe {
             stream.launch(&self.rms_norm, grid, &[&x.memory, &gain.memory, &epsilon, &x.width, &x.stride, &out.memory])
         }
     }
+}
+
+/// A block for each row.
+pub fn norm_grid(x: &Rows) -> Result<Grid> {
+    if x.width > MAX_NORM_WIDTH {
+        let message =
+            format!("the GPU runs models up to a width of {MAX_NORM_WIDTH}, not {}; use --device cpu", x.width);
+        return Err(Error::Unsupported(message));
+    }
+    Ok(Grid::new([x.count, 1, 1], x.width.div_ceil(NORM_SHARE).next_multiple_of(32)))
 }

@@ -54,6 +54,12 @@ pub enum Epilogue<'a> {
     },
 }
 
+impl<'a> Epilogue<'a> {
+    pub fn plain(add: bool, bias: Option<&'a Memory>) -> Self {
+        if add { Self::Add { bias } } else { Self::Store { bias } }
+    }
+}
+
 /// How a product is divided among blocks, and laid out in their shared memory.
 struct Blocking {
     /// Of 8 rows of `x`.

@@ -1,6 +1,7 @@
 //! Every operation written as plainly as possible, with sums in f64. It is the oracle for the fast back ends.
 
 mod attention;
+mod encoder;
 mod sample;
 
 pub use sample::sample_row;
@@ -258,5 +259,9 @@ impl Backend for Reference {
 
     fn read(&mut self, x: &Rows, rows: usize) -> Result<Vec<f32>> {
         Ok(x[..rows].concat())
+    }
+
+    fn read_at(&mut self, x: &Rows, places: &[[u32; 2]]) -> Result<Vec<f32>> {
+        Ok(places.iter().map(|&[row, column]| x[row as usize][column as usize]).collect())
     }
 }

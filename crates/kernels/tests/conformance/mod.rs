@@ -1,6 +1,7 @@
 //! What every back end must do, checked against the plain reference. Each check takes a back end of any format.
 
 mod attention;
+mod encoder;
 mod handoff;
 mod products;
 mod sampling;
@@ -11,6 +12,7 @@ pub use attention::{
     attention_is_the_same_however_it_is_batched, attention_matches_the_reference, copied_pages_serve_as_the_originals,
     nan_stays_with_the_rows_that_see_it, ported_pages_serve_as_the_originals,
 };
+pub use encoder::{encoder_operations_are_the_same_for_any_rows, encoder_operations_match_the_reference};
 pub use handoff::{dense_kv_is_plain_and_serves_as_the_original, key_weights_match_the_reference_in_any_steps};
 pub use products::{products_are_the_same_for_any_rows, products_match_the_reference};
 use proptest::prelude::*;

@@ -81,3 +81,6 @@ DEVICE float gated(float gate, float up) {
     return __fdividef(gate, 1.0f + __expf(-gate)) * up;
 #endif
 }
+
+DEVICE float gelu(float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); }
+DEVICE float gated(float gate, float up, bool is_gelu) { return is_gelu ? gelu(gate) * up : gated(gate, up); }

@@ -1,0 +1,69 @@
+//! The encoder's operations.
+
+use super::kernel::Kernel;
+use super::matmul::{add_to, multiply, project_gated};
+use super::{Cpu, Floats, GatedMatrix, Matrix, Operand, ROW_GRAIN};
+use crate::{Activation, EncoderBackend, LayerNorm, Result};
+
+/// A layer norm is an RMS norm of the centred row, and a bias.
+fn normalize(kernel: &dyn Kernel, row: &mut [f32], norm: &LayerNorm<Cpu>) {
+    assert_eq!(row.len(), norm.bias.len(), "the norm has another width");
+    let mut sums = [0.0; 16];
+    row.chunks(sums.len()).for_each(|values| add_to(&mut sums, values));
+    let mean = sums.iter().sum::<f32>() / row.len() as f32;
+    row.iter_mut().for_each(|x| *x -= mean);
+    kernel.rms_norm(row, &norm.gain, norm.epsilon);
+    add_to(row, &norm.bias);
+}
+
+impl EncoderBackend for Cpu {
+    fn layer_norm(&mut self, x: &Floats, norm: &LayerNorm<Self>, out: &mut Operand) -> Result<()> {
+        out.reset(x.rows, x.width);
+        self.pool.run_rows(x.rows, ROW_GRAIN, |row, scratch| {
+            let [normalized] = scratch.split([x.width]);
+            normalized.copy_from_slice(x.row(row));
+            normalize(&*self.kernel, normalized, norm);
+            // SAFETY: each row is visited once.
+            self.kernel.write_inputs(normalized, 0, unsafe { out.claim(row) });
+        });
+        Ok(())
+    }
+
+    fn layer_norm_in_place(&mut self, x: &mut Floats, norm: &LayerNorm<Self>) -> Result<()> {
+        self.pool.run_rows(x.rows, ROW_GRAIN, |row, _| {
+            // SAFETY: each row is visited once.
+            normalize(&*self.kernel, unsafe { x.claim(row, 0..x.width) }, norm);
+        });
+        Ok(())
+    }
+
+    fn project_activated(
+        &mut self,
+        x: &Operand,
+        weights: &Matrix,
+        activation: Activation,
+        _room: &mut Floats,
+        out: &mut Operand,
+    ) -> Result<()> {
+        out.reset(x.rows, weights.outputs);
+        let (kernel, out) = (&*self.kernel, &*out);
+        multiply(kernel, &mut self.pool, x, &weights.panels, &|row, first, sums| {
+            if let Some(bias) = &weights.bias {
+                add_to(sums, &bias[first..]);
+            }
+            match activation {
+                Activation::Gelu => kernel.gelu(sums),
+                // Unlike `max`, this keeps a NaN.
+                Activation::Relu => sums.iter_mut().for_each(|sum| *sum = if *sum < 0.0 { 0.0 } else { *sum }),
+            }
+            // SAFETY: each row and column of the product is finished once.
+            kernel.write_inputs(&sums[..sums.len().min(weights.outputs - first)], first, unsafe { out.claim(row) });
+        });
+        Ok(())
+    }
+
+    fn project_gelu_gated(&mut self, x: &Operand, weights: &GatedMatrix, out: &mut Operand) -> Result<()> {
+        project_gated(&*self.kernel, &mut self.pool, x, weights, Kernel::gate_gelu, out);
+        Ok(())
+    }
+}
