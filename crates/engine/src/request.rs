@@ -62,6 +62,8 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// The same for the prompt's tokens. It needs their logits, so the prompt is computed even if it is cached.
     pub prompt_logprobs: Option<usize>,
+    /// Tokens whose log-probabilities follow those of the likeliest, in this order, if `logprobs` is set.
+    pub candidates: Vec<u32>,
     pub grammar: Option<Grammar>,
     /// Requests share cached KV only if they have the same salt.
     pub cache_salt: Option<String>,
@@ -88,6 +90,7 @@ impl Request {
         }
         in_vocabulary("prompt", &self.prompt, vocab_size)?;
         in_vocabulary("logit_bias", self.sampling.logit_bias.keys(), vocab_size)?;
+        in_vocabulary("candidates", &self.candidates, vocab_size)?;
         self.validate_settings()
     }
 

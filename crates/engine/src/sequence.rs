@@ -22,6 +22,7 @@ pub(crate) struct Sequence {
     pub first_output: usize,
     /// How much of its start it is waiting for another sequence to compute.
     pub awaited: usize,
+    candidates: Vec<u32>,
     pub reply: Reply,
 }
 
@@ -42,6 +43,7 @@ impl Sequence {
             awaited: 0,
             prefix: request.prefix.clone(),
             inspection: None,
+            candidates: request.candidates.clone(),
             reply: Reply::new(model, request, events),
             tokens,
         }
@@ -106,7 +108,11 @@ impl Sequence {
             step.batch.outputs.push(rows.start + slot - slots.start);
             match self.tokens.get(slot + 1) {
                 Some(&next) => self.reply.push_scoring_row(next, &mut step.sampling),
-                None => self.reply.push_sampling_row(&mut step.sampling),
+                None => {
+                    step.candidates
+                        .extend(self.candidates.iter().map(|&token| [step.sampling.rows.len() as u32, token]));
+                    self.reply.push_sampling_row(&mut step.sampling);
+                }
             }
         }
     }

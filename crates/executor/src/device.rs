@@ -5,9 +5,9 @@ use std::num::NonZeroUsize;
 use std::str::FromStr;
 
 use rekindle_cache::TierOptions;
-use rekindle_kernels::Format;
 use rekindle_kernels::cpu::{Cpu, Isa};
 use rekindle_kernels::cuda::{self, Cuda};
+use rekindle_kernels::{Backend, Ceilings, Format};
 use rekindle_models::Checkpoint;
 
 use crate::runner::{Runner, Tuning};
@@ -72,7 +72,27 @@ pub struct Options {
 
 /// Loads `checkpoint` onto the device that `options` name.
 pub fn load(checkpoint: &Checkpoint, options: &Options) -> Result<Loaded, Error> {
-    let format = options.format.unwrap_or(checkpoint.stored_format());
+    match open(options, options.format.unwrap_or(checkpoint.stored_format()))? {
+        Opened::Cpu(cpu) => Runner::load(cpu, Device::Cpu, CPU, checkpoint, options),
+        Opened::Cuda(ordinal, gpu) => Runner::load(*gpu, Device::Cuda(ordinal), GPU, checkpoint, options),
+    }
+}
+
+/// Measures the device that `options` name, on a back end of its own.
+pub fn measure_ceilings(options: &Options, format: Format) -> Result<Ceilings, Error> {
+    Ok(match open(options, format)? {
+        Opened::Cpu(mut cpu) => cpu.measure_ceilings()?,
+        Opened::Cuda(_, mut gpu) => gpu.measure_ceilings()?,
+    })
+}
+
+/// A back end that has no model yet.
+pub(crate) enum Opened {
+    Cpu(Cpu),
+    Cuda(usize, Box<Cuda>),
+}
+
+pub(crate) fn open(options: &Options, format: Format) -> Result<Opened, Error> {
     let gpu = match options.device {
         Device::Cuda(ordinal) => Some((ordinal, Cuda::new(ordinal, format)?)),
         Device::Auto if cuda::has_gpu() => {
@@ -81,12 +101,12 @@ pub fn load(checkpoint: &Checkpoint, options: &Options) -> Result<Loaded, Error>
         Device::Auto | Device::Cpu => None,
     };
     if let Some((ordinal, gpu)) = gpu {
-        return Runner::load(gpu, Device::Cuda(ordinal), GPU, checkpoint, options);
+        return Ok(Opened::Cuda(ordinal, Box::new(gpu)));
     }
     let threads = options.threads.map(NonZeroUsize::get);
     let cpu = match options.isa {
         Some(isa) => Cpu::with_isa(isa, format, threads)?,
         None => Cpu::new(format, threads)?,
     };
-    Runner::load(cpu, Device::Cpu, CPU, checkpoint, options)
+    Ok(Opened::Cpu(cpu))
 }

@@ -1,10 +1,13 @@
 //! Runs planned steps on a device. It knows neither queues nor policy.
 
+mod candidates;
 mod device;
+mod encoder;
 mod runner;
 mod tiers;
 
-pub use device::{Device, Options, load};
+pub use device::{Device, Options, load, measure_ceilings};
+pub use encoder::{EncoderExecutor, EncoderPlacement, load_encoder};
 use rekindle_cache::{Key, LowerTiers};
 use rekindle_kernels::sampling::{Pick, SampleBatch};
 use rekindle_kernels::{Batch, Ceilings, DenseKv, Format, PackedKv, PageCopy, PageId};
@@ -15,6 +18,8 @@ pub struct Step {
     pub batch: Batch,
     /// One row for each of the batch's outputs.
     pub sampling: SampleBatch,
+    /// Pairs of a sampling row and a token whose log-probability is added to that row's likeliest.
+    pub candidates: Vec<[u32; 2]>,
     pub imports: Vec<Import>,
     pub exports: Vec<Export>,
 }
@@ -40,6 +45,7 @@ impl Step {
     pub fn clear(&mut self) {
         self.batch.clear();
         self.sampling.clear();
+        self.candidates.clear();
         self.imports.clear();
         self.exports.clear();
     }

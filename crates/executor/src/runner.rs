@@ -93,6 +93,7 @@ impl<B: Backend> Executor for Runner<B> {
         }
         backend.run(&step.batch, loaded, |backend, batch| decoder.forward(backend, batch, pages))?;
         backend.sample(decoder.logits(), &step.sampling, picks)?;
+        crate::candidates::report(backend, decoder.logits(), &step.candidates, picks)?;
         for export in &step.exports {
             // KV that cannot be sent is no longer wanted.
             let _ = export.to.send(dense.read(&export.table, export.tokens)?);

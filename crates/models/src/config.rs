@@ -57,11 +57,7 @@ impl DecoderConfig {
         refuse_unimplemented(config)?;
 
         // The bounds are far above any published model, and keep every product of sizes from overflowing.
-        let size = |key, default: Option<usize>, most: usize| match config.get(key)?.or(default) {
-            Some(size) if (1..=most).contains(&size) => Ok(size),
-            Some(size) => Err(config.damaged(format!("{key} is {size}, and must be from 1 to {most}"))),
-            None => Err(config.damaged(format!("{key} is missing"))),
-        };
+        let size = |key, default: Option<usize>, most: usize| config.size(key, default, most);
         let hidden_size = size("hidden_size", None, 1 << 17)?;
         let query_heads = size("num_attention_heads", None, 1 << 10)?;
         let usual_head_dim = if family == Family::Qwen3 { 128 } else { hidden_size / query_heads };

@@ -48,6 +48,15 @@ impl Settings {
         self.get(key)?.ok_or_else(|| self.damaged(format!("{key} is missing")))
     }
 
+    /// A whole number from 1 to `most`, which is required unless it has a `default`.
+    pub fn size(&self, key: &str, default: Option<usize>, most: usize) -> Result<usize> {
+        match self.get(key)?.or(default) {
+            Some(size) if (1..=most).contains(&size) => Ok(size),
+            Some(size) => Err(self.damaged(format!("{key} is {size}, and must be from 1 to {most}"))),
+            None => Err(self.damaged(format!("{key} is missing"))),
+        }
+    }
+
     /// A number that is above zero, and finite as an f32.
     pub fn positive(&self, key: &str) -> Result<Option<f32>> {
         match self.get::<f32>(key)? {

@@ -4,6 +4,7 @@
 mod checkpoint;
 mod config;
 mod decoder;
+mod encoder;
 mod error;
 mod fingerprint;
 mod hub;
@@ -19,8 +20,9 @@ mod weights;
 pub use checkpoint::Checkpoint;
 pub use config::DecoderConfig;
 pub use decoder::Decoder;
+pub use encoder::{Encoder, EncoderCheckpoint, EncoderConfig, EncoderFamily, LayaSettings, QuestionType, RowTokens};
 pub use error::{Error, Result};
 pub use hub::DownloadProgress;
 pub use rope::{Llama3Scaling, Rope};
-pub use template::{ChatTemplate, Conversation, Frame, Seam};
+pub use template::{ChatTemplate, Conversation, Frame, Seam, python_json};
 pub use tokenizer::Tokenizer;

@@ -11,6 +11,7 @@ use minijinja::Environment;
 use serde_json::{Map, Value, json};
 
 pub use self::frame::{Frame, Seam};
+pub use self::tojson::python_json;
 use crate::tokenizer::Marks;
 use crate::{Error, Result, Tokenizer};
 

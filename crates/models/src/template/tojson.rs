@@ -37,6 +37,15 @@ pub(super) fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs)
     Ok(writer.text)
 }
 
+/// `value` as Python's `json.dumps` writes it without escaping to ASCII. `separators` follow an item and a key.
+pub fn python_json(value: &serde_json::Value, separators: [&str; 2], sort_keys: bool) -> String {
+    let [item_separator, key_separator] = separators.map(str::to_owned);
+    let mut writer =
+        Writer { text: String::new(), ensure_ascii: false, sort_keys, indent: None, item_separator, key_separator };
+    writer.value(&super::jinja::value(value, &str::to_owned), 0).expect("it is JSON already");
+    writer.text
+}
+
 impl Writer {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         match value.kind() {

@@ -1,0 +1,180 @@
+//! The encoder's forward pass, written once for every back end.
+//!
+//! A row is one span of a batch, and its markers are the batch's outputs. Keys and values pass through a pool of pages
+//! with one layer, which each layer overwrites, so attention is the decoder's with another mask.
+
+use rekindle_kernels::{Activation, EncoderBackend, LayerNorm, Limits, Mask, Result};
+
+use super::config::Reach;
+use super::load::Loader;
+use super::{EncoderCheckpoint, EncoderConfig, QuestionType};
+
+/// An encoder's weights on a device, and the buffers that a pass goes through.
+pub struct Encoder<B: EncoderBackend> {
+    weights: Network<B>,
+    window: Mask,
+    buffers: Buffers<B>,
+}
+
+pub(super) struct Network<B: EncoderBackend> {
+    pub embedding: B::Matrix,
+    pub embedding_norm: LayerNorm<B>,
+    /// By [`Reach`].
+    pub frequencies: Vec<B::Vector>,
+    /// One for each type of question, or one for all.
+    pub stacks: Vec<Stack<B>>,
+    /// By type of question. The type's embedding, which is added to every token, is the bias.
+    pub final_norms: Vec<LayerNorm<B>>,
+}
+
+pub(super) struct Stack<B: EncoderBackend> {
+    pub layers: Vec<Layer<B, B::GatedMatrix>>,
+    pub head_layers: Vec<Layer<B, B::Matrix>>,
+    pub scorer_norm: LayerNorm<B>,
+    pub scorer: [B::Matrix; 2],
+}
+
+pub(super) struct Layer<B: EncoderBackend, Up> {
+    pub reach: Reach,
+    /// The first layer reads the embedding's norm instead.
+    pub attention_norm: Option<LayerNorm<B>>,
+    pub qkv: B::Matrix,
+    pub output: B::Matrix,
+    pub mlp_norm: LayerNorm<B>,
+    pub up: Up,
+    pub down: B::Matrix,
+}
+
+struct Buffers<B: EncoderBackend> {
+    /// By [`Reach`].
+    angles: Vec<B::Floats>,
+    normed: B::Operand,
+    qkv: B::Floats,
+    gated: B::Operand,
+    wide: B::Operand,
+    wide_room: B::Floats,
+    all_rows: Stream<B>,
+    markers: Stream<B>,
+    logits: B::Floats,
+}
+
+/// The residual stream of some tokens, and what attention found for them.
+struct Stream<B: EncoderBackend> {
+    residual: B::Floats,
+    attended: B::Operand,
+}
+
+impl<B: EncoderBackend> Encoder<B> {
+    /// Packs the weights for `backend`, with room for any batch within `limits`.
+    pub fn load(backend: &mut B, checkpoint: &EncoderCheckpoint, limits: Limits) -> crate::Result<Self> {
+        let config = &checkpoint.config;
+        Ok(Self {
+            weights: Loader { backend, checkpoint }.network()?,
+            window: Mask { behind: config.window, ahead: config.window },
+            buffers: Buffers::new(backend, config, limits)?,
+        })
+    }
+
+    /// Computes one logit for each output of a batch whose rows all ask a question of this type.
+    /// Call it inside [`Backend::run`](rekindle_kernels::Backend::run).
+    pub fn forward(
+        &mut self,
+        backend: &mut B,
+        kind: QuestionType,
+        batch: &B::Batch,
+        pages: &mut B::Pages,
+    ) -> Result<()> {
+        let Self { weights, window, buffers } = self;
+        let stack = &weights.stacks[kind as usize % weights.stacks.len()];
+        for (frequencies, angles) in weights.frequencies.iter().zip(&mut buffers.angles) {
+            backend.angles(batch, frequencies, angles)?;
+        }
+        backend.embed(batch, &weights.embedding, &mut buffers.all_rows.residual)?;
+        backend.layer_norm(&buffers.all_rows.residual, &weights.embedding_norm, &mut buffers.normed)?;
+        backend.layer_norm_in_place(&mut buffers.all_rows.residual, &weights.embedding_norm)?;
+
+        for layer in &stack.layers {
+            let mask = if layer.reach == Reach::Local { *window } else { Mask::BIDIRECTIONAL };
+            buffers.attend(backend, layer, mask, batch, pages)?;
+            let Buffers { all_rows, normed, gated, .. } = buffers;
+            all_rows.prepare_mlp(backend, layer, normed)?;
+            backend.project_gelu_gated(normed, &layer.up, gated)?;
+            backend.project_add(gated, &layer.down, &mut all_rows.residual)?;
+        }
+        backend.layer_norm_in_place(&mut buffers.all_rows.residual, &weights.final_norms[kind as usize])?;
+
+        for (index, layer) in stack.head_layers.iter().enumerate() {
+            buffers.attend(backend, layer, Mask::BIDIRECTIONAL, batch, pages)?;
+            let Buffers { all_rows, markers, normed, wide, wide_room, .. } = buffers;
+            // After the last attention, only the markers go on.
+            let stream = if index + 1 < stack.head_layers.len() {
+                all_rows
+            } else {
+                backend.gather(batch, &all_rows.residual, &mut markers.residual)?;
+                backend.gather_operand(batch, &all_rows.attended, &mut markers.attended)?;
+                markers
+            };
+            stream.prepare_mlp(backend, layer, normed)?;
+            backend.project_activated(normed, &layer.up, Activation::Relu, wide_room, wide)?;
+            backend.project_add(wide, &layer.down, &mut stream.residual)?;
+        }
+
+        let Buffers { markers: Stream { residual, attended: hidden }, normed, logits, .. } = buffers;
+        backend.layer_norm(residual, &stack.scorer_norm, normed)?;
+        backend.project_activated(normed, &stack.scorer[0], Activation::Gelu, residual, hidden)?;
+        backend.project(hidden, &stack.scorer[1], logits)
+    }
+
+    /// A row of one value for each output of the last batch.
+    pub fn logits(&self) -> &B::Floats {
+        &self.buffers.logits
+    }
+}
+
+impl<B: EncoderBackend> Buffers<B> {
+    fn new(backend: &mut B, config: &EncoderConfig, limits: Limits) -> Result<Self> {
+        let (rows, hidden) = (limits.rows, config.hidden_size);
+        let mut stream = |rows| -> Result<_> {
+            Ok(Stream { residual: backend.floats(rows, hidden)?, attended: backend.operand(rows, hidden)? })
+        };
+        Ok(Self {
+            all_rows: stream(rows)?,
+            markers: stream(limits.outputs)?,
+            angles: config
+                .rotaries
+                .iter()
+                .map(|_| backend.floats(rows, config.attention.head_dim))
+                .collect::<Result<_>>()?,
+            normed: backend.operand(rows, hidden)?,
+            qkv: backend.floats(rows, config.attention.qkv_width())?,
+            gated: backend.operand(rows, config.mlp_size)?,
+            wide: backend.operand(rows, config.head_mlp_size())?,
+            wide_room: backend.floats(rows, config.head_mlp_size())?,
+            logits: backend.floats(limits.outputs, 1)?,
+        })
+    }
+
+    fn attend<Up>(
+        &mut self,
+        backend: &mut B,
+        layer: &Layer<B, Up>,
+        mask: Mask,
+        batch: &B::Batch,
+        pages: &mut B::Pages,
+    ) -> Result<()> {
+        if let Some(norm) = &layer.attention_norm {
+            backend.layer_norm(&self.all_rows.residual, norm, &mut self.normed)?;
+        }
+        backend.project(&self.normed, &layer.qkv, &mut self.qkv)?;
+        backend.rotate_and_store(batch, &mut self.qkv, None, &self.angles[layer.reach as usize], pages, 0)?;
+        backend.attend(batch, &self.qkv, pages, 0, mask, &mut self.all_rows.attended)
+    }
+}
+
+impl<B: EncoderBackend> Stream<B> {
+    /// Adds what attention found, and norms the sum.
+    fn prepare_mlp<Up>(&mut self, backend: &mut B, layer: &Layer<B, Up>, normed: &mut B::Operand) -> Result<()> {
+        backend.project_add(&self.attended, &layer.output, &mut self.residual)?;
+        backend.layer_norm(&self.residual, &layer.mlp_norm, normed)
+    }
+}
