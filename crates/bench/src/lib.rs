@@ -1,6 +1,7 @@
 //! Rekindle's benchmarks. [`method`] is how all of them measure, [`report`] is how all of them publish, and each other
 //! module is one benchmark. Progress goes to standard error.
 
+pub mod batching;
 pub mod exact;
 pub mod handoff;
 mod http;

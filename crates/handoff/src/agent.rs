@@ -92,6 +92,6 @@ impl Agent {
 }
 
 /// Keeps a reasoning model from spending a summary's budget on its thoughts.
-fn without_thinking() -> serde_json::Map<String, serde_json::Value> {
+pub(crate) fn without_thinking() -> serde_json::Map<String, serde_json::Value> {
     [("enable_thinking".to_owned(), false.into())].into_iter().collect()
 }

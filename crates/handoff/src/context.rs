@@ -3,6 +3,7 @@
 use rekindle_engine::{Prefix, Request};
 use rekindle_models::Conversation;
 
+use crate::agent::without_thinking;
 use crate::text::Digest;
 use crate::{Agent, ContextFile, Error, Result, Source, kv};
 
@@ -100,6 +101,12 @@ impl Context {
 
     pub fn ask(&self, question: &str) -> Result<Prompt> {
         self.continued(self.source.asking(question), self.agent.cache_salt.clone())
+    }
+
+    /// What follows the opening when the user asks this, up to a reply that starts without thinking. It fetches nothing.
+    pub fn question_tokens(&self, question: &str) -> Result<Vec<u32>> {
+        let later = Conversation { variables: without_thinking(), ..self.source.asking(question) };
+        self.agent.continuation(&self.source, "", later)
     }
 
     /// The prompt for the `later` turns. With a digest, this waits for the model to choose passages, under `cache_salt`.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rekindle_engine::{Engine, Options, TierOptions};
 use rekindle_kernels::Format;
-use rekindle_models::{Checkpoint, DownloadProgress};
+use rekindle_models::{Checkpoint, DownloadProgress, EncoderCheckpoint};
 
 use crate::{Device, Error, ErrorKind, Model, Result};
 
@@ -113,5 +113,10 @@ impl Loader {
 
     pub(crate) fn open(&self) -> Result<Checkpoint> {
         Checkpoint::open(&self.model, self.progress.clone()).map_err(|error| Error::new(ErrorKind::Load, error))
+    }
+
+    /// `None` if the model is no decision encoder.
+    pub(crate) fn open_encoder(&self) -> Result<Option<EncoderCheckpoint>> {
+        EncoderCheckpoint::open(&self.model, self.progress.clone()).map_err(|error| Error::new(ErrorKind::Load, error))
     }
 }

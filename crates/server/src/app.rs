@@ -1,54 +1,45 @@
-//! What all routes share.
+//! What all routes of a chat model share.
 
-use std::num::NonZero;
+use std::io;
 use std::sync::Arc;
-use std::{io, thread};
 
 use axum::http::StatusCode;
 use rekindle_engine::Engine;
 use rekindle_handoff::Store;
-use tokio::sync::Semaphore;
 
 use crate::Config;
-use crate::body::BodyLimits;
 use crate::chat::Dialect;
+use crate::common::{Common, MAX_WORKERS, Workers};
 use crate::contexts::Contexts;
 use crate::error::{ApiError, Result};
 use crate::generation::Queue;
 use crate::metrics::Metrics;
-use crate::wire::unix_time;
-
-/// The most requests that are parsed and tokenized at once. Each may take many times its body's size in memory.
-const MAX_WORKERS: usize = 8;
 
 pub struct App {
     pub engine: Engine,
     pub model_name: String,
-    pub started: u64,
     pub dialect: Dialect,
     pub metrics: Metrics,
     pub queue: Queue,
-    pub bodies: BodyLimits,
-    pub contexts: Contexts,
-    workers: Arc<Semaphore>,
-    waiting_workers: Arc<Semaphore>,
+    pub contexts: Arc<Contexts>,
+    pub common: Arc<Common>,
+    waiting_workers: Workers,
 }
 
 impl App {
     pub fn new(engine: Engine, config: &Config) -> io::Result<Self> {
-        let model_name = config.model_name.clone().unwrap_or_else(|| engine.model().name.clone());
-        let workers = thread::available_parallelism().map_or(1, NonZero::get).clamp(2, MAX_WORKERS);
-        let dialect = Dialect::of(engine.model());
+        let (dialect, store) =
+            (Dialect::of(engine.model()), Store::open(config.context_dir.clone(), config.context_bytes)?);
+        let contexts = Arc::new(Contexts::new(&engine, dialect, store));
+        let common = Arc::new(Common::new(engine.clone().into(), Some(contexts.clone()), config));
         Ok(Self {
-            started: unix_time(),
-            contexts: Contexts::new(&engine, dialect, Store::open(config.context_dir.clone(), config.context_bytes)?),
+            model_name: common.model_name.clone(),
+            metrics: Metrics::new(&engine, &common.model_name),
+            queue: common.queue.clone(),
+            waiting_workers: Workers::new(MAX_WORKERS),
             dialect,
-            metrics: Metrics::new(&engine, &model_name),
-            queue: Queue::new(config.max_queue),
-            bodies: BodyLimits::new(config.max_body_bytes),
-            workers: Arc::new(Semaphore::new(workers)),
-            waiting_workers: Arc::new(Semaphore::new(MAX_WORKERS)),
-            model_name,
+            contexts,
+            common,
             engine,
         })
     }
@@ -58,7 +49,8 @@ impl App {
         self: &Arc<Self>,
         work: impl FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.run_on(&self.workers, work).await
+        let app = self.clone();
+        self.common.workers.run(move || work(&app)).await
     }
 
     /// The same for work that also waits for the model, and so would keep other requests from the workers.
@@ -66,21 +58,8 @@ impl App {
         self: &Arc<Self>,
         work: impl FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.run_on(&self.waiting_workers, work).await
-    }
-
-    async fn run_on<T: Send + 'static>(
-        self: &Arc<Self>,
-        workers: &Arc<Semaphore>,
-        work: impl FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let worker = workers.clone().acquire_owned().await;
         let app = self.clone();
-        blocking(move || {
-            let _worker = worker;
-            work(&app)
-        })
-        .await
+        self.waiting_workers.run(move || work(&app)).await
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::body::{BodyDataStream, Bytes, HttpBody};
 use axum::extract::{FromRequest, Request};
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::error::Category;
@@ -14,6 +14,7 @@ use tokio::time::timeout;
 
 use crate::app::App;
 use crate::error::{ApiError, Result};
+use crate::inflate::Inflater;
 use crate::wire::Nesting;
 
 const MAX_DEPTH: usize = 64;
@@ -50,16 +51,33 @@ impl BodyLimits {
         permit.ok_or_else(|| ApiError::busy("too many large requests are arriving at once"))
     }
 
-    async fn read(&self, chunks: &mut BodyDataStream) -> Result<JsonBody> {
+    pub async fn receive(&self, request: Request) -> Result<JsonBody> {
+        let (head, body) = request.into_parts();
+        let mut chunks = body.into_data_stream();
+        self.read(&head.headers, &mut chunks).await.inspect_err(|_| discard(chunks))
+    }
+
+    /// The limits hold for a compressed body both as it is sent and as it is inflated.
+    async fn read(&self, headers: &HeaderMap, chunks: &mut BodyDataStream) -> Result<JsonBody> {
         self.check_size(HttpBody::size_hint(chunks).lower())?;
         let mut body = JsonBody { bytes: Vec::new(), memory: self.reserve(0)? };
-        let mut shape = ShapeLimit::default();
+        let (mut shape, mut inflater, mut sent) = (ShapeLimit::default(), Inflater::of(headers)?, 0);
+        let mut take = |piece: &[u8]| {
+            self.check_size((body.bytes.len() + piece.len()) as u64)?;
+            shape.take(piece).map_err(malformed)?;
+            body.memory.merge(self.reserve(piece.len())?);
+            body.bytes.extend_from_slice(piece);
+            Ok(())
+        };
         while let Some(chunk) = next_chunk(chunks).await? {
-            self.check_size((body.bytes.len() + chunk.len()) as u64)?;
-            shape.take(&chunk).map_err(malformed)?;
-            body.memory.merge(self.reserve(chunk.len())?);
-            body.bytes.extend_from_slice(&chunk);
+            sent += chunk.len() as u64;
+            self.check_size(sent)?;
+            match &mut inflater {
+                Some(inflater) => inflater.feed(&chunk, &mut take)?,
+                None => take(&chunk)?,
+            }
         }
+        inflater.map_or(Ok(()), Inflater::finish)?;
         Ok(body)
     }
 }
@@ -85,8 +103,7 @@ impl FromRequest<Arc<App>> for JsonBody {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
-        let mut chunks = request.into_body().into_data_stream();
-        app.bodies.read(&mut chunks).await.inspect_err(|_| discard(chunks))
+        app.common.bodies.receive(request).await
     }
 }
 

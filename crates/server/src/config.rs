@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use rekindle_decide::Calibration;
+
 /// The defaults suit a server on loopback.
 #[derive(Clone)]
 pub struct Config {
@@ -20,6 +22,10 @@ pub struct Config {
     pub context_dir: PathBuf,
     /// The most bytes that they may take. The default is none.
     pub context_bytes: u64,
+    /// The temperatures of typed decisions.
+    pub calibration: Calibration,
+    /// Whether a decision averages over orders of the options, unless its request says otherwise.
+    pub rotations: bool,
 }
 
 impl Default for Config {
@@ -33,6 +39,8 @@ impl Default for Config {
             max_queue: 1024,
             context_dir: PathBuf::new(),
             context_bytes: 0,
+            calibration: Calibration::default(),
+            rotations: false,
         }
     }
 }

@@ -65,7 +65,12 @@ impl ApiError {
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+        let mut body =
+            json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}});
+        if self.code == "max_tokens_exceeded" {
+            body["detail"] = json!({"error_type": self.code, "message": self.message});
+        }
+        body
     }
 }
 

@@ -7,11 +7,13 @@ mod access;
 mod app;
 mod body;
 mod chat;
+mod common;
 mod config;
 mod contexts;
 mod error;
 mod events;
 mod generation;
+mod inflate;
 mod metrics;
 mod routes;
 mod tier_metrics;
@@ -25,10 +27,12 @@ use axum::serve::ListenerExt;
 pub use config::Config;
 pub use events::KvEvents;
 use futures_util::FutureExt;
+use rekindle_decide::Decider;
 use rekindle_engine::Engine;
 use tokio::net::TcpListener;
 
 use crate::app::{App, blocking};
+use crate::common::Common;
 
 /// How long an expired context may stay on disk. It is never served after its time.
 const TIDY_PERIOD: Duration = Duration::from_secs(10);
@@ -36,14 +40,21 @@ const TIDY_PERIOD: Duration = Duration::from_secs(10);
 const LAST_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Server {
-    app: Arc<App>,
+    common: Arc<Common>,
+    /// `None` for a decision encoder.
+    app: Option<Arc<App>>,
     config: Config,
 }
 
 impl Server {
-    /// Fails if the folder of named contexts cannot be read.
-    pub fn new(engine: Engine, config: Config) -> io::Result<Self> {
-        Ok(Self { app: Arc::new(App::new(engine, &config)?), config })
+    /// `model` is a chat model's engine, or a decision encoder's. Fails if the folder of named contexts cannot be read.
+    pub fn new(model: impl Into<Decider>, config: Config) -> io::Result<Self> {
+        let decider = model.into();
+        let Some(engine) = decider.engine() else {
+            return Ok(Self { common: Arc::new(Common::new(decider, None, &config)), app: None, config });
+        };
+        let app = Arc::new(App::new(engine.clone(), &config)?);
+        Ok(Self { common: app.common.clone(), app: Some(app), config })
     }
 
     /// Serves until `shutdown` completes, then takes no more connections and waits for the running requests.
@@ -53,37 +64,47 @@ impl Server {
         shutdown: impl Future<Output = ()> + Send + 'static,
     ) -> io::Result<()> {
         let on_loopback = listener.local_addr()?.ip().to_canonical().is_loopback();
-        let app = self.app.clone();
-        let router = access::guard(routes::open(), routes::guarded(), &self.config, on_loopback).with_state(self.app);
+        let Self { common, app, config } = self;
+        let router = if let Some(app) = app {
+            access::guard(routes::open(), routes::guarded(&app), &config, on_loopback).with_state(app)
+        } else {
+            let [open, guarded] = routes::of_an_encoder();
+            access::guard(open, guarded, &config, on_loopback).with_state(common.clone())
+        };
         // A token is a small write, which Nagle's algorithm would hold back. This fails only on a dead connection.
         let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
         let shutdown = shutdown.shared();
         tokio::select! {
             served = axum::serve(listener, router).with_graceful_shutdown(shutdown.clone()) => served,
-            () = shutdown.then(|()| out_of_work(&app)) => Ok(()),
-            never = tidy_contexts(app.clone()) => never,
+            () = shutdown.then(|()| out_of_work(&common)) => Ok(()),
+            never = tidy_contexts(&common) => never,
         }
     }
 }
 
 /// Completes once the model has had nothing to do for a while, so that a client which has stalled holds nothing up.
-async fn out_of_work(app: &App) {
-    let (mut steps, mut since) = (app.engine.stats().steps, Instant::now());
+async fn out_of_work(common: &Common) {
+    // The steps so far, unless the model is busy. An encoder streams nothing, so only its work holds places.
+    let idle_after = || match common.decider.engine().map(Engine::stats) {
+        Some(stats) => (stats.running + stats.waiting == 0).then_some(stats.steps),
+        None => common.queue.is_empty().then_some(0),
+    };
+    let (mut steps, mut since) = (idle_after(), Instant::now());
     while since.elapsed() < LAST_PATIENCE {
         tokio::time::sleep(LAST_PATIENCE / 50).await;
-        let stats = app.engine.stats();
-        if stats.steps != steps || stats.running + stats.waiting > 0 {
-            (steps, since) = (stats.steps, Instant::now());
+        let now = idle_after();
+        if now.is_none() || now != steps {
+            (steps, since) = (now, Instant::now());
         }
     }
 }
 
-async fn tidy_contexts(app: Arc<App>) -> io::Result<()> {
+async fn tidy_contexts(common: &Common) -> io::Result<()> {
     loop {
         tokio::time::sleep(TIDY_PERIOD).await;
-        let app = app.clone();
+        let contexts = common.contexts.clone();
         let tidy = move || {
-            app.contexts.tidy();
+            contexts.inspect(|contexts| contexts.tidy());
             Ok(())
         };
         // A panic has been logged, and the next turn may do better.

@@ -15,6 +15,7 @@ use anyhow::{Context, Result};
 use ours::Ours;
 pub use peer::PeerSource;
 use peer::{Peer, Setting};
+pub(crate) use peer::{Process, ask};
 use plan::Room;
 pub use plan::{Kind, Plan};
 use rekindle_engine::{Engine, Options};

@@ -4,6 +4,7 @@ mod ask;
 mod bench;
 mod cache;
 mod chat;
+mod decide;
 mod input;
 mod inspect;
 mod model_args;
@@ -39,6 +40,8 @@ enum Command {
     Serve(serve::Args),
     Pack(pack::Args),
     Inspect(inspect::Args),
+    Decide(decide::Args),
+    Calibrate(decide::calibrate::Args),
     Cache(cache::Args),
     Bench(bench::Args),
 }
@@ -69,6 +72,8 @@ pub fn main() -> ExitCode {
         Command::Serve(args) => serve::run(args),
         Command::Pack(args) => pack::run(args),
         Command::Inspect(args) => inspect::run(args),
+        Command::Decide(args) => decide::run(args),
+        Command::Calibrate(args) => decide::calibrate::run(args),
         Command::Cache(args) => cache::run(args),
         Command::Bench(args) => bench::run(args),
     };

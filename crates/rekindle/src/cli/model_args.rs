@@ -1,7 +1,10 @@
 //! The options that choose a model and place it, shared by every command.
 
+use std::sync::Arc;
+
 use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
+use rekindle_decide::{Decider, EncoderEngine};
 use rekindle_engine::{Engine, Options, TierOptions};
 use rekindle_models::Checkpoint;
 
@@ -53,8 +56,29 @@ impl ModelArgs {
 
     /// The same for another `model` than the one that the options name.
     pub fn open_other(&self, model: &str) -> anyhow::Result<Checkpoint> {
+        Ok(Self::downloader(model).open()?)
+    }
+
+    /// Loads a chat model or a decision encoder.
+    pub fn load_decider(&self, options: &Options) -> anyhow::Result<Decider> {
+        let (loader, spinner) =
+            (Self::downloader(&self.model), || progress::spinner(format!("Loading {}", self.model)));
+        match loader.open() {
+            Ok(checkpoint) => {
+                let _spinner = spinner();
+                Ok(Engine::load(&checkpoint, options)?.into())
+            }
+            Err(refusal) => {
+                let checkpoint = Arc::new(loader.open_encoder()?.ok_or(refusal)?);
+                let _spinner = spinner();
+                Ok(EncoderEngine::load(checkpoint, options)?.into())
+            }
+        }
+    }
+
+    fn downloader(model: &str) -> Loader {
         let download = progress::Download::new();
-        Ok(Model::loader(model).on_download(move |file, done, total| download.update(file, done, total)).open()?)
+        Model::loader(model).on_download(move |file, done, total| download.update(file, done, total))
     }
 
     pub fn options(&self) -> Options {

@@ -22,6 +22,14 @@ pub fn reading() -> ProgressBar {
     bar("{msg} [{wide_bar}] {human_pos}/{human_len} tokens, {eta} left").with_message("Reading")
 }
 
+/// Shows how much is left if the input's `size` is known.
+pub fn rows(size: Option<u64>) -> ProgressBar {
+    let rows =
+        bar(if size.is_some() { "Deciding [{wide_bar}] {msg}, {eta} left" } else { "{spinner} Deciding: {msg}" });
+    rows.set_length(size.unwrap_or_default());
+    rows.with_message("0 rows")
+}
+
 pub fn note(line: &str) {
     if stderr().is_terminal() {
         eprintln!("{line}");

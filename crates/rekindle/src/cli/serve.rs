@@ -9,8 +9,9 @@ use rekindle_server::{Config, KvEvents, Server};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::ModelArgs;
+use super::decide::DecisionArgs;
 
-/// Serve the model over HTTP, with OpenAI's API
+/// Serve the model over HTTP, with OpenAI's API and TypeSafe's System One
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  rekindle serve -m HuggingFaceTB/SmolLM2-360M-Instruct --port 8000")]
 pub struct Args {
@@ -51,6 +52,8 @@ pub struct Args {
     /// The topic of the KV events
     #[arg(long, env = "REKINDLE_KV_EVENTS_TOPIC", value_name = "TOPIC", requires = "kv_events")]
     kv_events_topic: Option<String>,
+    #[command(flatten)]
+    decisions: DecisionArgs,
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -99,8 +102,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     };
     let events = args.kv_events.map(bind_events).transpose()?;
 
-    let engine = args.model.load()?;
-    tracing::info!("{} on {}", engine.model().name, engine.model().placement.description);
+    let calibration = args.decisions.calibration()?;
+    let model = args.model.load_decider(&args.model.options())?;
+    tracing::info!("{} on {}", model.name(), model.runs_on());
     let config = Config {
         model_name: args.served_model_name,
         api_key: args.api_key,
@@ -110,13 +114,16 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         max_queue: args.max_queue,
         context_bytes: args.context_storage.as_u64(),
         context_dir,
+        calibration,
+        rotations: args.decisions.rotations,
     };
     runtime.block_on(async {
         if let Some(events) = events {
             tracing::info!("KV events on {}", events.endpoint());
-            events.publish(&engine, args.kv_events_topic.unwrap_or_default())?;
+            let engine = model.engine().context("a decision encoder keeps no KV; leave out --kv-events")?;
+            events.publish(engine, args.kv_events_topic.unwrap_or_default())?;
         }
-        let server = Server::new(engine, config).context(no_contexts)?;
+        let server = Server::new(model, config).context(no_contexts)?;
         let (signals, listener) = (StopSignals::listen()?, tokio::net::TcpListener::from_std(listener)?);
         tracing::info!("listening on http://{address}");
         Ok(server.run(listener, signals.first()).await?)

@@ -1,6 +1,7 @@
 //! The engine, the library and the command line, on small random checkpoints.
 
 mod commands;
+mod decide;
 mod exact;
 mod gpu_setup;
 mod handoff;

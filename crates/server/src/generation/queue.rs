@@ -9,6 +9,8 @@ use crate::error::{ApiError, Result};
 /// The most replies that one request may ask for: `n` times its prompts.
 const MAX_REPLIES: usize = 256;
 
+/// Clones share the places.
+#[derive(Clone)]
 pub struct Queue {
     length: usize,
     free: Arc<Semaphore>,
@@ -27,9 +29,18 @@ impl Queue {
         self.take(1).map(Places)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.free.available_permits() == self.length
+    }
+
+    /// The most places that one request may take.
+    pub fn widest(&self) -> usize {
+        MAX_REPLIES.min(self.length)
+    }
+
     /// Takes the other places of a request for `n` replies to each of its prompts.
     pub fn widen(&self, places: &mut Places, prompts: usize, n: usize) -> Result<()> {
-        let (replies, most) = (prompts.saturating_mul(n), MAX_REPLIES.min(self.length));
+        let (replies, most) = (prompts.saturating_mul(n), self.widest());
         if replies > most {
             let reason = format!("asks for {replies} replies, but a request may have {most}; split it");
             return Err(ApiError::invalid(if prompts > most { "prompt" } else { "n" }, reason));

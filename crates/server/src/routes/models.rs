@@ -4,25 +4,33 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::app::App;
+use crate::common::Common;
 
-pub async fn list(State(app): State<Arc<App>>) -> Json<Value> {
-    Json(json!({"object": "list", "data": [model(&app)]}))
+/// OpenAI's clients read `data`, and TypeSafe's read `models`.
+pub async fn list(State(common): State<Arc<Common>>) -> Json<Value> {
+    let started = Timestamp::from_second(common.started as i64).unwrap_or_default();
+    let for_typesafe = json!({
+        "name": common.model_name,
+        "description": format!("Served by Rekindle, for up to {} tokens", common.decider.context_length()),
+        "release_date": started.strftime("%F").to_string(),
+    });
+    Json(json!({"object": "list", "data": [model(&common)], "models": [for_typesafe]}))
 }
 
 /// The one model answers to any name.
-pub async fn describe(State(app): State<Arc<App>>) -> Json<Value> {
-    Json(model(&app))
+pub async fn describe(State(common): State<Arc<Common>>) -> Json<Value> {
+    Json(model(&common))
 }
 
-fn model(app: &App) -> Value {
+fn model(common: &Common) -> Value {
     json!({
-        "id": app.model_name,
+        "id": common.model_name,
         "object": "model",
-        "created": app.started,
+        "created": common.started,
         "owned_by": "rekindle",
-        "max_model_len": app.engine.model().context_length(),
+        "max_model_len": common.decider.context_length(),
     })
 }

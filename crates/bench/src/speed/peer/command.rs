@@ -89,7 +89,7 @@ impl Peer for PeerCommand {
     }
 }
 
-fn ask<T: DeserializeOwned>(process: &mut Process, request: impl Serialize) -> Result<T> {
+pub(crate) fn ask<T: DeserializeOwned>(process: &mut Process, request: impl Serialize) -> Result<T> {
     let line = serde_json::to_string(&request)? + "\n";
     let input = process.child.stdin.as_mut().expect("it was piped");
     ensure!(

@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, bail};
+pub(crate) use command::ask;
 use rekindle_engine::Model;
 use serde::de::DeserializeOwned;
 
@@ -73,14 +74,14 @@ impl PeerSource {
 const MAX_LINE_BYTES: u64 = 1 << 20;
 
 /// A child that prints lines of JSON, shares our standard error, and ends when this is dropped.
-struct Process {
+pub(crate) struct Process {
     child: Child,
     output: BufReader<ChildStdout>,
     program: String,
 }
 
 impl Process {
-    fn spawn(command: &mut Command) -> Result<Self> {
+    pub fn spawn(command: &mut Command) -> Result<Self> {
         let program = command.get_program().display().to_string();
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut child = child.with_context(|| format!("cannot run {program}"))?;

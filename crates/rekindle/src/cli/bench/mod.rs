@@ -1,5 +1,6 @@
 //! `rekindle bench`: the options that all benchmarks share, and where their reports go.
 
+mod batching;
 mod exact;
 mod handoff;
 mod speed;
@@ -32,6 +33,7 @@ enum Benchmark {
     Exact(Box<exact::Args>),
     Tiers(Box<tiers::Args>),
     Handoff(Box<handoff::Args>),
+    Batching(Box<batching::Args>),
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -40,6 +42,7 @@ pub fn run(args: Args) -> Result<()> {
         Benchmark::Exact(args) => exact::run(*args),
         Benchmark::Tiers(args) => tiers::run(*args),
         Benchmark::Handoff(args) => handoff::run(*args),
+        Benchmark::Batching(args) => batching::run(*args),
     }
 }
 

@@ -53,7 +53,7 @@ enum Work {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Blocks")]
-struct ScheduleArgs {
+pub(super) struct ScheduleArgs {
     /// The most blocks for each workload, rounded up to an even number; an interval takes 4
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = count(2, 200))]
     blocks: usize,
@@ -112,7 +112,7 @@ impl Args {
 }
 
 impl ScheduleArgs {
-    fn schedule(&self) -> Schedule {
+    pub fn schedule(&self) -> Schedule {
         Schedule {
             blocks: self.blocks,
             repetitions: self.repetitions,

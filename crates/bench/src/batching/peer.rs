@@ -1,0 +1,128 @@
+//! Another engine, given the very tokens that Rekindle runs.
+
+use std::cell::RefCell;
+use std::ffi::OsString;
+use std::process::Command;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use rekindle_decide::{Answer, Decider, Job, Prompt};
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::numerics::largest_difference;
+use super::workload::Workload;
+use crate::http::{self, Client, Endpoint};
+use crate::method::Side;
+use crate::speed::{Process, ask};
+
+pub enum PeerSource {
+    /// An OpenAI-compatible server of the same chat model.
+    Server(Endpoint),
+    /// A program that runs the same encoder, and answers lines of JSON.
+    Command { program: OsString, arguments: Vec<OsString> },
+}
+
+pub(super) enum Peer {
+    Server(Client),
+    Command { process: Process, identity: Identity },
+}
+
+#[derive(Deserialize)]
+pub(super) struct Identity {
+    name: String,
+    description: String,
+}
+
+#[derive(Deserialize)]
+struct Decided {
+    seconds: f64,
+    logits: Vec<Vec<f64>>,
+}
+
+impl Peer {
+    pub fn connect(source: &PeerSource, decider: &Decider) -> Result<Self> {
+        match source {
+            PeerSource::Server(endpoint) => {
+                ensure!(decider.engine().is_some(), "--url compares chat models; give an encoder --peer-command");
+                Ok(Self::Server(Client::connect(endpoint)?))
+            }
+            PeerSource::Command { program, arguments } => {
+                ensure!(decider.encoder().is_some(), "--peer-command compares encoders; give a chat model --url");
+                let mut process = Process::spawn(Command::new(program).args(arguments))?;
+                Ok(Self::Command { identity: ask(&mut process, json!({"work": "describe"}))?, process })
+            }
+        }
+    }
+
+    pub fn description(&self) -> String {
+        match self {
+            Self::Server(client) => format!("the server of {} at {}", client.model.id, client.address()),
+            Self::Command { identity, .. } => format!("{}: {}", identity.name, identity.description),
+        }
+    }
+
+    /// Returns how far an encoder's logits are from `ours`.
+    pub fn warm_up(&mut self, decider: &Decider, workload: &Workload, ours: &[Answer]) -> Result<Option<f64>> {
+        let Self::Command { process, .. } = self else { return self.time(decider, workload, false).map(|_| None) };
+        let Decided { logits, .. } = decide(process, decider, workload)?;
+        let same_shape = logits.iter().map(Vec::len).eq(ours.iter().map(|answer| answer.logits.len()));
+        ensure!(same_shape, "the peer did not give one logit for each marker");
+        Ok(Some(largest_difference(&logits.concat(), &Vec::from_iter(ours.iter().flat_map(|a| a.logits.clone())))))
+    }
+
+    /// A server is tried in both ways that a client could use it.
+    pub fn sides<'a>(peer: &'a RefCell<&mut Self>, decider: &'a Decider, workload: &'a Workload) -> Vec<Side<'a>> {
+        let ways: &[_] = match **peer.borrow() {
+            Self::Server(_) => &[("peer, in turn", false), ("peer, at once", true)],
+            Self::Command { .. } => &[("peer", true)],
+        };
+        let side = |&(name, at_once): &(&'static str, bool)| Side {
+            name,
+            run: Box::new(move || peer.borrow_mut().time(decider, workload, at_once)),
+        };
+        ways.iter().map(side).collect()
+    }
+
+    fn time(&mut self, decider: &Decider, workload: &Workload, at_once: bool) -> Result<Duration> {
+        let client = match self {
+            Self::Server(client) => &*client,
+            Self::Command { process, .. } => {
+                let seconds = decide(process, decider, workload)?.seconds;
+                let time = Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero());
+                return time.with_context(|| format!("the peer reported a time of {seconds} seconds"));
+            }
+        };
+        // The server may use its cache within a run. A new number at its start keeps it from knowing the state.
+        let prompts = prompts(&workload.jobs(decider, &format!("{} ", fastrand::u32(1000..10_000)))?);
+        let (first, rest) = prompts.split_at(if at_once { 1 } else { prompts.len() });
+        let start = Instant::now();
+        first.iter().try_for_each(|prompt| complete(client, prompt))?;
+        thread::scope(|scope| {
+            let requests: Vec<_> = rest.iter().map(|prompt| scope.spawn(|| complete(client, prompt))).collect();
+            requests.into_iter().try_for_each(|request| request.join().expect("a request does not panic"))
+        })?;
+        Ok(start.elapsed())
+    }
+}
+
+fn prompts(jobs: &[Job]) -> Vec<Prompt> {
+    jobs.iter().flat_map(Job::prompts).collect()
+}
+
+fn decide(process: &mut Process, decider: &Decider, workload: &Workload) -> Result<Decided> {
+    let rows = prompts(&workload.jobs(decider, "")?).into_iter();
+    let rows: Value = rows.map(|Prompt { tokens, read }| json!({"tokens": tokens, "markers": read})).collect();
+    ask(process, json!({"work": "decide", "type": workload.point.kind.name(), "rows": rows}))
+}
+
+/// Asks for one greedy token, which is the least that a server must do to answer.
+fn complete(client: &Client, prompt: &Prompt) -> Result<()> {
+    let body = json!({"model": client.model.id, "prompt": prompt.tokens, "max_tokens": 1, "temperature": 0});
+    let reply: Value = http::answer(client.request(Method::POST, "/v1/completions").json(&body))?;
+    let (read, sent) = (&reply["usage"]["prompt_tokens"], prompt.tokens.len());
+    ensure!(*read == sent, "{} read {read} tokens instead of {sent}; it must take token ids", client.address());
+    Ok(())
+}

@@ -1,0 +1,48 @@
+//! `rekindle bench batching`.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+use rekindle_bench::batching::{self, PeerSource, Plan, Point};
+
+use super::speed::ScheduleArgs;
+use super::{ReportArgs, ServerArgs, count};
+use crate::cli::ModelArgs;
+
+/// Time typed decisions in batches of 8 and packed, and check that batching changes no answer
+#[derive(clap::Args)]
+pub struct Args {
+    /// Such as choice-l256-q8 or multicontext-choice-32 [default: eight for an encoder; noul-l512-q16 for a chat model]
+    #[arg(long, value_delimiter = ',', value_name = "NAME")]
+    points: Vec<Point>,
+    /// Questions of each type that are also checked, alone against packed and in 16 bits against f32
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = count(0, 1024))]
+    checked: usize,
+    #[command(flatten)]
+    server: ServerArgs,
+    /// Compare an encoder with a program that answers lines of JSON; takes the rest of the command line
+    #[arg(long, value_names = ["PROGRAM", "ARG"], num_args = 1.., allow_hyphen_values = true, conflicts_with = "url")]
+    peer_command: Vec<OsString>,
+    #[command(flatten)]
+    schedule: ScheduleArgs,
+    #[command(flatten)]
+    report: ReportArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    args.report.make_folder()?;
+    let command = args.peer_command.split_first();
+    let command =
+        command.map(|(program, rest)| PeerSource::Command { program: program.clone(), arguments: rest.into() });
+    let plan = Plan {
+        points: args.points,
+        checked_questions: args.checked,
+        schedule: args.schedule.schedule(),
+        peer: command.or(args.server.endpoint().map(PeerSource::Server)),
+    };
+    let results = batching::run(|options| args.model.load_decider(options), &args.model.options(), plan)?;
+    let published = args.report.publish(&results);
+    results.verdict().and(published)
+}

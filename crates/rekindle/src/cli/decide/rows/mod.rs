@@ -1,0 +1,180 @@
+//! The states in a file, read a row at a time.
+
+mod table;
+mod text;
+
+use std::fmt;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use clap::ValueEnum;
+use rekindle_decide::Question;
+use serde_json::{Map, Value};
+use table::Table;
+use text::Lines;
+
+use crate::cli::{WrongCall, input};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Input")]
+pub struct InputArgs {
+    /// The column or field that holds the text [default: all but those named as a question is]
+    #[arg(long, value_name = "NAME")]
+    column: Option<String>,
+    /// How to read the file [default: by its extension]
+    #[arg(long, value_name = "KIND")]
+    input: Option<Kind>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kind {
+    /// A table with a header, and commas, semicolons or tabs
+    #[value(alias = "tsv")]
+    Csv,
+    /// One JSON value in each line
+    #[value(alias = "ndjson")]
+    Jsonl,
+    /// An array of states, or a single state
+    Json,
+    /// One text in each line
+    Txt,
+    /// The whole file is one text
+    #[value(alias = "md")]
+    Document,
+}
+
+/// Where a row stands in its file.
+#[derive(Clone, Copy)]
+pub enum Place {
+    Line(u64),
+    /// In a JSON array, from 1.
+    Item(usize),
+}
+
+pub struct Row {
+    pub place: Place,
+    /// Its own columns. A row that is not an object has one, `state`.
+    pub fields: Map<String, Value>,
+    pub state: Value,
+    pub bytes_read: u64,
+}
+
+/// A row that cannot be decided on. Others are not affected.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadRow(String);
+
+/// What a format's reader gives: the row's place, its value or what is wrong with it, and the bytes read so far.
+type Record = (Place, Result<Value, String>, u64);
+
+/// An outer error ends the file.
+pub struct Rows {
+    pub name: String,
+    /// In bytes, if that is known.
+    pub size: Option<u64>,
+    records: Box<dyn Iterator<Item = Result<Record>> + Send>,
+    column: Option<String>,
+    question_ids: Vec<String>,
+}
+
+impl Place {
+    pub fn bad(self, reason: impl fmt::Display) -> BadRow {
+        BadRow(format!("{self}: {reason}"))
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Line(line) => write!(f, "line {line}"),
+            Self::Item(item) => write!(f, "item {item}"),
+        }
+    }
+}
+
+/// Whether two names are the same to a person.
+pub fn is_named(name: &str, wanted: &str) -> bool {
+    name.trim().to_lowercase() == wanted.trim().to_lowercase()
+}
+
+/// The field of this name, or else the first that differs only in case.
+pub fn field<'a>(fields: &'a Map<String, Value>, wanted: &str) -> Option<&'a Value> {
+    fields.get(wanted).or_else(|| fields.iter().find(|(name, _)| is_named(name, wanted)).map(|(_, value)| value))
+}
+
+impl InputArgs {
+    pub fn open(&self, path: &Path, questions: &[Question]) -> Result<Rows> {
+        let name = if input::is_stdin(path) { "standard input".to_owned() } else { path.display().to_string() };
+        let by_extension = || Kind::from_str(path.extension()?.to_str()?, true).ok();
+        let Some(kind) = self.input.or_else(by_extension) else {
+            bail!(WrongCall(format!(
+                "{name} is not named .csv, .tsv, .jsonl, .json or .txt; say what it is with --input"
+            )));
+        };
+        if self.column.is_some() && matches!(kind, Kind::Txt | Kind::Document) {
+            bail!(WrongCall(format!("{name} is plain text, which has no --column; for a table, add --input csv")));
+        }
+        let lines = || Lines::open(path).with_context(|| format!("cannot read {name}"));
+        let mut size = path.metadata().ok().filter(|file| file.is_file()).map(|file| file.len());
+        let records: Box<dyn Iterator<Item = _> + Send> = match kind {
+            Kind::Csv => Box::new(Table::new(lines()?, self.column.as_deref()).with_context(|| name.clone())?),
+            Kind::Jsonl => Box::new(lines()?.records(|line| serde_json::from_str(line).map_err(not_json))),
+            Kind::Txt => Box::new(lines()?.records(|line| Ok(line.trim().into()))),
+            Kind::Json | Kind::Document => {
+                let text = input::read_document(path)?;
+                let states = match kind {
+                    Kind::Json => {
+                        serde_json::from_str(&text).map_err(|error| anyhow!("{name} is not JSON: {error}"))?
+                    }
+                    _ => Value::from(text.trim().replace("\r\n", "\n")),
+                };
+                let states = if let Value::Array(states) = states { states } else { vec![states] };
+                size = Some(states.len() as u64);
+                Box::new((1..).zip(states).map(|(item, state)| Ok((Place::Item(item), Ok(state), item as u64))))
+            }
+        };
+        let question_ids = questions.iter().map(|question| question.id.clone()).collect();
+        Ok(Rows { name, size, records, column: self.column.clone(), question_ids })
+    }
+}
+
+fn not_json(error: serde_json::Error) -> String {
+    format!("it is not JSON: {}", error.to_string().replace(" at line 1 column ", " at column "))
+}
+
+impl Rows {
+    fn row(&self, (place, value, bytes_read): Record) -> Result<Row, BadRow> {
+        let (fields, state) = match (value.map_err(|reason| place.bad(reason))?, &self.column) {
+            (Value::Object(fields), Some(column)) => {
+                let state = field(&fields, column).ok_or_else(|| place.bad(format!("it has no field {column:?}")))?;
+                (fields.clone(), state.clone())
+            }
+            (Value::Object(fields), None) => {
+                // Such a column holds a label, which the model must not see.
+                let mut shown = fields.clone();
+                shown.retain(|name, _| !self.question_ids.iter().any(|id| is_named(name, id)));
+                let state = match Vec::from_iter(shown.values())[..] {
+                    [] => Value::Null,
+                    [only @ Value::String(_)] => only.clone(),
+                    _ => Value::Object(shown),
+                };
+                (fields, state)
+            }
+            (_, Some(column)) => return Err(place.bad(format!("it is not an object, so it has no field {column:?}"))),
+            (state, None) => (Map::from_iter([("state".to_owned(), state.clone())]), state),
+        };
+        Ok(Row { place, fields, state, bytes_read })
+    }
+}
+
+impl Iterator for Rows {
+    type Item = Result<Result<Row, BadRow>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let record = self.records.next()?.with_context(|| format!("cannot read {}", self.name));
+        if record.is_err() {
+            self.records = Box::new(std::iter::empty());
+        }
+        Some(record.map(|record| self.row(record)))
+    }
+}

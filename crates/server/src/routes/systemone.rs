@@ -1,0 +1,105 @@
+//! `POST /v1/systemone`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use rekindle_decide::{self as decide, Pending, Prepared, Questions};
+use rekindle_handoff::Context;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use crate::body::JsonBody;
+use crate::common::Common;
+use crate::error::{ApiError, Result};
+use crate::generation::{Places, checked_salt};
+use crate::wire::new_id;
+
+#[derive(Deserialize)]
+struct NamedContext {
+    context: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Body {
+    state: Option<Value>,
+    questions: Box<RawValue>,
+    rotations: Option<bool>,
+    cache_salt: Option<String>,
+    assets: Option<IgnoredAny>,
+}
+
+pub async fn create(State(common): State<Arc<Common>>, request: Request) -> Response {
+    ([("x-typesafe-request-id", new_id("req_"))], answer(common, request).await).into_response()
+}
+
+async fn answer(common: Arc<Common>, request: Request) -> Result<Json<Value>> {
+    let kind = request.headers().get(header::CONTENT_TYPE);
+    let is_form = kind.is_some_and(|kind| kind.as_bytes().starts_with(b"multipart/"));
+    let body = common.bodies.receive(request).await?;
+    if is_form {
+        return Err(no_images());
+    }
+    let (mut places, shared) = (common.queue.enter()?, common.clone());
+    let (NamedContext { context }, body) = common.workers.run(|| Ok((body.parse()?, body))).await?;
+    let context = match (context, &common.contexts) {
+        (Some(id), Some(contexts)) => Some(contexts.open(&id).await?),
+        (Some(_), None) => return Err(decide::Error::context_for_an_encoder().into()),
+        (None, _) => None,
+    };
+    let work = move || Ok((start(&shared, &body, context.as_deref(), &mut places)?, places));
+    let ((prepared, pending), _places) = common.workers.run(work).await?;
+    let decision = pending.finish().await?;
+    Ok(Json(json!({
+        "model": common.model_name,
+        "answers": decision.to_json(prepared.questions()),
+        "usage": {"input_tokens": decision.input_tokens, "output_tokens": 0},
+    })))
+}
+
+fn start(
+    common: &Common,
+    body: &JsonBody,
+    context: Option<&Context>,
+    places: &mut Places,
+) -> Result<(Prepared, Pending)> {
+    let Body { state, questions, rotations, cache_salt, assets } = body.parse()?;
+    if assets.is_some() {
+        return Err(no_images());
+    }
+    let cache_salt = checked_salt(cache_salt)?;
+    let state = match (&state, context) {
+        (Some(state), None) => decide::State::Content(state, cache_salt),
+        (None, None) => return Err(ApiError::invalid("state", "is required, or else context")),
+        // TypeSafe's SDK always sends a state.
+        (Some(state), Some(_)) if state != "" => {
+            return Err(ApiError::invalid("state", "cannot stand beside context; leave it out or empty"));
+        }
+        (_, Some(context)) => decide::State::Context(context, cache_salt),
+    };
+    let prepared = common.decider.prepare(Questions::parse(questions.get())?, rotations.unwrap_or(common.rotations))?;
+    let job = prepared.job(state)?;
+    common.queue.widen(places, prepared.width().min(common.queue.widest()), 1)?;
+    Ok((prepared, common.decider.start(vec![job])?.remove(0)))
+}
+
+fn no_images() -> ApiError {
+    ApiError::invalid("assets", "are not supported, since the model reads no images; send JSON with a state of text")
+}
+
+impl From<decide::Error> for ApiError {
+    fn from(error: decide::Error) -> Self {
+        match error {
+            decide::Error::Invalid { field, reason } => Self::invalid(field, reason),
+            // TypeSafe's clients know this failure by its code.
+            decide::Error::TooLong { field, message } => {
+                Self::new(StatusCode::BAD_REQUEST, "max_tokens_exceeded", message).with_param(field)
+            }
+            decide::Error::Engine(error) => error.into(),
+        }
+    }
+}
