@@ -19,7 +19,7 @@ use crate::{Error, Prompt, QuestionType, Result, State};
 
 /// The most prompts that a job has in the engine at once, each with its own copy of the state's tokens.
 const WAVE: usize = 256;
-/// How much of the prior is taken off. Of 0, ½, ¾ and 1, it gave the least log loss on CLINC150's validation split.
+/// How much of the prior is taken off. On CLINC150's validation split, ½ and ¾ do equally well, and better than 0 or 1.
 const PRIOR_WEIGHT: f64 = 0.75;
 
 pub struct Plan {

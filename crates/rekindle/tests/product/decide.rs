@@ -169,6 +169,24 @@ fn calibrate_reports_on_rows_that_it_did_not_fit_and_decide_loads_its_file() {
 }
 
 #[test]
+fn a_label_on_a_scale_of_numbers_is_the_level_that_reads_so() {
+    let (desk, model) = (Desk::new(), fixture("decision"));
+    desk.save("questions.json", r#"{"stars": {"type": "score", "criteria": ["1", "2", "3"]}}"#);
+    let table = |label: &str| format!("text,stars\n{}", format!("Good,{label}\n").repeat(10));
+    let calibrate = |label: &str| {
+        desk.save("fit.csv", table(label));
+        desk.run(&["calibrate", "questions.json", "fit.csv", "-m", &model, "--json"])
+    };
+    let answer = answers(&decide(&desk, "a.txt", "Good", &[])).remove(0);
+    let expected = -answer["stars"]["probabilities"]["1"].as_f64().unwrap().ln();
+    for label in ["2", "2.0"] {
+        let loss = calibrate(label).objects()[0]["questions"]["stars"]["before"]["log_loss"].as_f64().unwrap();
+        assert!((loss - expected).abs() < 1e-9, "{label}: {loss}, not {expected}");
+    }
+    calibrate("0").assert_refused(1, &["line 2", r#"["1", "2", "3"]"#]);
+}
+
+#[test]
 fn bench_batching_reports_its_points_clocks_and_checks() {
     let desk = Desk::new();
     let bench = |more: &[&str]| {

@@ -132,16 +132,22 @@ fn label(row: &Row, Question { id, kind, candidates, .. }: &Question) -> Result<
         Some(Value::String(text)) => text.clone(),
         Some(other) => other.to_string(),
     };
-    let other_names = |index: usize| match kind {
-        QuestionType::Choice => Vec::new(),
-        QuestionType::Noul => [["no", "0"], ["yes", "1"]][index].to_vec(),
-        QuestionType::Score => candidates[index].description.iter().filter_map(Value::as_str).collect(),
+    let level_text = |index: usize| candidates[index].description.as_ref().and_then(Value::as_str);
+    let number = |text: &str| text.trim().parse::<f64>().ok();
+    // On a scale from "1" to "5", a 3 is the third level, not the level at index 3.
+    let is_numbered = (0..candidates.len()).filter_map(level_text).any(|text| number(text).is_some());
+    let spellings = |index: usize| match (kind, candidates[index].name.as_str()) {
+        (QuestionType::Choice, name) => vec![name],
+        (QuestionType::Noul, name) => [["no", "0", name], ["yes", "1", name]][index].to_vec(),
+        (QuestionType::Score, name) => level_text(index).into_iter().chain((!is_numbered).then_some(name)).collect(),
     };
-    let find = |is_meant: &dyn Fn(usize) -> bool| (0..candidates.len()).find(|&index| is_meant(index));
-    let found = find(&|index| candidates[index].name == text)
-        .or_else(|| find(&|index| is_named(&candidates[index].name, &text)))
-        .or_else(|| find(&|index| other_names(index).iter().any(|name| is_named(name, &text))));
-    let names = || Vec::from_iter(candidates.iter().map(|candidate| &candidate.name));
+    let find =
+        |is_meant: &dyn Fn(&str) -> bool| (0..candidates.len()).find(|&at| spellings(at).into_iter().any(is_meant));
+    // A column of whole numbers that has gaps is often saved with decimal points.
+    let found = find(&|name| name == text)
+        .or_else(|| find(&|name| is_named(name, &text)))
+        .or_else(|| find(&|name| number(name).is_some_and(|name| Some(name) == number(&text))));
+    let names = || Vec::from_iter((0..candidates.len()).flat_map(spellings));
     found.map(Some).ok_or_else(|| row.place.bad(format!("{id} is {text:?}, which is not one of {:?}", names())))
 }
 
