@@ -6,6 +6,7 @@ pub mod exact;
 pub mod handoff;
 mod http;
 pub mod method;
+pub mod perplexity;
 pub mod report;
 pub mod speed;
 mod text;

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use llguidance::api::TopLevelGrammar;
 use rekindle_executor::Placement;
 use rekindle_kernels::PAGE_TOKENS;
-use rekindle_models::{ChatTemplate, Checkpoint, DecoderConfig, Tokenizer};
+use rekindle_models::{ChatTemplate, Checkpoint, DecoderConfig, Storage, Tokenizer};
 
 use crate::grammar::Compiler;
 use crate::{Error, Grammar, Result};
@@ -16,6 +16,7 @@ pub struct Model {
     pub name: String,
     pub config: DecoderConfig,
     pub placement: Placement,
+    pub storage: Storage,
     pub tokenizer: Tokenizer,
     pub stop_tokens: Vec<u32>,
     chat_template: Option<ChatTemplate>,
@@ -48,6 +49,7 @@ impl Model {
         Self {
             name: checkpoint.name().to_owned(),
             config: checkpoint.config().clone(),
+            storage: checkpoint.storage(placement.format),
             stop_tokens: checkpoint.stop_tokens().to_vec(),
             tokenizer: language.tokenizer,
             chat_template: language.chat_template,

@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use rekindle_kernels::Error::OutOfMemory;
 use rekindle_kernels::sampling::{Pick, SampleBatch};
 use rekindle_kernels::{Backend, Ceilings, DensePort, Limits, PackedKv, PageCopy};
-use rekindle_models::{Checkpoint, Decoder};
+use rekindle_models::{Checkpoint, Decoder, Storage};
 
 use crate::{Capacity, Device, Error, Executor, Loaded, Options, Placement, Step, tiers};
 
@@ -36,12 +36,12 @@ impl<B: Backend> Runner<B> {
     ) -> Result<Loaded, Error> {
         let config = checkpoint.config();
         let format = backend.format();
-        let (weights, free) = (config.parameters() * format.size(), backend.free_memory()?);
+        let (Storage { name: stored, bytes: weights, .. }, free) = (checkpoint.storage(format), backend.free_memory()?);
         let too_large = |besides: &str| {
             let (name, weights, free) = (checkpoint.name(), size(weights), size(free));
             let other_device = if device == Device::Cpu { "" } else { ", or --device cpu" };
             Error::Memory(format!(
-                "{name} needs {weights} in {format}{besides}, and {free} is free on {device}; choose a smaller \
+                "{name} needs {weights} in {stored}{besides}, and {free} is free on {device}; choose a smaller \
                  model{other_device}"
             ))
         };

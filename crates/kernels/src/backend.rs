@@ -68,9 +68,10 @@ pub trait Backend: Sized + Send + 'static {
     /// Measures the device, which takes about a second.
     fn measure_ceilings(&mut self) -> Result<Ceilings>;
 
-    /// Stacks `parts`, which have equally many columns, into one matrix of the back end's format.
+    /// Stacks `parts`, which have equally many columns, into one matrix of the back end's format. Quantized parts
+    /// stay as they are, and may differ in their type, but cannot be stacked with floats.
     fn matrix(&mut self, parts: &[Tensor], bias: Option<&[f32]>) -> Result<Self::Matrix>;
-    /// `gate` and `up` have the same shape.
+    /// `gate` and `up` have the same shape, and the same type if they are quantized.
     fn gated_matrix(&mut self, gate: Tensor, up: Tensor) -> Result<Self::GatedMatrix>;
     fn vector(&mut self, values: &[f32]) -> Result<Self::Vector>;
     /// Room for up to `rows` rows.

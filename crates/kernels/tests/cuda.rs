@@ -6,11 +6,10 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use half::bf16;
 use rekindle_kernels::cuda::{self, Cuda};
 use rekindle_kernels::reference::Reference;
 use rekindle_kernels::{
-    AttentionShape, Backend, Batch, Error, Format, Limits, Mask, Norm, PAGE_TOKENS, PageId, Tensor,
+    AttentionShape, Backend, Batch, Conversion, Error, Format, Limits, Mask, Norm, PAGE_TOKENS, PageId, Quant, Tensor,
 };
 
 macro_rules! conformance {
@@ -72,6 +71,7 @@ struct Sizes {
     vocabulary: usize,
     shape: AttentionShape,
     limits: Limits,
+    conversion: Conversion,
 }
 
 const LLAMA_3B: Sizes = Sizes {
@@ -80,6 +80,7 @@ const LLAMA_3B: Sizes = Sizes {
     vocabulary: 128_256,
     shape: AttentionShape { layers: 1, query_heads: 24, kv_heads: 8, head_dim: 128 },
     limits: Limits { rows: 4224, outputs: 4224, context: 4224 },
+    conversion: Conversion::Float(Format::Bf16),
 };
 
 const SMALL: Sizes = Sizes {
@@ -88,6 +89,7 @@ const SMALL: Sizes = Sizes {
     vocabulary: 500,
     shape: AttentionShape { layers: 1, query_heads: 6, kv_heads: 2, head_dim: 128 },
     limits: Limits { rows: 2048, outputs: 2048, context: 12_288 },
+    conversion: Conversion::Float(Format::Bf16),
 };
 
 /// One decoder layer with a tied head, on random weights, and one sequence of random tokens.
@@ -109,14 +111,19 @@ struct Model<B: Backend> {
 
 impl<B: Backend> Model<B> {
     fn new(mut backend: B, sizes: Sizes) -> Self {
-        let Sizes { width, hidden, vocabulary, shape, limits } = sizes;
+        let Sizes { width, hidden, vocabulary, shape, limits, conversion } = sizes;
         let rng = &mut fastrand::Rng::with_seed(1);
         let count = (vocabulary.max(shape.qkv_width()) + 1) * width;
         let scale = 3.0 / (width as f32).sqrt();
-        let noise: Vec<bf16> = (0..count).map(|_| bf16::from_f32((2.0 * rng.f32() - 1.0) * scale)).collect();
+        let encoding = conversion.encoding();
+        let mut noise = vec![0; encoding.bytes(count)];
+        for row in noise.chunks_mut(encoding.bytes(width)) {
+            let values: Vec<f32> = (0..width).map(|_| (2.0 * rng.f32() - 1.0) * scale).collect();
+            Tensor::from_f32(&values, width).convert(conversion, row);
+        }
         let tensor = |skip: usize, rows: usize, columns: usize| {
-            let bytes = bytemuck::cast_slice(&noise[skip..][..rows * columns]);
-            Tensor { format: Format::Bf16, rows, columns, bytes }
+            let start = encoding.bytes(skip * encoding.quant().map_or(1, Quant::group));
+            Tensor { encoding, rows, columns, bytes: &noise[start..][..encoding.bytes(rows * columns)] }
         };
         let matrices = [
             (0, vocabulary, width),
@@ -210,6 +217,19 @@ fn rows_have_the_same_bits_from_1_to_4096_on_the_shapes_of_llama_3b() {
         for rows in (1..=9).chain((16..256).step_by(8)).chain((256..=4096).step_by(128)) {
             model.assert_repeats(4224 - rows..4224, 0, &logits);
         }
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn quantized_rows_have_the_same_bits_whether_or_not_the_matrices_are_expanded() {
+    // This head is still too large to be expanded.
+    let sizes = Sizes { vocabulary: 20_000, conversion: Conversion::Q8, ..LLAMA_3B };
+    let mut model = Model::new(Cuda::new(0, Format::Bf16).unwrap(), sizes);
+    let logits = model.step(0..1024, 1024);
+    // Steps of one row are launched, then recorded, then replayed.
+    for rows in [1, 1, 1, 2, 5, 8, 16, 24, 32, 40, 64, 96, 128, 160, 160, 160, 256, 384] {
+        model.assert_repeats(1024 - rows..1024, 0, &logits);
     }
 }
 

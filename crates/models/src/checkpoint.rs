@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use rekindle_kernels::Format;
+use rekindle_kernels::{Conversion, Format};
 use serde::Deserialize;
 
+use crate::gguf::{Gguf, Vocabulary};
 use crate::json::{Settings, read_text};
 use crate::layout::{self, EMBEDDING, HEAD};
-use crate::source::Source;
+use crate::source::{Source, find_gguf};
 use crate::tokenizer::named_token;
 use crate::weights::Weights;
 use crate::{ChatTemplate, DecoderConfig, DownloadProgress, Error, Result, Tokenizer};
@@ -19,12 +20,19 @@ pub struct Checkpoint {
     name: String,
     config: DecoderConfig,
     pub(crate) weights: Arc<Weights>,
-    stored_format: Format,
+    /// What a GGUF file calls its mixture of block types.
+    pub(crate) mixture: Option<&'static str>,
     stop_tokens: Vec<u32>,
     tokenizer_config: Settings,
-    tokenizer_file: PathBuf,
+    tokenizer_source: TokenizerSource,
     template_file: Option<PathBuf>,
     tokenizer: OnceLock<Tokenizer>,
+}
+
+#[derive(Debug, Clone)]
+enum TokenizerSource {
+    File(PathBuf),
+    Gguf(Arc<Vocabulary>),
 }
 
 #[derive(Deserialize)]
@@ -48,9 +56,12 @@ struct NamedTemplate {
 }
 
 impl Checkpoint {
-    /// Opens a folder, or a Hugging Face name such as `HuggingFaceTB/SmolLM2-135M-Instruct`. Files that the
-    /// Hugging Face cache lacks are downloaded, the weights last.
+    /// Opens a folder, a GGUF file, or a Hugging Face name such as `HuggingFaceTB/SmolLM2-135M-Instruct` or
+    /// `owner/name:Q4_K_M`. Files that the Hugging Face cache lacks are downloaded, the weights last.
     pub fn open(model: &str, progress: Option<Arc<dyn DownloadProgress>>) -> Result<Self> {
+        if let Some(path) = find_gguf(model, progress.clone())? {
+            return Self::from_gguf(model, Gguf::open(&path)?);
+        }
         let source = Source::find(model, progress)?;
         let model_config = Settings::read(&source.required("config.json")?)?;
         let mut config = DecoderConfig::read(&model_config)?;
@@ -75,16 +86,37 @@ impl Checkpoint {
         let mut checkpoint = Self {
             name: model.to_owned(),
             config,
-            stored_format: weights.format("model.layers.0.mlp.down_proj.weight")?,
             weights: Arc::new(weights),
+            mixture: None,
             stop_tokens: Vec::new(),
             tokenizer_config,
-            tokenizer_file,
+            tokenizer_source: TokenizerSource::File(tokenizer_file),
             template_file,
             tokenizer: OnceLock::new(),
         };
         checkpoint.stop_tokens = checkpoint.find_stop_tokens(&generation_config, &model_config)?;
         Ok(checkpoint)
+    }
+
+    fn from_gguf(model: &str, Gguf { config, weights, vocabulary, mixture }: Gguf) -> Result<Self> {
+        Ok(Self {
+            name: model.to_owned(),
+            config,
+            weights: Arc::new(weights),
+            mixture,
+            stop_tokens: vocabulary.stop_tokens()?,
+            tokenizer_config: vocabulary.config()?,
+            tokenizer_source: TokenizerSource::Gguf(Arc::new(vocabulary)),
+            template_file: None,
+            tokenizer: OnceLock::new(),
+        })
+    }
+
+    /// Has the matrices converted as they are loaded.
+    #[must_use]
+    pub fn converted(mut self, conversion: Conversion) -> Self {
+        Arc::make_mut(&mut self.weights).conversion = Some(conversion);
+        self
     }
 
     /// The name or folder, as it was given.
@@ -96,9 +128,9 @@ impl Checkpoint {
         &self.config
     }
 
-    /// The format of the layers' matrices in the files.
+    /// The format of the layers' matrices in the files, or bf16 if they are loaded quantized.
     pub fn stored_format(&self) -> Format {
-        self.stored_format
+        self.weights.format("model.layers.0.mlp.down_proj.weight").expect("the tensors were checked")
     }
 
     /// The tokens that end an answer: those of `generation_config.json`, or else the config's and the tokenizer's.
@@ -111,7 +143,10 @@ impl Checkpoint {
         if let Some(tokenizer) = self.tokenizer.get() {
             return Ok(tokenizer.clone());
         }
-        let tokenizer = Tokenizer::read(&self.tokenizer_file, &self.tokenizer_config)?;
+        let tokenizer = match &self.tokenizer_source {
+            TokenizerSource::File(path) => Tokenizer::read(path, &self.tokenizer_config)?,
+            TokenizerSource::Gguf(vocabulary) => vocabulary.tokenizer(&self.tokenizer_config)?,
+        };
         let (tokens, rows) = (tokenizer.vocab_size(), self.config.vocab_size);
         if tokens > rows {
             return Err(self.mismatched(format!("tokenizer.json has {tokens} tokens, but vocab_size is {rows}")));

@@ -34,7 +34,30 @@ enum Family {
     Mistral,
 }
 
-const FAMILIES: &str = "a Llama, Qwen2, Qwen3 or Mistral model that generates text";
+/// The keys under which a file gives a model's sizes.
+pub(crate) struct SizeKeys<'a> {
+    pub vocab_size: &'a str,
+    pub context_length: &'a str,
+    pub hidden_size: &'a str,
+    pub mlp_size: &'a str,
+    pub layers: &'a str,
+    pub query_heads: &'a str,
+    pub kv_heads: &'a str,
+    pub head_dim: &'a str,
+}
+
+const SIZE_KEYS: SizeKeys = SizeKeys {
+    vocab_size: "vocab_size",
+    context_length: "max_position_embeddings",
+    hidden_size: "hidden_size",
+    mlp_size: "intermediate_size",
+    layers: "num_hidden_layers",
+    query_heads: "num_attention_heads",
+    kv_heads: "num_key_value_heads",
+    head_dim: "head_dim",
+};
+
+pub(crate) const FAMILIES: &str = "a Llama, Qwen2, Qwen3 or Mistral model that generates text";
 
 /// Options that change the arithmetic unless they are null, false or zero, and what to use instead.
 const UNIMPLEMENTED: [(&str, &str); 11] = [
@@ -56,41 +79,57 @@ impl DecoderConfig {
         let family = Family::read(config)?;
         refuse_unimplemented(config)?;
 
-        // The bounds are far above any published model, and keep every product of sizes from overflowing.
-        let size = |key, default: Option<usize>, most: usize| config.size(key, default, most);
-        let hidden_size = size("hidden_size", None, 1 << 17)?;
-        let query_heads = size("num_attention_heads", None, 1 << 10)?;
-        let usual_head_dim = if family == Family::Qwen3 { 128 } else { hidden_size / query_heads };
-        let attention = AttentionShape {
-            layers: size("num_hidden_layers", None, 1 << 10)?,
-            query_heads,
-            kv_heads: size("num_key_value_heads", Some(query_heads), 1 << 10)?,
-            head_dim: size("head_dim", Some(usual_head_dim), 1 << 10)?,
-        };
-        if !query_heads.is_multiple_of(attention.kv_heads) {
-            return Err(config.damaged("num_attention_heads is not a multiple of num_key_value_heads".into()));
-        }
-        if !attention.head_dim.is_multiple_of(2) {
-            return Err(config.damaged(format!("head_dim is {}, and must be even", attention.head_dim)));
-        }
-        // Past 2²⁴ an f32 no longer tells neighbouring positions apart.
-        let context_length = size("max_position_embeddings", None, 1 << 24)?;
-        refuse_sliding_window(config, family, attention.layers, context_length)?;
+        let plain = Self::plain(config, SIZE_KEYS, None, (family == Family::Qwen3).then_some(128))?;
+        refuse_sliding_window(config, family, plain.attention.layers, plain.context_length)?;
 
         let attention_bias =
             matches!(family, Family::Llama | Family::Qwen3) && config.get("attention_bias")?.unwrap_or(false);
         Ok(Self {
-            vocab_size: size("vocab_size", None, 1 << 22)?,
-            context_length,
-            hidden_size,
-            mlp_size: size("intermediate_size", None, 1 << 20)?,
-            attention,
             rope: Rope::read(config)?,
-            norm_epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6),
+            norm_epsilon: config.positive("rms_norm_eps")?.unwrap_or(plain.norm_epsilon),
             qkv_bias: attention_bias || family == Family::Qwen2,
             output_bias: attention_bias,
             head_norms: family == Family::Qwen3,
             tied_head: config.get("tie_word_embeddings")?.unwrap_or(false),
+            ..plain
+        })
+    }
+
+    /// A model of the sizes under `keys`, with every switch off. `vocab_size` and `head_dim` are defaults.
+    pub(crate) fn plain(
+        config: &Settings,
+        keys: SizeKeys,
+        vocab_size: Option<usize>,
+        head_dim: Option<usize>,
+    ) -> Result<Self> {
+        // The bounds are far above any published model, and keep every product of sizes from overflowing.
+        let hidden_size = config.size(keys.hidden_size, None, 1 << 17)?;
+        let query_heads = config.size(keys.query_heads, None, 1 << 10)?;
+        let attention = AttentionShape {
+            layers: config.size(keys.layers, None, 1 << 10)?,
+            query_heads,
+            kv_heads: config.size(keys.kv_heads, Some(query_heads), 1 << 10)?,
+            head_dim: config.size(keys.head_dim, head_dim.or(Some(hidden_size / query_heads)), 1 << 10)?,
+        };
+        if !query_heads.is_multiple_of(attention.kv_heads) {
+            return Err(config.damaged(format!("{} is not a multiple of {}", keys.query_heads, keys.kv_heads)));
+        }
+        if !attention.head_dim.is_multiple_of(2) {
+            return Err(config.damaged(format!("{} is {}, and must be even", keys.head_dim, attention.head_dim)));
+        }
+        Ok(Self {
+            vocab_size: config.size(keys.vocab_size, vocab_size, 1 << 22)?,
+            // Past 2²⁴ an f32 no longer tells neighbouring positions apart.
+            context_length: config.size(keys.context_length, None, 1 << 24)?,
+            hidden_size,
+            mlp_size: config.size(keys.mlp_size, None, 1 << 20)?,
+            attention,
+            rope: Rope { theta: 10_000.0, scaling: None },
+            norm_epsilon: 1e-6,
+            qkv_bias: false,
+            output_bias: false,
+            head_norms: false,
+            tied_head: false,
         })
     }
 

@@ -8,7 +8,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("there is no folder {0:?}; give a model's folder, or a Hugging Face name of the form owner/name")]
+    #[error("there is no folder {0:?}, nor such a GGUF file; give one, or a Hugging Face name of the form owner/name")]
     NoFolder(String),
     #[error(
         "{0} is neither a folder here nor a model on Hugging Face; check the spelling, or set HF_TOKEN if it is private"
@@ -20,8 +20,12 @@ pub enum Error {
     Offline { model: String, file: String },
     #[error("could not download {file} of {model}: {cause}; check the network and free disk space, then try again")]
     Download { model: String, file: String, cause: String },
-    #[error("{model} has no {file}; use a complete checkpoint in Hugging Face's safetensors format")]
+    #[error(
+        "{model} has no {file}; use a complete checkpoint in Hugging Face's safetensors format, or name a GGUF file as in owner/name:Q4_K_M"
+    )]
     MissingFile { model: String, file: String },
+    #[error("{model} has no single GGUF file for {tag:?}: {way_out}")]
+    NoGguf { model: String, tag: String, way_out: String },
     #[error("could not read {}: {cause}", path.display())]
     Read { path: PathBuf, cause: io::Error },
     /// A file of the checkpoint cannot be what its name says.

@@ -13,16 +13,19 @@ use rekindle_kernels::AttentionShape;
 use tempfile::NamedTempFile;
 
 use crate::weights::Shard;
-use crate::{Checkpoint, DecoderConfig, Error, Llama3Scaling, Result, Rope};
+use crate::{Checkpoint, DecoderConfig, Error, Llama3Scaling, Result, Rope, RopeScaling, layout};
 
 /// The share of a file that one thread hashes at a time. It is part of every fingerprint's definition.
 const CHUNK_BYTES: u64 = 16 << 20;
 /// Small enough to stay in the processor's cache between the read and the hash.
 const READ_BYTES: u64 = 256 << 10;
 const MAX_THREADS: usize = 16;
+/// Rises whenever a conversion gives other weights than before.
+const CONVERSION_VERSION: u32 = 1;
 
 impl Checkpoint {
-    /// A BLAKE3 hash of the resolved config and the content of the weight files. Names and places play no part.
+    /// A BLAKE3 hash of the resolved config, the content of the weight files and their conversion. Names and places
+    /// play no part.
     ///
     /// Reading the weights takes seconds, so each file's hash is remembered in `memo_dir` until the file changes.
     /// A memo that cannot be read or written costs only that time.
@@ -30,6 +33,11 @@ impl Checkpoint {
         let mut fields = config_fields(self.config());
         for shard in self.weights.shards() {
             fields.add("weights", file_hash(shard, memo_dir)?.as_bytes());
+        }
+        for (name, _) in layout::tensors(self.config()) {
+            if let Some(conversion) = self.weights.conversion_of(&name)? {
+                fields.add("conversion", format!("{name} {conversion} {CONVERSION_VERSION}"));
+            }
         }
         Ok(fields.hash().into())
     }
@@ -67,7 +75,7 @@ fn config_fields(config: &DecoderConfig) -> Fields {
         hidden_size,
         mlp_size,
         attention: AttentionShape { layers, query_heads, kv_heads, head_dim },
-        rope: Rope { theta, scaling },
+        rope: Rope { theta, ref scaling },
         norm_epsilon,
         qkv_bias,
         output_bias,
@@ -81,8 +89,14 @@ fn config_fields(config: &DecoderConfig) -> Fields {
         .add("switches", [qkv_bias, output_bias, head_norms, tied_head].map(u8::from))
         .add("norm epsilon", norm_epsilon.to_le_bytes())
         .add("rope theta", theta.to_le_bytes());
-    if let Some(Llama3Scaling { factor, low_turns, high_turns, original_context }) = scaling {
-        fields.add_all("llama3 scaling", &[factor, low_turns, high_turns, original_context].map(f32::to_le_bytes));
+    match *scaling {
+        None => {}
+        Some(RopeScaling::Llama3(Llama3Scaling { factor, low_turns, high_turns, original_context })) => {
+            fields.add_all("llama3 scaling", &[factor, low_turns, high_turns, original_context].map(f32::to_le_bytes));
+        }
+        Some(RopeScaling::Divisors(ref divisors)) => {
+            fields.add_all("rope divisors", &Vec::from_iter(divisors.iter().map(|divisor| divisor.to_le_bytes())));
+        }
     }
     fields
 }

@@ -1,14 +1,19 @@
 //! One model on the Hugging Face Hub, read through the cache that Python's tools share.
 
 use std::cell::OnceCell;
-use std::path::PathBuf;
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::{env, fs};
 
 use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClientBuilder, HFClientSync, HFError};
+use hf_hub::repository::RepoTreeEntry;
+use hf_hub::{HFClientBuilder, HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
 
 use crate::{Error, Result};
+
+const MAX_LISTED_FILES: usize = 10_000;
+
+type Repository = HFRepositorySync<RepoTypeModel>;
 
 /// Hears of each file as it is downloaded, and nothing of files that are cached.
 pub trait DownloadProgress: Send + Sync {
@@ -30,18 +35,23 @@ pub(crate) struct Snapshot {
 impl Snapshot {
     /// The cached revision of `model`, or else its latest.
     pub fn open(model: &str, progress: Option<Arc<dyn DownloadProgress>>) -> Result<Self> {
-        let snapshot = Self {
-            model: model.to_owned(),
-            folder: hf_hub::resolve_cache_dir().join(format!("models--{}", model.replace('/', "--"))),
-            progress: progress.map(|listener| Progress::new(Relay(listener))),
-            client: OnceCell::new(),
-            commit: OnceCell::new(),
-        };
+        let snapshot = Self::unchecked(model, progress);
         // A 404 does not say whether the file or the whole model is missing, but only the former leaves a folder.
         if snapshot.fetch("config.json")?.is_none() && !snapshot.folder.exists() {
             return Err(Error::UnknownModel(snapshot.model));
         }
         Ok(snapshot)
+    }
+
+    /// The same, without finding out whether there is such a model.
+    pub fn unchecked(model: &str, progress: Option<Arc<dyn DownloadProgress>>) -> Self {
+        Self {
+            model: model.to_owned(),
+            folder: hf_hub::resolve_cache_dir().join(format!("models--{}", model.replace('/', "--"))),
+            progress: progress.map(|listener| Progress::new(Relay(listener))),
+            client: OnceCell::new(),
+            commit: OnceCell::new(),
+        }
     }
 
     /// The file, if the cache holds it whole.
@@ -55,22 +65,41 @@ impl Snapshot {
         if cached.is_some() || self.cache_entry(".no_exist", file).is_some() {
             return Ok(cached);
         }
-        let model = self.model.clone();
-        if is_offline() {
-            return Err(Error::Offline { model, file: file.to_owned() });
-        }
-        match self.download(file) {
-            Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. }) => Ok(None),
-            // The Hub answers alike for a private model and for one that does not exist.
-            Err(HFError::AuthRequired { context } | HFError::Forbidden { context }) => {
-                Err(match context.error_code.as_deref() {
-                    Some("GatedRepo") => Error::Gated(model),
-                    _ => Error::UnknownModel(model),
-                })
+        self.request(file, |repository, revision| {
+            match repository
+                .download_file()
+                .filename(file)
+                .revision(revision)
+                .maybe_progress(self.progress.clone())
+                .send()
+            {
+                Err(HFError::EntryNotFound { .. }) => Ok(None),
+                downloaded => downloaded.map(Some),
             }
-            Err(cause) => Err(download_error(&model, file, &cause)),
-        }
+        })
+    }
+
+    /// The files that the cache holds, in the model's folder or one below it.
+    pub fn cached_files(&self) -> Vec<String> {
+        let Some(root) = self.commit().map(|commit| self.folder.join("snapshots").join(commit)) else {
+            return Vec::new();
+        };
+        let within = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let paths = within(&root).flat_map(|path| within(&path).chain([path])).filter(|path| path.is_file());
+        paths.filter_map(|path| Some(path.strip_prefix(&root).ok()?.to_str()?.to_owned())).collect()
+    }
+
+    /// Asks the Hub for the model's files, in order to find the `wanted` one.
+    pub fn list(&self, wanted: &str) -> Result<Vec<String>> {
+        let entries = self.request(wanted, |repository, revision| {
+            repository.list_tree().revision(revision).recursive(true).limit(MAX_LISTED_FILES).send()
+        })?;
+        let stays_inside = |path: &str| Path::new(path).components().all(|part| matches!(part, Component::Normal(_)));
+        let files = entries.into_iter().filter_map(|entry| match entry {
+            RepoTreeEntry::File { path, .. } if stays_inside(&path) => Some(path),
+            _ => None,
+        });
+        Ok(files.collect())
     }
 
     /// What `main` stood for when the cache first knew it.
@@ -86,12 +115,30 @@ impl Snapshot {
         Some(self.folder.join(kind).join(self.commit()?).join(file)).filter(|path| path.is_file())
     }
 
-    fn download(&self, file: &str) -> Result<PathBuf, HFError> {
-        let client = self.client.get().cloned().map_or_else(|| HFClientBuilder::new().build_sync(), Ok)?;
+    /// Makes a request about `file`, which is given the repository and the revision.
+    fn request<T>(&self, file: &str, send: impl FnOnce(&Repository, &str) -> Result<T, HFError>) -> Result<T> {
+        let model = self.model.clone();
+        if is_offline() {
+            return Err(Error::Offline { model, file: file.to_owned() });
+        }
         let (owner, name) = hf_hub::split_id(&self.model);
-        let repository = self.client.get_or_init(|| client).model(owner, name);
-        let request = repository.download_file().filename(file).revision(self.commit().unwrap_or("main"));
-        request.maybe_progress(self.progress.clone()).send()
+        let client = self.client.get().cloned().map_or_else(|| HFClientBuilder::new().build_sync(), Ok);
+        let repository = client.map(|client| self.client.get_or_init(|| client).model(owner, name));
+        repository.and_then(|repository| send(&repository, self.commit().unwrap_or("main"))).map_err(
+            |error| match error {
+                HFError::RepoNotFound { .. } => Error::UnknownModel(model),
+                // The Hub answers alike for a private model and for one that does not exist.
+                HFError::AuthRequired { context } | HFError::Forbidden { context } | HFError::Http { context }
+                    if matches!(context.status.as_u16(), 401 | 403 | 404) =>
+                {
+                    match context.error_code.as_deref() {
+                        Some("GatedRepo") => Error::Gated(model),
+                        _ => Error::UnknownModel(model),
+                    }
+                }
+                cause => download_error(&model, file, &cause),
+            },
+        )
     }
 }
 

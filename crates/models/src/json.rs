@@ -30,6 +30,14 @@ impl Settings {
         Ok(Self { path: path.to_owned(), fields })
     }
 
+    pub fn new(path: &Path, fields: Map<String, Value>) -> Self {
+        Self { path: path.to_owned(), fields }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// Whether the key is there, even as null.
     pub fn mentions(&self, key: &str) -> bool {
         self.fields.contains_key(key)

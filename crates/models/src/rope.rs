@@ -5,10 +5,17 @@ use std::f32::consts::TAU;
 use crate::Result;
 use crate::json::Settings;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Rope {
     pub theta: f32,
-    pub scaling: Option<Llama3Scaling>,
+    pub scaling: Option<RopeScaling>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum RopeScaling {
+    Llama3(Llama3Scaling),
+    /// One for each frequency. GGUF files state Llama 3's scaling in this way.
+    Divisors(Vec<f32>),
 }
 
 /// Slows the frequencies that turn fewer than `low_turns` times in the original context by `factor`, keeps those
@@ -39,7 +46,7 @@ impl Rope {
         let type_key = if section.mentions("rope_type") { "rope_type" } else { "type" };
         let scaling = match section.get(type_key)? {
             None | Some("default") => None,
-            Some("llama3") => Some(Llama3Scaling::read(&section)?),
+            Some("llama3") => Some(RopeScaling::Llama3(Llama3Scaling::read(&section)?)),
             Some(_) => return Err(section.unsupported(type_key, "a model whose rope scaling is llama3, or none")),
         };
         Ok(Self { theta, scaling })
@@ -51,7 +58,11 @@ impl Rope {
             // Rounded where transformers rounds. The power is taken in f64 so that every C library gives these bits.
             let exponent = (2 * pair) as f32 / head_dim as f32;
             let plain = 1.0 / f64::from(self.theta).powf(exponent.into()) as f32;
-            self.scaling.map_or(plain, |scaling| scaling.apply(plain))
+            match &self.scaling {
+                None => plain,
+                Some(RopeScaling::Llama3(scaling)) => scaling.apply(plain),
+                Some(RopeScaling::Divisors(divisors)) => plain / divisors[pair],
+            }
         };
         (0..head_dim / 2).map(frequency).collect()
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::hub::Snapshot;
 use crate::json::Settings;
-use crate::{DownloadProgress, Error, Result};
+use crate::{DownloadProgress, Error, Result, gguf};
 
 const SINGLE_WEIGHTS: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
@@ -89,6 +89,33 @@ impl<'a> Source<'a> {
     fn missing(&self, file: &str) -> Error {
         Error::MissingFile { model: self.model.to_owned(), file: file.to_owned() }
     }
+}
+
+/// The GGUF file that `model` names by its path or as `owner/name:TAG`, or `None` if it names something else.
+pub(crate) fn find_gguf(model: &str, progress: Option<Arc<dyn DownloadProgress>>) -> Result<Option<PathBuf>> {
+    let path = Path::new(model);
+    if path.exists() {
+        return Ok(gguf::is_gguf(path).then(|| path.to_owned()));
+    }
+    let Some((name, tag)) = model.split_once(':').filter(|(name, _)| hub_owner(name).is_some()) else {
+        return if model.ends_with(".gguf") { Err(Error::NoFolder(model.to_owned())) } else { Ok(None) };
+    };
+    let snapshot = Snapshot::unchecked(name, progress);
+    let cached = snapshot.cached_files();
+    let listed;
+    let file = match gguf::choose(&cached, tag) {
+        Ok(file) => file,
+        Err(_) => {
+            listed = snapshot.list(&format!("the {tag} file"))?;
+            let unfound = |way_out| Error::NoGguf { model: name.to_owned(), tag: tag.to_owned(), way_out };
+            gguf::choose(&listed, tag).map_err(unfound)?
+        }
+    };
+    let mut path = None;
+    for file in gguf::parts(file).map_or(vec![file.to_owned()], Vec::from_iter) {
+        path = Some(snapshot.fetch(&file)?.ok_or(Error::MissingFile { model: name.to_owned(), file })?);
+    }
+    Ok(path)
 }
 
 /// The owner, if `model` has the form of a name on the Hub.

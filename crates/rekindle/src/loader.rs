@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rekindle_engine::{Engine, Options, TierOptions};
-use rekindle_kernels::Format;
+use rekindle_kernels::{Conversion, Format};
 use rekindle_models::{Checkpoint, DownloadProgress, EncoderCheckpoint};
 
 use crate::{Device, Error, ErrorKind, Model, Result};
@@ -20,6 +20,10 @@ pub enum Weights {
     F16,
     /// bfloat16.
     Bf16,
+    /// Matrices in 8 bits, and KV in bfloat16.
+    Q8,
+    /// Matrices in 4 bits, but for the embedding and the head in 8, and KV in bfloat16.
+    Q4,
 }
 
 /// Settings for loading a model. Make one with [`Model::loader`].
@@ -27,6 +31,7 @@ pub enum Weights {
 #[must_use]
 pub struct Loader {
     model: String,
+    conversion: Option<Conversion>,
     pub(crate) options: Options,
     progress: Option<Arc<dyn DownloadProgress>>,
 }
@@ -43,6 +48,7 @@ impl Loader {
     pub(crate) fn new(model: &str) -> Self {
         Self {
             model: model.to_owned(),
+            conversion: None,
             options: Options { tiers: TierOptions::standard(), ..Options::default() },
             progress: None,
         }
@@ -62,11 +68,14 @@ impl Loader {
 
     /// Converts the weights at load. By default they stay as stored.
     pub fn weights(mut self, weights: Weights) -> Self {
-        self.options.format = Some(match weights {
-            Weights::F32 => Format::F32,
-            Weights::F16 => Format::F16,
-            Weights::Bf16 => Format::Bf16,
-        });
+        let (conversion, format) = match weights {
+            Weights::F32 => (Conversion::Float(Format::F32), Format::F32),
+            Weights::F16 => (Conversion::Float(Format::F16), Format::F16),
+            Weights::Bf16 => (Conversion::Float(Format::Bf16), Format::Bf16),
+            Weights::Q8 => (Conversion::Q8, Format::Bf16),
+            Weights::Q4 => (Conversion::Q4, Format::Bf16),
+        };
+        (self.conversion, self.options.format) = (Some(conversion), Some(format));
         self
     }
 
@@ -106,13 +115,15 @@ impl Loader {
         self
     }
 
-    /// Downloads the model unless it is a folder or in the Hugging Face cache, and loads it.
+    /// Downloads the model unless it is a folder, a file or in the Hugging Face cache, and loads it.
     pub fn load(&self) -> Result<Model> {
         Ok(Model { engine: Engine::load(&self.open()?, &self.options)? })
     }
 
     pub(crate) fn open(&self) -> Result<Checkpoint> {
-        Checkpoint::open(&self.model, self.progress.clone()).map_err(|error| Error::new(ErrorKind::Load, error))
+        let opened = Checkpoint::open(&self.model, self.progress.clone());
+        let checkpoint = opened.map_err(|error| Error::new(ErrorKind::Load, error))?;
+        Ok(self.conversion.into_iter().fold(checkpoint, Checkpoint::converted))
     }
 
     /// `None` if the model is no decision encoder.

@@ -61,7 +61,7 @@ impl Model {
     /// The hardware and the weight format, for people to read.
     pub fn runs_on(&self) -> String {
         let placement = &self.engine.model().placement;
-        format!("{}, {}", placement.description, placement.format)
+        format!("{}, {}", placement.description, self.engine.model().storage.name)
     }
 
     /// The most tokens that a prompt and its reply may have together.

@@ -126,7 +126,7 @@ impl Results {
             format!(
                 "{}-{}",
                 model.name.trim_end_matches('/').rsplit('/').next().unwrap_or_default(),
-                model.placement.format
+                model.storage.name
             )
         };
         let (pair, conditions) = (models.map(name).join("->"), &settings.conditions);

@@ -120,7 +120,7 @@ impl Bench {
         let (format, own_tokens) = (model.placement.format, own_tokens + first.tokens.len());
         payload.first_token_ms = milliseconds(submitted + first.finish.first_token);
         payload.answer_ms = milliseconds(submitted + first.finish.total);
-        payload.memory_bytes = model.config.parameters() * format.size()
+        payload.memory_bytes = model.storage.bytes
             + own_tokens * model.config.attention.token_bytes(format)
             + context.as_ref().map_or(0, Context::kv_bytes);
 

@@ -36,7 +36,7 @@ impl Subject {
     pub fn new(model: &Model) -> Self {
         let placement = &model.placement;
         Self {
-            weights: Some(placement.format.to_string()),
+            weights: Some(model.storage.name.clone()),
             device: Some(placement.device.to_string()),
             ..Self::named(&model.name, &placement.description)
         }

@@ -65,7 +65,7 @@ impl Memory {
     pub fn new(model: &Model, peak: Option<u64>, peak_of_load: Option<u64>, in_use: usize, touched: usize) -> Self {
         let placement = &model.placement;
         let on_host = placement.device == Device::Cpu;
-        let weight_bytes = (model.config.parameters() * placement.format.size()) as u64;
+        let weight_bytes = model.storage.bytes as u64;
         let leftover = if on_host { touched.saturating_sub(in_use) } else { 0 };
         let [kv_bytes, leftover_kv_bytes] = [in_use, leftover].map(|pages| (pages * placement.page_bytes) as u64);
         // A peak reached while loading owes nothing to the cache.

@@ -25,7 +25,10 @@ pub(super) struct Dimensions {
     /// The weights that every token is multiplied by, without the head.
     pub layer_weights: usize,
     pub head_weights: usize,
+    /// Of both.
+    pub weight_bytes: usize,
     pub attention: AttentionShape,
+    /// Of the KV.
     pub format: Format,
 }
 
@@ -34,7 +37,8 @@ impl Dimensions {
         let config = &model.config;
         let head_weights = config.vocab_size * config.hidden_size;
         let layer_weights = config.product_parameters() - head_weights;
-        Self { layer_weights, head_weights, attention: config.attention, format: model.placement.format }
+        let weight_bytes = model.storage.product_bytes;
+        Self { layer_weights, head_weights, weight_bytes, attention: config.attention, format: model.placement.format }
     }
 }
 
@@ -90,12 +94,11 @@ impl Workload {
         let per_key = 2 * model.attention.layers * model.attention.query_width();
         let multiplications =
             rows.len() * model.layer_weights + outputs * model.head_weights + keys_seen(rows.clone()) * per_key;
-        let weight_bytes = (model.layer_weights + model.head_weights) * model.format.size();
         let kv_bytes = keys_seen(prompt..rows.end) * model.attention.token_bytes(model.format);
         let streams = self.streams() as f64;
         Cost {
             flops: 2.0 * streams * multiplications as f64,
-            bytes: (steps * weight_bytes) as f64 + streams * kv_bytes as f64,
+            bytes: (steps * model.weight_bytes) as f64 + streams * kv_bytes as f64,
         }
     }
 }
@@ -121,7 +124,8 @@ mod tests {
     fn costs_match_a_count_by_hand() {
         // A key costs 2 layers × 8 query values × 2 products = 32 multiplications, and 2 × 2 × 4 × 2 = 32 bytes.
         let attention = AttentionShape { layers: 2, query_heads: 2, kv_heads: 1, head_dim: 4 };
-        let model = Dimensions { layer_weights: 1000, head_weights: 100, attention, format: Format::Bf16 };
+        let model =
+            Dimensions { layer_weights: 1000, head_weights: 100, weight_bytes: 2200, attention, format: Format::Bf16 };
         let cost = |multiplications: u32, bytes: u32| Cost { flops: (2 * multiplications).into(), bytes: bytes.into() };
 
         assert_eq!(Workload::Prefill { tokens: 3 }.cost(&model), cost(3 * 1000 + 100 + (1 + 2 + 3) * 32, 2200));

@@ -9,7 +9,7 @@ mod select;
 
 use rayon::prelude::*;
 use rekindle_engine::Prefix;
-use rekindle_kernels::{DenseKv, Format, PackedKv, Tensor};
+use rekindle_kernels::{DenseKv, Encoding, Format, PackedKv, Tensor};
 use safetensors::Dtype;
 
 pub(crate) use self::body::TENSORS;
@@ -115,7 +115,7 @@ fn encode(values: &[f32], format: Format) -> Vec<u8> {
 }
 
 fn decode(bytes: &[u8], format: Format) -> impl Iterator<Item = f32> {
-    Tensor { format, rows: 1, columns: bytes.len() / format.size(), bytes }.values()
+    Tensor { encoding: Encoding::Float(format), rows: 1, columns: bytes.len() / format.size(), bytes }.values()
 }
 
 /// A value that is not finite would outlast its request in a page, and spoil the next one that uses the page.

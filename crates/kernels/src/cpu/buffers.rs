@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Mutex;
 
 use super::layout::{LINE, Layout};
 use super::memory::Region;
@@ -57,6 +58,8 @@ pub struct Operand {
     memory: Region,
     capacity: usize,
     blocks: usize,
+    /// Where a quantized product keeps the rows as integers. It takes no memory until one does.
+    pub(super) rounded: Mutex<Region>,
     pub(super) layout: Layout,
     pub(super) rows: usize,
     pub(super) width: usize,
@@ -66,7 +69,8 @@ impl Operand {
     pub(super) fn new(layout: Layout, capacity: usize, width: usize) -> Result<Self> {
         let blocks = layout.blocks(width);
         let bytes = capacity.div_ceil(layout.tile_rows).saturating_mul(blocks).saturating_mul(layout.tile_bytes(1));
-        Ok(Self { memory: Region::new(bytes, "activations")?, capacity, blocks, layout, rows: 0, width })
+        let rounded = Mutex::new(Region::new(super::quant::rounded_bytes(capacity, width), "activations")?);
+        Ok(Self { memory: Region::new(bytes, "activations")?, capacity, blocks, rounded, layout, rows: 0, width })
     }
 
     /// Readies the buffer to be written with this shape.
@@ -79,6 +83,11 @@ impl Operand {
     pub(super) fn tile(&self, index: usize, blocks: &Range<usize>) -> &[u8] {
         let offset = |block| self.layout.tile_bytes(index * self.blocks + block);
         self.memory.get(offset(blocks.start)..offset(blocks.end))
+    }
+
+    /// Everything from the first line of this row on.
+    pub(super) fn lines(&self, row: usize) -> &[u8] {
+        &self.memory[self.layout.row_offset(row, self.blocks)..]
     }
 
     /// # Safety

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
 
-use super::kernel::Kernel;
+use super::kernel::{Isa, Kernel};
 use super::memory::Region;
 use super::pool::Pool;
 use crate::{Ceilings, Result};
@@ -42,7 +42,8 @@ pub fn free_memory() -> usize {
     limits.fold(system.available_memory(), u64::min) as usize
 }
 
-pub fn measure_ceilings(kernel: &dyn Kernel, pool: &mut Pool) -> Result<Ceilings> {
+/// The matrix rate is that of the `integers` kernels, if there are any in use.
+pub fn measure_ceilings(kernel: &dyn Kernel, integers: Option<Isa>, pool: &mut Pool) -> Result<Ceilings> {
     let tasks = STREAMED_BYTES.min(free_memory() / 2).div_ceil(TASK_BYTES);
     let memory = Region::new(tasks * TASK_BYTES, "measuring the memory's speed")?;
     let part = |task: usize| task * TASK_BYTES / 4..(task + 1) * TASK_BYTES / 4;
@@ -54,9 +55,13 @@ pub fn measure_ceilings(kernel: &dyn Kernel, pool: &mut Pool) -> Result<Ceilings
         memory.len()
     });
 
+    let multiply = |turns| match integers {
+        Some(isa) => super::quant::multiply_in_registers(isa, turns),
+        None => kernel.multiply_in_registers(turns),
+    };
     let matrix_rate = best_rate(|| {
         let operations = AtomicUsize::new(0);
-        pool.run(64 * pool.threads(), |_, _| _ = operations.fetch_add(kernel.multiply_in_registers(1 << 16), Relaxed));
+        pool.run(64 * pool.threads(), |_, _| _ = operations.fetch_add(multiply(1 << 16), Relaxed));
         operations.into_inner()
     });
     Ok(Ceilings { read_bandwidth, matrix_rate, host_to_device: None })

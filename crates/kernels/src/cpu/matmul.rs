@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::buffers::{Floats, Operand};
 use super::kernel::Kernel;
-use super::matrix::{GatedMatrix, Matrix, Panels};
+use super::matrix::{FloatPanels, GatedMatrix, Matrix, Panels, Weights};
 use super::pool::Pool;
 use super::tile::{Lookahead, Tile};
 
@@ -62,10 +62,23 @@ pub fn add_to(sums: &mut [f32], terms: &[f32]) {
 }
 
 /// Takes a row, the first of some outputs, and their sums.
-type Finish<'a> = &'a (dyn Fn(usize, usize, &mut [f32]) + Sync);
+pub type Finish<'a> = &'a (dyn Fn(usize, usize, &mut [f32]) + Sync);
 
 /// Calls `finish` once for each row and group of panels.
 pub fn multiply(kernel: &dyn Kernel, pool: &mut Pool, x: &Operand, weights: &Panels, finish: Finish) {
+    match &weights.weights {
+        Weights::Float(panels) => multiply_floats(kernel, pool, x, panels, finish),
+        Weights::Quantized(segments) => {
+            let mut earlier = 0;
+            for segment in segments {
+                segment.multiply(pool, x, &|row, first, sums| finish(row, earlier + first, sums));
+                earlier += segment.outputs;
+            }
+        }
+    }
+}
+
+fn multiply_floats(kernel: &dyn Kernel, pool: &mut Pool, x: &Operand, weights: &FloatPanels, finish: Finish) {
     let layout = kernel.layout();
     assert!(x.layout == layout && weights.layout == layout, "the buffers belong to another back end");
     assert_eq!(x.width, weights.inputs, "the operand has another width");
@@ -117,6 +130,6 @@ pub fn multiply(kernel: &dyn Kernel, pool: &mut Pool, x: &Operand, weights: &Pan
 }
 
 /// The part at `index`, when `0..total` is cut into `parts` as evenly as possible.
-fn part(total: usize, parts: usize, index: usize) -> Range<usize> {
+pub fn part(total: usize, parts: usize, index: usize) -> Range<usize> {
     index * total / parts..(index + 1) * total / parts
 }

@@ -19,6 +19,7 @@ mod memory;
 mod pages;
 mod pool;
 mod product;
+mod quant;
 mod rotary;
 mod sampler;
 mod sheet;
@@ -64,6 +65,8 @@ pub struct Cpu {
     pool: Pool,
     arena: Arena,
     attention: Attention,
+    /// Whether any matrix is, so that the integer instructions set the ceiling.
+    quantized: bool,
 }
 
 impl Cpu {
@@ -85,7 +88,14 @@ impl Cpu {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::Unsupported(format!("cannot run on {threads} threads; ask for 1 to {MAX_THREADS}")));
         }
-        Ok(Self { isa, kernel, pool: Pool::new(threads)?, arena: Arena::default(), attention: Attention::default() })
+        Ok(Self {
+            isa,
+            kernel,
+            pool: Pool::new(threads)?,
+            arena: Arena::default(),
+            attention: Attention::default(),
+            quantized: false,
+        })
     }
 
     pub fn isa(&self) -> Isa {
@@ -97,7 +107,13 @@ impl Cpu {
     }
 
     fn packer(&mut self) -> Packer<'_> {
-        Packer { layout: self.kernel.layout(), pool: &mut self.pool, arena: &mut self.arena }
+        Packer {
+            isa: self.isa,
+            layout: self.kernel.layout(),
+            quantized: &mut self.quantized,
+            pool: &mut self.pool,
+            arena: &mut self.arena,
+        }
     }
 }
 
@@ -128,7 +144,7 @@ impl Backend for Cpu {
     }
 
     fn measure_ceilings(&mut self) -> Result<Ceilings> {
-        host::measure_ceilings(&*self.kernel, &mut self.pool)
+        host::measure_ceilings(&*self.kernel, self.quantized.then_some(self.isa), &mut self.pool)
     }
 
     fn matrix(&mut self, parts: &[Tensor], bias: Option<&[f32]>) -> Result<Matrix> {

@@ -3,8 +3,9 @@
 use half::{bf16, f16};
 
 use super::memory::{Memory, Place};
+use super::quant::Quantized;
 use super::stream::Stream;
-use crate::{Format, Result, Tensor};
+use crate::{Encoding, Format, Result, Tensor};
 
 /// How many elements pass through the host's memory at once when weights must be converted or padded.
 const STAGED_ELEMENTS: usize = 4 << 20;
@@ -81,6 +82,8 @@ pub struct Matrix {
     pub(super) inputs: usize,
     /// Of one block.
     pub(super) outputs: usize,
+    /// If the weights are quantized, `memory` holds them only during a product of many rows.
+    pub(super) quantized: Option<Quantized>,
 }
 
 impl Matrix {
@@ -94,22 +97,22 @@ impl Matrix {
         for (index, block) in blocks.iter().enumerate() {
             let mut row = index * padded_width(outputs);
             for part in *block {
-                assert_eq!(part.columns, inputs);
+                assert!(part.columns == inputs && part.encoding.quant().is_none());
                 upload_rows(stream, *part, format, &memory, row * row_bytes)?;
                 row += part.rows;
             }
         }
         let bias = bias.map(|bias| Vector::new(stream, bias)).transpose()?;
-        Ok(Self { memory, bias, inputs, outputs })
+        Ok(Self { memory, bias, inputs, outputs, quantized: None })
     }
 }
 
 fn upload_rows(stream: &Stream, tensor: Tensor, format: Format, to: &Memory, mut offset: usize) -> Result<()> {
     let stride = padded_width(tensor.columns);
-    if tensor.format == format && stride == tensor.columns {
+    if tensor.encoding == Encoding::Float(format) && stride == tensor.columns {
         return stream.upload(tensor.bytes, to.at(offset));
     }
-    let (stored_bytes, row_bytes) = (tensor.columns * tensor.format.size(), stride * format.size());
+    let (stored_bytes, row_bytes) = (tensor.encoding.bytes(tensor.columns), stride * format.size());
     for rows in tensor.bytes.chunks(STAGED_ELEMENTS.div_ceil(stride) * stored_bytes) {
         let mut staged = vec![0; rows.len() / stored_bytes * row_bytes];
         for (bytes, row) in rows.chunks(stored_bytes).zip(staged.chunks_mut(row_bytes)) {

@@ -9,9 +9,10 @@ use cudarc::nvrtc::result::{self, NvrtcError};
 use cudarc::nvrtc::sys;
 
 use super::card::missing;
+use super::quant::{self, Form};
 use super::{sampler, schedule, streamed};
 use crate::sampling::{MAX_TOP_LOGPROBS, NOISE_RANGE};
-use crate::{Error, Format, Result};
+use crate::{Error, Format, Quant, Result};
 
 /// The most stages in a kernel's ring of shared memory.
 pub const MAX_STAGES: usize = 16;
@@ -34,6 +35,7 @@ pub enum Unit {
     Rows,
     Sampling,
     Attention { head_dim: usize },
+    Quantized(Form),
 }
 
 macro_rules! sources {
@@ -43,12 +45,18 @@ macro_rules! sources {
 }
 
 impl Unit {
+    /// One for each block type, some of them alike.
+    pub fn quantized() -> [Self; Quant::ALL.len()] {
+        Quant::ALL.map(|quant| Self::Quantized(Form::of(quant)))
+    }
+
     fn source(self, format: Format) -> &'static str {
         match (self, format) {
             (Self::Sampling, _) => sources!("common.cu", "sample.cu"),
             (Self::Rows, Format::F32) => {
                 sources!("common.cu", "rows.cu", "read_at.cu", "encoder.cu", "measure.cu", "product_f32.cu")
             }
+            (Self::Quantized(_), _) => sources!("common.cu", "tensor_core.cu", "quantized.cu"),
             (Self::Rows, _) => sources!(
                 "common.cu",
                 "rows.cu",
@@ -81,6 +89,9 @@ impl Unit {
         let format = format!("-DFORMAT_{}", target.format.to_string().to_uppercase());
         let own = match self {
             Self::Rows => format!("{format} -DLOADERS={}", streamed::loaders(target.hopper)),
+            Self::Quantized(Form { bits, scaling }) => {
+                format!("{format} -DBITS={bits} -DSCALING={scaling} -DWARPS={}", quant::WARPS)
+            }
             Self::Sampling => format!(
                 "-DFORMAT_F32 -DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS} -DNOISE_RANGE={NOISE_RANGE:?}f -DNOT_FINITE={}u \
                  -DNOTHING_ALLOWED={}u -DMAX_PARTS={}",
@@ -191,7 +202,8 @@ mod tests {
         let attention = HEAD_DIMS.map(|head_dim| Unit::Attention { head_dim });
         let by_format =
             Format::ALL.into_iter().flat_map(|f| attention.into_iter().chain([Unit::Rows]).map(move |u| (u, f)));
-        for (unit, format) in by_format.chain([(Unit::Sampling, Format::F32)]) {
+        let quantized = Unit::quantized().into_iter().zip([Format::Bf16, Format::F16].into_iter().cycle());
+        for (unit, format) in by_format.chain([(Unit::Sampling, Format::F32)]).chain(quantized) {
             let code = unit.compile(Target { architecture, hopper: architecture == 90, format });
             let code = code.unwrap_or_else(|error| panic!("{unit:?} in {format}: {error}"));
             assert!(code.starts_with(b"\x7fELF"), "{unit:?} in {format} gave no machine code");

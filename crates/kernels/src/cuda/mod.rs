@@ -18,6 +18,7 @@ mod pages;
 mod plans;
 mod probe;
 mod product;
+mod quant;
 mod read_at;
 mod rowwise;
 mod sampler;
@@ -44,6 +45,7 @@ use encoder::EncoderKernels;
 use module::Module;
 use pages::{Layout, Pages, Prefixes};
 use product::{Gate, GatedMatrix, Products};
+use quant::QuantizedLoader;
 use read_at::Reader;
 use rowwise::Rowwise;
 use sampler::Sampler;
@@ -59,6 +61,7 @@ pub struct Cuda {
     module: Module,
     rowwise: Rowwise,
     products: Products,
+    quantized: QuantizedLoader,
     sampler: Sampler,
     reader: Reader,
     encoder: EncoderKernels,
@@ -83,6 +86,7 @@ impl Cuda {
         Ok(Self {
             rowwise: Rowwise::new(module)?,
             products: Products::new(&stream, module, format)?,
+            quantized: QuantizedLoader::new(target),
             sampler: Sampler::new(&stream, Module::load(card, Unit::Sampling, target)?)?,
             reader: Reader::new(&stream, module)?,
             encoder: EncoderKernels::new(&stream, module)?,
@@ -113,8 +117,11 @@ impl Backend for Cuda {
 
     fn arithmetic(&self) -> String {
         let mut sources = blake3::Hasher::new();
-        for unit in
-            HEAD_DIMS.map(|head_dim| Unit::Attention { head_dim }).into_iter().chain([Unit::Rows, Unit::Sampling])
+        for unit in HEAD_DIMS
+            .map(|head_dim| Unit::Attention { head_dim })
+            .into_iter()
+            .chain([Unit::Rows, Unit::Sampling])
+            .chain(Unit::quantized())
         {
             sources.update(unit.fingerprint(self.target).as_bytes());
         }
@@ -135,11 +142,18 @@ impl Backend for Cuda {
     }
 
     fn matrix(&mut self, parts: &[Tensor], bias: Option<&[f32]>) -> Result<Matrix> {
+        if parts[0].encoding.quant().is_some() {
+            return self.quantized.matrix(&self.stream, parts, bias);
+        }
         Matrix::new(&self.stream, self.format(), &[parts], bias)
     }
 
     fn gated_matrix(&mut self, gate: Tensor, up: Tensor) -> Result<GatedMatrix> {
-        self.products.gated_matrix(&self.stream, gate, up)
+        let matrix = match gate.encoding.quant() {
+            Some(_) => self.quantized.gated_matrix(&self.stream, gate, up)?,
+            None => Matrix::new(&self.stream, self.format(), &[&[gate], &[up]], None)?,
+        };
+        self.products.gated_matrix(&self.stream, matrix)
     }
 
     fn vector(&mut self, values: &[f32]) -> Result<Vector> {

@@ -8,7 +8,7 @@ use super::module::{Kernel, Module};
 use super::plans::Plans;
 use super::stream::{Grid, Stream};
 use super::streamed::{Epilogue, StreamedProduct};
-use crate::{Format, Result, Tensor};
+use crate::{Format, Result};
 
 /// Up to here the engine's own kernel is the faster one.
 const FEW_ROWS: usize = 32;
@@ -77,7 +77,6 @@ impl Multiplier {
 }
 
 pub struct Products {
-    format: Format,
     multiplier: Multiplier,
     library: Plans,
     add_bias: Kernel,
@@ -95,11 +94,10 @@ impl Products {
         let (add_bias, apply_gate) = (module.kernel("add_bias")?, module.kernel("apply_gate")?);
         let gated_product = (module.hopper && format != Format::F32).then(|| GatedProduct::new(module)).transpose()?;
         let library = Plans::new(stream, module, format)?;
-        Ok(Self { format, multiplier, library, add_bias, apply_gate, gated_product, gate_products: None })
+        Ok(Self { multiplier, library, add_bias, apply_gate, gated_product, gate_products: None })
     }
 
-    pub fn gated_matrix(&mut self, stream: &Stream, gate: Tensor, up: Tensor) -> Result<GatedMatrix> {
-        let matrix = Matrix::new(stream, self.format, &[&[gate], &[up]], None)?;
+    pub fn gated_matrix(&mut self, stream: &Stream, matrix: Matrix) -> Result<GatedMatrix> {
         let bytes = GATED_ROWS * 2 * padded_width(matrix.outputs) * 4;
         let products = match self.gate_products.take() {
             Some(memory) if memory.bytes() >= bytes => memory,
@@ -113,10 +111,17 @@ impl Products {
     pub fn project(&mut self, stream: &Stream, x: &Rows, matrix: &Matrix, out: &mut Rows, add: bool) -> Result<()> {
         assert_eq!(x.width, matrix.inputs);
         out.prepare(x.count, matrix.outputs);
+        let bias = matrix.bias.as_ref().map(|bias| &bias.memory);
+        let epilogue = if add { Epilogue::Add { bias } } else { Epilogue::Store { bias } };
+        if let Some(quantized) = &matrix.quantized
+            && quantized.multiply_or_expand(stream, x, matrix, out, epilogue)?
+        {
+            return Ok(());
+        }
         let size = Size { rows: x.count, inner: x.stride, outputs: out.stride };
         let on = Operands { x: x.row(0), weights: &matrix.memory, out: out.row(0) };
         // SAFETY: the sizes were checked above.
-        unsafe { self.multiply(stream, size, on, matrix.bias.as_ref().map(|bias| &bias.memory), add) }
+        unsafe { self.multiply(stream, size, on, bias, add) }
     }
 
     pub fn project_gated(
@@ -130,6 +135,12 @@ impl Products {
         let GatedMatrix { matrix, products } = gated;
         assert_eq!(x.width, matrix.inputs);
         out.prepare(x.count, matrix.outputs);
+        assert!(gate == Gate::Silu || matrix.quantized.is_none(), "quantized products gate with SiLU only");
+        if let Some(quantized) = &matrix.quantized
+            && quantized.multiply_or_expand(stream, x, matrix, out, Epilogue::Gate { width: out.width })?
+        {
+            return Ok(());
+        }
         if let Some(fused) = self.gated_product.as_ref().filter(|_| x.count > MANY_ROWS) {
             return fused.run(stream, x, matrix, gate, out);
         }
@@ -171,7 +182,7 @@ impl Products {
         if rows == 0 {
             return Ok(());
         }
-        let is_large = if self.format == Format::F32 { size.fills(stream.card) } else { rows > FEW_ROWS };
+        let is_large = if matches!(self.multiplier, Multiplier::Plain(_)) { size.fills(stream.card) } else { rows > FEW_ROWS };
         let done = is_large && self.library.run(stream, &self.multiplier, size, on, add)?;
         // SAFETY: the caller vouches for the buffers.
         unsafe {

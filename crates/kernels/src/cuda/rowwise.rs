@@ -30,6 +30,9 @@ impl Rowwise {
     pub fn embed(&self, stream: &Stream, batch: &LoadedBatch, table: &Matrix, out: &mut Rows) -> Result<()> {
         out.prepare(batch.extent.rows, table.inputs);
         let (grid, tokens) = (Grid::over(out.count, out.stride), batch.section(Section::Tokens));
+        if let Some(quantized) = &table.quantized {
+            return quantized.embed(stream, tokens, table.outputs, out);
+        }
         // SAFETY: the rows fit, and the kernel checks the tokens.
         unsafe { stream.launch(&self.embed, grid, &[&tokens, &table.memory, &table.outputs, &out.stride, &out.memory]) }
     }

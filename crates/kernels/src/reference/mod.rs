@@ -15,7 +15,7 @@ use crate::{
 };
 use attention::Pages;
 
-/// Rounds weights and KV to its format, and nothing else.
+/// Rounds unquantized weights and KV to its format, and nothing else.
 pub struct Reference {
     format: Format,
 }
@@ -83,7 +83,8 @@ impl Backend for Reference {
     }
 
     fn matrix(&mut self, parts: &[Tensor], bias: Option<&[f32]>) -> Result<Matrix> {
-        let values: Vec<f32> = parts.iter().flat_map(Tensor::values).map(|x| self.format.round(x)).collect();
+        let format = if parts[0].encoding.quant().is_some() { Format::F32 } else { self.format };
+        let values: Vec<f32> = parts.iter().flat_map(Tensor::values).map(|x| format.round(x)).collect();
         let rows: Rows = values.chunks(parts[0].columns).map(<[f32]>::to_vec).collect();
         Ok(Matrix { bias: bias.map_or(vec![0.0; rows.len()], <[f32]>::to_vec), rows })
     }

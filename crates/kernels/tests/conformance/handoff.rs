@@ -1,7 +1,7 @@
 //! What a hand-off asks of a back end: KV in a plain order, and the weights of keys.
 
 use rekindle_kernels::reference::Reference;
-use rekindle_kernels::{Backend, DensePort, Mask, PAGE_TOKENS, PackedKv, Probe, Tensor};
+use rekindle_kernels::{Backend, DensePort, Encoding, Mask, PAGE_TOKENS, PackedKv, Probe, Tensor};
 
 use super::attention::{Rig, Sequence, assert_same_bits, cases, sequences};
 use super::{assert_close, for_all};
@@ -22,8 +22,11 @@ pub fn dense_kv_is_plain_and_serves_as_the_original<B: Backend>(backend: &mut B)
         assert_same_bits("in other pages", &rig.step(&[(moved, tokens..3 * PAGE_TOKENS)]), &expected[tokens..]);
 
         // A packed prefix takes the same order, and reaches attention by another way.
-        let [keys, values] =
-            [&kv.keys, &kv.values].map(|bytes| Tensor { format, rows: 1, columns: 1, bytes }.values().collect());
+        let [keys, values] = [&kv.keys, &kv.values].map(|bytes| {
+            Tensor { encoding: Encoding::Float(format), rows: 1, columns: bytes.len() / format.size(), bytes }
+                .values()
+                .collect()
+        });
         let packed = PackedKv { lengths: vec![tokens; shape.layers * shape.kv_heads], keys, values };
         rig.use_prefix(&packed, tokens);
         let rest = Sequence { tokens: original.tokens[tokens..].to_vec(), packed: true, ..rest.clone() };

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use proptest::prelude::*;
 use rekindle_kernels::reference::Reference;
-use rekindle_kernels::{AttentionShape, Backend, Batch, Format, Limits, Norm, PageId, Tensor};
+use rekindle_kernels::{AttentionShape, Backend, Batch, Encoding, Format, Limits, Norm, PageId, Tensor};
 
 use super::{assert_close, bits, for_all, identity, matrix, random};
 
@@ -49,7 +49,12 @@ fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32], wanted: &[us
     let norm = Norm { gain: backend.vector(&random(rng, inputs, 1.5)).unwrap(), epsilon: 1e-2 };
     let (first, second) = (stored_bytes(rng, case), stored_bytes(rng, case));
     let row_bytes = inputs * case.stored.size();
-    let tensor = |bytes| Tensor { format: case.stored, rows: <[u8]>::len(bytes) / row_bytes, columns: inputs, bytes };
+    let tensor = |bytes| Tensor {
+        encoding: Encoding::Float(case.stored),
+        rows: <[u8]>::len(bytes) / row_bytes,
+        columns: inputs,
+        bytes,
+    };
     let parts: Vec<Tensor> =
         first[1..].chunks(row_bytes * rng.usize(outputs.div_ceil(3)..=outputs)).map(tensor).collect();
     let bias = case.bias.then(|| random(rng, outputs, 1.0));

@@ -45,10 +45,15 @@ struct Token {
 
 impl Tokenizer {
     pub(crate) fn read(path: &Path, config: &Settings) -> Result<Self> {
-        let damaged = |problem| Error::damaged(path, problem);
         let text = read_text(path)?;
         // The library panics if the JSON breaks off inside its `decoder`.
         serde_json::from_str::<IgnoredAny>(&text).map_err(|problem| Error::damaged(path, problem))?;
+        Self::parse(&text, path, config)
+    }
+
+    /// `text` is whole JSON as in `tokenizer.json`, and comes from `path`.
+    pub(crate) fn parse(text: &str, path: &Path, config: &Settings) -> Result<Self> {
+        let damaged = |problem| Error::damaged(path, problem);
         let mut library = tokenizers::Tokenizer::from_bytes(text).map_err(damaged)?;
         library.with_padding(None).with_truncation(None).map_err(damaged)?;
 

@@ -173,3 +173,30 @@ fn a_cached_model_starts_without_an_optional_file_that_cannot_be_asked_for() {
         assert_eq!(user.open("acme/llama", settings), Ok(Vec::new()));
     }
 }
+
+#[test]
+fn a_tag_downloads_one_gguf_file_which_then_starts_without_a_request() {
+    let user = User::new();
+    assert_says(user.open("acme/gguf:Q4_K_M", &[("HF_HUB_OFFLINE", "1")]).unwrap_err(), &["Q4_K_M", "HF_HUB_OFFLINE"]);
+    for (tag, file) in [("Q4_K_M", "qwen3-Q4_K_M.gguf"), ("bf16", "llama-BF16.gguf")] {
+        let progress = user.open(&format!("acme/gguf:{tag}"), &[]).unwrap();
+        assert!(!progress.is_empty() && progress.iter().all(|line| line.contains(file)), "{progress:?}");
+        user.hub.take_requests();
+        assert_eq!(user.open(&format!("acme/gguf:{tag}"), &[]), Ok(Vec::new()));
+        assert_eq!(user.hub.take_requests(), [""; 0]);
+    }
+}
+
+#[test]
+fn a_tag_that_finds_no_file_says_what_there_is() {
+    let user = User::new();
+    for (model, words) in [
+        ("acme/gguf:Q3_K_M", "choose among BF16, F32, Q4_0, Q4_K_M"),
+        ("acme/gguf", "owner/name:Q4_K_M"),
+        ("acme/llama:Q8_0", "no GGUF files"),
+        ("acme/lama:Q8_0", "check the spelling"),
+        ("gated/gguf:Q4_0", "restricted"),
+    ] {
+        assert_says(user.open(model, &[]).unwrap_err(), &[words]);
+    }
+}

@@ -3,6 +3,7 @@
 mod bad_input;
 mod fingerprint;
 mod fixture;
+mod gguf;
 mod hub;
 mod mock_hub;
 mod parity;

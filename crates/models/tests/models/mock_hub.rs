@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -74,8 +75,10 @@ impl State {
         if self.is_down.load(Ordering::SeqCst) {
             return;
         }
-        let [method, owner, family, "resolve", _, file] = request.split('/').collect::<Vec<_>>()[..] else {
-            panic!("unexpected request {request}");
+        let (method, owner, family, file) = match request.split('/').collect::<Vec<_>>()[..] {
+            [method, owner, family, "resolve", _, file] => (method, owner, family, file),
+            [method, "api", "models", owner, family, "tree", _] => (method, owner, family, ""),
+            _ => panic!("unexpected request {request}"),
         };
         let authorized = head.iter().any(|line| line.eq_ignore_ascii_case(&format!("authorization: Bearer {TOKEN}")));
         let (folder, commit) = (fixture::path(family), format!("x-repo-commit: {COMMIT}"));
@@ -85,6 +88,7 @@ impl State {
                 (401, "www-authenticate: Bearer".into(), Vec::new())
             }
             _ if !folder.exists() => (404, "x-error-code: RepoNotFound".into(), Vec::new()),
+            _ if file.is_empty() => (200, "content-type: application/json".into(), listing(&folder)),
             Ok(body) => (200, format!("{commit}\r\netag: \"{}\"", blake3::hash(&body)), body),
             Err(_) => (404, format!("{commit}\r\nx-error-code: EntryNotFound"), Vec::new()),
         };
@@ -98,4 +102,10 @@ impl State {
             format!("HTTP/1.1 {status} Mock\r\n{headers}\r\ncontent-length: {length}\r\nconnection: close\r\n\r\n");
         stream.write_all(&[head.as_bytes(), &body[..sent]].concat()).unwrap();
     }
+}
+
+fn listing(folder: &Path) -> Vec<u8> {
+    let names = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let entries = names.map(|path| serde_json::json!({"type": "file", "oid": COMMIT, "size": 1, "path": path}));
+    serde_json::Value::from_iter(entries).to_string().into()
 }

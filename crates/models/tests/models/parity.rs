@@ -19,21 +19,21 @@ const CHUNK: usize = 100;
 /// The last tokens go in one at a time.
 const DECODED: usize = 4;
 
-struct Case {
-    checkpoint: Checkpoint,
-    expected: Expected,
+pub struct Case {
+    pub checkpoint: Checkpoint,
+    pub expected: Expected,
 }
 
 #[derive(Deserialize)]
-struct Expected {
+pub struct Expected {
     tokens: Vec<u32>,
     /// Of each token after the first.
     logprobs: Vec<f64>,
 }
 
 #[derive(Debug)]
-struct Errors {
-    mean: f64,
+pub struct Errors {
+    pub mean: f64,
     largest: f64,
 }
 
@@ -54,11 +54,11 @@ impl Case {
         FAMILIES.map(|family| Self::in_folder(&fixture::path(family)))
     }
 
-    fn smollm2() -> Self {
+    pub fn smollm2() -> Self {
         Self { checkpoint: fixture::smollm2(), expected: fixture::read_json(&fixture::path("smollm2-135m.json")) }
     }
 
-    fn check<B: Backend>(&self, mut backend: B) {
+    pub fn check<B: Backend>(&self, mut backend: B) {
         let (errors, format) = (self.errors(&mut backend, 0), backend.format());
         let name = self.checkpoint.name().rsplit('/').next().unwrap();
         println!("{name}, {format}, {}: mean {:.1e}, largest {:.1e}", backend.describe(), errors.mean, errors.largest);
@@ -66,7 +66,7 @@ impl Case {
     }
 
     /// Every chunk's positions are `gap` further on than they should be after the chunk before it.
-    fn errors<B: Backend>(&self, backend: &mut B, gap: usize) -> Errors {
+    pub fn errors<B: Backend>(&self, backend: &mut B, gap: usize) -> Errors {
         let Expected { tokens, logprobs } = &self.expected;
         let (config, inputs) = (self.checkpoint.config(), &tokens[..logprobs.len()]);
         let limits = Limits { rows: CHUNK, outputs: CHUNK, context: tokens.len() };

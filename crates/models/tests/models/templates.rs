@@ -38,7 +38,7 @@ fn controls(tokenizer: &Tokenizer, ids: &[u32]) -> Vec<u32> {
     ids.iter().copied().filter(|&id| tokenizer.is_special(id) || is_tag(id)).collect()
 }
 
-fn assert_renders_as_expected(checkpoint: &Checkpoint, expected: &Value) {
+pub fn assert_renders_as_expected(checkpoint: &Checkpoint, expected: &Value) {
     let inputs: Value = fixture::read_json(&fixture::path("inputs.json"));
     let (tokenizer, template) = language(checkpoint);
     for (title, conversation) in inputs["conversations"].as_object().unwrap() {

@@ -15,7 +15,7 @@ use crate::{DEFAULT_MODEL, Device, Loader, Model, Weights};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
-    /// A Hugging Face name or a folder
+    /// A Hugging Face name, a folder, a GGUF file, or a GGUF on Hugging Face as in owner/name:Q4_K_M
     #[arg(short, long, env = "REKINDLE_MODEL", default_value = DEFAULT_MODEL)]
     model: String,
     /// Where to run: auto, cpu, cuda or cuda:N
@@ -41,9 +41,11 @@ pub struct ModelArgs {
 }
 
 fn weights() -> impl TypedValueParser<Value = Weights> {
-    PossibleValuesParser::new(["f32", "f16", "bf16"]).map(|name| match name.as_str() {
+    PossibleValuesParser::new(["f32", "f16", "bf16", "q8", "q4"]).map(|name| match name.as_str() {
         "f32" => Weights::F32,
         "f16" => Weights::F16,
+        "q8" => Weights::Q8,
+        "q4" => Weights::Q4,
         _ => Weights::Bf16,
     })
 }
@@ -56,13 +58,13 @@ impl ModelArgs {
 
     /// The same for another `model` than the one that the options name.
     pub fn open_other(&self, model: &str) -> anyhow::Result<Checkpoint> {
-        Ok(Self::downloader(model).open()?)
+        Ok(self.downloader(model).open()?)
     }
 
     /// Loads a chat model or a decision encoder.
     pub fn load_decider(&self, options: &Options) -> anyhow::Result<Decider> {
         let (loader, spinner) =
-            (Self::downloader(&self.model), || progress::spinner(format!("Loading {}", self.model)));
+            (self.downloader(&self.model), || progress::spinner(format!("Loading {}", self.model)));
         match loader.open() {
             Ok(checkpoint) => {
                 let _spinner = spinner();
@@ -76,13 +78,13 @@ impl ModelArgs {
         }
     }
 
-    fn downloader(model: &str) -> Loader {
+    fn downloader(&self, model: &str) -> Loader {
         let download = progress::Download::new();
-        Model::loader(model).on_download(move |file, done, total| download.update(file, done, total))
+        self.loader(model).on_download(move |file, done, total| download.update(file, done, total))
     }
 
     pub fn options(&self) -> Options {
-        self.loader().options
+        self.loader(&self.model).options
     }
 
     pub fn load(&self) -> anyhow::Result<Engine> {
@@ -97,8 +99,8 @@ impl ModelArgs {
         Ok(model)
     }
 
-    fn loader(&self) -> Loader {
-        let mut loader = Model::loader(&self.model).device(self.device).threads(self.threads.unwrap_or(0).into());
+    fn loader(&self, model: &str) -> Loader {
+        let mut loader = Model::loader(model).device(self.device).threads(self.threads.unwrap_or(0).into());
         if let Some(weights) = self.weights {
             loader = loader.weights(weights);
         }

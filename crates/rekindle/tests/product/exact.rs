@@ -52,6 +52,8 @@ fn assert_exact(model: &str, options: Options) {
 
 const CASES: [(&str, Format); 4] =
     [("llama", Format::Bf16), ("qwen2", Format::F16), ("qwen3", Format::Bf16), ("mistral", Format::F32)];
+/// Between them they hold every block type.
+const QUANTIZED: [&str; 2] = ["gguf/qwen2-Q4_0.gguf", "gguf/qwen3-Q4_K_M.gguf"];
 
 #[test]
 fn every_cpu_path_is_exact() {
@@ -68,6 +70,23 @@ fn every_cpu_path_is_exact() {
 fn the_gpu_is_exact() {
     for (model, format) in CASES {
         assert_exact(model, Options { format: Some(format), ..on(Device::Cuda(0)) });
+    }
+}
+
+#[test]
+fn quantized_files_are_exact_on_every_cpu_path() {
+    for isa in Isa::supported() {
+        for model in QUANTIZED {
+            assert_exact(model, Options { isa: Some(isa), threads: NonZeroUsize::new(1), ..on(Device::Cpu) });
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn quantized_files_are_exact_on_the_gpu() {
+    for model in QUANTIZED {
+        assert_exact(model, on(Device::Cuda(0)));
     }
 }
 

@@ -6,6 +6,7 @@ mod exact;
 mod gpu_setup;
 mod handoff;
 mod library;
+mod quantized;
 mod remote_faults;
 mod support;
 mod tiers;

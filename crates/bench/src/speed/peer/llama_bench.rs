@@ -75,8 +75,9 @@ impl LlamaBench {
 
     /// Refuses other weights, as far as their size shows it. A file may or may not repeat a tied head.
     fn check_weights(&self, test: &Test, model: &Model) -> Result<()> {
-        let (parameters, format) = (model.config.parameters(), model.placement.format);
-        let sizes = [parameters, parameters + Dimensions::of(model).head_weights].map(|count| count * format.size());
+        let (storage, format) = (&model.storage, &model.storage.name);
+        let head_bytes = Dimensions::of(model).head_weights * storage.bytes / model.config.parameters();
+        let sizes = [storage.bytes, storage.bytes + head_bytes];
         ensure!(
             sizes.iter().any(|&size| (test.model_size as f64 / size as f64 - 1.0).abs() < 0.02),
             "{} holds {} ({}), but {} has {} in {format}; give both engines the same weights",
@@ -100,12 +101,17 @@ impl Peer for LlamaBench {
     }
 
     fn goal(&self, workload: Workload, model: &Model) -> Option<f64> {
+        let [short_prefill, long_prefill, decode, deep_decode] = match &*model.storage.name {
+            "Q8_0" | "q8" => [3.0, 3.0, 1.3, 2.0],
+            "Q4_K_M" => [2.0, 2.5, 1.3, 2.0],
+            _ => [1.3, 2.0, 1.1, 1.8],
+        };
         match workload {
             _ if model.placement.device != Device::Cpu => None,
-            Workload::Prefill { tokens: 512 } => Some(1.3),
-            Workload::Prefill { tokens: 4096 } => Some(2.0),
-            Workload::Decode { streams: 1, depth: 0, .. } => Some(1.1),
-            Workload::Decode { streams: 1, depth: 4096, .. } => Some(1.8),
+            Workload::Prefill { tokens: 512 } => Some(short_prefill),
+            Workload::Prefill { tokens: 4096 } => Some(long_prefill),
+            Workload::Decode { streams: 1, depth: 0, .. } => Some(decode),
+            Workload::Decode { streams: 1, depth: 4096, .. } => Some(deep_decode),
             _ => None,
         }
     }

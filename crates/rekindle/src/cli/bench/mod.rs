@@ -3,6 +3,7 @@
 mod batching;
 mod exact;
 mod handoff;
+mod perplexity;
 mod speed;
 mod tiers;
 
@@ -31,6 +32,7 @@ pub struct Args {
 enum Benchmark {
     Speed(Box<speed::Args>),
     Exact(Box<exact::Args>),
+    Perplexity(Box<perplexity::Args>),
     Tiers(Box<tiers::Args>),
     Handoff(Box<handoff::Args>),
     Batching(Box<batching::Args>),
@@ -40,6 +42,7 @@ pub fn run(args: Args) -> Result<()> {
     match args.benchmark {
         Benchmark::Speed(args) => speed::run(*args),
         Benchmark::Exact(args) => exact::run(*args),
+        Benchmark::Perplexity(args) => perplexity::run(*args),
         Benchmark::Tiers(args) => tiers::run(*args),
         Benchmark::Handoff(args) => handoff::run(*args),
         Benchmark::Batching(args) => batching::run(*args),

@@ -13,7 +13,7 @@ use crate::support::{bits, complete, document, engine, fixture, on, tokens};
 const GPU: Device = Device::Cuda(0);
 
 fn whole_kv_gives_the_bits_of_the_text(device: Device) {
-    for model in ["llama", "qwen2", "qwen3", "mistral"].map(fixture) {
+    for model in ["llama", "qwen2", "qwen3", "mistral", "gguf/qwen2-Q4_0.gguf"].map(fixture) {
         let (sender, receiver, text) = (engine(&model, &on(device)), engine(&model, &on(device)), document(20));
         for (fields, penalty) in [(json!({}), 1.3), (json!({"no_text": true}), 1.0), (json!({"keep": 1}), 1.0)] {
             let (plain, received) =

@@ -1,0 +1,155 @@
+//! The integer kernel that is chosen at run time: everything that depends on the instruction set and the block type.
+
+use std::hint::black_box;
+
+use super::dot::Dot;
+use super::inputs::InputBlock;
+use super::layout::Layout;
+use super::tile::{self, Tile};
+use super::weights::{Scheme, Unpacked};
+#[cfg(target_arch = "x86_64")]
+use super::x86::Vnni;
+use crate::cpu::buffers::Operand;
+use crate::cpu::kernel::Isa;
+use crate::cpu::layout::{LINE, Order};
+#[cfg(target_arch = "x86_64")]
+use crate::cpu::simd::Avx2;
+use crate::cpu::simd::{Portable, Simd};
+use crate::quant::{BLOCK, Quant};
+
+/// The inner loops. They know nothing of threads or cache blocking.
+pub trait IntegerKernel: Send + Sync {
+    fn layout(&self) -> Layout;
+    fn tile_rows(&self) -> usize;
+
+    /// Writes a row of a tensor, which is `blocks` long, as one of a panel's outputs.
+    fn put_output(&self, panel: &mut [u8], output: usize, row: &[u8], blocks: usize);
+    /// Reads one output's weights back.
+    fn get_output(&self, panel: &[u8], output: usize, out: &mut [f32]);
+    /// Rounds a row of `x` into every `stride`th block of `out`.
+    fn round_inputs(&self, x: &Operand, row: usize, out: &mut [InputBlock], stride: usize);
+    /// Fills `out` with the first blocks of `panel`, as [`Unpacked`] weights.
+    fn unpack(&self, panel: &[u8], out: &mut [f32]);
+    fn multiply(&self, tile: &mut Tile);
+    /// Runs the product's instructions on registers alone, and returns the number of operations.
+    fn multiply_in_registers(&self, turns: usize) -> usize;
+}
+
+/// The fastest kernel for `quant` that goes with `isa`.
+pub fn choose(isa: Isa, quant: Quant) -> Box<dyn IntegerKernel> {
+    fn with<D: Dot>(dot: D, quant: Quant) -> Box<dyn IntegerKernel> {
+        macro_rules! by_type {
+            ($($quant:ident)+) => {
+                match quant {
+                    $(Quant::$quant => Box::new(Typed::<D, { Quant::$quant as usize }>(dot)),)+
+                }
+            };
+        }
+        by_type!(Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K)
+    }
+    #[cfg(target_arch = "x86_64")]
+    match (isa, Vnni::detect(), Avx2::detect()) {
+        (Isa::Avx512Bf16 | Isa::Avx512, Some(vnni), _) => return with(vnni, quant),
+        (Isa::Avx512Bf16 | Isa::Avx512 | Isa::Avx2, _, Some(avx2)) => return with(avx2, quant),
+        _ => {}
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = isa;
+    with(Portable, quant)
+}
+
+struct Typed<D, const QUANT: usize>(D);
+
+impl<D: Dot, const QUANT: usize> IntegerKernel for Typed<D, QUANT> {
+    fn layout(&self) -> Layout {
+        Scheme::<D, QUANT>::LAYOUT
+    }
+
+    fn tile_rows(&self) -> usize {
+        D::TILE_ROWS
+    }
+
+    fn put_output(&self, panel: &mut [u8], output: usize, row: &[u8], blocks: usize) {
+        self.0.vectorize(
+            #[inline(always)]
+            || {
+                let layout = Scheme::<D, QUANT>::LAYOUT;
+                for index in 0..blocks {
+                    layout.put(&Scheme::<D, QUANT>::PIECES, panel, output, index, &layout.quant.block(row, index));
+                }
+            },
+        )
+    }
+
+    fn get_output(&self, panel: &[u8], output: usize, out: &mut [f32]) {
+        let layout = self.layout();
+        for (index, out) in out.as_chunks_mut().0.iter_mut().enumerate() {
+            *out = layout.quant.weights(&layout.get(&Scheme::<D, QUANT>::PIECES, panel, output, index));
+        }
+    }
+
+    fn round_inputs(&self, x: &Operand, row: usize, out: &mut [InputBlock], stride: usize) {
+        self.0.vectorize(
+            #[inline(always)]
+            || {
+                let lines = x.lines(row);
+                for (index, out) in out.iter_mut().step_by(stride).enumerate() {
+                    let quant = Scheme::<D, QUANT>::QUANT;
+                    *out = self.0.round(&read_block(x, lines, index), quant.bits() == 8).for_kernel(quant, D::NARROW);
+                }
+            },
+        )
+    }
+
+    fn unpack(&self, panel: &[u8], out: &mut [f32]) {
+        self.0.vectorize(
+            #[inline(always)]
+            || Unpacked::fill::<D, QUANT>(self.0, panel, out),
+        )
+    }
+
+    fn multiply(&self, tile: &mut Tile) {
+        tile::multiply::<D, QUANT>(self.0, tile)
+    }
+
+    fn multiply_in_registers(&self, turns: usize) -> usize {
+        const CHAINS: usize = 12;
+        let dot = self.0;
+        dot.vectorize(
+            #[inline(always)]
+            || {
+                let (inputs, mut sums) = (dot.splat(black_box(1)), [dot.splat(0); CHAINS]);
+                for (index, sum) in sums.iter_mut().enumerate() {
+                    *sum = dot.splat(black_box(index as u32));
+                }
+                for _ in 0..turns {
+                    for sum in &mut sums {
+                        // Portable code would take a constant product out of the loop. AVX2's is assembly, and stays.
+                        *sum = dot.accumulate(*sum, if D::NARROW { inputs } else { *sum }, inputs);
+                    }
+                }
+                for sum in sums {
+                    black_box(dot.simd().sum_lanes(dot.to_float(sum)));
+                }
+            },
+        );
+        2 * turns * CHAINS * 4 * D::LANES
+    }
+}
+
+/// A block of the row of `x` that has these `lines`.
+#[inline(always)]
+fn read_block(x: &Operand, lines: &[u8], index: usize) -> [f32; BLOCK] {
+    let line = |line: usize| &lines[x.layout.tile_bytes(line)..][..LINE];
+    let mut values = [0.0; BLOCK];
+    if x.layout.order == Order::Pairs {
+        for (value, half) in values.iter_mut().zip(line(index).as_chunks().0) {
+            *value = f32::from_bits(u32::from(u16::from_le_bytes(*half)) << 16);
+        }
+    } else {
+        let (first, second) = bytemuck::cast_slice_mut(&mut values).split_at_mut(LINE);
+        first.copy_from_slice(line(2 * index));
+        second.copy_from_slice(line(2 * index + 1));
+    }
+    values
+}

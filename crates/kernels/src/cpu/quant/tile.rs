@@ -1,0 +1,147 @@
+//! The inner loop of quantized products: a few rows times a few panels.
+//!
+//! A block's products are summed exactly, in integers. Each output then adds its blocks in f32, one after another, so
+//! its bits do not depend on how a product is cut into tiles.
+
+use std::slice;
+
+use super::dot::{Dot, Vector};
+use super::inputs::{InputBlock, center, run_steps};
+use super::layout::STEPS;
+use super::weights::{Packed, Scheme, Unpacked, Weights};
+use crate::cpu::layout::LINE;
+use crate::cpu::simd::{Simd, prefetch};
+use crate::quant::Scaling;
+
+/// One call of the inner loop.
+pub struct Tile<'a> {
+    /// From one to [`Dot::TILE_ROWS`].
+    pub rows: usize,
+    /// For each block, that of every row. The blocks are whole groups.
+    pub inputs: &'a [InputBlock],
+    /// The panels, from the first block of the first on.
+    pub weights: &'a [u8],
+    /// Only a tile with all its rows and one panel takes [`Unpacked`] weights.
+    pub unpacked: bool,
+    pub panels: usize,
+    /// In bytes.
+    pub panel_stride: usize,
+    /// The panels' sums for each row, which are added to.
+    pub sums: &'a mut [f32],
+    pub sum_stride: usize,
+    /// Later weights with the same panel stride. Each block fetches `lines_ahead` cache lines of each panel.
+    pub ahead: *const u8,
+    pub lines_ahead: usize,
+}
+
+pub fn multiply<D: Dot, const QUANT: usize>(dot: D, tile: &mut Tile) {
+    macro_rules! by_rows {
+        ($($rows:literal)+) => {
+            // The guards keep tiles that are never used from being compiled.
+            match (tile.rows, tile.unpacked) {
+                $(($rows, false) if const { $rows <= D::TILE_ROWS } => multiply_rows::<D, QUANT, Packed, $rows>(dot, tile),)+
+                $(($rows, true) if const { $rows == D::TILE_ROWS } => multiply_rows::<D, QUANT, Unpacked, $rows>(dot, tile),)+
+                (rows, _) => panic!("this tile cannot have {rows} rows"),
+            }
+        };
+    }
+    by_rows!(1 2 3 4 5 6);
+}
+
+#[inline(never)]
+fn multiply_rows<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const ROWS: usize>(
+    dot: D,
+    tile: &mut Tile<'a>,
+) {
+    let Tile { weights, panels, panel_stride, sum_stride, ahead, lines_ahead, .. } = *tile;
+    let (simd, inputs) = (dot.simd(), tile.inputs.as_chunks::<ROWS>().0);
+    assert!(inputs.len().is_multiple_of(Scheme::<D, QUANT>::LAYOUT.group_blocks()) && (panels == 1 || W::STREAMED));
+    assert!(weights.len() >= (panels - 1) * panel_stride + W::bytes(inputs.len()));
+    assert!(weights.as_ptr().cast::<u32>().is_aligned() && panel_stride.is_multiple_of(4));
+    assert!(tile.sums.len() >= (ROWS - 1) * sum_stride + panels * 2 * D::LANES);
+    let stored = tile.sums.as_mut_ptr();
+    let place = move |panel: usize, index: usize| {
+        let first = index / 2 * sum_stride + (2 * panel + index % 2) * D::LANES;
+        // SAFETY: the length was checked above.
+        unsafe { slice::from_raw_parts_mut(stored.add(first), D::LANES) }
+    };
+    dot.vectorize(
+        #[inline(always)]
+        move || {
+            // Memory is read fastest from several places at once, so streamed panels take turns block by block.
+            let turn = if W::STREAMED { 1 } else { inputs.len() };
+            for (index, inputs) in inputs.chunks(turn).enumerate() {
+                for panel in 0..if W::STREAMED { panels } else { 1 } {
+                    let mut sums = [[simd.splat(0.0); 2]; ROWS];
+                    for (index, sum) in sums.as_flattened_mut().iter_mut().enumerate() {
+                        *sum = simd.load(place(panel, index));
+                    }
+                    let mut ahead = ahead.wrapping_add(panel * panel_stride + index * lines_ahead * LINE);
+                    for (block, inputs) in (index * turn..).zip(inputs) {
+                        for _ in 0..lines_ahead {
+                            prefetch(ahead);
+                            ahead = ahead.wrapping_add(LINE);
+                        }
+                        // SAFETY: the length was checked above.
+                        let weights = unsafe { W::at(weights.get_unchecked(panel * panel_stride..), block) };
+                        add_block::<D, QUANT, W, ROWS>(dot, weights, inputs, &mut sums);
+                    }
+                    for (index, &sum) in sums.as_flattened().iter().enumerate() {
+                        simd.store(sum, place(panel, index));
+                    }
+                }
+            }
+        },
+    )
+}
+
+#[inline(always)]
+fn add_block<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const ROWS: usize>(
+    dot: D,
+    weights: W,
+    inputs: &[InputBlock; ROWS],
+    sums: &mut [[Vector<D>; 2]; ROWS],
+) {
+    let (simd, layout) = (dot.simd(), Scheme::<D, QUANT>::LAYOUT);
+    let run = run_steps(layout.quant, D::NARROW);
+    let (mut partials, mut totals) = ([[dot.splat(0); 2]; ROWS], [[dot.splat(0); 2]; ROWS]);
+    // Written out, since each step unpacks its codes in another way.
+    macro_rules! steps {
+        ($($step:literal)+) => {$(
+            let codes = [weights.codes(dot, $step, 0), weights.codes(dot, $step, 1)];
+            for row in 0..ROWS {
+                if $step % run == 0 {
+                    partials[row] = [dot.splat(inputs[row].starts[$step / run]); 2];
+                }
+                let four = dot.splat(inputs[row].steps[$step]);
+                for vector in 0..2 {
+                    let partial = match center(layout.quant) {
+                        0 if $step % run == 0 => dot.begin(codes[vector], four),
+                        _ => dot.accumulate(partials[row][vector], codes[vector], four),
+                    };
+                    partials[row][vector] = partial;
+                    if ($step + 1) % run == 0 {
+                        let widened = match layout.quant.scaling() {
+                            Scaling::Halves => dot.widen_times(partial, weights.factors(dot, $step / run, vector)),
+                            _ => dot.widen(partial),
+                        };
+                        totals[row][vector] = dot.add(totals[row][vector], widened);
+                    }
+                }
+            }
+        )+};
+    }
+    const { assert!(STEPS == 8) };
+    steps!(0 1 2 3 4 5 6 7);
+
+    for vector in 0..2 {
+        let scales = weights.scales(dot, vector);
+        for row in 0..ROWS {
+            let (sum, input) = (&mut sums[row][vector], &inputs[row]);
+            *sum = simd.mul_add(dot.to_float(totals[row][vector]), simd.mul(scales, simd.splat(input.scale)), *sum);
+            if layout.has_offsets() {
+                *sum = simd.mul_add(weights.offsets(dot, vector), simd.splat(input.sum), *sum);
+            }
+        }
+    }
+}

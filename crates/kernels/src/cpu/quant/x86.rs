@@ -1,0 +1,168 @@
+//! [`Dot`] with AVX2 and with AVX-512 VNNI.
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+
+use super::dot::{Dot, Vector};
+use super::inputs::{RUN_SHARE, Rounded, TINY};
+use crate::cpu::simd::{Avx2, Avx512};
+use crate::quant::BLOCK;
+
+/// Implements operations whose bodies need nothing but the instructions that `self` proves, and checked slices.
+macro_rules! operations {
+    ($(fn $name:ident($($argument:ident: $type:ty),+) $(-> $result:ty)? $body:block)+) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),+) $(-> $result)? {
+            // SAFETY: `self` proves that the processor has the instructions, and slicing checks the lengths.
+            unsafe { $body }
+        }
+    )+};
+}
+
+impl Dot for Avx2 {
+    type Simd = Self;
+    type Words = __m256i;
+    const TILE_ROWS: usize = 4;
+    const NARROW: bool = true;
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
+    }
+
+    operations! {
+        fn round(values: &[f32; BLOCK], for_bytes: bool) -> Rounded { round(values, for_bytes) }
+        fn splat(word: u32) -> __m256i { _mm256_set1_epi32(word as i32) }
+        fn load(bytes: &[u8]) -> __m256i { _mm256_loadu_si256(bytes[..32].as_ptr().cast()) }
+        fn store(x: __m256i, out: &mut [u8]) { _mm256_storeu_si256(out[..32].as_mut_ptr().cast(), x) }
+        fn load_signed(bytes: &[u8]) -> __m256i { _mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast())) }
+        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn shift_right(x: __m256i, bits: u32) -> __m256i { _mm256_srlv_epi32(x, _mm256_set1_epi32(bits as i32)) }
+        fn add(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+        fn to_float(x: __m256i) -> Vector<Self> { _mm256_cvtepi32_ps(x) }
+        fn accumulate(partial: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
+            accumulate_in_order(partial, weights, inputs)
+        }
+        fn begin(weights: __m256i, inputs: __m256i) -> __m256i { _mm256_maddubs_epi16(weights, inputs) }
+        fn widen(partial: __m256i) -> __m256i { _mm256_madd_epi16(partial, _mm256_set1_epi16(1)) }
+        fn load_factors(bytes: &[u8]) -> __m256i {
+            let factors = _mm_loadl_epi64(bytes[..8].as_ptr().cast());
+            _mm256_cvtepi8_epi16(_mm_unpacklo_epi8(factors, factors))
+        }
+        fn widen_times(partial: __m256i, factors: __m256i) -> __m256i { _mm256_madd_epi16(partial, factors) }
+    }
+}
+
+/// Given intrinsics, the compiler regroups a tile's additions and then keeps half of its products on the stack.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn accumulate_in_order(mut partial: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
+    // SAFETY: the instructions are AVX2's, and touch only these registers.
+    unsafe {
+        asm!(
+            "vpmaddubsw {pairs}, {weights}, {inputs}",
+            "vpaddw {partial}, {partial}, {pairs}",
+            partial = inout(ymm_reg) partial,
+            weights = in(ymm_reg) weights,
+            inputs = in(ymm_reg) inputs,
+            pairs = out(ymm_reg) _,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    partial
+}
+
+/// [`Rounded::plainly`], with a lane for each step.
+///
+/// # Safety
+/// The processor has AVX2.
+#[inline(always)]
+unsafe fn round(values: &[f32; BLOCK], for_bytes: bool) -> Rounded {
+    const NEIGHBOURS: i32 = 0b10_11_00_01;
+    const PAIRS: i32 = 0b01_00_11_10;
+    // SAFETY: the caller's promise, and the loads end at the block's end.
+    unsafe {
+        let (mut bytes, mut sizes) = ([_mm256_setzero_ps(); 4], [_mm256_setzero_ps(); 4]);
+        let (unsigned, mut most) = (_mm256_castsi256_ps(_mm256_set1_epi32(i32::MAX)), _mm256_setzero_si256());
+        for byte in 0..4 {
+            bytes[byte] = _mm256_loadu2_m128(values.as_ptr().add(BLOCK / 2 + 4 * byte), values.as_ptr().add(4 * byte));
+            sizes[byte] = _mm256_and_ps(bytes[byte], unsigned);
+            most = _mm256_max_epi32(most, _mm256_castps_si256(sizes[byte]));
+        }
+        if for_bytes {
+            for byte in [0, 2] {
+                let pair = _mm256_and_ps(_mm256_add_ps(bytes[byte], bytes[byte + 1]), unsigned);
+                let run = _mm256_add_ps(sizes[byte], sizes[byte + 1]);
+                let run = _mm256_add_ps(run, _mm256_permute_ps::<NEIGHBOURS>(run));
+                let run = _mm256_add_ps(run, _mm256_permute_ps::<PAIRS>(run));
+                let run = _mm256_mul_ps(run, _mm256_set1_ps(RUN_SHARE));
+                most = _mm256_max_epi32(most, _mm256_max_epi32(_mm256_castps_si256(pair), _mm256_castps_si256(run)));
+            }
+        }
+        let most = _mm_max_epi32(_mm256_castsi256_si128(most), _mm256_extracti128_si256::<1>(most));
+        let most = _mm_max_epi32(most, _mm_shuffle_epi32::<PAIRS>(most));
+        let largest = _mm_cvtss_f32(_mm_castsi128_ps(_mm_max_epi32(most, _mm_shuffle_epi32::<NEIGHBOURS>(most))));
+        let inverse = _mm256_set1_ps(if largest > TINY { 127.0 / largest } else { 0.0 });
+
+        let mut steps = _mm256_setzero_si256();
+        for byte in bytes {
+            let codes = _mm256_cvtps_epi32(_mm256_mul_ps(byte, inverse));
+            steps = _mm256_or_si256(_mm256_srli_epi32::<8>(steps), _mm256_slli_epi32::<24>(codes));
+        }
+        let sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), steps);
+        let sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32::<NEIGHBOURS>(sums));
+        let sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32::<PAIRS>(sums));
+        let sums = bytemuck::cast([_mm256_extract_epi32::<0>(sums), _mm256_extract_epi32::<4>(sums)]);
+        Rounded { steps: bytemuck::cast(steps), largest, sums }
+    }
+}
+
+/// The integer dot product of AVX-512. Holding a value proves that the processor has it.
+#[derive(Clone, Copy)]
+pub struct Vnni(Avx512);
+
+impl Vnni {
+    pub fn detect() -> Option<Self> {
+        Avx512::detect().filter(|_| is_x86_feature_detected!("avx512vnni")).map(Self)
+    }
+}
+
+impl Dot for Vnni {
+    type Simd = Avx512;
+    type Words = __m512i;
+    const TILE_ROWS: usize = 6;
+    const NARROW: bool = false;
+
+    #[inline(always)]
+    fn simd(self) -> Avx512 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn vectorize<R>(self, f: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512vnni")]
+        fn call<R>(f: impl FnOnce() -> R) -> R {
+            f()
+        }
+        // SAFETY: `self` proves that the processor has these features.
+        unsafe { call(f) }
+    }
+
+    operations! {
+        fn round(values: &[f32; BLOCK], for_bytes: bool) -> Rounded { round(values, for_bytes) }
+        fn splat(word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
+        fn load(bytes: &[u8]) -> __m512i { _mm512_loadu_si512(bytes[..64].as_ptr().cast()) }
+        fn store(x: __m512i, out: &mut [u8]) { _mm512_storeu_si512(out[..64].as_mut_ptr().cast(), x) }
+        fn load_signed(bytes: &[u8]) -> __m512i { _mm512_cvtepi8_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast())) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn shift_right(x: __m512i, bits: u32) -> __m512i { _mm512_srlv_epi32(x, _mm512_set1_epi32(bits as i32)) }
+        fn add(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn to_float(x: __m512i) -> Vector<Self> { _mm512_cvtepi32_ps(x) }
+        fn accumulate(partial: __m512i, weights: __m512i, inputs: __m512i) -> __m512i {
+            _mm512_dpbusd_epi32(partial, weights, inputs)
+        }
+        fn widen_times(partial: __m512i, factors: __m512i) -> __m512i { _mm512_mullo_epi32(partial, factors) }
+    }
+}

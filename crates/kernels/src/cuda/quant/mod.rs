@@ -1,0 +1,215 @@
+//! Matrices that stay quantized on the card. See quantized.cu.
+//!
+//! Few rows are multiplied as the weights are read. For many, the matrix is first expanded into room that all matrices
+//! share, and then multiplied like any other. Both give the same bits.
+
+mod pack;
+
+pub use pack::Form;
+use pack::{CHUNK_COLUMNS, pack};
+
+use super::buffers::{Matrix, Rows, Vector, padded_width};
+use super::compile::{Target, Unit};
+use super::memory::{Memory, Place};
+use super::module::{Kernel, Module};
+use super::stream::{ByValue, Grid, Stream};
+use super::streamed::Epilogue;
+use crate::{Error, Format, Quant, Result, Tensor};
+
+/// In a block of the product. A chain runs no faster with more, and small blocks let more chains run at once.
+pub const WARPS: usize = 4;
+/// Each 32 rows pass over the weights once more. Expanding moves about as many bytes as four such passes.
+const FEW_ROWS: usize = 128;
+/// A matrix with more outputs is a head. It is too large to expand, and has few rows as a rule.
+const MAX_EXPANDED_OUTPUTS: usize = 16_384;
+
+/// See quantized.cu.
+#[repr(C)]
+struct Weights {
+    tiles: u64,
+    first: u32,
+    outputs: u32,
+    inner: u32,
+    ups: u32,
+}
+
+/// See quantized.cu.
+#[repr(C)]
+struct Product {
+    x: u64,
+    bias: u64,
+    out: u64,
+    rows: u32,
+    stride: u32,
+    epilogue: u32,
+}
+
+/// Outputs of a matrix that have one block type.
+struct Segment {
+    memory: Memory,
+    tiles: usize,
+    first: usize,
+    outputs: usize,
+    /// For 8, 16 and 32 rows.
+    products: [Kernel; 3],
+    embed: Kernel,
+    expand: Kernel,
+    fence: Kernel,
+}
+
+/// The weights of a [`Matrix`] whose own memory is the shared room.
+pub struct Quantized {
+    segments: Vec<Segment>,
+    inner: usize,
+    /// The padded height of the gates, or 0 if the matrix is not gated.
+    ups: usize,
+    expands: bool,
+}
+
+/// Makes quantized matrices, and keeps the room in which they are expanded.
+pub struct QuantizedLoader {
+    target: Target,
+    room: Option<Memory>,
+}
+
+impl QuantizedLoader {
+    pub fn new(target: Target) -> Self {
+        Self { target, room: None }
+    }
+
+    pub fn matrix(&mut self, stream: &Stream, parts: &[Tensor], bias: Option<&[f32]>) -> Result<Matrix> {
+        let (inputs, mut outputs, mut segments) = (parts[0].columns, 0, Vec::new());
+        assert!(parts.iter().all(|part| part.columns == inputs), "the parts differ in width");
+        for parts in parts.chunk_by(|a, b| a.encoding == b.encoding) {
+            let rows: Vec<_> =
+                parts.iter().flat_map(|part| (0..part.rows).map(|row| part.slice(row..row + 1).bytes)).collect();
+            let (quant, tiles) = (quant_of(&parts[0]), rows.len().div_ceil(16));
+            let packed = pack(quant, tiles, inputs, |row| rows.get(row).copied());
+            segments.push(self.segment(stream, quant, &packed, [tiles, outputs, rows.len()])?);
+            outputs += rows.len();
+        }
+        assert!(bias.is_none_or(|bias| bias.len() == outputs), "the bias has another width");
+        let quantized =
+            Quantized { segments, inner: padded_width(inputs), ups: 0, expands: outputs <= MAX_EXPANDED_OUTPUTS };
+        let bias = bias.map(|bias| Vector::new(stream, bias)).transpose()?;
+        Ok(Matrix { bias, ..self.with_room(stream, quantized, inputs, outputs)? })
+    }
+
+    /// The gates, and below them the ups.
+    pub fn gated_matrix(&mut self, stream: &Stream, gate: Tensor, up: Tensor) -> Result<Matrix> {
+        assert!((gate.encoding, gate.rows, gate.columns) == (up.encoding, up.rows, up.columns), "gate and up differ");
+        let (quant, tiles, inputs, outputs) = (quant_of(&gate), gate.rows.div_ceil(8), gate.columns, gate.rows);
+        let packed = pack(quant, tiles, inputs, |row| {
+            let output = row / 16 * 8 + row % 8;
+            (output < outputs).then(|| [gate, up][row / 8 % 2].slice(output..output + 1).bytes)
+        });
+        let segments = vec![self.segment(stream, quant, &packed, [tiles, 0, outputs])?];
+        let quantized = Quantized { segments, inner: padded_width(inputs), ups: padded_width(outputs), expands: true };
+        self.with_room(stream, quantized, inputs, outputs)
+    }
+
+    fn segment(
+        &self,
+        stream: &Stream,
+        quant: Quant,
+        packed: &[u8],
+        [tiles, first, outputs]: [usize; 3],
+    ) -> Result<Segment> {
+        if self.target.format == Format::F32 {
+            return Err(Error::Unsupported("the GPU multiplies quantized weights in bf16 or f16, not in f32".into()));
+        }
+        let module = Module::load(stream.card, Unit::Quantized(Form::of(quant)), self.target)?;
+        let in_turn = |name| module.kernel(name).map(|kernel| Kernel { starts_early: false, ..kernel });
+        let memory = Memory::uninitialized(stream.card, packed.len(), "weights")?;
+        stream.upload(packed, memory.start())?;
+        Ok(Segment {
+            memory,
+            tiles,
+            first,
+            outputs,
+            products: [module.kernel("product_1")?, module.kernel("product_2")?, module.kernel("product_4")?],
+            embed: module.kernel("embed")?,
+            expand: in_turn("expand")?,
+            fence: in_turn("fence")?,
+        })
+    }
+
+    fn with_room(&mut self, stream: &Stream, quantized: Quantized, inputs: usize, outputs: usize) -> Result<Matrix> {
+        let bytes = if quantized.expands { 2 * (padded_width(outputs) + quantized.ups) * quantized.inner } else { 0 };
+        let memory = match self.room.take() {
+            Some(room) if room.bytes() >= bytes => room,
+            _ => stream.zeroed(bytes, "expanded weights")?,
+        };
+        self.room = Some(memory.clone());
+        Ok(Matrix { memory, bias: None, inputs, outputs, quantized: Some(quantized) })
+    }
+}
+
+fn quant_of(tensor: &Tensor) -> Quant {
+    tensor.encoding.quant().expect("floats are not stacked with quantized weights")
+}
+
+impl Quantized {
+    /// Does the product for few rows, and says so. For many it expands the weights into the matrix's memory instead.
+    /// `out` has been prepared for the rows of `x`.
+    pub fn multiply_or_expand(
+        &self,
+        stream: &Stream,
+        x: &Rows,
+        matrix: &Matrix,
+        out: &Rows,
+        epilogue: Epilogue,
+    ) -> Result<bool> {
+        assert!(x.stride == self.inner && (out.count, out.width) == (x.count, matrix.outputs));
+        if self.expands && x.count > FEW_ROWS {
+            return self.expand(stream, &matrix.memory).map(|()| false);
+        }
+        let (epilogue, bias) = match epilogue {
+            Epilogue::Store { bias } => (0, bias),
+            Epilogue::Add { bias } => (1, bias),
+            Epilogue::Gate { .. } => (2, None),
+        };
+        let product = ByValue(Product {
+            x: stream.address(x.row(0), x.count * x.row_bytes),
+            bias: bias.map_or(0, |bias| stream.address(bias.start(), 4 * out.width)),
+            out: stream.address(out.row(0), out.count * out.row_bytes),
+            rows: x.count as u32,
+            stride: out.stride as u32,
+            epilogue,
+        });
+        let row_tiles = x.count.div_ceil(8).next_power_of_two().min(4);
+        for segment in &self.segments {
+            let grid = Grid::new([segment.tiles * x.count.div_ceil(8 * row_tiles), 1, 1], 32 * WARPS);
+            let kernel = &segment.products[row_tiles.ilog2() as usize];
+            // SAFETY: `address` checked the rows, and the kernel keeps to them and to the segment's outputs.
+            unsafe { stream.launch(kernel, grid, &[&self.weights(stream, segment), &product]) }?;
+        }
+        Ok(true)
+    }
+
+    /// Looks up `out.count` of the `tokens`, which are below `vocabulary`.
+    pub fn embed(&self, stream: &Stream, tokens: Place, vocabulary: usize, out: &Rows) -> Result<()> {
+        assert_eq!(out.stride, self.inner);
+        let grid = Grid::over(out.count, 4 * self.inner.div_ceil(CHUNK_COLUMNS));
+        // SAFETY: the rows fit, and the kernel checks the tokens.
+        self.segments.iter().try_for_each(|segment| unsafe {
+            stream.launch(&segment.embed, grid, &[&self.weights(stream, segment), &tokens, &vocabulary, &out.memory])
+        })
+    }
+
+    fn expand(&self, stream: &Stream, room: &Memory) -> Result<()> {
+        for segment in &self.segments {
+            let grid = Grid::new([segment.tiles, self.inner.div_ceil(CHUNK_COLUMNS * WARPS), 1], 32 * WARPS);
+            // SAFETY: the room was made for this matrix or a larger one.
+            unsafe { stream.launch(&segment.expand, grid, &[&self.weights(stream, segment), room]) }?;
+        }
+        // SAFETY: the kernel does nothing.
+        unsafe { stream.launch(&self.segments[0].fence, Grid::new([1; 3], 32), &[]) }
+    }
+
+    fn weights(&self, stream: &Stream, segment: &Segment) -> ByValue<Weights> {
+        let [first, outputs, inner, ups] =
+            [segment.first, segment.outputs, self.inner, self.ups].map(|size| size as u32);
+        ByValue(Weights { tiles: stream.address(segment.memory.start(), 0), first, outputs, inner, ups })
+    }
+}

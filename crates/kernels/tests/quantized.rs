@@ -1,0 +1,113 @@
+//! Quantized weights: rounding to them, and their products on every CPU path and on a GPU.
+
+mod quantized_conformance;
+
+use quantized_conformance as conformance;
+use rekindle_kernels::cpu::{Cpu, Isa};
+use rekindle_kernels::cuda::Cuda;
+use rekindle_kernels::{Backend, Conversion, Format, Tensor};
+
+fn on_every_path(check: fn(&mut Cpu)) {
+    for isa in Isa::supported() {
+        println!("{isa}");
+        check(&mut Cpu::with_isa(isa, Format::Bf16, Some(2)).unwrap());
+    }
+}
+
+#[test]
+fn products_match_the_reference() {
+    on_every_path(conformance::products_match_the_reference);
+}
+
+#[test]
+fn products_are_the_same_for_any_rows() {
+    on_every_path(conformance::products_are_the_same_for_any_rows);
+}
+
+#[test]
+fn nan_stays_in_its_row() {
+    on_every_path(conformance::nan_stays_in_its_row);
+}
+
+fn assert_conforms(mut gpu: Cuda) {
+    conformance::products_match_the_reference(&mut gpu);
+    conformance::products_are_the_same_for_any_rows(&mut gpu);
+    conformance::nan_stays_in_its_row(&mut gpu);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_gpu_conforms_in_bf16() {
+    assert_conforms(Cuda::new(0, Format::Bf16).unwrap());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_gpu_conforms_in_f16() {
+    assert_conforms(Cuda::new(0, Format::F16).unwrap());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_gpu_conforms_with_the_ampere_kernels() {
+    assert_conforms(Cuda::with_ampere_kernels(0, Format::Bf16).unwrap());
+}
+
+#[test]
+fn the_thread_count_changes_no_bit() {
+    for isa in Isa::supported() {
+        let with_threads = |threads| conformance::bits(&mut Cpu::with_isa(isa, Format::Bf16, Some(threads)).unwrap());
+        assert_eq!([2, 3, 16].map(with_threads), [with_threads(1); 3], "{isa}");
+    }
+}
+
+/// The instruction sets that fuse a multiplication with an addition give the same bits for the same f32 inputs.
+#[test]
+fn the_arithmetic_version_rises_when_bits_change() {
+    for isa in Isa::supported().into_iter().filter(|&isa| isa != Isa::Portable) {
+        let mut cpu = Cpu::with_isa(isa, Format::F32, Some(2)).unwrap();
+        let (arithmetic, bits) = (cpu.arithmetic(), conformance::bits(&mut cpu).to_hex());
+        let line = format!("{}: {bits:.16}", arithmetic.split(',').next().unwrap());
+        assert!(
+            include_str!("quantized_bits.txt").lines().any(|stored| stored == line),
+            "{isa} gives a line that is not in tests/quantized_bits.txt. If a kernel's bits changed, raise \
+             ARITHMETIC_VERSION in src/cpu/mod.rs. Then store the line of the new version.\n{line}"
+        );
+    }
+}
+
+fn rounded(weights: &[f32], conversion: Conversion) -> Vec<f32> {
+    let (tensor, encoding) = (Tensor::from_f32(weights, 32), conversion.encoding());
+    let mut bytes = vec![0; encoding.bytes(weights.len())];
+    tensor.convert(conversion, &mut bytes);
+    Tensor { encoding, bytes: &bytes, ..tensor }.values().collect()
+}
+
+#[test]
+fn q8_keeps_each_weight_within_half_a_step_and_q4_beats_plain_rounding() {
+    let rng = &mut fastrand::Rng::with_seed(0);
+    let weights: Vec<f32> = (0..32 * 500).map(|_| (0..6).map(|_| rng.f32() - 0.5).sum::<f32>() / 10.0).collect();
+    let (q8, q4) = (rounded(&weights, Conversion::Q8), rounded(&weights, Conversion::Q4));
+    let (mut searched, mut plain) = (0.0, 0.0);
+    for (index, &weight) in weights.iter().enumerate() {
+        let block = &weights[index / 32 * 32..][..32];
+        let peak = block.iter().copied().max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap();
+        assert!((q8[index] - weight).abs() <= 0.57 * peak.abs() / 127.0, "{weight} became {}", q8[index]);
+        let step = peak / -8.0;
+        plain += ((weight / step).round().min(7.0) * step - weight).powi(2);
+        searched += (q4[index] - weight).powi(2);
+    }
+    assert!(searched < 0.95 * plain, "{searched} against {plain}");
+}
+
+#[test]
+fn zeros_stay_zeros_and_nan_is_not_rounded_away() {
+    for conversion in [Conversion::Q8, Conversion::Q4] {
+        let mut weights = [0.0; 32];
+        assert_eq!(rounded(&weights, conversion), weights);
+        for bad in [f32::NAN, f32::INFINITY] {
+            weights[7] = bad;
+            assert!(!rounded(&weights, conversion)[7].is_finite(), "{conversion}");
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! What every back end must do with quantized weights. Each check takes a back end of any format.
+
+use half::f16;
+use rekindle_kernels::reference::Reference;
+use rekindle_kernels::{AttentionShape, Backend, Batch, Encoding, Limits, Norm, PageId, Quant, Tensor};
+
+#[derive(Debug, Clone, Copy)]
+struct Case {
+    /// Of the first outputs, and of the others.
+    quants: [Quant; 2],
+    rows: usize,
+    inputs: usize,
+    outputs: usize,
+    /// A token whose inputs hold NaN.
+    spoiled: Option<usize>,
+}
+
+/// Each type at one group, at several slabs, and with the rows of several bands.
+fn cases() -> impl Iterator<Item = Case> {
+    Quant::ALL.into_iter().enumerate().flat_map(|(index, quant)| {
+        let other = Quant::ALL[(index + 3) % Quant::ALL.len()];
+        let shapes =
+            [(quant, 7, quant.group(), 13), (other, 19, 2304, 77 + index), (quant, 301, 3 * quant.group(), 150)];
+        shapes.map(|(other, rows, inputs, outputs)| Case {
+            quants: [quant, other],
+            rows,
+            inputs,
+            outputs,
+            spoiled: None,
+        })
+    })
+}
+
+/// Random bytes, but for scales that keep a row's length near 1.
+fn stored(rng: &mut fastrand::Rng, quant: Quant, rows: usize, columns: usize) -> Vec<u8> {
+    let (places, typical): (&[usize], f32) = match quant {
+        Quant::Q8_0 => (&[0], 70.0),
+        Quant::Q4_0 | Quant::Q5_0 => (&[0], 7.0),
+        Quant::Q4_1 | Quant::Q5_1 => (&[0, 2], 14.0),
+        Quant::Q4_K | Quant::Q5_K => (&[0, 2], 500.0),
+        Quant::Q6_K => (&[208], 1400.0),
+    };
+    let mut bytes: Vec<u8> = (0..Encoding::Quantized(quant).bytes(rows * columns)).map(|_| rng.u8(..)).collect();
+    for group in bytes.chunks_mut(quant.group_bytes()) {
+        for &at in places {
+            let scale = (4.0 * rng.f32() - 2.0) / typical / (columns as f32).sqrt();
+            group[at..at + 2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+        }
+    }
+    bytes
+}
+
+const RESULTS: [&str; 4] = ["embed", "project", "project_add", "project_gated"];
+
+/// The [`RESULTS`] for a batch of `tokens`. Token `t` has the same inputs in any batch.
+fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32]) -> [Vec<f32>; 4] {
+    let Case { quants: [quant, other], rows, inputs, outputs, spoiled } = case;
+    let rng = &mut fastrand::Rng::with_seed(outputs as u64);
+    let split = outputs / 3;
+    let shapes = [(quant, split), (other, outputs - split), (quant, outputs), (quant, outputs), (quant, rows)];
+    let bytes = shapes.map(|(quant, rows)| stored(rng, quant, rows, inputs));
+    let [first, second, gate, up, table] = std::array::from_fn(|index| {
+        let (quant, rows) = shapes[index];
+        Tensor { encoding: Encoding::Quantized(quant), rows, columns: inputs, bytes: &bytes[index] }
+    });
+    let bias: Vec<f32> = (0..outputs).map(|_| rng.f32()).collect();
+    // Rows of ±1 have the same norm in any order of summation.
+    let mut signs: Vec<f32> = (0..rows * inputs).map(|_| if rng.bool() { 1.0 } else { -1.0 }).collect();
+    spoiled.into_iter().for_each(|token| signs[token * inputs + 5] = f32::NAN);
+    let gain: Vec<f32> = (0..inputs).map(|_| (0..4).map(|_| rng.f32() - 0.5).sum()).collect();
+    let identity: Vec<f32> = (0..outputs * outputs).map(|i| f32::from(i / outputs == i % outputs)).collect();
+
+    let norm = Norm { gain: backend.vector(&gain).unwrap(), epsilon: 0.0 };
+    let weights = backend.matrix(&[first, second], Some(&bias)).unwrap();
+    let gated_weights = backend.gated_matrix(gate, up).unwrap();
+    let [signs, identity] = [(&signs, inputs), (&identity, outputs)]
+        .map(|(values, width)| backend.matrix(&[Tensor::from_f32(values, width)], None).unwrap());
+    let table = backend.matrix(&[table], None).unwrap();
+
+    let mut batch = Batch::default();
+    batch.push(tokens, 0, &(0..rows as PageId).collect::<Vec<_>>(), None);
+    let shape = AttentionShape { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 64 };
+    let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, shape).unwrap();
+    let mut input = backend.floats(rows, inputs).unwrap();
+    let [mut normed, mut gated] = [inputs, outputs].map(|width| backend.operand(rows, width).unwrap());
+    let mut results = [inputs, outputs, outputs, outputs].map(|width| backend.floats(rows, width).unwrap());
+    let [embedded, projected, added, gated_out] = &mut results;
+    let operations = |backend: &mut B, batch: &B::Batch| {
+        backend.embed(batch, &table, embedded)?;
+        backend.embed(batch, &signs, &mut input)?;
+        backend.rms_norm(&input, &norm, &mut normed)?;
+        backend.project(&normed, &weights, projected)?;
+        backend.project(&normed, &weights, added)?;
+        backend.project_add(&normed, &weights, added)?;
+        backend.project_gated(&normed, &gated_weights, &mut gated)?;
+        backend.project(&gated, &identity, gated_out)
+    };
+    backend.run(&batch, &mut loaded, operations).unwrap();
+    results.map(|result| backend.read(&result, tokens.len()).unwrap())
+}
+
+fn compute_all<B: Backend>(backend: &mut B, case: Case) -> [Vec<f32>; 4] {
+    compute(backend, case, &Vec::from_iter(0..case.rows as u32))
+}
+
+fn as_bits(values: &[f32]) -> &[u32] {
+    bytemuck::cast_slice(values)
+}
+
+pub fn products_match_the_reference<B: Backend>(backend: &mut B) {
+    for case in cases() {
+        let expected = compute_all(&mut Reference::new(backend.format()), case);
+        for ((what, actual), expected) in RESULTS.iter().zip(compute_all(backend, case)).zip(expected) {
+            // Inputs of 8 bits are off by about 1% of their size, and a large up multiplies the error of its gate.
+            let share = match *what {
+                "embed" => 0.005,
+                "project_gated" => 0.25,
+                _ => 0.08,
+            };
+            let size = (expected.iter().map(|x| x * x).sum::<f32>() / expected.len() as f32).sqrt();
+            for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
+                assert!(
+                    (actual - expected).abs() <= share * (size + expected.abs()),
+                    "{what}[{index}]: {actual}, not {expected}, in {case:?}"
+                );
+            }
+            let error = actual.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum::<f32>() / actual.len() as f32;
+            assert!(error.sqrt() <= 0.03 * size, "{what} is off by {} of {size} in {case:?}", error.sqrt());
+        }
+    }
+}
+
+pub fn products_are_the_same_for_any_rows<B: Backend>(backend: &mut B) {
+    let rng = &mut fastrand::Rng::with_seed(0);
+    for case in cases() {
+        let whole = compute_all(backend, case);
+        for count in [1, rng.usize(2..=6), rng.usize(7..=case.rows.min(16)), rng.usize(1..=case.rows)] {
+            let tokens: Vec<u32> = (0..count).map(|_| rng.u32(..case.rows as u32)).collect();
+            for ((what, part), whole) in RESULTS.iter().zip(compute(backend, case, &tokens)).zip(&whole) {
+                let width = whole.len() / case.rows;
+                for (row, &token) in part.chunks(width).zip(&tokens) {
+                    let expected = &whole[token as usize * width..][..width];
+                    assert!(as_bits(row) == as_bits(expected), "{what} gives other bits for {count} rows in {case:?}");
+                }
+            }
+        }
+    }
+}
+
+pub fn nan_stays_in_its_row<B: Backend>(backend: &mut B) {
+    for case in cases().filter(|case| case.rows < 20) {
+        let [_, products @ ..] = compute_all(backend, Case { spoiled: Some(2), ..case });
+        for (index, value) in products.iter().flat_map(|product| product.iter().enumerate()) {
+            assert_eq!(value.is_nan(), index / case.outputs == 2, "element {index} in {case:?}");
+        }
+    }
+}
+
+/// A hash of every case's results.
+pub fn bits<B: Backend>(backend: &mut B) -> blake3::Hash {
+    let results: Vec<f32> = cases().flat_map(|case| compute_all(backend, case)).flatten().collect();
+    blake3::hash(bytemuck::cast_slice(&results))
+}

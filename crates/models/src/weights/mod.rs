@@ -1,0 +1,248 @@
+//! Weight files: an index of their tensors, and a short-lived mapping of each.
+
+mod conversion;
+mod safetensors;
+
+use std::collections::BTreeMap;
+use std::fs::{File, Metadata};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use memmap2::{Mmap, MmapMut, MmapOptions};
+use rekindle_kernels::{Conversion, Encoding, Format, Tensor};
+
+use crate::{Error, Result};
+
+/// The tensors of a checkpoint's files. Only the headers have been read.
+#[derive(Debug, Clone)]
+pub(crate) struct Weights {
+    origin: Origin,
+    shards: Vec<Arc<Shard>>,
+    /// By the files' own names.
+    entries: BTreeMap<String, Entry>,
+    /// What the matrices are to become.
+    pub conversion: Option<Conversion>,
+}
+
+#[derive(Debug, Clone)]
+enum Origin {
+    /// A model whose `config.json` says what its files must hold.
+    Model(String),
+    /// A file that describes itself, and its names for the tensors that transformers names.
+    File(PathBuf, fn(&str) -> String),
+}
+
+#[derive(Debug)]
+pub(crate) struct Shard {
+    pub path: PathBuf,
+    pub file: File,
+    when_opened: Metadata,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Entry {
+    shard: usize,
+    /// Or the name of a format that cannot be read.
+    encoding: Result<Encoding, String>,
+    shape: Vec<usize>,
+    bytes: Range<usize>,
+    /// The rows of a head, if those that rotate together are stored as neighbours.
+    paired_head: Option<usize>,
+}
+
+/// One tensor, in memory until this is dropped. Mapping whole files would count them beside the packed weights.
+pub(crate) struct Mapped {
+    bytes: Bytes,
+    encoding: Encoding,
+    rows: usize,
+    columns: usize,
+}
+
+enum Bytes {
+    File(Mmap),
+    Made(MmapMut),
+}
+
+impl Entry {
+    pub fn new(encoding: Result<Encoding, String>, shape: Vec<usize>, bytes: Range<usize>) -> Self {
+        Self { shard: 0, encoding, shape, bytes, paired_head: None }
+    }
+}
+
+impl Weights {
+    /// Opens safetensors files.
+    pub fn open(model: &str, paths: Vec<PathBuf>) -> Result<Self> {
+        let mut weights = Self::empty(Origin::Model(model.to_owned()));
+        for path in paths {
+            let (shard, bytes) = Shard::open(path)?;
+            let entries = safetensors::entries(&shard.path, &bytes)?;
+            weights.add(shard, entries)?;
+        }
+        Ok(weights)
+    }
+
+    /// No tensors yet, of a file that calls them by other names than transformers does.
+    pub fn named_by(path: &Path, in_file: fn(&str) -> String) -> Self {
+        Self::empty(Origin::File(path.to_owned(), in_file))
+    }
+
+    fn empty(origin: Origin) -> Self {
+        Self { origin, shards: Vec::new(), entries: BTreeMap::new(), conversion: None }
+    }
+
+    pub fn add(&mut self, shard: Shard, entries: impl IntoIterator<Item = (String, Entry)>) -> Result<()> {
+        for (name, entry) in entries {
+            if self.entries.insert(name.clone(), Entry { shard: self.shards.len(), ..entry }).is_some() {
+                return Err(self.mismatched(format!("the tensor {name} is in two files, or twice in one")));
+            }
+        }
+        self.shards.push(Arc::new(shard));
+        Ok(())
+    }
+
+    /// Notes that queries and keys are stored for a rotation of neighbours, as llama.cpp's converter leaves them.
+    pub fn pair_rotated_rows(&mut self, head_dim: usize) {
+        let modules = ["self_attn.q_proj.", "self_attn.k_proj."].map(|module| self.in_file(module));
+        for (_, entry) in self.entries.iter_mut().filter(|(name, _)| modules.iter().any(|module| name.contains(module)))
+        {
+            entry.paired_head = Some(head_dim);
+        }
+    }
+
+    /// Checks that the files hold the `expected` tensors in a known format, and only `harmless` ones besides.
+    pub fn check(&self, expected: Vec<(String, Vec<usize>)>, harmless: impl Fn(&str) -> bool) -> Result<()> {
+        let expected = BTreeMap::from_iter(expected.iter().map(|(name, shape)| (self.in_file(name), (name, shape))));
+        for (stored, &(name, shape)) in &expected {
+            let (encoding, found) = (self.encoding(name)?, self.shape(name)?);
+            if found != shape {
+                return Err(self.mismatched(format!("the tensor {stored} has the shape {found:?}, not {shape:?}")));
+            }
+            if shape.len() == 1 && encoding.quant().is_some() {
+                return Err(self.mismatched(format!("the tensor {stored} is in {encoding}, but only matrices may be")));
+            }
+        }
+        match self.entries.keys().find(|name| !expected.contains_key(*name) && !harmless(name)) {
+            Some(name) => Err(self.mismatched(format!("the tensor {name} has no place in the model"))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn shards(&self) -> &[Arc<Shard>] {
+        &self.shards
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.entries.contains_key(&self.in_file(name))
+    }
+
+    pub fn shape(&self, name: &str) -> Result<&[usize]> {
+        Ok(&self.entry(name)?.shape)
+    }
+
+    /// The format of a back end that suits the tensor. Quantized weights go with bf16.
+    pub fn format(&self, name: &str) -> Result<Format> {
+        Ok(match self.loaded_encoding(name)? {
+            Encoding::Float(format) => format,
+            Encoding::Quantized(_) => Format::Bf16,
+        })
+    }
+
+    /// The tensor, converted if that was asked for. A vector comes as a matrix of one row.
+    pub fn map(&self, name: &str) -> Result<Mapped> {
+        let Entry { shard, shape, bytes, paired_head, .. } = self.entry(name)?;
+        let shard @ Shard { path, file, .. } = &*self.shards[*shard];
+        shard.unchanged()?;
+        // Populating takes one call where reading would take a fault for every few pages.
+        let stored = map(MmapOptions::new().offset(bytes.start as u64).len(bytes.len()).populate(), file, path)?;
+        let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
+        let (encoding, rows) = (self.encoding(name)?, outer.iter().product());
+        let mut mapped = Mapped { bytes: Bytes::File(stored), encoding, rows, columns };
+        if let Some(head_dim) = *paired_head {
+            mapped.bytes = Bytes::Made(unpaired(mapped.tensor().bytes, bytes.len() / shape[0], head_dim)?);
+        }
+        if let Some(conversion) = self.conversion_of(name)? {
+            mapped.bytes = Bytes::Made(conversion::convert(mapped.tensor(), conversion)?);
+            mapped.encoding = conversion.encoding();
+        }
+        Ok(mapped)
+    }
+
+    fn encoding(&self, name: &str) -> Result<Encoding> {
+        self.entry(name)?.encoding.clone().map_err(|format| Error::Unsupported {
+            what: format!("the format {format} of the tensor {name}"),
+            instead: "the model's bf16, f16 or f32 checkpoint",
+        })
+    }
+
+    fn in_file(&self, name: &str) -> String {
+        match self.origin {
+            Origin::Model(_) => name.to_owned(),
+            Origin::File(_, in_file) => in_file(name),
+        }
+    }
+
+    fn entry(&self, name: &str) -> Result<&Entry> {
+        let name = self.in_file(name);
+        self.entries.get(&name).ok_or_else(|| self.mismatched(format!("the tensor {name} is missing")))
+    }
+
+    fn mismatched(&self, problem: String) -> Error {
+        match &self.origin {
+            Origin::Model(model) => Error::Mismatched { model: model.clone(), problem },
+            Origin::File(path, _) => Error::damaged(path, problem),
+        }
+    }
+}
+
+/// Puts each head's even rows before its odd ones.
+fn unpaired(stored: &[u8], row_bytes: usize, head_dim: usize) -> Result<MmapMut> {
+    let mut bytes = anonymous(stored.len())?;
+    for (row, to) in bytes.chunks_exact_mut(row_bytes).enumerate() {
+        let (head, half, pair) = (row / head_dim, row % head_dim / (head_dim / 2), row % (head_dim / 2));
+        to.copy_from_slice(&stored[(head * head_dim + 2 * pair + half) * row_bytes..][..row_bytes]);
+    }
+    Ok(bytes)
+}
+
+/// Unlike the heap's, this memory goes back to the system when it is dropped.
+fn anonymous(bytes: usize) -> Result<MmapMut> {
+    let memory = MmapOptions::new().len(bytes).populate().map_anon();
+    Ok(memory.map_err(|_| rekindle_kernels::Error::OutOfMemory { what: "converting weights", bytes })?)
+}
+
+impl Shard {
+    /// Also maps the whole file, for its header.
+    pub fn open(path: PathBuf) -> Result<(Self, Mmap)> {
+        let file = File::open(&path).map_err(|cause| Error::read(&path, cause))?;
+        let when_opened = file.metadata().map_err(|cause| Error::read(&path, cause))?;
+        let bytes = map(&MmapOptions::new(), &file, &path)?;
+        Ok((Self { path, file, when_opened }, bytes))
+    }
+
+    /// The file's present state, unless it was written after its header was read.
+    pub fn unchanged(&self) -> Result<Metadata> {
+        let now = self.file.metadata().map_err(|cause| Error::read(&self.path, cause))?;
+        let version = |metadata: &Metadata| (metadata.len(), metadata.modified().ok());
+        if version(&now) != version(&self.when_opened) {
+            return Err(Error::Changed(self.path.clone()));
+        }
+        Ok(now)
+    }
+}
+
+impl Mapped {
+    pub fn tensor(&self) -> Tensor<'_> {
+        let bytes: &[u8] = match &self.bytes {
+            Bytes::File(bytes) => bytes,
+            Bytes::Made(bytes) => bytes,
+        };
+        Tensor { encoding: self.encoding, rows: self.rows, columns: self.columns, bytes }
+    }
+}
+
+fn map(options: &MmapOptions, file: &File, path: &Path) -> Result<Mmap> {
+    // SAFETY: the file must not be written or cut while it is mapped. Downloads replace a file by renaming another
+    // over it, which leaves this one whole, and each mapping lasts only while one tensor or header is read.
+    unsafe { options.map(file) }.map_err(|cause| Error::read(path, cause))
+}

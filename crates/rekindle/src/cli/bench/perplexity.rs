@@ -1,0 +1,32 @@
+//! `rekindle bench perplexity`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use rekindle_bench::perplexity::{self, Plan};
+
+use super::{MAX_TOKENS, ReportArgs, count};
+use crate::cli::{ModelArgs, input};
+
+/// Measure how well the model predicts a text, as llama-perplexity does, to see what a weight format loses
+#[derive(clap::Args)]
+pub struct Args {
+    /// A text file, or - for standard input
+    text: PathBuf,
+    /// Tokens in each chunk, of which the second half is scored
+    #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count(4, MAX_TOKENS))]
+    context: usize,
+    /// The most chunks to read [default: the whole text]
+    #[arg(long, value_name = "N", value_parser = count(1, MAX_TOKENS))]
+    chunks: Option<usize>,
+    #[command(flatten)]
+    report: ReportArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    args.report.make_folder()?;
+    let (text, plan) = (input::read_document(&args.text)?, Plan { context: args.context, most_chunks: args.chunks });
+    args.report.publish(&perplexity::run(&args.model.open()?, &args.model.options(), &text, plan)?)
+}
