@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import openai
 import pytest
@@ -75,6 +76,38 @@ def test_a_context_of_messages_is_the_start_of_the_conversation(launch, model):
 
     assert "system message" in refusal(chat(messages=[SYSTEM | {"content": "Ramble."}, *later]), 400, "messages")
     assert "differ" in refusal(chat(tools=[{"type": "function", "function": {"name": "other"}}]), 400, "tools")
+
+
+@pytest.mark.parametrize("model", ["qwen2", "llama"])
+def test_a_context_may_end_in_blank_space_or_a_tool_call(launch, model):
+    server = launch(FIXTURES / model)
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
+    calling = [user("Add."), {"role": "assistant", "content": None, "tool_calls": [call]}]
+    result = {"role": "tool", "tool_call_id": "1", "content": "3"}
+    for start, later in [([SYSTEM | {"content": "Be nice\n"}], [user("Hi")]), (calling, [result])]:
+        context = server.post("/v1/contexts", messages=start, tools=TOOLS, method=None, no_text=None)["id"]
+        assert reply(server, later, context=context)[0] == reply(server, start + later, tools=TOOLS)[0]
+    refusal(server.http.post("/v1/contexts", json={"text": TEXT, "tools": TOOLS}), 400, "tools")
+
+
+def test_a_busy_context_gives_way_to_another(launch):
+    server = launch(MODEL, "--threads", "1", "--cache-device", "2MiB")
+    busy, other = (server.post("/v1/contexts", text=title + TEXT)["id"] for title in "AB")
+    answered = Event()
+
+    def keep_busy(_):
+        for _ in range(2000):
+            reply(server, "When?", context=busy)
+            if answered.is_set():
+                return True
+        return False
+
+    with ThreadPoolExecutor(6) as pool:
+        outlasted = pool.map(keep_busy, range(6))
+        server.wait_for_metrics(lambda metrics: metrics("generation_tokens_total") > 200, "the load")
+        reply(server, "When?", context=other)
+        answered.set()
+        assert all(outlasted)
 
 
 def test_contexts_survive_a_kill_and_move_between_servers(launch, tmp_path):

@@ -79,6 +79,12 @@ impl Context {
         self.kv_bytes
     }
 
+    /// The same with its text, tokens and passages.
+    pub fn bytes(&self) -> usize {
+        let passages = self.digest.as_ref().map_or(0, Digest::bytes);
+        self.kv_bytes + self.source.bytes() + size_of::<u32>() * self.positions() + passages
+    }
+
     /// Its file has KV, but for other weights, so the text is read instead.
     pub fn kv_unused(&self) -> bool {
         self.kv_unused

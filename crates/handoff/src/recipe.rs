@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{Error, Result};
 
@@ -77,6 +77,7 @@ pub enum Quantizer {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Recipe {
+    #[serde(deserialize_with = "or_default")]
     pub method: Method,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bits: Option<u8>,
@@ -88,7 +89,7 @@ pub struct Recipe {
     pub select: Option<Select>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub recompute: Option<f64>,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[serde(skip_serializing_if = "std::ops::Not::not", deserialize_with = "or_default")]
     pub no_text: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub budget: Option<usize>,
@@ -162,6 +163,11 @@ impl Recipe {
             (self.question.is_none() || aware, "question", who_listens.into()),
         ])
     }
+}
+
+/// Clients send null for what they leave unset.
+fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(field: D) -> Result<T, D::Error> {
+    Option::deserialize(field).map(Option::unwrap_or_default)
 }
 
 /// Each rule is whether it holds, the field to blame, and why.

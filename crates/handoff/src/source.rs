@@ -51,6 +51,13 @@ impl Source {
         }
     }
 
+    pub(crate) fn bytes(&self) -> usize {
+        match self {
+            Self::Document(text) => text.len(),
+            Self::Conversation(_) => self.to_text().len(),
+        }
+    }
+
     pub fn tools(&self) -> &[Value] {
         match self {
             Self::Document(_) => &[],
@@ -91,8 +98,12 @@ impl Source {
             }
             Self::Conversation(_) => {
                 later.messages.splice(..0, own.iter().cloned());
-                let last = &mut later.messages[own.len() - 1];
-                last["content"] = format!("{}{seam}", content(last)).into();
+                // Templates trim a content, test whether it is empty, and may leave it out beside tool calls.
+                let is_shown = |turn: &Value| !content(turn).trim().is_empty() && turn["tool_calls"][0].is_null();
+                let last = &mut later.messages[own.iter().rposition(is_shown).unwrap_or(own.len() - 1)];
+                let text = content(last);
+                let (words, blank) = text.split_at(text.trim_end().len());
+                last["content"] = format!("{words}{seam}{blank}").into();
             }
         }
         Ok(Conversation { tools: self.tools().to_vec(), ..later })

@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use rekindle_engine::Engine;
 use rekindle_handoff::{Agent, Context, ContextFile, ContextId, Store, Stored};
-use tokio::sync::Semaphore;
+use tokio::sync::{RwLock, Semaphore};
 
 use crate::app::blocking;
 use crate::chat::Dialect;
@@ -15,7 +15,7 @@ use crate::error::{ApiError, Result};
 
 /// Decoded contexts may take this part of the KV cache's size, beside it.
 const READY_SHARE: usize = 4;
-/// Even the smallest context holds its text and its tokens.
+/// They are searched one by one.
 const MAX_READY: usize = 256;
 /// How often a request looks again while all decoded contexts are in use.
 const ROOM_POLL: Duration = Duration::from_millis(20);
@@ -31,6 +31,8 @@ pub struct Contexts {
     /// The one that was used last is at the back.
     ready: Mutex<VecDeque<(ContextId, Arc<Context>)>>,
     ready_budget: usize,
+    /// Written while a request waits for room. New requests queue behind it, so that a busy context falls idle.
+    turn: RwLock<()>,
 }
 
 impl Contexts {
@@ -42,6 +44,7 @@ impl Contexts {
             packing: Arc::new(Semaphore::new(MAX_PACKING)),
             decoding: Arc::new(Semaphore::new(1)),
             ready: Mutex::default(),
+            turn: RwLock::default(),
             ready_budget: placement.capacity.pages * placement.page_bytes / READY_SHARE,
         }
     }
@@ -53,6 +56,7 @@ impl Contexts {
     /// The context named `id`, which is decoded unless it is ready. That may have to wait for memory.
     pub async fn open(&self, id: &str) -> Result<Arc<Context>> {
         let stored = self.find(id)?;
+        drop(self.turn.read().await);
         if let Some(context) = self.ready_one(stored.id) {
             return Ok(context);
         }
@@ -60,15 +64,15 @@ impl Contexts {
         if let Some(context) = self.ready_one(stored.id) {
             return Ok(context);
         }
-        while !self.make_room(stored.description.decoded_bytes()) {
-            tokio::time::sleep(ROOM_POLL).await;
-        }
+        self.wait_for_room(stored.description.decoded_bytes()).await;
         let (agent, file) = (self.agent.clone(), self.store.file(&stored)?.ok_or_else(|| not_found(id))?);
         let decode = move || Ok((Context::open(&agent, &ContextFile::read(file)?)?, decoding));
         let (context, _decoding) = blocking(decode).await?;
         if context.kv_unused() {
             tracing::warn!("the KV of {} is for other weights, so its text is read instead", stored.id);
         }
+        // Only now is the size of its text known.
+        self.wait_for_room(context.bytes()).await;
         let context = Arc::new(context);
         self.ready().push_back((stored.id, context.clone()));
         Ok(context)
@@ -87,11 +91,18 @@ impl Contexts {
         Some(entry.1)
     }
 
+    async fn wait_for_room(&self, bytes: usize) {
+        let _turn = self.turn.write().await;
+        while !self.make_room(bytes) {
+            tokio::time::sleep(ROOM_POLL).await;
+        }
+    }
+
     /// Drops idle contexts until one of so many `bytes` fits, or would be alone. Returns whether it got that far.
     fn make_room(&self, bytes: usize) -> bool {
         let mut ready = self.ready();
         while !ready.is_empty() {
-            let held: usize = ready.iter().map(|(_, context)| context.kv_bytes()).sum();
+            let held: usize = ready.iter().map(|(_, context)| context.bytes()).sum();
             if held + bytes <= self.ready_budget && ready.len() < MAX_READY {
                 break;
             }

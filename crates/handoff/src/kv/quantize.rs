@@ -104,7 +104,7 @@ mod tests {
     fn codes_are_packed_from_the_lowest_bit() {
         let scheme = Scheme { bits: 3, along: Along::Channels, width: 4 };
         let Quantized { codes, ranges } = scheme.quantize(&[1.0, 8.0, 6.0, 3.0]);
-        assert_eq!(codes, [0b01_111_000, 0b010_1]);
+        assert_eq!(codes, [0b0111_1000, 0b0101]);
         assert_eq!(widen(&ranges), [(1.0, 1.0)]);
     }
 

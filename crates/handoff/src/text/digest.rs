@@ -52,6 +52,10 @@ impl Digest {
         Self { passages, max_lookups, max_fetch_bytes }
     }
 
+    pub fn bytes(&self) -> usize {
+        self.passages.iter().map(|passage| size_of::<String>() + passage.len()).sum()
+    }
+
     /// Lets the model, which has the outline as its `opening`, choose passages. Returns them as an addition to the
     /// outline, and how many of their bytes it holds.
     pub fn fetch(&self, agent: &Agent, opening: &[u32], question: &str) -> Result<(String, usize)> {

@@ -51,13 +51,12 @@ struct NamedContext {
     context: Option<String>,
 }
 
+/// Reads a request, which may go on from a context, and takes its places in the queue.
+type Prepare<C> = fn(&App, &JsonBody, Option<&Context>, &mut Places) -> Result<Job<C>>;
+
 /// Answers a request that `prepare` turns into a job. The server drops this future, or the stream that it returns,
 /// when the client goes away, and that cancels the replies.
-pub async fn respond<C: Choice>(
-    app: Arc<App>,
-    body: JsonBody,
-    prepare: fn(&App, &JsonBody, Option<&Context>, &mut Places) -> Result<Job<C>>,
-) -> Result<Response> {
+pub async fn respond<C: Choice>(app: Arc<App>, body: JsonBody, prepare: Prepare<C>) -> Result<Response> {
     let mut places = app.queue.enter()?;
     let (NamedContext { context }, body) = app.offload(|_| Ok((body.parse()?, body))).await?;
     let context = match context {

@@ -29,6 +29,7 @@ const FILE_CHUNK_BYTES: usize = 1 << 20;
 struct Creation {
     text: Option<String>,
     messages: Option<serde::de::IgnoredAny>,
+    tools: Option<Vec<serde::de::IgnoredAny>>,
     cache_salt: Option<String>,
 }
 
@@ -53,7 +54,8 @@ fn find(app: &App, id: Id) -> Result<Arc<Stored>> {
 
 pub async fn create(State(app): State<Arc<App>>, body: JsonBody) -> Result<Json<Value>> {
     let _place = app.queue.enter()?;
-    let (source, recipe, ttl, cache_salt, _body) = app.offload(move |_| read_creation(body)).await?;
+    // The body is kept, since its share of the memory for bodies stands for the source's.
+    let ((source, recipe, ttl, cache_salt), _body) = app.offload(move |_| Ok((read_creation(&body)?, body))).await?;
     app.contexts.store.check_room(1)?;
     let packing = app.contexts.packing.clone().acquire_owned().await;
     // The server drops this future when the client goes away, which closes the channel.
@@ -70,17 +72,19 @@ pub async fn create(State(app): State<Arc<App>>, body: JsonBody) -> Result<Json<
     .await
 }
 
-/// The body is given back, since its share of the memory for bodies stands for the source's.
-fn read_creation(body: JsonBody) -> Result<(Source, Recipe, Option<u32>, Option<String>, JsonBody)> {
-    let Creation { text, messages, cache_salt } = body.parse()?;
+fn read_creation(body: &JsonBody) -> Result<(Source, Recipe, Option<u32>, Option<String>)> {
+    let Creation { text, messages, tools, cache_salt } = body.parse()?;
     let (recipe, ttl) = (body.parse::<Recipe>()?.resolved()?, body.parse::<Lifetime>()?.checked()?);
     let source = match (text, messages) {
+        (Some(_), None) if tools.is_some_and(|tools| !tools.is_empty()) => {
+            return Err(ApiError::invalid("tools", "go with messages, not with text"));
+        }
         (Some(text), None) => Source::document(&text)?,
-        (None, Some(_)) => stored_conversation(&body)?,
+        (None, Some(_)) => stored_conversation(body)?,
         (None, None) => return Err(ApiError::invalid("text", "is required, or else messages")),
         (Some(_), Some(_)) => return Err(ApiError::invalid("text", "cannot stand beside messages; send one of them")),
     };
-    Ok((source, recipe, ttl, checked_salt(cache_salt)?, body))
+    Ok((source, recipe, ttl, checked_salt(cache_salt)?))
 }
 
 pub async fn import(
@@ -160,7 +164,7 @@ fn describe(app: &App, stored: &Stored) -> Result<Value> {
         "created": created,
         "expires_at": stored.expires,
         "tokens": stored.tokens,
-        "served_from": if uses_kv { "kv" } else { "text" },
+        "served_from": if uses_kv { Some("kv") } else { stored.description.has_text.then_some("text") },
     });
     if let (Some(object), Value::Object(file)) = (object.as_object_mut(), json!(stored.description)) {
         object.extend(file);
