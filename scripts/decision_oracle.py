@@ -25,7 +25,7 @@ class Decision(nn.Module):
     def __init__(self, encoder: dict[str, Any]) -> None:
         super().__init__()
         self.settings = encoder
-        config = ModernBertConfig(**json.loads(json.dumps(encoder)), attn_implementation="sdpa")
+        config = ModernBertConfig(**json.loads(json.dumps(encoder)) | {"attn_implementation": "sdpa"})
         width, heads = config.hidden_size, config.num_attention_heads
         with no_init_weights():
             self.stacks = nn.ModuleDict({kind: ModernBertModel(config) for kind in TYPES})
@@ -33,7 +33,7 @@ class Decision(nn.Module):
             stack.embeddings = self.stacks["noul"].embeddings
 
         def head() -> nn.Module:
-            options = {"batch_first": True, "norm_first": True}
+            options: dict[str, Any] = {"batch_first": True, "norm_first": True}
             return nn.Sequential(*(nn.TransformerEncoderLayer(width, heads, 4 * width, **options) for _ in range(2)))
 
         def scorer() -> nn.Module:
@@ -49,7 +49,7 @@ class Decision(nn.Module):
         hidden = self.stacks[kind](input_ids=tokens, attention_mask=mask).last_hidden_state
         hidden = hidden + self.type_embedding.weight[TYPES.index(kind)]
         padding = None if mask.all() else ~mask.bool()
-        for layer in self.heads[kind]:
+        for layer in self.heads[kind].children():
             hidden = layer(hidden, src_key_padding_mask=padding)
         return self.scorers[kind](hidden[torch.arange(len(tokens))[:, None], markers]).squeeze(-1)
 
@@ -58,7 +58,7 @@ class Decision(nn.Module):
         heads = {name: value for name, value in self.state_dict().items() if not name.startswith("stacks.")}
         files = {BACKBONE: self.stacks["noul"].state_dict(), FILES["decision_heads"]: heads}
         for kind in ("choice", "score"):
-            stack = self.stacks[kind]
+            stack: Any = self.stacks[kind]
             tensors = stack.layers.state_dict(prefix=f"{kind}_blocks.")
             files[FILES[f"{kind}_encoder"]] = tensors | stack.final_norm.state_dict(prefix=f"{kind}_final_norm.")
         return files

@@ -21,7 +21,7 @@ MODERNBERT = "answerdotai/ModernBERT-base"
 # Laya sizes its action head by these, which no answer depends on.
 ACT_COSTS = {"ask": 1}
 
-QUESTIONS = {
+QUESTIONS: dict[str, dict[str, Any]] = {
     "team": {
         "type": "choice",
         "instructions": "Which team should take it?",
@@ -110,7 +110,8 @@ def small_laya(folder: Path) -> None:
     pieces.add_special_tokens(list(names.values()))
     ids = {"cls_token_id": 508, "bos_token_id": 508, "sep_token_id": 509, "eos_token_id": 509, "pad_token_id": 510}
     shape = {"vocab_size": 512, "hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 48}
-    model = DecisionModel(ModernBertModel(ModernBertConfig(**shape, **ids, num_hidden_layers=4, local_attention=128)))
+    config = ModernBertConfig.from_dict(shape | ids | {"num_hidden_layers": 4, "local_attention": 128})
+    model = DecisionModel(ModernBertModel(config))
     randomize(model)
     laya_checkpoint(folder, model, PreTrainedTokenizerFast(tokenizer_object=pieces, **names), torch.float16)
 

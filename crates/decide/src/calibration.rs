@@ -18,6 +18,8 @@ const SIZES: [(&str, usize); 4] = [("2", 2), ("3-5", 5), ("6-10", 10), ("11+", u
 pub struct Calibration {
     /// The model that it was fitted for.
     pub model: Option<String>,
+    /// Whether it was fitted with rotations.
+    pub rotations: Option<bool>,
     pub temperatures: BTreeMap<String, f64>,
 }
 
@@ -54,7 +56,7 @@ impl Calibration {
             let temperature = settings.bucket_temperatures.get(&bucket).copied();
             (bucket, temperature.unwrap_or(settings.temperatures[kind as usize]))
         };
-        Self { model: None, temperatures: buckets().map(temperature).collect() }
+        Self { temperatures: buckets().map(temperature).collect(), ..Self::default() }
     }
 
     pub fn temperature(&self, bucket: &str) -> f64 {

@@ -68,7 +68,7 @@ pub fn fit<'a>(examples: impl Iterator<Item = &'a Example> + Clone) -> Calibrati
         let examples: Vec<_> = examples.clone().filter(|example| example.bucket == *bucket).collect();
         (bucket.clone(), fit_temperature(&examples))
     };
-    Calibration { model: None, temperatures: buckets.into_iter().map(fitted).collect() }
+    Calibration { temperatures: buckets.into_iter().map(fitted).collect(), ..Calibration::default() }
 }
 
 /// Each example under temperatures that were fitted without its fifth of the rows.

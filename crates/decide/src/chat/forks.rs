@@ -64,14 +64,15 @@ impl Tree {
             // A model may rule a token out with −∞, which no temperature or prior could be applied to.
             let mut shares: Vec<f64> = logprobs.iter().map(|&logprob| f64::from(logprob).max(-500.0)).collect();
             let mass: f64 = shares.iter().map(|share| share.exp()).sum();
-            label_mass.get_or_insert(if ending.is_empty() { mass.min(1.0) } else { 1.0 });
+            // Where a label ends, any token is a candidate's.
+            label_mass.get_or_insert(ending.is_empty().then_some(mass.min(1.0)));
             let total = if ending.is_empty() { mass } else { mass.max(1.0) };
             shares.push((1.0 - mass).max(LEAST_REMAINDER).ln());
             for (labels, share) in branches.iter().chain([ending]).zip(shares) {
                 labels.iter().for_each(|&label| logits[label] += share - total.ln());
             }
         }
-        Reading { logits, label_mass }
+        Reading { logits, label_mass: label_mass.flatten() }
     }
 }
 

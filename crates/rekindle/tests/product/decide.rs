@@ -70,6 +70,7 @@ fn every_kind_of_file_gives_the_same_answers() {
         ("a.json", r#"["One", "Two"]"#, &[]),
         ("a.jsonl", "{\"n\": 1, \"Text\": \"One\"}\n\n{\"Text\": \"Two\"}\n", &["--column=text"]),
         ("labelled.csv", "text,Team\nOne,sales\nTwo,sales\n", &[]),
+        ("indexed.csv", ",text\n0,One\n1,Two\n", &["--column=text"]),
         ("a.dat", "text\nOne\nTwo\n", &["--input=csv"]),
     ] {
         assert_eq!(answers(&decide(&desk, file, content, options)), expected, "{file}");
@@ -77,6 +78,17 @@ fn every_kind_of_file_gives_the_same_answers() {
     assert_eq!(answers(&decide(&desk, "a.txt", "One\nTwo\n", &["--input=document"])).len(), 1);
     desk.save("questions.json", format!(r#"{{"state": "unused", "questions": {QUESTIONS}}}"#));
     assert_eq!(answers(&decide(&desk, "a.txt", "One\nTwo", &[])), expected);
+}
+
+#[test]
+fn a_row_of_data_is_never_taken_for_the_header() {
+    let (desk, prose) = (desk(), "text\nHallo, mein Geld\nHi, kaputt\nDanke, gut\n");
+    for (table, rows) in [("id,text,\n1,a,\n2,b,note\n3,c,\n", 3), (",text\n0,a\n1,text\n2,b\n", 3), (prose, 3)] {
+        decide(&desk, "a.csv", table, &[]).assert_refused(1, &["which row is the header", "--column"]);
+        assert_eq!(decide(&desk, "a.csv", table, &["--column=text"]).objects().len(), rows, "{table}");
+    }
+    let stray = decide(&desk, "a.csv", "id,text\n1,\"Help\n2,my 27\" screen\n3,ok\n", &["--column=text"]);
+    assert!(stray.status == 1 && stray.stdout.lines().count() == 1 && stray.stderr.contains("line 2: a quotation"));
 }
 
 #[test]
@@ -95,7 +107,7 @@ fn a_row_is_answered_while_the_input_is_still_open() {
 #[test]
 fn csv_keeps_the_columns_and_holds_no_formula() {
     let desk = desk();
-    let table = "@id,text\n-1.5,=1+1\n+2,\" -x\"\n";
+    let table = "@id,text\n-1.5,=1+1\n+2,\" -x;=y\"\n";
     let rows = decide(&desk, "a.csv", table, &["--column=text"]).objects();
     decide(&desk, "a.csv", table, &["--column=text", "-o", "out.csv"]).objects();
     let written = fs::read_to_string(desk.path("out.csv")).unwrap();
@@ -103,7 +115,7 @@ fn csv_keeps_the_columns_and_holds_no_formula() {
     let header =
         "'@id text team.choice team.confidence team.p.sales team.p.=tech urgent.noul mood.score mood.confidence";
     assert_eq!(cells[0].join(" "), format!("{header} mood.p.0 mood.p.1"));
-    assert_eq!([&cells[1][..2], &cells[2][..2]], [["-1.5", "'=1+1"], ["+2", "'-x"]]);
+    assert_eq!([&cells[1][..2], &cells[2][..2]], [["-1.5", "'=1+1"], ["+2", "'-x;'=y"]]);
     assert!(cells.concat().iter().all(|cell| !cell.starts_with('=')));
     assert_eq!(json!(cells[2][4].parse::<f64>().unwrap()), rows[1]["answers"]["team"]["probabilities"]["sales"]);
 }
@@ -130,7 +142,10 @@ fn what_cannot_work_is_refused_and_loses_nothing() {
     decide(&desk, "a.csv", CLEAN, &["--column=body"]).assert_refused(1, &["no column is named \"body\"", "text"]);
     decide(&desk, "a.csv", "a,a\n1,2\n", &[]).assert_refused(1, &["two columns are named"]);
     decide(&desk, "a.csv", "", &[]).assert_refused(1, &["a.csv", "empty"]);
-    decide(&desk, "a.csv", "id,text\n", &[]).assert_refused(1, &["no rows"]);
+    desk.save("kept.json", r#"{"temperatures": {}}"#);
+    decide(&desk, "a.csv", "id,text\n", &["-o", "kept.json"]).assert_refused(1, &["no rows"]);
+    decide(&desk, "a.csv", CLEAN, &["--calibration=kept.json", "-o", "kept.json"])
+        .assert_refused(2, &["would be lost"]);
     decide(&desk, "a.csv", "PK\x03\x04\0\0", &[]).assert_refused(1, &["binary"]);
     decide(&desk, "a.xlsx", CLEAN, &[]).assert_refused(2, &["--input"]);
     decide(&desk, "a.csv", CLEAN, &["-o", "./a.csv"]).assert_refused(2, &["would be lost"]);

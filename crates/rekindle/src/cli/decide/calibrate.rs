@@ -65,7 +65,8 @@ pub fn run(args: Args) -> Result<()> {
     OpenOptions::new().create(true).append(true).open(&args.output).with_context(cannot_write)?;
 
     let examples = data.decide(&decider, &prepared, jobs)?;
-    let calibration = Calibration { model: Some(decider.name().to_owned()), ..fit(examples.iter()) };
+    let calibration =
+        Calibration { model: Some(decider.name().to_owned()), rotations: Some(args.rotations), ..fit(examples.iter()) };
     fs::write(&args.output, serde_json::to_string_pretty(&calibration)? + "\n").with_context(cannot_write)?;
 
     let (before, after) = match test.zip(test_jobs) {

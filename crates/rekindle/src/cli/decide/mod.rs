@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::thread;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::BoolishValueParser;
 use indicatif::ProgressBar;
 use output::{OutputArgs, Writer};
@@ -54,21 +54,31 @@ impl DecisionArgs {
     pub fn calibration(&self) -> Result<Calibration> {
         let Some(path) = &self.calibration else { return Ok(Calibration::default()) };
         let calibration = Calibration::parse(&input::read_document(path)?);
-        calibration.with_context(|| format!("cannot use {}; `rekindle calibrate` writes such a file", path.display()))
+        let calibration = calibration
+            .with_context(|| format!("cannot use {}; `rekindle calibrate` writes such a file", path.display()))?;
+        if let Some(fitted) = calibration.rotations.filter(|&fitted| fitted != self.rotations) {
+            tracing::warn!("{} was fitted {} --rotations", path.display(), if fitted { "with" } else { "without" });
+        }
+        Ok(calibration)
     }
 }
 
 pub fn run(args: Args) -> Result<()> {
     let (questions, calibration) = (read_questions(&args.questions)?, args.decisions.calibration()?);
     let rows = args.input.open(&args.states, &questions)?;
-    args.output.refuse_to_overwrite([&args.questions, &args.states])?;
+    args.output.refuse_to_overwrite(&Vec::from_iter(
+        [&args.questions, &args.states].into_iter().chain(&args.decisions.calibration),
+    ))?;
     let decider = load(&args.model)?.calibrated(calibration);
     let prepared = decider.prepare(questions, args.decisions.rotations).with_context(|| cannot_use(&args.questions))?;
-    let mut writer = args.output.open(prepared.questions())?;
 
     let (name, bar) = (rows.name.clone(), progress::rows(rows.size));
     let (mut written, mut refused) = (0, 0);
-    for started in start_ahead(rows, decider, prepared.clone()) {
+    let mut all = start_ahead(rows, decider, prepared.clone()).into_iter().peekable();
+    // Opening the output empties it.
+    all.peek().with_context(|| format!("{name} has no rows to decide on"))?;
+    let mut writer = args.output.open(prepared.questions())?;
+    for started in all {
         match write_row(started?, &mut writer, &bar)? {
             Ok(()) => written += 1,
             Err(bad) => {
@@ -78,11 +88,8 @@ pub fn run(args: Args) -> Result<()> {
         }
         bar.set_message(format!("{written} rows"));
     }
-    match (written, refused) {
-        (0, 0) => bail!("{name} has no rows to decide on"),
-        (_, 0) => Ok(()),
-        _ => bail!("{refused} of the {} rows of {name} were left out, for the reasons above", written + refused),
-    }
+    ensure!(refused == 0, "{refused} of the {} rows of {name} were left out, for the reasons above", written + refused);
+    Ok(())
 }
 
 type Started = Result<(Row, Pending), BadRow>;

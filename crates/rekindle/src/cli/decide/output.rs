@@ -1,6 +1,5 @@
 //! Writes each row with its answers, as a line of JSON or of CSV.
 
-use std::borrow::Cow;
 use std::fs::{self, File};
 use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
@@ -50,8 +49,8 @@ pub fn refuse_to_overwrite<'a>(output: &Path, inputs: impl IntoIterator<Item = &
 }
 
 impl OutputArgs {
-    pub fn refuse_to_overwrite(&self, inputs: [&PathBuf; 2]) -> Result<()> {
-        self.output.as_ref().map_or(Ok(()), |output| refuse_to_overwrite(output, inputs))
+    pub fn refuse_to_overwrite(&self, inputs: &[&PathBuf]) -> Result<()> {
+        self.output.as_ref().map_or(Ok(()), |output| refuse_to_overwrite(output, inputs.iter().copied()))
     }
 
     pub fn open<'a>(&self, questions: &'a [Question]) -> Result<Writer<'a>> {
@@ -98,11 +97,11 @@ impl Writer<'_> {
     fn csv_lines(&mut self, fields: &Map<String, Value>) -> Result<Vec<u8>> {
         let mut lines = csv::Writer::from_writer(Vec::new());
         if self.columns.is_none() {
-            lines.write_record(fields.keys().map(|name| defused(name).into_owned()))?;
+            lines.write_record(fields.keys().map(|name| defused(name)))?;
         }
         let cell = |name| match fields.get(name) {
             None | Some(Value::Null) => String::new(),
-            Some(Value::String(text)) => defused(text).into_owned(),
+            Some(Value::String(text)) => defused(text),
             Some(other) => other.to_string(),
         };
         lines.write_record(self.columns.get_or_insert_with(|| fields.keys().cloned().collect()).iter().map(cell))?;
@@ -124,12 +123,14 @@ fn answer_columns(questions: &[Question], decision: &Decision) -> Vec<(String, V
     columns
 }
 
-/// Puts an apostrophe before what a spreadsheet would run as a formula. A signed number is none.
-fn defused(cell: &str) -> Cow<'_, str> {
-    let is_number = |text: &str| text.chars().skip(1).all(|c| c.is_ascii_digit() || ".,".contains(c));
-    match cell.trim_start().chars().next() {
-        Some('+' | '-') if is_number(cell.trim()) => cell.into(),
-        Some('=' | '+' | '-' | '@') => format!("'{cell}").into(),
-        _ => cell.into(),
-    }
+/// Puts an apostrophe before what a spreadsheet would run as a formula, even one that splits this file at semicolons or
+/// tabs. A signed number is none.
+fn defused(cell: &str) -> String {
+    let is_number = |text: &str| text.chars().skip(1).all(|c| c.is_ascii_digit() || ".,;".contains(c));
+    let defuse = |part: &str| match part.trim_start_matches(|c: char| c.is_whitespace() || c == '"').chars().next() {
+        Some('+' | '-') if is_number(part.trim()) => part.to_owned(),
+        Some('=' | '+' | '-' | '@') => format!("'{part}"),
+        _ => part.to_owned(),
+    };
+    cell.split_inclusive([';', '\t', '\n', '\r']).map(defuse).collect()
 }

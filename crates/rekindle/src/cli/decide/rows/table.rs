@@ -19,6 +19,7 @@ const END: u8 = 0;
 
 pub struct Table {
     reader: csv::Reader<Feed>,
+    separator: u8,
     /// `None` for a column without a name, which is kept only where it has a value.
     columns: Vec<Option<String>>,
 }
@@ -29,6 +30,9 @@ struct Feed {
     pending: VecDeque<u8>,
     /// Since the last record, which an open quote would make endless.
     unparsed: u64,
+    /// What the parser has been given and has not made records of, and how many bytes came before.
+    given: Vec<u8>,
+    parsed: u64,
 }
 
 /// The sample, as one separator cuts it.
@@ -39,6 +43,8 @@ struct Cut {
     /// The most usual number of cells, and how many rows have it.
     width: usize,
     regular_rows: usize,
+    /// A space follows every separator, as it does a comma in a sentence.
+    looks_like_prose: bool,
 }
 
 fn parser<R: Read>(separator: u8, source: R) -> csv::Reader<R> {
@@ -58,7 +64,8 @@ impl Cut {
         let mut widths = BTreeMap::new();
         rows.iter().for_each(|(_, cells)| *widths.entry(cells.len()).or_insert(0) += 1);
         let (width, regular_rows) = widths.into_iter().max_by_key(|&(_, rows)| rows).unwrap_or_default();
-        Self { separator, rows, width, regular_rows }
+        let looks_like_prose = sample.windows(2).all(|pair| pair[0] != separator || pair[1] == b' ');
+        Self { separator, rows, width, regular_rows, looks_like_prose }
     }
 
     /// The first row that names `column`, or without one the first that is as full as the table is wide. Spreadsheets
@@ -71,9 +78,20 @@ impl Cut {
         let named = |cells: &[String]| column.is_some_and(|column| cells.iter().any(|cell| is_named(cell, column)));
         let first = |is_header: &dyn Fn(&[String]) -> bool| self.rows.iter().position(|(_, cells)| is_header(cells));
         match column {
-            Some(_) => first(&|cells| named(cells) && filled(cells) > 1).or_else(|| first(&named)),
+            Some(_) => {
+                first(&|cells| named(cells) && (filled(cells) > 1 || cells[0].is_empty())).or_else(|| first(&named))
+            }
             None => first(&is_full),
         }
+    }
+
+    /// Whether a row above `header` could be the header itself, and not just a title.
+    fn has_rival(&self, header: usize) -> bool {
+        let names = filled(&self.rows[header].1);
+        self.rows[..header].iter().any(|(_, cells)| match filled(cells) {
+            1 => self.looks_like_prose || (cells[0].is_empty() && names == 2),
+            count => count > 2 || names <= 3,
+        })
     }
 }
 
@@ -87,7 +105,12 @@ impl Table {
         }
         let mut cuts = SEPARATORS.map(|separator| Cut::new(separator, &sample));
         cuts.sort_by_key(|cut| Reverse((cut.width > 1, cut.regular_rows, cut.width)));
-        let Some((cut, header)) = cuts.iter().find_map(|cut| Some((cut, cut.header(column)?))) else {
+        let headers = || cuts.iter().filter_map(|cut| Some((cut, cut.header(column)?)));
+        // A table of one column may have commas in every row.
+        let fitting = headers().find(|&(cut, header)| {
+            column.is_none() || filled(&cut.rows[header].1) > 1 || cut.rows[header].1.len() == cut.width
+        });
+        let Some((cut, header)) = fitting.or_else(|| headers().next()) else {
             match (column, cuts[0].header(None)) {
                 (Some(column), Some(row)) => bail!("no column is named {column:?}; it has {:?}", cuts[0].rows[row].1),
                 _ if cuts[0].rows.is_empty() => bail!("it is empty"),
@@ -95,7 +118,7 @@ impl Table {
             }
         };
         let (index, names) = &cut.rows[header];
-        if column.is_none() && cut.rows[..header].iter().any(|(_, cells)| filled(cells) > 2) {
+        if column.is_none() && cut.has_rival(header) {
             bail!("it is not clear which row is the header; name the text's column with --column");
         }
         if names.iter().any(|name| name.contains(char::REPLACEMENT_CHARACTER)) {
@@ -109,14 +132,36 @@ impl Table {
         if header > 0 {
             tracing::info!("skipping what stands above the header {names:?}");
         }
-        let mut reader = parser(cut.separator, Feed { lines: Some(lines), pending: sample.into(), unparsed: 0 });
+        let mut reader = parser(
+            cut.separator,
+            Feed { lines: Some(lines), pending: sample.into(), unparsed: 0, given: Vec::new(), parsed: 0 },
+        );
         reader.byte_records().nth(*index).transpose()?;
-        Ok(Self { reader, columns: names.iter().map(|name| (!name.is_empty()).then(|| name.clone())).collect() })
+        Ok(Self {
+            reader,
+            separator: cut.separator,
+            columns: names.iter().map(|name| (!name.is_empty()).then(|| name.clone())).collect(),
+        })
     }
 
-    fn value(&self, record: &ByteRecord) -> Result<Value, String> {
+    /// Whether a cell of several lines ends at a quotation mark in the middle of some text, which the parser accepts.
+    fn has_stray_quote(&self, raw: &[u8]) -> bool {
+        let pieces: Vec<_> = raw.split(|&byte| byte == b'"').skip(1).collect();
+        let goes_on = |after: &[u8]| {
+            after.iter().find(|&&byte| byte != b' ').is_some_and(|&byte| byte != self.separator && byte != b'\n')
+        };
+        pieces.as_chunks().0.iter().any(|[quoted, after]| quoted.contains(&b'\n') && goes_on(after))
+    }
+
+    /// `raw` is the record as it was written.
+    fn value(&self, record: &ByteRecord, raw: &[u8]) -> Result<Value, String> {
         if record.as_slice().contains(&END) {
             return Err("a quotation mark opens a cell and none closes it, so the rest of the file is in it".into());
+        }
+        if record.as_slice().contains(&b'\n') && self.has_stray_quote(raw) {
+            return Err(
+                "a quotation mark opens a cell and one in a later line closes it, so those lines are in it".into()
+            );
         }
         let cells = record.iter().map(|cell| str::from_utf8(cell).map(str::trim));
         let cells = cells.collect::<Result<Vec<_>, _>>().map_err(|_| NOT_UTF8)?;
@@ -141,8 +186,10 @@ impl Iterator for Table {
     fn next(&mut self) -> Option<Result<Record>> {
         let mut record = ByteRecord::new();
         loop {
-            self.reader.get_mut().unparsed = 0;
-            let first_line = self.reader.position().line();
+            let (first_line, start) = (self.reader.position().line(), self.reader.position().byte());
+            let Feed { unparsed, given, parsed, .. } = self.reader.get_mut();
+            given.drain(..(start - *parsed) as usize);
+            (*unparsed, *parsed) = (0, start);
             match self.reader.read_byte_record(&mut record) {
                 Err(error) => return Some(Err(anyhow::anyhow!("at or after line {first_line}, {error}"))),
                 Ok(more) if !more || record.as_slice() == [END] => return None,
@@ -152,7 +199,8 @@ impl Iterator for Table {
             // Counted back from its end, since a record's own position lies before the blank lines above it.
             let (cells, end) = (record.as_slice(), self.reader.position());
             let breaks = cells.iter().filter(|&&byte| byte == b'\n').count() + usize::from(!cells.contains(&END));
-            return Some(Ok((Place::Line(end.line() - breaks as u64), self.value(&record), end.byte())));
+            let value = self.value(&record, &self.reader.get_ref().given[..(end.byte() - start) as usize]);
+            return Some(Ok((Place::Line(end.line() - breaks as u64), value, end.byte())));
         }
     }
 }
@@ -169,6 +217,9 @@ impl Read for Feed {
             self.lines.take_if(|_| line.is_none());
             self.pending = line.unwrap_or(vec![END]).into();
         }
-        self.pending.read(buffer).inspect(|&count| self.unparsed += count as u64)
+        let count = self.pending.read(buffer)?;
+        self.unparsed += count as u64;
+        self.given.extend(&buffer[..count]);
+        Ok(count)
     }
 }
