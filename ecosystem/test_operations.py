@@ -134,3 +134,25 @@ def test_a_second_signal_stops_the_server_at_once(launch):
         wait_for(lambda: "letting running requests finish" in server.log(), "the first signal")
         assert server.process.poll() is None
         assert server.stop() == 1
+
+
+def test_drafts_change_no_reply_and_count_under_vllms_names(smol, launch):
+    prompt = "The red fox ran over the hill, and the old dog slept by the door. " * 3
+    options = {"max_tokens": 40, "temperature": 0.3, "seed": 5, "logprobs": 2, "frequency_penalty": 0.05}
+    plain = launch(smol.model, "--draft", "off")
+    expected = plain.complete(prompt, **options).choices[0]
+    before = smol.metrics()
+    assert smol.complete(prompt, **options).choices[0] == expected
+    after = smol.metrics()
+
+    def rise(name, **labels):
+        return after(f"spec_decode_num_{name}_total", **labels) - before(f"spec_decode_num_{name}_total", **labels)
+
+    assert (
+        0
+        < rise("accepted_tokens_per_pos", position="0")
+        <= rise("drafts")
+        < rise("accepted_tokens")
+        <= rise("draft_tokens")
+    )
+    assert plain.metrics()("spec_decode_num_drafts_total") == 0

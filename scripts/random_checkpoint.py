@@ -66,6 +66,22 @@ def shapes(layers: int) -> Iterator[tuple[str, tuple[int, ...]]]:
             yield f"layers.{layer}.{module}", shape
 
 
+def write_drafter(folder: Path, target_layers: int) -> None:
+    """A DSpark drafter for it in DeepSpec's layout, with the sizes of the published ones."""
+    layers, rank = 5, 256
+    own = {"architectures": ["Qwen3DSparkModel"], "block_size": 7, "mask_token_id": 0, "markov_rank": rank}
+    own |= {"enable_confidence_head": True, "confidence_head_with_markov": True}
+    own |= {"target_layer_ids": [tap * target_layers // layers - 1 for tap in range(layers)]}
+    modules = {name: shape for name, shape in shapes(layers) if name != "embed_tokens"}
+    modules |= {f"layers.{layer}.self_attn.{head}_norm": (HEAD_DIM,) for layer in range(layers) for head in "qk"}
+    modules |= {f"markov_head.markov_w{half}": (VOCABULARY, rank) for half in [1, 2]}
+    modules |= {"fc": (WIDTH, layers * WIDTH), "hidden_norm": (WIDTH,), "confidence_head.proj": (1, WIDTH + rank)}
+    tensors = {f"{name}.weight": weight(shape) for name, shape in modules.items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config(layers) | own, indent=2), encoding="utf-8")
+    save_file(tensors | {"confidence_head.proj.bias": weight((1,))}, folder / "model.safetensors")
+
+
 def weight(shape: tuple[int, ...]) -> torch.Tensor:
     if len(shape) == 1:
         return torch.ones(shape, dtype=torch.bfloat16)
@@ -77,6 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where to write it; it takes 6.4 GB")
     parser.add_argument("--layers", type=int, default=28)
+    parser.add_argument("--drafter", type=Path, help="where to write a drafter for it, which takes 1.2 GB")
     args = parser.parse_args()
 
     args.folder.mkdir(parents=True, exist_ok=True)
@@ -87,6 +104,8 @@ def main() -> None:
     torch.manual_seed(0)
     tensors = {f"model.{name}.weight": weight(shape) for name, shape in shapes(args.layers)}
     save_file(tensors, args.folder / "model.safetensors", metadata={"format": "pt"})
+    if args.drafter:
+        write_drafter(args.drafter, args.layers)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,9 @@ mod http;
 pub mod method;
 pub mod perplexity;
 pub mod report;
+pub mod selector;
 pub mod speed;
+pub mod steps;
 mod text;
 pub mod tiers;
 

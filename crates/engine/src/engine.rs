@@ -4,7 +4,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use rekindle_cache::{Key, LowerTiers, TierMonitor};
-use rekindle_executor::Loaded;
 use rekindle_kernels::{Ceilings, DenseKv, PackedKv, PackedPrefix};
 use rekindle_models::Checkpoint;
 
@@ -14,7 +13,8 @@ use crate::prefix::{Content, Kv};
 use crate::sequence::Sequence;
 use crate::worker::{Command, Worker};
 use crate::{
-    Change, Completion, Error, Event, KeyQuery, Model, Options, Pending, Prefix, Request, Result, Stats, TierStats,
+    Change, Completion, Draft, Drafting, Error, Event, KeyQuery, Model, Options, Pending, Prefix, Request, Result,
+    Stats, TierStats,
 };
 
 /// The changes that a watcher may fall behind by.
@@ -29,7 +29,9 @@ struct Shared {
     model: Arc<Model>,
     root: Key,
     stats: Arc<Mutex<Stats>>,
-    tiers: Option<TierMonitor>,
+    /// One for each group of pages that has lower tiers.
+    tiers: Vec<TierMonitor>,
+    drafts: bool,
     /// Dropped before `_thread`, which tells the worker to end.
     commands: flume::Sender<Command>,
     _thread: JoinOnDrop,
@@ -51,15 +53,16 @@ impl Engine {
             let loaded = rekindle_executor::load(checkpoint, options);
             (language.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), loaded)
         });
-        let Loaded { executor, root, tiers } = loaded?;
-        let model =
-            Arc::new(Model::new(checkpoint, language?, executor.placement().clone(), options.tiers.hash_directory()));
-        let monitor = tiers.as_ref().map(LowerTiers::monitor);
-        let worker = Worker::new(executor, tiers);
+        let (loaded, drafts) = (loaded?, options.draft != Draft::Off);
+        let (root, placement) = (loaded.target.root, loaded.executor.placement().clone());
+        let model = Arc::new(Model::new(checkpoint, language?, placement, options.tiers.hash_directory()));
+        let groups = [&loaded.target].into_iter().chain(&loaded.drafter);
+        let tiers = groups.filter_map(|group| group.tiers.as_ref().map(LowerTiers::monitor)).collect();
+        let worker = Worker::new(loaded, options.verify);
         let stats = worker.stats();
         let (commands, inbox) = flume::unbounded();
         let thread = thread::spawn(move || worker.run(inbox));
-        Ok(Self(Arc::new(Shared { model, root, stats, tiers: monitor, commands, _thread: JoinOnDrop(Some(thread)) })))
+        Ok(Self(Arc::new(Shared { model, root, stats, tiers, drafts, commands, _thread: JoinOnDrop(Some(thread)) })))
     }
 
     pub fn model(&self) -> &Model {
@@ -72,7 +75,7 @@ impl Engine {
 
     /// One entry for each lower tier that is on.
     pub fn tier_stats(&self) -> Vec<TierStats> {
-        self.0.tiers.iter().flat_map(TierMonitor::stats).collect()
+        TierMonitor::total(&self.0.tiers)
     }
 
     /// False once the device has failed.
@@ -120,8 +123,8 @@ impl Engine {
         Ok(Prefix(Arc::new(Content { name, tokens, kv: Kv::Packed { prefix, owner: self.0.commands.downgrade() } })))
     }
 
-    /// Forgets the KV on the device, unless requests are running, and returns whether it did. It waits for the current
-    /// step and for the writes to the lower tiers.
+    /// Forgets the KV on the device and the replies that drafts come from, unless requests are running, and returns
+    /// whether it did. It waits for the current step and for the writes to the lower tiers.
     pub fn reset_cache(&self) -> Result<bool> {
         self.ask(|answer| Command::ResetCache { lower_tiers: false, answer })
     }
@@ -148,10 +151,13 @@ impl Engine {
         Ok(self.ask(Command::MeasureCeilings)??)
     }
 
-    fn prepare(&self, request: Request) -> Result<(Sequence, Stream)> {
+    fn prepare(&self, mut request: Request) -> Result<(Sequence, Stream)> {
         let model = &self.0.model;
         model.check_fits("the prompt", request.positions())?;
         request.validate(model.config.vocab_size)?;
+        if !self.0.drafts {
+            request.drafting = Drafting::Off;
+        }
         let (sender, events) = flume::unbounded();
         let stream = Stream { events, ended: false, _engine: self.clone() };
         Ok((Sequence::new(model.clone(), self.0.root, request, sender), stream))

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rekindle_cache::{Hits, Usage};
 
-use crate::Logprobs;
+use crate::{DraftCounts, Logprobs};
 
 /// A stream's events come in this order. It ends with `Finished` or with an error.
 #[derive(Debug, Clone, PartialEq)]
@@ -70,11 +70,14 @@ pub struct Stats {
     pub waiting: usize,
     pub pages: Usage,
     pub steps: u64,
-    /// Tokens that went through the model.
+    /// Those of the steps that followed another without waiting for the host.
+    pub later_steps: u64,
+    /// Tokens that went through the model and were kept.
     pub computed_tokens: u64,
     /// Prompt tokens of admitted requests, and how many of those each tier supplied.
     pub prompt_tokens: u64,
     pub cached_tokens: Hits,
     pub generated_tokens: u64,
     pub preemptions: u64,
+    pub drafts: DraftCounts,
 }

@@ -28,6 +28,11 @@ impl Grammar {
         masks.resize(end, 0);
     }
 
+    /// A cheap copy. It shares this one's lexer, and so its cached states, its limits and its failure.
+    pub(crate) fn fork(&self) -> Self {
+        Self(self.0.clone())
+    }
+
     /// Takes a token that the mask allowed, and returns whether nothing can follow it.
     pub(crate) fn accept(&mut self, token: u32) -> Result<bool> {
         self.0.consume_token(token).map_err(invalid)?;

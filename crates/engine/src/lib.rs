@@ -3,6 +3,7 @@
 //! A request travels one way: [`Engine::submit`] checks it, the scheduler finds its cached prefix and packs its tokens
 //! into ragged batches, the executor picks tokens, and its reply sends them down a [`Stream`] as [`Event`]s.
 
+mod drafting;
 mod engine;
 mod error;
 mod event;
@@ -18,6 +19,7 @@ mod sequence;
 mod text;
 mod worker;
 
+pub use drafting::{DraftCounts, Drafting, MAX_DRAFT};
 pub use engine::{Engine, Stream};
 pub use error::{Error, Result};
 pub use event::{Completion, Event, Finish, FinishReason, Stats, Token};
@@ -26,7 +28,7 @@ pub use inspection::{KeyQuery, Pending};
 pub use model::Model;
 pub use prefix::Prefix;
 pub use rekindle_cache::{Change, Hits, Key, RemoteUrl, Tier, TierOptions, TierStats};
-pub use rekindle_executor::{Device, Options};
+pub use rekindle_executor::{Device, Draft, Options, Verify};
 pub use rekindle_kernels::PAGE_TOKENS;
 pub use rekindle_kernels::sampling::{Logprobs, MAX_TOP_LOGPROBS};
 pub use request::{Request, Sampling};

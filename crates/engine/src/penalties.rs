@@ -2,37 +2,28 @@
 
 use std::collections::HashMap;
 
-use rekindle_kernels::sampling::Adjustment;
+use rekindle_kernels::sampling::{Adjustment, Penalty};
 
 use crate::Sampling;
 
 pub(crate) struct Penalties {
-    repetition: f32,
-    frequency: f32,
-    presence: f32,
+    pub penalty: Penalty,
     adjustments: Vec<Adjustment>,
-    entries: HashMap<u32, Entry>,
-}
-
-struct Entry {
-    index: usize,
-    generated: bool,
+    indices: HashMap<u32, usize>,
 }
 
 impl Penalties {
     pub fn new(sampling: &Sampling, prompt: &[u32]) -> Self {
-        let mut penalties = Self {
-            repetition: sampling.repetition_penalty,
-            frequency: sampling.frequency_penalty,
-            presence: sampling.presence_penalty,
-            adjustments: Vec::new(),
-            entries: HashMap::new(),
-        };
+        let &Sampling {
+            repetition_penalty: repetition, frequency_penalty: frequency, presence_penalty: presence, ..
+        } = sampling;
+        let penalty = Penalty { repetition, frequency, presence };
+        let mut penalties = Self { penalty, adjustments: Vec::new(), indices: HashMap::new() };
         for (&token, &bias) in &sampling.logit_bias {
-            penalties.entry(token).0.bias = bias;
+            penalties.entry(token).bias = bias;
         }
-        if sampling.repetition_penalty != 1.0 {
-            prompt.iter().for_each(|&token| penalties.entry(token).0.penalty = sampling.repetition_penalty);
+        if repetition != 1.0 {
+            prompt.iter().for_each(|&token| penalties.entry(token).penalty = repetition);
         }
         penalties
     }
@@ -42,23 +33,17 @@ impl Penalties {
     }
 
     pub fn record(&mut self, generated: u32) {
-        let Self { repetition, frequency, presence, .. } = *self;
-        if (repetition, frequency, presence) == (1.0, 0.0, 0.0) {
-            return;
+        if self.penalty != Penalty::NONE {
+            self.penalty.record_pick(self.entry(generated));
         }
-        let (adjustment, seen) = self.entry(generated);
-        adjustment.penalty = repetition;
-        adjustment.bias -= if *seen { frequency } else { frequency + presence };
-        *seen = true;
     }
 
-    /// The token's adjustment, and whether the reply holds the token.
-    fn entry(&mut self, token: u32) -> (&mut Adjustment, &mut bool) {
-        let entry = self.entries.entry(token).or_insert_with(|| {
-            self.adjustments.push(Adjustment { token, penalty: 1.0, bias: 0.0 });
-            Entry { index: self.adjustments.len() - 1, generated: false }
+    fn entry(&mut self, token: u32) -> &mut Adjustment {
+        let index = *self.indices.entry(token).or_insert_with(|| {
+            self.adjustments.push(Adjustment::neutral(token));
+            self.adjustments.len() - 1
         });
-        (&mut self.adjustments[entry.index], &mut entry.generated)
+        &mut self.adjustments[index]
     }
 }
 

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rekindle_kernels::sampling::{Fault, NoiseKey, Picked, SampleBatch, SampleRow};
+use rekindle_kernels::selection::{Chain, Draw};
 
+use crate::drafting::Guess;
 use crate::penalties::Penalties;
 use crate::text::TextStream;
-use crate::{Error, Event, Finish, FinishReason, Grammar, Logprobs, Model, Request, Result, Token};
+use crate::{Drafting, Error, Event, Finish, FinishReason, Grammar, Logprobs, Model, Request, Result, Token, Verify};
 
 /// Whether a reply goes on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,6 +25,8 @@ pub(crate) struct Reply {
     row: SampleRow,
     penalties: Penalties,
     grammar: Option<Grammar>,
+    /// A copy for drafts to fork, so that a wrong guess cannot use up the real one's limits.
+    draft_grammar: Option<Grammar>,
     text: TextStream,
     max_tokens: usize,
     ignore_eos: bool,
@@ -54,6 +58,7 @@ impl Reply {
                 ..SampleRow::default()
             },
             penalties: Penalties::new(sampling, &[earlier, &request.prompt].concat()),
+            draft_grammar: request.grammar.as_ref().filter(|_| request.drafting != Drafting::Off).cloned(),
             grammar: request.grammar,
             text: TextStream::new(request.stop, strip_space),
             max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(model.context_length() - prompt_tokens),
@@ -80,6 +85,14 @@ impl Reply {
         self.generated
     }
 
+    pub fn tokens_left(&self) -> usize {
+        self.max_tokens - self.generated
+    }
+
+    pub fn has_grammar(&self) -> bool {
+        self.grammar.is_some()
+    }
+
     /// Notes an admission, and returns whether it is the first.
     pub fn admit(&mut self, cached_tokens: usize) -> bool {
         let first = self.admission.is_none();
@@ -98,10 +111,51 @@ impl Reply {
         batch.rows.push(SampleRow { forced: Some(token), logprobs: self.prompt_logprobs, ..SampleRow::default() });
     }
 
-    /// Adds the row that picks the next token.
-    pub fn push_sampling_row(&mut self, batch: &mut SampleBatch) {
-        let mut row = self.row.clone();
-        row.noise.position = (self.prompt_tokens + self.generated) as u32;
+    /// How many tokens of `draft` its grammar allows, and then allows something to follow.
+    pub fn allowed(&self, draft: &[Guess]) -> usize {
+        let Some(mut grammar) = self.draft_grammar.as_ref().filter(|_| !draft.is_empty()).map(Grammar::fork) else {
+            return draft.len();
+        };
+        draft.iter().take_while(|guess| matches!(grammar.accept(guess.token), Ok(false))).count()
+    }
+
+    /// How a drafter is to draw the tokens after `anchor`, which is its last.
+    pub fn chain(&self, anchor: u32, verify: Verify) -> Chain {
+        let noise = self.next_noise();
+        // Each round starts at another position, and parallel replies share their seed.
+        let round = u64::from(noise.choice) << 32 | u64::from(noise.position);
+        let draw = if verify == Verify::Rejection { Draw::Ticket { round } } else { Draw::SharedNoise };
+        Chain { anchor, temperature: self.row.temperature, noise, draw }
+    }
+
+    /// Adds the row that picks the next token, and one after each of the first `verified` tokens of `draft`.
+    pub fn push_sampling_rows(&mut self, draft: &[Guess], verified: usize, batch: &mut SampleBatch) {
+        let (first, vocab_size) = (batch.rows.len(), self.model.config.vocab_size);
+        self.push_next_row(batch);
+        let mut grammar = self.draft_grammar.as_ref().filter(|_| verified > 0).map(Grammar::fork);
+        for (guess, before) in draft[..verified].iter().zip(first..) {
+            let mut row = batch.row_after(&batch.rows[before].clone(), guess.token);
+            if let Some(grammar) = &mut grammar {
+                // A grammar that fails here allows nothing, and the row's fault ends the draft.
+                let _ = grammar.accept(guess.token);
+                row.mask = Some(batch.masks.len());
+                grammar.write_mask(vocab_size, &mut batch.masks);
+            }
+            batch.rows.push(row);
+        }
+        // Also for the token after the verified ones: it may have been cut for being what it is.
+        for (row, drawn) in batch.rows[first..].iter_mut().zip(draft.iter().map_while(|guess| guess.drawn)) {
+            row.draft = Some(batch.drafts.len());
+            batch.drafts.push(drawn);
+        }
+    }
+
+    fn next_noise(&self) -> NoiseKey {
+        NoiseKey { position: (self.prompt_tokens + self.generated) as u32, ..self.row.noise }
+    }
+
+    fn push_next_row(&mut self, batch: &mut SampleBatch) {
+        let mut row = SampleRow { noise: self.next_noise(), penalty: self.penalties.penalty, ..self.row.clone() };
         row.adjustments = batch.adjustments.len()..batch.adjustments.len() + self.penalties.adjustments().len();
         batch.adjustments.extend_from_slice(self.penalties.adjustments());
         if let Some(grammar) = &mut self.grammar {
@@ -128,6 +182,8 @@ impl Reply {
         }
         self.generated += 1;
         self.penalties.record(token);
+        // One that has failed allows no draft.
+        let _ = self.draft_grammar.as_mut().map(|grammar| grammar.accept(token));
         let grammar_ended = match self.grammar.as_mut().map(|grammar| grammar.accept(token)).transpose() {
             Ok(ended) => ended == Some(true),
             Err(error) => return self.fail(error),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use crate::{Error, Grammar, MAX_TOP_LOGPROBS, Prefix, Result};
+use crate::{Drafting, Error, Grammar, MAX_TOP_LOGPROBS, Prefix, Result};
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -65,6 +65,7 @@ pub struct Request {
     /// Tokens whose log-probabilities follow those of the likeliest, in this order, if `logprobs` is set.
     pub candidates: Vec<u32>,
     pub grammar: Option<Grammar>,
+    pub drafting: Drafting,
     /// Requests share cached KV only if they have the same salt.
     pub cache_salt: Option<String>,
     /// The reply goes on from the prompt's text instead of starting a message, so a space at its start is kept.

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use rekindle_cache::{Key, PageTable};
 use rekindle_executor::{Export, Import, Step};
-use rekindle_kernels::PAGE_TOKENS;
 use rekindle_kernels::sampling::Pick;
+use rekindle_kernels::{PAGE_TOKENS, PackedPrefix};
 
+use crate::drafting::Speculation;
 use crate::inspection::Inspection;
 use crate::reply::{Progress, Reply};
 use crate::{Event, Model, Prefix, Request, Result};
@@ -18,16 +19,23 @@ pub(crate) struct Sequence {
     prefix: Option<Prefix>,
     pub inspection: Option<Inspection>,
     pub root: Key,
+    salt: Option<String>,
     /// The first token whose logits are still needed: the last one, unless the prompt is being scored.
     pub first_output: usize,
     /// How much of its start it is waiting for another sequence to compute.
     pub awaited: usize,
     candidates: Vec<u32>,
+    /// It is to compute all tokens from here on, even if they are cached.
+    pub reuse_limit: usize,
+    pub speculation: Speculation,
     pub reply: Reply,
 }
 
 impl Sequence {
     pub fn new(model: Arc<Model>, mut root: Key, request: Request, events: flume::Sender<Result<Event>>) -> Self {
+        let earlier = request.prefix.as_ref().map_or(&[][..], |prefix| &prefix.0.tokens);
+        let tenant = salted(root, request.cache_salt.as_deref());
+        let speculation = Speculation::new(request.drafting, tenant, [earlier, &request.prompt]);
         let mut tokens = Vec::new();
         if let Some(prefix) = &request.prefix {
             root = root.with("prefix", &prefix.0.name);
@@ -38,9 +46,12 @@ impl Sequence {
         let first_prompt_token = tokens.len();
         tokens.extend(&request.prompt);
         Self {
-            root: request.cache_salt.as_ref().map_or(root, |salt| root.with("salt", salt.as_bytes())),
+            root: salted(root, request.cache_salt.as_deref()),
+            salt: request.cache_salt.clone(),
             first_output: if request.prompt_logprobs.is_some() { first_prompt_token } else { tokens.len() - 1 },
             awaited: 0,
+            reuse_limit: usize::MAX,
+            speculation,
             prefix: request.prefix.clone(),
             inspection: None,
             candidates: request.candidates.clone(),
@@ -51,7 +62,26 @@ impl Sequence {
 
     /// The tokens whose KV is all that it needs of them.
     pub fn reusable(&self) -> &[u32] {
-        &self.tokens[..self.first_output.min(self.public())]
+        &self.tokens[..self.first_output.min(self.public()).min(self.reuse_limit)]
+    }
+
+    /// Where its keys start in the group of this `root`, if it has no prefix.
+    pub fn salted(&self, root: Key) -> Key {
+        salted(root, self.salt.as_deref())
+    }
+
+    /// A prefix comes without the drafter's KV, and the tokens of a probe are not cached.
+    pub fn may_use_drafter(&self) -> bool {
+        self.speculation.uses_model() && self.prefix.is_none() && self.public() == self.tokens.len()
+    }
+
+    /// The rows beyond its last token that could still give a token. Candidates are reported for one row only.
+    pub fn most_ahead(&self) -> usize {
+        if self.candidates.is_empty() { self.reply.tokens_left() - 1 } else { 0 }
+    }
+
+    pub fn packed(&self) -> Option<PackedPrefix> {
+        self.prefix.as_ref().and_then(Prefix::packed)
     }
 
     /// How many of its tokens the cache is to know of.
@@ -85,16 +115,18 @@ impl Sequence {
         self.first_output.clamp(slots.start, slots.end)..slots.end
     }
 
-    /// Adds its next `count` tokens to `step`. They are all imported, or all computed.
-    pub fn push_rows(&mut self, table: &PageTable, count: usize, step: &mut Step) {
+    /// Adds its next `count` tokens to `step`, and `verified` of its draft. They are all imported, or all computed.
+    pub fn push_rows(&mut self, table: &PageTable, count: usize, verified: usize, step: &mut Step) {
         let slots = table.computed()..table.computed() + count;
         if let Some(kv) = self.prefix.as_ref().and_then(Prefix::dense).filter(|kv| slots.start < kv.tokens) {
             let depths = slots.start / PAGE_TOKENS..slots.end.div_ceil(PAGE_TOKENS);
             let pages = depths.map(|depth| (depth, table.pages()[depth])).collect();
             return step.imports.push(Import { kv: kv.clone(), pages });
         }
-        let packed = self.prefix.as_ref().and_then(Prefix::packed);
-        let rows = step.batch.push(&self.tokens[slots.clone()], slots.start, table.pages(), packed);
+        let draft = &self.speculation.draft;
+        let tokens =
+            self.tokens[slots.clone()].iter().copied().chain(draft[..verified].iter().map(|guess| guess.token));
+        let rows = step.batch.push(&Vec::from_iter(tokens), slots.start, table.pages(), self.packed());
         match &self.inspection {
             Some(Inspection::Export(to)) if slots.end == self.tokens.len() => {
                 step.exports.push(Export { table: table.pages().to_vec(), tokens: slots.end, to: to.clone() });
@@ -111,10 +143,11 @@ impl Sequence {
                 None => {
                     step.candidates
                         .extend(self.candidates.iter().map(|&token| [step.sampling.rows.len() as u32, token]));
-                    self.reply.push_sampling_row(&mut step.sampling);
+                    self.reply.push_sampling_rows(draft, verified, &mut step.sampling);
                 }
             }
         }
+        step.batch.outputs.extend(rows.end - verified..rows.end);
     }
 
     /// Takes the next of `weights`, if it had a probe on these `slots`.
@@ -137,8 +170,13 @@ impl Sequence {
             }
             Ok(picked) => {
                 self.tokens.push(picked.token);
+                self.speculation.observe(picked.token);
                 self.reply.take_token(picked)
             }
         }
     }
+}
+
+fn salted(root: Key, salt: Option<&str>) -> Key {
+    salt.map_or(root, |salt| root.with("salt", salt.as_bytes()))
 }

@@ -4,13 +4,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rekindle_cache::{Change, LowerTiers, PageGroup};
-use rekindle_executor::{Executor, Step};
+use rekindle_cache::{Change, PageGroup};
+use rekindle_executor::{Copies, Executor, Loaded, Step, Verify};
 use rekindle_kernels::sampling::Pick;
-use rekindle_kernels::{Ceilings, PackedKv, PageCopy};
+use rekindle_kernels::{Ceilings, PackedKv};
 
 use crate::Stats;
-use crate::scheduler::Scheduler;
+use crate::scheduler::{DrafterPages, Scheduler};
 use crate::sequence::Sequence;
 
 /// How often it looks again while every request is waiting for a lower tier.
@@ -30,17 +30,18 @@ pub(crate) struct Worker {
     executor: Box<dyn Executor>,
     scheduler: Scheduler,
     stats: Arc<Mutex<Stats>>,
-    copies: Vec<PageCopy>,
+    copies: Copies,
     step: Step,
     picks: Vec<Pick>,
 }
 
 impl Worker {
-    pub fn new(executor: Box<dyn Executor>, tiers: Option<LowerTiers>) -> Self {
+    pub fn new(Loaded { executor, target, drafter }: Loaded, verify: Verify) -> Self {
         let capacity = executor.placement().capacity;
-        let scheduler = Scheduler::new(capacity, PageGroup::new(capacity.pages, tiers));
+        let drafter = drafter.map(|group| DrafterPages::new(PageGroup::new(capacity.pages, group.tiers), group.root));
+        let scheduler = Scheduler::new(capacity, PageGroup::new(capacity.pages, target.tiers), drafter, verify);
         let stats = Arc::new(Mutex::new(scheduler.stats()));
-        Self { executor, scheduler, stats, copies: Vec::new(), step: Step::default(), picks: Vec::new() }
+        Self { executor, scheduler, stats, copies: Copies::default(), step: Step::default(), picks: Vec::new() }
     }
 
     pub fn stats(&self) -> Arc<Mutex<Stats>> {
@@ -68,14 +69,13 @@ impl Worker {
         match command {
             Command::Submit(sequences) => sequences.into_iter().for_each(|sequence| self.scheduler.add(sequence)),
             Command::ResetCache { lower_tiers, answer } => {
-                self.scheduler.retire();
                 // A store may take long to empty, so the statistics are not held meanwhile.
-                let done = self.scheduler.pages.clear(lower_tiers);
+                let done = self.scheduler.clear(lower_tiers);
                 Self::update(&self.stats, &mut self.scheduler, |_| ());
                 let _ = answer.send(done);
             }
             Command::Flush(answer) => {
-                self.scheduler.pages.tiers().into_iter().for_each(LowerTiers::flush);
+                self.scheduler.groups().for_each(|group| group.tiers().into_iter().for_each(|tiers| tiers.flush()));
                 let _ = answer.send(());
             }
             Command::Watch(watcher) => self.scheduler.pages.watch(watcher),
@@ -90,13 +90,21 @@ impl Worker {
         let Self { executor, scheduler, stats, copies, step, picks } = self;
         scheduler.admit(copies);
         executor.copy_pages(copies)?;
+        let blocks = scheduler.draft();
+        if !blocks.is_empty() {
+            let start = Instant::now();
+            scheduler.take_drafts(&blocks, &executor.draft(&blocks)?);
+            scheduler.costs.record_drafter(start.elapsed());
+        }
         scheduler.schedule(step);
         Self::update(stats, scheduler, |_| ());
         if !step.is_empty() {
             let start = Instant::now();
             executor.run(step, picks)?;
-            if let Some(tiers) = scheduler.pages.tiers().filter(|_| step.imports.is_empty()) {
-                tiers.record_step(step.batch.tokens.len(), start.elapsed());
+            if step.imports.is_empty() {
+                let (rows, time) = (step.batch.tokens.len(), start.elapsed() / (1 + step.later.len() as u32));
+                scheduler.costs.record_step(rows, time);
+                scheduler.groups().filter_map(|group| group.tiers()).for_each(|tiers| tiers.record_step(rows, time));
             }
             let weights = executor.take_key_weights().into_iter();
             Self::update(stats, scheduler, |scheduler| scheduler.complete(picks.drain(..), weights));

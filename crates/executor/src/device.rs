@@ -14,8 +14,9 @@ use crate::runner::{Runner, Tuning};
 use crate::{Error, Loaded};
 
 /// Products reach their full rate well below either chunk size, so chunks are kept short enough to cancel promptly.
-const CPU: Tuning = Tuning { sequences: 64, chunk: 512, mixed_chunk: 128, cache_share: 0.5 };
-const GPU: Tuning = Tuning { sequences: 256, chunk: 8192, mixed_chunk: 2048, cache_share: 0.8 };
+const CPU: Tuning = Tuning { sequences: 64, chunk: 512, mixed_chunk: 128, steps: 1, free_rows: 6, cache_share: 0.5 };
+const GPU: Tuning =
+    Tuning { sequences: 256, chunk: 8192, mixed_chunk: 2048, steps: 8, free_rows: 96, cache_share: 0.8 };
 
 /// Where to run a model.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -55,6 +56,30 @@ impl fmt::Display for Device {
     }
 }
 
+/// Where drafts come from. Verifying several drafted tokens costs little more than decoding one.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Draft {
+    /// Nothing is drafted.
+    Off,
+    /// From the request's own text, and from earlier replies under the same cache salt.
+    #[default]
+    Suffix,
+    /// Also from the DSpark or DFlash drafter of this Hugging Face name or in this folder.
+    Model(String),
+}
+
+/// When a model's draft is accepted.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verify {
+    /// If it is the very token that would have been picked without it.
+    #[default]
+    Exact,
+    /// By the ratio test, which accepts a little more. It keeps the distribution of replies, but not a seed's tokens.
+    Rejection,
+}
+
 /// How to run a model. Whatever is `None` follows the checkpoint and the machine.
 #[derive(Debug, Clone, Default)]
 pub struct Options {
@@ -67,13 +92,17 @@ pub struct Options {
     pub cache_bytes: Option<usize>,
     /// The most prompt tokens in a step.
     pub chunk: Option<NonZeroUsize>,
+    /// The decode steps that run without waiting for the host, whenever that can be done.
+    pub steps: Option<NonZeroUsize>,
+    pub draft: Draft,
+    pub verify: Verify,
     pub tiers: TierOptions,
 }
 
 /// Loads `checkpoint` onto the device that `options` name.
 pub fn load(checkpoint: &Checkpoint, options: &Options) -> Result<Loaded, Error> {
     match open(options, options.format.unwrap_or(checkpoint.stored_format()))? {
-        Opened::Cpu(cpu) => Runner::load(cpu, Device::Cpu, CPU, checkpoint, options),
+        Opened::Cpu(cpu) => Runner::load(*cpu, Device::Cpu, CPU, checkpoint, options),
         Opened::Cuda(ordinal, gpu) => Runner::load(*gpu, Device::Cuda(ordinal), GPU, checkpoint, options),
     }
 }
@@ -87,12 +116,13 @@ pub fn measure_ceilings(options: &Options, format: Format) -> Result<Ceilings, E
 }
 
 /// A back end that has no model yet.
-pub(crate) enum Opened {
-    Cpu(Cpu),
+pub enum Opened {
+    Cpu(Box<Cpu>),
     Cuda(usize, Box<Cuda>),
 }
 
-pub(crate) fn open(options: &Options, format: Format) -> Result<Opened, Error> {
+/// Opens the device that `options` name.
+pub fn open(options: &Options, format: Format) -> Result<Opened, Error> {
     let gpu = match options.device {
         Device::Cuda(ordinal) => Some((ordinal, Cuda::new(ordinal, format)?)),
         Device::Auto if cuda::has_gpu() => {
@@ -108,5 +138,5 @@ pub(crate) fn open(options: &Options, format: Format) -> Result<Opened, Error> {
         Some(isa) => Cpu::with_isa(isa, format, threads)?,
         None => Cpu::new(format, threads)?,
     };
-    Ok(Opened::Cpu(cpu))
+    Ok(Opened::Cpu(Box::new(cpu)))
 }

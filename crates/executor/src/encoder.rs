@@ -41,7 +41,7 @@ pub trait EncoderExecutor: Send {
 /// Loads `checkpoint` onto the device that `options` name. It keeps no cache, so their budgets do not apply.
 pub fn load_encoder(checkpoint: &EncoderCheckpoint, options: &Options) -> Result<Box<dyn EncoderExecutor>, Error> {
     match open(options, options.format.unwrap_or(checkpoint.stored_format))? {
-        Opened::Cpu(cpu) => Runner::load(cpu, Device::Cpu, checkpoint),
+        Opened::Cpu(cpu) => Runner::load(*cpu, Device::Cpu, checkpoint),
         Opened::Cuda(ordinal, gpu) => Runner::load(*gpu, Device::Cuda(ordinal), checkpoint),
     }
 }

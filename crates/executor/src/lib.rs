@@ -2,15 +2,18 @@
 
 mod candidates;
 mod device;
+mod drafting;
 mod encoder;
 mod runner;
 mod tiers;
 
-pub use device::{Device, Options, load, measure_ceilings};
+pub use device::{Device, Draft, Opened, Options, Verify, load, measure_ceilings, open};
+pub use drafting::{Block, DraftCapacity};
 pub use encoder::{EncoderExecutor, EncoderPlacement, load_encoder};
 use rekindle_cache::{Key, LowerTiers};
 use rekindle_kernels::sampling::{Pick, SampleBatch};
 use rekindle_kernels::{Batch, Ceilings, DenseKv, Format, PackedKv, PageCopy, PageId};
+pub use rekindle_models::Drafted;
 
 /// Everything that one pass through the model needs.
 #[derive(Debug, Default)]
@@ -20,8 +23,19 @@ pub struct Step {
     pub sampling: SampleBatch,
     /// Pairs of a sampling row and a token whose log-probability is added to that row's likeliest.
     pub candidates: Vec<[u32; 2]>,
+    /// Where the drafter stores the features of the batch's rows. Its outputs are those rows.
+    pub features: Batch,
+    /// Decode steps that follow at once. Each takes the picks of the one before, and samples as that did.
+    pub later: Vec<Batch>,
     pub imports: Vec<Import>,
     pub exports: Vec<Export>,
+}
+
+/// The copies within each group of pages.
+#[derive(Debug, Default)]
+pub struct Copies {
+    pub target: Vec<PageCopy>,
+    pub drafter: Vec<PageCopy>,
 }
 
 /// Fills pages from KV that was computed elsewhere.
@@ -46,6 +60,8 @@ impl Step {
         self.batch.clear();
         self.sampling.clear();
         self.candidates.clear();
+        self.features.clear();
+        self.later.clear();
         self.imports.clear();
         self.exports.clear();
     }
@@ -65,6 +81,12 @@ pub struct Capacity {
     pub chunk: usize,
     /// The same while some sequence is decoding, and so waiting for the step to end.
     pub mixed_chunk: usize,
+    /// The most decode steps in one call, and whether to take them all even where fewer would serve better.
+    pub steps: usize,
+    pub fixed_steps: bool,
+    /// About how many rows take as long to compute as the weights take to read.
+    pub free_rows: usize,
+    pub drafter: Option<DraftCapacity>,
 }
 
 /// Where and how a model runs.
@@ -75,7 +97,7 @@ pub struct Placement {
     /// The hardware and its kernels, for people.
     pub description: String,
     pub format: Format,
-    /// The memory that one KV page takes.
+    /// The memory that one KV page takes, together with one of the drafter's.
     pub page_bytes: usize,
     pub capacity: Capacity,
 }
@@ -84,8 +106,10 @@ pub struct Placement {
 pub trait Executor: Send {
     fn placement(&self) -> &Placement;
     /// Makes the copies in order, and returns when they are done.
-    fn copy_pages(&mut self, copies: &[PageCopy]) -> rekindle_kernels::Result<()>;
-    /// Runs `step` and replaces the contents of `picks` with one pick for each of its outputs.
+    fn copy_pages(&mut self, copies: &Copies) -> rekindle_kernels::Result<()>;
+    /// Runs the drafter, and returns a draft for each block.
+    fn draft(&mut self, blocks: &[Block]) -> rekindle_kernels::Result<Vec<Vec<Drafted>>>;
+    /// Runs `step`, and replaces the contents of `picks`: for each of its outputs, the pick and those of the later steps.
     fn run(&mut self, step: &Step, picks: &mut Vec<Pick>) -> rekindle_kernels::Result<()>;
     /// The weights for each of the last step's probes, by layer, head and slot.
     fn take_key_weights(&mut self) -> Vec<Vec<u64>>;
@@ -95,9 +119,14 @@ pub trait Executor: Send {
     fn measure_ceilings(&mut self) -> rekindle_kernels::Result<Ceilings>;
 }
 
-/// An executor, and the cache tiers under its pages.
+/// An executor, and its groups of pages.
 pub struct Loaded {
     pub executor: Box<dyn Executor>,
+    pub target: Group,
+    pub drafter: Option<Group>,
+}
+
+pub struct Group {
     /// Where its pages' keys start.
     pub root: Key,
     pub tiers: Option<LowerTiers>,

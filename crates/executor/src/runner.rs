@@ -1,18 +1,22 @@
 //! A decoder on one back end: its memory budget, and its step.
 
 use bytesize::ByteSize;
+use rekindle_cache::Key;
 use rekindle_kernels::Error::OutOfMemory;
-use rekindle_kernels::sampling::{Pick, SampleBatch};
-use rekindle_kernels::{Backend, Ceilings, DensePort, Limits, PackedKv, PageCopy};
-use rekindle_models::{Checkpoint, Decoder, Storage};
+use rekindle_kernels::sampling::{MAX_STEPS, Pick};
+use rekindle_kernels::{Backend, Ceilings, DensePort, Limits, PackedKv};
+use rekindle_models::{Checkpoint, Decoder, Drafted, DrafterCheckpoint, Storage};
 
-use crate::{Capacity, Device, Error, Executor, Loaded, Options, Placement, Step, tiers};
+use crate::drafting::Drafting;
+use crate::{Block, Capacity, Copies, Device, Draft, Error, Executor, Loaded, Options, Placement, Step, tiers};
 
 /// The defaults that suit one kind of device. See [`Capacity`] for the sizes.
 pub(crate) struct Tuning {
     pub sequences: usize,
     pub chunk: usize,
     pub mixed_chunk: usize,
+    pub steps: usize,
+    pub free_rows: usize,
     /// The part of the memory left after loading that the KV cache may take.
     pub cache_share: f64,
 }
@@ -22,6 +26,8 @@ pub(crate) struct Runner<B: Backend> {
     dense: DensePort,
     pages: B::Pages,
     decoder: Decoder<B>,
+    /// With its pages.
+    drafting: Option<(Drafting<B>, B::Pages)>,
     backend: B,
     placement: Placement,
 }
@@ -37,6 +43,11 @@ impl<B: Backend> Runner<B> {
         let config = checkpoint.config();
         let format = backend.format();
         let (Storage { name: stored, bytes: weights, .. }, free) = (checkpoint.storage(format), backend.free_memory()?);
+        let drafter = match &options.draft {
+            Draft::Model(name) => Some(DrafterCheckpoint::open(name, checkpoint, None)?),
+            Draft::Off | Draft::Suffix => None,
+        };
+        let weights = weights + drafter.as_ref().map_or(0, |drafter| drafter.config().parameters() * format.size());
         let too_large = |besides: &str| {
             let (name, weights, free) = (checkpoint.name(), size(weights), size(free));
             let other_device = if device == Device::Cpu { "" } else { ", or --device cpu" };
@@ -52,21 +63,48 @@ impl<B: Backend> Runner<B> {
         let sequences = tuning.sequences;
         let chunk = options.chunk.map_or(tuning.chunk, Into::into).min(config.context_length);
         let limits = Limits { rows: chunk + sequences, outputs: sequences, context: config.context_length };
-        let placed = Decoder::load(&mut backend, checkpoint, limits)
-            .and_then(|decoder| Ok((decoder, backend.batch(limits, config.attention)?)));
-        let (decoder, loaded) = placed.map_err(|error| match error {
+        let placed = Decoder::load(&mut backend, checkpoint, limits).and_then(|decoder| {
+            let drafting = drafter.as_ref().map(|drafter| Drafting::load(&mut backend, drafter, limits)).transpose()?;
+            Ok((decoder, drafting, backend.batch(limits, config.attention)?))
+        });
+        let (decoder, drafting, loaded) = placed.map_err(|error| match error {
             rekindle_models::Error::Backend(OutOfMemory { .. }) => too_large(" plus room for a step"),
             other => other.into(),
         })?;
 
-        let page_bytes = backend.page_bytes(config.attention);
+        let shapes = drafting.iter().map(|drafting| drafting.shape).chain([config.attention]);
+        let page_bytes = shapes.map(|shape| backend.page_bytes(shape)).sum();
         let pages = page_count(options.cache_bytes, tuning.cache_share, backend.free_memory()?, page_bytes)?;
-        let capacity = Capacity { pages, sequences, chunk, mixed_chunk: tuning.mixed_chunk.min(chunk) };
+        let capacity = Capacity {
+            pages,
+            sequences,
+            chunk,
+            mixed_chunk: tuning.mixed_chunk.min(chunk),
+            steps: options.steps.map_or(tuning.steps, Into::into).min(MAX_STEPS),
+            fixed_steps: options.steps.is_some(),
+            free_rows: tuning.free_rows,
+            drafter: drafting.as_ref().map(|drafting| drafting.capacity),
+        };
         let placement = Placement { device, description: backend.describe(), format, page_bytes, capacity };
         let pages = backend.pages(config.attention, pages)?;
-        let (root, tiers) = tiers::attach(&mut backend, &pages, &placement, checkpoint, &options.tiers)?;
+        let root = Key::root("target").with("arithmetic", backend.arithmetic().as_bytes());
+        let target = tiers::attach(&mut backend, &pages, &placement, &options.tiers, root, |memos| {
+            checkpoint.fingerprint(memos)
+        })?;
+        let with_pages = |(drafting, drafter): (Drafting<B>, DrafterCheckpoint)| {
+            let (pages, root) = (backend.pages(drafting.shape, capacity.pages)?, target.root.with("group", b"drafter"));
+            let group = tiers::attach(&mut backend, &pages, &placement, &options.tiers, root, |memos| {
+                drafter.fingerprint(memos)
+            })?;
+            Ok::<_, Error>(((drafting, pages), group))
+        };
+        let (drafting, drafter) = drafting.zip(drafter).map(with_pages).transpose()?.unzip();
         let dense = DensePort::new(&mut backend, &pages, config.attention)?;
-        Ok(Loaded { executor: Box::new(Self { loaded, dense, pages, decoder, backend, placement }), root, tiers })
+        Ok(Loaded {
+            executor: Box::new(Self { loaded, dense, pages, decoder, drafting, backend, placement }),
+            target,
+            drafter,
+        })
     }
 }
 
@@ -75,25 +113,48 @@ impl<B: Backend> Executor for Runner<B> {
         &self.placement
     }
 
-    fn copy_pages(&mut self, copies: &[PageCopy]) -> rekindle_kernels::Result<()> {
-        if copies.is_empty() {
+    fn copy_pages(&mut self, copies: &Copies) -> rekindle_kernels::Result<()> {
+        if copies.target.is_empty() && copies.drafter.is_empty() {
             return Ok(());
         }
-        self.backend.copy_pages(&mut self.pages, copies)?;
-        // Sampling no rows only waits for the device.
-        self.backend.sample(self.decoder.logits(), &SampleBatch::default(), &mut Vec::new())
+        self.backend.copy_pages(&mut self.pages, &copies.target)?;
+        if let Some((_, pages)) = &mut self.drafting {
+            self.backend.copy_pages(pages, &copies.drafter)?;
+        }
+        // With no picks queued, this only waits for the device.
+        self.backend.collect_picks(&mut Vec::new())
+    }
+
+    fn draft(&mut self, blocks: &[Block]) -> rekindle_kernels::Result<Vec<Vec<Drafted>>> {
+        let (drafting, pages) = self.drafting.as_mut().expect("only a drafter's capacity allows blocks");
+        drafting.draft(&mut self.backend, &self.decoder, pages, blocks)
     }
 
     fn run(&mut self, step: &Step, picks: &mut Vec<Pick>) -> rekindle_kernels::Result<()> {
-        let Self { backend, decoder, pages, loaded, dense, .. } = self;
+        let Self { backend, decoder, drafting, pages, loaded, dense, .. } = self;
         step.imports.iter().try_for_each(|import| dense.write(&import.kv, &import.pages))?;
         if step.batch.tokens.is_empty() {
             picks.clear();
             return Ok(());
         }
-        backend.run(&step.batch, loaded, |backend, batch| decoder.forward(backend, batch, pages))?;
-        backend.sample(decoder.logits(), &step.sampling, picks)?;
+        for batch in [&step.batch].into_iter().chain(&step.later) {
+            backend.run(batch, loaded, |backend, batch| match drafting {
+                Some((Drafting { drafter, .. }, _)) => {
+                    decoder.forward_tapped(backend, batch, pages, |backend, depth, x| drafter.tap(backend, depth, x))
+                }
+                None => decoder.forward(backend, batch, pages),
+            })?;
+            backend.queue_picks(decoder.logits(), &step.sampling)?;
+        }
+        if let Some((drafting, pages)) = drafting {
+            drafting.store_features(backend, &step.features, pages)?;
+        }
+        backend.collect_picks(picks)?;
         crate::candidates::report(backend, decoder.logits(), &step.candidates, picks)?;
+        if !step.later.is_empty() {
+            let rows = step.sampling.rows.len();
+            *picks = (0..rows).flat_map(|row| picks.iter().skip(row).step_by(rows).cloned()).collect();
+        }
         for export in &step.exports {
             // KV that cannot be sent is no longer wanted.
             let _ = export.to.send(dense.read(&export.table, export.tokens)?);

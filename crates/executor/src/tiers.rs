@@ -1,26 +1,31 @@
 //! Puts the lower cache tiers under a back end's pages, and names what those pages depend on.
 
+use std::path::Path;
+
 use rekindle_cache::{Key, LowerTiers, TierOptions};
 use rekindle_kernels::Backend;
-use rekindle_models::Checkpoint;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use crate::{Device, Error, Placement};
+use crate::{Device, Error, Group, Placement};
 
+/// Attaches one group of `pages`, whose keys start from `root` and the `fingerprint` of its weights.
 pub(crate) fn attach<B: Backend>(
     backend: &mut B,
     pages: &B::Pages,
     placement: &Placement,
-    checkpoint: &Checkpoint,
     options: &TierOptions,
-) -> Result<(Key, Option<LowerTiers>), Error> {
-    let storage = options.open(default_host_bytes(placement)).map_err(Error::Tiers)?;
-    let mut root = Key::root("target").with("arithmetic", backend.arithmetic().as_bytes());
+    mut root: Key,
+    fingerprint: impl FnOnce(Option<&Path>) -> rekindle_models::Result<[u8; 32]>,
+) -> Result<Group, Error> {
+    let (mut storage, port) =
+        (options.open(default_host_bytes(placement)).map_err(Error::Tiers)?, backend.port(pages)?);
+    // Every group gets room for equally many pages.
+    storage.host_bytes = storage.host_bytes / placement.page_bytes * port.page_bytes();
     // Only pages that leave the process can meet other weights, and hashing those takes seconds the first time.
     if storage.disk.is_some() || storage.remote.is_some() {
-        root = root.with("checkpoint", &checkpoint.fingerprint(options.hash_directory().as_deref())?);
+        root = root.with("checkpoint", &fingerprint(options.hash_directory().as_deref())?);
     }
-    Ok((root, LowerTiers::new(backend.port(pages)?, root, storage)))
+    Ok(Group { root, tiers: LowerTiers::new(port, root, storage) })
 }
 
 /// The host tier also holds what the device holds, so it only adds room beyond the device tier's size.

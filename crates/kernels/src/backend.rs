@@ -3,12 +3,21 @@
 use std::sync::Arc;
 
 use crate::sampling::{Pick, SampleBatch};
+use crate::selection::{Blocks, Chain, Selection, Vocabulary};
 use crate::{AttentionShape, Batch, Format, Limits, Mask, PackedKv, PageCopy, PagePort, Result, SheetMap, Tensor};
 
 /// The weights of an RMS norm: `x / sqrt(mean(x²) + epsilon) × gain`.
 pub struct Norm<B: Backend> {
     pub gain: B::Vector,
     pub epsilon: f32,
+}
+
+impl<B: Backend> Norm<B> {
+    /// Only turns rows into an operand. Its epsilon drowns the mean square, and its gain undoes that exactly.
+    pub fn identity(backend: &mut B, width: usize) -> Result<Self> {
+        const SCALE: f32 = (1u64 << 40) as f32;
+        Ok(Self { gain: backend.vector(&vec![SCALE; width])?, epsilon: SCALE * SCALE })
+    }
 }
 
 /// Norms of width `head_dim` that every query head and every key head passes before its rotation.
@@ -55,6 +64,8 @@ pub trait Backend: Sized + Send + 'static {
     type Pages: Send;
     /// A [`Batch`] as the device reads it, with whatever is recorded to run it faster.
     type Batch: Send;
+    /// A drafter's vocabulary and Markov head.
+    type Selector: Send;
 
     /// The processor or card and the kernels in use, for people: `NVIDIA H200`, `AMD EPYC, 2 threads, AVX2`.
     fn describe(&self) -> String;
@@ -78,6 +89,7 @@ pub trait Backend: Sized + Send + 'static {
     fn floats(&mut self, rows: usize, width: usize) -> Result<Self::Floats>;
     /// Room for up to `rows` rows.
     fn operand(&mut self, rows: usize, width: usize) -> Result<Self::Operand>;
+    fn selector(&mut self, vocabulary: Vocabulary) -> Result<Self::Selector>;
     /// Room for any batch within `limits`.
     fn batch(&mut self, limits: Limits, shape: AttentionShape) -> Result<Self::Batch>;
 
@@ -156,14 +168,31 @@ pub trait Backend: Sized + Send + 'static {
         out: &mut Vec<Vec<u64>>,
     ) -> Result<()>;
 
-    /// Copies the batch's output rows of `x`.
+    /// Copies the batch's output rows of `x`, which another batch may have written.
     fn gather(&mut self, batch: &Self::Batch, x: &Self::Floats, out: &mut Self::Floats) -> Result<()>;
     /// Copies the batch's output rows of `x`.
     fn gather_operand(&mut self, batch: &Self::Batch, x: &Self::Operand, out: &mut Self::Operand) -> Result<()>;
 
     /// Picks a token from each of the first `requests.rows.len()` rows of `logits` as [`sampling`](crate::sampling)
-    /// defines it, and replaces the contents of `picks`. It waits for all earlier operations, even with no rows.
-    fn sample(&mut self, logits: &Self::Floats, requests: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()>;
+    /// defines it, without waiting.
+    ///
+    /// Up to [`MAX_STEPS`](crate::sampling::MAX_STEPS) calls with the same `requests` may precede a collection. Each
+    /// row then becomes the [row after](SampleBatch::row_after) its last pick, for which a fault stands as token 0.
+    fn queue_picks(&mut self, logits: &Self::Floats, requests: &SampleBatch) -> Result<()>;
+    /// Waits for all earlier operations, and replaces the contents of `picks` with the queued ones, step by step.
+    fn collect_picks(&mut self, picks: &mut Vec<Pick>) -> Result<()>;
+    fn sample(&mut self, logits: &Self::Floats, requests: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()> {
+        self.queue_picks(logits, requests)?;
+        self.collect_picks(picks)
+    }
+    /// Drafts at least one chain as [`selection`](crate::selection) defines it, and returns them one after another.
+    fn select(
+        &mut self,
+        selector: &mut Self::Selector,
+        logits: &Self::Floats,
+        blocks: &Blocks,
+        chains: &[Chain],
+    ) -> Result<Vec<Selection>>;
     /// The first `rows` rows of `x`, on the host.
     fn read(&mut self, x: &Self::Floats, rows: usize) -> Result<Vec<f32>>;
     /// The values of `x` at these rows and columns, on the host.

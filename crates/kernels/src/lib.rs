@@ -12,8 +12,10 @@ mod kv;
 mod port;
 mod probe;
 mod quant;
+mod queue;
 pub mod reference;
 pub mod sampling;
+pub mod selection;
 mod tensor;
 
 pub use backend::{Backend, Ceilings, HeadNorms, Norm};

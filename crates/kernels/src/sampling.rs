@@ -8,12 +8,20 @@
 //!    sum. Of those, keep the tokens with `exp(z) ≥ min_p`. The first token always stays.
 //! 6. Pick the largest `z + `[`gumbel`], ties going to the lower id.
 //!
+//! A row with a draft that was drawn from `q` first makes the ratio test, where `p` is a kept token's share of the
+//! weights. It picks the draft if [`ratio_noise`]` × q < p`. If not, step 6 sees each `z` plus [`discount`].
+//!
 //! Log-probabilities are those of the model: the log-softmax of the row before step 2.
 
 use std::ops::Range;
 
+use crate::selection::Drawn;
+
 /// The most alternatives that a [`Pick`] reports.
 pub const MAX_TOP_LOGPROBS: usize = 20;
+
+/// The most steps whose picks may be queued.
+pub const MAX_STEPS: usize = 32;
 
 /// No noise can make up a difference in score larger than this, so tokens further below the best need none drawn.
 pub const NOISE_RANGE: f32 = 26.0;
@@ -26,9 +34,34 @@ pub struct Adjustment {
     pub token: u32,
     pub penalty: f32,
     pub bias: f32,
+    /// 1 if the reply holds the token, and 0 if not.
+    pub picked: u32,
+}
+
+/// What picking a token does to its [`Adjustment`].
+#[derive(Debug, Clone, Copy, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Penalty {
+    pub repetition: f32,
+    pub frequency: f32,
+    pub presence: f32,
+}
+
+impl Penalty {
+    pub const NONE: Self = Self { repetition: 1.0, frequency: 0.0, presence: 0.0 };
+
+    pub fn record_pick(self, adjustment: &mut Adjustment) {
+        adjustment.penalty = self.repetition;
+        adjustment.bias -= if adjustment.picked == 0 { self.frequency + self.presence } else { self.frequency };
+        adjustment.picked = 1;
+    }
 }
 
 impl Adjustment {
+    pub fn neutral(token: u32) -> Self {
+        Self { token, penalty: 1.0, bias: 0.0, picked: 0 }
+    }
+
     /// The adjusted logit. It saturates, so that an extreme penalty cannot make a row infinite.
     pub fn apply(&self, logit: f32) -> f32 {
         let penalized = if logit > 0.0 { logit / self.penalty } else { logit * self.penalty };
@@ -59,6 +92,10 @@ pub struct SampleRow {
     pub noise: NoiseKey,
     /// Its part of [`SampleBatch::adjustments`], in which no token stands twice.
     pub adjustments: Range<usize>,
+    /// For the rows that follow from this one.
+    pub penalty: Penalty,
+    /// Its entry in [`SampleBatch::drafts`], if it is to make the ratio test.
+    pub draft: Option<usize>,
     /// Where its `vocabulary.div_ceil(32)` words start in [`SampleBatch::masks`]. A set bit allows that token.
     pub mask: Option<usize>,
     /// Reports this token instead of picking one, which skips every step but the first.
@@ -77,6 +114,8 @@ impl Default for SampleRow {
             min_p: 0.0,
             noise: NoiseKey::default(),
             adjustments: 0..0,
+            penalty: Penalty::NONE,
+            draft: None,
             mask: None,
             forced: None,
             logprobs: None,
@@ -90,6 +129,7 @@ pub struct SampleBatch {
     pub rows: Vec<SampleRow>,
     pub adjustments: Vec<Adjustment>,
     pub masks: Vec<u32>,
+    pub drafts: Vec<Drawn>,
 }
 
 impl SampleBatch {
@@ -98,6 +138,22 @@ impl SampleBatch {
         self.rows.clear();
         self.adjustments.clear();
         self.masks.clear();
+        self.drafts.clear();
+    }
+
+    /// The row for the next position, if `row` picks `token`. It has neither mask nor draft.
+    pub fn row_after(&mut self, row: &SampleRow, token: u32) -> SampleRow {
+        let mut next = SampleRow { mask: None, draft: None, ..row.clone() };
+        next.noise.position += 1;
+        if row.penalty != Penalty::NONE {
+            let (all, start) = (&mut self.adjustments, row.adjustments.start);
+            let (first, known) = (all.len(), all[row.adjustments.clone()].iter().position(|one| one.token == token));
+            all.extend_from_within(start..row.adjustments.end);
+            all.extend(known.is_none().then(|| Adjustment::neutral(token)));
+            row.penalty.record_pick(&mut all[first + known.unwrap_or(row.adjustments.len())]);
+            next.adjustments = first..all.len();
+        }
+        next
     }
 }
 
@@ -136,6 +192,16 @@ pub fn gumbel(key: NoiseKey, token: u32) -> f32 {
     gumbel_from_bits(philox(key.seed, [token / 4, key.position, key.choice, 0])[token as usize % 4])
 }
 
+/// The uniform number of the ratio test in the draw `key`. It is independent of the draw's Gumbel noise.
+pub fn ratio_noise(key: NoiseKey) -> f64 {
+    (f64::from(philox(key.seed, [0, key.position, key.choice, 1])[0]) + 0.5) / (1u64 << 32) as f64
+}
+
+/// The logarithm of the part of `p` that `q` leaves, so that a draw is one from `max(p − q, 0)`.
+pub fn discount(p: f64, q: f64) -> f32 {
+    if q == 0.0 { 0.0 } else { ((1.0 - q / p).max(0.0) as f32).ln() }
+}
+
 /// Winning values come from small uniforms, where f32 is dense, and the uniform stays strictly inside (0, 1).
 fn gumbel_from_bits(bits: u32) -> f32 {
     let uniform = ((bits as f32 + 0.5) / (1u64 << 32) as f32).min(1.0 - f32::EPSILON / 2.0);
@@ -143,7 +209,7 @@ fn gumbel_from_bits(bits: u32) -> f32 {
 }
 
 /// Philox4x32-10 (Salmon et al., 2011).
-fn philox(seed: u64, mut counter: [u32; 4]) -> [u32; 4] {
+pub(crate) fn philox(seed: u64, mut counter: [u32; 4]) -> [u32; 4] {
     let mut key = [seed as u32, (seed >> 32) as u32];
     for _ in 0..10 {
         let a = 0xD251_1F53 * u64::from(counter[0]);

@@ -39,6 +39,9 @@ conformance!(
     sampling_handles_edge_cases,
     encoder_operations_match_the_reference,
     encoder_operations_are_the_same_for_any_rows,
+    queued_steps_equal_single_ones,
+    selection_equals_the_reference_in_any_shards,
+    selection_handles_edge_cases,
 );
 
 /// What one layer gives for a long prefill, a short block and a decode step.

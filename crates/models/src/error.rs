@@ -36,6 +36,8 @@ pub enum Error {
     /// The files are each sound, but do not belong together.
     #[error("{model} does not match its config.json: {problem}; take all its files from one revision of one model")]
     Mismatched { model: String, problem: String },
+    #[error("the drafter {drafter} does not fit {target}: {problem}; use a drafter that was trained for this model")]
+    Misfit { drafter: String, target: String, problem: String },
     #[error("{what} is not supported; use {instead}")]
     Unsupported { what: String, instead: &'static str },
     #[error("could not tokenize the text: {0}")]

@@ -13,7 +13,7 @@ use rekindle_kernels::AttentionShape;
 use tempfile::NamedTempFile;
 
 use crate::weights::Shard;
-use crate::{Checkpoint, DecoderConfig, Error, Llama3Scaling, Result, Rope, RopeScaling, layout};
+use crate::{Checkpoint, DecoderConfig, DrafterCheckpoint, Error, Llama3Scaling, Result, Rope, RopeScaling, layout};
 
 /// The share of a file that one thread hashes at a time. It is part of every fingerprint's definition.
 const CHUNK_BYTES: u64 = 16 << 20;
@@ -38,6 +38,18 @@ impl Checkpoint {
             if let Some(conversion) = self.weights.conversion_of(&name)? {
                 fields.add("conversion", format!("{name} {conversion} {CONVERSION_VERSION}"));
             }
+        }
+        Ok(fields.hash().into())
+    }
+}
+
+impl DrafterCheckpoint {
+    /// The same for what a drafter's keys and values depend on, besides the target.
+    pub fn fingerprint(&self, memo_dir: Option<&Path>) -> Result<[u8; 32]> {
+        let mut fields = config_fields(&self.config.backbone);
+        fields.add_all("taps", &Vec::from_iter(self.config.taps.iter().map(|&tap| (tap as u64).to_le_bytes())));
+        for shard in self.weights.shards() {
+            fields.add("weights", file_hash(shard, memo_dir)?.as_bytes());
         }
         Ok(fields.hash().into())
     }

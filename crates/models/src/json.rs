@@ -38,6 +38,11 @@ impl Settings {
         &self.path
     }
 
+    /// A copy in which these `fields` take the place of its own.
+    pub fn with(&self, fields: impl IntoIterator<Item = (String, Value)>) -> Self {
+        Self::new(&self.path, self.fields.clone().into_iter().chain(fields).collect())
+    }
+
     /// Whether the key is there, even as null.
     pub fn mentions(&self, key: &str) -> bool {
         self.fields.contains_key(key)

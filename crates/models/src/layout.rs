@@ -7,11 +7,18 @@ pub(crate) const HEAD: &str = "lm_head.weight";
 
 /// Every tensor's name and shape.
 pub(crate) fn tensors(config: &DecoderConfig) -> Vec<(String, Vec<usize>)> {
-    let &DecoderConfig { vocab_size, hidden_size: hidden, mlp_size, attention, .. } = config;
+    let &DecoderConfig { vocab_size, hidden_size: hidden, .. } = config;
     let mut tensors = vec![(EMBEDDING.into(), vec![vocab_size, hidden]), ("model.norm.weight".into(), vec![hidden])];
     if !config.tied_head {
         tensors.push((HEAD.into(), vec![vocab_size, hidden]));
     }
+    tensors.extend(layer_tensors("model.", config));
+    tensors
+}
+
+/// Those of its layers, whose names start with `parent`.
+pub(crate) fn layer_tensors(parent: &str, config: &DecoderConfig) -> Vec<(String, Vec<usize>)> {
+    let (&DecoderConfig { hidden_size: hidden, mlp_size, attention, .. }, mut tensors) = (config, Vec::new());
     let linears = [
         ("self_attn.q_proj", attention.query_width(), hidden, config.qkv_bias),
         ("self_attn.k_proj", attention.kv_width(), hidden, config.qkv_bias),
@@ -27,10 +34,11 @@ pub(crate) fn tensors(config: &DecoderConfig) -> Vec<(String, Vec<usize>)> {
     }
     for layer in 0..attention.layers {
         for (name, outputs, inputs, bias) in linears {
-            tensors.push((format!("model.layers.{layer}.{name}.weight"), vec![outputs, inputs]));
-            tensors.extend(bias.then(|| (format!("model.layers.{layer}.{name}.bias"), vec![outputs])));
+            tensors.push((format!("{parent}layers.{layer}.{name}.weight"), vec![outputs, inputs]));
+            tensors.extend(bias.then(|| (format!("{parent}layers.{layer}.{name}.bias"), vec![outputs])));
         }
-        tensors.extend(norms.iter().map(|(name, width)| (format!("model.layers.{layer}.{name}.weight"), vec![*width])));
+        tensors
+            .extend(norms.iter().map(|(name, width)| (format!("{parent}layers.{layer}.{name}.weight"), vec![*width])));
     }
     tensors
 }

@@ -36,7 +36,7 @@ pub use generation::Generation;
 pub use loader::{Loader, Weights};
 pub use model::{Message, Model};
 pub use packing::Packing;
-pub use rekindle_engine::Device;
+pub use rekindle_engine::{Device, Draft, Verify};
 pub use rekindle_handoff::{Codec, Method, Select};
 pub use reply::{Answer, FinishReason, Reply, Token};
 

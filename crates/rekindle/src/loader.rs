@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use rekindle_engine::{Engine, Options, TierOptions};
 use rekindle_kernels::{Conversion, Format};
-use rekindle_models::{Checkpoint, DownloadProgress, EncoderCheckpoint};
+use rekindle_models::{Checkpoint, DownloadProgress, DrafterCheckpoint, EncoderCheckpoint};
 
-use crate::{Device, Error, ErrorKind, Model, Result};
+use crate::{Device, Draft, Error, ErrorKind, Model, Result, Verify};
 
 /// The format in which weights and KV are kept.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -79,6 +79,18 @@ impl Loader {
         self
     }
 
+    /// Where drafts come from. The default is [`Draft::Suffix`].
+    pub fn draft(mut self, draft: Draft) -> Self {
+        self.options.draft = draft;
+        self
+    }
+
+    /// When a drafter model's tokens are accepted. The default, [`Verify::Exact`], never changes a reply.
+    pub fn verify(mut self, verify: Verify) -> Self {
+        self.options.verify = verify;
+        self
+    }
+
     /// The bytes of KV cache on the device. The default follows the free memory.
     pub fn cache_device(mut self, bytes: usize) -> Self {
         self.options.cache_bytes = Some(bytes);
@@ -121,7 +133,13 @@ impl Loader {
     }
 
     pub(crate) fn open(&self) -> Result<Checkpoint> {
-        let opened = Checkpoint::open(&self.model, self.progress.clone());
+        let opened = Checkpoint::open(&self.model, self.progress.clone()).and_then(|target| {
+            if let Draft::Model(drafter) = &self.options.draft {
+                // Downloads it now, with progress.
+                DrafterCheckpoint::open(drafter, &target, self.progress.clone())?;
+            }
+            Ok(target)
+        });
         let checkpoint = opened.map_err(|error| Error::new(ErrorKind::Load, error))?;
         Ok(self.conversion.into_iter().fold(checkpoint, Checkpoint::converted))
     }

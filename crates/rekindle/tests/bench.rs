@@ -65,6 +65,8 @@ fn speed_times_every_kind_of_work() {
     }
     // The second block of each single stream, and both blocks of the five.
     assert_eq!(report["replies_checked"], 3 + 10);
+    assert_eq!(column(&report["drafting"], "name"), ["copy", "open-ended", "8 open-ended"]);
+    assert_eq!([&report["drafting"][2]["tokens"], &report["drafting"][2]["off"]["steps"]], [8 * 96, 96]);
 }
 
 #[test]
@@ -127,13 +129,39 @@ fn speed_refuses_what_cannot_be_measured() {
 
 #[test]
 fn exact_brings_every_condition_about() {
-    let report = Bench::new().report("exact", "--prompts 4 --tokens 6");
+    let report = Bench::new().report("exact", &format!("--prompts 4 --tokens 6 {}", with_drafter()));
     assert_eq!(report["exact"], true);
     let conditions = &report["conditions"];
     let names = ["alone, cold", "batched", "cached", "batched and cached", "chunks of 7", "chunks of 50"];
-    assert_eq!(column(conditions, "name"), [&names[..], &["2 threads", "3 threads", "preempted"]].concat());
-    assert_eq!(column(conditions, "identical"), [8; 9]);
+    let drafts = ["suffix drafts", "suffix drafts, batched", "model drafts", "model drafts, batched"];
+    let others = ["2 threads", "3 threads", "preempted", "8 steps a call"];
+    assert_eq!(column(conditions, "name"), [&names[..], &others, &drafts].concat());
+    assert_eq!(column(conditions, "identical"), [8; 14]);
     assert!(conditions[8]["preemptions"].as_u64() > Some(0));
+}
+
+fn with_drafter() -> String {
+    format!("-m {FIXTURES}/qwen3 --draft {FIXTURES}/drafters/z-lab")
+}
+
+#[test]
+fn selector_checks_and_times_sixteen_rows() {
+    let report = Bench::new().report("selector", "--vocabulary 2500 --rank 16 --replays 2");
+    assert_eq!(column(&report["rows"], "sampled_rows"), [1, 1, 1, 1, 2, 1, 2, 1, 3, 2, 3, 2, 4, 2, 4, 2]);
+    assert_eq!(report["rows"][15]["exact_position_checks"], 40);
+    assert_eq!(Vec::from_iter(report["edges"].as_object().unwrap().values()), [true; 5]);
+}
+
+#[test]
+fn steps_sweeps_plain_decoding_and_a_drafters_rounds() {
+    let report = Bench::new().report("steps", &format!("--depth 60 --rounds 3 --calls 2 {}", with_drafter()));
+    for (sweep, tokens) in [(&report, 1), (&report["drafter"], 8)] {
+        assert_eq!([&sweep["B"], &sweep["K"], &sweep["rounds"]], [1, tokens, 3]);
+        let mut medians =
+            Vec::from_iter(column(&sweep["per_round"]["4"], "p50").iter().map(|time| time.as_f64().unwrap()));
+        medians.sort_by(f64::total_cmp);
+        assert_eq!(sweep["summary"]["p504"], medians[1]);
+    }
 }
 
 /// `rekindle serve` on a free port of loopback.

@@ -140,6 +140,10 @@ impl Collector for EngineState {
             ("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", local),
             ("vllm:generation_tokens", "Generated tokens.", stats.generated_tokens),
             ("vllm:num_preemptions", "Times that a reply went back to the queue for lack of room.", stats.preemptions),
+            ("vllm:spec_decode_num_drafts", "Drafts that were verified.", stats.drafts.drafts),
+            ("vllm:spec_decode_num_draft_tokens", "The tokens of those drafts.", stats.drafts.tokens),
+            ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were right.", stats.drafts.accepted_tokens()),
+            ("rekindle:model_drafts", "The verified drafts that came from the drafter model.", stats.drafts.from_model),
         ] {
             ConstCounter::new(value).encode(encoder.encode_descriptor(name, help, None, MetricType::Counter)?)?;
         }
@@ -151,6 +155,13 @@ impl Collector for EngineState {
             [("local_compute", computed), ("local_cache_hit", local), ("external_kv_transfer", external)]
         {
             ConstCounter::new(tokens).encode(sources.encode_family(&[("source", source)])?)?;
+        }
+
+        let (name, help) =
+            ("vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted tokens by their place in the draft.");
+        let mut positions = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+        for (position, tokens) in stats.drafts.accepted.into_iter().enumerate() {
+            ConstCounter::new(tokens).encode(positions.encode_family(&[("position", position)])?)?;
         }
 
         let help = "The KV cache's layout, in its labels.";

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use rekindle_engine::{Device, Model, Options, Stats};
+use rekindle_engine::{Device, Draft, Drafting, Model, Options, Stats};
 use serde::Serialize;
 
 use super::requests::{Requests, Sharing};
@@ -16,6 +16,7 @@ pub(super) struct Condition {
     pub options: Option<Options>,
     pub arrival: Arrival,
     pub sharing: Sharing,
+    pub drafting: Drafting,
     pub evidence: Evidence,
 }
 
@@ -23,6 +24,9 @@ pub(super) struct Condition {
 pub(super) enum Arrival {
     InTurn,
     Together,
+    /// Once all of them have run before, so that there are replies to draft from.
+    AgainInTurn,
+    AgainTogether,
 }
 
 /// What must be seen, besides cached tokens if there is sharing and none if there is not.
@@ -37,6 +41,11 @@ pub(super) enum Evidence {
     /// The back end describes itself otherwise than in any earlier run.
     OtherThreads,
     Preempted,
+    /// Some steps did not wait for the host.
+    LaterSteps,
+    Accepted,
+    /// A model need not be good for its drafts to be verified.
+    ModelDrafts,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize)]
@@ -46,6 +55,9 @@ pub(super) struct Counters {
     pub cached_tokens: u64,
     pub generated_tokens: u64,
     pub preemptions: u64,
+    pub later_steps: u64,
+    pub model_drafts: u64,
+    pub accepted_tokens: u64,
 }
 
 impl Counters {
@@ -56,18 +68,22 @@ impl Counters {
             cached_tokens: (after.cached_tokens.total() - before.cached_tokens.total()) as u64,
             generated_tokens: after.generated_tokens - before.generated_tokens,
             preemptions: after.preemptions - before.preemptions,
+            later_steps: after.later_steps - before.later_steps,
+            model_drafts: after.drafts.from_model - before.drafts.from_model,
+            accepted_tokens: after.drafts.accepted_tokens() - before.drafts.accepted_tokens(),
         }
     }
 }
 
-/// The baseline comes first, and the plain batched run second.
-pub(super) fn all(model: &Model, base: &Options, threads: usize, requests: &Requests) -> Vec<Condition> {
+/// The baseline comes first, and the plain batched run second. `base` runs single steps, and drafts nothing.
+pub(super) fn all(model: &Model, base: &Options, draft: &Draft, threads: usize, requests: &Requests) -> Vec<Condition> {
     let placement = &model.placement;
     let plain = |name: &str, arrival, sharing, evidence| Condition {
         name: name.into(),
         options: None,
         arrival,
         sharing,
+        drafting: Drafting::Off,
         evidence,
     };
     let reloaded = |name: String, options: Options, evidence| Condition {
@@ -94,13 +110,41 @@ pub(super) fn all(model: &Model, base: &Options, threads: usize, requests: &Requ
     }
     let cache_bytes = Some(requests.pages_that_force_preemption() * placement.page_bytes);
     conditions.push(reloaded("preempted".into(), Options { cache_bytes, ..base.clone() }, Evidence::Preempted));
+    if requests.tokens > 2 {
+        let options = Options { steps: NonZeroUsize::new(8), ..base.clone() };
+        conditions.push(reloaded("8 steps a call".into(), options, Evidence::LaterSteps));
+    }
+    let sources = [
+        (
+            "suffix",
+            Drafting::AllSuffix,
+            Evidence::Accepted,
+            [Arrival::AgainInTurn, Arrival::AgainTogether],
+            *draft != Draft::Off,
+        ),
+        (
+            "model",
+            Drafting::AllModel,
+            Evidence::ModelDrafts,
+            [Arrival::InTurn, Arrival::Together],
+            matches!(draft, Draft::Model(_)),
+        ),
+    ];
+    for (source, drafting, evidence, [alone, together], _) in
+        sources.into_iter().filter(|source| source.4 && requests.tokens > 2)
+    {
+        let first = reloaded(format!("{source} drafts"), Options { draft: draft.clone(), ..base.clone() }, evidence);
+        let batched = plain(&format!("{source} drafts, batched"), together, Sharing::Cold, evidence);
+        conditions.extend([Condition { arrival: alone, drafting, ..first }, Condition { drafting, ..batched }]);
+    }
     conditions
 }
 
 impl Evidence {
     /// `earlier` has the hardware and the counters of the conditions before this one.
     pub fn holds(self, sharing: Sharing, hardware: &str, seen: Counters, earlier: &[(&str, Counters)]) -> bool {
-        let shared_as_meant = (seen.cached_tokens > 0) == (sharing == Sharing::Cached);
+        let shared_as_meant =
+            (seen.cached_tokens > 0) == (sharing == Sharing::Cached) || matches!(self, Self::Accepted);
         shared_as_meant
             && match self {
                 Self::Alone => seen.steps >= seen.generated_tokens && seen.preemptions == 0,
@@ -108,6 +152,9 @@ impl Evidence {
                 Self::OtherChunks => seen.steps != earlier[1].1.steps,
                 Self::OtherThreads => earlier.iter().all(|&(other, _)| other != hardware),
                 Self::Preempted => seen.preemptions > 0,
+                Self::LaterSteps => seen.later_steps > 0,
+                Self::Accepted => seen.accepted_tokens > 0,
+                Self::ModelDrafts => seen.model_drafts > 0,
             }
     }
 }

@@ -4,11 +4,12 @@ mod conditions;
 mod report;
 mod requests;
 
+use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use conditions::{Arrival, Condition, Counters};
-use rekindle_engine::{Engine, Options, Request};
+use rekindle_engine::{Draft, Engine, Options, Request, Verify};
 use rekindle_models::Checkpoint;
 pub use report::Results;
 use report::{Mismatch, Outcome};
@@ -20,21 +21,23 @@ use crate::report::Subject;
 /// Runs each of `prompts` prompts greedily and with a seed, for `tokens` tokens. A difference is a result, which
 /// [`Results::verdict`] turns into an error; a condition that did not come about is an error at once.
 pub fn run(checkpoint: &Checkpoint, options: &Options, prompts: usize, tokens: usize) -> Result<Results> {
-    let options = &method::without_lower_tiers(options);
+    let (draft, steps, options) = (&options.draft, NonZeroUsize::new(1), method::without_lower_tiers(options));
+    let options = &Options { draft: Draft::Off, verify: Verify::Exact, steps, ..options };
     eprintln!("loading {}", checkpoint.name());
     let mut engine = Engine::load(checkpoint, options)?;
     let subject = Subject::new(engine.model());
     let requests = Requests::new(engine.model(), prompts, tokens)?;
-    let conditions = conditions::all(engine.model(), options, method::cpu_threads(options)?, &requests);
+    let conditions = conditions::all(engine.model(), options, draft, method::cpu_threads(options)?, &requests);
 
     let (mut baseline, mut outcomes) = (None, Vec::<Outcome>::new());
-    for Condition { name, options, arrival, sharing, evidence } in conditions {
+    for Condition { name, options, arrival, sharing, drafting, evidence } in conditions {
         if let Some(options) = options {
             drop(engine);
             engine = Engine::load(checkpoint, &options)?;
         }
         let (start, before) = (Instant::now(), engine.stats());
-        let outputs = generate(&engine, requests.all(sharing), arrival).with_context(|| name.clone())?;
+        let asked = requests.all(sharing).into_iter().map(|request| Request { drafting, ..request }).collect();
+        let outputs = generate(&engine, asked, arrival).with_context(|| name.clone())?;
         let counters = Counters::between(before, engine.stats());
         let hardware = engine.model().placement.description.clone();
 
@@ -56,9 +59,16 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, prompts: usize, tokens: u
 
 fn generate(engine: &Engine, requests: Vec<Request>, arrival: Arrival) -> Result<Vec<Output>> {
     ensure!(engine.reset_cache()?, "the cache cannot be emptied while requests are running");
+    if matches!(arrival, Arrival::AgainInTurn | Arrival::AgainTogether) {
+        engine.submit_all(requests.clone())?.into_iter().try_for_each(|stream| stream.wait().map(drop))?;
+    }
     let completions: Result<Vec<_>, _> = match arrival {
-        Arrival::InTurn => requests.into_iter().map(|request| engine.submit(request)?.wait()).collect(),
-        Arrival::Together => engine.submit_all(requests)?.into_iter().map(|stream| stream.wait()).collect(),
+        Arrival::InTurn | Arrival::AgainInTurn => {
+            requests.into_iter().map(|request| engine.submit(request)?.wait()).collect()
+        }
+        Arrival::Together | Arrival::AgainTogether => {
+            engine.submit_all(requests)?.into_iter().map(|stream| stream.wait()).collect()
+        }
     };
     Ok(completions?.iter().map(|completion| Output::new(&completion.tokens)).collect())
 }

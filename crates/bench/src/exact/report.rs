@@ -87,10 +87,11 @@ impl Report for Results {
     fn table(&self) -> Table {
         let row = |(index, Outcome { name, identical, counters, .. }): (usize, &Outcome)| {
             let identical = if index == 0 { "baseline".into() } else { format!("{identical} of {}", self.requests) };
-            let counts = [counters.steps, counters.cached_tokens, counters.preemptions].map(|count| count.to_string());
+            let counts = [counters.steps, counters.cached_tokens, counters.preemptions, counters.accepted_tokens]
+                .map(|count| count.to_string());
             [name.clone(), identical].into_iter().chain(counts).collect()
         };
-        let headings = ["condition", "identical replies", "steps", "cached tokens", "preemptions"];
+        let headings = ["condition", "identical replies", "steps", "cached tokens", "preemptions", "accepted"];
         Table {
             headings: headings.map(String::from).into(),
             rows: self.conditions.iter().enumerate().map(row).collect(),

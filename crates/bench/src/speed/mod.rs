@@ -2,6 +2,7 @@
 
 mod agreement;
 mod completions;
+mod drafting;
 mod ours;
 mod peer;
 mod plan;
@@ -18,7 +19,7 @@ use peer::{Peer, Setting};
 pub(crate) use peer::{Process, ask};
 use plan::Room;
 pub use plan::{Kind, Plan};
-use rekindle_engine::{Engine, Options};
+use rekindle_engine::{Draft, Engine, Options};
 use rekindle_models::Checkpoint;
 pub use results::Results;
 use results::{Load, Measured, Memory, PeerIdentity, Point};
@@ -38,12 +39,28 @@ pub fn run(
     schedule: Schedule,
     source: Option<&PeerSource>,
 ) -> Result<Results> {
+    let options = method::without_lower_tiers(options);
+    let mut results =
+        without_drafting(checkpoint, &Options { draft: Draft::Off, ..options.clone() }, plan, schedule, source)?;
+    if plan.kinds.contains(&Kind::Drafting) && options.draft != Draft::Off {
+        results.drafting = drafting::measure(&Engine::load(checkpoint, &options)?, schedule)?;
+    }
+    Ok(results)
+}
+
+fn without_drafting(
+    checkpoint: &Checkpoint,
+    options: &Options,
+    plan: &Plan,
+    schedule: Schedule,
+    source: Option<&PeerSource>,
+) -> Result<Results> {
     // The peer comes first, so that it neither slows the load nor finds the device's memory taken by the KV cache.
     let mut peer = source.map(PeerSource::connect).transpose()?;
     let threads = method::cpu_threads(options)?;
     eprintln!("loading {}", checkpoint.name());
     let start = Instant::now();
-    let engine = Engine::load(checkpoint, &method::without_lower_tiers(options))?;
+    let engine = Engine::load(checkpoint, options)?;
     let model = engine.model();
     let load = Load::new(model, start.elapsed());
     let mut peak = PeakMemory::default();
@@ -77,6 +94,7 @@ pub fn run(
         memory: Memory::new(model, peak.bytes(), peak_of_load, pages_in_use, ours.pages_touched),
         replies_checked: ours.replies_checked,
         points: measured.into_iter().map(|measured| Point::new(measured, model, &ceilings)).collect(),
+        drafting: Vec::new(),
     })
 }
 

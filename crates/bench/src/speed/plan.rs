@@ -17,6 +17,7 @@ pub enum Kind {
     Decode,
     Depth,
     Streams,
+    Drafting,
 }
 
 /// What to time. A size left empty or `None` has a default, which shrinks to fit; one that is given must fit.

@@ -1,5 +1,8 @@
 //! The results of `bench speed`, for people.
 
+use std::iter::repeat;
+
+use super::drafting::{Comparison, Timed};
 use super::results::{Memory, PeerIdentity, Point, Results, Speed};
 use crate::method::{Ceilings, Goal};
 use crate::report::{Bars, Chart, Report, Series, Subject, Table, megabytes};
@@ -16,7 +19,9 @@ impl Report for Results {
         if let Some(peer) = &self.peer {
             headings.extend([peer.name.as_str(), "ratio", "95% interval", "goal"]);
         }
-        let rows = self.points.iter().map(|point| cells(point).into_iter().take(headings.len()).collect()).collect();
+        let all = self.points.iter().map(cells).chain(self.drafting.iter().flat_map(drafting_cells));
+        let rows =
+            all.map(|cells| cells.into_iter().chain(repeat(String::new())).take(headings.len()).collect()).collect();
         Table { headings: headings.into_iter().map(String::from).collect(), rows }
     }
 
@@ -27,11 +32,18 @@ impl Report for Results {
             describe_memory(&self.memory),
             format!("Outputs: all {} replies equal those of the same request alone.", self.replies_checked),
         ];
+        notes.extend(self.drafting.iter().map(describe_drafting));
         notes.extend(self.peer.as_ref().map(describe_peer));
         notes
     }
 
     fn chart(&self) -> impl Chart {
+        if self.points.is_empty() {
+            let bar = |one: &Comparison| Some((one.ratio, format!("{:.1} tokens/s", one.on.tokens_per_second)));
+            let series = vec![Series { name: "Rekindle".into(), bars: self.drafting.iter().map(bar).collect() }];
+            let groups = self.drafting.iter().map(|one| one.name.clone()).collect();
+            return Bars { axis: "times as fast as without drafting", full_scale: 1.0, groups, series };
+        }
         let series = |name: &str, side: fn(&Point) -> Option<&Speed>| {
             let bar = |speed: &Speed| (100.0 * speed.ceiling_share, format!("{:.1} tokens/s", speed.tokens_per_second));
             Series { name: name.into(), bars: self.points.iter().map(|point| side(point).map(bar)).collect() }
@@ -67,6 +79,19 @@ fn cells(point: &Point) -> Vec<String> {
         }),
     ];
     own.into_iter().chain(compared.map(Option::unwrap_or_default)).collect()
+}
+
+fn drafting_cells(Comparison { name, blocks, on, off, .. }: &Comparison) -> [Vec<String>; 2] {
+    [("off", off), ("on", on)].map(|(state, Timed { p50_ms, p95_ms, tokens_per_second, .. })| {
+        let figures = [p50_ms, p95_ms, tokens_per_second].map(|figure| format!("{figure:.1}"));
+        [format!("{name}, drafting {state}"), blocks.to_string()].into_iter().chain(figures).collect()
+    })
+}
+
+fn describe_drafting(Comparison { name, tokens, on, ratio, ratio_percentile95, goal, .. }: &Comparison) -> String {
+    let interval = ratio_percentile95.map(|[low, high]| format!(", {low:.2}–{high:.2}")).unwrap_or_default();
+    let goal = judged(*goal, |target| format!("{target}×"));
+    format!("Drafting, {name}: {ratio:.2}×{interval}{goal}, with the same {tokens} tokens in {} steps.", on.steps)
 }
 
 fn judged(goal: Option<Goal>, show: impl Fn(f64) -> String) -> String {

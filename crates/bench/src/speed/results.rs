@@ -6,6 +6,7 @@ use rekindle_engine::{Device, Model};
 use serde::Serialize;
 
 use super::Workload;
+use super::drafting::Comparison;
 use super::workload::Dimensions;
 use crate::method::{BOOTSTRAP, Bootstrap, Bound, Ceilings, Cost, Goal, Order, Timings};
 use crate::report::Subject;
@@ -25,6 +26,7 @@ pub struct Results {
     pub(super) memory: Memory,
     pub(super) replies_checked: usize,
     pub(super) points: Vec<Point>,
+    pub(super) drafting: Vec<Comparison>,
 }
 
 #[derive(Serialize)]

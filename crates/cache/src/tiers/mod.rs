@@ -222,6 +222,22 @@ impl TierMonitor {
         let host = self.0.host.iter().map(|host| host.traffic.stats(Tier::Host, Some(host.fill())));
         host.chain(self.0.shelves.iter().map(Shelf::stats)).collect()
     }
+
+    /// The statistics of groups that have the same tiers, together. They divide the host's budget and share the others.
+    pub fn total(groups: &[Self]) -> Vec<TierStats> {
+        let add = |a: TierStats, b: TierStats| TierStats {
+            tier: a.tier,
+            fill: a.fill.zip(b.fill).map(|(x, y)| if a.tier == Tier::Host { (x.0 + y.0, x.1 + y.1) } else { x.max(y) }),
+            loaded_bytes: a.loaded_bytes + b.loaded_bytes,
+            load_time: a.load_time + b.load_time,
+            stored_bytes: a.stored_bytes + b.stored_bytes,
+            store_time: a.store_time + b.store_time,
+            faults: a.faults + b.faults,
+        };
+        let totals =
+            groups.iter().map(Self::stats).reduce(|a, b| a.into_iter().zip(b).map(|(a, b)| add(a, b)).collect());
+        totals.unwrap_or_default()
+    }
 }
 
 impl Shared {

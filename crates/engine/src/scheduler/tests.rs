@@ -6,15 +6,24 @@ use std::sync::{Arc, LazyLock};
 use proptest::prelude::*;
 use rekindle_cache::Key;
 use rekindle_executor::{Device, Placement};
-use rekindle_kernels::sampling::{Fault, Picked};
-use rekindle_kernels::{Format, PAGE_TOKENS};
+use rekindle_kernels::sampling::{Fault, Picked, SampleBatch};
+use rekindle_kernels::{Batch, Format, PAGE_TOKENS};
 use rekindle_models::Checkpoint;
 
 use super::*;
 use crate::model::Language;
-use crate::{Event, Finish, Logprobs, Model, Request, Result};
+use crate::{Drafting, Event, Finish, Logprobs, Model, Request, Result};
 
-const ROOMY: Capacity = Capacity { pages: 64, sequences: 8, chunk: 100, mixed_chunk: 20 };
+const ROOMY: Capacity = Capacity {
+    pages: 64,
+    sequences: 8,
+    chunk: 100,
+    mixed_chunk: 20,
+    steps: 1,
+    fixed_steps: true,
+    free_rows: 8,
+    drafter: None,
+};
 /// Makes the fake model's logits NaN from its position on.
 const POISON: u32 = 255;
 
@@ -33,7 +42,9 @@ static MODEL: LazyLock<Arc<Model>> = LazyLock::new(|| {
 fn digest(tokens: &[u32]) -> u32 {
     let mut hasher = DefaultHasher::new();
     tokens.hash(&mut hasher);
-    (hasher.finish() % 200) as u32
+    // Mostly it goes round in a loop, so that drafts are often right.
+    let looped = tokens.last().map_or(0, |last| (last + 1) % 7);
+    if hasher.finish() % 1000 < 700 { looped } else { (hasher.finish() % 200) as u32 }
 }
 
 /// What the fake model says after `prompt`.
@@ -54,7 +65,7 @@ type Events = flume::Receiver<Result<Event>>;
 impl Rig {
     fn new(capacity: Capacity) -> Self {
         Self {
-            scheduler: Scheduler::new(capacity, PageGroup::new(capacity.pages, None)),
+            scheduler: Scheduler::new(capacity, PageGroup::new(capacity.pages, None), None, Verify::Exact),
             step: Step::default(),
             memory: vec![POISON; capacity.pages * PAGE_TOKENS],
         }
@@ -67,33 +78,27 @@ impl Rig {
     }
 
     fn step(&mut self) {
-        let mut copies = Vec::new();
+        let mut copies = Copies::default();
         self.scheduler.admit(&mut copies);
-        for copy in copies {
+        for copy in copies.target {
             let from = copy.from as usize * PAGE_TOKENS;
             self.memory.copy_within(from..from + copy.tokens, copy.to as usize * PAGE_TOKENS);
         }
+        self.scheduler.draft();
         self.scheduler.schedule(&mut self.step);
-        let Step { batch, sampling, .. } = &self.step;
+        let Step { batch, sampling, later, .. } = &self.step;
         let capacity = self.scheduler.capacity;
         assert_eq!(batch.tokens.is_empty(), self.scheduler.is_idle(), "a step must make progress");
         assert!(batch.spans.len().max(batch.outputs.len()) <= capacity.sequences);
         assert!(batch.tokens.len() <= capacity.chunk + capacity.sequences);
         assert_eq!(batch.outputs.len(), sampling.rows.len());
 
-        let address =
-            |span, slot: usize| batch.table(span)[slot / PAGE_TOKENS] as usize * PAGE_TOKENS + slot % PAGE_TOKENS;
-        let rows: Vec<_> = batch.spans.iter().flat_map(|span| span.slots().map(move |slot| (span, slot))).collect();
-        for (&(span, slot), &token) in rows.iter().zip(&batch.tokens) {
-            self.memory[address(span, slot)] = token;
+        let mut steps = vec![compute(&mut self.memory, batch, sampling)];
+        for batch in later {
+            let tokens = steps.last().unwrap().iter().map(|pick| pick.as_ref().map_or(0, |picked| picked.token));
+            steps.push(compute(&mut self.memory, &Batch { tokens: tokens.collect(), ..batch.clone() }, sampling));
         }
-        let picks = batch.outputs.iter().zip(&sampling.rows).map(|(&output, row)| {
-            let (span, last) = rows[output];
-            let seen: Vec<u32> = (0..=last).map(|slot| self.memory[address(span, slot)]).collect();
-            let token = row.forced.unwrap_or(digest(&seen));
-            let logprobs = row.logprobs.map(|_| Logprobs { chosen: digest(&seen) as f32, top: vec![(token, 0.0)] });
-            if seen.contains(&POISON) { Err(Fault::NotFinite) } else { Ok(Picked { token, logprobs }) }
-        });
+        let picks = (0..sampling.rows.len()).flat_map(|row| steps.iter().map(move |picks| picks[row].clone()));
         self.scheduler.complete(picks, std::iter::empty());
     }
 
@@ -109,12 +114,29 @@ impl Rig {
     }
 }
 
+fn compute(memory: &mut [u32], batch: &Batch, sampling: &SampleBatch) -> Vec<Pick> {
+    let address = |span, slot: usize| batch.table(span)[slot / PAGE_TOKENS] as usize * PAGE_TOKENS + slot % PAGE_TOKENS;
+    let rows: Vec<_> = batch.spans.iter().flat_map(|span| span.slots().map(move |slot| (span, slot))).collect();
+    for (&(span, slot), &token) in rows.iter().zip(&batch.tokens) {
+        memory[address(span, slot)] = token;
+    }
+    let picks = batch.outputs.iter().zip(&sampling.rows).map(|(&output, row)| {
+        let (span, last) = rows[output];
+        let seen: Vec<u32> = (0..=last).map(|slot| memory[address(span, slot)]).collect();
+        let token = row.forced.unwrap_or(digest(&seen));
+        let logprobs = row.logprobs.map(|_| Logprobs { chosen: digest(&seen) as f32, top: vec![(token, 0.0)] });
+        if seen.contains(&POISON) { Err(Fault::NotFinite) } else { Ok(Picked { token, logprobs }) }
+    });
+    picks.collect()
+}
+
 fn request(prompt: &[u32], max_tokens: usize) -> Request {
-    Request { max_tokens: Some(max_tokens), ignore_eos: true, ..Request::new(prompt.to_vec()) }
+    Request { max_tokens: Some(max_tokens), ignore_eos: true, drafting: Drafting::Off, ..Request::new(prompt.to_vec()) }
 }
 
 fn text(seed: u32, length: usize) -> Vec<u32> {
-    oracle(&[seed], length)
+    let mut rng = fastrand::Rng::with_seed(seed.into());
+    (0..length).map(|_| rng.u32(..200)).collect()
 }
 
 #[derive(Default)]
@@ -226,6 +248,7 @@ struct Client {
     prompt: Vec<u32>,
     max_tokens: usize,
     scored: bool,
+    drafting: Drafting,
     arrives: usize,
     cancels_after: Option<usize>,
 }
@@ -233,14 +256,17 @@ struct Client {
 fn clients() -> impl Strategy<Value = Vec<Client>> {
     let prompt = (0..2u32, 0..130usize, 2..6u32, 1..30usize)
         .prop_map(|(a, shared, b, own)| [text(a, shared), text(b, own)].concat());
-    let client = (prompt, 0..90usize, prop::bool::weighted(0.2), 0..40usize, prop::option::weighted(0.3, 0..30usize))
-        .prop_map(|(prompt, max_tokens, scored, arrives, cancels_after)| Client {
-            prompt,
-            max_tokens,
-            scored,
-            arrives,
-            cancels_after,
-        });
+    let drafting = prop::sample::select(&[Drafting::Off, Drafting::Adaptive, Drafting::AllSuffix]);
+    let client =
+        (prompt, 0..90usize, prop::bool::weighted(0.2), 0..40usize, prop::option::weighted(0.3, 0..30usize), drafting)
+            .prop_map(|(prompt, max_tokens, scored, arrives, cancels_after, drafting)| Client {
+                drafting,
+                prompt,
+                max_tokens,
+                scored,
+                arrives,
+                cancels_after,
+            });
     prop::collection::vec(client, 1..12)
 }
 
@@ -250,15 +276,15 @@ proptest! {
     #[test]
     fn any_traffic_gives_each_request_its_own_reply(
         clients in clients(),
-        (pages, sequences, chunk, mixed_chunk) in (4..16usize, 1..9usize, 1..200usize, 1..200usize),
+        (pages, sequences, chunk, mixed_chunk, steps) in (4..16usize, 1..20usize, 1..200usize, 1..200usize, 1..9usize),
     ) {
-        let mut rig = Rig::new(Capacity { pages, sequences, chunk, mixed_chunk: mixed_chunk.min(chunk) });
+        let mut rig = Rig::new(Capacity { pages, sequences, chunk, mixed_chunk: mixed_chunk.min(chunk), steps, ..ROOMY });
         let mut streams: Vec<Option<Events>> = vec![None; clients.len()];
         for now in 0..70 {
             for (client, stream) in clients.iter().zip(&mut streams) {
                 if now == client.arrives {
-                    let prompt_logprobs = client.scored.then_some(1);
-                    *stream = Some(rig.submit(Request { prompt_logprobs, ..request(&client.prompt, client.max_tokens) }));
+                    let (prompt_logprobs, drafting) = (client.scored.then_some(1), client.drafting);
+                    *stream = Some(rig.submit(Request { prompt_logprobs, drafting, ..request(&client.prompt, client.max_tokens) }));
                 }
                 if client.cancels_after.is_some_and(|steps| now == client.arrives + steps) {
                     *stream = None;

@@ -9,7 +9,7 @@ use super::product::{PlainF32, Product, WidenedBf16, WidenedF16};
 use super::simd::{Avx2, Avx512, Avx512Bf16};
 use super::simd::{Portable, Simd};
 use super::tile::{self, Tile};
-use super::{gelu, vector_ops};
+use super::{gelu, selector, vector_ops};
 use crate::Format;
 
 /// A set of kernels. The bits of results differ from one to another.
@@ -103,6 +103,8 @@ pub trait Kernel: Send + Sync {
     fn sum_exp(&self, values: &[f32], max: f32) -> f32;
     /// Replaces whole vectors of values by `exp(value − max)`, and returns their sum.
     fn exponentiate(&self, values: &mut [f32]) -> f32;
+    /// See [`selector::markov_bias`].
+    fn markov_bias(&self, panel: &[f32], embedding: &[f32], out: &mut [f32]);
     /// Reads `values` as fast as memory allows, and returns their sum. They fill whole pages.
     fn stream(&self, values: &[f32]) -> f32;
     /// Runs the product's instruction on registers alone, and returns the number of operations.
@@ -166,6 +168,10 @@ impl<P: Product> Kernel for P {
 
     fn exponentiate(&self, values: &mut [f32]) -> f32 {
         vectorized!(self, vector_ops::exponentiate(self.simd(), values))
+    }
+
+    fn markov_bias(&self, panel: &[f32], embedding: &[f32], out: &mut [f32]) {
+        vectorized!(self, selector::markov_bias(self.simd(), panel, embedding, out))
     }
 
     fn stream(&self, values: &[f32]) -> f32 {

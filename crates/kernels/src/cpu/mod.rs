@@ -22,6 +22,7 @@ mod product;
 mod quant;
 mod rotary;
 mod sampler;
+mod selector;
 mod sheet;
 mod simd;
 mod store;
@@ -42,10 +43,13 @@ pub use pages::Pages;
 use pool::Pool;
 use rotary::Rotation;
 pub use rotary::sin_cos;
+pub use selector::Selector;
 use sheet::SheetLayout;
 use store::Store;
 
+use crate::queue::PickQueue;
 use crate::sampling::{Pick, SampleBatch};
+use crate::selection::{Blocks, Chain, Selection, Vocabulary};
 use crate::{
     AttentionShape, Backend, Batch, Ceilings, Error, Format, HeadNorms, Limits, Mask, Norm, PackedKv, PageCopy,
     PagePort, Result, SheetMap, Tensor,
@@ -67,6 +71,7 @@ pub struct Cpu {
     attention: Attention,
     /// Whether any matrix is, so that the integer instructions set the ceiling.
     quantized: bool,
+    queue: PickQueue,
 }
 
 impl Cpu {
@@ -95,6 +100,7 @@ impl Cpu {
             arena: Arena::default(),
             attention: Attention::default(),
             quantized: false,
+            queue: PickQueue::default(),
         })
     }
 
@@ -125,6 +131,7 @@ impl Backend for Cpu {
     type Operand = Operand;
     type Pages = Pages;
     type Batch = LoadedBatch;
+    type Selector = Selector;
 
     fn describe(&self) -> String {
         let plural = if self.threads() == 1 { "" } else { "s" };
@@ -165,6 +172,10 @@ impl Backend for Cpu {
 
     fn operand(&mut self, rows: usize, width: usize) -> Result<Operand> {
         Operand::new(self.kernel.layout(), rows, width)
+    }
+
+    fn selector(&mut self, vocabulary: Vocabulary) -> Result<Selector> {
+        Selector::new(vocabulary)
     }
 
     fn batch(&mut self, _: Limits, _: AttentionShape) -> Result<LoadedBatch> {
@@ -208,6 +219,9 @@ impl Backend for Cpu {
         operations: impl FnOnce(&mut Self, &LoadedBatch) -> Result<()>,
     ) -> Result<()> {
         loaded.load(batch);
+        if batch.takes_picks {
+            self.queue.feed(&mut loaded.batch.tokens);
+        }
         operations(self, loaded)
     }
 
@@ -310,9 +324,25 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn sample(&mut self, logits: &Floats, requests: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()> {
-        sampler::sample(&*self.kernel, &mut self.pool, logits, requests, picks);
+    fn queue_picks(&mut self, logits: &Floats, requests: &SampleBatch) -> Result<()> {
+        let requests = self.queue.advance(requests);
+        sampler::sample(&*self.kernel, &mut self.pool, logits, &requests, &mut self.queue.picks);
         Ok(())
+    }
+
+    fn collect_picks(&mut self, picks: &mut Vec<Pick>) -> Result<()> {
+        self.queue.collect(picks);
+        Ok(())
+    }
+
+    fn select(
+        &mut self,
+        selector: &mut Selector,
+        logits: &Floats,
+        blocks: &Blocks,
+        chains: &[Chain],
+    ) -> Result<Vec<Selection>> {
+        Ok(selector.select(&*self.kernel, &mut self.pool, logits, blocks, chains))
     }
 
     fn read(&mut self, x: &Floats, rows: usize) -> Result<Vec<f32>> {

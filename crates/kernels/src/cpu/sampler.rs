@@ -9,7 +9,10 @@ use super::buffers::Floats;
 use super::kernel::Kernel;
 use super::memory::Scratch;
 use super::pool::Pool;
-use crate::sampling::{Fault, Logprobs, NOISE_RANGE, Pick, Picked, SampleBatch, SampleRow, gumbel, weight};
+use crate::sampling::{
+    Fault, Logprobs, NOISE_RANGE, Pick, Picked, SampleBatch, SampleRow, discount, gumbel, ratio_noise, weight,
+};
+use crate::selection::Drawn;
 
 /// Logits are tested this many at a time, without branches, so that the test vectorizes.
 const CHUNK: usize = 32;
@@ -32,10 +35,11 @@ impl Candidate {
     }
 }
 
+/// Appends a pick for each row.
 pub fn sample(kernel: &dyn Kernel, pool: &mut Pool, logits: &Floats, requests: &SampleBatch, picks: &mut Vec<Pick>) {
-    picks.clear();
-    picks.resize(requests.rows.len(), Err(Fault::NotFinite));
-    let picks = Mutex::new(picks);
+    let earlier = picks.len();
+    picks.resize(earlier + requests.rows.len(), Err(Fault::NotFinite));
+    let picks = Mutex::new(&mut picks[earlier..]);
     pool.run(requests.rows.len(), |index, scratch| {
         let pick = sample_row(kernel, logits.row(index), &requests.rows[index], requests, scratch);
         picks.lock().unwrap_or_else(PoisonError::into_inner)[index] = pick;
@@ -56,7 +60,9 @@ fn sample_row(
     let room = bytemuck::cast_slice_mut(room);
     let token = match row.forced {
         Some(token) => token,
-        None => draw(kernel, adjust(logits, row, batch, adjusted), row, room)?,
+        None => {
+            draw(kernel, adjust(logits, row, batch, adjusted), row, row.draft.map(|index| &batch.drafts[index]), room)?
+        }
     };
     let logprobs = row.logprobs.map(|count| {
         let best = kernel.max(logits);
@@ -90,7 +96,13 @@ fn adjust<'a>(logits: &'a [f32], row: &SampleRow, batch: &SampleBatch, room: &'a
     room
 }
 
-fn draw(kernel: &dyn Kernel, logits: &[f32], row: &SampleRow, room: &mut [Candidate]) -> Result<u32, Fault> {
+fn draw(
+    kernel: &dyn Kernel,
+    logits: &[f32],
+    row: &SampleRow,
+    draft: Option<&Drawn>,
+    room: &mut [Candidate],
+) -> Result<u32, Fault> {
     let best = kernel.max(logits);
     let first = *best_of(logits, 1, best.max(f32::MIN), room).first().ok_or(Fault::NothingAllowed)?;
     if row.temperature == 0.0 {
@@ -105,16 +117,25 @@ fn draw(kernel: &dyn Kernel, logits: &[f32], row: &SampleRow, room: &mut [Candid
     if row.top_p < 1.0 {
         kept = nucleus(kept, row.top_p, score);
     }
+    let scored = kept.iter().map(|candidate| (candidate.token, score(candidate)));
+    let scored = scored.filter(|(_, score)| row.min_p == 0.0 || score.exp() >= row.min_p);
+    let Some(draft) = draft else { return Ok(luckiest(scored, row).unwrap_or(first.token)) };
 
-    let (mut picked, mut highest) = (first.token, gumbel(row.noise, first.token));
-    for candidate in kept {
-        let score = score(candidate);
-        let noisy = score + gumbel(row.noise, candidate.token);
-        if (noisy > highest || noisy == highest && candidate.token < picked) && score.exp() >= row.min_p {
-            (picked, highest) = (candidate.token, noisy);
-        }
+    let total = scored.clone().map(|(_, score)| weight(score)).sum::<u64>() as f64;
+    let p = |score| weight(score) as f64 / total;
+    let drafted = scored.clone().find(|&(token, _)| token == draft.token).map_or(0.0, |(_, score)| p(score));
+    if ratio_noise(row.noise) * draft.probability(draft.token) < drafted {
+        return Ok(draft.token);
     }
-    Ok(picked)
+    let left = scored.map(|(token, score)| (token, score + discount(p(score), draft.probability(token))));
+    Ok(luckiest(left, row).unwrap_or(first.token))
+}
+
+/// The token whose finite score is highest with its noise.
+fn luckiest(scored: impl Iterator<Item = (u32, f32)>, row: &SampleRow) -> Option<u32> {
+    let noisy = scored.map(|(token, score)| (token, score + gumbel(row.noise, token) + 0.0));
+    let best = noisy.max_by(|a, b| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0)));
+    best.filter(|(_, score)| score.is_finite()).map(|(token, _)| token)
 }
 
 /// The best `count` tokens among those whose logit is at least `least`, in no order. `room` can hold every token.

@@ -11,7 +11,8 @@ use cudarc::nvrtc::sys;
 use super::card::missing;
 use super::quant::{self, Form};
 use super::{sampler, schedule, streamed};
-use crate::sampling::{MAX_TOP_LOGPROBS, NOISE_RANGE};
+use crate::sampling::{MAX_STEPS, MAX_TOP_LOGPROBS, NOISE_RANGE};
+use crate::selection::MAX_RANK;
 use crate::{Error, Format, Quant, Result};
 
 /// The most stages in a kernel's ring of shared memory.
@@ -34,6 +35,7 @@ pub struct Target {
 pub enum Unit {
     Rows,
     Sampling,
+    Selection,
     Attention { head_dim: usize },
     Quantized(Form),
 }
@@ -52,7 +54,8 @@ impl Unit {
 
     fn source(self, format: Format) -> &'static str {
         match (self, format) {
-            (Self::Sampling, _) => sources!("common.cu", "sample.cu"),
+            (Self::Sampling, _) => sources!("common.cu", "noise.cu", "sample.cu"),
+            (Self::Selection, _) => sources!("common.cu", "noise.cu", "select.cu"),
             (Self::Rows, Format::F32) => {
                 sources!("common.cu", "rows.cu", "read_at.cu", "encoder.cu", "measure.cu", "product_f32.cu")
             }
@@ -87,18 +90,18 @@ impl Unit {
 
     fn options(self, target: Target) -> Vec<String> {
         let format = format!("-DFORMAT_{}", target.format.to_string().to_uppercase());
+        let faults = format!("-DNOT_FINITE={}u -DNOTHING_ALLOWED={}u", sampler::NOT_FINITE, sampler::NOTHING_ALLOWED);
         let own = match self {
             Self::Rows => format!("{format} -DLOADERS={}", streamed::loaders(target.hopper)),
             Self::Quantized(Form { bits, scaling }) => {
                 format!("{format} -DBITS={bits} -DSCALING={scaling} -DWARPS={}", quant::WARPS)
             }
             Self::Sampling => format!(
-                "-DFORMAT_F32 -DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS} -DNOISE_RANGE={NOISE_RANGE:?}f -DNOT_FINITE={}u \
-                 -DNOTHING_ALLOWED={}u -DMAX_PARTS={}",
-                sampler::NOT_FINITE,
-                sampler::NOTHING_ALLOWED,
+                "-DFORMAT_F32 -DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS} -DNOISE_RANGE={NOISE_RANGE:?}f {faults} \
+                 -DMAX_STEPS={MAX_STEPS} -DMAX_PARTS={}",
                 sampler::MAX_PARTS
             ),
+            Self::Selection => format!("-DFORMAT_BF16 -DMAX_RANK={MAX_RANK} {faults}"),
             Self::Attention { head_dim } => format!(
                 "{format} -DHEAD_DIM={head_dim}u -DEARLY_TILES={} -DEARLY_SEGMENT={} -DLATE_SEGMENT={}",
                 schedule::EARLY_TILES,
@@ -203,7 +206,9 @@ mod tests {
         let by_format =
             Format::ALL.into_iter().flat_map(|f| attention.into_iter().chain([Unit::Rows]).map(move |u| (u, f)));
         let quantized = Unit::quantized().into_iter().zip([Format::Bf16, Format::F16].into_iter().cycle());
-        for (unit, format) in by_format.chain([(Unit::Sampling, Format::F32)]).chain(quantized) {
+        for (unit, format) in
+            by_format.chain([(Unit::Sampling, Format::F32), (Unit::Selection, Format::Bf16)]).chain(quantized)
+        {
             let code = unit.compile(Target { architecture, hopper: architecture == 90, format });
             let code = code.unwrap_or_else(|error| panic!("{unit:?} in {format}: {error}"));
             assert!(code.starts_with(b"\x7fELF"), "{unit:?} in {format} gave no machine code");

@@ -23,6 +23,7 @@ mod read_at;
 mod rowwise;
 mod sampler;
 mod schedule;
+mod selector;
 mod stream;
 mod streamed;
 mod tensor_map;
@@ -32,12 +33,13 @@ use std::sync::Arc;
 pub use card::has_gpu;
 
 use crate::sampling::{Pick, SampleBatch};
+use crate::selection::{Blocks, Chain, Selection, Vocabulary};
 use crate::{
     AttentionShape, Backend, Batch, Ceilings, Format, HeadNorms, Limits, Mask, Norm, PackedKv, PageCopy, PagePort,
     Result, SheetMap, Tensor,
 };
 use attention::{Attention, Layer};
-use batch::{LoadedBatch, Route};
+use batch::{LoadedBatch, Route, Section};
 use buffers::{Floats, Matrix, Operand, Rows, Vector};
 use card::Card;
 use compile::{HEAD_DIMS, Target, Unit};
@@ -49,6 +51,7 @@ use quant::QuantizedLoader;
 use read_at::Reader;
 use rowwise::Rowwise;
 use sampler::Sampler;
+use selector::Selector;
 use stream::Stream;
 
 /// Raise it when the host's code changes the bits of results or the layout of pages. Changes to the kernels show in
@@ -110,6 +113,7 @@ impl Backend for Cuda {
     type Operand = Operand;
     type Pages = Pages;
     type Batch = LoadedBatch;
+    type Selector = Selector;
 
     fn describe(&self) -> String {
         self.stream.card.name.clone()
@@ -168,6 +172,10 @@ impl Backend for Cuda {
         Rows::new(&self.stream, rows, width, self.format()).map(Operand)
     }
 
+    fn selector(&mut self, vocabulary: Vocabulary) -> Result<Selector> {
+        Selector::new(&self.stream, self.target, vocabulary)
+    }
+
     fn batch(&mut self, limits: Limits, shape: AttentionShape) -> Result<LoadedBatch> {
         LoadedBatch::new(&self.stream, limits, Attention::new(&self.stream, self.target, shape, limits)?)
     }
@@ -208,6 +216,9 @@ impl Backend for Cuda {
         operations: impl FnOnce(&mut Self, &LoadedBatch) -> Result<()>,
     ) -> Result<()> {
         loaded.load(&self.stream, batch, &self.prefixes)?;
+        if batch.takes_picks {
+            self.sampler.feed(&self.stream, batch.tokens.len(), loaded.section(Section::Tokens))?;
+        }
         let graph = match loaded.route() {
             Route::Replay(graph) => return self.stream.replay(graph),
             Route::Launch => operations(self, loaded).map(|()| None)?,
@@ -291,8 +302,22 @@ impl Backend for Cuda {
         self.rowwise.gather(&self.stream, batch, &x.0, &mut out.0)
     }
 
-    fn sample(&mut self, logits: &Floats, requests: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()> {
-        self.sampler.sample(&self.stream, &logits.0, requests, picks)
+    fn queue_picks(&mut self, logits: &Floats, requests: &SampleBatch) -> Result<()> {
+        self.sampler.queue(&self.stream, &logits.0, requests)
+    }
+
+    fn collect_picks(&mut self, picks: &mut Vec<Pick>) -> Result<()> {
+        self.sampler.collect(&self.stream, picks)
+    }
+
+    fn select(
+        &mut self,
+        selector: &mut Selector,
+        logits: &Floats,
+        blocks: &Blocks,
+        chains: &[Chain],
+    ) -> Result<Vec<Selection>> {
+        selector.select(&self.stream, &logits.0, blocks, chains)
     }
 
     fn read(&mut self, x: &Floats, rows: usize) -> Result<Vec<f32>> {

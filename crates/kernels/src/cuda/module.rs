@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::ptr;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::sys::CUfunction_attribute as Attribute;
 use cudarc::driver::{result, sys};
@@ -34,17 +34,20 @@ unsafe impl Send for Kernel {}
 
 impl Module {
     pub fn load(card: &'static Card, unit: Unit, target: Target) -> Result<Self> {
-        static LOADED: Mutex<BTreeMap<(usize, [u8; 32]), Module>> = Mutex::new(BTreeMap::new());
-        let loaded = || LOADED.lock().expect("nothing panics under this lock");
+        // Each has a lock of its own, so that it is compiled once while others are compiled too.
+        type Slot = Arc<Mutex<Option<Module>>>;
+        static LOADED: Mutex<BTreeMap<(usize, [u8; 32]), Slot>> = Mutex::new(BTreeMap::new());
         let key = (ptr::from_ref(card).addr(), unit.fingerprint(target).into());
-        if let Some(&module) = loaded().get(&key) {
+        let slot = LOADED.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_default().clone();
+        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(module) = *slot {
             return Ok(module);
         }
         let code = unit.machine_code(target)?;
         card.bind()?;
         // SAFETY: the code is whole, as NVRTC made it.
         let raw = unsafe { result::module::load_data(code.as_ptr().cast()) }?;
-        Ok(*loaded().entry(key).or_insert(Self { card, raw, hopper: target.hopper }))
+        Ok(*slot.insert(Self { card, raw, hopper: target.hopper }))
     }
 
     pub fn kernel(self, name: &str) -> Result<Kernel> {

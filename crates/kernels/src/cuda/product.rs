@@ -182,7 +182,8 @@ impl Products {
         if rows == 0 {
             return Ok(());
         }
-        let is_large = if matches!(self.multiplier, Multiplier::Plain(_)) { size.fills(stream.card) } else { rows > FEW_ROWS };
+        let is_large =
+            if matches!(self.multiplier, Multiplier::Plain(_)) { size.fills(stream.card) } else { rows > FEW_ROWS };
         let done = is_large && self.library.run(stream, &self.multiplier, size, on, add)?;
         // SAFETY: the caller vouches for the buffers.
         unsafe {

@@ -51,7 +51,7 @@ impl Rowwise {
         let (rows, pieces) = (batch.section(Section::Outputs), x.row_bytes / 16);
         let grid = Grid::over(out.count, pieces);
         // SAFETY: the rows fit, and the kernel checks their numbers.
-        unsafe { stream.launch(&self.gather, grid, &[&rows, &x.memory, &x.count, &pieces, &out.memory]) }
+        unsafe { stream.launch(&self.gather, grid, &[&rows, &x.memory, &x.capacity(), &pieces, &out.memory]) }
     }
 
     pub fn rms_norm(&self, stream: &Stream, x: &Rows, gain: &Vector, epsilon: f32, out: &mut Rows) -> Result<()> {

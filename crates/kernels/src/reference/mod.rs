@@ -3,26 +3,31 @@
 mod attention;
 mod encoder;
 mod sample;
+mod select;
 
 pub use sample::sample_row;
 
 use std::sync::Arc;
 
+use crate::queue::PickQueue;
 use crate::sampling::{Pick, SampleBatch};
+use crate::selection::{Blocks, Chain, Selection, Vocabulary};
 use crate::{
     AttentionShape, Backend, Batch, Ceilings, Error, Format, HeadNorms, Limits, Mask, Norm, PAGE_TOKENS, PackedKv,
     PageCopy, PagePort, Result, SheetMap, Tensor,
 };
 use attention::Pages;
+use select::Selector;
 
 /// Rounds unquantized weights and KV to its format, and nothing else.
 pub struct Reference {
     format: Format,
+    queue: PickQueue,
 }
 
 impl Reference {
     pub fn new(format: Format) -> Self {
-        Self { format }
+        Self { format, queue: PickQueue::default() }
     }
 }
 
@@ -61,6 +66,7 @@ impl Backend for Reference {
     type Operand = Rows;
     type Pages = Pages;
     type Batch = Batch;
+    type Selector = Selector;
 
     fn describe(&self) -> String {
         "the plain reference".to_owned()
@@ -105,6 +111,10 @@ impl Backend for Reference {
         Ok(Rows::new())
     }
 
+    fn selector(&mut self, vocabulary: Vocabulary) -> Result<Selector> {
+        Ok(Selector::new(vocabulary))
+    }
+
     fn batch(&mut self, _limits: Limits, _shape: AttentionShape) -> Result<Batch> {
         Ok(Batch::default())
     }
@@ -146,6 +156,9 @@ impl Backend for Reference {
         operations: impl FnOnce(&mut Self, &Batch) -> Result<()>,
     ) -> Result<()> {
         loaded.clone_from(batch);
+        if batch.takes_picks {
+            self.queue.feed(&mut loaded.tokens);
+        }
         operations(self, loaded)
     }
 
@@ -253,9 +266,29 @@ impl Backend for Reference {
         self.gather(batch, x, out)
     }
 
-    fn sample(&mut self, logits: &Rows, requests: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()> {
-        *picks = requests.rows.iter().zip(logits).map(|(row, logits)| sample_row(logits, row, requests)).collect();
+    fn queue_picks(&mut self, logits: &Rows, requests: &SampleBatch) -> Result<()> {
+        let requests = self.queue.advance(requests);
+        let picks = requests.rows.iter().zip(logits).map(|(row, logits)| sample_row(logits, row, &requests));
+        self.queue.picks.extend(picks);
         Ok(())
+    }
+
+    fn collect_picks(&mut self, picks: &mut Vec<Pick>) -> Result<()> {
+        self.queue.collect(picks);
+        Ok(())
+    }
+
+    fn select(
+        &mut self,
+        selector: &mut Selector,
+        logits: &Rows,
+        blocks: &Blocks,
+        chains: &[Chain],
+    ) -> Result<Vec<Selection>> {
+        let blocks_and_chains = logits.chunks(blocks.rows).zip(chains);
+        Ok(blocks_and_chains
+            .flat_map(|(block, chain)| selector.chain(chain, &block[blocks.positions.clone()]))
+            .collect())
     }
 
     fn read(&mut self, x: &Rows, rows: usize) -> Result<Vec<f32>> {

@@ -1,6 +1,7 @@
 //! The steps of [`crate::sampling`], with a full sort.
 
-use crate::sampling::{Fault, Logprobs, Pick, Picked, SampleBatch, SampleRow, gumbel, weight};
+use crate::sampling::{Fault, Logprobs, Pick, Picked, SampleBatch, SampleRow, discount, gumbel, ratio_noise, weight};
+use crate::selection::Drawn;
 
 pub fn sample_row(logits: &[f32], row: &SampleRow, batch: &SampleBatch) -> Pick {
     if logits.iter().any(|&logit| logit.is_nan() || logit == f32::INFINITY) {
@@ -8,7 +9,7 @@ pub fn sample_row(logits: &[f32], row: &SampleRow, batch: &SampleBatch) -> Pick 
     }
     let token = match row.forced {
         Some(token) => token,
-        None => draw(&adjusted(logits, row, batch), row)?,
+        None => draw(&adjusted(logits, row, batch), row, row.draft.map(|index| &batch.drafts[index]))?,
     };
     Ok(Picked { token, logprobs: row.logprobs.map(|count| logprobs(logits, token, count)) })
 }
@@ -36,7 +37,7 @@ fn ranking(logits: &[f32]) -> Vec<(u32, f32)> {
     ranked
 }
 
-fn draw(logits: &[f32], row: &SampleRow) -> Result<u32, Fault> {
+fn draw(logits: &[f32], row: &SampleRow, draft: Option<&Drawn>) -> Result<u32, Fault> {
     let mut kept = ranking(logits);
     kept.retain(|(_, logit)| logit.is_finite());
     let &(first, best) = kept.first().ok_or(Fault::NothingAllowed)?;
@@ -59,6 +60,16 @@ fn draw(logits: &[f32], row: &SampleRow) -> Result<u32, Fault> {
     }
     kept.retain(|&(token, z)| token == first || z.exp() >= row.min_p);
 
+    if let Some(draft) = draft {
+        let total = kept.iter().map(|&(_, z)| weight(z)).sum::<u64>() as f64;
+        let p = |z| weight(z) as f64 / total;
+        let drafted = kept.iter().find(|&&(token, _)| token == draft.token).map_or(0.0, |&(_, z)| p(z));
+        if ratio_noise(row.noise) * draft.probability(draft.token) < drafted {
+            return Ok(draft.token);
+        }
+        kept.iter_mut().for_each(|(token, z)| *z += discount(p(*z), draft.probability(*token)));
+        kept.retain(|(_, z)| z.is_finite());
+    }
     let noisy = kept.iter().map(|&(token, z)| (token, z + gumbel(row.noise, token)));
     Ok(noisy.max_by(|a, b| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0))).map_or(first, |(token, _)| token))
 }

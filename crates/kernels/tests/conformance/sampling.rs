@@ -1,22 +1,18 @@
 //! Sampling, on logits that are rich in ties.
 
 use proptest::prelude::*;
+use rekindle_kernels::Backend;
 use rekindle_kernels::reference::sample_row;
-use rekindle_kernels::sampling::{Adjustment, Fault, MAX_TOP_LOGPROBS, NoiseKey, Pick, SampleBatch, SampleRow};
-use rekindle_kernels::{AttentionShape, Backend, Batch, Limits};
+use rekindle_kernels::sampling::{
+    Adjustment, Fault, MAX_TOP_LOGPROBS, NoiseKey, Penalty, Pick, SampleBatch, SampleRow,
+};
+use rekindle_kernels::selection::{CANDIDATES, Drawn, tickets};
 
-use super::{for_all, matrix, random};
+use super::{batch_of, floats, for_all, matrix, random};
 
 /// Samples one row of `logits` for each request.
 fn sample<B: Backend>(backend: &mut B, logits: &[f32], requests: &SampleBatch) -> Vec<Pick> {
-    let rows = requests.rows.len();
-    let table = matrix(backend, logits, logits.len() / rows);
-    let mut floats = backend.floats(rows, logits.len() / rows).unwrap();
-    let mut batch = Batch::default();
-    batch.push(&Vec::from_iter(0..rows as u32), 0, &[0], None);
-    let shape = AttentionShape { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 64 };
-    let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, shape).unwrap();
-    backend.run(&batch, &mut loaded, |backend, batch| backend.embed(batch, &table, &mut floats)).unwrap();
+    let floats = floats(backend, logits, logits.len() / requests.rows.len());
     let mut picks = Vec::new();
     backend.sample(&floats, requests, &mut picks).unwrap();
     picks
@@ -30,13 +26,28 @@ fn push_random_row(rng: &mut fastrand::Rng, vocabulary: u32, batch: &mut SampleB
             token,
             penalty: rng.choice([1.0, 0.5, 2.0]).unwrap(),
             bias: rng.i8(-4..4).into(),
+            picked: rng.u32(..2),
         });
     }
     let mask = (rng.u8(..4) == 0).then_some(batch.masks.len());
     if mask.is_some() {
         batch.masks.extend((0..vocabulary.div_ceil(32)).map(|_| rng.u32(..) & rng.u32(..)));
     }
+    let draft = (vocabulary as usize >= CANDIDATES && rng.u8(..3) == 0).then_some(batch.drafts.len());
+    if draft.is_some() {
+        let mut candidates = rng.choose_multiple(0..vocabulary, CANDIDATES);
+        candidates.sort_unstable();
+        let tickets = tickets(std::array::from_fn(|rank| rank as f32 / -4.0));
+        batch.drafts.push(Drawn {
+            token: candidates[rng.usize(..8)],
+            candidates: candidates.try_into().unwrap(),
+            tickets,
+        });
+    }
+    let [repetition, frequency, presence] = [[1.0, 1.3], [0.0, 0.3], [0.0, -0.7]].map(|both| rng.choice(both).unwrap());
     batch.rows.push(SampleRow {
+        draft,
+        penalty: Penalty { repetition, frequency, presence },
         temperature: rng.choice([0.0, 1e-4, 0.7, 1.0, 2.0]).unwrap(),
         top_k: rng.choice([0, 0, 1, 5, 40, 3000, u32::MAX]).unwrap(),
         top_p: rng.choice([1.0, 1.0, 1e-6, 0.51, 0.93]).unwrap(),
@@ -88,6 +99,45 @@ pub fn sampling_matches_the_reference<B: Backend>(backend: &mut B) {
             assert_eq!(&sample(backend, logits, &alone)[0], pick, "a row alone gives other bits");
         }
     });
+}
+
+/// In a model whose logits are a row of a table, each step's tokens decide the next one's logits.
+pub fn queued_steps_equal_single_ones<B: Backend>(backend: &mut B) {
+    for_all(
+        backend,
+        12,
+        (2..60u32, 1..7usize, 1..13usize, any::<u64>()),
+        |backend, (vocabulary, rows, steps, seed)| {
+            let (rng, width) = (&mut fastrand::Rng::with_seed(seed), vocabulary as usize);
+            let mut logits: Vec<f32> = random(rng, width * width, 40.0).iter().map(|x| x.round() / 16.0).collect();
+            logits[width + 1] = f32::NAN;
+            let mut requests = SampleBatch::default();
+            (0..rows).for_each(|_| push_random_row(rng, vocabulary, &mut requests));
+            requests.rows.iter_mut().for_each(|row| (row.mask, row.draft, row.forced) = (None, None, None));
+            (requests.masks, requests.drafts) = Default::default();
+            let first: Vec<u32> = (0..rows).map(|_| rng.u32(..vocabulary)).collect();
+
+            let (table, mut out) = (matrix(backend, &logits, width), backend.floats(rows, width).unwrap());
+            let ((mut batch, mut loaded), mut picks) = (batch_of(backend, &first), Vec::new());
+            for _ in 0..steps {
+                backend.run(&batch, &mut loaded, |backend, batch| backend.embed(batch, &table, &mut out)).unwrap();
+                backend.queue_picks(&out, &requests).unwrap();
+                batch.takes_picks = true;
+            }
+            backend.collect_picks(&mut picks).unwrap();
+
+            assert_eq!(picks.len(), steps * rows);
+            for (index, mut token) in first.into_iter().enumerate() {
+                let mut row = requests.rows[index].clone();
+                for pick in picks.iter().skip(index).step_by(rows) {
+                    let expected = sample_row(&logits[token as usize * width..][..width], &row, &requests);
+                    assert_agree(pick, &expected, &row);
+                    token = expected.map_or(0, |picked| picked.token);
+                    row = requests.row_after(&row, token);
+                }
+            }
+        },
+    );
 }
 
 pub fn sampling_handles_edge_cases<B: Backend>(backend: &mut B) {

@@ -62,7 +62,8 @@ fn refuse_unimplemented(settings: &Settings, key: &dyn Fn(&str) -> String, confi
         return Err(settings.unsupported(&key("rope.scaling.type"), UNSCALED));
     }
     let unscaled = |factor: f64| factor == 0.0 || factor == 1.0 || scaling == Some("none");
-    let numbers: [(&str, &dyn Fn(f64) -> bool, &str); 7] = [
+    type Allows<'a> = &'a dyn Fn(f64) -> bool;
+    let numbers: [(&str, Allows, &str); 7] = [
         ("expert_count", &|count| count == 0.0, "a dense model"),
         ("pooling_type", &|kind| kind == 0.0, FAMILIES),
         ("rope.dimension_count", &|count| count == head_dim, "a model that rotates whole heads"),

@@ -168,6 +168,18 @@ impl Weights {
         Ok(mapped)
     }
 
+    /// The elements of a tensor of 64-bit integers.
+    pub fn integers(&self, name: &str) -> Result<Vec<i64>> {
+        let Entry { shard, encoding, bytes, .. } = self.entry(name)?;
+        if encoding.as_ref().err().is_none_or(|format| format != "I64") {
+            return Err(self.mismatched(format!("the tensor {name} does not hold 64-bit integers")));
+        }
+        let shard @ Shard { path, file, .. } = &*self.shards[*shard];
+        shard.unchanged()?;
+        let stored = map(MmapOptions::new().offset(bytes.start as u64).len(bytes.len()), file, path)?;
+        Ok(stored.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect())
+    }
+
     fn encoding(&self, name: &str) -> Result<Encoding> {
         self.entry(name)?.encoding.clone().map_err(|format| Error::Unsupported {
             what: format!("the format {format} of the tensor {name}"),

@@ -1,6 +1,7 @@
 //! The crate against what transformers computes (see `scripts/make_fixtures.py`), and against bad input.
 
 mod bad_input;
+mod drafters;
 mod fingerprint;
 mod fixture;
 mod gguf;

@@ -19,7 +19,7 @@ pub fn is_stdin(source: &Path) -> bool {
 
 pub enum Input {
     Text(String),
-    Context(ContextFile),
+    Context(Box<ContextFile>),
 }
 
 /// A document or a context file, from standard input for `-`.
@@ -31,7 +31,7 @@ pub fn read(source: &Path) -> Result<Input> {
     let whole = start.as_slice().chain(reader);
     // The name counts too, so that a file whose start is damaged is not called a binary document.
     if RawContextFile::starts_like_one(&start) || source.extension() == Some("ctx".as_ref()) {
-        return Ok(Input::Context(ContextFile::read(whole).context(name)?));
+        return Ok(Input::Context(ContextFile::read(whole).context(name)?.into()));
     }
     read_text(&name, whole).map(Input::Text)
 }

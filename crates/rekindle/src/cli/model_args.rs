@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use bytesize::ByteSize;
-use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use rekindle_decide::{Decider, EncoderEngine};
 use rekindle_engine::{Engine, Options, TierOptions};
 use rekindle_models::Checkpoint;
 
 use super::progress;
 use super::store_args::StoreArgs;
-use crate::{DEFAULT_MODEL, Device, Loader, Model, Weights};
+use crate::{DEFAULT_MODEL, Device, Draft, Loader, Model, Verify, Weights};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
@@ -18,15 +18,17 @@ pub struct ModelArgs {
     /// A Hugging Face name, a folder, a GGUF file, or a GGUF on Hugging Face as in owner/name:Q4_K_M
     #[arg(short, long, env = "REKINDLE_MODEL", default_value = DEFAULT_MODEL)]
     model: String,
-    /// Where to run: auto, cpu, cuda or cuda:N
-    #[arg(long, env = "REKINDLE_DEVICE", default_value = "auto")]
-    device: Device,
-    /// CPU threads [default: one for each physical core]
-    #[arg(long, env = "REKINDLE_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
-    threads: Option<u16>,
+    #[command(flatten)]
+    device: DeviceArgs,
     /// Convert the weights at load [default: as stored]
     #[arg(long, env = "REKINDLE_WEIGHTS", value_name = "FORMAT", value_parser = weights())]
     weights: Option<Weights>,
+    /// Where drafts come from: off, suffix, or a drafter model's Hugging Face name or folder
+    #[arg(long, env = "REKINDLE_DRAFT", value_name = "SOURCE", default_value = "suffix", value_parser = draft())]
+    draft: Draft,
+    /// How a drafter model's tokens are accepted; rejection keeps the distribution, but not a seed's tokens
+    #[arg(long, env = "REKINDLE_VERIFY", value_name = "RULE", default_value = "exact", value_parser = verify())]
+    verify: Verify,
     /// Memory for the KV cache on the device, such as 512MiB [default: follows the free memory]
     #[arg(long, env = "REKINDLE_CACHE_DEVICE", value_name = "SIZE", value_parser = super::size, help_heading = "Cache")]
     cache_device: Option<ByteSize>,
@@ -38,6 +40,36 @@ pub struct ModelArgs {
     cache_always_load: bool,
     #[command(flatten)]
     stores: StoreArgs,
+}
+
+#[derive(clap::Args)]
+pub struct DeviceArgs {
+    /// Where to run: auto, cpu, cuda or cuda:N
+    #[arg(long, env = "REKINDLE_DEVICE", default_value = "auto")]
+    pub device: Device,
+    /// CPU threads [default: one for each physical core]
+    #[arg(long, env = "REKINDLE_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+}
+
+impl DeviceArgs {
+    /// 0 for the default.
+    pub fn threads(&self) -> usize {
+        self.threads.unwrap_or(0).into()
+    }
+}
+
+fn draft() -> impl TypedValueParser<Value = Draft> {
+    NonEmptyStringValueParser::new().map(|name| match name.as_str() {
+        "off" => Draft::Off,
+        "suffix" => Draft::Suffix,
+        _ => Draft::Model(name),
+    })
+}
+
+fn verify() -> impl TypedValueParser<Value = Verify> {
+    PossibleValuesParser::new(["exact", "rejection"])
+        .map(|name| if name == "exact" { Verify::Exact } else { Verify::Rejection })
 }
 
 fn weights() -> impl TypedValueParser<Value = Weights> {
@@ -63,8 +95,7 @@ impl ModelArgs {
 
     /// Loads a chat model or a decision encoder.
     pub fn load_decider(&self, options: &Options) -> anyhow::Result<Decider> {
-        let (loader, spinner) =
-            (self.downloader(&self.model), || progress::spinner(format!("Loading {}", self.model)));
+        let (loader, spinner) = (self.downloader(&self.model), || progress::spinner(format!("Loading {}", self.model)));
         match loader.open() {
             Ok(checkpoint) => {
                 let _spinner = spinner();
@@ -100,7 +131,8 @@ impl ModelArgs {
     }
 
     fn loader(&self, model: &str) -> Loader {
-        let mut loader = Model::loader(model).device(self.device).threads(self.threads.unwrap_or(0).into());
+        let mut loader = Model::loader(model).device(self.device.device).threads(self.device.threads());
+        loader = loader.draft(self.draft.clone()).verify(self.verify);
         if let Some(weights) = self.weights {
             loader = loader.weights(weights);
         }

@@ -2,6 +2,7 @@
 
 mod commands;
 mod decide;
+mod drafting;
 mod exact;
 mod gpu_setup;
 mod handoff;

@@ -4,15 +4,27 @@
 constexpr u32 THREADS = 1024;
 constexpr u64 LAST_RANK = ~0ull;
 
-// These mirror the types of sampler.rs and sampling.rs.
+// These mirror the types of sampler.rs, sampling.rs and selection.rs.
 struct Request {
     float temperature, top_p, min_p;
-    u32 top_k, seed[2], choice, position, first_adjustment, adjustments, mask, forced, logprobs;
+    u32 top_k, seed[2], choice, position, first_adjustment, adjustments, mask, forced, logprobs, draft;
+    float repetition, frequency, presence;
 };
 
 struct Adjustment {
     u32 token;
     float penalty, bias;
+    u32 picked;
+};
+
+struct Drawn {
+    u32 token, candidates[32], tickets[32];
+
+    DEVICE double probability(u32 of) const {
+        u32 at = 0;
+        UNROLL for (u32 step = 16; step; step /= 2) at += candidates[at + step] <= of ? step : 0;
+        return candidates[at] == of ? tickets[at] * 0x1p-24 : 0;
+    }
 };
 
 struct Outcome {
@@ -134,20 +146,8 @@ struct Row {
     }
 };
 
-DEVICE uint4 philox(const Request& request, u32 run) {
-    uint4 c = {run, request.position, request.choice, 0};
-    UNROLL for (u32 round = 0; round < 10; round++) {
-        u64 a = 0xD2511F53ull * c.x, b = 0xCD9E8D57ull * c.z;
-        u32 keys[2] = {request.seed[0] + round * 0x9E3779B9, request.seed[1] + round * 0xBB67AE85};
-        c = {(u32)(b >> 32) ^ c.y ^ keys[0], (u32)b, (u32)(a >> 32) ^ c.w ^ keys[1], (u32)a};
-    }
-    return c;
-}
-
-DEVICE float gumbel(u32 bits) { return -logf(-log1pf(-fminf(((float)bits + 0.5f) * 0x1p-32f, 1.0f - 0x1p-24f))); }
-
 // Steps 4 to 6.
-DEVICE u32 draw(Row row, const Request& request, u64 first) {
+DEVICE u32 draw(Row row, const Request& request, const u32* lists, u64 first) {
     const float best = logit_of(first);
     auto score = [&](float logit) { return (logit - best) / request.temperature; };
     u64 last = LAST_RANK;
@@ -156,28 +156,67 @@ DEVICE u32 draw(Row row, const Request& request, u64 first) {
         last = row.cut(first, last, [&](float logit) { return weight(score(logit)); },
                        [&](u64 total) { return (double)request.top_p * (double)total; });
     }
+    auto is_kept = [&](float logit, u32 token) {
+        if (rank_of(logit, token) > last) return false;
+        float z = score(logit);
+        return z > -NOISE_RANGE && !(request.min_p > 0 && token != (u32)first && expf(z) < request.min_p);
+    };
+
+    __shared__ Drawn draft;
+    double total = 0;
+    if (request.draft != NONE) {
+        if (threadIdx.x < sizeof(Drawn) / 4) ((u32*)&draft)[threadIdx.x] = lists[request.draft + threadIdx.x];
+        u64 own = 0;
+        row.each<2>([&](float logit, u32 token) { own += is_kept(logit, token) ? weight(score(logit)) : 0; });
+        total = block_sum(own);
+        const float logit = row.logits[draft.token];
+        const double p = is_kept(logit, draft.token) ? weight(score(logit)) / total : 0;
+        const double uniform = (philox(request.seed, {0, request.position, request.choice, 1}).x + 0.5) * 0x1p-32;
+        if (uniform * draft.probability(draft.token) < p) return draft.token;
+    }
+
     u64 winner = first | LAST_RANK << 32;
     u32 run = NONE;
     uint4 noise = {};
     row.each<2>([&](float logit, u32 token) {
-        if (rank_of(logit, token) > last) return;
+        if (!is_kept(logit, token)) return;
         float z = score(logit);
-        if (!(z > -NOISE_RANGE) || (request.min_p > 0 && token != (u32)first && expf(z) < request.min_p)) return;
-        if (run != token / 4) run = token / 4, noise = philox(request, run);
-        u32 bits = token & 2 ? (token & 1 ? noise.w : noise.z) : (token & 1 ? noise.y : noise.x);
-        winner = min(winner, rank_of(z + gumbel(bits), token));
+        const double q = request.draft == NONE ? 0 : draft.probability(token);
+        if (q > 0) z += logf((float)fmax(1 - q / (weight(z) / total), 0.0));
+        if (z == -INFINITY) return;
+        if (run != token / 4) run = token / 4, noise = philox(request.seed, {run, request.position, request.choice, 0});
+        winner = min(winner, rank_of(z + gumbel(noise, token), token));
     });
     return (u32)block_min(winner);
 }
 
-// Step 2, on a copy of the row.
-DEVICE Row adjusted(Row row, const Request& request, const u32* lists, float* copy) {
+// Step 2, on a copy of the row. The host's adjustments do not know of the `earlier` picks, which lie `gridDim.x` apart.
+DEVICE Row adjusted(Row row, const Request& request, const u32* lists, const u32* earlier, u32 count, float* copy) {
+    __shared__ Adjustment picked[MAX_STEPS];
+    auto apply = [&](Adjustment a) {
+        float logit = row.logits[checked(a.token, row.size)];
+        copy[a.token] = fminf((logit > 0 ? logit / a.penalty : logit * a.penalty) + a.bias, 0x1.fffffep127f);
+    };
     row.each([&](float logit, u32 token) { copy[token] = logit; });
+    if (threadIdx.x < count) picked[threadIdx.x] = {earlier[threadIdx.x * gridDim.x], 1, 0, 0};
     __syncthreads();
     for (u32 i = threadIdx.x; i < request.adjustments; i += THREADS) {
         Adjustment a = ((const Adjustment*)(lists + request.first_adjustment))[i];
-        float logit = row.logits[checked(a.token, row.size)];
-        copy[a.token] = fminf((logit > 0 ? logit / a.penalty : logit * a.penalty) + a.bias, 0x1.fffffep127f);
+        apply(a);
+        for (u32 j = 0; j < count; j++) {
+            if (picked[j].token == a.token) picked[j].bias = a.bias, picked[j].picked = a.picked;
+        }
+    }
+    __syncthreads();
+    if (threadIdx.x < count) {
+        Adjustment a = picked[threadIdx.x];
+        a.penalty = request.repetition;
+        for (u32 j = 0; j < count; j++) {
+            if (picked[j].token != a.token) continue;
+            a.bias -= a.picked ? request.frequency : request.frequency + request.presence;
+            a.picked = 1;
+        }
+        apply(a);
     }
     __syncthreads();
     // Each lane fetches one word of the mask, and the warp applies the 32 in turn.
@@ -237,11 +276,15 @@ DEVICE void report_logprobs(Row row, u64 first, u64 total, u32 token, u32 count,
     }
 }
 
-// `requests`, the `lists` that they point into and `outcomes` lie in pinned host memory.
+// `requests`, the `lists` that they point into and `outcomes` lie in pinned host memory. `tokens` has the picks of
+// the `step` steps before this one, and gets its own.
 KERNEL __launch_bounds__(THREADS) sample(const float* logits, u32 size, u32 stride, const Survey* surveys, u32 parts,
-                                         const Request* requests, const u32* lists, float* copies, Outcome* outcomes) {
+                                         const Request* requests, const u32* lists, float* copies, Outcome* outcomes,
+                                         u32* tokens, u32 step) {
     __shared__ Request request;
     if (threadIdx.x < sizeof(Request) / 4) ((u32*)&request)[threadIdx.x] = ((const u32*)&requests[blockIdx.x])[threadIdx.x];
+    __syncwarp();
+    if (threadIdx.x == 0) request.position += step;
     take_turn();
     const Row row = {logits + (u64)blockIdx.x * stride, size};
     Outcome& outcome = outcomes[blockIdx.x];
@@ -251,13 +294,15 @@ KERNEL __launch_bounds__(THREADS) sample(const float* logits, u32 size, u32 stri
     if (logit_of(first) == INFINITY) {
         token = NOT_FINITE;
     } else if (token == NONE) {
-        const bool plain = request.adjustments == 0 && request.mask == NONE;
-        const Row allowed = plain ? row : adjusted(row, request, lists, copies + (u64)blockIdx.x * stride);
+        const u32 penalized = request.repetition == 1 && request.frequency == 0 && request.presence == 0 ? 0 : step;
+        const bool plain = request.adjustments == 0 && request.mask == NONE && penalized == 0;
+        float* copy = copies + (u64)blockIdx.x * stride;
+        const Row allowed = plain ? row : adjusted(row, request, lists, tokens + blockIdx.x, penalized, copy);
         const u64 first_allowed = plain ? first : allowed.first();
         if (logit_of(first_allowed) == -INFINITY) token = NOTHING_ALLOWED;
-        else token = request.temperature == 0 ? (u32)first_allowed : draw(allowed, request, first_allowed);
+        else token = request.temperature == 0 ? (u32)first_allowed : draw(allowed, request, lists, first_allowed);
     }
-    if (threadIdx.x == 0) outcome.token = token;
+    if (threadIdx.x == 0) outcome.token = token, tokens[step * gridDim.x + blockIdx.x] = token < size ? token : 0;
     if (token < size && request.logprobs != NONE) {
         report_logprobs(row, first, surveys[blockIdx.x].total(parts), token, request.logprobs, outcome);
     }

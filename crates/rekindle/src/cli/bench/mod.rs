@@ -4,7 +4,9 @@ mod batching;
 mod exact;
 mod handoff;
 mod perplexity;
+mod selector;
 mod speed;
+mod steps;
 mod tiers;
 
 use std::fs;
@@ -36,6 +38,8 @@ enum Benchmark {
     Tiers(Box<tiers::Args>),
     Handoff(Box<handoff::Args>),
     Batching(Box<batching::Args>),
+    Selector(Box<selector::Args>),
+    Steps(Box<steps::Args>),
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -46,6 +50,8 @@ pub fn run(args: Args) -> Result<()> {
         Benchmark::Tiers(args) => tiers::run(*args),
         Benchmark::Handoff(args) => handoff::run(*args),
         Benchmark::Batching(args) => batching::run(*args),
+        Benchmark::Selector(args) => selector::run(*args),
+        Benchmark::Steps(args) => steps::run(*args),
     }
 }
 

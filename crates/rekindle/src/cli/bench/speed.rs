@@ -4,13 +4,14 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::{ArgGroup, ValueEnum};
 use rekindle_bench::method::Schedule;
 use rekindle_bench::speed::{self, Kind, PeerSource, Plan};
 
 use super::{MAX_TOKENS, ReportArgs, ServerArgs, count};
-use crate::cli::ModelArgs;
+use crate::Draft;
+use crate::cli::{ModelArgs, WrongCall};
 
 /// Time prefill and decoding against the hardware's ceilings, and against another engine
 #[derive(clap::Args)]
@@ -49,6 +50,7 @@ enum Work {
     Decode,
     Depth,
     Streams,
+    Drafting,
 }
 
 #[derive(clap::Args)]
@@ -85,6 +87,9 @@ struct PeerArgs {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    if matches!(args.only[..], [Work::Drafting]) && args.model.options().draft == Draft::Off {
+        bail!(WrongCall("--only drafting has nothing to time with --draft off".to_owned()));
+    }
     args.report.make_folder()?;
     let (plan, schedule, peer) = (args.plan(), args.schedule.schedule(), args.peer.source());
     let results = speed::run(&args.model.open()?, &args.model.options(), &plan, schedule, peer.as_ref())?;
@@ -99,6 +104,7 @@ impl Args {
             Work::Decode => Kind::Decode,
             Work::Depth => Kind::Depth,
             Work::Streams => Kind::Streams,
+            Work::Drafting => Kind::Drafting,
         };
         Plan {
             kinds: if self.only.is_empty() { default } else { &self.only }.iter().map(kind).collect(),

@@ -1,0 +1,135 @@
+//! Replies that quote their prompt and replies that do not, each timed with drafting on and off.
+
+use std::cell::{Cell, OnceCell};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use rekindle_engine::{Device, Drafting, Engine, Model, Request};
+use rekindle_models::Conversation;
+use serde::Serialize;
+use serde_json::json;
+
+use crate::method::{BOOTSTRAP, Goal, Output, Schedule, Side, Timings};
+use crate::text::{self, PASSAGES};
+
+const PASSAGE_WORDS: usize = 200;
+const OPEN_TOKENS: usize = 96;
+const TASKS: [&str; 8] = [
+    "Write a short story about a lighthouse keeper who finds a message.",
+    "Explain to a child why the sky is blue and sunsets are red.",
+    "What should someone consider before adopting a dog?",
+    "Describe a market in a mountain town at dawn.",
+    "How does a bill become a law? Answer in prose.",
+    "Argue that cities should plant more trees.",
+    "Tell me about the history of the bicycle.",
+    "Write a letter that thanks a former teacher.",
+];
+
+#[derive(Serialize)]
+pub(super) struct Comparison {
+    pub name: String,
+    pub streams: usize,
+    pub tokens: usize,
+    pub blocks: usize,
+    pub on: Timed,
+    pub off: Timed,
+    /// The median time without drafting over that with it.
+    pub ratio: f64,
+    pub ratio_percentile95: Option<[f64; 2]>,
+    pub goal: Option<Goal>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Timed {
+    pub p50_ms: f64,
+    pub p95_ms: f64,
+    pub tokens_per_second: f64,
+    /// Of the last run.
+    pub steps: u64,
+}
+
+/// `engine` has the drafter that is to be measured.
+pub(super) fn measure(engine: &Engine, schedule: Schedule) -> Result<Vec<Comparison>> {
+    let model = engine.model();
+    let words: Vec<_> = PASSAGES.split_whitespace().take(PASSAGE_WORDS.min(model.context_length() / 16)).collect();
+    let passage = words.join(" ");
+    let edit =
+        format!("Repeat the following passage exactly, but change the word \"seven\" to \"eight\".\n\n{passage}");
+    let copy = Request { max_tokens: Some(text::encode(model, &passage)?.len()), ..asking(model, &edit)? };
+    let open_tokens = OPEN_TOKENS.min(model.context_length() / 2);
+    let open = |task| Ok(Request { max_tokens: Some(open_tokens), ..asking(model, task)? });
+    let open: Vec<_> = TASKS.into_iter().map(open).collect::<Result<_>>()?;
+
+    let cases = [("copy", &[copy][..], 5.0), ("open-ended", &open[..1], 0.97), ("8 open-ended", &open[..], 0.97)];
+    cases.into_iter().map(|(name, requests, goal)| compare(engine, schedule, name, requests, goal)).collect()
+}
+
+fn asking(model: &Model, question: &str) -> Result<Request> {
+    let prompt = match model.chat_template() {
+        Ok(template) => template
+            .encode(&model.tokenizer, &Conversation::new(vec![json!({ "role": "user", "content": question })]))?,
+        Err(_) => text::encode(model, &format!("{question}\n\n"))?,
+    };
+    Ok(Request { ignore_eos: true, logprobs: Some(0), ..Request::new(prompt) })
+}
+
+fn compare(engine: &Engine, schedule: Schedule, name: &str, requests: &[Request], target: f64) -> Result<Comparison> {
+    let (first_outputs, steps) = (OnceCell::<Vec<Output>>::new(), [Cell::new(0), Cell::new(0)]);
+    let side = |name, drafting, index: usize| {
+        let (first_outputs, steps) = (&first_outputs, &steps[index]);
+        let run = move || {
+            let (time, outputs) = run(engine, requests, drafting, steps)?;
+            let mut pairs = first_outputs.get_or_init(|| outputs.clone()).iter().zip(&outputs);
+            if let Some(difference) = pairs.find_map(|(first, output)| first.difference(output)) {
+                bail!("a reply with {name} differs from the first one: {difference}");
+            }
+            Ok(time)
+        };
+        Side { name, run: Box::new(run) }
+    };
+    let mut sides = [side("drafting on", Drafting::Adaptive, 0), side("drafting off", Drafting::Off, 1)];
+    let on_cpu = engine.model().placement.device == Device::Cpu;
+    if !on_cpu {
+        // A GPU records a graph for each new shape of step.
+        sides.iter_mut().try_for_each(|side| (0..2).try_for_each(|_| (side.run)().map(drop)))?;
+    }
+    let timings = schedule.run(name, &mut sides)?;
+
+    let tokens = first_outputs.get().into_iter().flatten().map(Output::tokens).sum();
+    let [on, off] = [0, 1].map(|side| {
+        let [p50, p95] = [50.0, 95.0].map(|percent| timings.percentile(side, percent));
+        Timed { p50_ms: 1e3 * p50, p95_ms: 1e3 * p95, tokens_per_second: tokens as f64 / p50, steps: steps[side].get() }
+    });
+    let speedup = |timings: &Timings| timings.percentile(1, 50.0) / timings.percentile(0, 50.0);
+    let (ratio, ratio_percentile95) = (speedup(&timings), BOOTSTRAP.over_blocks(&timings, speedup));
+    let (name, streams, blocks) = (name.to_owned(), requests.len(), timings.blocks.len());
+    let goal = on_cpu.then_some(Goal { target, met: ratio >= target });
+    Ok(Comparison { name, streams, tokens, blocks, on, off, ratio, ratio_percentile95, goal })
+}
+
+/// Times the replies with their prompts cached, and with no earlier reply to draft from.
+fn run(
+    engine: &Engine,
+    requests: &[Request],
+    drafting: Drafting,
+    steps: &Cell<u64>,
+) -> Result<(Duration, Vec<Output>)> {
+    let all = |limit: fn(Option<usize>) -> Option<usize>| -> Result<Vec<Output>> {
+        let requests = requests.iter().map(|request| Request {
+            drafting,
+            max_tokens: limit(request.max_tokens),
+            ..request.clone()
+        });
+        engine
+            .submit_all(requests.collect())?
+            .into_iter()
+            .map(|stream| Ok(Output::new(&stream.wait()?.tokens)))
+            .collect()
+    };
+    ensure!(engine.reset_cache()?, "the cache cannot be emptied while requests are running");
+    all(|_| Some(0))?;
+    let (start, before) = (Instant::now(), engine.stats().steps);
+    let outputs = all(|limit| limit)?;
+    steps.set(engine.stats().steps - before);
+    Ok((start.elapsed(), outputs))
+}

@@ -1,0 +1,103 @@
+//! What steps cost, learnt from those that have run, and so how many drafted tokens are worth verifying.
+
+use std::time::Duration;
+
+/// How far each step moves the estimates.
+const RATE: f32 = 0.15;
+/// The first steps may also load kernels and plan products, so each of them only sets the scale anew.
+const COLD_STEPS: usize = 6;
+/// A less likely token is never verified: the estimates are too rough to promise a gain from it.
+const LEAST_SURVIVAL: f32 = 0.12;
+
+/// A step reads the weights and computes its rows, and the two overlap: it takes `hypot(reading, rows × row)` seconds.
+pub(crate) struct Costs {
+    reading: f32,
+    row: f32,
+    steps_seen: usize,
+    /// Seconds for a pass of the drafter.
+    drafter: f32,
+}
+
+impl Costs {
+    pub fn new(free_rows: usize) -> Self {
+        Self { reading: 1.0, row: 1.0 / free_rows as f32, steps_seen: 0, drafter: 0.0 }
+    }
+
+    pub fn step(&self, rows: usize) -> f32 {
+        self.reading.hypot(rows as f32 * self.row)
+    }
+
+    /// A pass of the drafter, in steps of `rows` rows.
+    pub fn drafter_share(&self, rows: usize) -> f32 {
+        self.drafter / self.step(rows)
+    }
+
+    /// Each term takes the blame for the error in proportion to its part in the estimate.
+    pub fn record_step(&mut self, rows: usize, time: Duration) {
+        let error = time.as_secs_f32().max(1e-7) / self.step(rows);
+        let reading_part = (self.reading / self.step(rows)).powi(2);
+        let [reading, row] = match self.steps_seen >= COLD_STEPS {
+            true => [reading_part, 1.0 - reading_part].map(|part| error.clamp(0.5, 2.0).powf(RATE * part)),
+            false => [error; 2],
+        };
+        self.steps_seen += 1;
+        (self.reading, self.row) = (self.reading * reading, self.row * row);
+    }
+
+    pub fn record_drafter(&mut self, time: Duration) {
+        // A first pass may also compile and record kernels, so the estimate rises slowly and falls fast.
+        let time = time.as_secs_f32().min(self.drafter.max(self.reading / 8.0) * 2.0);
+        self.drafter += RATE * (time - self.drafter);
+    }
+
+    /// For each of the decoding sequences' `drafts`, given as falling survivals, how many tokens to verify.
+    ///
+    /// It takes tokens by falling survival, and stops at the first that lowers the expected tokens a second. So whether
+    /// a token is verified never depends on the tokens after it, which would bias the ratio test.
+    pub fn share_out(&self, drafts: &[Vec<f32>], room: usize) -> Vec<usize> {
+        let mut offers: Vec<_> = drafts
+            .iter()
+            .enumerate()
+            .flat_map(|(owner, draft)| draft.iter().map(move |&survival| (survival, owner)))
+            .collect();
+        offers.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let (mut granted, mut expected) = (vec![0; drafts.len()], drafts.len() as f32);
+        for ((survival, owner), rows) in offers.into_iter().take(room).zip(drafts.len()..) {
+            if survival < LEAST_SURVIVAL || (expected + survival) / self.step(rows + 1) < expected / self.step(rows) {
+                break;
+            }
+            (granted[owner], expected) = (granted[owner] + 1, expected + survival);
+        }
+        granted
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// After steps on a device that reads its weights in 80 ms and computes a row in `row_ms`.
+    fn learnt(row_ms: f32) -> Costs {
+        let mut costs = Costs::new(20);
+        for rows in [1, 512, 8, 1].into_iter().cycle().take(400) {
+            costs.record_step(rows, Duration::from_secs_f32(80f32.hypot(rows as f32 * row_ms) / 1e3));
+        }
+        costs
+    }
+
+    #[test]
+    fn drafts_shrink_with_their_odds_with_the_load_and_with_the_price_of_a_row() {
+        let draft = |chance: f32| Vec::from_iter((1..=30).map(|count| chance.powi(count)));
+        let first = |costs: &Costs, chance, streams| costs.share_out(&vec![draft(chance); streams], 1000)[0];
+        let (dear, cheap) = (learnt(16.0), learnt(0.5));
+        assert!((dear.step(1) - 0.0816).abs() < 0.002 && (dear.step(100) - 1.6).abs() < 0.04);
+        for (chance, streams) in [(0.99, 1), (0.9, 1), (0.6, 1), (0.6, 8)] {
+            let rate =
+                |count: usize| (1.0 + draft(chance)[..count].iter().sum::<f32>()) / dear.step(streams * (count + 1));
+            assert_eq!(Some(first(&dear, chance, streams)), (0..=30).max_by(|&a, &b| rate(a).total_cmp(&rate(b))));
+        }
+        assert!(first(&dear, 0.6, 1) > 1 && first(&dear, 0.6, 8) == 0);
+        assert_eq!([first(&cheap, 0.99, 1), first(&cheap, 0.6, 8)], [30, 4]);
+        assert_eq!(cheap.share_out(&[draft(0.5), draft(0.99)], 10), [0, 10]);
+    }
+}

@@ -1,0 +1,172 @@
+//! Guesses a reply's next tokens, so that one step can verify several.
+//!
+//! A guess only adds rows to a step. Each row is sampled as it would have been anyway, and counts only if the guesses
+//! before it were the tokens picked. So nothing here, timing included, can change a reply.
+
+mod corpus;
+mod cost;
+mod history;
+mod record;
+
+use corpus::{Corpus, LONGEST_MATCH};
+pub(crate) use cost::Costs;
+pub(crate) use history::History;
+pub(crate) use record::Guess;
+use record::{KINDS, Record, gain};
+use rekindle_cache::Key;
+use rekindle_executor::Drafted;
+use rekindle_kernels::selection::MAX_DEPTH;
+
+/// With the token before them they make 32 rows, which a GPU computes almost as fast as one.
+pub const MAX_DRAFT: usize = MAX_DEPTH;
+/// From each length of match on, how often its next token is right before the reply has shown otherwise.
+const MATCH_PRIORS: [(usize, f32); 8] =
+    [(2, 0.22), (3, 0.35), (4, 0.5), (5, 0.6), (7, 0.7), (10, 0.8), (16, 0.9), (LONGEST_MATCH, 0.95)];
+/// A drafter that does not repay its time is tried again after so many rounds.
+const REST: usize = 24;
+/// The end of a prompt is kept with its reply, so that the reply's start can be found too.
+const PROMPT_END: usize = 16;
+
+/// Which drafts a request uses. The last two serve tests and benchmarks, since they do not depend on timing.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Drafting {
+    /// As much of the better draft as pays.
+    #[default]
+    Adaptive,
+    Off,
+    /// All of each suffix draft, as far as the step has room.
+    AllSuffix,
+    /// The same for the drafter model's.
+    AllModel,
+}
+
+/// Counts of verified drafts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct DraftCounts {
+    pub drafts: u64,
+    pub tokens: u64,
+    /// By position in the draft.
+    pub accepted: [u64; MAX_DRAFT],
+    /// The drafts that came from the drafter model.
+    pub from_model: u64,
+}
+
+impl DraftCounts {
+    pub fn accepted_tokens(&self) -> u64 {
+        self.accepted.iter().sum()
+    }
+}
+
+/// One reply's drafts, and what it has learnt of their sources.
+pub(crate) struct Speculation {
+    pub mode: Drafting,
+    /// Names whose earlier replies it may read.
+    tenant: Key,
+    /// All its tokens, those of a prefix included.
+    text: Corpus,
+    prompt_tokens: usize,
+    /// For the step that is being planned.
+    pub draft: Vec<Guess>,
+    pub from_model: bool,
+    suffix: Record,
+    model: Record,
+    /// The tokens that a round with the model's draft has gained of late.
+    model_gain: f32,
+    rested: usize,
+    /// The tokens since a suffix guess last came true.
+    pub unguessed: usize,
+}
+
+impl Speculation {
+    pub fn new(mode: Drafting, tenant: Key, prompt: [&[u32]; 2]) -> Self {
+        let mut text = Corpus::default();
+        if mode != Drafting::Off {
+            text.extend(&prompt.concat());
+        }
+        let (suffix, model) = Default::default();
+        let prompt_tokens = text.tokens().len();
+        Self {
+            mode,
+            tenant,
+            text,
+            prompt_tokens,
+            draft: Vec::new(),
+            from_model: false,
+            suffix,
+            model,
+            model_gain: 2.0,
+            rested: 0,
+            unguessed: 0,
+        }
+    }
+
+    pub fn uses_model(&self) -> bool {
+        matches!(self.mode, Drafting::Adaptive | Drafting::AllModel)
+    }
+
+    /// Drafts what followed the longest earlier occurrence of the text's end.
+    pub fn draft_suffix(&mut self, history: &History) {
+        let corpora = history.of(self.tenant).into_iter().chain([&self.text]);
+        let matches = corpora.filter_map(|corpus| Some((corpus, corpus.longest_match(self.text.tokens())?)));
+        let best = matches.max_by_key(|(_, found)| found.length).filter(|_| self.mode != Drafting::AllModel);
+        let tokens = best.into_iter().flat_map(|(corpus, found)| corpus.continuation(found).zip(found.length..));
+        self.draft = self.suffix.rate(tokens.take(MAX_DRAFT).map(|(token, length)| {
+            let kind = MATCH_PRIORS.partition_point(|&(least, _)| least <= length) - 1;
+            (token, kind, MATCH_PRIORS[kind].1)
+        }));
+        self.from_model = false;
+    }
+
+    /// Whether to ask the model for `depth` tokens, which takes as long as `price` steps.
+    pub fn wants_model(&mut self, depth: usize, price: f32) -> bool {
+        let suffix_gain = gain(&self.draft);
+        self.rested += 1;
+        let promising = suffix_gain < depth as f32 && (self.model_gain > suffix_gain + price || self.rested > REST);
+        promising || self.mode == Drafting::AllModel
+    }
+
+    /// Takes the model's draft if it is the better one. For the `ratio_test`, that must not depend on its tokens.
+    pub fn offer(&mut self, drafted: &[Drafted], ratio_test: bool) {
+        let mut draft = self.model.rate(drafted.iter().enumerate().map(|(index, drafted)| match drafted.confidence {
+            Some(confidence) => {
+                (drafted.drawn.token, ((confidence * KINDS as f32) as usize).min(KINDS - 1), confidence)
+            }
+            None => (drafted.drawn.token, index.min(KINDS - 1), 0.6),
+        }));
+        self.rested = 0;
+        if ratio_test {
+            draft.iter_mut().zip(drafted).for_each(|(guess, drafted)| guess.drawn = Some(drafted.drawn));
+        }
+        if (ratio_test && !draft.is_empty()) || gain(&draft) >= gain(&self.draft) {
+            (self.draft, self.from_model) = (draft, true);
+        } else {
+            self.record_model_gain(gain(&draft));
+        }
+    }
+
+    /// Notes that the step verifies the first `count` tokens of the draft.
+    pub fn grant(&mut self, count: usize) {
+        if self.from_model {
+            self.record_model_gain(gain(&self.draft[..count]));
+        }
+    }
+
+    pub fn observe(&mut self, token: u32) {
+        if self.mode != Drafting::Off {
+            self.text.extend(&[token]);
+        }
+        self.model.observe(token);
+        self.unguessed = if self.suffix.observe(token) { 0 } else { self.unguessed + 1 };
+    }
+
+    /// Leaves the reply for later ones to draft from.
+    pub fn finish(&self, history: &mut History) {
+        if self.text.tokens().len() > self.prompt_tokens + 1 {
+            history.add(self.tenant, &self.text.tokens()[self.prompt_tokens.saturating_sub(PROMPT_END)..]);
+        }
+    }
+
+    fn record_model_gain(&mut self, gain: f32) {
+        self.model_gain += 0.15 * (gain - self.model_gain);
+    }
+}

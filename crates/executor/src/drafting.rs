@@ -1,0 +1,76 @@
+//! A drafter beside the decoder, with pages of its own.
+
+use rekindle_kernels::selection::{Chain, MAX_CHAINS};
+use rekindle_kernels::{AttentionShape, Backend, Batch, Limits, PageId, Result};
+use rekindle_models::{Decoder, Drafted, Drafter, DrafterCheckpoint};
+
+/// What a scheduler may ask of a drafter.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct DraftCapacity {
+    /// Sequences in one call.
+    pub blocks: usize,
+    /// The slots that a block writes to, from its anchor's on.
+    pub slots: usize,
+    /// The tokens that a block drafts.
+    pub depth: usize,
+}
+
+/// Asks for the tokens after a sequence's last one, its anchor. The drafter has KV for all tokens before that.
+#[derive(Debug, Clone)]
+pub struct Block {
+    pub chain: Chain,
+    pub anchor_slot: usize,
+    pub pages: Vec<PageId>,
+}
+
+pub(crate) struct Drafting<B: Backend> {
+    pub drafter: Drafter<B>,
+    pub capacity: DraftCapacity,
+    pub shape: AttentionShape,
+    mask_token: u32,
+    features: B::Batch,
+    blocks: B::Batch,
+}
+
+impl<B: Backend> Drafting<B> {
+    /// `limits` are the target's.
+    pub fn load(backend: &mut B, checkpoint: &DrafterCheckpoint, limits: Limits) -> rekindle_models::Result<Self> {
+        let config = checkpoint.config();
+        let (shape, slots, depth) = (config.backbone.attention, config.blocks.rows, config.blocks.positions.len());
+        // More blocks than these could not be verified in one step.
+        let capacity = DraftCapacity { blocks: MAX_CHAINS.min(limits.outputs / (depth + 1)), slots, depth };
+        let rows = capacity.blocks * slots;
+        Ok(Self {
+            drafter: Drafter::load(backend, checkpoint, limits.rows, capacity.blocks)?,
+            features: backend.batch(Limits { outputs: limits.rows, ..limits }, shape)?,
+            blocks: backend.batch(Limits { rows, outputs: rows, context: limits.context + slots }, shape)?,
+            mask_token: config.mask_token,
+            capacity,
+            shape,
+        })
+    }
+
+    pub fn store_features(&mut self, backend: &mut B, batch: &Batch, pages: &mut B::Pages) -> Result<()> {
+        if batch.tokens.is_empty() {
+            return Ok(());
+        }
+        backend.run(batch, &mut self.features, |backend, batch| self.drafter.store_features(backend, batch, pages))
+    }
+
+    pub fn draft(
+        &mut self,
+        backend: &mut B,
+        target: &Decoder<B>,
+        pages: &mut B::Pages,
+        blocks: &[Block],
+    ) -> Result<Vec<Vec<Drafted>>> {
+        let (mut batch, mut tokens) = (Batch::default(), vec![self.mask_token; self.capacity.slots]);
+        for block in blocks {
+            tokens[0] = block.chain.anchor;
+            let rows = batch.push(&tokens, block.anchor_slot, &block.pages, None);
+            batch.outputs.extend(rows);
+        }
+        backend.run(&batch, &mut self.blocks, |backend, batch| self.drafter.forward(backend, batch, pages, target))?;
+        self.drafter.select(backend, &Vec::from_iter(blocks.iter().map(|block| block.chain)))
+    }
+}
