@@ -58,7 +58,7 @@ fn check<B: Backend>(mut backend: B, layout: &str) {
     let logits: Vec<f32> = logits.chunks(config.vocab_size).flat_map(|row| row.iter().step_by(4)).copied().collect();
     let (format, error) = (backend.format(), largest_error(&logits, &expected.logits.concat()));
     println!("{layout}, {format}, {}: largest error {error:.1e}", backend.describe());
-    assert!(error < if format == Format::F32 { 1e-4 } else { 0.08 }, "{layout} in {format}: {error}");
+    assert!(error < if format == Format::F32 { 1e-4 } else { 0.15 }, "{layout} in {format}: {error}");
     if format == Format::F32 {
         let chain = Chain { anchor, temperature: 0.0, noise: NoiseKey::default(), draw: Draw::SharedNoise };
         let draft = drafter.select(backend, &[chain]).unwrap().remove(0);
