@@ -6,6 +6,7 @@ use std::sync::Mutex;
 
 use super::layout::{LINE, Layout};
 use super::memory::Region;
+use super::simd::prefetch;
 use crate::Result;
 
 /// Rows of f32.
@@ -38,6 +39,11 @@ impl Floats {
 
     pub(super) fn row(&self, row: usize) -> &[f32] {
         self.memory.get(self.range(row, 0..self.width))
+    }
+
+    pub(super) fn prefetch(&self, row: usize, columns: Range<usize>) {
+        let start = self.memory.address::<f32>(&self.range(row, columns.clone()));
+        (0..columns.len()).step_by(LINE / 4).for_each(|column| prefetch(start.wrapping_add(column).cast()));
     }
 
     pub(super) fn row_mut(&mut self, row: usize) -> &mut [f32] {

@@ -92,7 +92,7 @@ pub trait Kernel: Send + Sync {
     fn gate_gelu(&self, sums: &mut [f32]);
     /// Applies GELU to whole vectors.
     fn gelu(&self, sums: &mut [f32]);
-    /// Writes the weights `2^((score − max) × scale)` of whole pages of scores. Scores of −∞ change no other result.
+    /// Writes the weights `2^((score − max) × scale)` of whole grains of scores. Scores of −∞ change no other result.
     fn softmax(&self, scores: &[f32], scale: f32, weights: OperandRow) -> Softmax;
     /// Adds the weighted values of further keys to those of earlier ones. Both are whole vectors long.
     fn merge(&self, scale: f32, whole: (&mut Softmax, &mut [f32]), part: (Softmax, &[f32]));
@@ -116,7 +116,7 @@ macro_rules! vectorized {
     ($product:expr, $body:expr) => {
         $product.vectorize(
             #[inline(always)]
-            move || $body,
+            || $body,
         )
     };
 }

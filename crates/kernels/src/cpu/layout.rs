@@ -125,6 +125,11 @@ impl Layout {
             return panel[input * self.step_bytes()..][..elements.len()].copy_from_slice(elements);
         }
         let panel = panel.as_chunks_mut::<2>().0;
+        if self.order == Order::Halves && elements.len() == 2 * self.panel_width() {
+            let (low, high) = elements.as_chunks().0.split_at(self.lanes);
+            let step = panel[input * self.panel_width()..].as_chunks_mut().0;
+            return step.iter_mut().zip(low.iter().zip(high)).for_each(|(lane, (&low, &high))| *lane = [low, high]);
+        }
         for (output, element) in elements.as_chunks().0.iter().enumerate() {
             panel[self.weight_index(output, input)] = *element;
         }

@@ -3,24 +3,25 @@
 //! A task is a band of rows times a few panels. It takes the panels a *slab* of blocks at a time: every tile of the
 //! band passes over the slab while it is in cache, and together they prefetch the next one.
 
-use std::ops::Range;
-
 use super::buffers::{Floats, Operand};
+use super::groups::{Groups, part};
 use super::kernel::Kernel;
 use super::matrix::{FloatPanels, GatedMatrix, Matrix, Panels, Weights};
 use super::pool::Pool;
-use super::tile::{Lookahead, Tile};
+use super::prefetch::Lookahead;
+use super::tile::Tile;
 
-/// The most panels in a task. A tile of inputs is fetched once for all of them.
-const TASK_PANELS: usize = 4;
 /// The most tiles in a band, whose sums wait in the second-level cache between slabs.
 const BAND_TILES: usize = 24;
 /// With many rows, long slabs spread the cost of storing and loading the sums.
-const COMPUTING_SLAB_BLOCKS: usize = 32;
+const COMPUTING_SLAB_BLOCKS: usize = 64;
 /// With few rows, the slab is the distance of the prefetch. This many bytes of each panel outlast memory's latency.
 const STREAMING_SLAB_BYTES: usize = 4096;
 /// Up to this many tiles count as few rows.
 const STREAMING_TILES: usize = 3;
+/// Up to this many rows only wait for memory, which serves them best if the prefetch keeps close.
+const WAITING_ROWS: usize = 2;
+const WAITING_SLAB_BYTES: usize = 1024;
 
 /// `out = x Wᵀ + bias`, or `out += …` if `add` is set.
 pub fn project(kernel: &dyn Kernel, pool: &mut Pool, x: &Operand, weights: &Matrix, out: &mut Floats, add: bool) {
@@ -82,54 +83,53 @@ fn multiply_floats(kernel: &dyn Kernel, pool: &mut Pool, x: &Operand, weights: &
     let layout = kernel.layout();
     assert!(x.layout == layout && weights.layout == layout, "the buffers belong to another back end");
     assert_eq!(x.width, weights.inputs, "the operand has another width");
-    let (tile_rows, blocks, panel_stride) = (layout.tile_rows, weights.blocks(), weights.stride());
+    let (tile_rows, blocks, block_bytes) = (layout.tile_rows, weights.blocks(), layout.panel_bytes(1));
     let tiles = x.rows.div_ceil(tile_rows);
     let bands = tiles.div_ceil(BAND_TILES);
-    // Equally many groups for each thread, so that none is left working alone at the end.
-    let groups = weights.count.div_ceil(TASK_PANELS).next_multiple_of(pool.threads()).min(weights.count);
-    let longest_slab =
-        if tiles <= STREAMING_TILES { STREAMING_SLAB_BYTES / layout.panel_bytes(1) } else { COMPUTING_SLAB_BLOCKS };
+    let (groups, longest_slab) = if x.rows <= WAITING_ROWS {
+        (Groups::spread(weights.count, pool.threads()), WAITING_SLAB_BYTES.div_ceil(block_bytes))
+    } else {
+        let slab = if tiles <= STREAMING_TILES { STREAMING_SLAB_BYTES / block_bytes } else { COMPUTING_SLAB_BLOCKS };
+        (Groups::adjacent(weights.count, 1, pool.threads()), slab)
+    };
     let slab_blocks = blocks.div_ceil(blocks.div_ceil(longest_slab));
 
-    pool.run(bands * groups, |task, scratch| {
-        let (band, panels) = (part(tiles, bands, task / groups), part(weights.count, groups, task % groups));
+    pool.run(bands * groups.count, |task, scratch| {
+        let (band, group) = (part(tiles, bands, task / groups.count), groups.get(task % groups.count));
         let band_rows = x.rows.min(band.end * tile_rows) - band.start * tile_rows;
-        let width = panels.len() * layout.panel_width();
+        let (width, panel_stride) = (group.count * layout.panel_width(), group.step * weights.stride());
         let [sums] = scratch.split([band_rows * width]);
-        let lookahead = Lookahead::new(&layout, band_rows);
+        let lookahead = Lookahead::new([band_rows, tile_rows], group.count, panel_stride, block_bytes);
 
         for start in (0..blocks).step_by(slab_blocks) {
             let slab = start..blocks.min(start + slab_blocks);
             let next = if slab.end < blocks {
-                Some(weights.starting_at(panels.start, slab.end))
+                Some(weights.starting_at(group.first, slab.end))
             } else {
-                (panels.end < weights.count).then(|| weights.starting_at(panels.end, 0))
+                (group.following() < weights.count).then(|| weights.starting_at(group.following(), 0))
             };
             for (index, sums) in sums.chunks_mut(tile_rows * width).enumerate() {
                 let rows = index * tile_rows..band_rows.min((index + 1) * tile_rows);
                 kernel.multiply(&mut Tile {
                     rows: rows.len(),
-                    panels: panels.len(),
+                    panels: group.count,
                     blocks: slab.len(),
                     inputs: x.tile(band.start + index, &slab),
-                    weights: weights.starting_at(panels.start, slab.start),
+                    weights: weights.starting_at(group.first, slab.start),
                     panel_stride,
                     sums,
                     sum_stride: width,
                     resume: slab.start > 0,
-                    prefetch: lookahead.share(&rows).of(next, slab.len()),
+                    prefetch: lookahead.share(&rows, next, slab.len()),
                 });
                 if slab.end == blocks {
                     for (row, sums) in rows.zip(sums.chunks_exact_mut(width)) {
-                        finish(band.start * tile_rows + row, panels.start * layout.panel_width(), sums);
+                        for (first, sums) in group.runs(sums, layout.panel_width()) {
+                            finish(band.start * tile_rows + row, first, sums);
+                        }
                     }
                 }
             }
         }
     });
-}
-
-/// The part at `index`, when `0..total` is cut into `parts` as evenly as possible.
-pub fn part(total: usize, parts: usize, index: usize) -> Range<usize> {
-    index * total / parts..(index + 1) * total / parts
 }

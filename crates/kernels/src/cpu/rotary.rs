@@ -12,6 +12,9 @@ use super::pages::Pages;
 use super::pool::Pool;
 use crate::{Format, HeadNorms, Norm};
 
+/// A head's rows lie too far apart for the processor to foresee them.
+const ROWS_AHEAD: usize = 3;
+
 pub fn angles(pool: &mut Pool, batch: &LoadedBatch, frequencies: &[f32], out: &mut Floats) {
     out.reset(batch.positions.len(), 2 * frequencies.len());
     pool.run_rows(out.rows, 8, |row, _| {
@@ -66,13 +69,14 @@ impl Rotation<'_> {
             let [room] = scratch.split([head_dim]);
             // SAFETY: the page is owned, each task has one head of one run, and no two runs have the same page.
             let sheet = unsafe { pages.store.claim_sheets(run.page, layer, head..head + 1) };
+            let parts = [(0, group_width), (shape.query_width(), head_dim), (qkv.width - shape.kv_width(), head_dim)];
+            let parts = parts.map(|(start, width)| start + head * width..start + (head + 1) * width);
             for (token, row) in (run.first_token..).zip(run.rows.clone()) {
-                let parts =
-                    [(0, group_width), (shape.query_width(), head_dim), (qkv.width - shape.kv_width(), head_dim)];
-                let [queries, key, value] = parts.map(|(start, width)| {
-                    // SAFETY: each task has one head of one run, and each row is in one run.
-                    unsafe { qkv.claim(row, start + head * width..start + (head + 1) * width) }
-                });
+                if row + ROWS_AHEAD < run.rows.end {
+                    parts.iter().for_each(|columns| qkv.prefetch(row + ROWS_AHEAD, columns.clone()));
+                }
+                // SAFETY: each task has one head of one run, and each row is in one run.
+                let [queries, key, value] = parts.clone().map(|columns| unsafe { qkv.claim(row, columns) });
                 for query in queries.chunks_exact_mut(head_dim) {
                     self.rotate(query, row, self.norms.map(|norms| &norms.query));
                 }

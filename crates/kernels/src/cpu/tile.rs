@@ -4,16 +4,14 @@
 
 use std::slice;
 
-use super::layout::{BLOCK_STEPS, LINE, Layout};
+use super::layout::{BLOCK_STEPS, LINE};
+use super::prefetch::Prefetch;
 use super::product::{Product, Vector};
-use super::simd::{Simd, prefetch};
+use super::simd::Simd;
 
-/// The steps in one turn of the inner loop, which is also how often it prefetches.
-const TURN_STEPS: usize = 4;
-
-/// One call of the inner loop. See [`Layout`] for the terms.
+/// One call of the inner loop. See [`layout`](super::layout) for the terms.
 pub struct Tile<'a> {
-    /// From one to [`Layout::tile_rows`].
+    /// From one to the layout's `tile_rows`.
     pub rows: usize,
     pub panels: usize,
     pub blocks: usize,
@@ -29,57 +27,6 @@ pub struct Tile<'a> {
     /// Whether to go on from `sums`, rather than from zero.
     pub resume: bool,
     pub prefetch: Prefetch,
-}
-
-/// The part of some later weights that a tile fetches while it computes. They have the tile's own panel stride.
-#[derive(Clone, Copy)]
-pub struct Prefetch {
-    start: *const u8,
-    /// For each panel.
-    lines_per_turn: usize,
-}
-
-impl Prefetch {
-    pub const NONE: Self = Self { start: std::ptr::null(), lines_per_turn: 0 };
-}
-
-/// Shares the fetching of the next weights among the tiles that pass over the present ones, so that memory is busy
-/// all the time and not only during the first pass.
-#[derive(Clone, Copy)]
-pub struct Lookahead {
-    /// The lines of a panel that one turn reads.
-    lines_per_turn: usize,
-    rows: usize,
-}
-
-impl Lookahead {
-    /// For passes that have `rows` rows together.
-    pub fn new(layout: &Layout, rows: usize) -> Self {
-        Self { lines_per_turn: TURN_STEPS * layout.step_bytes() / LINE, rows }
-    }
-
-    /// The share of the pass over `rows`.
-    pub fn share(self, rows: &std::ops::Range<usize>) -> Share {
-        let [first, end] = [rows.start, rows.end].map(|row| (row * self.lines_per_turn + self.rows / 2) / self.rows);
-        Share { first, lines_per_turn: end - first }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Share {
-    first: usize,
-    lines_per_turn: usize,
-}
-
-impl Share {
-    /// This share of the `blocks` blocks of each panel that start at `next`.
-    pub fn of(self, next: Option<&[u8]>, blocks: usize) -> Prefetch {
-        let skipped = self.first * blocks * (BLOCK_STEPS / TURN_STEPS) * LINE;
-        next.map_or(Prefetch::NONE, |next| Prefetch {
-            start: next.as_ptr().wrapping_add(skipped),
-            lines_per_turn: self.lines_per_turn,
-        })
-    }
 }
 
 pub fn multiply<P: Product>(product: P, tile: &mut Tile) {
@@ -136,7 +83,7 @@ unsafe fn multiply_panels<P: Product, const ROWS: usize, const PANELS: usize>(
 ) {
     let (simd, layout) = (product.simd(), P::LAYOUT);
     let (lanes, step_bytes) = (layout.lanes, layout.step_bytes());
-    let Tile { panel_stride, sum_stride, prefetch: Prefetch { start, lines_per_turn }, .. } = *tile;
+    let Tile { panel_stride, sum_stride, mut prefetch, .. } = *tile;
     let stored = tile.sums.as_mut_ptr();
     let place = |row: usize, panel: usize, half: usize| {
         // SAFETY: the caller promises that `sums` covers these rows and panels.
@@ -153,34 +100,37 @@ unsafe fn multiply_panels<P: Product, const ROWS: usize, const PANELS: usize>(
     }
 
     let mut weights = tile.weights.as_ptr().wrapping_add(first * panel_stride);
-    let mut ahead = start.wrapping_add(first * panel_stride);
-    for turn in 0..tile.blocks * (BLOCK_STEPS / TURN_STEPS) {
-        for line in 0..TURN_STEPS * step_bytes / LINE {
-            if line >= lines_per_turn {
-                break;
-            }
-            for panel in 0..PANELS {
-                prefetch(ahead.wrapping_add(panel * panel_stride + line * LINE));
-            }
-        }
-        ahead = ahead.wrapping_add(lines_per_turn * LINE);
-
-        let inputs = tile.inputs.as_ptr().wrapping_add(layout.input_offset(turn * TURN_STEPS * layout.step_inputs()));
-        for step in 0..TURN_STEPS {
-            for panel in 0..PANELS {
-                // SAFETY: the caller promises that `weights` covers these panels and blocks.
-                let packed = unsafe { slice::from_raw_parts(weights.add(panel * panel_stride).cast(), step_bytes / 4) };
-                let [low, high] = product.weights(packed);
-                for row in 0..ROWS {
-                    // SAFETY: the caller promises that `inputs` covers these blocks.
-                    let input = simd.splat(unsafe { inputs.add(row * LINE + step * 4).cast::<f32>().read() });
-                    let sum = &mut sums[row][panel];
-                    *sum = [product.accumulate(low, input, sum[0]), product.accumulate(high, input, sum[1])];
+    let mut inputs = tile.inputs.as_ptr();
+    for _ in 0..tile.blocks {
+        prefetch.advance(PANELS);
+        macro_rules! steps {
+            ($($step:expr),+) => {{$(
+                for panel in 0..PANELS {
+                    let at = panel * panel_stride + $step * step_bytes;
+                    // SAFETY: the caller promises that `weights` covers these panels and blocks.
+                    let [low, high] = product.weights(unsafe { slice::from_raw_parts(weights.add(at).cast(), step_bytes / 4) });
+                    for row in 0..ROWS {
+                        // SAFETY: the caller promises that `inputs` covers these blocks.
+                        let input = simd.splat(unsafe { inputs.add(row * LINE + $step * 4).cast::<f32>().read() });
+                        let sum = &mut sums[row][panel];
+                        *sum = [product.accumulate(low, input, sum[0]), product.accumulate(high, input, sum[1])];
+                    }
                 }
-            }
-            weights = weights.wrapping_add(step_bytes);
+            )+}};
         }
+        // A core that is shared with another thread runs out of slots for instructions before it does of multipliers,
+        // so whole tiles spend none on counting steps.
+        if const { ROWS == P::LAYOUT.tile_rows && BLOCK_STEPS == 16 } {
+            steps!(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+        } else {
+            for step in (0..BLOCK_STEPS).step_by(2) {
+                steps!(step, step + 1);
+            }
+        }
+        weights = weights.wrapping_add(layout.panel_bytes(1));
+        inputs = inputs.wrapping_add(layout.tile_bytes(1));
     }
+    tile.prefetch = prefetch;
 
     for row in 0..ROWS {
         for panel in 0..PANELS {

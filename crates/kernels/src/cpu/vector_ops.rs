@@ -5,7 +5,7 @@ use std::hint::black_box;
 
 use super::buffers::OperandRow;
 use super::kernel::Softmax;
-use super::layout::LINE;
+use super::layout::{LINE, Layout};
 use super::product::Product;
 use super::simd::{MAX_LANES, Simd, prefetch};
 
@@ -130,10 +130,15 @@ pub fn write_inputs<P: Product>(product: P, mut values: &[f32], mut column: usiz
     }
 }
 
+/// A softmax takes multiples of this many scores. They are whole panels and whole blocks, and divide a page.
+pub const fn softmax_grain(layout: &Layout) -> usize {
+    CHAINS * layout.lanes
+}
+
 #[inline(always)]
 pub fn softmax<P: Product>(product: P, scores: &[f32], scale: f32, row: OperandRow) -> Softmax {
     let (simd, layout) = (product.simd(), P::LAYOUT);
-    let group = CHAINS * layout.lanes;
+    let group = softmax_grain(&layout);
     assert!(scores.len().is_multiple_of(group));
     let start = row.start(&layout, 0..scores.len());
     let max = max(simd, scores).max(Softmax::EMPTY.max);
@@ -167,7 +172,7 @@ pub fn merge<S: Simd>(simd: S, scale: f32, whole: (&mut Softmax, &mut [f32]), pa
 
 #[inline(always)]
 pub fn stream<S: Simd>(simd: S, values: &[f32]) -> f32 {
-    const AHEAD: usize = 2048;
+    const AHEAD: usize = 1024;
     let (length, line) = (values.len() / CHAINS, LINE / 4);
     let mut sums = [simd.splat(0.0); CHAINS];
     for offset in (0..length).step_by(line) {

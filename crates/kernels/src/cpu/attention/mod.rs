@@ -19,8 +19,10 @@ use super::kernel::{Kernel, Softmax};
 use super::layout::{LINE, Layout};
 use super::memory::{Region, Scratch};
 use super::pool::Pool;
+use super::prefetch::Lookahead;
 use super::sheet::SheetLayout;
-use super::tile::{Lookahead, Share, Tile};
+use super::tile::Tile;
+use super::vector_ops::softmax_grain;
 use crate::{PAGE_TOKENS, Result};
 
 /// What attention keeps between calls, so that it allocates nothing.
@@ -122,7 +124,8 @@ struct Pass<'a> {
     queries: Range<usize>,
     segment: &'a Segment<'a>,
     next: &'a Segment<'a>,
-    share: Share,
+    /// For the passes over keys, and those over values.
+    lookaheads: [Lookahead; 2],
 }
 
 impl Call<'_> {
@@ -179,7 +182,9 @@ impl Call<'_> {
         }
         self.clear(states);
 
-        let lookahead = Lookahead::new(&self.layout, count);
+        let lookaheads = [self.sheet.keys, self.sheet.values].map(|matrix| {
+            Lookahead::new([count, tile_rows], matrix.panels, matrix.panel_stride, self.layout.panel_bytes(1))
+        });
         let mut segment = task.segment(self.context, task.segments.start);
         for index in task.segments.clone() {
             let next = if index + 1 < task.segments.end {
@@ -189,8 +194,7 @@ impl Call<'_> {
             };
             for (tile, states) in states.chunks_mut(tile_rows * self.state_width()).enumerate() {
                 let queries = tile * tile_rows..count.min((tile + 1) * tile_rows);
-                let share = lookahead.share(&queries);
-                self.pass(&Pass { task, queries, segment: &segment, next: &next, share }, states, room);
+                self.pass(&Pass { task, queries, segment: &segment, next: &next, lookaheads }, states, room);
             }
             segment = next;
         }
@@ -214,38 +218,48 @@ impl Call<'_> {
         if seen.is_empty() {
             return;
         }
-        let (pages, rows) = (covering(&seen, PAGE_TOKENS), pass.queries.len());
+        let (grain, rows) = (softmax_grain(&self.layout), pass.queries.len());
+        let seen = covering(&seen, grain);
+        let seen = seen.start * grain..seen.end * grain;
         let SheetLayout { keys, values, .. } = self.sheet;
         let sheet = |page: usize| pass.segment.sheets[page].expect("a task sees what its tiles see");
+        // For a page, the tokens that are seen, and how many are seen before them.
+        let within = |page: usize| {
+            let [start, end] = [seen.start.max(page * PAGE_TOKENS), seen.end.min((page + 1) * PAGE_TOKENS)];
+            (start - page * PAGE_TOKENS..end - page * PAGE_TOKENS, start - seen.start)
+        };
         let queries = &room.queries[pass.queries.start / self.layout.tile_rows * self.tile_length(keys.blocks)..];
+        let [per_panel, per_block] = [self.layout.panel_width(), self.layout.block_inputs()].map(usize::ilog2);
 
-        for (index, page) in pages.clone().enumerate() {
+        for page in covering(&seen, PAGE_TOKENS) {
+            let (tokens, earlier) = within(page);
             self.kernel.multiply(&mut Tile {
                 rows,
-                panels: keys.panels,
+                panels: tokens.len() >> per_panel,
                 blocks: keys.blocks,
                 inputs: bytemuck::cast_slice(queries),
-                weights: sheet(page),
+                weights: &sheet(page)[(tokens.start >> per_panel) * keys.panel_stride..],
                 panel_stride: keys.panel_stride,
-                sums: &mut room.scores[index * PAGE_TOKENS..],
+                sums: &mut room.scores[earlier..],
                 sum_stride: SEGMENT_TOKENS,
                 resume: false,
-                prefetch: pass.share.of(Some(&sheet(page)[keys.bytes()..]), keys.blocks),
+                prefetch: pass.lookaheads[0].share(&pass.queries, Some(&sheet(page)[keys.bytes()..]), keys.blocks),
             });
         }
-        self.weigh(pass, pages.start * PAGE_TOKENS..pages.end * PAGE_TOKENS, room);
-        for (index, page) in pages.enumerate() {
+        self.weigh(pass, seen.clone(), room);
+        for page in covering(&seen, PAGE_TOKENS) {
+            let (tokens, earlier) = within(page);
             self.kernel.multiply(&mut Tile {
                 rows,
                 panels: values.panels,
-                blocks: values.blocks,
-                inputs: bytemuck::cast_slice(&room.weights[self.tile_length(index * values.blocks)..]),
-                weights: &sheet(page)[keys.bytes()..],
+                blocks: tokens.len() >> per_block,
+                inputs: bytemuck::cast_slice(&room.weights[self.tile_length(earlier >> per_block)..]),
+                weights: &sheet(page)[keys.bytes() + self.layout.panel_bytes(tokens.start >> per_block)..],
                 panel_stride: values.panel_stride,
                 sums: room.values,
                 sum_stride: self.value_width,
-                resume: index > 0,
-                prefetch: pass.share.of(pass.next.sheets[page], values.blocks),
+                resume: earlier > 0,
+                prefetch: pass.lookaheads[1].share(&pass.queries, pass.next.sheets[page], values.blocks),
             });
         }
         let parts = room.softmaxes.iter().copied().zip(room.values.chunks_exact(self.value_width));

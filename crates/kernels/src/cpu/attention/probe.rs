@@ -7,7 +7,8 @@ use super::super::buffers::{Floats, OperandRow};
 use super::super::kernel::Kernel;
 use super::super::memory::Scratch;
 use super::super::pool::Pool;
-use super::super::tile::{Prefetch, Tile};
+use super::super::prefetch::Prefetch;
+use super::super::tile::Tile;
 use super::Context;
 use crate::{PAGE_TOKENS, Probe};
 

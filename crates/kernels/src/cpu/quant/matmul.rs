@@ -11,16 +11,17 @@ use super::inputs::InputBlock;
 use super::tile::Tile;
 use super::weights::Unpacked;
 use crate::cpu::buffers::Operand;
-use crate::cpu::layout::LINE;
-use crate::cpu::matmul::{Finish, part};
+use crate::cpu::groups::{Group, Groups, part};
+use crate::cpu::matmul::Finish;
 use crate::cpu::memory::Region;
 use crate::cpu::pool::Pool;
+use crate::cpu::prefetch::Lookahead;
 use crate::quant::BLOCK;
 
-/// The most panels in a task. With few rows they are read side by side, which memory serves a tenth faster than one.
-const TASK_PANELS: usize = 4;
 /// With few rows, the slab is the distance of the prefetch. This many bytes for each tile outlast memory's latency.
 const STREAMING_SLAB_BYTES: usize = 2560;
+/// A single tile takes all blocks in one pass, and prefetches this many bytes ahead of itself.
+const STREAMING_DISTANCE: usize = 640;
 /// The most rows in a band. They share the cost of unpacking, and a slab of their inputs fits the second-level cache.
 const BAND_ROWS: usize = 192;
 /// Leaves room in a first-level cache of 32 KiB for the inputs that pass through.
@@ -62,9 +63,12 @@ impl Segment {
         let inputs = self.round_inputs(pool, x, &mut room);
         let (layout, tile_rows) = (self.kernel.layout(), self.kernel.tile_rows());
         let (tiles, bands) = (x.rows.div_ceil(tile_rows), x.rows.div_ceil(BAND_ROWS));
-        // Equally many groups for each thread, so that none is left working alone at the end.
-        let grains = self.panels / self.grain;
-        let groups = self.panels.div_ceil(TASK_PANELS).next_multiple_of(pool.threads()).min(grains);
+        let spread = tiles == 1 && self.grain == 1;
+        let groups = if spread {
+            Groups::spread(self.panels, pool.threads())
+        } else {
+            Groups::adjacent(self.panels, self.grain, pool.threads())
+        };
         let unpacks = tiles >= tiles_worth_unpacking(layout.quant.bits());
         let longest_slab = if unpacks {
             UNPACKED_SLAB_BYTES / Unpacked::block_bytes(layout)
@@ -74,32 +78,25 @@ impl Segment {
         let slab_blocks =
             self.blocks.div_ceil(self.blocks.div_ceil(longest_slab)).next_multiple_of(layout.group_blocks());
 
-        pool.run(bands * groups, |task, scratch| {
-            let (band, grains) = (part(tiles, bands, task / groups), part(grains, groups, task % groups));
+        pool.run(bands * groups.count, |task, scratch| {
+            let (band, group) = (part(tiles, bands, task / groups.count), groups.get(task % groups.count));
             let rows = band.start * tile_rows..x.rows.min(band.end * tile_rows);
-            let panels = grains.start * self.grain..grains.end * self.grain;
-            let (first, width) = (panels.start * layout.panel_width(), panels.len() * layout.panel_width());
+            let width = group.count * layout.panel_width();
             let room = if unpacks { slab_blocks * Unpacked::block_bytes(layout) / 4 } else { 0 };
             let [sums, room] = scratch.split([rows.len() * width, room]);
             sums.fill(0.0);
-            let mut task = Task { weights: self, inputs, rows: rows.clone(), panels: panels.clone(), sums, room };
-            for start in (0..self.blocks).step_by(slab_blocks) {
-                let slab = start..self.blocks.min(start + slab_blocks);
-                let next_slab = if slab.end < self.blocks { (panels.start, slab.end) } else { (panels.end, 0) };
-                if !unpacks {
-                    task.pass(panels.clone(), &slab, next_slab);
-                    continue;
-                }
-                for panel in panels.clone() {
-                    task.pass(
-                        panel..panel + 1,
-                        &slab,
-                        if panel + 1 < panels.end { (panel + 1, start) } else { next_slab },
-                    );
-                }
+            let mut task = Task { weights: self, inputs, rows: rows.clone(), group, sums, room };
+            if spread {
+                let ahead = self.starting_at(group.first, 0).get(STREAMING_DISTANCE..);
+                task.pass(0..group.count, &(0..self.blocks), ahead);
+            } else {
+                task.pass_by_slabs(slab_blocks);
             }
             for (row, sums) in rows.zip(sums.chunks_exact_mut(width)) {
-                finish(row, first, &mut sums[..width.min(self.outputs - first)]);
+                for (first, sums) in group.runs(sums, layout.panel_width()) {
+                    let outputs = sums.len().min(self.outputs - first);
+                    finish(row, first, &mut sums[..outputs]);
+                }
             }
         });
     }
@@ -109,28 +106,48 @@ struct Task<'a> {
     weights: &'a Segment,
     inputs: &'a [InputBlock],
     rows: Range<usize>,
-    panels: Range<usize>,
+    group: Group,
     sums: &'a mut [f32],
     /// For one panel's slab of [`Unpacked`] weights. It is empty if the rows are too few to repay unpacking.
     room: &'a mut [f32],
 }
 
 impl Task<'_> {
-    /// Takes every tile over a slab of some panels, and meanwhile fetches as much from the `next` panel and block on.
-    fn pass(&mut self, panels: Range<usize>, slab: &Range<usize>, next: (usize, usize)) {
+    fn pass_by_slabs(&mut self, slab_blocks: usize) {
+        let (weights, group) = (self.weights, self.group);
+        for start in (0..weights.blocks).step_by(slab_blocks) {
+            let slab = start..weights.blocks.min(start + slab_blocks);
+            let next_slab = if slab.end < weights.blocks {
+                weights.starting_at(group.first, slab.end)
+            } else {
+                weights.starting_at(group.following(), 0)
+            };
+            if self.room.is_empty() {
+                self.pass(0..group.count, &slab, Some(next_slab));
+                continue;
+            }
+            for panel in 1..=group.count {
+                let next =
+                    if panel < group.count { weights.starting_at(group.first + panel, start) } else { next_slab };
+                self.pass(panel - 1..panel, &slab, Some(next));
+            }
+        }
+    }
+
+    /// Takes every tile over a slab of some of the group's panels, and meanwhile fetches as much from `next` on.
+    fn pass(&mut self, panels: Range<usize>, slab: &Range<usize>, next: Option<&[u8]>) {
         let Segment { kernel, blocks, .. } = self.weights;
         let (layout, tile_rows) = (kernel.layout(), kernel.tile_rows());
-        let packed = self.weights.starting_at(panels.start, slab.start);
+        let packed = self.weights.starting_at(self.group.first + panels.start * self.group.step, slab.start);
         if !self.room.is_empty() {
             kernel.unpack(packed, &mut self.room[..slab.len() * Unpacked::block_bytes(layout) / 4]);
         }
-        let mut ahead = self.weights.starting_at(next.0, next.1).as_ptr();
-        let mut lines_left = layout.panel_bytes(slab.len()).div_ceil(slab.len() * LINE);
-        let share = lines_left.div_ceil(self.rows.len().div_ceil(tile_rows));
-        let (width, column) =
-            (self.panels.len() * layout.panel_width(), (panels.start - self.panels.start) * layout.panel_width());
+        let panel_bytes = layout.panel_bytes(*blocks);
+        let panel_stride = self.group.step * panel_bytes;
+        let lookahead = Lookahead::new([self.rows.len(), tile_rows], panels.len(), panel_stride, panel_bytes / blocks);
+        let [width, column] = [self.group.count, panels.start].map(|panels| panels * layout.panel_width());
         for first in self.rows.clone().step_by(tile_rows) {
-            let (rows, lines_ahead) = (tile_rows.min(self.rows.end - first), share.min(lines_left));
+            let (rows, earlier) = (tile_rows.min(self.rows.end - first), first - self.rows.start);
             let unpacked = !self.room.is_empty() && rows == tile_rows;
             kernel.multiply(&mut Tile {
                 rows,
@@ -138,13 +155,11 @@ impl Task<'_> {
                 weights: if unpacked { bytemuck::cast_slice(self.room) } else { packed },
                 unpacked,
                 panels: panels.len(),
-                panel_stride: layout.panel_bytes(*blocks),
-                sums: &mut self.sums[(first - self.rows.start) * width + column..],
+                panel_stride,
+                sums: &mut self.sums[earlier * width + column..],
                 sum_stride: width,
-                ahead,
-                lines_ahead,
+                prefetch: lookahead.share(&(earlier..earlier + rows), next, slab.len()),
             });
-            (ahead, lines_left) = (ahead.wrapping_add(lines_ahead * slab.len() * LINE), lines_left - lines_ahead);
         }
     }
 }

@@ -10,6 +10,7 @@ use super::weights::Unpacked;
 use crate::cpu::buffers::Operand;
 use crate::cpu::kernel::Isa;
 use crate::cpu::memory::Region;
+use crate::cpu::prefetch::Prefetch;
 use crate::quant::{BLOCK, Quant, Scaling};
 use crate::{Encoding, Format, Tensor};
 
@@ -97,8 +98,7 @@ fn every_kernel_gives_the_exact_integer_sums() {
                     sum_stride: width,
                     panels: 1,
                     panel_stride: 0,
-                    ahead: std::ptr::null(),
-                    lines_ahead: 0,
+                    prefetch: Prefetch::NONE,
                 });
                 assert_eq!(sums, expected, "{isa}, {quant}, {rows} rows, unpacked: {is_unpacked}");
             }

@@ -9,8 +9,8 @@ use super::dot::{Dot, Vector};
 use super::inputs::{InputBlock, center, run_steps};
 use super::layout::STEPS;
 use super::weights::{Packed, Scheme, Unpacked, Weights};
-use crate::cpu::layout::LINE;
-use crate::cpu::simd::{Simd, prefetch};
+use crate::cpu::prefetch::Prefetch;
+use crate::cpu::simd::Simd;
 use crate::quant::Scaling;
 
 /// One call of the inner loop.
@@ -29,9 +29,7 @@ pub struct Tile<'a> {
     /// The panels' sums for each row, which are added to.
     pub sums: &'a mut [f32],
     pub sum_stride: usize,
-    /// Later weights with the same panel stride. Each block fetches `lines_ahead` cache lines of each panel.
-    pub ahead: *const u8,
-    pub lines_ahead: usize,
+    pub prefetch: Prefetch,
 }
 
 pub fn multiply<D: Dot, const QUANT: usize>(dot: D, tile: &mut Tile) {
@@ -53,7 +51,7 @@ fn multiply_rows<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const
     dot: D,
     tile: &mut Tile<'a>,
 ) {
-    let Tile { weights, panels, panel_stride, sum_stride, ahead, lines_ahead, .. } = *tile;
+    let Tile { weights, panels, panel_stride, sum_stride, mut prefetch, .. } = *tile;
     let (simd, inputs) = (dot.simd(), tile.inputs.as_chunks::<ROWS>().0);
     assert!(inputs.len().is_multiple_of(Scheme::<D, QUANT>::LAYOUT.group_blocks()) && (panels == 1 || W::STREAMED));
     assert!(weights.len() >= (panels - 1) * panel_stride + W::bytes(inputs.len()));
@@ -76,12 +74,8 @@ fn multiply_rows<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const
                     for (index, sum) in sums.as_flattened_mut().iter_mut().enumerate() {
                         *sum = simd.load(place(panel, index));
                     }
-                    let mut ahead = ahead.wrapping_add(panel * panel_stride + index * lines_ahead * LINE);
                     for (block, inputs) in (index * turn..).zip(inputs) {
-                        for _ in 0..lines_ahead {
-                            prefetch(ahead);
-                            ahead = ahead.wrapping_add(LINE);
-                        }
+                        prefetch.advance(1);
                         // SAFETY: the length was checked above.
                         let weights = unsafe { W::at(weights.get_unchecked(panel * panel_stride..), block) };
                         add_block::<D, QUANT, W, ROWS>(dot, weights, inputs, &mut sums);

@@ -57,20 +57,22 @@ impl Dot for Avx2 {
 /// Given intrinsics, the compiler regroups a tile's additions and then keeps half of its products on the stack.
 #[target_feature(enable = "avx2")]
 #[inline]
-fn accumulate_in_order(mut partial: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
+fn accumulate_in_order(partial: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
+    let sum;
     // SAFETY: the instructions are AVX2's, and touch only these registers.
     unsafe {
         asm!(
             "vpmaddubsw {pairs}, {weights}, {inputs}",
-            "vpaddw {partial}, {partial}, {pairs}",
-            partial = inout(ymm_reg) partial,
+            "vpaddw {sum}, {partial}, {pairs}",
+            sum = lateout(ymm_reg) sum,
+            partial = in(ymm_reg) partial,
             weights = in(ymm_reg) weights,
             inputs = in(ymm_reg) inputs,
             pairs = out(ymm_reg) _,
             options(nomem, nostack, preserves_flags),
         );
     }
-    partial
+    sum
 }
 
 /// [`Rounded::plainly`], with a lane for each step.

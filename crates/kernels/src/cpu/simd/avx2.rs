@@ -1,5 +1,6 @@
 //! Eight lanes in sixteen registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{Simd, intrinsics};
@@ -73,7 +74,7 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn high_half(self, x: __m256) -> __m256 {
         // SAFETY: `self` proves the instructions.
-        unsafe { _mm256_and_ps(x, _mm256_castsi256_ps(_mm256_set1_epi32(!0xFFFF))) }
+        unsafe { and(x, _mm256_set1_epi32(!0xFFFF)) }
     }
 
     #[inline(always)]
@@ -95,4 +96,15 @@ impl Simd for Avx2 {
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
     }
+}
+
+/// Given the intrinsic and a constant, the compiler blends with a zero instead, which it makes anew for every step.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn and(mut x: __m256, mask: __m256i) -> __m256 {
+    // SAFETY: the instruction is AVX2's, and touches only these registers.
+    unsafe {
+        asm!("vpand {0}, {0}, {1}", inout(ymm_reg) x, in(ymm_reg) mask, options(pure, nomem, nostack, preserves_flags))
+    };
+    x
 }
