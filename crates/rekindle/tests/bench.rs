@@ -84,12 +84,13 @@ fn speed_follows_the_protocol_of_a_peer_command() {
     fs::write(bench.0.path().join("peer"), script).unwrap();
     let report =
         bench.report("speed", "--only prefill,decode --lengths 8 --tokens 2 --blocks 4 --peer-command sh peer --flag");
-    assert_eq!(report["peer"], json!({ "name": "mock", "description": "--flag", "agreed_tokens": null }));
+    assert_eq!(report["peers"], json!([{ "name": "mock", "description": "--flag", "agreed_tokens": null }]));
     let (prefill, decode) = (&report["points"][0], &report["points"][1]);
-    assert_eq!(prefill["peer"]["tokens_per_second"], 16.0);
+    let peer = &prefill["peers"][0];
+    assert_eq!(peer["tokens_per_second"], 16.0);
     let ours = prefill["rekindle"]["p50_ms"].as_f64().unwrap();
-    assert!((prefill["ratio"].as_f64().unwrap() * ours - 500.0).abs() < 1e-6);
-    assert!(prefill["ratio_percentile95"].is_array() && decode["ratio"].is_null());
+    assert!((peer["ratio"].as_f64().unwrap() * ours - 500.0).abs() < 1e-6);
+    assert!(peer["ratio_percentile95"].is_array() && decode["peers"] == json!([]));
 
     let requests = fs::read_to_string(bench.0.path().join("requests")).unwrap();
     let mut expected = vec![r#"{"work":"prefill","tokens":8}"#; 5];
@@ -98,21 +99,30 @@ fn speed_follows_the_protocol_of_a_peer_command() {
 }
 
 #[test]
-fn speed_runs_one_llama_bench_for_each_workload() {
+fn speed_pairs_both_kinds_of_llama_bench_in_one_run() {
     let bench = Bench::new();
     let link = |target: String, name| symlink(target, bench.0.path().join(name)).unwrap();
     link(format!("{}/tests/peers/llama-bench", env!("CARGO_MANIFEST_DIR")), "peer");
+    link(format!("{}/tests/peers/ik-llama-bench", env!("CARGO_MANIFEST_DIR")), "ik");
     link(format!("{FIXTURES}/llama/model.safetensors"), "same");
     link(format!("{FIXTURES}/llama/config.json"), "other");
     let arguments = "--only prefill,depth --lengths 40 --depth 50 --tokens 2 --blocks 2 --llama-bench ./peer --gguf";
 
-    let report = bench.report("speed", &format!("{arguments} same"));
+    let report = bench.report("speed", &format!("{arguments} same --ik-llama-bench ./ik"));
     for point in report["points"].as_array().unwrap() {
-        assert_eq!(point["peer"]["samples_ms"], json!([0.001, 0.001]));
+        assert_eq!(column(&point["peers"], "name"), ["llama.cpp", "ik_llama.cpp"]);
+        assert_eq!(column(&point["peers"], "samples_ms"), [&json!([0.001, 0.001]), &json!([0.002, 0.002])]);
     }
-    let calls = fs::read_to_string(bench.0.path().join("calls")).unwrap();
-    let sizes: Vec<_> = calls.lines().map(|call| call.split_once(" -r ").unwrap().0).collect();
-    assert_eq!(sizes, ["-m same -p 32,40,40 -n 0,0,0 -d 0 -t 1 -fa 1", "-m same -p 0,0,0 -n 1,2,2 -d 50 -t 1 -fa 1"]);
+    let sizes = |log| {
+        let calls = fs::read_to_string(bench.0.path().join(log)).unwrap();
+        Vec::from_iter(calls.lines().map(|call| call.split_once(" -r ").unwrap().0.to_owned()))
+    };
+    let [prefill, depth] = ["-p 40 -n 0", "-p 0 -n 0 -gp 50,2"].map(|test| format!("-m same {test} -t 1 -fa 1 -rtr 1"));
+    assert_eq!(sizes("ik-calls"), [prefill.clone(), prefill, depth.clone(), depth]);
+    assert_eq!(
+        sizes("calls"),
+        ["-m same -p 32,40,40 -n 0,0,0 -d 0 -t 1 -fa 1", "-m same -p 0,0,0 -n 1,2,2 -d 50 -t 1 -fa 1"]
+    );
     bench.assert_refused("speed", &format!("{arguments} other"), 1, "give both engines the same weights");
 }
 
@@ -196,8 +206,8 @@ fn speed_compares_streams_with_a_server() {
     bench.assert_refused("speed", &arguments, 1, "401");
     let report = bench.report("speed", &format!("{arguments} --api-key secret"));
     assert_eq!(column(&report["points"], "name"), ["4 streams over HTTP"]);
-    assert_eq!(report["points"][0]["peer"]["samples_ms"].as_array().unwrap().len(), 2);
-    assert_eq!((&report["peer"]["name"], &report["replies_checked"]), (&json!("rekindle"), &json!(8)));
+    assert_eq!(report["points"][0]["peers"][0]["samples_ms"].as_array().unwrap().len(), 2);
+    assert_eq!((&report["peers"][0]["name"], &report["replies_checked"]), (&json!("rekindle"), &json!(8)));
 }
 
 /// The modes of a `tiers.json`, the headline first.

@@ -59,6 +59,10 @@ impl Goal {
         Self { target, met: value <= target }
     }
 
+    pub fn at_least(target: f64, value: f64) -> Self {
+        Self { target, met: value >= target }
+    }
+
     pub fn speedup(target: f64, ratio: f64, ceiling_share: f64) -> Self {
         Self { target, met: ratio >= target || ceiling_share >= NEAR_THE_CEILING }
     }

@@ -1,8 +1,9 @@
-//! `bench speed`: prefill and decoding, against the hardware's ceilings and against a peer.
+//! `bench speed`: prefill and decoding, against the hardware's ceilings and against peers.
 
 mod agreement;
 mod completions;
 mod drafting;
+mod goals;
 mod ours;
 mod peer;
 mod plan;
@@ -14,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ours::Ours;
-pub use peer::PeerSource;
+pub use peer::{GgufTimer, PeerSource};
 use peer::{Peer, Setting};
 pub(crate) use peer::{Process, ask};
 use plan::Room;
@@ -37,11 +38,11 @@ pub fn run(
     options: &Options,
     plan: &Plan,
     schedule: Schedule,
-    source: Option<&PeerSource>,
+    sources: &[PeerSource],
 ) -> Result<Results> {
     let options = method::without_lower_tiers(options);
     let mut results =
-        without_drafting(checkpoint, &Options { draft: Draft::Off, ..options.clone() }, plan, schedule, source)?;
+        without_drafting(checkpoint, &Options { draft: Draft::Off, ..options.clone() }, plan, schedule, sources)?;
     if plan.kinds.contains(&Kind::Drafting) && options.draft != Draft::Off {
         results.drafting = drafting::measure(&Engine::load(checkpoint, &options)?, schedule)?;
     }
@@ -53,10 +54,10 @@ fn without_drafting(
     options: &Options,
     plan: &Plan,
     schedule: Schedule,
-    source: Option<&PeerSource>,
+    sources: &[PeerSource],
 ) -> Result<Results> {
-    // The peer comes first, so that it neither slows the load nor finds the device's memory taken by the KV cache.
-    let mut peer = source.map(PeerSource::connect).transpose()?;
+    // The peers come first, so that they neither slow the load nor find the device's memory taken by the KV cache.
+    let mut peers = sources.iter().map(PeerSource::connect).collect::<Result<Vec<_>>>()?;
     let threads = method::cpu_threads(options)?;
     eprintln!("loading {}", checkpoint.name());
     let start = Instant::now();
@@ -66,9 +67,11 @@ fn without_drafting(
     let mut peak = PeakMemory::default();
     let peak_of_load = peak.bytes();
 
-    let workloads = plan.workloads(Room::of(model), matches!(source, Some(PeerSource::Server(_))))?;
+    let over_http = sources.iter().any(|source| matches!(source, PeerSource::Server(_)));
+    let workloads = plan.workloads(Room::of(model), over_http)?;
     let passages = Passages::new(model)?;
-    let agreed_tokens = peer.as_mut().map(|peer| agreement::check(&engine, peer.as_mut())).transpose()?.flatten();
+    let agreed_tokens =
+        peers.iter_mut().map(|peer| agreement::check(&engine, peer.as_mut())).collect::<Result<Vec<_>>>()?;
 
     let mut ceilings = Ceilings::default();
     peak.leaving_out(|| ceilings.measure(&engine))?;
@@ -76,18 +79,22 @@ fn without_drafting(
     let setting = Setting { model, passages: &passages, threads, schedule };
     let mut measured = Vec::new();
     for &workload in &workloads {
-        measured.push(measure(workload, &mut ours, &mut peer, setting).with_context(|| workload.to_string())?);
+        measured.push(measure(workload, &mut ours, &mut peers, setting).with_context(|| workload.to_string())?);
     }
     peak.leaving_out(|| ceilings.measure(&engine))?;
 
     let pages_in_use = workloads.iter().map(|workload| workload.pages()).max().unwrap_or(0);
     Ok(Results {
         subject: Subject::new(model),
-        peer: peer.map(|peer| PeerIdentity {
-            name: peer.name().into(),
-            description: peer.description(),
-            agreed_tokens,
-        }),
+        peers: peers
+            .iter()
+            .zip(agreed_tokens)
+            .map(|(peer, agreed_tokens)| PeerIdentity {
+                name: peer.name().into(),
+                description: peer.description(),
+                agreed_tokens,
+            })
+            .collect(),
         bootstrap: BOOTSTRAP,
         ceilings,
         load,
@@ -98,18 +105,13 @@ fn without_drafting(
     })
 }
 
-fn measure(
-    workload: Workload,
-    ours: &mut Ours,
-    peer: &mut Option<Box<dyn Peer>>,
-    setting: Setting,
-) -> Result<Measured> {
+fn measure(workload: Workload, ours: &mut Ours, peers: &mut [Box<dyn Peer>], setting: Setting) -> Result<Measured> {
     eprintln!("{workload}: warming up");
-    let ours = Side { name: "Rekindle", run: ours.prepare(workload)? };
-    let target = peer.as_ref().and_then(|peer| peer.goal(workload, setting.model));
-    let name = peer.as_ref().map_or("", |peer| peer.name()).to_owned();
-    let theirs = peer.as_mut().map(|peer| peer.prepare(workload, setting)).transpose()?.flatten();
-    let mut sides: Vec<_> = [ours].into_iter().chain(theirs.map(|run| Side { name: &name, run })).collect();
+    let names = Vec::from_iter(peers.iter().map(|peer| peer.name().to_owned()));
+    let mut sides = vec![Side { name: "Rekindle", run: ours.prepare(workload)? }];
+    for (peer, name) in peers.iter_mut().zip(&names) {
+        sides.extend(peer.prepare(workload, setting)?.map(|run| Side { name, run }));
+    }
     let timings = setting.schedule.run(&workload.to_string(), &mut sides)?;
-    Ok(Measured { workload, timings, target })
+    Ok(Measured { workload, timings, peers: sides[1..].iter().map(|side| side.name.to_owned()).collect() })
 }

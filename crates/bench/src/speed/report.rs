@@ -3,7 +3,7 @@
 use std::iter::repeat;
 
 use super::drafting::{Comparison, Timed};
-use super::results::{Memory, PeerIdentity, Point, Results, Speed};
+use super::results::{Compared, Memory, PeerIdentity, Point, Results, Speed};
 use crate::method::{Ceilings, Goal};
 use crate::report::{Bars, Chart, Report, Series, Subject, Table, megabytes};
 
@@ -16,10 +16,14 @@ impl Report for Results {
 
     fn table(&self) -> Table {
         let mut headings = vec!["work", "blocks", "p50 ms", "p95 ms", "tokens/s", "of ceiling"];
-        if let Some(peer) = &self.peer {
+        for peer in &self.peers {
             headings.extend([peer.name.as_str(), "ratio", "95% interval", "goal"]);
         }
-        let all = self.points.iter().map(cells).chain(self.drafting.iter().flat_map(drafting_cells));
+        let all = self
+            .points
+            .iter()
+            .map(|point| cells(point, &self.peers))
+            .chain(self.drafting.iter().flat_map(drafting_cells));
         let rows =
             all.map(|cells| cells.into_iter().chain(repeat(String::new())).take(headings.len()).collect()).collect();
         Table { headings: headings.into_iter().map(String::from).collect(), rows }
@@ -33,7 +37,7 @@ impl Report for Results {
             format!("Outputs: all {} replies equal those of the same request alone.", self.replies_checked),
         ];
         notes.extend(self.drafting.iter().map(describe_drafting));
-        notes.extend(self.peer.as_ref().map(describe_peer));
+        notes.extend(self.peers.iter().map(describe_peer));
         notes
     }
 
@@ -44,12 +48,12 @@ impl Report for Results {
             let groups = self.drafting.iter().map(|one| one.name.clone()).collect();
             return Bars { axis: "times as fast as without drafting", full_scale: 1.0, groups, series };
         }
-        let series = |name: &str, side: fn(&Point) -> Option<&Speed>| {
+        let series = |name: &str, side: &dyn Fn(&Point) -> Option<&Speed>| {
             let bar = |speed: &Speed| (100.0 * speed.ceiling_share, format!("{:.1} tokens/s", speed.tokens_per_second));
             Series { name: name.into(), bars: self.points.iter().map(|point| side(point).map(bar)).collect() }
         };
-        let ours = series("Rekindle", |point| Some(&point.rekindle));
-        let theirs = self.peer.as_ref().map(|peer| series(&peer.name, |point| point.peer.as_ref()));
+        let ours = series("Rekindle", &|point| Some(&point.rekindle));
+        let theirs = self.peers.iter().map(|peer| series(&peer.name, &|point| Some(&point.against(peer)?.speed)));
         Bars {
             axis: "% of the ceiling measured in this run",
             full_scale: 100.0,
@@ -59,7 +63,7 @@ impl Report for Results {
     }
 }
 
-fn cells(point: &Point) -> Vec<String> {
+fn cells(point: &Point, peers: &[PeerIdentity]) -> Vec<String> {
     let Point { name, blocks, rekindle: ours, .. } = point;
     let own = [
         name.clone(),
@@ -67,18 +71,23 @@ fn cells(point: &Point) -> Vec<String> {
         format!("{:.1}", ours.p50_ms),
         format!("{:.1}", ours.p95_ms),
         format!("{:.1}", ours.tokens_per_second),
-        format!("{:.0}%", 100.0 * ours.ceiling_share),
+        format!("{:.0}%{}", 100.0 * ours.ceiling_share, judged(point.goal, |share| format!("{:.0}%", 100.0 * share))),
     ];
-    let compared = [
-        point.peer.as_ref().map(|peer| format!("{:.1}", peer.tokens_per_second)),
-        point.ratio.map(|ratio| format!("{ratio:.2}×")),
-        point.ratio_percentile95.map(|[low, high]| format!("{low:.2}–{high:.2}")),
-        point.goal.map(|goal| {
-            let by_ceiling = goal.met && point.ratio < Some(goal.target);
-            format!("{:.1}× {}{}", goal.target, goal.verdict(), if by_ceiling { " by ceiling" } else { "" })
-        }),
-    ];
-    own.into_iter().chain(compared.map(Option::unwrap_or_default)).collect()
+    let compared = peers.iter().flat_map(|peer| point.against(peer).map(compared_cells).unwrap_or_default());
+    own.into_iter().chain(compared).collect()
+}
+
+fn compared_cells(Compared { speed, ratio, ratio_percentile95, goal, .. }: &Compared) -> [String; 4] {
+    let verdict = goal.map(|goal| {
+        let by_ceiling = goal.met && *ratio < goal.target;
+        format!("{}× {}{}", goal.target, goal.verdict(), if by_ceiling { " by ceiling" } else { "" })
+    });
+    [
+        format!("{:.1}", speed.tokens_per_second),
+        format!("{ratio:.2}×"),
+        ratio_percentile95.map(|[low, high]| format!("{low:.2}–{high:.2}")).unwrap_or_default(),
+        verdict.unwrap_or_default(),
+    ]
 }
 
 fn drafting_cells(Comparison { name, blocks, on, off, .. }: &Comparison) -> [Vec<String>; 2] {
@@ -116,5 +125,5 @@ fn describe_peer(peer: &PeerIdentity) -> String {
         Some(0) => "Its output was not compared, because the first token is a close call or not plain text.".into(),
         Some(tokens) => format!("Its first {tokens} greedy tokens agree with Rekindle's."),
     };
-    format!("Peer, in tokens/s: {}. {agreement}", peer.description)
+    format!("{}, in tokens/s: {}. {agreement}", peer.name, peer.description)
 }

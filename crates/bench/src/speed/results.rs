@@ -5,21 +5,20 @@ use std::time::Duration;
 use rekindle_engine::{Device, Model};
 use serde::Serialize;
 
-use super::Workload;
 use super::drafting::Comparison;
 use super::workload::Dimensions;
+use super::{Workload, goals};
 use crate::method::{BOOTSTRAP, Bootstrap, Bound, Ceilings, Cost, Goal, Order, Timings};
 use crate::report::Subject;
 
-/// The sides of a workload's timings.
+/// Rekindle's side of a workload's timings. The peers' follow.
 const OURS: usize = 0;
-const PEER: usize = 1;
 
 #[derive(Serialize)]
 pub struct Results {
     #[serde(flatten)]
     pub(super) subject: Subject,
-    pub(super) peer: Option<PeerIdentity>,
+    pub(super) peers: Vec<PeerIdentity>,
     pub(super) bootstrap: Bootstrap,
     pub(super) ceilings: Ceilings,
     pub(super) load: Load,
@@ -81,8 +80,8 @@ impl Memory {
 pub(super) struct Measured {
     pub workload: Workload,
     pub timings: Timings,
-    /// The ratio to the peer that is aimed for.
-    pub target: Option<f64>,
+    /// The names of those that did this work.
+    pub peers: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -94,9 +93,18 @@ pub(super) struct Point {
     pub order_strata: OrderStrata,
     pub ceiling: Ceiling,
     pub rekindle: Speed,
-    pub peer: Option<Speed>,
+    /// For the share of the ceiling.
+    pub goal: Option<Goal>,
+    pub peers: Vec<Compared>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Compared {
+    pub name: String,
+    #[serde(flatten)]
+    pub speed: Speed,
     /// The peer's median time over Rekindle's.
-    pub ratio: Option<f64>,
+    pub ratio: f64,
     pub ratio_percentile95: Option<[f64; 2]>,
     pub goal: Option<Goal>,
 }
@@ -126,7 +134,12 @@ pub(super) struct Speed {
 }
 
 impl Point {
-    pub fn new(Measured { workload, timings, target }: Measured, model: &Model, ceilings: &Ceilings) -> Self {
+    /// `None` if the peer cannot do this work.
+    pub fn against(&self, peer: &PeerIdentity) -> Option<&Compared> {
+        self.peers.iter().find(|compared| compared.name == peer.name)
+    }
+
+    pub fn new(Measured { workload, timings, peers }: Measured, model: &Model, ceilings: &Ceilings) -> Self {
         let (cost, tokens) = (workload.cost(&Dimensions::of(model)), workload.tokens() as f64);
         let (least, bound) = ceilings.least_seconds(cost);
         let speed = |side| {
@@ -139,9 +152,19 @@ impl Point {
                 samples_ms: timings.seconds(side).iter().map(|seconds| 1e3 * seconds).collect(),
             }
         };
-        let speedup = |timings: &Timings| timings.percentile(PEER, 50.0) / timings.percentile(OURS, 50.0);
-        let (rekindle, paired) = (speed(OURS), timings.sides() > PEER);
-        let ratio = paired.then(|| speedup(&timings));
+        let rekindle = speed(OURS);
+        let compare = |(side, name): (usize, String)| {
+            let speedup = |timings: &Timings| timings.percentile(side, 50.0) / timings.percentile(OURS, 50.0);
+            let (ratio, target) = (speedup(&timings), goals::speedup(&name, workload, model));
+            let goal = target.map(|target| Goal::speedup(target, ratio, rekindle.ceiling_share));
+            Compared {
+                name,
+                speed: speed(side),
+                ratio,
+                ratio_percentile95: BOOTSTRAP.over_blocks(&timings, speedup),
+                goal,
+            }
+        };
         let [ab, ba] = [Order::AB, Order::BA].map(|order| timings.in_order(order).len());
         Self {
             name: workload.to_string(),
@@ -149,10 +172,8 @@ impl Point {
             blocks: ab + ba,
             order_strata: OrderStrata { ab, ba },
             ceiling: Ceiling { cost, bound, tokens_per_second: tokens / least },
-            peer: paired.then(|| speed(PEER)),
-            ratio,
-            ratio_percentile95: ratio.and_then(|_| BOOTSTRAP.over_blocks(&timings, speedup)),
-            goal: target.zip(ratio).map(|(target, ratio)| Goal::speedup(target, ratio, rekindle.ceiling_share)),
+            goal: goals::share(workload, model).map(|target| Goal::at_least(target, rekindle.ceiling_share)),
+            peers: (OURS + 1..).zip(peers).map(compare).collect(),
             rekindle,
         }
     }

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use rekindle_engine::{Device, Model};
+use rekindle_engine::Model;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -61,15 +61,6 @@ impl Peer for PeerCommand {
 
     fn description(&self) -> String {
         self.identity.description.clone()
-    }
-
-    fn goal(&self, workload: Workload, model: &Model) -> Option<f64> {
-        match workload {
-            _ if model.placement.device == Device::Cpu || self.name() != "PyTorch" => None,
-            Workload::Prefill { tokens: 4096 } => Some(1.0),
-            Workload::Decode { streams: 1, depth: 0, .. } => Some(2.0),
-            _ => None,
-        }
     }
 
     fn continuation(&mut self, prompt: &[u32], tokens: usize, model: &Model) -> Result<Option<String>> {

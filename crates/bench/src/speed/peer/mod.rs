@@ -1,16 +1,18 @@
 //! The other engines that Rekindle can be timed against.
 
 mod command;
+mod gguf;
+mod ik_llama_bench;
 mod llama_bench;
 mod server;
 
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Read};
-use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, bail};
 pub(crate) use command::ask;
+pub use gguf::GgufTimer;
 use rekindle_engine::Model;
 use serde::de::DeserializeOwned;
 
@@ -22,12 +24,8 @@ use crate::text::Passages;
 /// Where a peer is found.
 #[derive(Clone)]
 pub enum PeerSource {
-    /// `settings` are further arguments, such as `-fa 0`.
-    LlamaBench {
-        program: PathBuf,
-        gguf: PathBuf,
-        settings: Vec<String>,
-    },
+    LlamaBench(GgufTimer),
+    IkLlamaBench(GgufTimer),
     Server(Endpoint),
     /// A program that answers lines of JSON.
     Command {
@@ -50,8 +48,6 @@ pub(super) trait Peer {
     fn name(&self) -> &str;
     /// Its version and settings, as far as they are known.
     fn description(&self) -> String;
-    /// The project's goal for Rekindle's speed as a multiple of this peer's.
-    fn goal(&self, workload: Workload, model: &Model) -> Option<f64>;
     /// The text of `tokens` greedy tokens after `prompt`, or `None` if the peer gives no output.
     fn continuation(&mut self, prompt: &[u32], tokens: usize, model: &Model) -> Result<Option<String>>;
     /// Warms up. `None` if the peer cannot do this work.
@@ -61,9 +57,8 @@ pub(super) trait Peer {
 impl PeerSource {
     pub(super) fn connect(&self) -> Result<Box<dyn Peer>> {
         Ok(match self {
-            Self::LlamaBench { program, gguf, settings } => {
-                Box::new(llama_bench::LlamaBench::new(program, gguf, settings)?)
-            }
+            Self::LlamaBench(timer) => Box::new(llama_bench::LlamaBench::new(timer)?),
+            Self::IkLlamaBench(timer) => Box::new(ik_llama_bench::IkLlamaBench::new(timer)?),
             Self::Server(endpoint) => Box::new(server::Server(Client::connect(endpoint)?)),
             Self::Command { program, arguments } => Box::new(command::PeerCommand::start(program, arguments)?),
         })

@@ -1,7 +1,7 @@
 //! A running OpenAI-compatible server.
 
 use anyhow::Result;
-use rekindle_engine::{Device, Model};
+use rekindle_engine::Model;
 
 use super::{Peer, Setting};
 use crate::http::Client;
@@ -17,11 +17,6 @@ impl Peer for Server {
 
     fn description(&self) -> String {
         format!("the server of {} at {}", self.0.model.id, self.0.address())
-    }
-
-    fn goal(&self, workload: Workload, model: &Model) -> Option<f64> {
-        let covered = model.placement.device == Device::Cpu && self.name() == "llamacpp";
-        (covered && matches!(workload, Workload::Serve { streams: 8, .. })).then_some(1.2)
     }
 
     fn continuation(&mut self, prompt: &[u32], tokens: usize, _: &Model) -> Result<Option<String>> {

@@ -7,16 +7,16 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use clap::{ArgGroup, ValueEnum};
 use rekindle_bench::method::Schedule;
-use rekindle_bench::speed::{self, Kind, PeerSource, Plan};
+use rekindle_bench::speed::{self, GgufTimer, Kind, PeerSource, Plan};
 
 use super::{MAX_TOKENS, ReportArgs, ServerArgs, count};
 use crate::Draft;
 use crate::cli::{ModelArgs, WrongCall};
 
-/// Time prefill and decoding against the hardware's ceilings, and against another engine
+/// Time prefill and decoding against the hardware's ceilings, and against other engines
 #[derive(clap::Args)]
 pub struct Args {
-    /// What to time [default: all; with --url, streams]
+    /// What to time [default: all; with no peer but --url, streams]
     #[arg(long, value_delimiter = ',', value_name = "WORK")]
     only: Vec<Work>,
     /// Prompt lengths for prefill [default: 512,4096]
@@ -68,17 +68,29 @@ pub(super) struct ScheduleArgs {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Peer", group = ArgGroup::new("one_peer").args(["llama_bench", "url", "peer_command"]))]
+#[command(next_help_heading = "Peers", group = ArgGroup::new("gguf_timers").args(["llama_bench", "ik_llama_bench"]).multiple(true))]
 struct PeerArgs {
     /// Compare prefill and one stream with llama.cpp's llama-bench
     #[arg(long, value_name = "PATH", requires = "gguf")]
     llama_bench: Option<PathBuf>,
-    /// The same weights, for llama-bench
-    #[arg(long, value_name = "FILE", requires = "llama_bench")]
+    /// The same, with that of ik_llama.cpp
+    #[arg(long, value_name = "PATH", requires = "gguf")]
+    ik_llama_bench: Option<PathBuf>,
+    /// The same weights, for either llama-bench
+    #[arg(long, value_name = "FILE", requires = "gguf_timers")]
     gguf: Option<PathBuf>,
-    /// Further arguments for llama-bench, with one value each
+    /// Further arguments for llama.cpp's llama-bench, with one value each
     #[arg(long, value_name = "ARGS", default_value = "-fa 1", allow_hyphen_values = true, requires = "llama_bench")]
     llama_bench_args: String,
+    /// The same for ik_llama.cpp's
+    #[arg(
+        long,
+        value_name = "ARGS",
+        default_value = "-fa 1 -rtr 1",
+        allow_hyphen_values = true,
+        requires = "ik_llama_bench"
+    )]
+    ik_llama_bench_args: String,
     #[command(flatten)]
     server: ServerArgs,
     /// Compare with a program that answers lines of JSON; takes the rest of the command line
@@ -91,14 +103,15 @@ pub fn run(args: Args) -> Result<()> {
         bail!(WrongCall("--only drafting has nothing to time with --draft off".to_owned()));
     }
     args.report.make_folder()?;
-    let (plan, schedule, peer) = (args.plan(), args.schedule.schedule(), args.peer.source());
-    let results = speed::run(&args.model.open()?, &args.model.options(), &plan, schedule, peer.as_ref())?;
+    let peers = args.peer.sources();
+    let (plan, schedule) = (args.plan(&peers), args.schedule.schedule());
+    let results = speed::run(&args.model.open()?, &args.model.options(), &plan, schedule, &peers)?;
     args.report.publish(&results)
 }
 
 impl Args {
-    fn plan(&self) -> Plan {
-        let default = if self.peer.server.url.is_some() { &[Work::Streams] } else { Work::value_variants() };
+    fn plan(&self, peers: &[PeerSource]) -> Plan {
+        let default = if matches!(peers, [PeerSource::Server(_)]) { &[Work::Streams] } else { Work::value_variants() };
         let kind = |work: &Work| match work {
             Work::Prefill => Kind::Prefill,
             Work::Decode => Kind::Decode,
@@ -128,14 +141,21 @@ impl ScheduleArgs {
 }
 
 impl PeerArgs {
-    fn source(&self) -> Option<PeerSource> {
-        if let Some((program, gguf)) = self.llama_bench.clone().zip(self.gguf.clone()) {
-            let settings = self.llama_bench_args.split_whitespace().map(String::from).collect();
-            return Some(PeerSource::LlamaBench { program, gguf, settings });
-        }
-        if let Some((program, arguments)) = self.peer_command.split_first() {
-            return Some(PeerSource::Command { program: program.clone(), arguments: arguments.into() });
-        }
-        self.server.endpoint().map(PeerSource::Server)
+    fn sources(&self) -> Vec<PeerSource> {
+        let timer = |program: &Option<PathBuf>, settings: &str| {
+            let settings = settings.split_whitespace().map(String::from).collect();
+            Some(GgufTimer { program: program.clone()?, gguf: self.gguf.clone()?, settings })
+        };
+        let command = |(program, arguments): (&OsString, &[OsString])| PeerSource::Command {
+            program: program.clone(),
+            arguments: arguments.into(),
+        };
+        let sources = [
+            timer(&self.llama_bench, &self.llama_bench_args).map(PeerSource::LlamaBench),
+            timer(&self.ik_llama_bench, &self.ik_llama_bench_args).map(PeerSource::IkLlamaBench),
+            self.server.endpoint().map(PeerSource::Server),
+            self.peer_command.split_first().map(command),
+        ];
+        sources.into_iter().flatten().collect()
     }
 }
