@@ -31,16 +31,21 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the splits, each a list of [text, intent]")
     parser.add_argument("domains", type=Path, help="the intents of each domain")
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--domain-names", action="store_true", help="call the domains what the data set calls them")
+    parser.add_argument("--letters", action="store_true", help="label the options A to J, with their names as descriptions")
     args = parser.parse_args()
     splits, domains = (json.loads(path.read_text(encoding="utf-8")) for path in (args.data, args.domains))
-    names = {intent: NAMES[domain] for domain, intents in domains.items() for intent in intents}
+    names = {domain: domain.replace("_", " ") for domain in NAMES} if args.domain_names else NAMES
+    letters = dict(zip(sorted(names, key=names.__getitem__), "ABCDEFGHIJ", strict=True))
+    options = letters if args.letters else names
+    labels = {intent: options[domain] for domain, intents in domains.items() for intent in intents}
 
     args.folder.mkdir(parents=True, exist_ok=True)
-    criteria = dict.fromkeys(NAMES.values())
+    criteria = {option: names[domain] if args.letters else None for domain, option in options.items()}
     question = {"type": "choice", "instructions": "What is the topic of this message?", "criteria": criteria}
     (args.folder / "questions.json").write_text(json.dumps({"domain": question}, indent=2) + "\n")
     for split, count in ROWS.items():
-        rows = [(text, names[intent]) for text, intent in random.Random(1).sample(splits[split], count)]
+        rows = [(text, labels[intent]) for text, intent in random.Random(1).sample(splits[split], count)]
         with (args.folder / f"{split}.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("text", "domain"), *rows])
 
