@@ -3,6 +3,8 @@
 //! A block's products are summed exactly, in integers. Each output then adds its blocks in f32, one after another, so
 //! its bits do not depend on how a product is cut into tiles.
 
+use std::hint::black_box;
+use std::mem::MaybeUninit;
 use std::slice;
 
 use super::dot::{Dot, Vector};
@@ -66,6 +68,7 @@ fn multiply_rows<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const
     dot.vectorize(
         #[inline(always)]
         move || {
+            align_stack();
             // Memory is read fastest from several places at once, so streamed panels take turns block by block.
             let turn = if W::STREAMED { 1 } else { inputs.len() };
             for (index, inputs) in inputs.chunks(turn).enumerate() {
@@ -87,6 +90,17 @@ fn multiply_rows<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const
             }
         },
     )
+}
+
+/// The sums of a tile do not all fit in registers. The compiler leaves the others' places aligned to 16 bytes only,
+/// which costs up to a twentieth, unless something else in the frame needs more.
+#[inline(always)]
+fn align_stack() {
+    #[repr(align(64))]
+    struct Line {
+        _bytes: MaybeUninit<[u8; 64]>,
+    }
+    black_box(&mut Line { _bytes: MaybeUninit::uninit() });
 }
 
 #[inline(always)]
