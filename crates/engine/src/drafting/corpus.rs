@@ -1,9 +1,11 @@
 //! Finds where the end of a text has occurred before, by hash chains over pairs of tokens.
 
+use std::ops::Range;
+
 /// Ends a text. It equals no token, so no match and no continuation crosses it.
 pub const BREAK: u32 = u32::MAX;
 /// A longer match is no better a guess.
-pub const LONGEST_MATCH: usize = 32;
+const LONGEST_MATCH: usize = 128;
 /// How many occurrences of the last pair are looked at, the latest first.
 const PATIENCE: usize = 256;
 
@@ -48,19 +50,29 @@ impl Corpus {
             if position == 0 || best.length == LONGEST_MATCH {
                 break;
             }
-            let backwards = self.tokens[..position].iter().rev().zip(text.iter().rev());
-            let length = backwards.take(LONGEST_MATCH).take_while(|(a, b)| a == b).count();
-            if length > best.length && self.tokens[position] != BREAK {
-                best = Match { length, position };
-            }
+            best = self.longer(best, text, position);
             position = self.earlier[position] as usize;
         }
         (best.position > 0).then_some(best)
     }
 
+    /// The longest end of `text`, of one token or more, that a token at one of `positions` follows. Among equals, the first.
+    pub fn longest_match_within(&self, text: &[u32], positions: Range<usize>) -> Option<Match> {
+        let positions = positions.start..positions.end.min(self.tokens.len());
+        let best = positions.fold(Match { length: 0, position: 0 }, |best, position| self.longer(best, text, position));
+        (best.length > 0).then_some(best)
+    }
+
     /// What followed a match. One that runs into the corpus' end has found a loop, which goes on.
     pub fn continuation(&self, found: Match) -> impl Iterator<Item = u32> {
         self.tokens[found.position..].iter().copied().cycle().take_while(|&token| token != BREAK)
+    }
+
+    /// The match before `position`, if it is longer than `best`.
+    fn longer(&self, best: Match, text: &[u32], position: usize) -> Match {
+        let backwards = self.tokens[..position].iter().rev().zip(text.iter().rev());
+        let length = backwards.take(LONGEST_MATCH).take_while(|(a, b)| a == b).count();
+        if length > best.length && self.tokens[position] != BREAK { Match { length, position } } else { best }
     }
 
     fn chain_of(&self, text: &[u32]) -> Option<usize> {

@@ -7,8 +7,9 @@ mod corpus;
 mod cost;
 mod history;
 mod record;
+mod suffix;
 
-use corpus::{Corpus, LONGEST_MATCH};
+use corpus::Corpus;
 pub(crate) use cost::Costs;
 pub(crate) use history::History;
 pub(crate) use record::Guess;
@@ -16,12 +17,10 @@ use record::{KINDS, Record, gain};
 use rekindle_cache::Key;
 use rekindle_executor::Drafted;
 use rekindle_kernels::selection::MAX_DEPTH;
+use suffix::Suffix;
 
 /// With the token before them they make 32 rows, which a GPU computes almost as fast as one.
 pub const MAX_DRAFT: usize = MAX_DEPTH;
-/// From each length of match on, how often its next token is right before the reply has shown otherwise.
-const MATCH_PRIORS: [(usize, f32); 8] =
-    [(2, 0.22), (3, 0.35), (4, 0.5), (5, 0.6), (7, 0.7), (10, 0.8), (16, 0.9), (LONGEST_MATCH, 0.95)];
 /// A drafter that does not repay its time is tried again after so many rounds.
 const REST: usize = 24;
 /// The end of a prompt is kept with its reply, so that the reply's start can be found too.
@@ -68,7 +67,7 @@ pub(crate) struct Speculation {
     /// For the step that is being planned.
     pub draft: Vec<Guess>,
     pub from_model: bool,
-    suffix: Record,
+    suffix: Suffix,
     model: Record,
     /// The tokens that a round with the model's draft has gained of late.
     model_gain: f32,
@@ -104,16 +103,11 @@ impl Speculation {
         matches!(self.mode, Drafting::Adaptive | Drafting::AllModel)
     }
 
-    /// Drafts what followed the longest earlier occurrence of the text's end.
     pub fn draft_suffix(&mut self, history: &History) {
-        let corpora = history.of(self.tenant).into_iter().chain([&self.text]);
-        let matches = corpora.filter_map(|corpus| Some((corpus, corpus.longest_match(self.text.tokens())?)));
-        let best = matches.max_by_key(|(_, found)| found.length).filter(|_| self.mode != Drafting::AllModel);
-        let tokens = best.into_iter().flat_map(|(corpus, found)| corpus.continuation(found).zip(found.length..));
-        self.draft = self.suffix.rate(tokens.take(MAX_DRAFT).map(|(token, length)| {
-            let kind = MATCH_PRIORS.partition_point(|&(least, _)| least <= length) - 1;
-            (token, kind, MATCH_PRIORS[kind].1)
-        }));
+        let sources = [history.of(self.tenant), Some(&self.text)];
+        self.draft = self
+            .suffix
+            .draft(sources.map(|source| source.filter(|_| self.mode != Drafting::AllModel)), self.text.tokens());
         self.from_model = false;
     }
 

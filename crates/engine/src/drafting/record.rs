@@ -1,4 +1,4 @@
-//! How often one source's guesses come true in one reply.
+//! How often a drafter model's guesses come true in one reply.
 
 use std::collections::VecDeque;
 
@@ -42,15 +42,14 @@ impl Record {
         draft.map(guess).collect()
     }
 
-    /// Learns from the reply's next token, and returns whether it was guessed.
-    pub fn observe(&mut self, token: u32) -> bool {
-        let Some((guessed, kind)) = self.open.pop_front() else { return false };
+    /// Learns from the reply's next token.
+    pub fn observe(&mut self, token: u32) {
+        let Some((guessed, kind)) = self.open.pop_front() else { return };
         let (hit, (hits, trials)) = (guessed == token, self.counts[kind]);
         self.counts[kind] = (MEMORY * hits + f32::from(hit), MEMORY * trials + 1.0);
         if !hit {
             self.open.clear();
         }
-        hit
     }
 }
 
