@@ -72,7 +72,13 @@ impl Model {
 
     pub fn chat_template(&self) -> Result<&ChatTemplate> {
         self.chat_template.as_ref().ok_or_else(|| {
-            Error::invalid("model", format!("{} has no chat template; choose an instruction-tuned model", self.name))
+            Error::invalid(
+                "model",
+                format!(
+                    "{} has no chat template; choose an instruction-tuned model, or a newer GGUF file of one",
+                    self.name
+                ),
+            )
         })
     }
 

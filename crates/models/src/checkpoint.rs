@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use rekindle_kernels::{Conversion, Format};
+use rekindle_kernels::{Conversion, Encoding, Format};
 use serde::Deserialize;
 
 use crate::gguf::{Gguf, Vocabulary};
@@ -128,8 +128,12 @@ impl Checkpoint {
         &self.config
     }
 
-    /// The format of the layers' matrices in the files, or bf16 if they are loaded quantized.
+    /// The format of the layers' matrices in the files, or bf16 if any is loaded quantized.
     pub fn stored_format(&self) -> Format {
+        let mut tensors = layout::layer_tensors("model.", &self.config).into_iter();
+        if tensors.any(|(name, _)| matches!(self.weights.loaded_encoding(&name), Ok(Encoding::Quantized(_)))) {
+            return Format::Bf16;
+        }
         self.weights.format("model.layers.0.mlp.down_proj.weight").expect("the tensors were checked")
     }
 

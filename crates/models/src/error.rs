@@ -8,7 +8,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("there is no folder {0:?}, nor such a GGUF file; give one, or a Hugging Face name of the form owner/name")]
+    #[error(
+        "there is no folder {0:?}, nor such a GGUF file; give one, or a Hugging Face name of the form owner/name or owner/name:Q4_K_M"
+    )]
     NoFolder(String),
     #[error(
         "{0} is neither a folder here nor a model on Hugging Face; check the spelling, or set HF_TOKEN if it is private"
@@ -21,7 +23,7 @@ pub enum Error {
     #[error("could not download {file} of {model}: {cause}; check the network and free disk space, then try again")]
     Download { model: String, file: String, cause: String },
     #[error(
-        "{model} has no {file}; use a complete checkpoint in Hugging Face's safetensors format, or name a GGUF file as in owner/name:Q4_K_M"
+        "{model} has no {file}; use a complete checkpoint in Hugging Face's safetensors format, or name a GGUF file by its path or as in owner/name:Q4_K_M"
     )]
     MissingFile { model: String, file: String },
     #[error("{model} has no single GGUF file for {tag:?}: {way_out}")]

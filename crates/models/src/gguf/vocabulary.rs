@@ -54,7 +54,8 @@ impl Vocabulary {
     pub(super) fn new(Header { settings, lists, .. }: Header) -> Result<Self> {
         let family = match settings.require("tokenizer.ggml.model")? {
             "llama" => Family::SentencePiece,
-            "gpt2" => match settings.require("tokenizer.ggml.pre")? {
+            "gpt2" => match settings.get("tokenizer.ggml.pre")?.unwrap_or("default") {
+                "default" => return Err(settings.unsupported("a BPE tokenizer without a name", "a newer conversion")),
                 "llama-bpe" | "llama3" | "llama-v3" => Family::Llama3,
                 "qwen2" | "deepseek-r1-qwen" => Family::Qwen2,
                 "smollm" => Family::SmolLm,

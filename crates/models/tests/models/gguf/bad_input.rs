@@ -108,6 +108,7 @@ fn unsupported_types_tokenizers_and_architectures_are_named() {
     {
         refused(with_number(&format!("qwen3.{key}"), 8), &[key, "not supported"]);
     }
+    refused(qwen3().without("tokenizer.ggml.pre"), &["tokenizer without a name", "a newer conversion"]);
     refused(qwen3().set("qwen3.attention.causal", 7, [0]), &["attention.causal", "a causal model"]);
 }
 

@@ -55,6 +55,14 @@ fn the_files_hold_every_type() {
 }
 
 #[test]
+fn a_float_matrix_among_quantized_ones_leaves_the_kv_in_bf16() {
+    let mut parts = Parts::of("qwen3-Q4_K_M");
+    let down = parts.tensor("blk.0.ffn_down.weight");
+    (down.kind, down.bytes) = (0, vec![0; 4 * down.shape.iter().product::<u64>() as usize]);
+    assert_eq!(parts.open().unwrap().stored_format(), Format::Bf16);
+}
+
+#[test]
 fn a_float_file_computes_what_its_checkpoint_does() {
     for (name, family) in &FILES[..2] {
         let expected = fixture::read_json(&fixture::path(family).join("expected.json"));
