@@ -132,7 +132,15 @@ pub fn products_match_the_reference<B: Backend>(backend: &mut B) {
 
 pub fn products_are_the_same_for_any_rows<B: Backend>(backend: &mut B) {
     let rng = &mut fastrand::Rng::with_seed(0);
-    for case in cases() {
+    // With this many outputs, a thread that has few rows takes panels that lie apart.
+    let tall = [Quant::Q8_0, Quant::Q4_K].map(|quant| Case {
+        quants: [quant; 2],
+        rows: 20,
+        inputs: 256,
+        outputs: 650,
+        spoiled: None,
+    });
+    for case in cases().chain(tall) {
         let whole = compute_all(backend, case);
         for count in [1, rng.usize(2..=6), rng.usize(7..=case.rows.min(16)), rng.usize(1..=case.rows)] {
             let tokens: Vec<u32> = (0..count).map(|_| rng.u32(..case.rows as u32)).collect();
