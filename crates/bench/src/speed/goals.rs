@@ -3,15 +3,17 @@
 use rekindle_engine::{Device, Model};
 
 use super::Workload;
+use crate::method::Goal;
 
-/// Rekindle's speed as a multiple of that of the peer with this name.
-pub(super) fn speedup(peer: &str, workload: Workload, model: &Model) -> Option<f64> {
-    match (model.placement.device == Device::Cpu, peer) {
-        (true, "llama.cpp" | "llamacpp") => Some(over_llama_cpp(model)?[column(workload)?]),
+/// Judges Rekindle's speed as a multiple of that of the peer with this name, at this share of the ceiling.
+pub(super) fn speedup(peer: &str, workload: Workload, model: &Model, ratio: f64, share: f64) -> Option<Goal> {
+    let target = match (model.placement.device == Device::Cpu, peer) {
+        (true, "llama.cpp" | "llamacpp") => Some(over_llama_cpp(model)?[column(workload, model)?]),
         (true, "ik_llama.cpp") => {
-            over_llama_cpp(model).and(column(workload))?;
+            over_llama_cpp(model).and(column(workload, model))?;
             let quantized_prefill = model.storage.name != "bf16" && matches!(workload, Workload::Prefill { .. });
-            Some(if quantized_prefill { 1.25 } else { 0.95 })
+            // This peer is near the ceiling itself, so being there too excuses nothing.
+            return Some(Goal::at_least(if quantized_prefill { 1.25 } else { 0.95 }, ratio));
         }
         (false, "PyTorch") => match workload {
             Workload::Prefill { tokens: 4096 } => Some(1.25),
@@ -20,7 +22,8 @@ pub(super) fn speedup(peer: &str, workload: Workload, model: &Model) -> Option<f
             _ => None,
         },
         _ => None,
-    }
+    };
+    Some(Goal::speedup(target?, ratio, share))
 }
 
 /// By [`column`].
@@ -34,12 +37,13 @@ fn over_llama_cpp(model: &Model) -> Option<[f64; 5]> {
 }
 
 /// The place of a workload among those that have goals on a CPU.
-fn column(workload: Workload) -> Option<usize> {
+fn column(workload: Workload, model: &Model) -> Option<usize> {
     match workload {
         Workload::Prefill { tokens: 512 } => Some(0),
         Workload::Prefill { tokens: 4096 } => Some(1),
         Workload::Decode { streams: 1, depth: 0, .. } => Some(2),
-        Workload::Decode { streams: 1, depth: 4096, .. } => Some(3),
+        // In a larger model, reading the weights leaves less to gain.
+        Workload::Decode { streams: 1, depth: 4096, .. } if model.config.parameters() < 500_000_000 => Some(3),
         Workload::Serve { streams: 8, .. } => Some(4),
         _ => None,
     }

@@ -11,9 +11,10 @@ mod report;
 mod results;
 mod workload;
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ours::Ours;
 pub use peer::{GgufTimer, PeerSource};
 use peer::{Peer, Setting};
@@ -58,6 +59,8 @@ fn without_drafting(
 ) -> Result<Results> {
     // The peers come first, so that they neither slow the load nor find the device's memory taken by the KV cache.
     let mut peers = sources.iter().map(PeerSource::connect).collect::<Result<Vec<_>>>()?;
+    let names = BTreeSet::from_iter(peers.iter().map(|peer| peer.name()));
+    ensure!(names.len() == peers.len(), "two peers have the same name; compare with one of them at a time");
     let threads = method::cpu_threads(options)?;
     eprintln!("loading {}", checkpoint.name());
     let start = Instant::now();

@@ -155,8 +155,8 @@ impl Point {
         let rekindle = speed(OURS);
         let compare = |(side, name): (usize, String)| {
             let speedup = |timings: &Timings| timings.percentile(side, 50.0) / timings.percentile(OURS, 50.0);
-            let (ratio, target) = (speedup(&timings), goals::speedup(&name, workload, model));
-            let goal = target.map(|target| Goal::speedup(target, ratio, rekindle.ceiling_share));
+            let ratio = speedup(&timings);
+            let goal = goals::speedup(&name, workload, model, ratio, rekindle.ceiling_share);
             Compared {
                 name,
                 speed: speed(side),

@@ -1,4 +1,5 @@
-//! ik_llama.cpp's `llama-bench`. It cannot wait between tests, so each run is a process, which warms itself up.
+//! ik_llama.cpp's `llama-bench`. It cannot wait between tests, so each run is a process. That touches the weights
+//! with one token before its clock starts.
 
 use std::process::Stdio;
 use std::time::Duration;
