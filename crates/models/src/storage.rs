@@ -12,18 +12,20 @@ pub struct Storage {
     pub bytes: usize,
     /// Those of matrix products, which each decoded token reads: the layers' matrices and the head.
     pub product_bytes: usize,
+    pub embedding_bytes: usize,
 }
 
 impl Checkpoint {
     /// On a back end that keeps unquantized weights in `format`.
     pub fn storage(&self, format: Format) -> Storage {
-        let (mut bytes, mut product_bytes, mut is_quantized) = (0, 0, false);
+        let (mut bytes, mut product_bytes, mut embedding_bytes, mut is_quantized) = (0, 0, 0, false);
         for (name, shape) in layout::tensors(self.config()) {
             let quant = self.weights.loaded_encoding(&name).expect("the tensors were checked").quant();
             let size = quant.map_or(Encoding::Float(format), Encoding::Quantized).bytes(shape.iter().product());
             let is_multiplied = shape.len() == 2 && (name != EMBEDDING || self.config().tied_head);
             bytes += size;
             product_bytes += if is_multiplied { size } else { 0 };
+            embedding_bytes += if name == EMBEDDING { size } else { 0 };
             is_quantized |= quant.is_some();
         }
         let name = match self.weights.conversion {
@@ -31,6 +33,6 @@ impl Checkpoint {
             Some(conversion) => conversion.to_string(),
             None => self.mixture.unwrap_or("mixed types").to_owned(),
         };
-        Storage { name, bytes, product_bytes }
+        Storage { name, bytes, product_bytes, embedding_bytes }
     }
 }

@@ -10,7 +10,6 @@ use serde::Deserialize;
 
 use super::Setting;
 use crate::speed::Workload;
-use crate::speed::workload::Dimensions;
 
 /// A program that times a GGUF file.
 #[derive(Clone)]
@@ -64,8 +63,7 @@ impl GgufTimer {
     /// Refuses other weights, as far as their size shows it. A file may or may not repeat a tied head.
     pub(super) fn check_weights(&self, test: &Test, model: &Model) -> Result<()> {
         let (storage, format) = (&model.storage, &model.storage.name);
-        let head_bytes = Dimensions::of(model).head_weights * storage.bytes / model.config.parameters();
-        let sizes = [storage.bytes, storage.bytes + head_bytes];
+        let sizes = [storage.bytes, storage.bytes + storage.embedding_bytes];
         ensure!(
             sizes.iter().any(|&size| (test.model_size as f64 / size as f64 - 1.0).abs() < 0.02),
             "{} holds {} ({}), but {} has {} in {format}; give both engines the same weights",
