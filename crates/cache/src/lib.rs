@@ -9,8 +9,15 @@ mod stores;
 mod table;
 mod tiers;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use group::{Change, PageGroup, Usage};
 pub use key::Key;
 pub use stores::{DiskStore, DiskUsage, RemoteStore, RemoteUrl, Store};
 pub use table::PageTable;
 pub use tiers::{Hits, LowerTiers, Storage, Tier, TierMonitor, TierOptions, TierStats};
+
+/// No thread leaves these structures half changed, so a panic elsewhere is no reason to stop using them.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -8,11 +8,13 @@ use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 use std::{fmt, thread};
 
 use super::{Store, is_name};
+use crate::lock;
 
 const FOLDER: &str = "kv";
 const LEDGER: &str = "rekindle.ledger";
@@ -28,6 +30,9 @@ pub struct DiskStore {
     budget: u64,
     budget_was_set: bool,
     last_seen: AtomicU64,
+    /// The use of the last entry for which nothing older was left to remove. The later pages of a text that exceeds the
+    /// budget count as older still, and are turned away without a scan each.
+    outbid: Mutex<Option<SystemTime>>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -81,7 +86,7 @@ impl DiskStore {
             let free = absolute.ancestors().find_map(|path| fs4::available_space(path).ok()).unwrap_or(0);
             LARGEST_DEFAULT.min(free.saturating_add(used) / 10).max(set)
         });
-        Self { folder, budget, budget_was_set, last_seen: used.into() }
+        Self { folder, budget, budget_was_set, last_seen: used.into(), outbid: Mutex::default() }
     }
 
     pub fn budget(&self) -> u64 {
@@ -111,7 +116,7 @@ impl DiskStore {
         Ok(entries)
     }
 
-    fn lock(&self) -> io::Result<Ledger> {
+    fn lock_ledger(&self) -> io::Result<Ledger> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
         let (file, start) = (private_file().open(self.folder.join(LEDGER))?, Instant::now());
         loop {
@@ -144,6 +149,11 @@ impl DiskStore {
             }
         }
         Ok(used)
+    }
+
+    /// A verdict from before the clock was set back does not count.
+    fn is_outbid(&self, last_used: SystemTime) -> bool {
+        lock(&self.outbid).is_some_and(|outbid| (last_used..=SystemTime::now()).contains(&outbid))
     }
 
     fn book(&self, ledger: &Ledger, used: u64) -> io::Result<()> {
@@ -197,13 +207,15 @@ impl Store for DiskStore {
                 self.budget
             )));
         }
-        let ledger = self.lock()?;
+        let ledger = self.lock_ledger()?;
         let used = match ledger.read(Line::Used) {
             Some(used) if used <= self.budget - needed => used,
+            Some(_) if self.is_outbid(last_used) => return Ok(()),
             _ => self.make_room(needed, last_used)?,
         };
         if used + needed > self.budget {
             // Everything that is left is worth more than this entry.
+            *lock(&self.outbid) = Some(last_used);
             return self.book(&ledger, used);
         }
         self.book(&ledger, used + needed)?;
@@ -227,7 +239,7 @@ impl Store for DiskStore {
         if !self.folder.exists() {
             return Ok(0);
         }
-        let ledger = self.lock()?;
+        let ledger = self.lock_ledger()?;
         let named = |entry: &Entry| {
             entry.path.file_stem().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
         };

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use rekindle_kernels::{HostMemory, PagePort};
 
-use super::lock;
 use super::shelf::SEAL_BYTES;
+use crate::lock;
 
 /// The most loads that hold a buffer at once, over all requests.
 pub(super) const LOAD_BUFFERS: usize = 8;

@@ -5,8 +5,7 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::lock;
-use crate::Key;
+use crate::{Key, lock};
 
 /// A page that was sent this lately may still be on its way. It also bounds the traffic to a store that keeps nothing.
 const LATELY: Duration = Duration::from_secs(10);

@@ -3,11 +3,11 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 
+use super::Stamp;
 use super::buffers::Buffer;
 use super::meter::Traffic;
-use super::{Stamp, lock};
-use crate::Key;
 use crate::index::Content;
+use crate::{Key, lock};
 
 pub(super) struct HostTier {
     capacity: usize,

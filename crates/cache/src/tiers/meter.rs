@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::{Tier, TierStats, lock};
+use super::{Tier, TierStats};
+use crate::lock;
 
 const SAMPLES: usize = 15;
 

@@ -258,8 +258,3 @@ impl Shared {
         self.beats_recomputing(traffic.page_time.typical(), tokens * parallel)
     }
 }
-
-/// No thread leaves these structures half changed, so a panic elsewhere is no reason to stop using them.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

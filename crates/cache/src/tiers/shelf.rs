@@ -8,9 +8,9 @@ use rekindle_kernels::PAGE_TOKENS;
 use twox_hash::XxHash3_128;
 
 use super::meter::Traffic;
-use super::{Stamp, Tier, TierStats, lock};
+use super::{Stamp, Tier, TierStats};
 use crate::index::Content;
-use crate::{Key, Store};
+use crate::{Key, Store, lock};
 
 /// An entry ends with a checksum of its bytes and its key, so one under another's name fails it too.
 pub(super) const SEAL_BYTES: usize = 16;

@@ -123,3 +123,15 @@ fn a_process_without_a_budget_of_its_own_keeps_a_larger_one_that_was_set() {
         assert_eq!(default() == set, adopted);
     }
 }
+
+#[test]
+fn a_text_beyond_the_budget_keeps_its_start_and_gives_way_to_the_next() {
+    let directory = tempdir().unwrap();
+    let (store, opened) = (holding(directory.path(), 10), SystemTime::now() - Duration::from_secs(1));
+    for depth in 0..30 {
+        store.put(&name(depth), &[depth as u8; ENTRY], opened - Duration::from_micros(depth as u64)).unwrap();
+    }
+    assert!((0..30).filter(|&depth| has(&store, depth)).eq(0..10));
+    put(&store, 30).unwrap();
+    assert!(has(&store, 30) && has(&store, 0) && !has(&store, 9));
+}
