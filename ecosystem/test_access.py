@@ -21,6 +21,7 @@ GUARDED = [
     ("POST", "/tokenize"),
     ("POST", "/detokenize"),
     ("GET", "/metrics"),
+    ("GET", "/status"),
     ("POST", "/reset_prefix_cache"),
     ("GET", "/no-such-route"),
 ]
@@ -33,9 +34,9 @@ def test_the_server_listens_on_loopback(greeter):
 
 
 @pytest.mark.parametrize("flags, env", [(["--api-key", KEY], {}), ([], {"REKINDLE_API_KEY": KEY})], ids=["flag", "env"])
-def test_the_key_guards_every_route_but_health(launch, flags, env):
+def test_the_key_guards_every_route_but_health_and_the_page(launch, flags, env):
     server = launch.scripted(*flags, env=env)
-    assert server.http.get("/health").status_code == 200
+    assert [server.http.get(path).status_code for path in ["/health", "/", "/page/main.js"]] == [200] * 3
     for method, path in GUARDED:
         for wrong in [None, "Bearer", f"Bearer {KEY[:-1]}", f"Bearer {KEY}x", f"Basic {KEY}", KEY]:
             response = server.http.request(method, path, headers={"authorization": wrong} if wrong else {})
@@ -102,3 +103,18 @@ def test_a_wrong_option_is_a_wrong_call(greeter, tmp_path, flag, value):
     result = subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True, timeout=60, check=False)
     assert result.returncode == 2
     assert flag in result.stderr
+
+
+def test_empty_variables_count_as_unset(launch):
+    names = ["API_KEY", "HOST", "DEVICE", "WEIGHTS", "DRAFT", "CACHE_DISK", "CACHE_REMOTE", "ROTATIONS", "ALLOW_ORIGIN"]
+    server = launch.scripted(env={f"REKINDLE_{name}": "" for name in names})
+    assert server.url.startswith("http://127.0.0.1:")
+    assert server.chat("Hi").choices[0].finish_reason == "stop"
+
+
+def test_an_empty_key_never_opens_the_server_to_a_network(greeter, tmp_path):
+    command = [os.environ["REKINDLE_BIN"], "serve", "--model", greeter.model, "--host", "0.0.0.0"]
+    env = environment(tmp_path, {"REKINDLE_API_KEY": ""})
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60, check=False)
+    assert result.returncode == 2
+    assert "REKINDLE_API_KEY is empty" in result.stderr

@@ -83,3 +83,12 @@ def test_a_body_as_scripts_write_it_is_taken(greeter):
     body = '\ufeff{"prompt": "Hi", "max_tokens": 1.0, "top_k": 40.0, "temperature": 0}'.encode()
     assert greeter.http.post("/v1/completions", content=body).json()["choices"][0]["text"] == "Hello"
     assert greeter.http.post("/reset_prefix_cache", params={"reset_external": "True"}).is_success
+
+
+def test_llama_servers_spellings_of_no_limit_and_no_stop(launch):
+    script = [f"word{number} " for number in range(20)]
+    server = launch.scripted(script=script)
+    for stop in ["", [""], ["", "word18"]]:
+        expected = "".join(script[:18] if "word18" in stop else script)
+        assert server.complete("Hi", max_tokens=-1, stop=stop).choices[0].text == expected
+        assert server.chat("Hi", max_tokens=-1, stop=stop).choices[0].message.content == expected

@@ -234,3 +234,19 @@ def test_an_id_is_never_a_path(launch, tmp_path):
     refusal(server.http.post("/v1/chat/completions", json=body), 404, "context")
     refusal(server.http.post("/v1/completions", json={"context": own, "prompt": "a"}), 400, "context")
     assert ids(server) == [own] and (tmp_path / "outside.ctx").exists()
+
+
+def test_a_document_is_answered_as_its_context_is_without_being_stored(launch):
+    server = launch(MODEL, "--threads", "1")
+    asking = {"messages": [user("Why?")], "temperature": 0, "max_tokens": 8, "logprobs": True}
+    direct = server.post("/v1/chat/completions", document=TEXT, **asking)
+    assert server.http.get("/v1/contexts").json()["data"] == []
+    context = server.post("/v1/contexts", text=TEXT)
+    server.forget()
+    named = server.post("/v1/chat/completions", context=context["id"], **asking)
+    assert named["choices"] == direct["choices"]
+    sources = {"device": 0, "host": 0, "disk": 0, "remote": 0, "context": context["tokens"]}
+    assert named["cached_tokens_by_source"] == sources
+    for wrong in [{"document": " "}, {"document": TEXT * 40}, {"document": TEXT, "context": context["id"]}]:
+        response = server.http.post("/v1/chat/completions", json=asking | wrong)
+        assert (response.status_code, response.json()["error"]["param"]) == (400, "document")

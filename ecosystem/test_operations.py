@@ -156,3 +156,25 @@ def test_drafts_change_no_reply_and_count_under_vllms_names(smol, launch):
         <= rise("draft_tokens")
     )
     assert plain.metrics()("spec_decode_num_drafts_total") == 0
+
+
+def test_a_connection_that_stalls_in_its_headers_is_closed_and_a_long_reply_is_not(launch):
+    server = launch.scripted("--header-timeout", "1")
+    stream = endless_stream(server)
+    for sent in [b"", b"GET /health HTTP/1.1\r\nhost: 127.0"]:
+        with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+            connection.sendall(sent)
+            assert connection.recv(1) == b""
+    assert server.metrics()("request_success_total", finished_reason="abort") == 0
+    stream.close()
+
+
+def test_the_status_gives_each_tiers_budget_and_the_stored_contexts(launch):
+    server = launch.scripted("--cache-device", "8MiB", "--cache-host", "16MiB", "--cache-disk", "32MiB")
+    context = server.post("/v1/contexts", text="x" * 200)
+    status = server.http.get("/status").json()
+    budgets = [(tier["tier"], tier["max_bytes"] >> 20) for tier in status["tiers"]]
+    assert budgets == [("device", 8), ("host", 16), ("disk", 32)]
+    # A token is a key and a value of 64 floats, and a page is 64 tokens.
+    assert status["tiers"][0]["bytes"] == -(-context["tokens"] // 64) * 64 * 2 * 64 * 4
+    assert (status["contexts"]["count"], status["contexts"]["bytes"]) == (1, context["bytes"])

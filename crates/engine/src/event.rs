@@ -40,6 +40,8 @@ pub struct Finish {
     pub prompt_tokens: usize,
     /// The prompt tokens whose KV was reused.
     pub cached_tokens: usize,
+    /// Those of them that the cache supplied. The others came with the request's prefix.
+    pub hits: Hits,
     pub completion_tokens: usize,
     /// From submission until the request was first admitted.
     pub queued: Duration,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rekindle_cache::Hits;
 use rekindle_kernels::sampling::{Fault, NoiseKey, Picked, SampleBatch, SampleRow};
 use rekindle_kernels::selection::{Chain, Draw};
 
@@ -35,7 +36,7 @@ pub(crate) struct Reply {
     scores: Vec<Logprobs>,
     submitted: Instant,
     /// The time in the queue and the tokens reused, from its first admission.
-    admission: Option<(Duration, usize)>,
+    admission: Option<(Duration, usize, Hits)>,
     first_token: Option<Duration>,
     prompt_tokens: usize,
     generated: usize,
@@ -94,9 +95,9 @@ impl Reply {
     }
 
     /// Notes an admission, and returns whether it is the first.
-    pub fn admit(&mut self, cached_tokens: usize) -> bool {
+    pub fn admit(&mut self, cached_tokens: usize, hits: Hits) -> bool {
         let first = self.admission.is_none();
-        self.admission.get_or_insert((self.submitted.elapsed(), cached_tokens));
+        self.admission.get_or_insert((self.submitted.elapsed(), cached_tokens, hits));
         first
     }
 
@@ -215,11 +216,12 @@ impl Reply {
     }
 
     fn finish(&self, reason: FinishReason) -> Progress {
-        let (queued, cached_tokens) = self.admission.unwrap_or_default();
+        let (queued, cached_tokens, hits) = self.admission.unwrap_or_default();
         self.send(Ok(Event::Finished(Finish {
             reason,
             prompt_tokens: self.prompt_tokens,
             cached_tokens,
+            hits,
             completion_tokens: self.generated,
             queued,
             first_token: self.first_token.unwrap_or_default(),

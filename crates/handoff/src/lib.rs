@@ -2,7 +2,7 @@
 //!
 //! The sender's [`Agent`] turns a [`Source`] into a [`ContextFile`] as a [`Recipe`] says: through `kv`, as the model's
 //! keys and values, or through `text`. The receiver's agent opens the file as a [`Context`], which makes the prompt for
-//! any question. A [`Store`] keeps files under ids.
+//! any question. A [`ContextStore`] keeps files under ids.
 
 mod agent;
 mod context;
@@ -22,4 +22,4 @@ pub use file::{ContextFile, Description, KvHeader, SourceKind};
 pub use reading::{Progress, Reading, Stage};
 pub use recipe::{Codec, Method, Quantizer, Recipe, Select};
 pub use source::{Source, Turns};
-pub use store::{ContextId, Incoming, Store, Stored};
+pub use store::{ContextId, ContextStore, Incoming, Stored};

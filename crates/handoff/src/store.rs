@@ -81,7 +81,7 @@ impl Stored {
 
 /// Clones share it. A context that it has taken stays until it is deleted or expires.
 #[derive(Clone)]
-pub struct Store {
+pub struct ContextStore {
     folder: PathBuf,
     budget: u64,
     state: Arc<Mutex<State>>,
@@ -110,7 +110,7 @@ impl State {
     }
 }
 
-impl Store {
+impl ContextStore {
     /// Lists what `folder` holds. The folder is made when the first context arrives.
     pub fn open(folder: PathBuf, budget: u64) -> io::Result<Self> {
         let mut state = State::default();
@@ -135,6 +135,12 @@ impl Store {
 
     pub fn budget(&self) -> u64 {
         self.budget
+    }
+
+    /// How many contexts it holds, and their bytes with those of files that are still arriving.
+    pub fn usage(&self) -> (usize, u64) {
+        let state = self.current();
+        (state.contexts.len(), state.bytes)
     }
 
     /// Oldest first.
@@ -221,7 +227,7 @@ pub struct Incoming {
 
 /// A part of the budget, taken until this is dropped.
 struct Room {
-    store: Store,
+    store: ContextStore,
     bytes: u64,
 }
 

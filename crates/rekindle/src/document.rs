@@ -21,19 +21,20 @@ impl Document {
     }
 
     /// Whether it came from a context file whose KV is for other weights, so that the file's text is read instead.
-    pub fn is_read_again(&self) -> bool {
+    pub fn falls_back_to_text(&self) -> bool {
         self.context.kv_unused()
     }
 
     /// Starts reading the document ahead of the first question, unless its KV came whole from a file. The reply has no
     /// text.
-    pub fn read(&self) -> Result<Option<Reply>> {
+    pub fn read_ahead(&self) -> Result<Option<Reply>> {
         let request = self.context.opening().request(Request { max_tokens: Some(0), ..Request::default() });
         (!request.prompt.is_empty()).then(|| Reply::start(&self.engine, request)).transpose()
     }
 
     /// Starts the answer to `question`.
     pub fn ask(&self, question: &str, generation: &Generation) -> Result<Reply> {
-        Reply::start(&self.engine, self.context.ask(question)?.request(generation.0.clone()))
+        let prompt = self.context.ask_with(question, generation.template_variables.clone())?;
+        Reply::start(&self.engine, prompt.request(generation.settings.clone()))
     }
 }

@@ -1,6 +1,7 @@
 //! How a reply is generated.
 
 use rekindle_engine::Request;
+use serde_json::{Map, Value};
 
 /// Settings for one reply. The default is greedy, and goes on until the model stops or its context ends.
 ///
@@ -8,82 +9,88 @@ use rekindle_engine::Request;
 /// of range is refused when the reply starts.
 #[derive(Clone, Default)]
 #[must_use]
-pub struct Generation(pub(crate) Request);
+pub struct Generation {
+    pub(crate) settings: Request,
+    pub(crate) template_variables: Map<String, Value>,
+}
 
 impl Generation {
     /// The most tokens in the reply.
     pub fn max_tokens(mut self, tokens: usize) -> Self {
-        self.0.max_tokens = Some(tokens);
+        self.settings.max_tokens = Some(tokens);
         self
     }
 
     /// From 0, which is greedy, to 100.
     pub fn temperature(mut self, temperature: f32) -> Self {
-        self.0.sampling.temperature = temperature;
+        self.settings.sampling.temperature = temperature;
         self
     }
 
     /// Fixes the random draws. Without one, each reply draws its own.
     pub fn seed(mut self, seed: u64) -> Self {
-        self.0.sampling.seed = Some(seed);
+        self.settings.sampling.seed = Some(seed);
         self
     }
 
     /// Draws among the `k` likeliest tokens only. 0 keeps all.
     pub fn top_k(mut self, k: u32) -> Self {
-        self.0.sampling.top_k = k;
+        self.settings.sampling.top_k = k;
         self
     }
 
     /// Draws among the fewest likeliest tokens that together have probability `p`.
     pub fn top_p(mut self, p: f32) -> Self {
-        self.0.sampling.top_p = p;
+        self.settings.sampling.top_p = p;
         self
     }
 
     /// Draws among the tokens that are at least `p` times as likely as the likeliest.
     pub fn min_p(mut self, p: f32) -> Self {
-        self.0.sampling.min_p = p;
+        self.settings.sampling.min_p = p;
         self
     }
 
     /// Above 1, discourages tokens that stand in the prompt or the reply. From 0.01 to 100.
     pub fn repetition_penalty(mut self, penalty: f32) -> Self {
-        self.0.sampling.repetition_penalty = penalty;
+        self.settings.sampling.repetition_penalty = penalty;
         self
     }
 
     /// Lowers a token's logit by this much for each time that it stands in the reply. From -2 to 2.
     pub fn frequency_penalty(mut self, penalty: f32) -> Self {
-        self.0.sampling.frequency_penalty = penalty;
+        self.settings.sampling.frequency_penalty = penalty;
         self
     }
 
     /// Lowers a token's logit by this much once it stands in the reply. From -2 to 2.
     pub fn presence_penalty(mut self, penalty: f32) -> Self {
-        self.0.sampling.presence_penalty = penalty;
+        self.settings.sampling.presence_penalty = penalty;
         self
     }
 
     /// Adds `bias`, from -100 to 100, to the logit of the token with this id.
     pub fn logit_bias(mut self, token: u32, bias: f32) -> Self {
-        self.0.sampling.logit_bias.insert(token, bias);
+        self.settings.sampling.logit_bias.insert(token, bias);
         self
     }
 
     /// Adds a string that ends the reply and is left out of it.
     pub fn stop(mut self, text: impl Into<String>) -> Self {
-        self.0.stop.push(text.into());
+        self.settings.stop.push(text.into());
         self
     }
 
     /// Reports each token's log-probability, and that of the `top` likeliest tokens, at most 20.
     pub fn logprobs(mut self, top: usize) -> Self {
-        self.0.logprobs = Some(top);
+        self.settings.logprobs = Some(top);
         self
     }
 
-    pub(crate) fn request(&self, prompt: Vec<u32>) -> Request {
-        Request { prompt, ..self.0.clone() }
+    /// Whether a reasoning model, such as Qwen3, thinks before it answers. The default is its chat template's, whose
+    /// `enable_thinking` this sets.
+    pub fn thinking(mut self, enabled: bool) -> Self {
+        self.template_variables.insert("enable_thinking".to_owned(), enabled.into());
+        self
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use rekindle_engine::Engine;
+use rekindle_engine::{Engine, Request};
 use rekindle_handoff::{Agent, Context, Reading, Source};
 use rekindle_models::Conversation;
 
@@ -43,12 +43,12 @@ impl Message {
 }
 
 impl Model {
-    /// Loads a Hugging Face name or a folder with the default settings.
+    /// Loads a Hugging Face name, a folder or a GGUF file with the default settings.
     pub fn load(model: &str) -> Result<Self> {
         Self::loader(model).load()
     }
 
-    /// Starts the settings for loading a Hugging Face name or a folder.
+    /// Starts the settings for loading a Hugging Face name, a folder or a GGUF file.
     pub fn loader(model: &str) -> Loader {
         Loader::new(model)
     }
@@ -94,10 +94,11 @@ impl Model {
         messages.iter().try_for_each(|message| model.check_text_fits("a message", &message.content))?;
         let turns =
             messages.iter().map(|Message { role, content }| serde_json::json!({ "role": role, "content": content }));
-        let conversation = Conversation::new(turns.collect());
+        let variables = generation.template_variables.clone();
+        let conversation = Conversation { variables, ..Conversation::new(turns.collect()) };
         let prompt = model.chat_template()?.encode(&model.tokenizer, &conversation).map_err(Error::invalid)?;
         model.check_fits("the conversation", prompt.len())?;
-        Reply::start(&self.engine, generation.request(prompt))
+        Reply::start(&self.engine, Request { prompt, ..generation.settings.clone() })
     }
 
     pub(crate) fn agent(&self) -> Agent {

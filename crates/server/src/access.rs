@@ -17,10 +17,7 @@ use crate::Config;
 use crate::error::{ApiError, Result};
 
 /// Joins the routes that need no key with those that do, and puts all of them behind the checks for browsers.
-pub fn guard<S>(open: Router<S>, mut guarded: Router<S>, config: &Config, on_loopback: bool) -> Router<S>
-where
-    S: Clone + Send + Sync + 'static,
-{
+pub fn guard(open: Router, mut guarded: Router, config: &Config, on_loopback: bool) -> Router {
     if let Some(key) = &config.api_key {
         guarded = guarded.layer(middleware::from_fn_with_state(blake3::hash(key.as_bytes()), require_key));
     }

@@ -5,18 +5,16 @@ use std::sync::Arc;
 use std::thread;
 
 use rekindle_decide::Decider;
-use tokio::sync::Semaphore;
+use rekindle_handoff::Context;
+use serde::Deserialize;
 
 use crate::Config;
-use crate::app::blocking;
-use crate::body::BodyLimits;
+use crate::body::{BodyLimits, JsonBody};
 use crate::contexts::Contexts;
 use crate::error::Result;
 use crate::generation::Queue;
 use crate::wire::unix_time;
-
-/// The most requests that are parsed and tokenized at once. Each may take many times its body's size in memory.
-pub const MAX_WORKERS: usize = 8;
+use crate::workers::{MAX_WORKERS, Workers};
 
 pub struct Common {
     pub decider: Decider,
@@ -43,23 +41,18 @@ impl Common {
             contexts,
         }
     }
-}
 
-/// The threads for work that would hold up an async one, such as tokenizing.
-pub struct Workers(Arc<Semaphore>);
-
-impl Workers {
-    pub fn new(count: usize) -> Self {
-        Self(Arc::new(Semaphore::new(count)))
-    }
-
-    /// Runs `work` as soon as a worker is free.
-    pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-        let worker = self.0.clone().acquire_owned().await;
-        blocking(move || {
-            let _worker = worker;
-            work()
-        })
-        .await
+    /// Opens the context that a request names, if it names one, and hands its body back.
+    pub async fn named_context(&self, body: JsonBody) -> Result<(Option<Arc<Context>>, JsonBody)> {
+        #[derive(Deserialize)]
+        struct Naming {
+            context: Option<String>,
+        }
+        let (Naming { context }, body) = self.workers.run(|| Ok((body.parse()?, body))).await?;
+        match (context, &self.contexts) {
+            (Some(id), Some(contexts)) => Ok((Some(contexts.open(&id).await?), body)),
+            (Some(_), None) => Err(rekindle_decide::Error::context_for_an_encoder().into()),
+            (None, _) => Ok((None, body)),
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! What an operator may set.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use rekindle_decide::Calibration;
 
@@ -9,13 +10,15 @@ use rekindle_decide::Calibration;
 pub struct Config {
     /// The name that replies and metrics give the model. `None` keeps the model's own.
     pub model_name: Option<String>,
-    /// The bearer token that every route but `/health` asks for.
+    /// The bearer token that every route but `/health` and the page asks for.
     pub api_key: Option<String>,
     /// Origins, such as `https://app.example`, whose pages may call the server. `*` allows all.
     pub allowed_origins: Vec<String>,
     /// Host names that a server on loopback with no key answers to, besides local ones.
     pub allowed_hosts: Vec<String>,
     pub max_body_bytes: usize,
+    /// How long a connection may take to send the headers of its first or next request.
+    pub header_timeout: Duration,
     /// The most replies that may be running or waiting at once.
     pub max_queue: usize,
     /// Where named contexts are stored. The default path is empty, which lists nothing.
@@ -36,6 +39,8 @@ impl Default for Config {
             allowed_origins: Vec::new(),
             allowed_hosts: Vec::new(),
             max_body_bytes: 16 << 20,
+            // Longer than the 60 s for which most proxies keep an idle connection, so that they close it first.
+            header_timeout: Duration::from_secs(75),
             max_queue: 1024,
             context_dir: PathBuf::new(),
             context_bytes: 0,

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use rekindle_engine::Engine;
-use rekindle_handoff::{Agent, Context, ContextFile, ContextId, Store, Stored};
+use rekindle_handoff::{Agent, Context, ContextFile, ContextId, ContextStore, Stored};
 use tokio::sync::{RwLock, Semaphore};
 
-use crate::app::blocking;
 use crate::chat::Dialect;
 use crate::error::{ApiError, Result};
+use crate::workers::blocking;
 
 /// Decoded contexts may take this part of the KV cache's size, beside it.
 const READY_SHARE: usize = 4;
@@ -24,7 +24,7 @@ const MAX_PACKING: usize = 2;
 
 pub struct Contexts {
     pub agent: Agent,
-    pub store: Store,
+    pub store: ContextStore,
     pub packing: Arc<Semaphore>,
     /// Held while a file is in memory to be checked or decoded, so that only one is.
     pub decoding: Arc<Semaphore>,
@@ -36,7 +36,7 @@ pub struct Contexts {
 }
 
 impl Contexts {
-    pub fn new(engine: &Engine, dialect: Dialect, store: Store) -> Self {
+    pub fn new(engine: &Engine, dialect: Dialect, store: ContextStore) -> Self {
         let placement = &engine.model().placement;
         Self {
             agent: Agent::new(engine.clone()).arranging(move |conversation| dialect.arrange_stored(conversation)),

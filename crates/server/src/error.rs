@@ -6,6 +6,7 @@ use std::io;
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use rekindle_decide::Error as DecideError;
 use rekindle_engine::Error;
 use rekindle_handoff::Error as HandoffError;
 use serde_json::{Value, json};
@@ -99,6 +100,19 @@ impl From<HandoffError> for ApiError {
             HandoffError::Cancelled => (StatusCode::REQUEST_TIMEOUT, "cancelled"),
         };
         Self::new(status, code, error.to_string())
+    }
+}
+
+impl From<DecideError> for ApiError {
+    fn from(error: DecideError) -> Self {
+        match error {
+            DecideError::Invalid { field, reason } => Self::invalid(field, reason),
+            // TypeSafe's clients know this failure by its code.
+            DecideError::TooLong { field, message } => {
+                Self::new(StatusCode::BAD_REQUEST, "max_tokens_exceeded", message).with_param(field)
+            }
+            DecideError::Engine(error) => error.into(),
+        }
     }
 }
 

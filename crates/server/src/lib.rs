@@ -1,7 +1,8 @@
 //! Rekindle's OpenAI-compatible HTTP server.
 //!
 //! A request passes `access`, has its `body` read within limits, and reaches one of the `routes`. Those that generate
-//! text share `generation`; what is particular to conversations, such as tool calls, is in `chat`.
+//! text share `generation`; what is particular to conversations, such as tool calls, is in `chat`. The web page's
+//! files are in this crate's `page` folder.
 
 mod access;
 mod app;
@@ -9,21 +10,20 @@ mod body;
 mod chat;
 mod common;
 mod config;
+mod connections;
 mod contexts;
 mod error;
 mod events;
 mod generation;
-mod inflate;
 mod metrics;
 mod routes;
-mod tier_metrics;
 mod wire;
+mod workers;
 
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::serve::ListenerExt;
 pub use config::Config;
 pub use events::KvEvents;
 use futures_util::FutureExt;
@@ -31,8 +31,9 @@ use rekindle_decide::Decider;
 use rekindle_engine::Engine;
 use tokio::net::TcpListener;
 
-use crate::app::{App, blocking};
+use crate::app::App;
 use crate::common::Common;
+use crate::workers::blocking;
 
 /// How long an expired context may stay on disk. It is never served after its time.
 const TIDY_PERIOD: Duration = Duration::from_secs(10);
@@ -65,17 +66,10 @@ impl Server {
     ) -> io::Result<()> {
         let on_loopback = listener.local_addr()?.ip().to_canonical().is_loopback();
         let Self { common, app, config } = self;
-        let router = if let Some(app) = app {
-            access::guard(routes::open(), routes::guarded(&app), &config, on_loopback).with_state(app)
-        } else {
-            let [open, guarded] = routes::of_an_encoder();
-            access::guard(open, guarded, &config, on_loopback).with_state(common.clone())
-        };
-        // A token is a small write, which Nagle's algorithm would hold back. This fails only on a dead connection.
-        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+        let router = access::guard(routes::open(&common), routes::guarded(&common, app), &config, on_loopback);
         let shutdown = shutdown.shared();
         tokio::select! {
-            served = axum::serve(listener, router).with_graceful_shutdown(shutdown.clone()) => served,
+            () = connections::serve(listener, router, config.header_timeout, shutdown.clone()) => Ok(()),
             () = shutdown.then(|()| out_of_work(&common)) => Ok(()),
             never = tidy_contexts(&common) => never,
         }

@@ -284,7 +284,7 @@ impl Scheduler {
             drafter.close(draft_table, sequence);
         }
         (*phase, sequence.reuse_limit) = (Phase::Computing, usize::MAX);
-        if sequence.reply.admit(sequence.reused(table.computed())) {
+        if sequence.reply.admit(sequence.reused(table.computed()), table.hits()) {
             self.counters.prompt_tokens += sequence.tokens.len() as u64;
             self.counters.cached_tokens.add(table.hits());
         }

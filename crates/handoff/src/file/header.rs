@@ -1,4 +1,4 @@
-//! What a context file says of itself. `docs/handoff.md` documents every field.
+//! What a context file says of itself. `docs/context-format.md` documents every field.
 
 use rekindle_kernels::Format;
 use safetensors::Dtype;

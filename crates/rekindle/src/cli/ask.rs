@@ -27,7 +27,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let generation = args.reply.generation()?;
-    if args.questions.is_empty() && input::is_stdin(&args.source) {
+    if args.questions.is_empty() && input::is_dash(&args.source) {
         bail!(WrongCall("standard input holds the document, so give the questions as arguments".to_owned()));
     }
     if args.questions.iter().any(|question| question.trim().is_empty()) {
@@ -38,13 +38,13 @@ pub fn run(args: Args) -> Result<()> {
         Input::Text(text) => model.document(&text)?,
         Input::Context(file) => model.open(&file)?,
     };
-    if document.is_read_again() {
+    if document.falls_back_to_text() {
         eprintln!("The context file's KV is for other weights, so its text is read instead.");
     }
     let answer = |question: &str| output::print(document.ask(question, &generation)?, args.reply.json).map(drop);
 
     if args.questions.is_empty() {
-        document.read()?.map(|reading| output::with_reading_bar(reading).0.wait()).transpose()?;
+        document.read_ahead()?.map(|reading| output::with_reading_bar(reading).0.wait()).transpose()?;
         return input::for_each_line(answer);
     }
     args.questions.iter().try_for_each(|question| answer(question))

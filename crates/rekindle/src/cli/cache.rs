@@ -12,6 +12,7 @@ use super::store_args::StoreArgs;
 
 /// Look at or empty the KV cache on disk
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  rekindle cache info\n  rekindle cache clear")]
 pub struct Args {
     #[command(subcommand)]
     action: Action,
@@ -23,8 +24,10 @@ pub struct Args {
 #[derive(Subcommand)]
 enum Action {
     /// Say where the cache is and how much it holds
+    #[command(after_help = "Example:\n  rekindle cache info --json")]
     Info(StoreArgs),
     /// Remove the cached KV of every model. Other files are left alone
+    #[command(after_help = "Example:\n  rekindle cache clear --remote --cache-remote redis://cache:6379")]
     Clear {
         /// Empty the remote store too, for every machine that shares it
         #[arg(long, requires = "cache_remote")]

@@ -1,6 +1,6 @@
 //! Reads what users save or type.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, BufRead, IsTerminal, Read};
 use std::path::Path;
 
@@ -8,13 +8,24 @@ use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
 use rekindle_handoff::ContextFile as RawContextFile;
 
+use super::WrongCall;
 use crate::ContextFile;
 
 /// Over ten million tokens, which no model's context holds.
 const MAX_TEXT: ByteSize = ByteSize::mib(64);
 
-pub fn is_stdin(source: &Path) -> bool {
-    source == Path::new("-")
+/// Whether a path stands for standard input or output.
+pub fn is_dash(path: &Path) -> bool {
+    path == Path::new("-")
+}
+
+/// Comes before any work, so that a wrong `output` costs none of the `inputs`.
+pub fn refuse_to_overwrite(output: &Path, inputs: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<()> {
+    let Ok(target) = fs::canonicalize(output) else { return Ok(()) };
+    if inputs.into_iter().any(|input| fs::canonicalize(input).is_ok_and(|input| input == target)) {
+        bail!(WrongCall(format!("{} is an input, and would be lost; choose another --output", output.display())));
+    }
+    Ok(())
 }
 
 pub enum Input {
@@ -50,7 +61,7 @@ pub fn read_context(source: &Path) -> Result<ContextFile> {
 }
 
 fn open(source: &Path) -> Result<(String, Box<dyn Read>)> {
-    if is_stdin(source) {
+    if is_dash(source) {
         return Ok(("standard input".to_owned(), Box::new(io::stdin())));
     }
     let name = source.display().to_string();

@@ -4,6 +4,7 @@ mod ask;
 mod bench;
 mod cache;
 mod chat;
+mod completions;
 mod decide;
 mod input;
 mod inspect;
@@ -14,12 +15,15 @@ mod progress;
 mod reply_args;
 mod serve;
 mod store_args;
+#[cfg(test)]
+mod tests;
+mod values;
 
+use std::env;
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
-use bytesize::ByteSize;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use model_args::ModelArgs;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -28,6 +32,7 @@ use tracing_subscriber::prelude::*;
 /// An exact LLM inference engine for work that returns to the same context.
 #[derive(Parser)]
 #[command(name = "rekindle", version)]
+#[command(after_help = "Examples:\n  rekindle ask handbook.md \"How many days of leave do I get?\"\n  rekindle serve")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -44,6 +49,7 @@ enum Command {
     Calibrate(decide::calibrate::Args),
     Cache(cache::Args),
     Bench(bench::Args),
+    Completions(completions::Args),
 }
 
 /// A call that cannot work whatever the files and the machine hold. It exits with status 2, as clap's refusals do.
@@ -51,17 +57,26 @@ enum Command {
 #[error("{0}")]
 struct WrongCall(String);
 
-/// Other servers take a bare number for gigabytes. As bytes, it would quietly turn a tier off.
-fn size(text: &str) -> Result<ByteSize, String> {
-    match text.trim().parse::<f64>() {
-        Ok(number) if number > 0.0 && number < 4096.0 => Err(format!("give a unit, as in {number}GiB or {number}MiB")),
-        _ => text.trim().parse(),
+impl WrongCall {
+    /// Spells a field of a request or a recipe as its option.
+    fn of_field(field: &str, reason: &str) -> Self {
+        Self(format!("--{} {reason}", field.replace('_', "-")))
     }
+}
+
+/// A variable that is empty counts as unset. Compose files and service units leave many that way.
+fn without_empty_variables(command: clap::Command) -> clap::Command {
+    let unbind = |arg: clap::Arg| match arg.get_env().and_then(env::var_os) {
+        Some(value) if value.is_empty() => arg.env(None),
+        _ => arg,
+    };
+    command.mut_args(unbind).mut_subcommands(without_empty_variables)
 }
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let command = Cli::parse().command;
+    let matches = without_empty_variables(Cli::command()).get_matches();
+    let Cli { command } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let log = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).without_time();
     let log = log.with_ansi(io::stderr().is_terminal());
     tracing_subscriber::registry().with(log).with(Targets::new().with_target("rekindle", Level::INFO)).init();
@@ -76,6 +91,7 @@ pub fn main() -> ExitCode {
         Command::Calibrate(args) => decide::calibrate::run(args),
         Command::Cache(args) => cache::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Completions(args) => completions::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use bytesize::ByteSize;
-use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use rekindle_decide::{Decider, EncoderEngine};
 use rekindle_engine::{Engine, Options, TierOptions};
 use rekindle_models::Checkpoint;
 
 use super::progress;
 use super::store_args::StoreArgs;
+use super::values::{self, Choices, one_of};
 use crate::{DEFAULT_MODEL, Device, Draft, Loader, Model, Verify, Weights};
 
 #[derive(clap::Args)]
@@ -21,19 +22,21 @@ pub struct ModelArgs {
     #[command(flatten)]
     device: DeviceArgs,
     /// Convert the weights at load [default: as stored]
-    #[arg(long, env = "REKINDLE_WEIGHTS", value_name = "FORMAT", value_parser = weights())]
+    #[arg(long, env = "REKINDLE_WEIGHTS", value_name = "FORMAT", value_parser = one_of(FORMATS))]
     weights: Option<Weights>,
     /// Where drafts come from: off, suffix, or a drafter model's Hugging Face name or folder
-    #[arg(long, env = "REKINDLE_DRAFT", value_name = "SOURCE", default_value = "suffix", value_parser = draft())]
-    draft: Draft,
-    /// How a drafter model's tokens are accepted; rejection keeps the distribution, but not a seed's tokens
-    #[arg(long, env = "REKINDLE_VERIFY", value_name = "RULE", default_value = "exact", value_parser = verify())]
+    #[arg(long, env = "REKINDLE_DRAFT", value_name = "SOURCE", default_value = "suffix")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    draft: String,
+    /// How a drafter model's tokens are accepted
+    #[arg(long, env = "REKINDLE_VERIFY", value_name = "RULE", default_value = "exact", value_parser = one_of(RULES))]
     verify: Verify,
     /// Memory for the KV cache on the device, such as 512MiB [default: follows the free memory]
-    #[arg(long, env = "REKINDLE_CACHE_DEVICE", value_name = "SIZE", value_parser = super::size, help_heading = "Cache")]
+    #[arg(long, env = "REKINDLE_CACHE_DEVICE", value_name = "SIZE")]
+    #[arg(value_parser = values::size, help_heading = "Cache")]
     cache_device: Option<ByteSize>,
     /// Host memory for the KV cache; 0 turns it off [default: 0 on a CPU; follows the free memory on a GPU]
-    #[arg(long, env = "REKINDLE_CACHE_HOST", value_name = "SIZE", value_parser = super::size, help_heading = "Cache")]
+    #[arg(long, env = "REKINDLE_CACHE_HOST", value_name = "SIZE", value_parser = values::size, help_heading = "Cache")]
     cache_host: Option<ByteSize>,
     /// Load from a lower tier even where recomputing has been faster
     #[arg(long, env = "REKINDLE_CACHE_ALWAYS_LOAD", help_heading = "Cache", value_parser = BoolishValueParser::new())]
@@ -59,28 +62,17 @@ impl DeviceArgs {
     }
 }
 
-fn draft() -> impl TypedValueParser<Value = Draft> {
-    NonEmptyStringValueParser::new().map(|name| match name.as_str() {
-        "off" => Draft::Off,
-        "suffix" => Draft::Suffix,
-        _ => Draft::Model(name),
-    })
-}
-
-fn verify() -> impl TypedValueParser<Value = Verify> {
-    PossibleValuesParser::new(["exact", "rejection"])
-        .map(|name| if name == "exact" { Verify::Exact } else { Verify::Rejection })
-}
-
-fn weights() -> impl TypedValueParser<Value = Weights> {
-    PossibleValuesParser::new(["f32", "f16", "bf16", "q8", "q4"]).map(|name| match name.as_str() {
-        "f32" => Weights::F32,
-        "f16" => Weights::F16,
-        "q8" => Weights::Q8,
-        "q4" => Weights::Q4,
-        _ => Weights::Bf16,
-    })
-}
+const RULES: Choices<Verify> = &[
+    ("exact", Verify::Exact, "Never changes a reply"),
+    ("rejection", Verify::Rejection, "Keeps the distribution, but not a seed's tokens"),
+];
+const FORMATS: Choices<Weights> = &[
+    ("f32", Weights::F32, "32-bit floats"),
+    ("f16", Weights::F16, "IEEE half precision"),
+    ("bf16", Weights::Bf16, "bfloat16"),
+    ("q8", Weights::Q8, "Matrices in 8 bits"),
+    ("q4", Weights::Q4, "Matrices in 4 bits"),
+];
 
 impl ModelArgs {
     /// Finds the model's files, downloading them if need be.
@@ -118,21 +110,36 @@ impl ModelArgs {
         self.loader(&self.model).options
     }
 
-    pub fn load(&self) -> anyhow::Result<Engine> {
-        let checkpoint = self.open()?;
-        let _spinner = progress::spinner(format!("Loading {}", checkpoint.name()));
-        Ok(Engine::load(&checkpoint, &self.options())?)
+    /// What a server needs to run the same model in the same way. It leaves out the cache.
+    pub fn server_arguments(&self) -> Vec<String> {
+        let weights = FORMATS.iter().find(|format| Some(format.1) == self.weights);
+        [
+            format!("--model={}", self.model),
+            format!("--device={}", self.device.device),
+            format!("--draft={}", self.draft),
+        ]
+        .into_iter()
+        .chain(self.device.threads.map(|threads| format!("--threads={threads}")))
+        .chain(weights.map(|(name, ..)| format!("--weights={name}")))
+        .collect()
     }
 
     pub fn load_model(&self) -> anyhow::Result<Model> {
-        let model = Model { engine: self.load()? };
+        let checkpoint = self.open()?;
+        let spinner = progress::spinner(format!("Loading {}", checkpoint.name()));
+        let model = Model { engine: Engine::load(&checkpoint, &self.options())? };
+        drop(spinner);
         progress::note(&format!("{} on {}", model.name(), model.runs_on()));
         Ok(model)
     }
 
     fn loader(&self, model: &str) -> Loader {
         let mut loader = Model::loader(model).device(self.device.device).threads(self.device.threads());
-        loader = loader.draft(self.draft.clone()).verify(self.verify);
+        loader = loader.verify(self.verify).draft(match self.draft.as_str() {
+            "off" => Draft::Off,
+            "suffix" => Draft::Suffix,
+            drafter => Draft::Model(drafter.to_owned()),
+        });
         if let Some(weights) = self.weights {
             loader = loader.weights(weights);
         }

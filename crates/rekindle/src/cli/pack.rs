@@ -6,9 +6,9 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use rekindle_handoff::{Codec, ContextFile, Error, Method, Reading, Recipe, Select, Source, Stage};
 
+use super::values::{Choices, one_of};
 use super::{ModelArgs, WrongCall, input, inspect, progress};
 
 /// Read a document, and write a context file that another agent answers from
@@ -63,8 +63,6 @@ pub struct Args {
     model: ModelArgs,
 }
 
-type Choices<T> = &'static [(&'static str, T, &'static str)];
-
 const METHODS: Choices<Method> = &[
     ("kv", Method::Kv, "The model's keys and values, so that nothing is read again"),
     ("text", Method::Text, "The whole text"),
@@ -82,11 +80,6 @@ const SELECTIONS: Choices<Select> = &[
     ("stride", Select::Stride, "Evenly spaced tokens"),
 ];
 const CODECS: Choices<Codec> = &[("none", Codec::None, "As it is"), ("zstd", Codec::Zstd, "Compressed")];
-
-fn one_of<T: Copy + Send + Sync + 'static>(choices: Choices<T>) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(choices.iter().map(|(name, _, help)| PossibleValue::new(name).help(help)))
-        .map(move |given| choices.iter().find(|choice| choice.0 == given).expect("clap takes only these").1)
-}
 
 pub fn run(args: Args) -> Result<()> {
     let Args { method, bits, keep, select, recompute, no_text, budget, codec, max_lookups, max_fetch_bytes, .. } = args;
@@ -106,7 +99,7 @@ pub fn run(args: Args) -> Result<()> {
         question,
     };
     let recipe = recipe.resolved().map_err(as_option)?;
-    let to_stdout = input::is_stdin(&args.output);
+    let to_stdout = input::is_dash(&args.output);
     if !to_stdout {
         check_output(&args.document, &args.output)?;
     } else if args.json || io::stdout().is_terminal() {
@@ -144,7 +137,7 @@ fn pack_with_model(model: &ModelArgs, source: &Source, recipe: &Recipe) -> Resul
 fn as_option(error: Error) -> anyhow::Error {
     match error {
         Error::Invalid { field, reason } if field != "text" && field != "messages" => {
-            WrongCall(format!("--{} {reason}", field.replace('_', "-"))).into()
+            WrongCall::of_field(field, &reason).into()
         }
         other => other.into(),
     }
@@ -153,9 +146,7 @@ fn as_option(error: Error) -> anyhow::Error {
 /// Comes before the packing, so that a wrong path costs neither that nor the document.
 fn check_output(document: &Path, output: &Path) -> Result<()> {
     let name = output.display();
-    if fs::canonicalize(output).is_ok_and(|output| fs::canonicalize(document).is_ok_and(|input| input == output)) {
-        bail!(WrongCall(format!("{name} is the document itself; give -o another name")));
-    }
+    input::refuse_to_overwrite(output, [document])?;
     if fs::metadata(output).is_ok_and(|metadata| !metadata.is_file()) {
         bail!("{name} is not an ordinary file; give -o the name of one, such as report.ctx");
     }

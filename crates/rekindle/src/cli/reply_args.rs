@@ -1,7 +1,10 @@
 //! The options that shape a reply, shared by `ask` and `chat`.
 
 use super::WrongCall;
+use super::values::{Choices, one_of};
 use crate::Generation;
+
+const THINKING: Choices<bool> = &[("on", true, "It thinks first"), ("off", false, "It answers at once")];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reply", allow_negative_numbers = true)]
@@ -36,6 +39,9 @@ pub struct ReplyArgs {
     /// End the reply before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
+    /// Whether a reasoning model, such as Qwen3, thinks before it answers [default: as its chat template says]
+    #[arg(long, value_name = "SWITCH", value_parser = one_of(THINKING))]
+    thinking: Option<bool>,
     /// Print one JSON object a reply instead of streaming text
     #[arg(long)]
     pub json: bool,
@@ -58,13 +64,14 @@ impl ReplyArgs {
         if let Some(seed) = self.seed {
             generation = generation.seed(seed);
         }
+        if let Some(enabled) = self.thinking {
+            generation = generation.thinking(enabled);
+        }
         if self.logprobs {
             generation = generation.logprobs(0);
         }
-        match generation.0.validate_settings() {
-            Err(rekindle_engine::Error::Invalid { field, reason }) => {
-                Err(WrongCall(format!("--{} {reason}", field.replace('_', "-"))))
-            }
+        match generation.settings.validate_settings() {
+            Err(rekindle_engine::Error::Invalid { field, reason }) => Err(WrongCall::of_field(field, &reason)),
             _ => Ok(generation),
         }
     }

@@ -1,17 +1,18 @@
 //! `rekindle serve`.
 
-use std::net::TcpListener;
+use std::net::{IpAddr, TcpListener};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Context;
 use bytesize::ByteSize;
 use rekindle_server::{Config, KvEvents, Server};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use super::ModelArgs;
 use super::decide::DecisionArgs;
+use super::{ModelArgs, WrongCall, values};
 
-/// Serve the model over HTTP, with OpenAI's API and TypeSafe's System One
+/// Serve the model over HTTP, with a web page, OpenAI's API and TypeSafe's System One
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  rekindle serve -m HuggingFaceTB/SmolLM2-360M-Instruct --port 8000")]
 pub struct Args {
@@ -21,7 +22,7 @@ pub struct Args {
     /// The port to listen on; 0 takes a free one
     #[arg(long, env = "REKINDLE_PORT", default_value_t = 8000)]
     port: u16,
-    /// The bearer token that every route but /health asks for
+    /// The bearer token that every route but /health and the page asks for
     #[arg(long, env = "REKINDLE_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
     /// Let pages from this origin call the server, such as http://localhost:3000, or * for all; may be repeated
@@ -34,8 +35,14 @@ pub struct Args {
     #[arg(long, env = "REKINDLE_SERVED_MODEL_NAME", value_name = "NAME")]
     served_model_name: Option<String>,
     /// The largest request body
-    #[arg(long, env = "REKINDLE_MAX_BODY", value_name = "SIZE", value_parser = super::size, default_value_t = ByteSize(Config::default().max_body_bytes as u64))]
+    #[arg(long, env = "REKINDLE_MAX_BODY", value_name = "SIZE")]
+    #[arg(value_parser = values::size, default_value_t = ByteSize(Config::default().max_body_bytes as u64))]
     max_body: ByteSize,
+    /// Close a connection that has not sent the headers of its first or next request after this long
+    #[arg(long, env = "REKINDLE_HEADER_TIMEOUT", value_name = "SECONDS")]
+    #[arg(default_value_t = Config::default().header_timeout.as_secs())]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=86_400))]
+    header_timeout: u64,
     /// The most replies that may be running or waiting; further requests get status 429
     #[arg(long, env = "REKINDLE_MAX_QUEUE", value_name = "N", default_value_t = Config::default().max_queue)]
     #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::from(1..=1_000_000))]
@@ -44,7 +51,8 @@ pub struct Args {
     #[arg(long, env = "REKINDLE_CONTEXT_DIR", value_name = "DIR")]
     context_dir: Option<PathBuf>,
     /// The most that named contexts may take there; further ones are refused
-    #[arg(long, env = "REKINDLE_CONTEXT_STORAGE", value_name = "SIZE", value_parser = super::size, default_value = "16GiB")]
+    #[arg(long, env = "REKINDLE_CONTEXT_STORAGE", value_name = "SIZE")]
+    #[arg(value_parser = values::size, default_value = "16GiB")]
     context_storage: ByteSize,
     /// Publish vLLM's KV events for a router at this ZMQ address, such as tcp://127.0.0.1:5557; they carry prompts
     #[arg(long, env = "REKINDLE_KV_EVENTS", value_name = "ADDRESS")]
@@ -76,11 +84,23 @@ fn host_name(text: &str) -> Result<String, &'static str> {
     }
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
-    // Checked here, because clap's message would print the key.
-    if args.api_key.as_ref().is_some_and(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic())) {
-        return Err(super::WrongCall("--api-key must be ASCII with no spaces, and not empty".into()).into());
+/// Not left to clap, whose message would print the key.
+fn check_key(key: Option<&str>, host: &str) -> Result<(), WrongCall> {
+    let is_local = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+    match key {
+        Some(key) if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) => {
+            Err(WrongCall("--api-key must be ASCII with no spaces, and not empty".into()))
+        }
+        // Unlike other empty variables, this may be a secret that failed to arrive.
+        None if !is_local && std::env::var_os("REKINDLE_API_KEY").is_some() => {
+            Err(WrongCall(format!("REKINDLE_API_KEY is empty, which would open {host} to anyone; fill it or unset it")))
+        }
+        _ => Ok(()),
     }
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    check_key(args.api_key.as_deref(), &args.host)?;
     let listener = TcpListener::bind((args.host.as_str(), args.port))
         .with_context(|| format!("cannot listen on {}:{}; choose another --host or --port", args.host, args.port))?;
     listener.set_nonblocking(true)?;
@@ -111,6 +131,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         allowed_origins: args.allow_origin,
         allowed_hosts: args.allow_host,
         max_body_bytes: args.max_body.as_u64() as usize,
+        header_timeout: Duration::from_secs(args.header_timeout),
         max_queue: args.max_queue,
         context_bytes: args.context_storage.as_u64(),
         context_dir,

@@ -9,11 +9,13 @@ use clap::error::ErrorKind;
 use clap::{Arg, Command};
 use rekindle_engine::{RemoteUrl, TierOptions};
 
+use super::values;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cache")]
 pub struct StoreArgs {
     /// Disk space for the KV cache; 0 turns it off [default: 16GiB, or a tenth of the free space if less]
-    #[arg(long, env = "REKINDLE_CACHE_DISK", value_name = "SIZE", value_parser = super::size)]
+    #[arg(long, env = "REKINDLE_CACHE_DISK", value_name = "SIZE", value_parser = values::size)]
     cache_disk: Option<ByteSize>,
     /// The disk cache's folder [default: rekindle in the user's cache folder]
     #[arg(long, env = "REKINDLE_CACHE_DIR", value_name = "DIR")]

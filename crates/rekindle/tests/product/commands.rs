@@ -1,6 +1,7 @@
 //! `ask` and `chat`, with files as people save them and with bad input.
 
 use std::fs;
+use std::process::Command;
 
 use crate::support::{Desk, Outcome, copy_of, document, said};
 
@@ -108,4 +109,28 @@ fn a_wrong_call_exits_with_2_and_names_the_option() {
     for (arguments, word) in calls {
         desk.run(arguments).assert_refused(2, &[word]);
     }
+}
+
+#[test]
+fn thinking_sets_the_variable_of_the_template() {
+    let desk = Desk::new();
+    desk.save("document.txt", document(2));
+    let lengths = |more: &[&str]| {
+        let chat = desk.run(&[&["chat", "Hi", "--json", "--max-tokens=1"], more].concat()).objects().remove(0);
+        [desk.ask(more), chat].map(|reply| reply["prompt_tokens"].as_u64().unwrap())
+    };
+    let ([ask, chat], [quick_ask, quick_chat]) = (lengths(&[]), lengths(&["--thinking", "off"]));
+    assert_eq!(lengths(&["--thinking", "on"]), [ask, chat]);
+    assert!(quick_chat > chat && quick_ask - ask == quick_chat - chat, "Qwen3's template adds an empty block");
+}
+
+#[test]
+fn it_tells_its_version_and_completes_its_options() {
+    let desk = Desk::new();
+    assert_eq!(desk.run(&["--version"]).stdout, concat!("rekindle ", env!("CARGO_PKG_VERSION"), "\n"));
+    desk.save("completions.bash", desk.run(&["completions", "bash"]).stdout);
+    let tab = r#". completions.bash; COMP_WORDS=(rekindle serve --api); COMP_CWORD=2; _rekindle rekindle --api serve
+        echo "${COMPREPLY[@]}""#;
+    let offered = Command::new("bash").args(["-c", tab]).current_dir(desk.path("")).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&offered.stdout), "--api-key\n");
 }

@@ -15,7 +15,7 @@ fn short() -> Generation {
 #[test]
 fn further_questions_reuse_the_whole_document() {
     let document = model().document(&document(10)).unwrap();
-    assert_eq!(document.read().unwrap().unwrap().wait().unwrap().cached_tokens, 0);
+    assert_eq!(document.read_ahead().unwrap().unwrap().wait().unwrap().cached_tokens, 0);
     for question in ["Why?", "When does it open?"] {
         assert!(document.ask(question, &short()).unwrap().wait().unwrap().cached_tokens >= document.tokens());
     }

@@ -15,7 +15,7 @@ const MAX_SALT_CHARS: usize = 1024;
 #[derive(Deserialize)]
 pub struct Options {
     #[serde(default, deserialize_with = "whole_number")]
-    pub max_tokens: Option<usize>,
+    max_tokens: Option<i64>,
     response_format: Option<ResponseFormat>,
     n: Option<usize>,
     stream: Option<bool>,
@@ -64,6 +64,16 @@ impl Options {
         }
     }
 
+    /// `None` is no limit, which llama-server's clients ask for with -1.
+    pub fn max_tokens(&self, default: Option<usize>) -> Result<Option<usize>> {
+        let negative = |_| ApiError::invalid("max_tokens", "must be a count, or -1 for no limit");
+        match self.max_tokens {
+            None => Ok(default),
+            Some(-1) => Ok(None),
+            Some(count) => count.try_into().map(Some).map_err(negative),
+        }
+    }
+
     pub fn delivery(&self) -> Delivery {
         let include_usage = self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true));
         if self.stream == Some(true) { Delivery::Stream { include_usage } } else { Delivery::Whole }
@@ -74,21 +84,26 @@ impl Options {
         self.response_format.as_ref().map_or(Ok(None), ResponseFormat::rule)
     }
 
-    /// The engine's request, but for its prompt and what the route adds.
+    /// The engine's request, but for its prompt, its length and what the route adds.
     pub fn request(&self) -> Result<Request> {
         Ok(Request {
-            max_tokens: self.max_tokens,
             sampling: self.sampling()?,
-            stop: match &self.stop {
-                None => Vec::new(),
-                Some(TextOr::Text(stop)) => vec![stop.clone()],
-                Some(TextOr::Other(stops)) => stops.clone(),
-            },
+            stop: self.stops(),
             ignore_eos: self.ignore_eos == Some(true),
             keep_special_tokens: self.skip_special_tokens == Some(false),
             cache_salt: checked_salt(self.cache_salt.clone())?,
             ..Request::default()
         })
+    }
+
+    /// Front ends send an empty string for a stop field that was left blank.
+    fn stops(&self) -> Vec<String> {
+        let stops = match &self.stop {
+            None => &[],
+            Some(TextOr::Text(stop)) => std::slice::from_ref(stop),
+            Some(TextOr::Other(stops)) => stops.as_slice(),
+        };
+        stops.iter().filter(|stop| !stop.is_empty()).cloned().collect()
     }
 
     fn sampling(&self) -> Result<Sampling> {

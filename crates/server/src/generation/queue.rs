@@ -9,8 +9,6 @@ use crate::error::{ApiError, Result};
 /// The most replies that one request may ask for: `n` times its prompts.
 const MAX_REPLIES: usize = 256;
 
-/// Clones share the places.
-#[derive(Clone)]
 pub struct Queue {
     length: usize,
     free: Arc<Semaphore>,

@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream, SelectAll};
-use rekindle_engine::{Error, Event, Request, Stream};
+use rekindle_engine::{Error, Event, Hits, Request, Stream, Tier};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Places;
@@ -25,6 +26,16 @@ impl Fields {
     }
 }
 
+/// What a whole response, or the last chunk of a stream, says of all replies together.
+#[derive(Default, Serialize)]
+pub struct Totals {
+    /// OpenAI's. It is null in the chunks before the last.
+    usage: Value,
+    /// Stands beside `usage`, in which some clients take every detail for a number.
+    #[serde(skip_serializing_if = "Value::is_null")]
+    cached_tokens_by_source: Value,
+}
+
 /// Dropping this cancels the replies that have not ended.
 pub struct Replies {
     app: Arc<App>,
@@ -37,6 +48,7 @@ pub struct Replies {
     unfinished: usize,
     prompt_tokens: usize,
     cached_tokens: usize,
+    hits: Hits,
     completion_tokens: usize,
     _places: Places,
 }
@@ -70,6 +82,7 @@ impl Replies {
             submitted,
             prompt_tokens: 0,
             cached_tokens: 0,
+            hits: Hits::default(),
             completion_tokens: 0,
             _places: places,
         })
@@ -93,6 +106,7 @@ impl Replies {
                 if index.is_multiple_of(self.n) {
                     self.prompt_tokens += finish.prompt_tokens;
                     self.cached_tokens += finish.cached_tokens;
+                    self.hits.add(finish.hits);
                 }
             }
             Err(_) => {
@@ -103,14 +117,18 @@ impl Replies {
         event.map(|event| Some((index, event))).map_err(|error| self.fields.blame(error))
     }
 
-    /// OpenAI's `usage` for the replies that have finished.
-    pub fn usage(&self) -> Value {
-        json!({
+    /// Of the replies that have finished.
+    pub fn totals(&self) -> Totals {
+        let usage = json!({
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-        })
+        });
+        let mut sources: Value = Tier::ALL.into_iter().map(|tier| (tier.to_string(), self.hits.get(tier))).collect();
+        // What no tier had came from the file of a named context.
+        sources["context"] = self.cached_tokens.saturating_sub(self.hits.total()).into();
+        Totals { usage, cached_tokens_by_source: sources }
     }
 }
 

@@ -10,11 +10,10 @@ use futures_util::{StreamExt, stream};
 use rekindle_engine::{Event, Request};
 use rekindle_handoff::Context;
 use rekindle_models::Tokenizer;
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde::Serialize;
 
 use super::options::Delivery;
-use super::replies::Replies;
+use super::replies::{Replies, Totals};
 use super::{Fields, Places};
 use crate::app::App;
 use crate::body::JsonBody;
@@ -46,23 +45,14 @@ pub struct Job<C> {
     pub fields: Fields,
 }
 
-#[derive(Deserialize)]
-struct NamedContext {
-    context: Option<String>,
-}
-
 /// Reads a request, which may go on from a context, and takes its places in the queue.
 type Prepare<C> = fn(&App, &JsonBody, Option<&Context>, &mut Places) -> Result<Job<C>>;
 
 /// Answers a request that `prepare` turns into a job. The server drops this future, or the stream that it returns,
 /// when the client goes away, and that cancels the replies.
 pub async fn respond<C: Choice>(app: Arc<App>, body: JsonBody, prepare: Prepare<C>) -> Result<Response> {
-    let mut places = app.queue.enter()?;
-    let (NamedContext { context }, body) = app.offload(|_| Ok((body.parse()?, body))).await?;
-    let context = match context {
-        Some(id) => Some(app.contexts.open(&id).await?),
-        None => None,
-    };
+    let mut places = app.common.queue.enter()?;
+    let (context, body) = app.common.named_context(body).await?;
     let waits_for_model = context.as_ref().is_some_and(|context| context.is_digest());
     let start = move |app: &Arc<App>| {
         let Job { request, prompts, choices, delivery, fields } = prepare(app, &body, context.as_deref(), &mut places)?;
@@ -92,13 +82,13 @@ struct Envelope<'a, T> {
     created: u64,
     model: &'a str,
     choices: Vec<T>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    usage: Option<Value>,
+    #[serde(flatten)]
+    totals: Option<Totals>,
 }
 
 impl Head {
-    fn wrap<T>(&self, object: &'static str, choices: Vec<T>, usage: Option<Value>) -> Envelope<'_, T> {
-        Envelope { id: &self.id, object, created: self.created, model: &self.app.model_name, choices, usage }
+    fn wrap<T>(&self, object: &'static str, choices: Vec<T>, totals: Option<Totals>) -> Envelope<'_, T> {
+        Envelope { id: &self.id, object, created: self.created, model: &self.app.common.model_name, choices, totals }
     }
 }
 
@@ -119,7 +109,7 @@ impl<C: Choice> Responder<C> {
     async fn whole(mut self) -> Result<Response> {
         while self.advance().await?.is_some() {}
         let choices = self.choices.into_iter().enumerate().map(|(index, choice)| choice.into_whole(index)).collect();
-        Ok(Json(self.head.wrap(C::WHOLE_OBJECT, choices, Some(self.replies.usage()))).into_response())
+        Ok(Json(self.head.wrap(C::WHOLE_OBJECT, choices, Some(self.replies.totals()))).into_response())
     }
 
     fn stream(self, include_usage: bool) -> Response {
@@ -127,7 +117,7 @@ impl<C: Choice> Responder<C> {
             let mut responder = responder?;
             let last = match responder.advance().await {
                 Ok(Some(index)) => return Some((responder.chunks(index, include_usage), Some(responder))),
-                Ok(None) => include_usage.then(|| responder.chunk(Vec::new(), Some(responder.replies.usage()))),
+                Ok(None) => include_usage.then(|| responder.chunk(Vec::new(), Some(responder.replies.totals()))),
                 Err(error) => Some(data(&error.body())),
             };
             Some((last.into_iter().chain([sse::Event::default().data("[DONE]")]).collect(), None))
@@ -139,11 +129,11 @@ impl<C: Choice> Responder<C> {
 
     fn chunks(&mut self, index: usize, include_usage: bool) -> Vec<sse::Event> {
         let chunks = self.choices[index].take_chunks(index).into_iter();
-        chunks.map(|chunk| self.chunk(vec![chunk], include_usage.then_some(Value::Null))).collect()
+        chunks.map(|chunk| self.chunk(vec![chunk], include_usage.then(Totals::default))).collect()
     }
 
-    fn chunk(&self, choices: Vec<C::Chunk>, usage: Option<Value>) -> sse::Event {
-        data(&self.head.wrap(C::CHUNK_OBJECT, choices, usage))
+    fn chunk(&self, choices: Vec<C::Chunk>, totals: Option<Totals>) -> sse::Event {
+        data(&self.head.wrap(C::CHUNK_OBJECT, choices, totals))
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use rekindle_engine::MAX_TOP_LOGPROBS;
-use rekindle_handoff::Context;
+use rekindle_handoff::{Context, Source};
 use serde::Deserialize;
 
 use crate::app::App;
@@ -16,6 +16,7 @@ use crate::generation::{Fields, Job, Options, Places, respond};
 
 #[derive(Deserialize)]
 struct ChatOptions {
+    document: Option<String>,
     max_completion_tokens: Option<usize>,
     logprobs: Option<bool>,
     top_logprobs: Option<usize>,
@@ -32,9 +33,10 @@ fn prepare(app: &App, body: &JsonBody, context: Option<&Context>, places: &mut P
     request.max_tokens = chat_options.max_tokens(&options)?;
     request.logprobs = chat_options.logprobs()?;
     let answer = options.answer_rule()?;
-    app.queue.widen(places, 1, n)?;
+    app.common.queue.widen(places, 1, n)?;
 
-    let named = context.map(|context| (context, request.cache_salt.clone()));
+    let document = chat_options.document(app, context)?;
+    let named = context.or(document.as_ref()).map(|context| (context, request.cache_salt.clone()));
     let Chat { prefix, prompt, tools, thinking, continues } = Chat::read(body, model, &app.dialect, named)?;
     (request.prefix, request.continues_text) = (prefix, continues);
     let format = app.dialect.call_format();
@@ -52,8 +54,18 @@ fn prepare(app: &App, body: &JsonBody, context: Option<&Context>, places: &mut P
 }
 
 impl ChatOptions {
+    /// A text that stands before the messages as a `named` context would, but is not stored.
+    fn document(&self, app: &App, named: Option<&Context>) -> Result<Option<Context>> {
+        let Some(text) = &self.document else { return Ok(None) };
+        if named.is_some() {
+            return Err(ApiError::invalid("document", "cannot stand beside context; send one of them"));
+        }
+        let source = Source::document(text).map_err(|_| ApiError::invalid("document", "is empty"))?;
+        Context::of(&app.contexts.agent, source).map(Some).map_err(|error| ApiError::from(error).with_param("document"))
+    }
+
     fn max_tokens(&self, options: &Options) -> Result<Option<usize>> {
-        match (self.max_completion_tokens, options.max_tokens) {
+        match (self.max_completion_tokens, options.max_tokens(None)?) {
             (Some(0), _) => Err(ApiError::invalid("max_completion_tokens", "must be at least 1")),
             (None, Some(0)) => Err(ApiError::invalid("max_tokens", "must be at least 1")),
             (newer, older) => Ok(newer.or(older)),

@@ -10,18 +10,19 @@ use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, State};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use rekindle_handoff::{Context, Incoming, Reading, Recipe, Source, Stored};
+use rekindle_handoff::{Context, ContextFile, Incoming, Reading, Recipe, Source, Stored};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use tokio_util::io::ReaderStream;
 
-use crate::app::{App, blocking};
+use crate::app::App;
 use crate::body::{self, JsonBody};
 use crate::chat::stored_conversation;
 use crate::contexts::not_found;
 use crate::error::{ApiError, Result};
 use crate::generation::checked_salt;
+use crate::workers::blocking;
 
 const FILE_CHUNK_BYTES: usize = 1 << 20;
 
@@ -53,7 +54,7 @@ fn find(app: &App, id: Id) -> Result<Arc<Stored>> {
 }
 
 pub async fn create(State(app): State<Arc<App>>, body: JsonBody) -> Result<Json<Value>> {
-    let _place = app.queue.enter()?;
+    let _place = app.common.queue.enter()?;
     // The body is kept, since its share of the memory for bodies stands for the source's.
     let ((source, recipe, ttl, cache_salt), _body) = app.offload(move |_| Ok((read_creation(&body)?, body))).await?;
     app.contexts.store.check_room(1)?;
@@ -92,7 +93,7 @@ pub async fn import(
     lifetime: Result<Query<Lifetime>, QueryRejection>,
     body: Body,
 ) -> Result<Json<Value>> {
-    let (_place, mut chunks) = (app.queue.enter()?, body.into_data_stream());
+    let (_place, mut chunks) = (app.common.queue.enter()?, body.into_data_stream());
     let arrival = async {
         let ttl = lifetime.map_err(|_| ApiError::invalid("ttl", "must be a number of seconds"))?.0.checked()?;
         app.contexts.store.check_room(HttpBody::size_hint(&chunks).lower())?;
@@ -112,7 +113,7 @@ pub async fn import(
 }
 
 /// Stores a file only if this server can answer from it.
-fn keep(app: &App, incoming: Incoming, file: &rekindle_handoff::ContextFile, ttl: Option<u32>) -> Result<Json<Value>> {
+fn keep(app: &App, incoming: Incoming, file: &ContextFile, ttl: Option<u32>) -> Result<Json<Value>> {
     let tokens = Context::open(&app.contexts.agent, file)?.positions();
     Ok(Json(describe(app, &*incoming.keep(file.describe(), tokens, ttl)?)?))
 }

@@ -5,29 +5,47 @@ mod completions;
 mod contexts;
 mod models;
 mod operations;
+mod page;
+mod status;
 mod systemone;
 mod tokens;
 
 use std::sync::Arc;
 
+use axum::Router;
 use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
-use axum::{Json, Router};
-use serde_json::{Value, json};
 
 use crate::app::App;
 use crate::common::Common;
-use crate::error::{ApiError, Result};
+use crate::error::ApiError;
 
-/// The routes that need no API key.
-pub fn open() -> Router<Arc<App>> {
-    Router::new().route("/health", get(operations::health)).method_not_allowed_fallback(wrong_method)
+/// The routes that need no API key. The page's files hold nothing of the model or its users.
+pub fn open(common: &Arc<Common>) -> Router {
+    Router::new()
+        .route("/health", get(operations::health))
+        .with_state(common.clone())
+        .merge(page::routes())
+        .method_not_allowed_fallback(wrong_method)
 }
 
-pub fn guarded(app: &App) -> Router<Arc<App>> {
-    of_any_model()
-        .with_state(app.common.clone())
+/// A decision encoder has no `app`.
+pub fn guarded(common: &Arc<Common>, app: Option<Arc<App>>) -> Router {
+    let of_any_model = Router::new()
+        .route("/v1/systemone", post(systemone::create))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*name}", get(models::describe))
+        .route("/status", get(status::describe));
+    let routes = match app {
+        Some(app) => of_any_model.merge(of_a_chat_model().with_state(app)).fallback(not_found),
+        None => of_any_model.fallback(only_decides),
+    };
+    routes.method_not_allowed_fallback(wrong_method).with_state(common.clone())
+}
+
+fn of_a_chat_model() -> Router<Arc<App>> {
+    Router::new()
         .route("/v1/chat/completions", post(chat::create))
         .route("/v1/completions", post(completions::create))
         .route("/v1/contexts", get(contexts::list).post(contexts::create))
@@ -38,26 +56,6 @@ pub fn guarded(app: &App) -> Router<Arc<App>> {
         .route("/detokenize", post(tokens::detokenize))
         .route("/metrics", get(operations::metrics))
         .route("/reset_prefix_cache", post(operations::reset_prefix_cache))
-        .method_not_allowed_fallback(wrong_method)
-        .fallback(not_found)
-}
-
-fn of_any_model() -> Router<Arc<Common>> {
-    Router::new()
-        .route("/v1/systemone", post(systemone::create))
-        .route("/v1/models", get(models::list))
-        .route("/v1/models/{*name}", get(models::describe))
-}
-
-/// The open and the guarded routes of a decision encoder.
-pub fn of_an_encoder() -> [Router<Arc<Common>>; 2] {
-    let open = Router::new().route("/health", get(encoder_health));
-    [open, of_any_model().fallback(only_decides)].map(|routes| routes.method_not_allowed_fallback(wrong_method))
-}
-
-async fn encoder_health(State(common): State<Arc<Common>>) -> Result<Json<Value>> {
-    let healthy = common.decider.is_running().then(|| Json(json!({"status": "ok"})));
-    Ok(healthy.ok_or(rekindle_engine::Error::Stopped)?)
 }
 
 async fn only_decides(State(common): State<Arc<Common>>) -> ApiError {

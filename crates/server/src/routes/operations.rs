@@ -12,10 +12,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::app::App;
+use crate::common::Common;
 use crate::error::{ApiError, Result};
 
-pub async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>> {
-    if app.engine.is_running() { Ok(Json(json!({"status": "ok"}))) } else { Err(Error::Stopped.into()) }
+pub async fn health(State(common): State<Arc<Common>>) -> Result<Json<Value>> {
+    if common.decider.is_running() { Ok(Json(json!({"status": "ok"}))) } else { Err(Error::Stopped.into()) }
 }
 
 pub async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use rekindle_decide::{self as decide, Pending, Prepared, Questions};
 use rekindle_handoff::Context;
@@ -18,11 +18,6 @@ use crate::common::Common;
 use crate::error::{ApiError, Result};
 use crate::generation::{Places, checked_salt};
 use crate::wire::new_id;
-
-#[derive(Deserialize)]
-struct NamedContext {
-    context: Option<String>,
-}
 
 #[derive(Deserialize)]
 struct Body {
@@ -45,12 +40,7 @@ async fn answer(common: Arc<Common>, request: Request) -> Result<Json<Value>> {
         return Err(no_images());
     }
     let (mut places, shared) = (common.queue.enter()?, common.clone());
-    let (NamedContext { context }, body) = common.workers.run(|| Ok((body.parse()?, body))).await?;
-    let context = match (context, &common.contexts) {
-        (Some(id), Some(contexts)) => Some(contexts.open(&id).await?),
-        (Some(_), None) => return Err(decide::Error::context_for_an_encoder().into()),
-        (None, _) => None,
-    };
+    let (context, body) = common.named_context(body).await?;
     let work = move || Ok((start(&shared, &body, context.as_deref(), &mut places)?, places));
     let ((prepared, pending), _places) = common.workers.run(work).await?;
     let decision = pending.finish().await?;
@@ -89,17 +79,4 @@ fn start(
 
 fn no_images() -> ApiError {
     ApiError::invalid("assets", "are not supported, since the model reads no images; send JSON with a state of text")
-}
-
-impl From<decide::Error> for ApiError {
-    fn from(error: decide::Error) -> Self {
-        match error {
-            decide::Error::Invalid { field, reason } => Self::invalid(field, reason),
-            // TypeSafe's clients know this failure by its code.
-            decide::Error::TooLong { field, message } => {
-                Self::new(StatusCode::BAD_REQUEST, "max_tokens_exceeded", message).with_param(field)
-            }
-            decide::Error::Engine(error) => error.into(),
-        }
-    }
 }

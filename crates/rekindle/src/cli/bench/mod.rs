@@ -23,8 +23,9 @@ use url::Url;
 /// Beyond any context, and small enough that sums and products of sizes cannot overflow.
 const MAX_TOKENS: u64 = 1 << 24;
 
-/// Measure speed, exactness, the cache tiers and hand-off on this machine
+/// Measure speed, exactness, the cache tiers, hand-off and endurance on this machine
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  rekindle bench speed --out results")]
 pub struct Args {
     #[command(subcommand)]
     benchmark: Benchmark,
@@ -32,13 +33,20 @@ pub struct Args {
 
 #[derive(Subcommand)]
 enum Benchmark {
+    #[command(after_help = "Example:\n  rekindle bench speed --only prefill,decode --lengths 512 --blocks 4")]
     Speed(Box<speed::Args>),
+    #[command(after_help = "Example:\n  rekindle bench exact -m HuggingFaceTB/SmolLM2-135M-Instruct --prompts 4")]
     Exact(Box<exact::Args>),
+    #[command(after_help = "Example:\n  rekindle bench perplexity book.txt --weights q4 --chunks 8")]
     Perplexity(Box<perplexity::Args>),
+    #[command(after_help = "Example:\n  rekindle bench tiers -m HuggingFaceTB/SmolLM2-135M-Instruct --lengths 1024")]
     Tiers(Box<tiers::Args>),
     Handoff(Box<handoff::Args>),
+    #[command(after_help = "Example:\n  rekindle bench batching -m HuggingFaceTB/SmolLM2-135M-Instruct --out results")]
     Batching(Box<batching::Args>),
+    #[command(after_help = "Example:\n  rekindle bench selector --vocabulary 49152 --out results")]
     Selector(Box<selector::Args>),
+    #[command(after_help = "Example:\n  rekindle bench steps -m HuggingFaceTB/SmolLM2-135M-Instruct --rounds 8")]
     Steps(Box<steps::Args>),
 }
 

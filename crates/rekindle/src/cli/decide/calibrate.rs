@@ -12,10 +12,9 @@ use rekindle_decide::{
 };
 use serde_json::{Map, Value, json};
 
-use super::output::refuse_to_overwrite;
 use super::rows::{BadRow, InputArgs, Row, field, is_named};
 use super::{PROMPTS_AHEAD, cannot_use, job, load, read_questions};
-use crate::cli::{ModelArgs, progress};
+use crate::cli::{ModelArgs, input, progress};
 
 /// Fewer labelled rows say nothing about probabilities.
 const LEAST_ROWS: usize = 10;
@@ -56,7 +55,7 @@ pub fn run(args: Args) -> Result<()> {
     let questions = read_questions(&args.questions)?;
     let data = Labelled::read(&args.input, &args.data, &questions)?;
     let test = args.test.as_ref().map(|path| Labelled::read(&args.input, path, &questions)).transpose()?;
-    refuse_to_overwrite(&args.output, [&args.questions, &args.data].into_iter().chain(&args.test))?;
+    input::refuse_to_overwrite(&args.output, [&args.questions, &args.data].into_iter().chain(&args.test))?;
     let decider = load(&args.model)?;
     let prepared = decider.prepare(questions, args.rotations).with_context(|| cannot_use(&args.questions))?;
     let (jobs, test_jobs) = (data.jobs(&prepared)?, test.as_ref().map(|test| test.jobs(&prepared)).transpose()?);

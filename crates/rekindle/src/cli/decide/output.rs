@@ -1,16 +1,16 @@
 //! Writes each row with its answers, as a line of JSON or of CSV.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{Write, stdout};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 use rekindle_decide::{Decision, Question, QuestionType};
 use serde_json::{Map, Value};
 
 use super::rows::{BadRow, Row};
-use crate::cli::WrongCall;
+use crate::cli::input;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
@@ -40,17 +40,9 @@ pub struct Writer<'a> {
     columns: Option<Vec<String>>,
 }
 
-pub fn refuse_to_overwrite<'a>(output: &Path, inputs: impl IntoIterator<Item = &'a PathBuf>) -> Result<()> {
-    let Ok(target) = fs::canonicalize(output) else { return Ok(()) };
-    if inputs.into_iter().any(|input| fs::canonicalize(input).is_ok_and(|input| input == target)) {
-        bail!(WrongCall(format!("{} is an input, and would be lost; choose another --output", output.display())));
-    }
-    Ok(())
-}
-
 impl OutputArgs {
     pub fn refuse_to_overwrite(&self, inputs: &[&PathBuf]) -> Result<()> {
-        self.output.as_ref().map_or(Ok(()), |output| refuse_to_overwrite(output, inputs.iter().copied()))
+        self.output.as_ref().map_or(Ok(()), |output| input::refuse_to_overwrite(output, inputs))
     }
 
     pub fn open<'a>(&self, questions: &'a [Question]) -> Result<Writer<'a>> {

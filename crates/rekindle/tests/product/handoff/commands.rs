@@ -78,7 +78,7 @@ fn contradictory_options_are_refused_before_a_model_is_loaded() {
 #[test]
 fn a_wrong_path_or_file_loses_nothing() {
     let desk = desk();
-    desk.run(&["pack", "document.txt", "-o", "./document.txt"]).assert_refused(2, &["the document itself"]);
+    desk.run(&["pack", "document.txt", "-o", "./document.txt"]).assert_refused(2, &["is an input"]);
     desk.run(&["pack", "document.txt", "-o", "absent/a.ctx"]).assert_refused(1, &["no folder absent"]);
     desk.run(&["pack", "document.txt", "-o", "."]).assert_refused(1, &["not an ordinary file"]);
     desk.run(&["inspect", "document.txt"]).assert_refused(1, &["document.txt", "rekindle pack"]);

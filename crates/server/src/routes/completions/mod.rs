@@ -52,11 +52,11 @@ fn prepare(app: &App, body: &JsonBody, context: Option<&Context>, places: &mut P
         return Err(ApiError::invalid("suffix", "is not supported; spell the model's infill tokens in the prompt"));
     }
     let mut request = options.request()?;
-    request.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+    request.max_tokens = options.max_tokens(Some(DEFAULT_MAX_TOKENS))?;
     request.logprobs = completion.logprobs;
     request.prompt_logprobs = completion.logprobs.filter(|_| echo);
     request.continues_text = true;
-    app.queue.widen(places, completion.prompt.0.len(), n)?;
+    app.common.queue.widen(places, completion.prompt.0.len(), n)?;
 
     let (mut prompts, mut choices) = (Vec::new(), Vec::new());
     for prompt in completion.prompt.0 {

@@ -104,7 +104,7 @@ pub fn field<'a>(fields: &'a Map<String, Value>, wanted: &str) -> Option<&'a Val
 
 impl InputArgs {
     pub fn open(&self, path: &Path, questions: &[Question]) -> Result<Rows> {
-        let name = if input::is_stdin(path) { "standard input".to_owned() } else { path.display().to_string() };
+        let name = if input::is_dash(path) { "standard input".to_owned() } else { path.display().to_string() };
         let by_extension = || Kind::from_str(path.extension()?.to_str()?, true).ok();
         let Some(kind) = self.input.or_else(by_extension) else {
             bail!(WrongCall(format!(

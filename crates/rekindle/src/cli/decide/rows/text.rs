@@ -27,7 +27,7 @@ pub struct Lines {
 impl Lines {
     pub fn open(path: &Path) -> io::Result<Self> {
         let source: Box<dyn Read + Send> =
-            if input::is_stdin(path) { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+            if input::is_dash(path) { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
         let decoded: Box<dyn Read + Send> =
             Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source));
         Ok(Self { bytes: BufReader::new(decoded).bytes(), after_return: false, number: 0, bytes_read: 0 })

@@ -1,5 +1,8 @@
 //! Reads and parses a JSON body in bounded memory.
 
+mod inflate;
+mod shape;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,14 +15,11 @@ use serde_json::error::Category;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
+use self::inflate::Inflater;
+pub use self::shape::ShapeLimit;
 use crate::app::App;
 use crate::error::{ApiError, Result};
-use crate::inflate::Inflater;
-use crate::wire::Nesting;
 
-const MAX_DEPTH: usize = 64;
-/// A parsed value takes up to 50 times the memory of its text, so the size of the body is no limit by itself.
-const MAX_VALUES: usize = 1 << 20;
 /// So many bodies of the largest size may be in memory at once, or more that are smaller.
 const LARGEST_BODIES: usize = 16;
 const MAX_SILENCE: Duration = Duration::from_secs(30);
@@ -138,35 +138,5 @@ fn wrong_field(error: &serde_path_to_error::Error<serde_json::Error>) -> ApiErro
         (_, Some(name)) => ApiError::invalid(format!("{path}.{name}"), "is required"),
         (".", None) => malformed(format!("is wrong: {reason}")),
         (_, None) => ApiError::invalid(path, format!("is wrong: {reason}")),
-    }
-}
-
-/// Refuses JSON that is nested too deeply or has too many values, before any of it is built.
-#[derive(Default)]
-pub struct ShapeLimit {
-    /// In all the texts that were checked.
-    values: usize,
-    nesting: Nesting,
-}
-
-impl ShapeLimit {
-    /// Checks one more whole text.
-    pub fn check(&mut self, json: &[u8]) -> Result<(), String> {
-        self.nesting = Nesting::default();
-        self.take(json)
-    }
-
-    /// Checks the next piece of a text.
-    fn take(&mut self, piece: &[u8]) -> Result<(), String> {
-        for &byte in piece {
-            self.values += usize::from(self.nesting.take(byte) && matches!(byte, b',' | b'[' | b'{'));
-            if self.nesting.depth > MAX_DEPTH {
-                return Err(format!("is nested more than {MAX_DEPTH} levels deep"));
-            }
-            if self.values > MAX_VALUES {
-                return Err(format!("has more than {MAX_VALUES} values"));
-            }
-        }
-        Ok(())
     }
 }

@@ -3,11 +3,13 @@
 use std::fmt;
 
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeCounterValue, EncodeMetric};
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use rekindle_engine::{Engine, Tier, TierStats};
+
+use super::counters;
 
 pub struct TierMetrics(pub Engine);
 
@@ -64,17 +66,4 @@ impl Collector for TierMetrics {
 
 fn vllm_source(tier: Tier) -> String {
     if tier == Tier::Remote { "external_unspecified".to_owned() } else { tier.to_string() }
-}
-
-/// One counter for each value of `label`.
-fn counters<N: EncodeCounterValue>(
-    encoder: &mut DescriptorEncoder,
-    (name, help): (&str, &str),
-    label: &str,
-    series: impl IntoIterator<Item = (String, N)>,
-) -> fmt::Result {
-    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
-    series
-        .into_iter()
-        .try_for_each(|(value, count)| ConstCounter::new(count).encode(family.encode_family(&[(label, value)])?))
 }

@@ -1,20 +1,22 @@
 //! Prometheus metrics under vLLM's names and labels, which routers and dashboards already read.
 
+mod engine;
+mod tiers;
+
 use std::fmt;
 use std::time::Duration;
 
-use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, prometheus_text};
+use prometheus_client::encoding::{DescriptorEncoder, EncodeCounterValue, EncodeMetric, prometheus_text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 use rekindle_engine::{Engine, Finish};
 
+use self::engine::EngineMetrics;
+use self::tiers::TierMetrics;
 use crate::generation::finish_reason;
-use crate::tier_metrics::TierMetrics;
 
 const FIRST_TOKEN_SECONDS: &[f64] = &[
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0,
@@ -48,7 +50,7 @@ impl Metrics {
     pub fn new(engine: &Engine, model_name: &str) -> Self {
         let labels = [("engine".into(), "0".into()), ("model_name".into(), model_name.to_owned().into())];
         let mut registry = Registry::with_labels(labels.into_iter());
-        registry.register_collector(Box::new(EngineState(engine.clone())));
+        registry.register_collector(Box::new(EngineMetrics(engine.clone())));
         registry.register_collector(Box::new(TierMetrics(engine.clone())));
 
         let ended = Family::<_, Counter>::default();
@@ -112,61 +114,15 @@ impl Metrics {
     }
 }
 
-/// The metrics that the engine keeps itself, read at each scrape.
-struct EngineState(Engine);
-
-impl fmt::Debug for EngineState {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        self.0.stats().fmt(formatter)
-    }
-}
-
-impl Collector for EngineState {
-    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let stats = self.0.stats();
-        let usage = stats.pages.held as f64 / stats.pages.total as f64;
-        for (name, help, value) in [
-            ("vllm:num_requests_running", "Replies being computed.", stats.running as f64),
-            ("vllm:num_requests_waiting", "Replies waiting for room.", stats.waiting as f64),
-            ("vllm:kv_cache_usage_perc", "Share of the KV cache that running replies hold, from 0 to 1.", usage),
-        ] {
-            ConstGauge::new(value).encode(encoder.encode_descriptor(name, help, None, MetricType::Gauge)?)?;
-        }
-        let (cached, local) = (stats.cached_tokens.total() as u64, stats.cached_tokens.device as u64);
-        for (name, help, value) in [
-            ("vllm:prompt_tokens", "Prompt tokens, cached or not.", stats.prompt_tokens),
-            ("vllm:prompt_tokens_cached", "Prompt tokens that were not computed again.", cached),
-            ("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.", stats.prompt_tokens),
-            ("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", local),
-            ("vllm:generation_tokens", "Generated tokens.", stats.generated_tokens),
-            ("vllm:num_preemptions", "Times that a reply went back to the queue for lack of room.", stats.preemptions),
-            ("vllm:spec_decode_num_drafts", "Drafts that were verified.", stats.drafts.drafts),
-            ("vllm:spec_decode_num_draft_tokens", "The tokens of those drafts.", stats.drafts.tokens),
-            ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were right.", stats.drafts.accepted_tokens()),
-            ("rekindle:model_drafts", "The verified drafts that came from the drafter model.", stats.drafts.from_model),
-        ] {
-            ConstCounter::new(value).encode(encoder.encode_descriptor(name, help, None, MetricType::Counter)?)?;
-        }
-
-        let help = "Prompt tokens by where their KV came from.";
-        let mut sources = encoder.encode_descriptor("vllm:prompt_tokens_by_source", help, None, MetricType::Counter)?;
-        let (computed, external) = (stats.prompt_tokens - cached, cached - local);
-        for (source, tokens) in
-            [("local_compute", computed), ("local_cache_hit", local), ("external_kv_transfer", external)]
-        {
-            ConstCounter::new(tokens).encode(sources.encode_family(&[("source", source)])?)?;
-        }
-
-        let (name, help) =
-            ("vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted tokens by their place in the draft.");
-        let mut positions = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
-        for (position, tokens) in stats.drafts.accepted.into_iter().enumerate() {
-            ConstCounter::new(tokens).encode(positions.encode_family(&[("position", position)])?)?;
-        }
-
-        let help = "The KV cache's layout, in its labels.";
-        let mut info = encoder.encode_descriptor("vllm:cache_config_info", help, None, MetricType::Gauge)?;
-        let layout = [("block_size", rekindle_engine::PAGE_TOKENS), ("num_gpu_blocks", stats.pages.total)];
-        ConstGauge::new(1.0).encode(info.encode_family(&layout)?)
-    }
+/// One counter for each value of `label`.
+fn counters<N: EncodeCounterValue>(
+    encoder: &mut DescriptorEncoder,
+    (name, help): (&str, &str),
+    label: &str,
+    series: impl IntoIterator<Item = (String, N)>,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+    series
+        .into_iter()
+        .try_for_each(|(value, count)| ConstCounter::new(count).encode(family.encode_family(&[(label, value)])?))
 }

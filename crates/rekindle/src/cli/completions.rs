@@ -1,0 +1,27 @@
+//! `rekindle completions`
+
+use std::io::{Write, stdout};
+
+use clap::CommandFactory;
+use clap_complete::Shell;
+
+use super::Cli;
+
+/// Print the script that makes a shell complete Rekindle's commands and options
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  rekindle completions bash > ~/.local/share/bash-completion/completions/rekindle\n  \
+    rekindle completions zsh > ~/.zfunc/_rekindle\n  \
+    rekindle completions fish > ~/.config/fish/completions/rekindle.fish"
+)]
+pub struct Args {
+    /// The shell that will read it
+    shell: Shell,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    // The generator panics if a write fails, as into a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut Cli::command(), "rekindle", &mut script);
+    Ok(stdout().write_all(&script)?)
+}

@@ -1,0 +1,45 @@
+//! `GET /status`: the model, its load, and how full each tier is. It costs the same however much is stored.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use rekindle_engine::{Engine, Stats, Tier};
+use serde_json::{Value, json};
+
+use crate::common::Common;
+
+pub async fn describe(State(common): State<Arc<Common>>) -> Json<Value> {
+    let decider = &common.decider;
+    let mut status = json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "model": common.model_name,
+        "kind": if decider.engine().is_some() { "chat" } else { "encoder" },
+        "runs_on": decider.runs_on(),
+        "max_model_len": decider.context_length(),
+    });
+    if let Some(engine) = decider.engine() {
+        let (stats, page_bytes) = (engine.stats(), engine.model().placement.page_bytes);
+        status["requests"] =
+            json!({"running": stats.running, "waiting": stats.waiting, "preempted": stats.preemptions});
+        status["pages"] = json!({"total": stats.pages.total, "held": stats.pages.held, "bytes_each": page_bytes});
+        status["tiers"] = tiers(engine, &stats);
+    }
+    if let Some(contexts) = &common.contexts {
+        let (count, bytes) = contexts.store.usage();
+        status["contexts"] = json!({"count": count, "bytes": bytes, "max_bytes": contexts.store.budget()});
+    }
+    Json(status)
+}
+
+/// Those that are on, nearest first. A remote store has no size that the server knows of.
+fn tiers(engine: &Engine, stats: &Stats) -> Value {
+    let bytes = |pages: usize| (pages * engine.model().placement.page_bytes) as u64;
+    let device = (Tier::Device, Some((bytes(stats.pages.held + stats.pages.idle), bytes(stats.pages.total))));
+    let lower = engine.tier_stats().into_iter().map(|lower| (lower.tier, lower.fill));
+    let describe = |(tier, fill): (Tier, Option<(u64, u64)>)| {
+        let ((bytes, max_bytes), cached_tokens) = (fill.unzip(), stats.cached_tokens.get(tier));
+        json!({"tier": tier.to_string(), "bytes": bytes, "max_bytes": max_bytes, "cached_tokens": cached_tokens})
+    };
+    [device].into_iter().chain(lower).map(describe).collect()
+}
