@@ -9,6 +9,7 @@ pub mod method;
 pub mod perplexity;
 pub mod report;
 pub mod selector;
+pub mod soak;
 pub mod speed;
 pub mod steps;
 mod text;

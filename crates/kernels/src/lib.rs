@@ -1,6 +1,7 @@
 //! Rekindle's back ends: the [`Backend`] contract, its CPU and CUDA implementations, and a plain [`reference`] to
 //! test them against. This crate knows neither models nor requests.
 
+mod allocator;
 mod backend;
 mod batch;
 pub mod cpu;
@@ -18,6 +19,7 @@ pub mod sampling;
 pub mod selection;
 mod tensor;
 
+pub use allocator::return_large_buffers;
 pub use backend::{Backend, Ceilings, HeadNorms, Norm};
 pub use batch::{Batch, Limits, Mask, Span};
 pub use dense::{DenseKv, DensePort, SheetMap};

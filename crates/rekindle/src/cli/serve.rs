@@ -100,6 +100,7 @@ fn check_key(key: Option<&str>, host: &str) -> Result<(), WrongCall> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
+    rekindle_kernels::return_large_buffers();
     check_key(args.api_key.as_deref(), &args.host)?;
     let listener = TcpListener::bind((args.host.as_str(), args.port))
         .with_context(|| format!("cannot listen on {}:{}; choose another --host or --port", args.host, args.port))?;

@@ -9,5 +9,6 @@ mod handoff;
 mod library;
 mod quantized;
 mod remote_faults;
+mod soak;
 mod support;
 mod tiers;

@@ -5,6 +5,7 @@ mod exact;
 mod handoff;
 mod perplexity;
 mod selector;
+mod soak;
 mod speed;
 mod steps;
 mod tiers;
@@ -48,6 +49,7 @@ enum Benchmark {
     Selector(Box<selector::Args>),
     #[command(after_help = "Example:\n  rekindle bench steps -m HuggingFaceTB/SmolLM2-135M-Instruct --rounds 8")]
     Steps(Box<steps::Args>),
+    Soak(Box<soak::Args>),
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -60,6 +62,7 @@ pub fn run(args: Args) -> Result<()> {
         Benchmark::Batching(args) => batching::run(*args),
         Benchmark::Selector(args) => selector::run(*args),
         Benchmark::Steps(args) => steps::run(*args),
+        Benchmark::Soak(args) => soak::run(*args),
     }
 }
 

@@ -1,0 +1,82 @@
+//! `bench soak`: many clients on a server whose cache is too small for them, with a `kill -9` and a restart midway.
+//!
+//! An idle server first answers the `cases`. Each `user` then sends them, among worse things, through the two `life`s
+//! of another `server`, and whatever breaks a promise goes into the `findings`.
+
+mod cases;
+mod findings;
+mod life;
+mod memory;
+mod report;
+mod server;
+mod user;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use cases::Cases;
+use findings::Findings;
+use life::End;
+use rekindle_engine::PAGE_TOKENS;
+pub use report::Results;
+use server::{START_LIMIT, Server};
+use user::User;
+
+use crate::report::Subject;
+
+/// The device tier holds so many of the longest request. Each lower tier is twice the one above it.
+const REQUESTS_THAT_FIT: usize = 4;
+const LEAST_PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Plan {
+    /// Rekindle's own binary.
+    pub program: PathBuf,
+    /// The options of `rekindle serve` that choose the model and place it.
+    pub model_arguments: Vec<String>,
+    pub duration: Duration,
+    pub clients: usize,
+    pub seed: u64,
+}
+
+/// A broken promise is a result, which [`Results::verdict`] turns into an error.
+pub fn run(plan: &Plan) -> Result<Results> {
+    let folder = tempfile::Builder::new().prefix("rekindle-soak-").tempdir()?;
+    eprintln!("asking an idle server");
+    let idle =
+        Server::start(plan, folder.path(), &["--cache-host=0", "--cache-disk=0"].map(String::from), START_LIMIT)?;
+    let (status, cases) = (idle.status()?, Cases::answered_by(&idle).context("an idle server failed")?);
+    drop(idle);
+
+    let pages = REQUESTS_THAT_FIT * cases.longest.div_ceil(PAGE_TOKENS);
+    let tier = |(depth, name)| format!("--cache-{name}={}", (pages * status.pages.bytes_each) << depth);
+    let tiers = ["device", "host", "disk"].into_iter().enumerate().map(tier);
+    let cache: Vec<String> = tiers.chain(["--cache-always-load".to_owned()]).collect();
+    // A request may have to wait for one of every other client's.
+    let patience = LEAST_PATIENCE.max(cases.slowest * 2 * plan.clients as u32);
+
+    let (findings, mut seeds, start) = (Findings::default(), fastrand::Rng::with_seed(plan.seed), Instant::now());
+    let mut users = Vec::from_iter((0..plan.clients).map(|_| User::new(&cases, seeds.u64(..))));
+    let mut lives = Vec::new();
+    for end in [End::Killed, End::Drained] {
+        let server = Server::start(plan, folder.path(), &cache, patience)?;
+        users.iter().for_each(|user| user.audit(&server, &findings, "contexts found after the kill"));
+        let (half, then) = (plan.duration / 2, if end == End::Killed { "kill -9" } else { "the last checks" });
+        eprintln!("{} clients on {pages} pages for {half:?}, then {then}", plan.clients);
+        lives.push(life::live(&server, &mut users, &findings, half, end));
+        if end == End::Drained {
+            users.iter().for_each(|user| user.audit(&server, &findings, "contexts found at the end"));
+            findings.record("prompts that fill the cache", life::fill_the_cache(&server));
+        }
+        findings.record("clean logs", server.check_log());
+    }
+    Ok(Results {
+        subject: Subject::named(&status.model, &status.runs_on),
+        clients: plan.clients,
+        seconds: start.elapsed().as_secs_f64(),
+        device_pages: pages,
+        patience_seconds: patience.as_secs_f64(),
+        tally: findings.tally(),
+        lives,
+    })
+}

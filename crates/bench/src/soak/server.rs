@@ -1,0 +1,211 @@
+//! A `rekindle serve` process of the soak's own, on a free loopback port.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use reqwest::{Method, StatusCode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+
+use super::Plan;
+use super::findings::{Check, Outcome, Trouble};
+use crate::http::{Client, Endpoint, fresh_salt};
+
+/// A large model takes minutes to load and to hash.
+pub const START_LIMIT: Duration = Duration::from_mins(15);
+pub const POLL: Duration = Duration::from_millis(20);
+
+/// The part of `GET /status` that the soak reads.
+#[derive(Deserialize)]
+pub struct Status {
+    pub model: String,
+    pub runs_on: String,
+    pub max_model_len: usize,
+    pub requests: Requests,
+    pub pages: Pages,
+    pub tiers: Vec<TierStatus>,
+}
+
+#[derive(Deserialize)]
+pub struct Requests {
+    pub running: usize,
+    pub waiting: usize,
+    pub preempted: u64,
+}
+
+#[derive(Deserialize)]
+pub struct Pages {
+    pub held: usize,
+    pub bytes_each: usize,
+}
+
+#[derive(Deserialize)]
+pub struct TierStatus {
+    pub tier: String,
+    pub cached_tokens: u64,
+}
+
+/// Is killed when dropped.
+struct Process(Child);
+
+impl Process {
+    fn kill(&mut self) {
+        // These fail only for a process that has ended already.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+pub struct Server {
+    process: Mutex<Process>,
+    log: PathBuf,
+    address: SocketAddr,
+    /// Keeps other users of the machine out.
+    key: String,
+    client: Client,
+    killed: AtomicBool,
+    /// A request that takes longer has hung.
+    pub patience: Duration,
+}
+
+impl Server {
+    /// Starts a server whose cache and contexts lie in `folder`, and waits until it listens.
+    pub fn start(plan: &Plan, folder: &Path, cache_arguments: &[String], patience: Duration) -> Result<Self> {
+        let (key, log) = (fresh_salt(), folder.join(format!("{}.log", fresh_salt())));
+        let mut command = Command::new(&plan.program);
+        // The user's own settings might name a shared store, which the soak's resets would empty.
+        let is_setting = |name: &OsString| name.as_encoded_bytes().starts_with(b"REKINDLE_");
+        for name in env::vars_os().map(|(name, _)| name).filter(is_setting) {
+            command.env_remove(name);
+        }
+        command.args(["serve", "--host=127.0.0.1", "--port=0"]).args(&plan.model_arguments).args(cache_arguments);
+        command.arg("--cache-dir").arg(folder.join("cache")).arg("--context-dir").arg(folder.join("contexts"));
+        command.env("REKINDLE_API_KEY", &key).stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?);
+        let mut process = Process(command.spawn().with_context(|| format!("cannot run {}", plan.program.display()))?);
+
+        let address = announced_address(&mut process.0, &log)?;
+        let client =
+            Client::connect(&Endpoint { url: format!("http://{address}").parse()?, api_key: Some(key.clone()) })?;
+        Ok(Self { process: Mutex::new(process), log, address, key, client, killed: AtomicBool::new(false), patience })
+    }
+
+    /// With SIGKILL.
+    pub fn kill(&self) {
+        self.killed.store(true, SeqCst);
+        self.process.lock().unwrap_or_else(PoisonError::into_inner).kill();
+    }
+
+    /// Resident bytes, unless the process has ended.
+    pub fn memory(&self) -> Option<u64> {
+        let id = Pid::from_u32(self.process.lock().unwrap_or_else(PoisonError::into_inner).0.id());
+        let (mut system, wanted) = (System::new(), ProcessRefreshKind::nothing().with_memory());
+        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, wanted);
+        system.process(id).map(sysinfo::Process::memory).filter(|&bytes| bytes > 0)
+    }
+
+    /// A panic on a thread that serves no request shows only here.
+    pub fn check_log(&self) -> Outcome {
+        let log = fs::read_to_string(&self.log).map_err(|error| Check::ServerErrors.broken(error))?;
+        let alarm = log.lines().find(|line| line.contains("panicked") || line.trim_start().starts_with("ERROR"));
+        alarm.map_or(Ok(()), |line| Err(Check::ServerErrors.broken(format!("the server logged `{line}`"))))
+    }
+
+    pub fn status(&self) -> Outcome<Status> {
+        parse(&self.call(Method::GET, "/status", Vec::new())?)
+    }
+
+    /// The body of the answer to a sound request.
+    pub fn call(&self, method: Method, route: &str, body: Vec<u8>) -> Outcome<Vec<u8>> {
+        let (status, body) = self.try_call(method, route, body)?;
+        let check = if status == StatusCode::NOT_FOUND { Check::Contexts } else { Check::Statuses };
+        check.require(status.is_success(), || answered(route, status, &body)).map(|()| body)
+    }
+
+    /// The same for a request that may be refused.
+    pub fn try_call(&self, method: Method, route: &str, body: Vec<u8>) -> Outcome<(StatusCode, Vec<u8>)> {
+        self.require_alive()?;
+        let request = self.client.request(method, route).timeout(self.patience).body(body);
+        let answer = request.send().and_then(|response| Ok((response.status(), response.bytes()?.to_vec())));
+        let (status, body) = answer.map_err(|error| self.blame(route, error.is_timeout(), error.into()))?;
+        Check::ServerErrors.require(!status.is_server_error(), || answered(route, status, &body))?;
+        Ok((status, body))
+    }
+
+    /// The bytes of a POST request.
+    pub fn raw_request(&self, route: &str, body: &[u8]) -> Vec<u8> {
+        let Self { address, key, .. } = self;
+        let headers = format!("host: {address}\r\nauthorization: Bearer {key}\r\ncontent-length: {}", body.len());
+        [format!("POST {route} HTTP/1.1\r\nconnection: close\r\n{headers}\r\n\r\n").as_bytes(), body].concat()
+    }
+
+    /// Sends `bytes`, reads up to `listen` bytes of the answer, and closes the connection.
+    pub fn hang_up(&self, bytes: &[u8], listen: u64) -> Outcome<Vec<u8>> {
+        self.require_alive()?;
+        let converse = || {
+            let (mut stream, mut heard) = (TcpStream::connect_timeout(&self.address, self.patience)?, Vec::new());
+            stream.set_read_timeout(Some(self.patience))?;
+            stream.set_write_timeout(Some(self.patience))?;
+            stream.write_all(bytes)?;
+            stream.take(listen).read_to_end(&mut heard).map(|_| heard)
+        };
+        let heard = converse().map_err(|error: io::Error| {
+            let timed_out = matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut);
+            self.blame("a bare connection", timed_out, error.into())
+        })?;
+        self.require_alive()?;
+        Check::ServerErrors.require(!heard.starts_with(b"HTTP/1.1 5"), || String::from_utf8_lossy(&heard).into())?;
+        Ok(heard)
+    }
+
+    /// The port of a server that was killed may be anybody's.
+    fn require_alive(&self) -> Outcome {
+        if self.killed.load(SeqCst) { Err(Trouble::Interrupted) } else { Ok(()) }
+    }
+
+    fn blame(&self, what: &str, timed_out: bool, error: anyhow::Error) -> Trouble {
+        match self.require_alive() {
+            Err(interrupted) => interrupted,
+            Ok(()) if timed_out => Check::Hangs.broken(format!("{what} had no answer after {:.0?}", self.patience)),
+            Ok(()) => Check::ServerErrors.broken(format!("{what} failed: {error:#}")),
+        }
+    }
+}
+
+fn announced_address(server: &mut Child, log: &Path) -> Result<SocketAddr> {
+    let start = Instant::now();
+    loop {
+        let (ended, log) = (server.try_wait()?, fs::read_to_string(log)?);
+        if let Some((address, _)) = log.split_once("listening on http://").and_then(|(_, rest)| rest.split_once('\n')) {
+            return Ok(address.parse()?);
+        }
+        if ended.is_some() {
+            bail!("the server did not start: {}", log.lines().last().unwrap_or_default().trim_start_matches("error: "));
+        }
+        ensure!(start.elapsed() < START_LIMIT, "the server did not listen within {START_LIMIT:?}");
+        thread::sleep(POLL);
+    }
+}
+
+pub fn answered(route: &str, status: StatusCode, body: &[u8]) -> String {
+    format!("{route} answered {status}: {:.300}", String::from_utf8_lossy(body))
+}
+
+pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Outcome<T> {
+    crate::http::parse(&String::from_utf8_lossy(body)).map_err(|error| Check::ServerErrors.broken(error))
+}

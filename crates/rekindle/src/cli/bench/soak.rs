@@ -1,0 +1,43 @@
+//! `rekindle bench soak`.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rekindle_bench::soak::{self, Plan};
+
+use super::{ReportArgs, count};
+use crate::cli::ModelArgs;
+
+/// Overload a server of its own on loopback, kill it midway, and check that nothing fails, leaks or changes
+///
+/// The soak chooses the server's cache itself, in a temporary folder, so the cache options have no effect.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  rekindle bench soak -m HuggingFaceTB/SmolLM2-135M-Instruct --seconds 600 --out results"
+)]
+pub struct Args {
+    /// How long the clients keep sending
+    #[arg(long, value_name = "N", default_value_t = 600, value_parser = count(5, 86_400))]
+    seconds: usize,
+    /// Clients that send at once
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = count(1, 256))]
+    clients: usize,
+    /// Chooses what each client sends
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    #[command(flatten)]
+    report: ReportArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub fn run(Args { seconds, clients, seed, report, model }: Args) -> Result<()> {
+    report.make_folder()?;
+    // Any download happens here, where its progress shows.
+    model.open()?;
+    let program = std::env::current_exe().context("cannot find this program's file, to start a server from it")?;
+    let (duration, model_arguments) = (Duration::from_secs(seconds as u64), model.server_arguments());
+    let results = soak::run(&Plan { program, model_arguments, duration, clients, seed })?;
+    let published = report.publish(&results);
+    results.verdict().and(published)
+}
