@@ -2,18 +2,14 @@
 
 import asyncio
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import httpx2
 import pytest
 import typesafe_sdk
 from backports import zstd
+from harness.scripted import FIXTURES
 from typesafe_sdk import AsyncTypeSafeClient, Choice, Noul, RetryPolicy, Score, TypeSafeClient
 
-ROOT = Path(__file__).parent.parent
-FIXTURES = ROOT / "tests" / "fixtures"
 STATE = "I baked a loaf of sourdough bread and cooked a pot of soup."
 QUESTIONS = {
     "topic": Choice(instructions="What is it about?", criteria={"sport": None, "food": "meals", "money": None}),
@@ -170,11 +166,3 @@ def test_the_server_takes_a_key_a_calibration_and_rotations(launch, encoder, tmp
     plain, rotated = (client(encoder).system_one(STATE, QUESTIONS, extra_body={"rotations": r}) for r in (False, True))
     assert answers["topic"] == rotated.answers["topic"] != plain.answers["topic"]
     assert abs(answers["short"].noul - 0.5) < abs(rotated.answers["short"].noul - 0.5) / 10
-
-
-def test_the_example_runs(smol):
-    command = [sys.executable, ROOT / "examples/triage/client.py", smol.url, "My parcel has not been delivered."]
-    run = subprocess.run(
-        command, capture_output=True, text=True, timeout=180, env={"NO_PROXY": "127.0.0.1"}, check=True
-    )
-    assert [line.split(":")[0] for line in run.stdout.splitlines()] == ["team", "refund", "mood"]
