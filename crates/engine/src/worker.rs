@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rekindle_cache::{Change, PageGroup};
-use rekindle_executor::{Copies, Executor, Loaded, Step, Verify};
+use rekindle_executor::{Block, Copies, Executor, Loaded, Run, Step, Verify};
 use rekindle_kernels::sampling::Pick;
 use rekindle_kernels::{Ceilings, PackedKv};
 
@@ -56,7 +56,7 @@ impl Worker {
                 self.obey(command);
             }
             commands.drain().for_each(|command| self.obey(command));
-            if let Err(error) = self.step() {
+            if let Err(error) = self.advance() {
                 // Refuses new work first, so that whoever hears of the failure finds the engine stopped.
                 drop(commands);
                 return self.scheduler.fail_all(&error);
@@ -86,25 +86,43 @@ impl Worker {
         }
     }
 
-    fn step(&mut self) -> rekindle_kernels::Result<()> {
-        let Self { executor, scheduler, stats, copies, step, picks } = self;
-        scheduler.admit(copies);
-        executor.copy_pages(copies)?;
-        let blocks = scheduler.draft();
+    fn advance(&mut self) -> rekindle_kernels::Result<()> {
+        self.scheduler.admit(&mut self.copies);
+        self.executor.copy_pages(&self.copies)?;
+        let blocks = self.scheduler.draft();
+        match self.scheduler.plan_run() {
+            Some(run) => self.run_steps(&run),
+            None => self.step(&blocks),
+        }
+    }
+
+    fn run_steps(&mut self, run: &Run) -> rekindle_kernels::Result<()> {
+        let Self { executor, scheduler, stats, .. } = self;
+        Self::update(stats, scheduler, |_| ());
+        let start = Instant::now();
+        let gained = executor.run(run)?;
+        // Nothing tells a drafter's part of the time from the target's.
+        if run.chains().is_empty() {
+            scheduler.record_time(run.rows(), start.elapsed() / run.steps as u32);
+        }
+        Self::update(stats, scheduler, |scheduler| scheduler.complete_run(run.steps, gained));
+        Ok(())
+    }
+
+    fn step(&mut self, blocks: &[Block]) -> rekindle_kernels::Result<()> {
+        let Self { executor, scheduler, stats, step, picks, .. } = self;
         if !blocks.is_empty() {
             let start = Instant::now();
-            scheduler.take_drafts(&blocks, &executor.draft(&blocks)?);
+            scheduler.take_drafts(blocks, &executor.draft(blocks)?);
             scheduler.costs.record_drafter(start.elapsed());
         }
         scheduler.schedule(step);
         Self::update(stats, scheduler, |_| ());
         if !step.is_empty() {
             let start = Instant::now();
-            executor.run(step, picks)?;
+            executor.step(step, picks)?;
             if step.imports.is_empty() {
-                let (rows, time) = (step.batch.tokens.len(), start.elapsed() / (1 + step.later.len() as u32));
-                scheduler.costs.record_step(rows, time);
-                scheduler.groups().filter_map(|group| group.tiers()).for_each(|tiers| tiers.record_step(rows, time));
+                scheduler.record_time(step.batch.tokens.len(), start.elapsed());
             }
             let weights = executor.take_key_weights().into_iter();
             Self::update(stats, scheduler, |scheduler| scheduler.complete(picks.drain(..), weights));

@@ -92,7 +92,7 @@ pub struct Options {
     pub cache_bytes: Option<usize>,
     /// The most prompt tokens in a step.
     pub chunk: Option<NonZeroUsize>,
-    /// The decode steps that run without waiting for the host, whenever that can be done.
+    /// The decode steps, or rounds of a drafter, that run without waiting for the host, whenever that can be done.
     pub steps: Option<NonZeroUsize>,
     pub draft: Draft,
     pub verify: Verify,

@@ -1,5 +1,6 @@
 //! A drafter beside the decoder, with pages of its own.
 
+use rekindle_kernels::run::{LaneChain, OPEN};
 use rekindle_kernels::selection::{Chain, MAX_CHAINS};
 use rekindle_kernels::{AttentionShape, Backend, Batch, Limits, PageId, Result};
 use rekindle_models::{Decoder, Drafted, Drafter, DrafterCheckpoint};
@@ -27,7 +28,8 @@ pub(crate) struct Drafting<B: Backend> {
     pub drafter: Drafter<B>,
     pub capacity: DraftCapacity,
     pub shape: AttentionShape,
-    mask_token: u32,
+    /// The tokens of a block, with its anchor left open.
+    pub block: Vec<u32>,
     features: B::Batch,
     blocks: B::Batch,
 }
@@ -44,7 +46,7 @@ impl<B: Backend> Drafting<B> {
             drafter: Drafter::load(backend, checkpoint, limits.rows, capacity.blocks)?,
             features: backend.batch(Limits { outputs: limits.rows, ..limits }, shape)?,
             blocks: backend.batch(Limits { rows, outputs: rows, context: limits.context + slots }, shape)?,
-            mask_token: config.mask_token,
+            block: [vec![OPEN], vec![config.mask_token; slots - 1]].concat(),
             capacity,
             shape,
         })
@@ -64,13 +66,30 @@ impl<B: Backend> Drafting<B> {
         pages: &mut B::Pages,
         blocks: &[Block],
     ) -> Result<Vec<Vec<Drafted>>> {
-        let (mut batch, mut tokens) = (Batch::default(), vec![self.mask_token; self.capacity.slots]);
+        let (mut batch, mut tokens) = (Batch::default(), self.block.clone());
         for block in blocks {
             tokens[0] = block.chain.anchor;
             let rows = batch.push(&tokens, block.anchor_slot, &block.pages, None);
             batch.outputs.extend(rows);
         }
-        backend.run(&batch, &mut self.blocks, |backend, batch| self.drafter.forward(backend, batch, pages, target))?;
+        self.forward(backend, target, pages, &batch)?;
         self.drafter.select(backend, &Vec::from_iter(blocks.iter().map(|block| block.chain)))
+    }
+
+    /// The same within a run, for a `batch` with one block for each of `chains`.
+    pub fn queue_drafts(
+        &mut self,
+        backend: &mut B,
+        target: &Decoder<B>,
+        pages: &mut B::Pages,
+        batch: &Batch,
+        chains: &[LaneChain],
+    ) -> Result<()> {
+        self.forward(backend, target, pages, batch)?;
+        self.drafter.queue_drafts(backend, chains)
+    }
+
+    fn forward(&mut self, backend: &mut B, target: &Decoder<B>, pages: &mut B::Pages, batch: &Batch) -> Result<()> {
+        backend.run(batch, &mut self.blocks, |backend, batch| self.drafter.forward(backend, batch, pages, target))
     }
 }

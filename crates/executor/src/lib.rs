@@ -4,6 +4,7 @@ mod candidates;
 mod device;
 mod drafting;
 mod encoder;
+mod run;
 mod runner;
 mod tiers;
 
@@ -11,9 +12,11 @@ pub use device::{Device, Draft, Opened, Options, Verify, load, measure_ceilings,
 pub use drafting::{Block, DraftCapacity};
 pub use encoder::{EncoderExecutor, EncoderPlacement, load_encoder};
 use rekindle_cache::{Key, LowerTiers};
+use rekindle_kernels::run::Gained;
 use rekindle_kernels::sampling::{Pick, SampleBatch};
 use rekindle_kernels::{Batch, Ceilings, DenseKv, Format, PackedKv, PageCopy, PageId};
 pub use rekindle_models::Drafted;
+pub use run::{Member, Run};
 
 /// Everything that one pass through the model needs.
 #[derive(Debug, Default)]
@@ -25,8 +28,6 @@ pub struct Step {
     pub candidates: Vec<[u32; 2]>,
     /// Where the drafter stores the features of the batch's rows. Its outputs are those rows.
     pub features: Batch,
-    /// Decode steps that follow at once. Each takes the picks of the one before, and samples as that did.
-    pub later: Vec<Batch>,
     pub imports: Vec<Import>,
     pub exports: Vec<Export>,
 }
@@ -61,7 +62,6 @@ impl Step {
         self.sampling.clear();
         self.candidates.clear();
         self.features.clear();
-        self.later.clear();
         self.imports.clear();
         self.exports.clear();
     }
@@ -81,7 +81,7 @@ pub struct Capacity {
     pub chunk: usize,
     /// The same while some sequence is decoding, and so waiting for the step to end.
     pub mixed_chunk: usize,
-    /// The most decode steps in one call, and whether to take them all even where fewer would serve better.
+    /// The most steps in a [`Run`], and whether to take them all even where fewer would serve better.
     pub steps: usize,
     pub fixed_steps: bool,
     /// About how many rows take as long to compute as the weights take to read.
@@ -109,8 +109,10 @@ pub trait Executor: Send {
     fn copy_pages(&mut self, copies: &Copies) -> rekindle_kernels::Result<()>;
     /// Runs the drafter, and returns a draft for each block.
     fn draft(&mut self, blocks: &[Block]) -> rekindle_kernels::Result<Vec<Vec<Drafted>>>;
-    /// Runs `step`, and replaces the contents of `picks`: for each of its outputs, the pick and those of the later steps.
-    fn run(&mut self, step: &Step, picks: &mut Vec<Pick>) -> rekindle_kernels::Result<()>;
+    /// Runs `step`, and replaces the contents of `picks` with one for each of its outputs.
+    fn step(&mut self, step: &Step, picks: &mut Vec<Pick>) -> rekindle_kernels::Result<()>;
+    /// Queues all of `run`, waits once, and returns what each member has gained.
+    fn run(&mut self, run: &Run) -> rekindle_kernels::Result<Vec<Vec<Gained>>>;
     /// The weights for each of the last step's probes, by layer, head and slot.
     fn take_key_weights(&mut self) -> Vec<Vec<u64>>;
     /// Puts a packed prefix on the device, and returns its id.

@@ -3,12 +3,13 @@
 use bytesize::ByteSize;
 use rekindle_cache::Key;
 use rekindle_kernels::Error::OutOfMemory;
-use rekindle_kernels::sampling::{MAX_STEPS, Pick};
-use rekindle_kernels::{Backend, Ceilings, DensePort, Limits, PackedKv};
+use rekindle_kernels::run::{Gained, MAX_STEPS};
+use rekindle_kernels::sampling::Pick;
+use rekindle_kernels::{Backend, Batch, Ceilings, DensePort, Limits, PackedKv};
 use rekindle_models::{Checkpoint, Decoder, Drafted, DrafterCheckpoint, Storage};
 
 use crate::drafting::Drafting;
-use crate::{Block, Capacity, Copies, Device, Draft, Error, Executor, Loaded, Options, Placement, Step, tiers};
+use crate::{Block, Capacity, Copies, Device, Draft, Error, Executor, Loaded, Options, Placement, Run, Step, tiers};
 
 /// The defaults that suit one kind of device. See [`Capacity`] for the sizes.
 pub(crate) struct Tuning {
@@ -106,6 +107,18 @@ impl<B: Backend> Runner<B> {
             drafter,
         })
     }
+
+    /// Computes the logits of `batch`, and stores its `features` for the drafter.
+    fn forward(&mut self, batch: &Batch, features: &Batch) -> rekindle_kernels::Result<()> {
+        let Self { backend, decoder, drafting, pages, loaded, .. } = self;
+        let Some((drafting, drafter_pages)) = drafting else {
+            return backend.run(batch, loaded, |backend, batch| decoder.forward(backend, batch, pages));
+        };
+        backend.run(batch, loaded, |backend, batch| {
+            decoder.forward_tapped(backend, batch, pages, |backend, depth, x| drafting.drafter.tap(backend, depth, x))
+        })?;
+        drafting.store_features(backend, features, drafter_pages)
+    }
 }
 
 impl<B: Backend> Executor for Runner<B> {
@@ -121,8 +134,7 @@ impl<B: Backend> Executor for Runner<B> {
         if let Some((_, pages)) = &mut self.drafting {
             self.backend.copy_pages(pages, &copies.drafter)?;
         }
-        // With no picks queued, this only waits for the device.
-        self.backend.collect_picks(&mut Vec::new())
+        self.backend.wait()
     }
 
     fn draft(&mut self, blocks: &[Block]) -> rekindle_kernels::Result<Vec<Vec<Drafted>>> {
@@ -130,36 +142,35 @@ impl<B: Backend> Executor for Runner<B> {
         drafting.draft(&mut self.backend, &self.decoder, pages, blocks)
     }
 
-    fn run(&mut self, step: &Step, picks: &mut Vec<Pick>) -> rekindle_kernels::Result<()> {
-        let Self { backend, decoder, drafting, pages, loaded, dense, .. } = self;
-        step.imports.iter().try_for_each(|import| dense.write(&import.kv, &import.pages))?;
+    fn step(&mut self, step: &Step, picks: &mut Vec<Pick>) -> rekindle_kernels::Result<()> {
+        step.imports.iter().try_for_each(|import| self.dense.write(&import.kv, &import.pages))?;
         if step.batch.tokens.is_empty() {
             picks.clear();
             return Ok(());
         }
-        for batch in [&step.batch].into_iter().chain(&step.later) {
-            backend.run(batch, loaded, |backend, batch| match drafting {
-                Some((Drafting { drafter, .. }, _)) => {
-                    decoder.forward_tapped(backend, batch, pages, |backend, depth, x| drafter.tap(backend, depth, x))
-                }
-                None => decoder.forward(backend, batch, pages),
-            })?;
-            backend.queue_picks(decoder.logits(), &step.sampling)?;
-        }
-        if let Some((drafting, pages)) = drafting {
-            drafting.store_features(backend, &step.features, pages)?;
-        }
-        backend.collect_picks(picks)?;
+        self.forward(&step.batch, &step.features)?;
+        let Self { backend, decoder, dense, .. } = self;
+        backend.sample(decoder.logits(), &step.sampling, picks)?;
         crate::candidates::report(backend, decoder.logits(), &step.candidates, picks)?;
-        if !step.later.is_empty() {
-            let rows = step.sampling.rows.len();
-            *picks = (0..rows).flat_map(|row| picks.iter().skip(row).step_by(rows).cloned()).collect();
-        }
         for export in &step.exports {
             // KV that cannot be sent is no longer wanted.
             let _ = export.to.send(dense.read(&export.table, export.tokens)?);
         }
         Ok(())
+    }
+
+    fn run(&mut self, run: &Run) -> rekindle_kernels::Result<Vec<Vec<Gained>>> {
+        let (lanes, chains) = (Vec::from_iter(run.members.iter().map(|member| member.lane)), run.chains());
+        self.backend.start_run(&lanes, &run.sampling)?;
+        for step in 0..run.steps {
+            let batches = run.batches(step, self.drafting.as_ref().map_or(&[], |(drafting, _)| &drafting.block));
+            if let Some((drafting, pages)) = self.drafting.as_mut().filter(|_| !chains.is_empty()) {
+                drafting.queue_drafts(&mut self.backend, &self.decoder, pages, &batches.blocks, &chains)?;
+            }
+            self.forward(&batches.target, &batches.features)?;
+            self.backend.queue_picks(self.decoder.logits())?;
+        }
+        self.backend.finish_run()
     }
 
     fn take_key_weights(&mut self) -> Vec<Vec<u64>> {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::run::{Gained, Lane, LaneChain};
 use crate::sampling::{Pick, SampleBatch};
 use crate::selection::{Blocks, Chain, Selection, Vocabulary};
 use crate::{AttentionShape, Batch, Format, Limits, Mask, PackedKv, PageCopy, PagePort, Result, SheetMap, Tensor};
@@ -173,18 +174,14 @@ pub trait Backend: Sized + Send + 'static {
     /// Copies the batch's output rows of `x`.
     fn gather_operand(&mut self, batch: &Self::Batch, x: &Self::Operand, out: &mut Self::Operand) -> Result<()>;
 
-    /// Picks a token from each of the first `requests.rows.len()` rows of `logits` as [`sampling`](crate::sampling)
-    /// defines it, without waiting.
-    ///
-    /// Up to [`MAX_STEPS`](crate::sampling::MAX_STEPS) calls with the same `requests` may precede a collection. Each
-    /// row then becomes the [row after](SampleBatch::row_after) its last pick, for which a fault stands as token 0.
-    fn queue_picks(&mut self, logits: &Self::Floats, requests: &SampleBatch) -> Result<()>;
-    /// Waits for all earlier operations, and replaces the contents of `picks` with the queued ones, step by step.
-    fn collect_picks(&mut self, picks: &mut Vec<Pick>) -> Result<()>;
-    fn sample(&mut self, logits: &Self::Floats, requests: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()> {
-        self.queue_picks(logits, requests)?;
-        self.collect_picks(picks)
+    /// Waits for all earlier operations.
+    fn wait(&mut self) -> Result<()> {
+        Ok(())
     }
+
+    /// Replaces the contents of `picks` with a token from each of the first `requests.rows.len()` rows of `logits`, as
+    /// [`sampling`](crate::sampling) defines it. It waits for all earlier operations.
+    fn sample(&mut self, logits: &Self::Floats, requests: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()>;
     /// Drafts at least one chain as [`selection`](crate::selection) defines it, and returns them one after another.
     fn select(
         &mut self,
@@ -193,6 +190,23 @@ pub trait Backend: Sized + Send + 'static {
         blocks: &Blocks,
         chains: &[Chain],
     ) -> Result<Vec<Selection>>;
+
+    /// Starts a [run](crate::run). `requests` has each lane's first row, with neither mask nor draft, and the others are
+    /// the [rows after](SampleBatch::row_after) it. Until the run is finished, nothing may be sampled or selected.
+    fn start_run(&mut self, lanes: &[Lane], requests: &SampleBatch) -> Result<()>;
+    /// Drafts for some lanes as [`select`](Self::select) does, without waiting.
+    fn queue_drafts(
+        &mut self,
+        selector: &mut Self::Selector,
+        logits: &Self::Floats,
+        blocks: &Blocks,
+        chains: &[LaneChain],
+    ) -> Result<()>;
+    /// Ends a step, without waiting: picks from the lanes' rows, which follow one another, and advances the lanes.
+    fn queue_picks(&mut self, logits: &Self::Floats) -> Result<()>;
+    /// Waits for the run, and returns what each lane has gained.
+    fn finish_run(&mut self) -> Result<Vec<Vec<Gained>>>;
+
     /// The first `rows` rows of `x`, on the host.
     fn read(&mut self, x: &Self::Floats, rows: usize) -> Result<Vec<f32>>;
     /// The values of `x` at these rows and columns, on the host.

@@ -54,8 +54,8 @@ pub struct Batch {
     pub probes: Vec<Probe>,
     /// Batches of about this size will follow, as an encoder's do, so a back end may record the step.
     pub recurs: bool,
-    /// Its tokens only hold places. The real ones are the picks that were [queued](crate::Backend::queue_picks) last.
-    pub takes_picks: bool,
+    /// The lane of each span, if they follow those of a [run](crate::run).
+    pub lanes: Vec<usize>,
 }
 
 impl Batch {
@@ -67,7 +67,7 @@ impl Batch {
         self.outputs.clear();
         self.probes.clear();
         self.recurs = false;
-        self.takes_picks = false;
+        self.lanes.clear();
     }
 
     /// Appends a sequence's next `tokens` and returns their rows. `table` may hold more pages than they need.

@@ -20,9 +20,6 @@ use crate::selection::Drawn;
 /// The most alternatives that a [`Pick`] reports.
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
-/// The most steps whose picks may be queued.
-pub const MAX_STEPS: usize = 32;
-
 /// No noise can make up a difference in score larger than this, so tokens further below the best need none drawn.
 pub const NOISE_RANGE: f32 = 26.0;
 

@@ -105,6 +105,16 @@ pub fn tickets(scores: [f32; CANDIDATES]) -> [u32; CANDIDATES] {
 }
 
 impl Chain {
+    /// The chain of the same reply once that has gained `tokens` tokens, of which `anchor` is the last.
+    #[must_use]
+    pub fn moved_on(self, tokens: u32, anchor: u32) -> Self {
+        let draw = match self.draw {
+            Draw::SharedNoise => Draw::SharedNoise,
+            Draw::Ticket { round } => Draw::Ticket { round: round.wrapping_add(tokens.into()) },
+        };
+        Self { anchor, noise: NoiseKey { position: self.noise.position + tokens, ..self.noise }, draw, ..self }
+    }
+
     /// Steps 2 and 4 for its position `index`. `best` holds tokens and their `x`, best first, with NaN as +∞.
     pub(crate) fn draw(&self, index: usize, best: [(u32, f32); CANDIDATES]) -> Selection {
         let (first, highest) = best[0];

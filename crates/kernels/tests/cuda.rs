@@ -32,7 +32,7 @@ macro_rules! conformance {
                 sampling_handles_edge_cases,
                 encoder_operations_match_the_reference,
                 encoder_operations_are_the_same_for_any_rows,
-                queued_steps_equal_single_ones,
+                a_run_equals_single_steps,
                 selection_equals_the_reference_in_any_shards,
                 selection_handles_edge_cases
             );

@@ -145,8 +145,8 @@ fn exact_brings_every_condition_about() {
     let names = ["alone, cold", "batched", "cached", "batched and cached", "chunks of 7", "chunks of 50"];
     let drafts = ["suffix drafts", "suffix drafts, batched", "model drafts", "model drafts, batched"];
     let others = ["2 threads", "3 threads", "preempted", "8 steps a call"];
-    assert_eq!(column(conditions, "name"), [&names[..], &others, &drafts].concat());
-    assert_eq!(column(conditions, "identical"), [8; 14]);
+    assert_eq!(column(conditions, "name"), [&names[..], &others, &drafts, &["model drafts, 8 rounds a call"]].concat());
+    assert_eq!(column(conditions, "identical"), [8; 15]);
     assert!(conditions[8]["preemptions"].as_u64() > Some(0));
 }
 

@@ -46,6 +46,8 @@ pub(super) enum Evidence {
     Accepted,
     /// A model need not be good for its drafts to be verified.
     ModelDrafts,
+    /// Some of its rounds did not wait for the host.
+    LaterRounds,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize)]
@@ -137,6 +139,11 @@ pub(super) fn all(model: &Model, base: &Options, draft: &Draft, threads: usize, 
         let batched = plain(&format!("{source} drafts, batched"), together, Sharing::Cold, evidence);
         conditions.extend([Condition { arrival: alone, drafting, ..first }, Condition { drafting, ..batched }]);
     }
+    if matches!(draft, Draft::Model(_)) && requests.tokens > 4 {
+        let options = Options { draft: draft.clone(), steps: NonZeroUsize::new(8), ..base.clone() };
+        let rounds = reloaded("model drafts, 8 rounds a call".into(), options, Evidence::LaterRounds);
+        conditions.push(Condition { arrival: Arrival::InTurn, drafting: Drafting::AllModel, ..rounds });
+    }
     conditions
 }
 
@@ -155,6 +162,7 @@ impl Evidence {
                 Self::LaterSteps => seen.later_steps > 0,
                 Self::Accepted => seen.accepted_tokens > 0,
                 Self::ModelDrafts => seen.model_drafts > 0,
+                Self::LaterRounds => seen.model_drafts > seen.later_steps && seen.later_steps > 0,
             }
     }
 }

@@ -125,6 +125,6 @@ fn upload<B: Backend>(backend: &mut B, values: &[f32], width: usize) -> Result<B
     let shape = AttentionShape { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 64 };
     let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, shape)?;
     backend.run(&batch, &mut loaded, |backend, batch| backend.embed(batch, &table, &mut floats))?;
-    backend.collect_picks(&mut Vec::new())?;
+    backend.wait()?;
     Ok(floats)
 }

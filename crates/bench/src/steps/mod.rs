@@ -6,8 +6,7 @@ mod stream;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use rekindle_engine::{Draft, Options};
-use rekindle_kernels::sampling::MAX_STEPS;
+use rekindle_engine::{Device, Draft, Options};
 use rekindle_models::Checkpoint;
 pub use report::Results;
 use report::{Sweep, Times};
@@ -19,6 +18,8 @@ use crate::report::Subject;
 const STEPS: [usize; 4] = [1, 2, 4, 8];
 /// The tokens that a round verifies, the last known one included.
 const VERIFIED: usize = 8;
+/// The steps of a call in which the device hardly waits, so that their mean stands for one step's time on it.
+const LONGEST: usize = 16;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Plan {
@@ -32,33 +33,36 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: Plan) -> Result<Res
     let options = method::without_lower_tiers(options);
     let mut stream = Stream::load(checkpoint, &Options { draft: Draft::Off, ..options.clone() }, plan.depth)?;
     let placement = stream.placement().clone();
+    let on_gpu = placement.device != Device::Cpu;
     let subject = Subject {
         weights: Some(checkpoint.storage(placement.format).name),
         device: Some(placement.device.to_string()),
         ..Subject::named(checkpoint.name(), &placement.description)
     };
-    let expected = stream.decode_singly(STEPS[3] * VERIFIED)?;
+    let expected = stream.decode_singly(LONGEST * VERIFIED)?;
     let check = |tokens: Vec<u32>| {
         ensure!(expected.starts_with(&tokens), "the tokens {tokens:?} are not those of single steps");
         Ok(())
     };
 
-    let times = interleave(plan, STEPS.len() + 2, |case| match STEPS.get(case) {
-        Some(&steps) => check(stream.decode(steps)?),
-        None if case == STEPS.len() => check(stream.verify(&expected[..VERIFIED - 1])?),
-        None => check(stream.decode(MAX_STEPS)?),
+    let steps = |case: usize| STEPS.get(case).copied().unwrap_or(LONGEST);
+    // After the sweep and the longest call come ordinary steps of one token and of several.
+    let times = interleave(plan, STEPS.len() + 3, |case| match case.checked_sub(STEPS.len() + 1) {
+        None => check(stream.decode(steps(case), 1)?),
+        Some(ordinary) => check(stream.verify(&expected[..[0, VERIFIED - 1][ordinary]])?),
     })?;
-    let [verify_ms, longest_ms] = [0, 1].map(|extra| percentile(&times[STEPS.len() + extra].concat(), 50.0));
-    let plain = Sweep::new(1, &times);
+    let plain = Sweep::new(1, &times, on_gpu);
+    let ordinary_ms = [1, 2].map(|extra| percentile(&times[STEPS.len() + extra].concat(), 50.0));
 
     drop(stream);
     let mut drafter = None;
     if matches!(options.draft, Draft::Model(_)) {
         let mut stream = Stream::load(checkpoint, &options, plan.depth)?;
-        let times = interleave(plan, STEPS.len(), |case| check(stream.draft_and_verify(STEPS[case], VERIFIED - 1)?))?;
-        drafter = Some(Sweep::new(VERIFIED.min(1 + stream.drafted_tokens()), &times));
+        let rows = VERIFIED.min(1 + stream.drafted_tokens());
+        let times = interleave(plan, STEPS.len() + 1, |case| check(stream.decode(steps(case), rows)?))?;
+        drafter = Some(Sweep::new(rows, &times, on_gpu));
     }
-    Ok(Results::new(subject, plan, plain, drafter, verify_ms, longest_ms / MAX_STEPS as f64))
+    Ok(Results::new(subject, plan, plain, drafter, ordinary_ms))
 }
 
 /// Times each of `cases` in every round, after a warm-up. Odd rounds take them backwards.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{Plan, STEPS, VERIFIED};
+use super::{LONGEST, Plan, STEPS, VERIFIED};
 use crate::method::{Goal, percentile};
 use crate::report::{Chart, Line, Lines, Report, Subject, Table};
 
@@ -22,11 +22,10 @@ pub struct Results {
     #[serde(flatten)]
     plain: Sweep,
     drafter: Option<Sweep>,
+    /// Ordinary steps, outside a run.
+    decode_1_ms: f64,
     verify_8_ms: f64,
-    /// A step's share of the longest call, in which the device hardly waits.
-    device_step_ms: f64,
     verify_goal: Option<Goal>,
-    steps_goal: Option<Goal>,
 }
 
 #[derive(Serialize)]
@@ -42,10 +41,14 @@ pub(super) struct Sweep {
     /// Medians over the rounds. A key is a statistic and then a number of steps.
     summary: BTreeMap<String, f64>,
     delta_vs_1step_ms: BTreeMap<String, f64>,
+    /// A step's share of the longest call.
+    device_step_ms: f64,
+    steps_goal: Option<Goal>,
 }
 
 impl Sweep {
-    pub fn new(tokens: usize, times: &[Times]) -> Self {
+    /// `times` has those of the sweep, and then those of the longest call.
+    pub fn new(tokens: usize, times: &[Times], on_gpu: bool) -> Self {
         let statistics =
             |calls: &Vec<f64>| BTreeMap::from(STATISTICS.map(|(name, percent)| (name, percentile(calls, percent))));
         let per_round: BTreeMap<usize, Vec<_>> = STEPS
@@ -59,7 +62,10 @@ impl Sweep {
             .into_iter()
             .flat_map(|steps| ["p50", "p95", "p99"].map(|name| (format!("{name}{steps}"), median(name, steps))));
         let deltas = STEPS[1..].iter().map(|&steps| (format!("d50{steps}"), median("p50", steps) - median("p50", 1)));
+        let device_step_ms = percentile(&times[STEPS.len()].concat(), 50.0) / LONGEST as f64;
         Self {
+            device_step_ms,
+            steps_goal: on_gpu.then(|| Goal::at_most(8.0 * device_step_ms + 0.1, median("p50", 8))),
             batch: 1,
             tokens,
             rounds: times[0].len(),
@@ -80,23 +86,11 @@ impl Results {
         plan: Plan,
         plain: Sweep,
         drafter: Option<Sweep>,
-        verify_8_ms: f64,
-        device_step_ms: f64,
+        ordinary_ms: [f64; 2],
     ) -> Self {
-        let on_gpu = subject.device.as_deref() != Some("cpu");
-        let verify_goal = on_gpu.then(|| Goal::at_most(1.15, verify_8_ms / plain.get("p50", 1)));
-        let steps_goal = on_gpu.then(|| Goal::at_most(8.0 * device_step_ms + 0.1, plain.get("p50", 8)));
-        Self {
-            subject,
-            depth: plan.depth,
-            calls: plan.calls,
-            plain,
-            drafter,
-            verify_8_ms,
-            device_step_ms,
-            verify_goal,
-            steps_goal,
-        }
+        let [decode_1_ms, verify_8_ms] = ordinary_ms;
+        let verify_goal = plain.steps_goal.map(|_| Goal::at_most(1.15, verify_8_ms / decode_1_ms));
+        Self { subject, depth: plan.depth, calls: plan.calls, plain, drafter, decode_1_ms, verify_8_ms, verify_goal }
     }
 
     fn sweeps(&self) -> impl Iterator<Item = (String, &Sweep)> {
@@ -129,19 +123,17 @@ impl Report for Results {
         let judged = |goal: Option<Goal>| {
             goal.map(|goal| format!(" (goal of {:.3} {})", goal.target, goal.verdict())).unwrap_or_default()
         };
-        let Self { verify_8_ms, device_step_ms, depth, .. } = self;
-        let (ratio, eight) = (verify_8_ms / self.plain.get("p50", 1), self.plain.get("p50", 8));
-        vec![
-            format!(
-                "Verifying {VERIFIED} tokens: {verify_8_ms:.3} ms, or {ratio:.3} steps{}.",
-                judged(self.verify_goal)
-            ),
-            format!(
-                "A step keeps the device for {device_step_ms:.3} ms, and 8 take {eight:.3}{}.",
-                judged(self.steps_goal)
-            ),
-            format!("Outputs: after {depth} tokens, every call gave the tokens of single steps."),
-        ]
+        let Self { decode_1_ms, verify_8_ms, depth, .. } = self;
+        let (ratio, verdict) = (verify_8_ms / decode_1_ms, judged(self.verify_goal));
+        let steps = self.sweeps().map(|(name, sweep)| {
+            let (one, eight, verdict) = (sweep.device_step_ms, sweep.get("p50", 8), judged(sweep.steps_goal));
+            format!("A step ({name}) keeps the device for {one:.3} ms, and 8 take {eight:.3}{verdict}.")
+        });
+        let verifying = format!(
+            "Verifying {VERIFIED} tokens: {verify_8_ms:.3} ms, or {ratio:.3} steps of {decode_1_ms:.3}{verdict}."
+        );
+        let outputs = format!("Outputs: after {depth} tokens, every call gave the tokens of single steps.");
+        [verifying].into_iter().chain(steps).chain([outputs]).collect()
     }
 
     fn chart(&self) -> impl Chart {

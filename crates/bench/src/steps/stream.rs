@@ -1,8 +1,9 @@
 //! One greedy stream, driven through the executor alone. Every call goes on from the same prompt.
 
 use anyhow::{Result, ensure};
-use rekindle_executor::{Block, Executor, Options, Placement, Step};
-use rekindle_kernels::sampling::{NoiseKey, SampleRow};
+use rekindle_executor::{Executor, Member, Options, Placement, Run, Step};
+use rekindle_kernels::run::Lane;
+use rekindle_kernels::sampling::{NoiseKey, SampleBatch, SampleRow};
 use rekindle_kernels::selection::{Chain, Draw};
 use rekindle_kernels::{Batch, PAGE_TOKENS, PageId};
 use rekindle_models::Checkpoint;
@@ -10,7 +11,7 @@ use rekindle_models::Checkpoint;
 use crate::text::PASSAGES;
 
 /// More than any call adds to the prompt.
-const ROOM: usize = 2 * PAGE_TOKENS;
+const ROOM: usize = 3 * PAGE_TOKENS;
 
 pub(super) struct Stream {
     executor: Box<dyn Executor>,
@@ -46,14 +47,28 @@ impl Stream {
         self.placement().capacity.drafter.map_or(0, |drafter| drafter.depth)
     }
 
-    /// `count` steps in one call.
-    pub fn decode(&mut self, count: usize) -> Result<Vec<u32>> {
-        let (anchor, slot) = self.anchor;
-        let later = (1..count).map(|index| Batch { takes_picks: true, ..self.step(&[0], slot + index).batch });
-        self.run(Step { later: later.collect(), ..self.step(&[anchor], slot) })
+    /// The tokens of `steps` steps in one call. Each has `rows` rows, of which all but one verify the drafter's tokens.
+    pub fn decode(&mut self, steps: usize, rows: usize) -> Result<Vec<u32>> {
+        let ((anchor, anchor_slot), drafts) = (self.anchor, rows > 1);
+        let member = Member {
+            lane: Lane { anchor, rows },
+            anchor_slot,
+            pages: self.pages.clone(),
+            packed: None,
+            drafter_pages: drafts.then(|| self.pages.clone()),
+            chain: drafts.then_some(Chain {
+                anchor,
+                temperature: 0.0,
+                noise: NoiseKey::default(),
+                draw: Draw::SharedNoise,
+            }),
+        };
+        let sampling = SampleBatch { rows: vec![SampleRow::default()], ..SampleBatch::default() };
+        let gained = self.executor.run(&Run { steps, members: vec![member], sampling })?;
+        gained.into_iter().flatten().map(|gained| Ok(gained.pick?.token)).collect()
     }
 
-    /// The same in a call each.
+    /// `count` plain steps, in a call each.
     pub fn decode_singly(&mut self, count: usize) -> Result<Vec<u32>> {
         let (anchor, first_slot) = self.anchor;
         let mut tokens = vec![anchor];
@@ -68,21 +83,6 @@ impl Stream {
         self.run(self.step(&[&[self.anchor.0], draft].concat(), self.anchor.1))
     }
 
-    /// The tokens of `rounds` rounds, each of which verifies up to `most` of the drafter's.
-    pub fn draft_and_verify(&mut self, rounds: usize, most: usize) -> Result<Vec<u32>> {
-        let mut tokens = vec![self.anchor.0];
-        for _ in 0..rounds {
-            let (anchor, anchor_slot) = (tokens[tokens.len() - 1], self.anchor.1 + tokens.len() - 1);
-            let chain = Chain { anchor, temperature: 0.0, noise: NoiseKey::default(), draw: Draw::SharedNoise };
-            let drafts = self.executor.draft(&[Block { chain, anchor_slot, pages: self.pages.clone() }])?;
-            let draft: Vec<_> = drafts[0].iter().take(most).map(|drafted| drafted.drawn.token).collect();
-            let picks = self.run(self.step(&[&[anchor], &draft[..]].concat(), anchor_slot))?;
-            let accepted = draft.iter().zip(&picks).take_while(|(drafted, picked)| drafted == picked).count();
-            tokens.extend(&picks[..=accepted]);
-        }
-        Ok(tokens.split_off(1))
-    }
-
     fn step(&self, tokens: &[u32], first_slot: usize) -> Step {
         let mut batch = Batch::default();
         batch.outputs = batch.push(tokens, first_slot, &self.pages, None).collect();
@@ -92,7 +92,7 @@ impl Stream {
     fn run(&mut self, mut step: Step) -> Result<Vec<u32>> {
         step.sampling.rows = vec![SampleRow::default(); step.batch.outputs.len()];
         let mut picks = Vec::new();
-        self.executor.run(&step, &mut picks)?;
+        self.executor.step(&step, &mut picks)?;
         picks.into_iter().map(|pick| Ok(pick?.token)).collect()
     }
 }

@@ -9,6 +9,14 @@ const COLD_STEPS: usize = 6;
 /// A less likely token is never verified: the estimates are too rough to promise a gain from it.
 const LEAST_SURVIVAL: f32 = 0.12;
 
+/// A draft, as far as its length is decided by it.
+pub(crate) struct Prospect {
+    /// Falling. For each token, the chance that it is right and all before it too.
+    pub survivals: Vec<f32>,
+    /// It is verified whether or not that pays.
+    pub forced: bool,
+}
+
 /// A step reads the weights and computes its rows, and the two overlap: it takes `hypot(reading, rows × row)` seconds.
 pub(crate) struct Costs {
     reading: f32,
@@ -50,11 +58,22 @@ impl Costs {
         self.drafter += RATE * (time - self.drafter);
     }
 
+    /// For each decoding sequence, how many tokens to verify. Together they are at most `room`.
+    pub fn grant(&self, prospects: Vec<Prospect>, mut room: usize) -> Vec<usize> {
+        let split = |Prospect { survivals, forced }| {
+            let count = if forced { survivals.len().min(room) } else { 0 };
+            room -= count;
+            (count, if forced { Vec::new() } else { survivals })
+        };
+        let (forced, optional): (Vec<_>, Vec<_>) = prospects.into_iter().map(split).unzip();
+        forced.into_iter().zip(self.share_out(&optional, room)).map(|(forced, earned)| forced + earned).collect()
+    }
+
     /// For each of the decoding sequences' `drafts`, given as falling survivals, how many tokens to verify.
     ///
     /// It takes tokens by falling survival, and stops at the first that lowers the expected tokens a second. So whether
     /// a token is verified never depends on the tokens after it, which would bias the ratio test.
-    pub fn share_out(&self, drafts: &[Vec<f32>], room: usize) -> Vec<usize> {
+    fn share_out(&self, drafts: &[Vec<f32>], room: usize) -> Vec<usize> {
         let mut offers: Vec<_> = drafts
             .iter()
             .enumerate()

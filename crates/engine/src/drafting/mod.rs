@@ -11,6 +11,7 @@ mod suffix;
 
 use corpus::Corpus;
 pub(crate) use cost::Costs;
+use cost::Prospect;
 pub(crate) use history::History;
 pub(crate) use record::Guess;
 use record::{KINDS, Record, gain};
@@ -21,8 +22,10 @@ use suffix::Suffix;
 
 /// With the token before them they make 32 rows, which a GPU computes almost as fast as one.
 pub const MAX_DRAFT: usize = MAX_DEPTH;
-/// A drafter that does not repay its time is tried again after so many rounds.
+/// A drafter that does not repay its time is tried again after so many tokens.
 const REST: usize = 24;
+/// How often a drafter's token is right if those before it are, until the reply has shown otherwise.
+const MODEL_PRIOR: f32 = 0.6;
 /// The end of a prompt is kept with its reply, so that the reply's start can be found too.
 const PROMPT_END: usize = 16;
 
@@ -54,6 +57,12 @@ impl DraftCounts {
     pub fn accepted_tokens(&self) -> u64 {
         self.accepted.iter().sum()
     }
+
+    pub(crate) fn count(&mut self, tokens: usize, from_model: bool) {
+        self.drafts += 1;
+        self.tokens += tokens as u64;
+        self.from_model += u64::from(from_model);
+    }
 }
 
 /// One reply's drafts, and what it has learnt of their sources.
@@ -68,9 +77,12 @@ pub(crate) struct Speculation {
     pub draft: Vec<Guess>,
     pub from_model: bool,
     suffix: Suffix,
-    model: Record,
+    /// The model's tokens, by their place in the draft and by its own confidence.
+    by_place: Record,
+    by_confidence: Record,
     /// The tokens that a round with the model's draft has gained of late.
     model_gain: f32,
+    /// The tokens since the last such round.
     rested: usize,
     /// The tokens since a suffix guess last came true.
     pub unguessed: usize,
@@ -82,7 +94,7 @@ impl Speculation {
         if mode != Drafting::Off {
             text.extend(&prompt.concat());
         }
-        let (suffix, model) = Default::default();
+        let (suffix, by_place, by_confidence) = Default::default();
         let prompt_tokens = text.tokens().len();
         Self {
             mode,
@@ -92,7 +104,8 @@ impl Speculation {
             draft: Vec::new(),
             from_model: false,
             suffix,
-            model,
+            by_place,
+            by_confidence,
             model_gain: 2.0,
             rested: 0,
             unguessed: 0,
@@ -112,22 +125,20 @@ impl Speculation {
     }
 
     /// Whether to ask the model for `depth` tokens, which takes as long as `price` steps.
-    pub fn wants_model(&mut self, depth: usize, price: f32) -> bool {
+    pub fn wants_model(&self, depth: usize, price: f32) -> bool {
         let suffix_gain = gain(&self.draft);
-        self.rested += 1;
         let promising = suffix_gain < depth as f32 && (self.model_gain > suffix_gain + price || self.rested > REST);
         promising || self.mode == Drafting::AllModel
     }
 
     /// Takes the model's draft if it is the better one. For the `ratio_test`, that must not depend on its tokens.
     pub fn offer(&mut self, drafted: &[Drafted], ratio_test: bool) {
-        let mut draft = self.model.rate(drafted.iter().enumerate().map(|(index, drafted)| match drafted.confidence {
-            Some(confidence) => {
-                (drafted.drawn.token, ((confidence * KINDS as f32) as usize).min(KINDS - 1), confidence)
-            }
-            None => (drafted.drawn.token, index.min(KINDS - 1), 0.6),
-        }));
-        self.rested = 0;
+        let placed = drafted.iter().enumerate().map(|(place, own)| (own.drawn.token, kind(place), MODEL_PRIOR));
+        let confident = drafted.iter().map_while(|own| {
+            own.confidence.map(|confidence| (own.drawn.token, kind((confidence * KINDS as f32) as usize), confidence))
+        });
+        let (placed, confident) = (self.by_place.rate(placed), self.by_confidence.rate(confident));
+        let mut draft = if confident.len() == placed.len() { confident } else { placed };
         if ratio_test {
             draft.iter_mut().zip(drafted).for_each(|(guess, drafted)| guess.drawn = Some(drafted.drawn));
         }
@@ -136,6 +147,30 @@ impl Speculation {
         } else {
             self.record_model_gain(gain(&draft));
         }
+    }
+
+    /// Of the first `most` tokens of its draft.
+    pub fn prospect(&self, most: usize) -> Prospect {
+        let survivals = self.draft.iter().take(most).map(|guess| guess.survival).collect();
+        Prospect { survivals, forced: self.mode != Drafting::Adaptive }
+    }
+
+    /// What the model's drafts of `depth` tokens promise unseen. `None` if the suffix draft promises more, or if the
+    /// model is only being tried again.
+    pub fn forecast(&self, depth: usize) -> Option<Prospect> {
+        let survivals = Vec::from_iter((0..depth).scan(1.0, |survival, place| {
+            *survival *= self.by_place.chance(kind(place), MODEL_PRIOR);
+            Some(*survival)
+        }));
+        let forced = self.mode != Drafting::Adaptive;
+        let promising = self.rested <= REST && survivals.iter().sum::<f32>() >= gain(&self.draft);
+        (promising || forced).then_some(Prospect { survivals, forced })
+    }
+
+    /// Learns from a draft of the model that the host has not seen.
+    pub fn learn_from_a_run(&mut self, accepted: usize, verified: usize) {
+        (0..verified.min(accepted + 1)).for_each(|place| self.by_place.count(kind(place), place < accepted));
+        self.record_model_gain(accepted as f32);
     }
 
     /// Notes that the step verifies the first `count` tokens of the draft.
@@ -149,7 +184,9 @@ impl Speculation {
         if self.mode != Drafting::Off {
             self.text.extend(&[token]);
         }
-        self.model.observe(token);
+        self.by_place.observe(token);
+        self.by_confidence.observe(token);
+        self.rested += 1;
         self.unguessed = if self.suffix.observe(token) { 0 } else { self.unguessed + 1 };
     }
 
@@ -162,5 +199,10 @@ impl Speculation {
 
     fn record_model_gain(&mut self, gain: f32) {
         self.model_gain += 0.15 * (gain - self.model_gain);
+        self.rested = 0;
     }
+}
+
+fn kind(rank: usize) -> usize {
+    rank.min(KINDS - 1)
 }

@@ -34,22 +34,30 @@ impl Record {
         self.open.clear();
         let mut survival = 1.0;
         let guess = |(token, kind, prior): (u32, usize, f32)| {
-            let (hits, trials) = self.counts[kind];
-            survival *= (hits + PRIOR_WEIGHT * prior) / (trials + PRIOR_WEIGHT);
+            survival *= self.chance(kind, prior);
             self.open.push_back((token, kind));
             Guess { token, survival, drawn: None }
         };
         draft.map(guess).collect()
     }
 
+    pub fn chance(&self, kind: usize, prior: f32) -> f32 {
+        let (hits, trials) = self.counts[kind];
+        (hits + PRIOR_WEIGHT * prior) / (trials + PRIOR_WEIGHT)
+    }
+
     /// Learns from the reply's next token.
     pub fn observe(&mut self, token: u32) {
         let Some((guessed, kind)) = self.open.pop_front() else { return };
-        let (hit, (hits, trials)) = (guessed == token, self.counts[kind]);
-        self.counts[kind] = (MEMORY * hits + f32::from(hit), MEMORY * trials + 1.0);
-        if !hit {
+        self.count(kind, guessed == token);
+        if guessed != token {
             self.open.clear();
         }
+    }
+
+    pub fn count(&mut self, kind: usize, hit: bool) {
+        let (hits, trials) = self.counts[kind];
+        self.counts[kind] = (MEMORY * hits + f32::from(hit), MEMORY * trials + 1.0);
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod ahead;
 mod drafter_pages;
+mod runs;
 #[cfg(test)]
 mod tests;
 
@@ -69,6 +70,25 @@ impl Running {
 
     fn tables(&self) -> impl Iterator<Item = &PageTable> {
         [&self.table].into_iter().chain(&self.draft_table)
+    }
+
+    fn is_decoding(&self) -> bool {
+        let Self { sequence, table, phase, .. } = self;
+        *phase == Phase::Computing && sequence.reply.generated() > 0 && table.computed() + 1 == sequence.tokens.len()
+    }
+
+    /// Records that its first `end` tokens are computed.
+    fn commit(&mut self, end: usize, pages: &mut PageGroup, drafter: Option<&mut DrafterPages>) {
+        let Self { sequence, table, draft_table, .. } = self;
+        if table.computed() < sequence.public() {
+            pages.commit(table, &sequence.tokens[..end.min(sequence.public())]);
+        }
+        table.keep_private(end);
+        if let (Some(drafter), Some(table)) = (drafter, draft_table)
+            && table.computed() < end
+        {
+            drafter.pages.commit(table, &sequence.tokens[..end]);
+        }
     }
 }
 
@@ -151,9 +171,6 @@ impl Scheduler {
                 drafter.follow(draft_table, sequence, span, &mut step.features);
             }
         }
-        self.plan_later_steps(step);
-        self.counters.later_steps += step.later.len() as u64;
-        self.counters.steps += step.later.len() as u64;
     }
 
     /// Takes the picks, and the probes' weights, of the step that was last planned.
@@ -171,21 +188,18 @@ impl Scheduler {
                 *ended = *ended || sequence.take(pick) == Progress::Ended;
             }
             let end = slots.end + running.take_ahead(picks.by_ref(), &mut self.counters.drafts);
-
-            let Running { sequence, table, draft_table, .. } = running;
-            if slots.start < sequence.public() {
-                self.pages.commit(table, &sequence.tokens[..end.min(sequence.public())]);
-            }
-            table.keep_private(end);
-            if let (Some(drafter), Some(table)) = (&mut self.drafter, draft_table)
-                && table.computed() < end
-            {
-                drafter.pages.commit(table, &sequence.tokens[..end]);
-            }
+            running.commit(end, &mut self.pages, self.drafter.as_mut());
+            let sequence = &running.sequence;
             self.counters.computed_tokens += end.saturating_sub(slots.start.max(sequence.imported())) as u64;
             self.counters.generated_tokens += (sequence.reply.generated() - generated) as u64;
         }
         self.retire();
+    }
+
+    /// Learns what a step of so many rows takes.
+    pub fn record_time(&mut self, rows: usize, time: Duration) {
+        self.costs.record_step(rows, time);
+        self.groups().filter_map(|group| group.tiers()).for_each(|tiers| tiers.record_step(rows, time));
     }
 
     pub fn fail_all(&self, error: &rekindle_kernels::Error) {

@@ -49,7 +49,8 @@ pub use selector::Selector;
 use sheet::SheetLayout;
 use store::Store;
 
-use crate::queue::PickQueue;
+use crate::lanes::Lanes;
+use crate::run::{Gained, Lane, LaneChain};
 use crate::sampling::{Pick, SampleBatch};
 use crate::selection::{Blocks, Chain, Selection, Vocabulary};
 use crate::{
@@ -73,7 +74,7 @@ pub struct Cpu {
     attention: Attention,
     /// Whether any matrix is, so that the integer instructions set the ceiling.
     quantized: bool,
-    queue: PickQueue,
+    lanes: Lanes,
 }
 
 impl Cpu {
@@ -102,7 +103,7 @@ impl Cpu {
             arena: Arena::default(),
             attention: Attention::default(),
             quantized: false,
-            queue: PickQueue::default(),
+            lanes: Lanes::default(),
         })
     }
 
@@ -220,10 +221,7 @@ impl Backend for Cpu {
         loaded: &mut LoadedBatch,
         operations: impl FnOnce(&mut Self, &LoadedBatch) -> Result<()>,
     ) -> Result<()> {
-        loaded.load(batch);
-        if batch.takes_picks {
-            self.queue.feed(&mut loaded.batch.tokens);
-        }
+        loaded.load(&self.lanes.follow(batch));
         operations(self, loaded)
     }
 
@@ -326,14 +324,8 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn queue_picks(&mut self, logits: &Floats, requests: &SampleBatch) -> Result<()> {
-        let requests = self.queue.advance(requests);
-        sampler::sample(&*self.kernel, &mut self.pool, logits, &requests, &mut self.queue.picks);
-        Ok(())
-    }
-
-    fn collect_picks(&mut self, picks: &mut Vec<Pick>) -> Result<()> {
-        self.queue.collect(picks);
+    fn sample(&mut self, logits: &Floats, requests: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()> {
+        sampler::sample(&*self.kernel, &mut self.pool, logits, requests, picks);
         Ok(())
     }
 
@@ -345,6 +337,34 @@ impl Backend for Cpu {
         chains: &[Chain],
     ) -> Result<Vec<Selection>> {
         Ok(selector.select(&*self.kernel, &mut self.pool, logits, blocks, chains))
+    }
+
+    fn start_run(&mut self, lanes: &[Lane], requests: &SampleBatch) -> Result<()> {
+        self.lanes = Lanes::new(lanes, requests);
+        Ok(())
+    }
+
+    fn queue_drafts(
+        &mut self,
+        selector: &mut Selector,
+        logits: &Floats,
+        blocks: &Blocks,
+        chains: &[LaneChain],
+    ) -> Result<()> {
+        let selections = self.select(selector, logits, blocks, &self.lanes.chains(chains))?;
+        self.lanes.take_drafts(chains, &selections);
+        Ok(())
+    }
+
+    fn queue_picks(&mut self, logits: &Floats) -> Result<()> {
+        let mut picks = Vec::new();
+        self.sample(logits, &self.lanes.requests(), &mut picks)?;
+        self.lanes.take_picks(picks);
+        Ok(())
+    }
+
+    fn finish_run(&mut self) -> Result<Vec<Vec<Gained>>> {
+        Ok(self.lanes.finish())
     }
 
     fn read(&mut self, x: &Floats, rows: usize) -> Result<Vec<f32>> {

@@ -35,11 +35,10 @@ impl Candidate {
     }
 }
 
-/// Appends a pick for each row.
+/// Replaces the contents of `picks` with one for each row.
 pub fn sample(kernel: &dyn Kernel, pool: &mut Pool, logits: &Floats, requests: &SampleBatch, picks: &mut Vec<Pick>) {
-    let earlier = picks.len();
-    picks.resize(earlier + requests.rows.len(), Err(Fault::NotFinite));
-    let picks = Mutex::new(&mut picks[earlier..]);
+    picks.resize(requests.rows.len(), Err(Fault::NotFinite));
+    let picks = Mutex::new(picks);
     pool.run(requests.rows.len(), |index, scratch| {
         let pick = sample_row(kernel, logits.row(index), &requests.rows[index], requests, scratch);
         picks.lock().unwrap_or_else(PoisonError::into_inner)[index] = pick;

@@ -26,6 +26,7 @@ pub struct Attention {
     partials: Memory,
     rotate_and_store: Kernel,
     pub weigh_keys: Kernel,
+    pub follow_batch: Kernel,
     attend: Kernel,
     /// Hopper's kernels for brief and for wide blocks.
     brief: Option<Kernel>,
@@ -63,6 +64,7 @@ impl Attention {
             partials,
             rotate_and_store: module.kernel("rotate_and_store")?,
             weigh_keys: module.kernel("weigh_keys")?,
+            follow_batch: module.kernel("follow_batch")?,
             attend,
             brief: on_hopper("attend_briefly", head_dim <= MAX_SLICE)?,
             pipelined: on_hopper("attend_pipelined", true)?,

@@ -3,13 +3,16 @@
 use std::collections::HashMap;
 use std::iter;
 
+use bytemuck::{Pod, Zeroable};
+
 use super::attention::Attention;
 use super::buffers::padded_rows;
+use super::lanes::Lanes;
 use super::memory::{Memory, Place};
 use super::pages::Prefixes;
 use super::probe::Question;
 use super::schedule::{Blocks, Merge, NARROW_LINES, NONE, Schedule, Work};
-use super::stream::{Graph, Stream};
+use super::stream::{Argument, Graph, Grid, Stream};
 use crate::{Batch, Limits, PAGE_TOKENS, Result};
 
 /// Larger steps keep the card busy for longer than it takes to launch their kernels one by one.
@@ -49,6 +52,16 @@ impl Extent {
     }
 }
 
+/// See follow_batch.cu. If a batch follows lanes, one for each row lies after its tables.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Follower {
+    lane: u32,
+    row_in_span: u32,
+    slot: u32,
+    table: u32,
+}
+
 /// How to run the step that has just been loaded.
 pub enum Route<'a> {
     Launch,
@@ -82,7 +95,8 @@ impl LoadedBatch {
             merges: attention.partial_count.next_power_of_two(),
             blocks: Blocks::Wide,
         };
-        let bytes = largest.start(Section::Tables) + 4 * limits.outputs * limits.context.div_ceil(PAGE_TOKENS);
+        let tables = 4 * limits.outputs * limits.context.div_ceil(PAGE_TOKENS);
+        let bytes = largest.start(Section::Tables) + tables + limits.rows * size_of::<Follower>();
         Ok(Self {
             extent: Extent::default(),
             schedule: Schedule::new(shape, stream.card.processors, attention.partial_count, attention.may_widen()),
@@ -155,6 +169,33 @@ impl LoadedBatch {
         append(&mut places, NONE, Section::Outputs);
         append(&mut batch.outputs.iter().map(|&row| row as u32), 0, Section::Tables);
         staged.extend(&batch.pages);
+        for (span, &lane) in batch.spans.iter().zip(&batch.lanes) {
+            for (slot, row_in_span) in span.slots().zip(0..) {
+                let follower =
+                    Follower { lane: lane as u32, row_in_span, slot: slot as u32, table: span.pages.start as u32 };
+                staged.extend(bytemuck::cast::<_, [u32; 4]>(follower));
+            }
+        }
+    }
+
+    /// Moves the spans of the `batch` that has just been loaded to where their lanes are.
+    pub(super) fn follow(&self, stream: &Stream, batch: &Batch, lanes: &Lanes) -> Result<()> {
+        if batch.lanes.is_empty() {
+            return Ok(());
+        }
+        assert!(batch.lanes.len() == batch.spans.len() && batch.lanes.iter().all(|&lane| lanes.lane(lane).rows > 0));
+        let (rows, work_count) = (batch.tokens.len(), self.schedule.works.len());
+        let followers = self.memory.at(self.extent.start(Section::Tables) + 4 * batch.pages.len());
+        let [works, tokens, positions, places, tables] =
+            [Section::Works, Section::Tokens, Section::Positions, Section::Places, Section::Tables]
+                .map(|section| self.section(section));
+        let arguments: [&dyn Argument; _] =
+            [&lanes.progress, &followers, &rows, &works, &work_count, &tokens, &positions, &places, &tables];
+        let grid = Grid::new([rows.max(work_count).div_ceil(256), 1, 1], 256);
+        // SAFETY: the lanes exist, and a span only moves back, so its table still covers it.
+        unsafe { stream.launch(&self.attention.follow_batch, grid, &arguments) }?;
+        stream.fence();
+        Ok(())
     }
 
     pub(super) fn route(&self) -> Route<'_> {

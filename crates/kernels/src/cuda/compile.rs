@@ -11,8 +11,9 @@ use cudarc::nvrtc::sys;
 use super::card::missing;
 use super::quant::{self, Form};
 use super::{sampler, schedule, streamed};
-use crate::sampling::{MAX_STEPS, MAX_TOP_LOGPROBS, NOISE_RANGE};
-use crate::selection::MAX_RANK;
+use crate::run::MAX_LANE_ROWS;
+use crate::sampling::{MAX_TOP_LOGPROBS, NOISE_RANGE};
+use crate::selection::{MAX_CHAINS, MAX_RANK};
 use crate::{Error, Format, Quant, Result};
 
 /// The most stages in a kernel's ring of shared memory.
@@ -54,8 +55,8 @@ impl Unit {
 
     fn source(self, format: Format) -> &'static str {
         match (self, format) {
-            (Self::Sampling, _) => sources!("common.cu", "noise.cu", "sample.cu"),
-            (Self::Selection, _) => sources!("common.cu", "noise.cu", "select.cu"),
+            (Self::Sampling, _) => sources!("common.cu", "noise.cu", "lane.cu", "sample.cu"),
+            (Self::Selection, _) => sources!("common.cu", "noise.cu", "select.cu", "lane.cu", "follow_chains.cu"),
             (Self::Rows, Format::F32) => {
                 sources!("common.cu", "rows.cu", "read_at.cu", "encoder.cu", "measure.cu", "product_f32.cu")
             }
@@ -71,7 +72,9 @@ impl Unit {
                 "product.cu",
                 "gate_hopper.cu"
             ),
-            (Self::Attention { .. }, Format::F32) => sources!("common.cu", "kv.cu", "attention_f32.cu", "probe.cu"),
+            (Self::Attention { .. }, Format::F32) => {
+                sources!("common.cu", "kv.cu", "attention_f32.cu", "probe.cu", "lane.cu", "follow_batch.cu")
+            }
             (Self::Attention { .. }, _) => {
                 sources!(
                     "common.cu",
@@ -82,7 +85,9 @@ impl Unit {
                     "attention.cu",
                     "attention_brief.cu",
                     "attention_hopper.cu",
-                    "probe.cu"
+                    "probe.cu",
+                    "lane.cu",
+                    "follow_batch.cu"
                 )
             }
         }
@@ -98,10 +103,10 @@ impl Unit {
             }
             Self::Sampling => format!(
                 "-DFORMAT_F32 -DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS} -DNOISE_RANGE={NOISE_RANGE:?}f {faults} \
-                 -DMAX_STEPS={MAX_STEPS} -DMAX_PARTS={}",
+                 -DMAX_LANE_ROWS={MAX_LANE_ROWS} -DMAX_PARTS={}",
                 sampler::MAX_PARTS
             ),
-            Self::Selection => format!("-DFORMAT_BF16 -DMAX_RANK={MAX_RANK} {faults}"),
+            Self::Selection => format!("-DFORMAT_BF16 -DMAX_RANK={MAX_RANK} -DMAX_CHAINS={MAX_CHAINS} {faults}"),
             Self::Attention { head_dim } => format!(
                 "{format} -DHEAD_DIM={head_dim}u -DEARLY_TILES={} -DEARLY_SEGMENT={} -DLATE_SEGMENT={}",
                 schedule::EARLY_TILES,

@@ -11,6 +11,7 @@ mod card;
 mod compile;
 mod encoder;
 mod gate;
+mod lanes;
 mod measure;
 mod memory;
 mod module;
@@ -32,6 +33,7 @@ use std::sync::Arc;
 
 pub use card::has_gpu;
 
+use crate::run::{Gained, Lane, LaneChain};
 use crate::sampling::{Pick, SampleBatch};
 use crate::selection::{Blocks, Chain, Selection, Vocabulary};
 use crate::{
@@ -39,11 +41,12 @@ use crate::{
     Result, SheetMap, Tensor,
 };
 use attention::{Attention, Layer};
-use batch::{LoadedBatch, Route, Section};
+use batch::{LoadedBatch, Route};
 use buffers::{Floats, Matrix, Operand, Rows, Vector};
 use card::Card;
 use compile::{HEAD_DIMS, Target, Unit};
 use encoder::EncoderKernels;
+use lanes::Lanes;
 use module::Module;
 use pages::{Layout, Pages, Prefixes};
 use product::{Gate, GatedMatrix, Products};
@@ -66,6 +69,7 @@ pub struct Cuda {
     products: Products,
     quantized: QuantizedLoader,
     sampler: Sampler,
+    lanes: Lanes,
     reader: Reader,
     encoder: EncoderKernels,
     prefixes: Prefixes,
@@ -91,6 +95,7 @@ impl Cuda {
             products: Products::new(&stream, module, format)?,
             quantized: QuantizedLoader::new(target),
             sampler: Sampler::new(&stream, Module::load(card, Unit::Sampling, target)?)?,
+            lanes: Lanes::new(&stream, 1)?,
             reader: Reader::new(&stream, module)?,
             encoder: EncoderKernels::new(&stream, module)?,
             prefixes: Prefixes::default(),
@@ -216,9 +221,7 @@ impl Backend for Cuda {
         operations: impl FnOnce(&mut Self, &LoadedBatch) -> Result<()>,
     ) -> Result<()> {
         loaded.load(&self.stream, batch, &self.prefixes)?;
-        if batch.takes_picks {
-            self.sampler.feed(&self.stream, batch.tokens.len(), loaded.section(Section::Tokens))?;
-        }
+        loaded.follow(&self.stream, batch, &self.lanes)?;
         let graph = match loaded.route() {
             Route::Replay(graph) => return self.stream.replay(graph),
             Route::Launch => operations(self, loaded).map(|()| None)?,
@@ -302,12 +305,12 @@ impl Backend for Cuda {
         self.rowwise.gather(&self.stream, batch, &x.0, &mut out.0)
     }
 
-    fn queue_picks(&mut self, logits: &Floats, requests: &SampleBatch) -> Result<()> {
-        self.sampler.queue(&self.stream, &logits.0, requests)
+    fn wait(&mut self) -> Result<()> {
+        self.stream.wait()
     }
 
-    fn collect_picks(&mut self, picks: &mut Vec<Pick>) -> Result<()> {
-        self.sampler.collect(&self.stream, picks)
+    fn sample(&mut self, logits: &Floats, requests: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()> {
+        self.sampler.sample(&self.stream, &logits.0, requests, &self.lanes, picks)
     }
 
     fn select(
@@ -318,6 +321,29 @@ impl Backend for Cuda {
         chains: &[Chain],
     ) -> Result<Vec<Selection>> {
         selector.select(&self.stream, &logits.0, blocks, chains)
+    }
+
+    fn start_run(&mut self, lanes: &[Lane], requests: &SampleBatch) -> Result<()> {
+        self.sampler.start_run(&self.stream, lanes, requests)?;
+        self.lanes.start(&self.stream, lanes)
+    }
+
+    fn queue_drafts(
+        &mut self,
+        selector: &mut Selector,
+        logits: &Floats,
+        blocks: &Blocks,
+        chains: &[LaneChain],
+    ) -> Result<()> {
+        selector.queue_drafts(&self.stream, &logits.0, blocks, chains, &self.lanes)
+    }
+
+    fn queue_picks(&mut self, logits: &Floats) -> Result<()> {
+        self.sampler.queue_picks(&self.stream, &logits.0, &mut self.lanes)
+    }
+
+    fn finish_run(&mut self) -> Result<Vec<Vec<Gained>>> {
+        self.sampler.finish_run(&self.stream, &mut self.lanes)
     }
 
     fn read(&mut self, x: &Floats, rows: usize) -> Result<Vec<f32>> {

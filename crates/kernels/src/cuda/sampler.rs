@@ -3,14 +3,14 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::buffers::{Rows, padded_rows};
-use super::memory::{Memory, Pinned, Place};
+use super::lanes::Lanes;
+use super::memory::{Memory, Pinned};
 use super::module::{Kernel, Module};
 use super::schedule::NONE;
 use super::stream::{Argument, ByValue, Grid, Stream};
 use crate::Result;
-use crate::sampling::{
-    Adjustment, Fault, Logprobs, MAX_STEPS, MAX_TOP_LOGPROBS, Penalty, Pick, Picked, SampleBatch, SampleRow,
-};
+use crate::run::{Gained, Lane, MAX_STEPS};
+use crate::sampling::{Adjustment, Fault, Logprobs, MAX_TOP_LOGPROBS, Penalty, Pick, Picked, SampleBatch, SampleRow};
 use crate::selection::Drawn;
 
 /// What the kernel reports in place of a token.
@@ -40,14 +40,14 @@ struct Request {
     logprobs: u32,
     draft: u32,
     penalty: Penalty,
+    /// In a run: its lane, and the rows that come before it there.
+    lane: u32,
+    ahead: u32,
 }
 
 impl Request {
-    fn new(row: &SampleRow, batch: &SampleBatch, vocabulary: usize) -> Self {
-        assert!(row.mask.is_none_or(|start| start + vocabulary.div_ceil(32) <= batch.masks.len()));
-        assert!(row.forced.is_none_or(|token| (token as usize) < vocabulary));
+    fn new(row: &SampleRow, batch: &SampleBatch) -> Self {
         assert!(row.logprobs.is_none_or(|count| count <= MAX_TOP_LOGPROBS));
-        assert!(row.draft.is_none_or(|index| (batch.drafts[index].token as usize) < vocabulary));
         let first_draft = batch.masks.len() + ADJUSTMENT_WORDS * batch.adjustments.len();
         Self {
             temperature: row.temperature,
@@ -61,9 +61,11 @@ impl Request {
             adjustments: batch.adjustments[row.adjustments.clone()].len() as u32,
             mask: row.mask.map_or(NONE, |start| start as u32),
             forced: row.forced.unwrap_or(NONE),
-            logprobs: row.logprobs.map_or(NONE, |count| count.min(vocabulary) as u32),
+            logprobs: row.logprobs.map_or(NONE, |count| count as u32),
             draft: row.draft.map_or(NONE, |index| (first_draft + index * size_of::<Drawn>() / 4) as u32),
             penalty: row.penalty,
+            lane: NONE,
+            ahead: 0,
         }
     }
 }
@@ -72,7 +74,11 @@ impl Request {
 #[repr(C)]
 struct Outcome {
     token: u32,
+    /// In the first row of a lane: how many of its picks count.
+    counted: u32,
     logprob: f32,
+    /// How many of the best tokens follow.
+    listed: u32,
     top_tokens: [u32; MAX_TOP_LOGPROBS],
     top_logprobs: [f32; MAX_TOP_LOGPROBS],
 }
@@ -80,7 +86,7 @@ struct Outcome {
 impl Outcome {
     fn pick(&self, request: &Request) -> Pick {
         let logprobs = || {
-            let top = self.top_tokens.into_iter().zip(self.top_logprobs).take(request.logprobs as usize);
+            let top = self.top_tokens.into_iter().zip(self.top_logprobs).take(self.listed as usize);
             Logprobs { chosen: self.logprob, top: top.collect() }
         };
         Ok(Picked { token: token_or_fault(self.token)?, logprobs: (request.logprobs != NONE).then(logprobs) })
@@ -103,10 +109,10 @@ pub struct Sampler {
     /// The requests, the lists that they point into, and the outcomes step by step.
     shared: Pinned,
     outcomes_at: usize,
-    /// The queued steps' tokens, which the next steps read.
-    tokens: Memory,
     rows: usize,
-    steps: usize,
+    /// Whether any of the requests changes its logits, and whether any asks for log-probabilities.
+    adjusts: bool,
+    weighs: bool,
     /// Where rows of logits are adjusted.
     copies: Memory,
 }
@@ -121,83 +127,122 @@ impl Sampler {
             surveys: empty()?,
             shared: Pinned::zeroed(stream.card, 4 << 20)?,
             outcomes_at: 0,
-            tokens: empty()?,
             rows: 0,
-            steps: 0,
+            adjusts: false,
+            weighs: false,
             copies: empty()?,
         })
     }
 
-    pub fn queue(&mut self, stream: &Stream, logits: &Rows, batch: &SampleBatch) -> Result<()> {
-        if self.steps == 0 {
-            self.load(stream, logits, batch)?;
+    pub fn sample(
+        &mut self,
+        stream: &Stream,
+        logits: &Rows,
+        batch: &SampleBatch,
+        lanes: &Lanes,
+        picks: &mut Vec<Pick>,
+    ) -> Result<()> {
+        assert!(lanes.planned.is_empty(), "a run is under way");
+        for row in &batch.rows {
+            assert!(row.mask.is_none_or(|start| start + logits.width.div_ceil(32) <= batch.masks.len()));
+            let tokens = [row.forced, row.draft.map(|index| batch.drafts[index].token)];
+            assert!(tokens.into_iter().flatten().all(|token| (token as usize) < logits.width));
         }
-        let (rows, step) = (self.rows, self.steps);
-        assert!(rows == batch.rows.len() && rows <= logits.capacity() && step < MAX_STEPS);
-        assert!(step == 0 || batch.masks.is_empty() && batch.drafts.is_empty());
-        self.steps += 1;
-
-        let offsets = [0, rows * size_of::<Request>(), self.outcomes_at + step * rows * size_of::<Outcome>()];
-        let [requests, lists, outcomes] = offsets.map(|offset| ByValue(self.shared.address() + offset as u64));
-        let parts = (stream.card.processors / rows.max(1)).clamp(1, MAX_PARTS);
-        let (by_part, by_row) = (Grid::new([rows, parts, 1], THREADS), Grid::new([rows, 1, 1], THREADS));
-        let survey: [&dyn Argument; _] = [&logits.memory, &logits.width, &logits.stride, &self.surveys];
-        let rest: [&dyn Argument; _] = [&parts, &requests, &lists, &self.copies, &outcomes, &self.tokens, &step];
-        // SAFETY: the requests point within the lists, and the host leaves the pinned memory alone until it has waited.
-        unsafe {
-            stream.launch(&self.rank_parts, by_part, &survey)?;
-            if batch.rows.iter().any(|row| row.logprobs.is_some()) {
-                stream.launch(&self.weigh_parts, by_part, &survey)?;
-            }
-            stream.launch(&self.sample, by_row, &[&survey[..], &rest].concat())
-        }
-    }
-
-    /// Copies the last queued step's tokens.
-    pub fn feed(&self, stream: &Stream, rows: usize, to: Place) -> Result<()> {
-        assert!(rows == self.rows && self.steps > 0);
-        stream.copy(self.tokens.at(4 * rows * (self.steps - 1)), to, 4 * rows)
-    }
-
-    pub fn collect(&mut self, stream: &Stream, picks: &mut Vec<Pick>) -> Result<()> {
+        self.load(stream, &Vec::from_iter(batch.rows.iter().map(|row| Request::new(row, batch))), batch, 1)?;
+        self.launch(stream, logits, lanes)?;
         stream.wait()?;
-        let bytes = std::mem::take(&mut self.steps) * self.rows * size_of::<Outcome>();
-        let outcomes: &[Outcome] = bytemuck::cast_slice(&self.shared[self.outcomes_at..][..bytes]);
-        let requests: &[Request] = bytemuck::cast_slice(&self.shared[..self.rows * size_of::<Request>()]);
         picks.clear();
-        picks.extend(outcomes.iter().zip(requests.iter().cycle()).map(|(outcome, request)| outcome.pick(request)));
+        picks.extend(self.outcomes(0).iter().zip(self.requests()).map(|(outcome, request)| outcome.pick(request)));
         Ok(())
     }
 
-    /// Writes the requests where the card reads them, and makes room for all the steps that may follow.
-    fn load(&mut self, stream: &Stream, logits: &Rows, batch: &SampleBatch) -> Result<()> {
-        let rows = batch.rows.len();
-        let requests: Vec<_> = batch.rows.iter().map(|row| Request::new(row, batch, logits.width)).collect();
+    pub fn start_run(&mut self, stream: &Stream, lanes: &[Lane], batch: &SampleBatch) -> Result<()> {
+        assert_eq!(lanes.len(), batch.rows.len());
+        let mut requests = Vec::new();
+        for ((&Lane { rows, .. }, row), lane) in lanes.iter().zip(&batch.rows).zip(0..) {
+            assert!(row.mask.is_none() && row.draft.is_none() && row.forced.is_none());
+            requests.extend((0..rows as u32).map(|ahead| Request { lane, ahead, ..Request::new(row, batch) }));
+        }
+        self.load(stream, &requests, batch, MAX_STEPS)
+    }
+
+    pub fn queue_picks(&mut self, stream: &Stream, logits: &Rows, lanes: &mut Lanes) -> Result<()> {
+        assert_eq!(self.rows, (0..lanes.planned.len()).map(|index| lanes.lane(index).rows).sum::<usize>());
+        self.launch(stream, logits, lanes)?;
+        lanes.steps += 1;
+        Ok(())
+    }
+
+    pub fn finish_run(&self, stream: &Stream, lanes: &mut Lanes) -> Result<Vec<Vec<Gained>>> {
+        stream.wait()?;
+        let mut gained = vec![Vec::new(); std::mem::take(&mut lanes.planned).len()];
+        for outcomes in (0..std::mem::take(&mut lanes.steps)).map(|step| self.outcomes(step)) {
+            for (first, request) in self.requests().iter().enumerate().filter(|(_, request)| request.ahead == 0) {
+                let counted = outcomes[first..][..outcomes[first].counted as usize].iter().enumerate();
+                gained[request.lane as usize]
+                    .extend(counted.map(|(row, outcome)| Gained { row, pick: outcome.pick(request) }));
+            }
+        }
+        Ok(gained)
+    }
+
+    fn requests(&self) -> &[Request] {
+        bytemuck::cast_slice(&self.shared[..self.rows * size_of::<Request>()])
+    }
+
+    fn outcomes(&self, step: usize) -> &[Outcome] {
+        let bytes = self.rows * size_of::<Outcome>();
+        bytemuck::cast_slice(&self.shared[self.outcomes_at + step * bytes..][..bytes])
+    }
+
+    /// Writes the requests where the card reads them, and makes room for the outcomes of `steps` steps.
+    fn load(&mut self, stream: &Stream, requests: &[Request], batch: &SampleBatch, steps: usize) -> Result<()> {
         let sections: [&[u8]; _] = [
-            bytemuck::cast_slice(&requests),
+            bytemuck::cast_slice(requests),
             bytemuck::cast_slice(&batch.masks),
             bytemuck::cast_slice(&batch.adjustments),
             bytemuck::cast_slice(&batch.drafts),
         ];
-        let end = sections.iter().map(|bytes| bytes.len()).sum::<usize>() + MAX_STEPS * rows * size_of::<Outcome>();
+        (self.rows, self.outcomes_at) = (requests.len(), 0);
+        let end = sections.iter().map(|bytes| bytes.len()).sum::<usize>() + steps * self.rows * size_of::<Outcome>();
         if self.shared.len() < end {
             self.shared = Pinned::zeroed(stream.card, end.next_power_of_two())?;
         }
-        if self.surveys.bytes() < rows * SURVEY_BYTES {
-            self.surveys = Memory::uninitialized(stream.card, logits.capacity() * SURVEY_BYTES, "sampling")?;
-            self.tokens = Memory::uninitialized(stream.card, logits.capacity() * MAX_STEPS * 4, "sampling")?;
-        }
-        let adjusts =
-            |row: &SampleRow| row.mask.is_some() || !row.adjustments.is_empty() || row.penalty != Penalty::NONE;
-        if batch.rows.iter().any(adjusts) && self.copies.bytes() < rows * logits.row_bytes {
-            self.copies = Memory::uninitialized(stream.card, padded_rows(rows) * logits.row_bytes, "sampling")?;
-        }
-
-        (self.rows, self.outcomes_at) = (rows, 0);
         for bytes in sections {
             self.shared[self.outcomes_at..][..bytes.len()].copy_from_slice(bytes);
             self.outcomes_at += bytes.len();
         }
+        let adjusts =
+            |row: &SampleRow| row.mask.is_some() || !row.adjustments.is_empty() || row.penalty != Penalty::NONE;
+        self.adjusts = batch.rows.iter().any(adjusts);
+        self.weighs = batch.rows.iter().any(|row| row.logprobs.is_some());
         Ok(())
+    }
+
+    fn launch(&mut self, stream: &Stream, logits: &Rows, lanes: &Lanes) -> Result<()> {
+        let rows = self.rows;
+        assert!(rows <= logits.capacity());
+        if self.surveys.bytes() < rows * SURVEY_BYTES {
+            self.surveys = Memory::uninitialized(stream.card, logits.capacity() * SURVEY_BYTES, "sampling")?;
+        }
+        if self.adjusts && self.copies.bytes() < rows * logits.row_bytes {
+            self.copies = Memory::uninitialized(stream.card, padded_rows(rows) * logits.row_bytes, "sampling")?;
+        }
+        let offsets = [0, rows * size_of::<Request>(), self.outcomes_at + lanes.steps * rows * size_of::<Outcome>()];
+        let [requests, lists, outcomes] = offsets.map(|offset| ByValue(self.shared.address() + offset as u64));
+        let parts = (stream.card.processors / rows.max(1)).clamp(1, MAX_PARTS);
+        let (by_part, by_row) = (Grid::new([rows, parts, 1], THREADS), Grid::new([rows, 1, 1], THREADS));
+        let survey: [&dyn Argument; _] = [&logits.memory, &logits.width, &logits.stride, &self.surveys];
+        let rest: [&dyn Argument; _] =
+            [&parts, &requests, &lists, &self.copies, &outcomes, &lanes.progress, &lanes.picks, &lanes.tests];
+        // SAFETY: the requests point within the lists and the lanes, and the host leaves the pinned memory alone until
+        // it has waited.
+        unsafe {
+            stream.launch(&self.rank_parts, by_part, &survey)?;
+            if self.weighs {
+                stream.launch(&self.weigh_parts, by_part, &survey)?;
+            }
+            stream.launch(&self.sample, by_row, &[&survey[..], &rest].concat())
+        }
     }
 }

@@ -7,10 +7,12 @@ use half::bf16;
 
 use super::buffers::{Rows, padded_width};
 use super::compile::{Target, Unit};
+use super::lanes::Lanes;
 use super::memory::{Memory, Pinned};
 use super::module::{Kernel, Module};
 use super::sampler::token_or_fault;
-use super::stream::{ByValue, Graph, Grid, Stream};
+use super::stream::{Argument, ByValue, Graph, Grid, Stream};
+use crate::run::LaneChain;
 use crate::selection::{Blocks, CANDIDATES, Chain, Draw, Drawn, MAX_CHAINS, MAX_DEPTH, Selection, TILE, Vocabulary};
 use crate::{Result, Tensor};
 
@@ -48,6 +50,8 @@ struct Call {
 pub struct Selector {
     /// For 1, 2, 4, 8 and 16 chains.
     kernels: Vec<Kernel>,
+    follow_chains: Kernel,
+    take_drafts: Kernel,
     /// By the logits' address, the number of chains, and their rows.
     graphs: HashMap<(u64, usize, Blocks), Graph>,
     width: usize,
@@ -90,6 +94,8 @@ impl Selector {
         let kernel = |power| module.kernel(&format!("select_{}", 1 << power));
         let selector = Self {
             kernels: (0..=MAX_CHAINS.ilog2()).map(kernel).collect::<Result<_>>()?,
+            follow_chains: module.kernel("follow_chains")?,
+            take_drafts: module.kernel("take_drafts")?,
             graphs: HashMap::new(),
             width: vocabulary.tokens.len(),
             tile_count: tiles.len(),
@@ -115,7 +121,46 @@ impl Selector {
         blocks: &Blocks,
         chains: &[Chain],
     ) -> Result<Vec<Selection>> {
-        let (count, depth) = (chains.len(), blocks.positions.len());
+        self.upload(stream, chains.iter())?;
+        self.replay(stream, logits, blocks, chains.len())?;
+        stream.wait()?;
+        let drawn: &[Drawn] =
+            bytemuck::cast_slice(&self.drawn[..chains.len() * blocks.positions.len() * size_of::<Drawn>()]);
+        Ok(drawn.iter().map(|&drawn| token_or_fault(drawn.token).map(|_| drawn)).collect())
+    }
+
+    pub(super) fn queue_drafts(
+        &mut self,
+        stream: &Stream,
+        logits: &Rows,
+        blocks: &Blocks,
+        chains: &[LaneChain],
+        lanes: &Lanes,
+    ) -> Result<()> {
+        let (mut owners, count, depth) = (ByValue([0; MAX_CHAINS]), chains.len(), blocks.positions.len());
+        for (index, own) in chains.iter().enumerate() {
+            assert!(lanes.lane(own.lane).rows <= 1 + depth);
+            owners.0[index] = own.lane as u32;
+        }
+        self.upload(stream, chains.iter().map(|own| &own.chain))?;
+        // SAFETY: the chains have been uploaded, and their lanes exist.
+        unsafe {
+            stream.launch(&self.follow_chains, Grid::new([count, 1, 1], 1), &[&lanes.progress, &owners, &self.chains])
+        }?;
+        self.replay(stream, logits, blocks, count)?;
+        let drawn = ByValue(self.drawn.address());
+        let arguments: [&dyn Argument; _] = [&lanes.progress, &owners, &self.chains, &drawn, &depth, &lanes.tests];
+        // SAFETY: no lane takes more tokens than its chain has drawn, and each has room for them.
+        unsafe { stream.launch(&self.take_drafts, Grid::new([count, 1, 1], 512), &arguments) }
+    }
+
+    fn upload<'a>(&self, stream: &Stream, chains: impl Iterator<Item = &'a Chain>) -> Result<()> {
+        stream.upload(bytemuck::cast_slice(&Vec::from_iter(chains.map(DeviceChain::from))), self.chains.start())
+    }
+
+    /// Draws the first `count` of the chains that were uploaded.
+    fn replay(&mut self, stream: &Stream, logits: &Rows, blocks: &Blocks, count: usize) -> Result<()> {
+        let depth = blocks.positions.len();
         assert!((1..=MAX_CHAINS).contains(&count) && (1..=MAX_DEPTH).contains(&depth) && logits.width == self.width);
         assert!(blocks.positions.end <= blocks.rows && count * blocks.rows <= logits.capacity());
         let key = (logits.row(0).address(0), count, blocks.clone());
@@ -124,12 +169,7 @@ impl Selector {
             let graph = self.launch(stream, logits, blocks, count).and(stream.end_recording())?;
             self.graphs.insert(key.clone(), graph);
         }
-        let chains: Vec<DeviceChain> = chains.iter().map(Into::into).collect();
-        stream.upload(bytemuck::cast_slice(&chains), self.chains.start())?;
-        stream.replay(&self.graphs[&key])?;
-        stream.wait()?;
-        let drawn: &[Drawn] = bytemuck::cast_slice(&self.drawn[..count * depth * size_of::<Drawn>()]);
-        Ok(drawn.iter().map(|&drawn| token_or_fault(drawn.token).map(|_| drawn)).collect())
+        stream.replay(&self.graphs[&key])
     }
 
     fn launch(&self, stream: &Stream, logits: &Rows, blocks: &Blocks, count: usize) -> Result<()> {
@@ -142,7 +182,7 @@ impl Selector {
             let (first_row, embeddings) = (blocks.positions.start, self.embedding_count);
             let sizes = [self.rank, embeddings, logits.stride, count, blocks.rows, first_row, index, depth];
             let call = ByValue(Call { addresses, sizes: sizes.map(|size| size as u32) });
-            // SAFETY: the buffers were made for the most chains and positions, and `select` has checked the logits.
+            // SAFETY: the buffers were made for the most chains and positions, and `replay` has checked the logits.
             unsafe { stream.launch(kernel, Grid::new([self.tile_count, 1, 1], TILE), &[&call]) }?;
         }
         Ok(())

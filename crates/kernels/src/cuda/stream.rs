@@ -1,6 +1,6 @@
 //! A queue of work on the card: copies, kernel launches, and graphs that replay them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::{mem, ptr};
 
@@ -21,6 +21,8 @@ pub struct Stream {
     raw: sys::CUstream,
     /// While a graph is recorded, the memory that it refers to.
     recorded: RefCell<Option<Vec<Memory>>>,
+    /// Keeps the next kernel from starting early.
+    fenced: Cell<bool>,
 }
 
 // SAFETY: the driver lets any thread use a stream.
@@ -48,11 +50,16 @@ impl Grid {
 impl Stream {
     pub fn new(card: &'static Card) -> Result<Self> {
         card.bind()?;
-        Ok(Self { card, raw: result::stream::create(StreamKind::NonBlocking)?, recorded: RefCell::default() })
+        Ok(Self {
+            card,
+            raw: result::stream::create(StreamKind::NonBlocking)?,
+            recorded: RefCell::default(),
+            fenced: Cell::default(),
+        })
     }
 
     pub fn of_this_thread(card: &'static Card) -> Self {
-        Self { card, raw: PER_THREAD, recorded: RefCell::default() }
+        Self { card, raw: PER_THREAD, recorded: RefCell::default(), fenced: Cell::default() }
     }
 
     /// The handle, with its card bound to this thread.
@@ -101,6 +108,11 @@ impl Stream {
         Ok(unsafe { result::memcpy_dtod_async(to, from, bytes, self.raw()?) }?)
     }
 
+    /// Has the next kernel wait for all earlier ones, which have written what it may read before its turn.
+    pub fn fence(&self) {
+        self.fenced.set(true);
+    }
+
     /// Does nothing if the grid is empty.
     ///
     /// # Safety
@@ -135,7 +147,7 @@ impl Stream {
             sharedMemBytes: grid.shared_bytes as u32,
             hStream: self.raw()?,
             attrs: &mut overlap,
-            numAttrs: kernel.starts_early.into(),
+            numAttrs: (!self.fenced.take() && kernel.starts_early).into(),
         };
         // SAFETY: the caller vouches for the arguments, which the driver copies.
         Ok(unsafe { sys::cuLaunchKernelEx(&config, kernel.function, pointers.as_mut_ptr(), ptr::null_mut()) }

@@ -9,7 +9,8 @@ pub use sample::sample_row;
 
 use std::sync::Arc;
 
-use crate::queue::PickQueue;
+use crate::lanes::Lanes;
+use crate::run::{Gained, Lane, LaneChain};
 use crate::sampling::{Pick, SampleBatch};
 use crate::selection::{Blocks, Chain, Selection, Vocabulary};
 use crate::{
@@ -22,12 +23,12 @@ use select::Selector;
 /// Rounds unquantized weights and KV to its format, and nothing else.
 pub struct Reference {
     format: Format,
-    queue: PickQueue,
+    lanes: Lanes,
 }
 
 impl Reference {
     pub fn new(format: Format) -> Self {
-        Self { format, queue: PickQueue::default() }
+        Self { format, lanes: Lanes::default() }
     }
 }
 
@@ -155,10 +156,7 @@ impl Backend for Reference {
         loaded: &mut Batch,
         operations: impl FnOnce(&mut Self, &Batch) -> Result<()>,
     ) -> Result<()> {
-        loaded.clone_from(batch);
-        if batch.takes_picks {
-            self.queue.feed(&mut loaded.tokens);
-        }
+        loaded.clone_from(&self.lanes.follow(batch));
         operations(self, loaded)
     }
 
@@ -266,15 +264,8 @@ impl Backend for Reference {
         self.gather(batch, x, out)
     }
 
-    fn queue_picks(&mut self, logits: &Rows, requests: &SampleBatch) -> Result<()> {
-        let requests = self.queue.advance(requests);
-        let picks = requests.rows.iter().zip(logits).map(|(row, logits)| sample_row(logits, row, &requests));
-        self.queue.picks.extend(picks);
-        Ok(())
-    }
-
-    fn collect_picks(&mut self, picks: &mut Vec<Pick>) -> Result<()> {
-        self.queue.collect(picks);
+    fn sample(&mut self, logits: &Rows, requests: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()> {
+        *picks = requests.rows.iter().zip(logits).map(|(row, logits)| sample_row(logits, row, requests)).collect();
         Ok(())
     }
 
@@ -289,6 +280,34 @@ impl Backend for Reference {
         Ok(blocks_and_chains
             .flat_map(|(block, chain)| selector.chain(chain, &block[blocks.positions.clone()]))
             .collect())
+    }
+
+    fn start_run(&mut self, lanes: &[Lane], requests: &SampleBatch) -> Result<()> {
+        self.lanes = Lanes::new(lanes, requests);
+        Ok(())
+    }
+
+    fn queue_drafts(
+        &mut self,
+        selector: &mut Selector,
+        logits: &Rows,
+        blocks: &Blocks,
+        chains: &[LaneChain],
+    ) -> Result<()> {
+        let selections = self.select(selector, logits, blocks, &self.lanes.chains(chains))?;
+        self.lanes.take_drafts(chains, &selections);
+        Ok(())
+    }
+
+    fn queue_picks(&mut self, logits: &Rows) -> Result<()> {
+        let mut picks = Vec::new();
+        self.sample(logits, &self.lanes.requests(), &mut picks)?;
+        self.lanes.take_picks(picks);
+        Ok(())
+    }
+
+    fn finish_run(&mut self) -> Result<Vec<Vec<Gained>>> {
+        Ok(self.lanes.finish())
     }
 
     fn read(&mut self, x: &Rows, rows: usize) -> Result<Vec<f32>> {

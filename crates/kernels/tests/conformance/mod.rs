@@ -4,6 +4,7 @@ mod attention;
 mod encoder;
 mod handoff;
 mod products;
+mod runs;
 mod sampling;
 mod selection;
 
@@ -19,7 +20,8 @@ pub use products::{products_are_the_same_for_any_rows, products_match_the_refere
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use rekindle_kernels::{AttentionShape, Backend, Batch, Format, Limits, Tensor};
-pub use sampling::{queued_steps_equal_single_ones, sampling_handles_edge_cases, sampling_matches_the_reference};
+pub use runs::a_run_equals_single_steps;
+pub use sampling::{sampling_handles_edge_cases, sampling_matches_the_reference};
 pub use selection::{selection_equals_the_reference_in_any_shards, selection_handles_edge_cases};
 
 /// Runs `check` on seeded random cases, and shrinks the first that fails.

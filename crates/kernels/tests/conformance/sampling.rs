@@ -8,7 +8,7 @@ use rekindle_kernels::sampling::{
 };
 use rekindle_kernels::selection::{CANDIDATES, Drawn, tickets};
 
-use super::{batch_of, floats, for_all, matrix, random};
+use super::{floats, for_all, random};
 
 /// Samples one row of `logits` for each request.
 fn sample<B: Backend>(backend: &mut B, logits: &[f32], requests: &SampleBatch) -> Vec<Pick> {
@@ -18,7 +18,7 @@ fn sample<B: Backend>(backend: &mut B, logits: &[f32], requests: &SampleBatch) -
     picks
 }
 
-fn push_random_row(rng: &mut fastrand::Rng, vocabulary: u32, batch: &mut SampleBatch) {
+pub(super) fn push_random_row(rng: &mut fastrand::Rng, vocabulary: u32, batch: &mut SampleBatch) {
     let first = batch.adjustments.len();
     let count = rng.choice([0, 0, 3, 400]).unwrap();
     for token in rng.choose_multiple(0..vocabulary, count) {
@@ -61,7 +61,7 @@ fn push_random_row(rng: &mut fastrand::Rng, vocabulary: u32, batch: &mut SampleB
 }
 
 #[track_caller]
-fn assert_agree(actual: &Pick, expected: &Pick, row: &SampleRow) {
+pub(super) fn assert_agree(actual: &Pick, expected: &Pick, row: &SampleRow) {
     let reported = |pick: &Pick| {
         let picked = pick.clone()?;
         let logprobs = picked.logprobs.map_or(Vec::new(), |l| [vec![(picked.token, l.chosen)], l.top].concat());
@@ -99,45 +99,6 @@ pub fn sampling_matches_the_reference<B: Backend>(backend: &mut B) {
             assert_eq!(&sample(backend, logits, &alone)[0], pick, "a row alone gives other bits");
         }
     });
-}
-
-/// In a model whose logits are a row of a table, each step's tokens decide the next one's logits.
-pub fn queued_steps_equal_single_ones<B: Backend>(backend: &mut B) {
-    for_all(
-        backend,
-        12,
-        (2..60u32, 1..7usize, 1..13usize, any::<u64>()),
-        |backend, (vocabulary, rows, steps, seed)| {
-            let (rng, width) = (&mut fastrand::Rng::with_seed(seed), vocabulary as usize);
-            let mut logits: Vec<f32> = random(rng, width * width, 40.0).iter().map(|x| x.round() / 16.0).collect();
-            logits[width + 1] = f32::NAN;
-            let mut requests = SampleBatch::default();
-            (0..rows).for_each(|_| push_random_row(rng, vocabulary, &mut requests));
-            requests.rows.iter_mut().for_each(|row| (row.mask, row.draft, row.forced) = (None, None, None));
-            (requests.masks, requests.drafts) = Default::default();
-            let first: Vec<u32> = (0..rows).map(|_| rng.u32(..vocabulary)).collect();
-
-            let (table, mut out) = (matrix(backend, &logits, width), backend.floats(rows, width).unwrap());
-            let ((mut batch, mut loaded), mut picks) = (batch_of(backend, &first), Vec::new());
-            for _ in 0..steps {
-                backend.run(&batch, &mut loaded, |backend, batch| backend.embed(batch, &table, &mut out)).unwrap();
-                backend.queue_picks(&out, &requests).unwrap();
-                batch.takes_picks = true;
-            }
-            backend.collect_picks(&mut picks).unwrap();
-
-            assert_eq!(picks.len(), steps * rows);
-            for (index, mut token) in first.into_iter().enumerate() {
-                let mut row = requests.rows[index].clone();
-                for pick in picks.iter().skip(index).step_by(rows) {
-                    let expected = sample_row(&logits[token as usize * width..][..width], &row, &requests);
-                    assert_agree(pick, &expected, &row);
-                    token = expected.map_or(0, |picked| picked.token);
-                    row = requests.row_after(&row, token);
-                }
-            }
-        },
-    );
 }
 
 pub fn sampling_handles_edge_cases<B: Backend>(backend: &mut B) {

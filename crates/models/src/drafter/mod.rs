@@ -9,6 +9,7 @@ mod config;
 pub use checkpoint::DrafterCheckpoint;
 use checkpoint::{CONFIDENCE, MARKOV};
 pub use config::DrafterConfig;
+use rekindle_kernels::run::LaneChain;
 use rekindle_kernels::selection::{Chain, Drawn, Vocabulary};
 use rekindle_kernels::{Backend, Norm, Tensor};
 
@@ -143,6 +144,11 @@ impl<B: Backend> Drafter<B> {
     /// One row for each row of the last blocks, before the Markov bias.
     pub fn logits(&self) -> &B::Floats {
         &self.buffers.logits
+    }
+
+    /// Gives the lanes of a run their drafts, one from each of the last blocks.
+    pub fn queue_drafts(&mut self, backend: &mut B, chains: &[LaneChain]) -> Step {
+        backend.queue_drafts(&mut self.selector, &self.buffers.logits, &self.config.blocks, chains)
     }
 
     /// Draws a chain from each of the last blocks. A chain ends before its first fault.

@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use rekindle_engine::{
     Completion, Device, Draft, Drafting, Engine, FinishReason, Options, Request, Sampling, TierOptions, Verify,
 };
+use rekindle_kernels::Format;
 use serde_json::json;
 
 use crate::support::{
@@ -15,6 +16,10 @@ const LAYOUTS: [&str; 4] = ["speculators-dspark", "speculators-dflash", "deepspe
 
 fn with_drafter(layout: &str, options: Options) -> Options {
     Options { draft: Draft::Model(fixture(&format!("drafters/{layout}"))), ..options }
+}
+
+fn in_runs(options: Options) -> Options {
+    Options { steps: NonZeroUsize::new(8), ..options }
 }
 
 fn plain(device: Device) -> Engine {
@@ -80,11 +85,11 @@ fn assert_nothing_changes_a_reply(device: Device) {
     }
     let page_bytes = engine(&model, &with_drafter("deepspec", on(device))).model().placement.page_bytes;
     let cramped =
-        engine(&model, &with_drafter("deepspec", Options { cache_bytes: Some(5 * page_bytes), ..on(device) }));
+        engine(&model, &with_drafter("deepspec", in_runs(Options { cache_bytes: Some(5 * page_bytes), ..on(device) })));
     assert_unchanged(&plain, &cramped, Drafting::AllModel, "preempted");
     assert!(cramped.stats().preemptions > 0);
 
-    let running_on = engine(&model, &Options { steps: NonZeroUsize::new(8), ..on(device) });
+    let running_on = engine(&model, &in_runs(on(device)));
     assert_unchanged(&plain, &running_on, Drafting::Off, "8 steps");
     assert!(running_on.stats().later_steps > 300, "{:?}", running_on.stats());
 }
@@ -98,6 +103,57 @@ fn neither_drafts_nor_runs_of_steps_change_a_reply() {
 #[ignore = "needs an NVIDIA GPU"]
 fn nor_do_they_on_the_gpu() {
     assert_nothing_changes_a_reply(Device::Cuda(0));
+}
+
+/// The prompts end shortly before attention's pages and segments do, so that rounds are planned beyond their true place.
+fn assert_rounds_run_on_unchanged(device: Device) {
+    let model = fixture("qwen3");
+    for (layout, format) in LAYOUTS.into_iter().zip([Format::Bf16, Format::F16, Format::F32, Format::Bf16]) {
+        let options = Options { format: Some(format), ..on(device) };
+        let plain = engine(&model, &Options { draft: Draft::Off, steps: NonZeroUsize::new(1), ..options.clone() });
+        let drafted = engine(&model, &with_drafter(layout, in_runs(options.clone())));
+        for drafting in [Drafting::AllModel, Drafting::Adaptive] {
+            assert_unchanged(&plain, &drafted, drafting, layout);
+        }
+
+        let long = |(request, length): (Request, usize)| Request {
+            prompt: tokens(length as u64, length),
+            max_tokens: Some(120),
+            drafting: Drafting::AllModel,
+            ..request
+        };
+        let without_grammar = requests(&plain).into_iter().filter(|request| request.grammar.is_none());
+        let mut requests: Vec<_> = without_grammar.zip([225, 250, 490, 30, 1000, 180, 240, 500]).map(long).collect();
+        let text = complete(&plain, &requests[7]).tokens.into_iter().skip(30).map(|token| token.text);
+        requests[7].stop.extend(text.filter(|text| text.len() > 2 && text.is_ascii()).take(1));
+        requests[1].drafting = Drafting::Off;
+        let expected: Vec<_> = requests.iter().map(|request| whole(&complete(&plain, request))).collect();
+        assert_eq!(expected[7].2, FinishReason::Stop);
+
+        // The drafter must see what it sees when it waits for the host, which shows in its tokens' being accepted.
+        let waiting = engine(&model, &with_drafter(layout, Options { steps: NonZeroUsize::new(1), ..options }));
+        let [(in_runs, later_steps), (singly, _)] = [&drafted, &waiting].map(|engine| {
+            let before = engine.stats();
+            assert!(requests.iter().map(|request| whole(&complete(engine, request))).eq(expected.clone()), "{layout}");
+            let after = engine.stats();
+            (after.drafts.accepted_tokens() - before.drafts.accepted_tokens(), after.later_steps - before.later_steps)
+        });
+        println!("{layout}: {in_runs} accepted in runs with {later_steps} later steps, and {singly} without");
+        assert!(later_steps > 400 && in_runs > 0 && in_runs.abs_diff(singly) <= 3);
+        let streams = drafted.submit_all(requests).unwrap();
+        assert!(streams.into_iter().map(|stream| whole(&stream.wait().unwrap())).eq(expected), "{layout}, batched");
+    }
+}
+
+#[test]
+fn a_drafters_rounds_run_on_without_changing_a_reply() {
+    assert_rounds_run_on_unchanged(Device::Cpu);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_drafters_rounds_run_on_on_the_gpu() {
+    assert_rounds_run_on_unchanged(Device::Cuda(0));
 }
 
 #[test]
@@ -159,18 +215,19 @@ fn the_drafters_kv_is_tiered_and_without_it_suffix_drafts_take_over() {
 fn a_drafter_that_yields_nan_changes_nothing() {
     let damaged = copy_of("drafters/deepspec");
     edit_tensor(damaged.path(), "fc.weight", |weights| weights.fill(0xFF));
-    let drafting = engine(
-        &fixture("qwen3"),
-        &Options { draft: Draft::Model(damaged.path().display().to_string()), ..on(Device::Cpu) },
-    );
+    let options = Options { draft: Draft::Model(damaged.path().display().to_string()), ..on(Device::Cpu) };
+    let [waiting, running_on] = [options.clone(), in_runs(options)].map(|options| engine(&fixture("qwen3"), &options));
     for mode in [Drafting::AllModel, Drafting::Adaptive] {
-        assert_unchanged(&plain(Device::Cpu), &drafting, mode, "NaN");
+        [&waiting, &running_on]
+            .into_iter()
+            .for_each(|engine| assert_unchanged(&plain(Device::Cpu), engine, mode, "NaN"));
     }
-    assert_eq!(drafting.stats().drafts.from_model, 0);
+    assert_eq!(waiting.stats().drafts.from_model, 0);
 }
 
 /// Replies of four tokens over an alphabet of three, whose exact distribution the plain engine's log-probabilities give.
-fn assert_rejection_keeps_the_distribution(device: Device) {
+/// In runs they go on for longer, so that there is room for several rounds.
+fn assert_rejection_keeps_the_distribution(device: Device, steps: usize) {
     const REPLIES: u64 = 4000;
     const TEMPERATURE: f32 = 3.0;
     const ALPHABET: [u32; 3] = [11, 12, 13];
@@ -184,7 +241,10 @@ fn assert_rejection_keeps_the_distribution(device: Device) {
         all.chunks_mut(all.len() / 512).zip(0..).for_each(|(row, token)| fill(row, favour(token)));
     });
     let (prompt, plain, draft) = (tokens(3, 12), plain(device), Draft::Model(biased.path().display().to_string()));
-    let drafter = engine(&fixture("qwen3"), &Options { draft, verify: Verify::Rejection, ..on(device) });
+    let drafter = engine(
+        &fixture("qwen3"),
+        &Options { draft, verify: Verify::Rejection, steps: NonZeroUsize::new(steps), ..on(device) },
+    );
     let logit_bias = || ALPHABET.map(|token| (token, 100.0)).into();
     let sampling = |seed| Sampling {
         temperature: TEMPERATURE,
@@ -214,7 +274,7 @@ fn assert_rejection_keeps_the_distribution(device: Device) {
         sampling: sampling(seed),
         drafting: Drafting::AllModel,
         logprobs: None,
-        ..request(prompt.clone(), 4, 0)
+        ..request(prompt.clone(), if steps > 1 { 7 } else { 4 }, 0)
     };
     let mut replies: Vec<Vec<u32>> = Vec::new();
     for first in (0..REPLIES).step_by(8) {
@@ -222,13 +282,14 @@ fn assert_rejection_keeps_the_distribution(device: Device) {
         replies.extend(
             streams
                 .into_iter()
-                .map(|stream| stream.wait().unwrap().tokens.iter().map(|token| token.id).collect::<Vec<_>>()),
+                .map(|stream| stream.wait().unwrap().tokens[..4].iter().map(|token| token.id).collect::<Vec<_>>()),
         );
     }
     let seen = |reply: &Vec<u32>| replies.iter().filter(|other| *other == reply).count() as f64;
     let chi_square: f64 = expected.iter().map(|(reply, count)| (seen(reply) - count).powi(2) / count).sum();
     let counts = drafter.stats().drafts;
     println!("chi-square {chi_square:.1}, with {} of {} drafts accepted", counts.accepted[0], counts.drafts);
+    assert_eq!(drafter.stats().later_steps > 0, steps > 1);
     // The 0.999 quantile for 80 degrees of freedom.
     assert!(chi_square < 124.8, "{chi_square}");
     assert!(
@@ -239,13 +300,13 @@ fn assert_rejection_keeps_the_distribution(device: Device) {
 
 #[test]
 fn rejection_keeps_the_distribution() {
-    assert_rejection_keeps_the_distribution(Device::Cpu);
+    [1, 8].into_iter().for_each(|steps| assert_rejection_keeps_the_distribution(Device::Cpu, steps));
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn rejection_keeps_the_distribution_on_the_gpu() {
-    assert_rejection_keeps_the_distribution(Device::Cuda(0));
+    [1, 8].into_iter().for_each(|steps| assert_rejection_keeps_the_distribution(Device::Cuda(0), steps));
 }
 
 #[test]

@@ -9,6 +9,7 @@ struct Request {
     float temperature, top_p, min_p;
     u32 top_k, seed[2], choice, position, first_adjustment, adjustments, mask, forced, logprobs, draft;
     float repetition, frequency, presence;
+    u32 lane, ahead;
 };
 
 struct Adjustment {
@@ -28,8 +29,9 @@ struct Drawn {
 };
 
 struct Outcome {
-    u32 token;
+    u32 token, counted;
     float logprob;
+    u32 listed;
     u32 top_tokens[MAX_TOP_LOGPROBS];
     float top_logprobs[MAX_TOP_LOGPROBS];
 };
@@ -146,8 +148,8 @@ struct Row {
     }
 };
 
-// Steps 4 to 6.
-DEVICE u32 draw(Row row, const Request& request, const u32* lists, u64 first) {
+// Steps 4 to 6, after the ratio test if there is a draft to `test`.
+DEVICE u32 draw(Row row, const Request& request, const Drawn* test, u64 first) {
     const float best = logit_of(first);
     auto score = [&](float logit) { return (logit - best) / request.temperature; };
     u64 last = LAST_RANK;
@@ -164,8 +166,8 @@ DEVICE u32 draw(Row row, const Request& request, const u32* lists, u64 first) {
 
     __shared__ Drawn draft;
     double total = 0;
-    if (request.draft != NONE) {
-        if (threadIdx.x < sizeof(Drawn) / 4) ((u32*)&draft)[threadIdx.x] = lists[request.draft + threadIdx.x];
+    if (test) {
+        if (threadIdx.x < sizeof(Drawn) / 4) ((u32*)&draft)[threadIdx.x] = ((const u32*)test)[threadIdx.x];
         u64 own = 0;
         row.each<2>([&](float logit, u32 token) { own += is_kept(logit, token) ? weight(score(logit)) : 0; });
         total = block_sum(own);
@@ -181,7 +183,7 @@ DEVICE u32 draw(Row row, const Request& request, const u32* lists, u64 first) {
     row.each<2>([&](float logit, u32 token) {
         if (!is_kept(logit, token)) return;
         float z = score(logit);
-        const double q = request.draft == NONE ? 0 : draft.probability(token);
+        const double q = test ? draft.probability(token) : 0;
         if (q > 0) z += logf((float)fmax(1 - q / (weight(z) / total), 0.0));
         if (z == -INFINITY) return;
         if (run != token / 4) run = token / 4, noise = philox(request.seed, {run, request.position, request.choice, 0});
@@ -190,15 +192,15 @@ DEVICE u32 draw(Row row, const Request& request, const u32* lists, u64 first) {
     return (u32)block_min(winner);
 }
 
-// Step 2, on a copy of the row. The host's adjustments do not know of the `earlier` picks, which lie `gridDim.x` apart.
+// Step 2, on a copy of the row. The host's adjustments do not know of the `earlier` picks.
 DEVICE Row adjusted(Row row, const Request& request, const u32* lists, const u32* earlier, u32 count, float* copy) {
-    __shared__ Adjustment picked[MAX_STEPS];
+    __shared__ Adjustment picked[MAX_LANE_ROWS];
     auto apply = [&](Adjustment a) {
         float logit = row.logits[checked(a.token, row.size)];
         copy[a.token] = fminf((logit > 0 ? logit / a.penalty : logit * a.penalty) + a.bias, 0x1.fffffep127f);
     };
     row.each([&](float logit, u32 token) { copy[token] = logit; });
-    if (threadIdx.x < count) picked[threadIdx.x] = {earlier[threadIdx.x * gridDim.x], 1, 0, 0};
+    if (threadIdx.x < count) picked[threadIdx.x] = {earlier[threadIdx.x], 1, 0, 0};
     __syncthreads();
     for (u32 i = threadIdx.x; i < request.adjustments; i += THREADS) {
         Adjustment a = ((const Adjustment*)(lists + request.first_adjustment))[i];
@@ -260,7 +262,7 @@ DEVICE void report_logprobs(Row row, u64 first, u64 total, u32 token, u32 count,
     __shared__ u32 listed;
     if (threadIdx.x == 0) listed = 0;
     const double log_total = logit_of(first) + log(total * 0x1p-40);
-    if (threadIdx.x == 0) outcome.logprob = row.logits[token] - log_total;
+    if (threadIdx.x == 0) outcome.logprob = row.logits[token] - log_total, outcome.listed = count;
     if (count == 0) return;
 
     const u64 last = row.cut_after(first, count);
@@ -276,34 +278,60 @@ DEVICE void report_logprobs(Row row, u64 first, u64 total, u32 token, u32 count,
     }
 }
 
-// `requests`, the `lists` that they point into and `outcomes` lie in pinned host memory. `tokens` has the picks of
-// the `step` steps before this one, and gets its own.
+// Notes this row's pick. The last of the lane's rows to do so takes those that count.
+DEVICE void advance(Lane& lane, u32 token, u32* picks, Outcome* outcomes) {
+    picks[blockIdx.x] = token;
+    __threadfence();
+    // The count wraps to zero, ready for the next step.
+    if (atomicInc(&lane.rows_done, lane.rows - 1) != lane.rows - 1) return;
+    __threadfence();
+    const u32 rows = lane.rows, first_row = lane.first_row;
+    u32 *draft = lane.tokens + lane.gained, counted = 0;
+    do token = __ldcg(picks + first_row + counted++);
+    while (counted < rows && draft[counted - 1] == token);
+    lane.last = draft[counted - 1] = token;
+    lane.gained += counted, lane.lag += rows - counted;
+    outcomes[first_row].counted = counted;
+}
+
+// `requests`, the `lists` that they point into and `outcomes` lie in pinned host memory. What follows serves a run.
 KERNEL __launch_bounds__(THREADS) sample(const float* logits, u32 size, u32 stride, const Survey* surveys, u32 parts,
                                          const Request* requests, const u32* lists, float* copies, Outcome* outcomes,
-                                         u32* tokens, u32 step) {
+                                         Lane* lanes, u32* picks, const Drawn* tests) {
     __shared__ Request request;
+    __shared__ const Drawn* test;
+    __shared__ const u32* earlier;
     if (threadIdx.x < sizeof(Request) / 4) ((u32*)&request)[threadIdx.x] = ((const u32*)&requests[blockIdx.x])[threadIdx.x];
-    __syncwarp();
-    if (threadIdx.x == 0) request.position += step;
+    __syncthreads();
     take_turn();
     const Row row = {logits + (u64)blockIdx.x * stride, size};
     Outcome& outcome = outcomes[blockIdx.x];
+    if (threadIdx.x == 0) test = request.draft == NONE ? nullptr : (const Drawn*)(lists + request.draft);
+    if (threadIdx.x == 0 && request.lane != NONE) {
+        const Lane lane = lanes[request.lane];
+        if (request.ahead + 1 < lane.rows && tests[blockIdx.x].token < size) test = tests + blockIdx.x;
+        // From here on it counts the tokens of the earlier steps too.
+        request.ahead += lane.gained;
+        request.position += request.ahead;
+        earlier = lane.tokens;
+    }
 
     const u64 first = surveys[blockIdx.x].first(parts);
     u32 token = request.forced;
     if (logit_of(first) == INFINITY) {
         token = NOT_FINITE;
     } else if (token == NONE) {
-        const u32 penalized = request.repetition == 1 && request.frequency == 0 && request.presence == 0 ? 0 : step;
+        const u32 penalized = request.repetition == 1 && request.frequency == 0 && request.presence == 0 ? 0 : request.ahead;
         const bool plain = request.adjustments == 0 && request.mask == NONE && penalized == 0;
         float* copy = copies + (u64)blockIdx.x * stride;
-        const Row allowed = plain ? row : adjusted(row, request, lists, tokens + blockIdx.x, penalized, copy);
+        const Row allowed = plain ? row : adjusted(row, request, lists, earlier, penalized, copy);
         const u64 first_allowed = plain ? first : allowed.first();
         if (logit_of(first_allowed) == -INFINITY) token = NOTHING_ALLOWED;
-        else token = request.temperature == 0 ? (u32)first_allowed : draw(allowed, request, lists, first_allowed);
+        else token = request.temperature == 0 ? (u32)first_allowed : draw(allowed, request, test, first_allowed);
     }
-    if (threadIdx.x == 0) outcome.token = token, tokens[step * gridDim.x + blockIdx.x] = token < size ? token : 0;
+    if (threadIdx.x == 0) outcome.token = token;
+    if (threadIdx.x == 0 && request.lane != NONE) advance(lanes[request.lane], token < size ? token : 0, picks, outcomes);
     if (token < size && request.logprobs != NONE) {
-        report_logprobs(row, first, surveys[blockIdx.x].total(parts), token, request.logprobs, outcome);
+        report_logprobs(row, first, surveys[blockIdx.x].total(parts), token, min(request.logprobs, size), outcome);
     }
 }

@@ -1,13 +1,15 @@
-//! The scheduler against a fake executor whose picks are a hash of everything that it reads through the page table.
+//! The scheduler against a fake executor.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+mod fake;
+
 use std::sync::{Arc, LazyLock};
 
+use fake::{DRAFTER, Fake, POISON, digest};
 use proptest::prelude::*;
 use rekindle_cache::Key;
 use rekindle_executor::{Device, Placement};
-use rekindle_kernels::sampling::{Fault, Picked, SampleBatch};
-use rekindle_kernels::{Batch, Format, PAGE_TOKENS};
+use rekindle_kernels::Format;
+use rekindle_kernels::sampling::Fault;
 use rekindle_models::Checkpoint;
 
 use super::*;
@@ -24,8 +26,6 @@ const ROOMY: Capacity = Capacity {
     free_rows: 8,
     drafter: None,
 };
-/// Makes the fake model's logits NaN from its position on.
-const POISON: u32 = 255;
 
 static MODEL: LazyLock<Arc<Model>> = LazyLock::new(|| {
     let checkpoint = Checkpoint::open("../../tests/fixtures/llama", None).unwrap();
@@ -39,14 +39,6 @@ static MODEL: LazyLock<Arc<Model>> = LazyLock::new(|| {
     Arc::new(Model::new(&checkpoint, Language::load(&checkpoint).unwrap(), placement, None))
 });
 
-fn digest(tokens: &[u32]) -> u32 {
-    let mut hasher = DefaultHasher::new();
-    tokens.hash(&mut hasher);
-    // Mostly it goes round in a loop, so that drafts are often right.
-    let looped = tokens.last().map_or(0, |last| (last + 1) % 7);
-    if hasher.finish() % 1000 < 700 { looped } else { (hasher.finish() % 200) as u32 }
-}
-
 /// What the fake model says after `prompt`.
 fn oracle(prompt: &[u32], count: usize) -> Vec<u32> {
     let mut tokens = prompt.to_vec();
@@ -57,17 +49,19 @@ fn oracle(prompt: &[u32], count: usize) -> Vec<u32> {
 struct Rig {
     scheduler: Scheduler,
     step: Step,
-    memory: Vec<u32>,
+    fake: Fake,
 }
 
 type Events = flume::Receiver<Result<Event>>;
 
 impl Rig {
     fn new(capacity: Capacity) -> Self {
+        let pages = || PageGroup::new(capacity.pages, None);
+        let drafter = capacity.drafter.map(|_| DrafterPages::new(pages(), Key::root("drafter")));
         Self {
-            scheduler: Scheduler::new(capacity, PageGroup::new(capacity.pages, None), None, Verify::Exact),
+            scheduler: Scheduler::new(capacity, pages(), drafter, Verify::Exact),
             step: Step::default(),
-            memory: vec![POISON; capacity.pages * PAGE_TOKENS],
+            fake: Fake::new(capacity),
         }
     }
 
@@ -78,56 +72,31 @@ impl Rig {
     }
 
     fn step(&mut self) {
-        let mut copies = Copies::default();
-        self.scheduler.admit(&mut copies);
-        for copy in copies.target {
-            let from = copy.from as usize * PAGE_TOKENS;
-            self.memory.copy_within(from..from + copy.tokens, copy.to as usize * PAGE_TOKENS);
+        let (Self { scheduler, step, fake }, mut copies) = (self, Copies::default());
+        scheduler.admit(&mut copies);
+        fake.copy_pages(&copies);
+        let blocks = scheduler.draft();
+        if let Some(run) = scheduler.plan_run() {
+            return scheduler.complete_run(run.steps, fake.run(&run));
         }
-        self.scheduler.draft();
-        self.scheduler.schedule(&mut self.step);
-        let Step { batch, sampling, later, .. } = &self.step;
-        let capacity = self.scheduler.capacity;
-        assert_eq!(batch.tokens.is_empty(), self.scheduler.is_idle(), "a step must make progress");
-        assert!(batch.spans.len().max(batch.outputs.len()) <= capacity.sequences);
-        assert!(batch.tokens.len() <= capacity.chunk + capacity.sequences);
-        assert_eq!(batch.outputs.len(), sampling.rows.len());
-
-        let mut steps = vec![compute(&mut self.memory, batch, sampling)];
-        for batch in later {
-            let tokens = steps.last().unwrap().iter().map(|pick| pick.as_ref().map_or(0, |picked| picked.token));
-            steps.push(compute(&mut self.memory, &Batch { tokens: tokens.collect(), ..batch.clone() }, sampling));
-        }
-        let picks = (0..sampling.rows.len()).flat_map(|row| steps.iter().map(move |picks| picks[row].clone()));
-        self.scheduler.complete(picks, std::iter::empty());
+        scheduler.take_drafts(&blocks, &Vec::from_iter(blocks.iter().map(|block| fake.draft(block))));
+        let admitted = scheduler.running.len();
+        scheduler.schedule(step);
+        let starts_again = scheduler.running.len() < admitted;
+        assert!(!step.is_empty() || scheduler.is_idle() || starts_again, "a step must make progress");
+        scheduler.complete(fake.step(step).into_iter(), std::iter::empty());
     }
 
     fn run_to_the_end(&mut self) -> Stats {
         for _ in 0..100_000 {
             if self.scheduler.is_idle() {
-                assert_eq!(self.scheduler.stats().pages.held, 0, "pages have leaked");
+                assert!(self.scheduler.groups().all(|group| group.usage().held == 0), "pages have leaked");
                 return self.scheduler.stats();
             }
             self.step();
         }
         panic!("the scheduler does not finish");
     }
-}
-
-fn compute(memory: &mut [u32], batch: &Batch, sampling: &SampleBatch) -> Vec<Pick> {
-    let address = |span, slot: usize| batch.table(span)[slot / PAGE_TOKENS] as usize * PAGE_TOKENS + slot % PAGE_TOKENS;
-    let rows: Vec<_> = batch.spans.iter().flat_map(|span| span.slots().map(move |slot| (span, slot))).collect();
-    for (&(span, slot), &token) in rows.iter().zip(&batch.tokens) {
-        memory[address(span, slot)] = token;
-    }
-    let picks = batch.outputs.iter().zip(&sampling.rows).map(|(&output, row)| {
-        let (span, last) = rows[output];
-        let seen: Vec<u32> = (0..=last).map(|slot| memory[address(span, slot)]).collect();
-        let token = row.forced.unwrap_or(digest(&seen));
-        let logprobs = row.logprobs.map(|_| Logprobs { chosen: digest(&seen) as f32, top: vec![(token, 0.0)] });
-        if seen.contains(&POISON) { Err(Fault::NotFinite) } else { Ok(Picked { token, logprobs }) }
-    });
-    picks.collect()
 }
 
 fn request(prompt: &[u32], max_tokens: usize) -> Request {
@@ -243,6 +212,36 @@ fn a_fault_fails_its_request_and_no_neighbour() {
     assert_eq!(receive(&neighbour).tokens, oracle(&prompt, 20));
 }
 
+const RUNNING_ON: Capacity = Capacity { steps: 8, sequences: 40, drafter: Some(DRAFTER), ..ROOMY };
+
+#[test]
+fn a_drafters_rounds_run_on_beside_replies_that_have_none_and_count_as_single_ones_do() {
+    let [single, run] = [Capacity { steps: 1, ..RUNNING_ON }, RUNNING_ON].map(|capacity| {
+        let mut rig = Rig::new(capacity);
+        let streams = [(0, Drafting::AllModel), (1, Drafting::Off), (2, Drafting::AllModel)]
+            .map(|(seed, drafting)| rig.submit(Request { drafting, ..request(&text(seed, 20), 400) }));
+        let stats = rig.run_to_the_end();
+        (0..).zip(&streams).for_each(|(seed, events)| assert_eq!(receive(events).tokens, oracle(&text(seed, 20), 400)));
+        stats
+    });
+    assert!(single.later_steps == 0 && run.later_steps > run.steps * 3 / 4, "{run:?}");
+    assert_eq!([run.generated_tokens, run.computed_tokens], [single.generated_tokens, single.computed_tokens]);
+    // Only the last few drafts of a reply are cut shorter in a run.
+    assert!(run.drafts.accepted_tokens().abs_diff(single.drafts.accepted_tokens()) < 8, "{run:?} {single:?}");
+    assert!(run.drafts.from_model.abs_diff(single.drafts.from_model) < 8 && run.drafts.accepted[4] > 0);
+}
+
+#[test]
+fn a_run_gives_way_to_a_suffix_draft_that_promises_more_than_the_drafter() {
+    let mut rig = Rig::new(RUNNING_ON);
+    let [first, again] = [(); 2].map(|()| {
+        let _events = rig.submit(Request { drafting: Drafting::Adaptive, ..request(&text(0, 20), 300) });
+        rig.run_to_the_end()
+    });
+    assert!(first.later_steps > 20 && first.drafts.from_model > first.later_steps, "{first:?}");
+    assert!(again.later_steps == first.later_steps && again.steps - first.steps < first.steps / 3, "{again:?}");
+}
+
 #[derive(Debug, Clone)]
 struct Client {
     prompt: Vec<u32>,
@@ -256,7 +255,7 @@ struct Client {
 fn clients() -> impl Strategy<Value = Vec<Client>> {
     let prompt = (0..2u32, 0..130usize, 2..6u32, 1..30usize)
         .prop_map(|(a, shared, b, own)| [text(a, shared), text(b, own)].concat());
-    let drafting = prop::sample::select(&[Drafting::Off, Drafting::Adaptive, Drafting::AllSuffix]);
+    let drafting = prop::sample::select(&[Drafting::Off, Drafting::Adaptive, Drafting::AllSuffix, Drafting::AllModel]);
     let client =
         (prompt, 0..90usize, prop::bool::weighted(0.2), 0..40usize, prop::option::weighted(0.3, 0..30usize), drafting)
             .prop_map(|(prompt, max_tokens, scored, arrives, cancels_after, drafting)| Client {
@@ -277,8 +276,9 @@ proptest! {
     fn any_traffic_gives_each_request_its_own_reply(
         clients in clients(),
         (pages, sequences, chunk, mixed_chunk, steps) in (4..16usize, 1..20usize, 1..200usize, 1..200usize, 1..9usize),
+        drafter in prop::option::of(Just(DRAFTER)),
     ) {
-        let mut rig = Rig::new(Capacity { pages, sequences, chunk, mixed_chunk: mixed_chunk.min(chunk), steps, ..ROOMY });
+        let mut rig = Rig::new(Capacity { pages, sequences, chunk, mixed_chunk: mixed_chunk.min(chunk), steps, drafter, ..ROOMY });
         let mut streams: Vec<Option<Events>> = vec![None; clients.len()];
         for now in 0..70 {
             for (client, stream) in clients.iter().zip(&mut streams) {

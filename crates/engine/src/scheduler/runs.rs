@@ -1,0 +1,123 @@
+//! Lets the device run several steps by itself, while the host would have nothing to add to them.
+
+use rekindle_executor::{Member, Run};
+use rekindle_kernels::run::{Gained, Lane, MAX_LANE_ROWS};
+
+use super::{Running, Scheduler};
+use crate::DraftCounts;
+use crate::reply::Progress;
+
+/// A run holds up new requests and streamed tokens for at most about this many seconds.
+const LONGEST_RUN: f32 = 0.015;
+/// A run may pass a stop token or a good guess, so it gains a step only for every so many tokens without either.
+const TOKENS_FOR_A_STEP: usize = 6;
+
+impl Scheduler {
+    /// Plans a run in place of the next step, after [`draft`](Self::draft), if there can be one.
+    pub fn plan_run(&mut self) -> Option<Run> {
+        let needs_host = |running: &Running| !running.is_decoding() || running.sequence.reply.has_grammar();
+        if self.capacity.steps < 2 || self.running.is_empty() || self.running.iter().any(needs_host) {
+            return None;
+        }
+        let rows = self.rows_in_a_run()?;
+        let steps = self.steps_in_a_run(&rows);
+        if steps < 2 || !self.reserve_for_a_run(&rows, steps) {
+            return None;
+        }
+        let mut run = Run { steps, ..Run::default() };
+        for (Running { sequence, table, draft_table, ahead, .. }, rows) in self.running.iter_mut().zip(rows) {
+            let (anchor, anchor_slot) = (sequence.tokens[table.computed()], table.computed());
+            *ahead = rows - 1;
+            sequence.speculation.draft.clear();
+            sequence.reply.push_sampling_rows(&[], 0, &mut run.sampling);
+            run.members.push(Member {
+                lane: Lane { anchor, rows },
+                anchor_slot,
+                pages: table.pages().to_vec(),
+                packed: sequence.packed(),
+                drafter_pages: draft_table.as_ref().map(|table| table.pages().to_vec()),
+                chain: (rows > 1).then(|| sequence.reply.chain(anchor, self.verify)),
+            });
+        }
+        Some(run)
+    }
+
+    /// Takes what each sequence has gained in the run that was last planned, of `steps` steps.
+    pub fn complete_run(&mut self, steps: usize, gained: Vec<Vec<Gained>>) {
+        self.counters.steps += steps as u64;
+        self.counters.later_steps += steps as u64 - 1;
+        for (running, gained) in self.running.iter_mut().zip(gained) {
+            let (start, generated) = (running.table.computed(), running.sequence.reply.generated());
+            let taken = running.take_gains(&gained, &mut self.counters.drafts);
+            running.commit(start + taken, &mut self.pages, self.drafter.as_mut());
+            self.counters.computed_tokens += taken as u64;
+            self.counters.generated_tokens += (running.sequence.reply.generated() - generated) as u64;
+        }
+        self.retire();
+    }
+
+    /// Each sequence's rows in every step. `None` if a draft is worth verifying that only the host can make or judge.
+    fn rows_in_a_run(&self) -> Option<Vec<usize>> {
+        let depth = self.capacity.drafter.map_or(0, |drafter| drafter.depth);
+        let prospect = |Running { sequence, awaits_drafter, .. }: &Running| {
+            let (speculation, most) = (&sequence.speculation, sequence.most_ahead());
+            // Where runs are asked for, drafts give way to a second step.
+            let fitting = if self.capacity.fixed_steps { most.saturating_sub(1) / 2 } else { most };
+            match awaits_drafter {
+                true => speculation.forecast(depth.min(fitting)),
+                false => Some(speculation.prospect(most)),
+            }
+        };
+        let prospects: Vec<_> = self.running.iter().map(prospect).collect::<Option<_>>()?;
+        let verified = self.costs.grant(prospects, self.capacity.sequences - self.running.len());
+        let rows = |(running, count): (&Running, usize)| ((count > 0) == running.awaits_drafter).then_some(1 + count);
+        self.running.iter().zip(verified).map(rows).collect()
+    }
+
+    fn steps_in_a_run(&self, rows: &[usize]) -> usize {
+        let fitting = |(running, rows): (&Running, _)| MAX_LANE_ROWS.min(1 + running.sequence.most_ahead()) / rows;
+        let most = self.running.iter().zip(rows).map(fitting).fold(self.capacity.steps, usize::min);
+        if self.capacity.fixed_steps {
+            return most;
+        }
+        let all_rows = rows.iter().sum();
+        let drafting = if all_rows > rows.len() { self.costs.drafter_share(all_rows) } else { 0.0 };
+        let in_time = (LONGEST_RUN / (self.costs.step(all_rows) * (1.0 + drafting))) as usize;
+        let earned = self.running.iter().map(|running| 1 + running.sequence.speculation.unguessed / TOKENS_FOR_A_STEP);
+        earned.fold(most.min(in_time), usize::min)
+    }
+
+    fn reserve_for_a_run(&mut self, rows: &[usize], steps: usize) -> bool {
+        let block = self.capacity.drafter.map_or(0, |drafter| drafter.slots);
+        self.running.iter_mut().zip(rows).all(|(Running { table, draft_table, .. }, &rows)| {
+            let end = table.computed() + steps * rows;
+            let drafter_end = if rows > 1 { end.max(end - rows + block) } else { end };
+            let mut drafters = self.drafter.iter_mut().zip(draft_table);
+            self.pages.reserve(table, end) && drafters.all(|(drafter, table)| drafter.pages.reserve(table, drafter_end))
+        })
+    }
+}
+
+impl Running {
+    /// Takes picks until the reply ends, and returns how many.
+    fn take_gains(&mut self, gained: &[Gained], counts: &mut DraftCounts) -> usize {
+        let (verified, mut taken) = (std::mem::take(&mut self.ahead), 0);
+        for step in gained.chunk_by(|_, next| next.row > 0) {
+            if verified > 0 {
+                counts.count(verified, true);
+                self.sequence.speculation.learn_from_a_run(step.len() - 1, verified);
+            }
+            for Gained { row, pick } in step {
+                if *row > 0 {
+                    counts.accepted[row - 1] += 1;
+                }
+                taken += 1;
+                if self.sequence.take(pick.clone()) == Progress::Ended {
+                    self.ended = true;
+                    return taken;
+                }
+            }
+        }
+        taken
+    }
+}
