@@ -27,7 +27,7 @@ impl Key {
         u64::from_le_bytes(self.0.as_chunks().0[0])
     }
 
-    pub(crate) fn as_bytes(&self) -> &[u8; 32] {
+    pub fn as_bytes(&self) -> &[u8; 32] {
         &self.0
     }
 

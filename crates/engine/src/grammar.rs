@@ -19,13 +19,14 @@ impl Clone for Grammar {
 }
 
 impl Grammar {
-    /// Appends the bit set of the tokens that may come next. If the grammar has failed, none may.
-    pub(crate) fn write_mask(&mut self, vocab_size: usize, masks: &mut Vec<u32>) {
-        let end = masks.len() + vocab_size.div_ceil(32);
+    /// Appends the bit set of the tokens that may come next, and returns its start. If the grammar has failed, none may.
+    pub(crate) fn write_mask(&mut self, vocab_size: usize, masks: &mut Vec<u32>) -> usize {
+        let start = masks.len();
         if let Ok(mask) = self.0.compute_mask() {
             masks.extend_from_slice(mask.as_slice());
         }
-        masks.resize(end, 0);
+        masks.resize(start + vocab_size.div_ceil(32), 0);
+        start
     }
 
     /// A cheap copy. It shares this one's lexer, and so its cached states, its limits and its failure.

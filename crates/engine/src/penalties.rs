@@ -13,7 +13,7 @@ pub(crate) struct Penalties {
 }
 
 impl Penalties {
-    pub fn new(sampling: &Sampling, prompt: &[u32]) -> Self {
+    pub fn new(sampling: &Sampling, prompt: impl IntoIterator<Item = u32>) -> Self {
         let &Sampling {
             repetition_penalty: repetition, frequency_penalty: frequency, presence_penalty: presence, ..
         } = sampling;
@@ -23,7 +23,7 @@ impl Penalties {
             penalties.entry(token).bias = bias;
         }
         if repetition != 1.0 {
-            prompt.iter().for_each(|&token| penalties.entry(token).penalty = repetition);
+            prompt.into_iter().for_each(|token| penalties.entry(token).penalty = repetition);
         }
         penalties
     }
@@ -60,7 +60,7 @@ mod tests {
             logit_bias: [(3, 10.0), (4, -5.0)].into(),
             ..Sampling::default()
         };
-        let mut penalties = Penalties::new(&sampling, &[1, 2, 1]);
+        let mut penalties = Penalties::new(&sampling, [1, 2, 1]);
         [2, 3, 3].into_iter().for_each(|token| penalties.record(token));
         let mut logits = [8.0, 8.0, -8.0, 8.0, 8.0];
         for adjustment in penalties.adjustments() {

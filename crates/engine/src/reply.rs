@@ -45,7 +45,6 @@ pub(crate) struct Reply {
 impl Reply {
     pub fn new(model: Arc<Model>, request: Request, events: flume::Sender<Result<Event>>) -> Self {
         let (sampling, prompt_tokens) = (&request.sampling, request.positions());
-        let earlier = request.prefix.as_ref().map_or(&[][..], |prefix| &prefix.0.tokens);
         let seed = sampling.seed.unwrap_or_else(|| fastrand::u64(..));
         let strip_space = model.tokenizer.strips_leading_space() && !request.continues_text;
         Self {
@@ -58,7 +57,7 @@ impl Reply {
                 logprobs: request.logprobs,
                 ..SampleRow::default()
             },
-            penalties: Penalties::new(sampling, &[earlier, &request.prompt].concat()),
+            penalties: Penalties::new(sampling, request.text()),
             draft_grammar: request.grammar.as_ref().filter(|_| request.drafting != Drafting::Off).cloned(),
             grammar: request.grammar,
             text: TextStream::new(request.stop, strip_space),
@@ -139,8 +138,7 @@ impl Reply {
             if let Some(grammar) = &mut grammar {
                 // A grammar that fails here allows nothing, and the row's fault ends the draft.
                 let _ = grammar.accept(guess.token);
-                row.mask = Some(batch.masks.len());
-                grammar.write_mask(vocab_size, &mut batch.masks);
+                row.mask = Some(grammar.write_mask(vocab_size, &mut batch.masks));
             }
             batch.rows.push(row);
         }
@@ -159,10 +157,8 @@ impl Reply {
         let mut row = SampleRow { noise: self.next_noise(), penalty: self.penalties.penalty, ..self.row.clone() };
         row.adjustments = batch.adjustments.len()..batch.adjustments.len() + self.penalties.adjustments().len();
         batch.adjustments.extend_from_slice(self.penalties.adjustments());
-        if let Some(grammar) = &mut self.grammar {
-            row.mask = Some(batch.masks.len());
-            grammar.write_mask(self.model.config.vocab_size, &mut batch.masks);
-        }
+        row.mask =
+            self.grammar.as_mut().map(|grammar| grammar.write_mask(self.model.config.vocab_size, &mut batch.masks));
         batch.rows.push(row);
     }
 

@@ -85,6 +85,11 @@ impl Request {
         self.prefix.as_ref().map_or(0, Prefix::positions) + self.prompt.len()
     }
 
+    /// The tokens that its prefix is known to stand for, and then its prompt.
+    pub(crate) fn text(&self) -> impl Iterator<Item = u32> {
+        self.prefix.iter().flat_map(|prefix| &prefix.0.tokens).chain(&self.prompt).copied()
+    }
+
     pub(crate) fn validate(&self, vocab_size: usize) -> Result<()> {
         if self.prompt.is_empty() {
             return Err(Error::invalid("prompt", "has no tokens"));

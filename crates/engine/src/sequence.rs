@@ -11,7 +11,7 @@ use rekindle_kernels::{PAGE_TOKENS, PackedPrefix};
 use crate::drafting::Speculation;
 use crate::inspection::Inspection;
 use crate::reply::{Progress, Reply};
-use crate::{Event, Model, Prefix, Request, Result};
+use crate::{Drafting, Event, Model, Prefix, Request, Result};
 
 pub(crate) struct Sequence {
     /// Those of a dense prefix, the prompt, and then the reply so far.
@@ -19,7 +19,8 @@ pub(crate) struct Sequence {
     prefix: Option<Prefix>,
     pub inspection: Option<Inspection>,
     pub root: Key,
-    salt: Option<String>,
+    /// It keeps the drafter's KV. One that only reads a prompt does so too, for those that will find it cached.
+    feeds_drafter: bool,
     /// The first token whose logits are still needed: the last one, unless the prompt is being scored.
     pub first_output: usize,
     /// How much of its start it is waiting for another sequence to compute.
@@ -32,13 +33,15 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(model: Arc<Model>, mut root: Key, request: Request, events: flume::Sender<Result<Event>>) -> Self {
-        let earlier = request.prefix.as_ref().map_or(&[][..], |prefix| &prefix.0.tokens);
-        let tenant = salted(root, request.cache_salt.as_deref());
-        let speculation = Speculation::new(request.drafting, tenant, [earlier, &request.prompt]);
+    pub fn new(model: Arc<Model>, root: Key, mut request: Request, events: flume::Sender<Result<Event>>) -> Self {
+        let feeds_drafter = request.drafting.uses_model() && request.prefix.is_none();
+        if request.max_tokens.is_some_and(|tokens| tokens <= 1) {
+            request.drafting = Drafting::Off;
+        }
+        let salted = |root: Key| request.cache_salt.as_ref().map_or(root, |salt| root.with("salt", salt.as_bytes()));
+        let speculation = Speculation::new(request.drafting, salted(root), request.text());
         let mut tokens = Vec::new();
         if let Some(prefix) = &request.prefix {
-            root = root.with("prefix", &prefix.0.name);
             // The root tells these pages from all others, so any tokens can stand in for unknown ones.
             let known = prefix.0.tokens.iter().copied().chain(std::iter::repeat(0));
             tokens.extend(known.take(prefix.dense().map_or(0, |kv| kv.tokens)));
@@ -46,8 +49,8 @@ impl Sequence {
         let first_prompt_token = tokens.len();
         tokens.extend(&request.prompt);
         Self {
-            root: salted(root, request.cache_salt.as_deref()),
-            salt: request.cache_salt.clone(),
+            root: salted(request.prefix.as_ref().map_or(root, |prefix| root.with("prefix", &prefix.0.name))),
+            feeds_drafter,
             first_output: if request.prompt_logprobs.is_some() { first_prompt_token } else { tokens.len() - 1 },
             awaited: 0,
             reuse_limit: usize::MAX,
@@ -65,14 +68,9 @@ impl Sequence {
         &self.tokens[..self.first_output.min(self.public()).min(self.reuse_limit)]
     }
 
-    /// Where its keys start in the group of this `root`, if it has no prefix.
-    pub fn salted(&self, root: Key) -> Key {
-        salted(root, self.salt.as_deref())
-    }
-
     /// A prefix comes without the drafter's KV, and the tokens of a probe are not cached.
     pub fn may_use_drafter(&self) -> bool {
-        self.speculation.uses_model() && self.prefix.is_none() && self.public() == self.tokens.len()
+        self.feeds_drafter && self.public() == self.tokens.len()
     }
 
     /// The rows beyond its last token that could still give a token. Candidates are reported for one row only.
@@ -124,9 +122,8 @@ impl Sequence {
             return step.imports.push(Import { kv: kv.clone(), pages });
         }
         let draft = &self.speculation.draft;
-        let tokens =
-            self.tokens[slots.clone()].iter().copied().chain(draft[..verified].iter().map(|guess| guess.token));
-        let rows = step.batch.push(&Vec::from_iter(tokens), slots.start, table.pages(), self.packed());
+        let tokens = self.tokens[slots.clone()].iter().chain(draft[..verified].iter().map(|guess| &guess.token));
+        let rows = step.batch.push(tokens, slots.start, table.pages(), self.packed());
         match &self.inspection {
             Some(Inspection::Export(to)) if slots.end == self.tokens.len() => {
                 step.exports.push(Export { table: table.pages().to_vec(), tokens: slots.end, to: to.clone() });
@@ -175,8 +172,4 @@ impl Sequence {
             }
         }
     }
-}
-
-fn salted(root: Key, salt: Option<&str>) -> Key {
-    salt.map_or(root, |salt| root.with("salt", salt.as_bytes()))
 }

@@ -1,5 +1,7 @@
 //! A decoder on one back end: its memory budget, and its step.
 
+use std::sync::Arc;
+
 use bytesize::ByteSize;
 use rekindle_cache::Key;
 use rekindle_kernels::Error::OutOfMemory;
@@ -45,7 +47,7 @@ impl<B: Backend> Runner<B> {
         let format = backend.format();
         let (Storage { name: stored, bytes: weights, .. }, free) = (checkpoint.storage(format), backend.free_memory()?);
         let drafter = match &options.draft {
-            Draft::Model(name) => Some(DrafterCheckpoint::open(name, checkpoint, None)?),
+            Draft::Model(name) => Some(checkpoint.drafter(name)?),
             Draft::Off | Draft::Suffix => None,
         };
         let weights = weights + drafter.as_ref().map_or(0, |drafter| drafter.config().parameters() * format.size());
@@ -92,7 +94,7 @@ impl<B: Backend> Runner<B> {
         let target = tiers::attach(&mut backend, &pages, &placement, &options.tiers, root, |memos| {
             checkpoint.fingerprint(memos)
         })?;
-        let with_pages = |(drafting, drafter): (Drafting<B>, DrafterCheckpoint)| {
+        let with_pages = |(drafting, drafter): (Drafting<B>, Arc<DrafterCheckpoint>)| {
             let (pages, root) = (backend.pages(drafting.shape, capacity.pages)?, target.root.with("group", b"drafter"));
             let group = tiers::attach(&mut backend, &pages, &placement, &options.tiers, root, |memos| {
                 drafter.fingerprint(memos)

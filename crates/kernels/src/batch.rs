@@ -71,17 +71,18 @@ impl Batch {
     }
 
     /// Appends a sequence's next `tokens` and returns their rows. `table` may hold more pages than they need.
-    pub fn push(
+    pub fn push<'a>(
         &mut self,
-        tokens: &[u32],
+        tokens: impl IntoIterator<Item = &'a u32>,
         first_slot: usize,
         table: &[PageId],
         packed: Option<PackedPrefix>,
     ) -> Range<usize> {
-        let table = &table[..(first_slot + tokens.len()).div_ceil(PAGE_TOKENS)];
-        let rows = self.tokens.len()..self.tokens.len() + tokens.len();
+        let first_row = self.tokens.len();
+        self.tokens.extend(tokens);
+        let rows = first_row..self.tokens.len();
+        let table = &table[..(first_slot + rows.len()).div_ceil(PAGE_TOKENS)];
         let pages = self.pages.len()..self.pages.len() + table.len();
-        self.tokens.extend_from_slice(tokens);
         self.pages.extend_from_slice(table);
         self.spans.push(Span { rows: rows.clone(), first_slot, pages, packed });
         rows

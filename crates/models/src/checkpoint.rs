@@ -12,7 +12,7 @@ use crate::layout::{self, EMBEDDING, HEAD};
 use crate::source::{Source, find_gguf};
 use crate::tokenizer::named_token;
 use crate::weights::Weights;
-use crate::{ChatTemplate, DecoderConfig, DownloadProgress, Error, Result, Tokenizer};
+use crate::{ChatTemplate, DecoderConfig, DownloadProgress, DrafterCheckpoint, Error, Result, Tokenizer};
 
 /// A model on this machine, whose weights are known to fit its config. None of them is in memory yet.
 #[derive(Debug, Clone)]
@@ -27,6 +27,8 @@ pub struct Checkpoint {
     tokenizer_source: TokenizerSource,
     template_file: Option<PathBuf>,
     tokenizer: OnceLock<Tokenizer>,
+    /// A drafter that was opened with it, by its name.
+    drafter: Option<(String, Arc<DrafterCheckpoint>)>,
 }
 
 #[derive(Debug, Clone)]
@@ -92,6 +94,7 @@ impl Checkpoint {
             tokenizer_config,
             tokenizer_source: TokenizerSource::File(tokenizer_file),
             template_file,
+            drafter: None,
             tokenizer: OnceLock::new(),
         };
         checkpoint.stop_tokens = checkpoint.find_stop_tokens(&generation_config, &model_config)?;
@@ -108,6 +111,7 @@ impl Checkpoint {
             tokenizer_config: vocabulary.config()?,
             tokenizer_source: TokenizerSource::Gguf(Arc::new(vocabulary)),
             template_file: None,
+            drafter: None,
             tokenizer: OnceLock::new(),
         })
     }
@@ -117,6 +121,20 @@ impl Checkpoint {
     pub fn converted(mut self, conversion: Conversion) -> Self {
         Arc::make_mut(&mut self.weights).conversion = Some(conversion);
         self
+    }
+
+    /// Opens a drafter for it now, where `progress` can show its download.
+    pub fn with_drafter(mut self, name: &str, progress: Option<Arc<dyn DownloadProgress>>) -> Result<Self> {
+        self.drafter = Some((name.to_owned(), Arc::new(DrafterCheckpoint::open(name, &self, progress)?)));
+        Ok(self)
+    }
+
+    /// Opens the drafter of this name, or shares the one that is open.
+    pub fn drafter(&self, name: &str) -> Result<Arc<DrafterCheckpoint>> {
+        match &self.drafter {
+            Some((open, drafter)) if open == name => Ok(drafter.clone()),
+            _ => DrafterCheckpoint::open(name, self, None).map(Arc::new),
+        }
     }
 
     /// The name or folder, as it was given.

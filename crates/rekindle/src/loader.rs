@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rekindle_engine::{Engine, Options, TierOptions};
 use rekindle_kernels::{Conversion, Format};
-use rekindle_models::{Checkpoint, DownloadProgress, DrafterCheckpoint, EncoderCheckpoint};
+use rekindle_models::{Checkpoint, DownloadProgress, EncoderCheckpoint};
 
 use crate::{Device, Draft, Error, ErrorKind, Model, Result, Verify};
 
@@ -133,13 +133,11 @@ impl Loader {
     }
 
     pub(crate) fn open(&self) -> Result<Checkpoint> {
-        let opened = Checkpoint::open(&self.model, self.progress.clone()).and_then(|target| {
-            if let Draft::Model(drafter) = &self.options.draft {
-                // Downloads it now, with progress.
-                DrafterCheckpoint::open(drafter, &target, self.progress.clone())?;
-            }
-            Ok(target)
-        });
+        let opened =
+            Checkpoint::open(&self.model, self.progress.clone()).and_then(|target| match &self.options.draft {
+                Draft::Model(drafter) => target.with_drafter(drafter, self.progress.clone()),
+                _ => Ok(target),
+            });
         let checkpoint = opened.map_err(|error| Error::new(ErrorKind::Load, error))?;
         Ok(self.conversion.into_iter().fold(checkpoint, Checkpoint::converted))
     }

@@ -1,6 +1,5 @@
 //! `bench selector`: the last stage of a drafter on random weights, checked against the plain reference and timed.
 
-mod edges;
 mod report;
 
 use std::thread;
@@ -9,10 +8,10 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use rekindle_engine::{Device, Options};
 use rekindle_executor::Opened;
-use rekindle_kernels::reference::Reference;
+use rekindle_kernels::reference::{Reference, selector_edge_cases, upload};
 use rekindle_kernels::sampling::NoiseKey;
 use rekindle_kernels::selection::{Blocks, Chain, Draw, Selection, Vocabulary};
-use rekindle_kernels::{AttentionShape, Backend, Batch, Format, Limits, Tensor};
+use rekindle_kernels::{Backend, Format, Tensor};
 pub use report::Results;
 use report::Row;
 
@@ -84,7 +83,14 @@ fn measure<B: Backend>(mut backend: B, device: Device, plan: Plan) -> Result<Res
     }
     let subject = Subject::named(&format!("A Markov head of rank {rank} over {width} tokens"), &backend.describe());
     let subject = Subject { device: Some(device.to_string()), ..subject };
-    Ok(Results { subject, vocabulary: width, rank, read_bytes_per_second, rows, edges: edges::check(&mut backend)? })
+    Ok(Results {
+        subject,
+        vocabulary: width,
+        rank,
+        read_bytes_per_second,
+        rows,
+        edges: selector_edge_cases(&mut backend)?,
+    })
 }
 
 fn chain(row: usize, sampled: bool, anchor: u32, round: u64) -> Chain {
@@ -115,16 +121,4 @@ fn oracle(vocabulary: Vocabulary, logits: &[f32]) -> Result<Vec<Vec<[Vec<Selecti
 fn normal(rng: &mut fastrand::Rng, count: usize, deviation: f32) -> Vec<f32> {
     let mut sum_of_eight = || rng.u64(..).to_le_bytes().map(f32::from).iter().sum::<f32>();
     (0..count).map(|_| Format::Bf16.round((sum_of_eight() - 1020.0) / 209.0 * deviation)).collect()
-}
-
-/// Puts rows on the device, by looking each of them up as an embedding.
-fn upload<B: Backend>(backend: &mut B, values: &[f32], width: usize) -> Result<B::Floats> {
-    let (rows, mut batch) = (values.len() / width, Batch::default());
-    let (table, mut floats) = (backend.matrix(&[Tensor::from_f32(values, width)], None)?, backend.floats(rows, width)?);
-    batch.push(&Vec::from_iter(0..rows as u32), 0, &[0], None);
-    let shape = AttentionShape { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 64 };
-    let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, shape)?;
-    backend.run(&batch, &mut loaded, |backend, batch| backend.embed(batch, &table, &mut floats))?;
-    backend.wait()?;
-    Ok(floats)
 }

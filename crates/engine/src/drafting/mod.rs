@@ -42,6 +42,12 @@ pub enum Drafting {
     AllModel,
 }
 
+impl Drafting {
+    pub(crate) fn uses_model(self) -> bool {
+        matches!(self, Self::Adaptive | Self::AllModel)
+    }
+}
+
 /// Counts of verified drafts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct DraftCounts {
@@ -67,7 +73,7 @@ impl DraftCounts {
 
 /// One reply's drafts, and what it has learnt of their sources.
 pub(crate) struct Speculation {
-    pub mode: Drafting,
+    mode: Drafting,
     /// Names whose earlier replies it may read.
     tenant: Key,
     /// All its tokens, those of a prefix included.
@@ -89,10 +95,10 @@ pub(crate) struct Speculation {
 }
 
 impl Speculation {
-    pub fn new(mode: Drafting, tenant: Key, prompt: [&[u32]; 2]) -> Self {
+    pub fn new(mode: Drafting, tenant: Key, prompt: impl Iterator<Item = u32>) -> Self {
         let mut text = Corpus::default();
         if mode != Drafting::Off {
-            text.extend(&prompt.concat());
+            text.extend(&Vec::from_iter(prompt));
         }
         let (suffix, by_place, by_confidence) = Default::default();
         let prompt_tokens = text.tokens().len();
@@ -110,10 +116,6 @@ impl Speculation {
             rested: 0,
             unguessed: 0,
         }
-    }
-
-    pub fn uses_model(&self) -> bool {
-        matches!(self.mode, Drafting::Adaptive | Drafting::AllModel)
     }
 
     pub fn draft_suffix(&mut self, history: &History) {

@@ -2,6 +2,7 @@
 //!
 //! Its KV comes from the target's hidden states, so it can be made only while the target computes the same tokens.
 
+use std::iter;
 use std::time::Instant;
 
 use rekindle_cache::{Key, PageGroup, PageTable};
@@ -21,12 +22,12 @@ impl DrafterPages {
 
     /// `None` for a sequence that goes without the drafter.
     pub fn open(&mut self, sequence: &Sequence, copies: &mut Vec<PageCopy>) -> Option<PageTable> {
-        let root = sequence.may_use_drafter().then(|| sequence.salted(self.root))?;
+        let root = sequence.may_use_drafter().then(|| self.root_of(sequence))?;
         self.pages.open(root, sequence.reusable(), sequence.tokens.len(), copies)
     }
 
     pub fn start_load(&mut self, table: &mut PageTable, sequence: &Sequence) {
-        self.pages.start_load(table, sequence.salted(self.root), &sequence.tokens, sequence.reusable().len());
+        self.pages.start_load(table, self.root_of(sequence), &sequence.tokens, sequence.reusable().len());
     }
 
     pub fn finish_load(&mut self, table: &mut PageTable, sequence: &Sequence, deadline: Instant) {
@@ -41,7 +42,7 @@ impl DrafterPages {
         }
         let lacking = span.slots().end.saturating_sub(open.computed());
         if lacking > 0 {
-            features.push(&vec![0; lacking], open.computed(), open.pages(), None);
+            features.push(iter::repeat_n(&0, lacking), open.computed(), open.pages(), None);
             features.outputs.extend(span.rows.end - lacking..span.rows.end);
         }
     }
@@ -50,5 +51,10 @@ impl DrafterPages {
         if let Some(table) = table.take() {
             self.pages.close(table, &sequence.tokens);
         }
+    }
+
+    /// Sequences share the drafter's pages only if they share the target's.
+    fn root_of(&self, sequence: &Sequence) -> Key {
+        self.root.with("target", sequence.root.as_bytes())
     }
 }

@@ -1,10 +1,12 @@
 //! Every operation written as plainly as possible, with sums in f64. It is the oracle for the fast back ends.
 
 mod attention;
+mod checks;
 mod encoder;
 mod sample;
 mod select;
 
+pub use checks::{selector_edge_cases, upload};
 pub use sample::sample_row;
 
 use std::sync::Arc;

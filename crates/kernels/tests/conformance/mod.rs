@@ -19,7 +19,8 @@ pub use handoff::{dense_kv_is_plain_and_serves_as_the_original, key_weights_matc
 pub use products::{products_are_the_same_for_any_rows, products_match_the_reference};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
-use rekindle_kernels::{AttentionShape, Backend, Batch, Format, Limits, Tensor};
+use rekindle_kernels::reference::upload;
+use rekindle_kernels::{Backend, Format, Tensor};
 pub use runs::a_run_equals_single_steps;
 pub use sampling::{sampling_handles_edge_cases, sampling_matches_the_reference};
 pub use selection::{selection_equals_the_reference_in_any_shards, selection_handles_edge_cases};
@@ -47,21 +48,9 @@ fn matrix<B: Backend>(backend: &mut B, values: &[f32], columns: usize) -> B::Mat
     backend.matrix(&[Tensor::from_f32(values, columns)], None).unwrap()
 }
 
-/// A batch of these tokens, and room to load it.
-fn batch_of<B: Backend>(backend: &mut B, tokens: &[u32]) -> (Batch, B::Batch) {
-    let (mut batch, rows) = (Batch::default(), tokens.len());
-    batch.outputs = batch.push(tokens, 0, &Vec::from_iter(0..rows as u32), None).collect();
-    let shape = AttentionShape { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 64 };
-    (batch, backend.batch(Limits { rows, outputs: rows, context: rows }, shape).unwrap())
-}
-
 /// Rows of `values`, which must be exact in the back end's format.
 fn floats<B: Backend>(backend: &mut B, values: &[f32], width: usize) -> B::Floats {
-    let (table, rows) = (matrix(backend, values, width), values.len() / width);
-    let mut floats = backend.floats(rows, width).unwrap();
-    let (batch, mut loaded) = batch_of(backend, &Vec::from_iter(0..rows as u32));
-    backend.run(&batch, &mut loaded, |backend, batch| backend.embed(batch, &table, &mut floats)).unwrap();
-    floats
+    upload(backend, values, width).unwrap()
 }
 
 /// Multiplying by it turns an operand into rows that can be read.

@@ -1,9 +1,9 @@
 //! The selector, which must equal the plain reference with no tolerance.
 
 use proptest::prelude::*;
-use rekindle_kernels::reference::Reference;
-use rekindle_kernels::sampling::{Fault, NoiseKey};
-use rekindle_kernels::selection::{Blocks, CANDIDATES, Chain, Draw, MAX_CHAINS, Selection, TICKETS, Vocabulary};
+use rekindle_kernels::reference::{Reference, selector_edge_cases};
+use rekindle_kernels::sampling::NoiseKey;
+use rekindle_kernels::selection::{Blocks, CANDIDATES, Chain, Draw, MAX_CHAINS, Selection, Vocabulary};
 use rekindle_kernels::{Backend, Format, Tensor};
 
 use super::{floats, for_all, random};
@@ -55,39 +55,6 @@ pub fn selection_equals_the_reference_in_any_shards<B: Backend>(backend: &mut B)
 }
 
 pub fn selection_handles_edge_cases<B: Backend>(backend: &mut B) {
-    const COLUMNS: usize = 2100;
-    const DEPTH: usize = 3;
-    let (tokens, zeros) = (Vec::from_iter(0..COLUMNS as u32), vec![0.0; COLUMNS * 8]);
-    let markov = Some([Tensor::from_f32(&zeros, 8); 2]);
-    let vocabulary = Vocabulary { tokens: &tokens, shard_starts: &[20, 1100], markov };
-    let noise = NoiseKey { seed: 4104, choice: 0, position: 100 };
-    let sampled = Chain { anchor: 0, temperature: 0.7, noise, draw: Draw::Ticket { round: 7 } };
-    let chains = [sampled, Chain { temperature: 0.0, ..sampled }];
-    let mut with_first_row = |edit: &dyn Fn(&mut [f32])| {
-        let mut logits = vec![0.0; 2 * DEPTH * COLUMNS];
-        logits.chunks_mut(DEPTH * COLUMNS).for_each(|block| edit(&mut block[..COLUMNS]));
-        select(backend, vocabulary, &logits, &Blocks { rows: DEPTH, positions: 0..DEPTH }, &chains)
-    };
-
-    let tied = with_first_row(&|_| ());
-    let [drawn, greedy] = [tied[0].unwrap(), tied[DEPTH].unwrap()];
-    assert_eq!([drawn.candidates, greedy.candidates], [std::array::from_fn(|id| id as u32); 2]);
-    // Philox gives this seed, round and position the ticket 12,177,602, which lies in the 24th of 32 equal shares.
-    assert_eq!((drawn.token, drawn.tickets), (23, [TICKETS / 32; 32]));
-    assert_eq!((greedy.token, greedy.tickets), (0, [0; 32]));
-    assert_eq!(with_first_row(&|row| row[1] = -0.0), tied);
-
-    type Damage = fn(&mut [f32]);
-    let damages: [(Damage, _); 3] = [
-        (|row| row[COLUMNS - 1] = f32::NAN, Fault::NotFinite),
-        (|row| row[500] = f32::INFINITY, Fault::NotFinite),
-        (|row| row.fill(f32::NEG_INFINITY), Fault::NothingAllowed),
-    ];
-    for (damage, fault) in damages {
-        let mut expected = tied.clone();
-        (expected[0], expected[DEPTH]) = (Err(fault), Err(fault));
-        assert_eq!(with_first_row(&damage), expected);
-    }
-    let lone = with_first_row(&|row| row.iter_mut().skip(1).for_each(|logit| *logit = f32::NEG_INFINITY));
-    assert_eq!((lone[0].unwrap().token, lone[0].unwrap().tickets[0]), (0, TICKETS));
+    let cases = selector_edge_cases(backend).unwrap();
+    assert!(cases.values().all(|&passed| passed), "{cases:?}");
 }

@@ -202,6 +202,11 @@ fn the_drafters_kv_is_tiered_and_without_it_suffix_drafts_take_over() {
     assert!(cold_counts.from_model > 0);
     assert_eq!(run(&drafting, tokens(0, 300), Drafting::AllModel), (299, cold_bits, cold_counts));
 
+    // A request that only reads cannot draft, but leaves the drafter's KV for those that can.
+    complete(&engine(&model, &drafting), &request(tokens(5, 300), 0, 0));
+    let (cached, _, counts) = run(&drafting, tokens(5, 300), Drafting::AllModel);
+    assert!(cached == 299 && counts.from_model > 0);
+
     let looping = tokens(1, 30).repeat(10);
     let (_, expected, _) = run(&options, looping.clone(), Drafting::Off);
     let (cached, bits, counts) = run(&drafting, looping.clone(), Drafting::AllModel);
