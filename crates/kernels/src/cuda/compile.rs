@@ -10,10 +10,10 @@ use cudarc::nvrtc::sys;
 
 use super::card::missing;
 use super::quant::{self, Form};
-use super::{sampler, schedule, streamed};
+use super::{sampler, schedule, selector, streamed};
 use crate::run::MAX_LANE_ROWS;
 use crate::sampling::{MAX_TOP_LOGPROBS, NOISE_RANGE};
-use crate::selection::{MAX_CHAINS, MAX_RANK};
+use crate::selection::{MAX_CHAINS, MAX_RANK, TILE};
 use crate::{Error, Format, Quant, Result};
 
 /// The most stages in a kernel's ring of shared memory.
@@ -106,7 +106,10 @@ impl Unit {
                  -DMAX_LANE_ROWS={MAX_LANE_ROWS} -DMAX_PARTS={}",
                 sampler::MAX_PARTS
             ),
-            Self::Selection => format!("-DFORMAT_BF16 -DMAX_RANK={MAX_RANK} -DMAX_CHAINS={MAX_CHAINS} {faults}"),
+            Self::Selection => format!(
+                "-DFORMAT_BF16 -DMAX_RANK={MAX_RANK} -DMAX_CHAINS={MAX_CHAINS} -DTILE={TILE} -DTHREADS={} {faults}",
+                selector::THREADS
+            ),
             Self::Attention { head_dim } => format!(
                 "{format} -DHEAD_DIM={head_dim}u -DEARLY_TILES={} -DEARLY_SEGMENT={} -DLATE_SEGMENT={}",
                 schedule::EARLY_TILES,

@@ -16,6 +16,9 @@ use crate::run::LaneChain;
 use crate::selection::{Blocks, CANDIDATES, Chain, Draw, Drawn, MAX_CHAINS, MAX_DEPTH, Selection, TILE, Vocabulary};
 use crate::{Result, Tensor};
 
+/// Of a block, which takes a tile.
+pub const THREADS: usize = TILE / 2;
+
 /// See select.cu.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -183,7 +186,7 @@ impl Selector {
             let sizes = [self.rank, embeddings, logits.stride, count, blocks.rows, first_row, index, depth];
             let call = ByValue(Call { addresses, sizes: sizes.map(|size| size as u32) });
             // SAFETY: the buffers were made for the most chains and positions, and `replay` has checked the logits.
-            unsafe { stream.launch(kernel, Grid::new([self.tile_count, 1, 1], TILE), &[&call]) }?;
+            unsafe { stream.launch(kernel, Grid::new([self.tile_count, 1, 1], THREADS), &[&call]) }?;
         }
         Ok(())
     }

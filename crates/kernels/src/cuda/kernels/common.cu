@@ -62,6 +62,11 @@ DEVICE void take_turn() {
     await_earlier_kernels();
 }
 
+#if HOPPER
+// Policies for L2. Weights are read once, and should not push out what the small kernels need.
+constexpr u64 EVICT_NORMALLY = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000;
+#endif
+
 // Indices are checked on the device because a replayed graph passes no check on the host.
 DEVICE u32 checked(u32 index, u32 count) {
     if (index >= count) __trap();

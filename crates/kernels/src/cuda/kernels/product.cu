@@ -34,8 +34,6 @@ struct Product {
 
 // About the time in which memory supplies a multiprocessor with a KiB.
 constexpr u32 CYCLES_PER_KIB = 50;
-// Policies for L2. Weights are read once, and should not push out what the small kernels need.
-constexpr u64 EVICT_NORMALLY = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000;
 
 // A stage holds a chunk of columns: the boxes of weights and then that of x. A box is a run of PANELS panels of 64
 // columns, and a panel a run of swizzled rows.

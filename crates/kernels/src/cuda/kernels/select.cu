@@ -1,9 +1,10 @@
-// The steps of selection.rs for one position of all chains. A block takes a tile of columns, one a thread, and the
-// block that ends last merges the tiles' candidates and draws.
+// The steps of selection.rs for one position of all chains. A block takes a tile of columns, and the block that ends
+// last merges the tiles' candidates and draws.
 
-constexpr u32 THREADS = 1024;
+// A thread has several columns, because reading the embeddings from shared memory takes longer than using them once.
+constexpr u32 OWN = TILE / THREADS;
 // The chains that are ranked at once, and the warps that each of them gets.
-constexpr u32 GROUP = 4, TEAM = 8;
+constexpr u32 GROUP = 4, TEAM = THREADS / 32 / GROUP;
 
 // These mirror the types of selector.rs and selection.rs.
 struct Chain {
@@ -60,22 +61,27 @@ DEVICE u32 sort_falling(u32 key) {
     return key;
 }
 
+// The best keys of COUNT falling lists. The merges form a tree, so that their shuffles overlap.
+template <u32 COUNT, class Read> DEVICE u32 best_of(u32 first, bool falling, Read read) {
+    if constexpr (COUNT == 1) {
+        return read(first, falling ? threadIdx.x % 32 : 31 - threadIdx.x % 32);
+    } else {
+        return settle(max(best_of<COUNT / 2>(first, true, read), best_of<COUNT / 2>(first + COUNT / 2, false, read)), 32, falling);
+    }
+}
+
 // The best keys of `count` falling lists, for each chain of a group. They end up in the first warp of its team.
-template <class Read> DEVICE u32 merge_lists(u32 count, bool active, u32 (*merged)[32], Read read) {
-    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+template <u32 AT_ONCE, class Read> DEVICE u32 merge_lists(u32 count, bool active, u32 (*merged)[32], Read read) {
+    const u32 warp = threadIdx.x / 32;
     u32 best = 0;
-    for (u32 first = warp % TEAM; active && first < count; first += 4 * TEAM) {
-        u32 keys[4];
-        UNROLL for (u32 i = 0; i < 4; i++) keys[i] = first + i * TEAM < count ? read(first + i * TEAM, 31 - lane) : 0;
-        UNROLL for (u32 i = 0; i < 4; i++) best = settle(max(best, keys[i]), 32, true);
+    ROLLED for (u32 first = warp % TEAM * AT_ONCE; active && first < count; first += TEAM * AT_ONCE) {
+        const u32 rising = best_of<AT_ONCE>(first, false, [&](u32 list, u32 at) { return read(min(list, count - 1), at) * (list < count); });
+        best = settle(max(best, rising), 32, true);
     }
     __syncthreads();
-    merged[warp][lane] = best;
+    merged[warp][threadIdx.x % 32] = best;
     __syncthreads();
-    if (active && warp % TEAM == 0) {
-        UNROLL for (u32 i = 1; i < TEAM; i++) best = settle(max(best, merged[warp + i][31 - lane]), 32, true);
-    }
-    return best;
+    return active && warp % TEAM == 0 ? best_of<TEAM>(warp, true, [&](u32 list, u32 at) { return merged[list][at]; }) : 0;
 }
 
 // Steps 2 and 4, by a warp whose lanes hold the candidates, best first.
@@ -123,26 +129,55 @@ DEVICE void draw(const Call& call, u32 chain_index, u32 key) {
     }
 }
 
+// This thread's columns of the matrix, eight elements of the rank at a time.
+struct Columns {
+    const uint4* first;
+
+    DEVICE void load(uint4 (&loaded)[OWN], u32 eight) const {
+        UNROLL for (u32 own = 0; own < OWN; own++) {
+            const uint4* from = first + eight * TILE + own * THREADS;
+#if HOPPER
+            // A matrix larger than L2 would push itself out. This much of it stays there for the next position.
+            constexpr u32 KEPT_BYTES = 20 << 20;
+            const u64 policy = eight * 16 * TILE * gridDim.x < KEPT_BYTES ? EVICT_NORMALLY : EVICT_FIRST;
+            uint4& to = loaded[own];
+            asm("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "l"(from), "l"(policy));
+#else
+            loaded[own] = __ldg(from);
+#endif
+        }
+    }
+};
+
+// Goes on with a sum, over four elements of an embedding and two pairs of a column.
+DEVICE float add_four(float sum, float4 e, u32 a, u32 b) {
+    sum = fmaf(e.x, __uint_as_float(a << 16), sum);
+    sum = fmaf(e.y, __uint_as_float(a & 0xffff0000), sum);
+    sum = fmaf(e.z, __uint_as_float(b << 16), sum);
+    return fmaf(e.w, __uint_as_float(b & 0xffff0000), sum);
+}
+
 template <u32 CHAINS> DEVICE void select(const Call& call) {
     // The rank is padded to a multiple of 64, and so of the elements that are loaded together.
-    constexpr u32 IN_FLIGHT = 4;
+    constexpr u32 IN_FLIGHT = CHAINS > 4 ? 2 : 4;
     __shared__ union {
         float4 embeddings[CHAINS][MAX_RANK / 4];
         struct {
-            u32 keys[GROUP][THREADS];
+            u32 keys[GROUP][TILE];
             u32 merged[GROUP * TEAM][32];
         };
     } room;
     __shared__ bool is_last;
     const u32 thread = threadIdx.x, lane = thread % 32, team = thread / 32 / TEAM, eights = call.rank / 8;
     const bool leads = thread / 32 % TEAM == 0;
-    const uint4* column = call.columns + (u64)blockIdx.x * eights * THREADS + thread;
+    const Columns columns = {call.columns + (u64)blockIdx.x * eights * TILE + thread};
 
     // The matrix starts to arrive while the position before is still being drawn.
     admit_next_kernel();
     const uint2 tile = call.tiles[blockIdx.x];
-    uint4 loaded[IN_FLIGHT];
-    UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) loaded[i] = i < eights ? __ldg(column + i * THREADS) : uint4{};
+    uint4 loaded[IN_FLIGHT][OWN] = {};
+    UNROLL for (u32 i = 0; i < IN_FLIGHT && eights > 0; i++) columns.load(loaded[i], i);
     await_earlier_kernels();
 
     for (u32 i = thread; i < CHAINS * call.rank; i += THREADS) {
@@ -152,37 +187,37 @@ template <u32 CHAINS> DEVICE void select(const Call& call) {
     }
     __syncthreads();
 
-    float sums[CHAINS] = {};
-    for (u32 first = 0; first < eights; first += IN_FLIGHT) {
+    float sums[CHAINS][OWN] = {};
+    ROLLED for (u32 first = 0; first < eights; first += IN_FLIGHT) {
         UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) {
-            const uint4 w = loaded[i];
-            if (first + IN_FLIGHT < eights) loaded[i] = __ldg(column + (first + IN_FLIGHT + i) * THREADS);
-            UNROLL for (u32 half = 0; half < 2; half++) {
-                const u32 a = half ? w.z : w.x, b = half ? w.w : w.y;
-                UNROLL for (u32 chain = 0; chain < CHAINS; chain++) {
-                    const float4 e = room.embeddings[chain][2 * (first + i) + half];
-                    float sum = fmaf(e.x, __uint_as_float(a << 16), sums[chain]);
-                    sum = fmaf(e.y, __uint_as_float(a & 0xffff0000), sum);
-                    sum = fmaf(e.z, __uint_as_float(b << 16), sum);
-                    sums[chain] = fmaf(e.w, __uint_as_float(b & 0xffff0000), sum);
+            UNROLL for (u32 chain = 0; chain < CHAINS; chain++) {
+                const float4* e = room.embeddings[chain] + 2 * (first + i);
+                UNROLL for (u32 own = 0; own < OWN; own++) {
+                    const uint4 w = loaded[i][own];
+                    sums[chain][own] = add_four(add_four(sums[chain][own], e[0], w.x, w.y), e[1], w.z, w.w);
                 }
             }
+            if (first + IN_FLIGHT < eights) columns.load(loaded[i], first + IN_FLIGHT + i);
         }
     }
 
-    u32 keys[CHAINS];
-    UNROLL for (u32 chain = 0; chain < CHAINS; chain++) {
+    u32 keys[CHAINS][OWN];
+    UNROLL for (u32 i = 0; i < CHAINS * OWN; i++) {
+        const u32 chain = i / OWN, own = i % OWN, column = own * THREADS + thread;
+        const bool exists = chain < call.chain_count && column < tile.y;
         const u64 row = chain * call.block_rows + call.first_row + call.index;
-        const bool exists = chain < call.chain_count && thread < tile.y;
-        const float logit = exists ? call.logits[row * call.stride + tile.x + thread] : 0;
-        keys[chain] = exists ? key_of(order_of(rounded(rounded(logit) + rounded(sums[chain]))), thread) : 0;
+        const float logit = exists ? call.logits[row * call.stride + tile.x + column] : 0;
+        keys[chain][own] = exists ? key_of(order_of(rounded(rounded(logit) + rounded(sums[chain][own]))), column) : 0;
     }
     UNROLL for (u32 first = 0; first < CHAINS; first += GROUP) {
         __syncthreads();
-        UNROLL for (u32 i = 0; i < GROUP && first + i < CHAINS; i++) room.keys[i][thread] = sort_falling(keys[first + i]);
+        UNROLL for (u32 i = 0; i < GROUP && first + i < CHAINS; i++) {
+            UNROLL for (u32 own = 0; own < OWN; own++) room.keys[i][own * THREADS + thread] = sort_falling(keys[first + i][own]);
+        }
         __syncthreads();
         const bool active = first + team < call.chain_count;
-        const u32 best = merge_lists(THREADS / 32, active, room.merged, [&](u32 list, u32 at) { return room.keys[team][32 * list + at]; });
+        auto read = [&](u32 list, u32 at) { return room.keys[team][32 * list + at]; };
+        const u32 best = merge_lists<TILE / 32 / TEAM>(TILE / 32, active, room.merged, read);
         if (active && leads) call.candidates[((u64)(first + team) * gridDim.x + blockIdx.x) * 32 + lane] = best;
     }
 
@@ -196,7 +231,7 @@ template <u32 CHAINS> DEVICE void select(const Call& call) {
     for (u32 chain = team; chain - team < call.chain_count; chain += GROUP) {
         const bool active = chain < call.chain_count;
         // Equal values stand in the order of their columns, so a candidate's place in these lists can break ties.
-        const u32 best = merge_lists(gridDim.x, active, room.merged, [&](u32 list, u32 at) {
+        const u32 best = merge_lists<16>(gridDim.x, active, room.merged, [&](u32 list, u32 at) {
             const u32 key = __ldcg(call.candidates + (chain * gridDim.x + list) * 32 + at);
             return key ? key_of(key >> 16, 32 * list + at) : 0;
         });
@@ -204,5 +239,5 @@ template <u32 CHAINS> DEVICE void select(const Call& call) {
     }
 }
 
-#define SELECT(CHAINS) KERNEL __launch_bounds__(THREADS) select_##CHAINS(const Call call) { select<CHAINS>(call); }
+#define SELECT(CHAINS) KERNEL __launch_bounds__(THREADS, 1) select_##CHAINS(const Call call) { select<CHAINS>(call); }
 SELECT(1) SELECT(2) SELECT(4) SELECT(8) SELECT(16)
