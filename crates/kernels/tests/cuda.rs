@@ -228,11 +228,13 @@ fn rows_have_the_same_bits_from_1_to_4096_on_the_shapes_of_llama_3b() {
 fn quantized_rows_have_the_same_bits_whether_or_not_the_matrices_are_expanded() {
     // This head is still too large to be expanded.
     let sizes = Sizes { vocabulary: 20_000, conversion: Conversion::Q8, ..LLAMA_3B };
-    let mut model = Model::new(Cuda::new(0, Format::Bf16).unwrap(), sizes);
-    let logits = model.step(0..1024, 1024);
-    // Steps of one row are launched, then recorded, then replayed.
-    for rows in [1, 1, 1, 2, 5, 8, 16, 24, 32, 40, 64, 96, 128, 160, 160, 160, 256, 384] {
-        model.assert_repeats(1024 - rows..1024, 0, &logits);
+    for gpu in [Cuda::new(0, Format::Bf16), Cuda::with_ampere_kernels(0, Format::Bf16)] {
+        let mut model = Model::new(gpu.unwrap(), sizes);
+        let logits = model.step(0..1024, 1024);
+        // Steps of one row are launched, then recorded, then replayed.
+        for rows in [1, 1, 1, 2, 4, 5, 8, 16, 24, 32, 40, 64, 96, 128, 160, 160, 160, 256, 384] {
+            model.assert_repeats(1024 - rows..1024, 0, &logits);
+        }
     }
 }
 

@@ -33,6 +33,7 @@ fn assert_conforms(mut gpu: Cuda) {
     conformance::products_match_the_reference(&mut gpu);
     conformance::products_are_the_same_for_any_rows(&mut gpu);
     conformance::nan_stays_in_its_row(&mut gpu);
+    conformance::outliers_change_only_their_own_outputs(&mut gpu);
 }
 
 #[test]

@@ -49,8 +49,8 @@ macro_rules! sources {
 
 impl Unit {
     /// One for each block type, some of them alike.
-    pub fn quantized() -> [Self; Quant::ALL.len()] {
-        Quant::ALL.map(|quant| Self::Quantized(Form::of(quant)))
+    pub fn quantized(small_scales: bool) -> [Self; Quant::ALL.len()] {
+        Quant::ALL.map(|quant| Self::Quantized(Form::of(quant, small_scales)))
     }
 
     fn source(self, format: Format) -> &'static str {
@@ -60,7 +60,14 @@ impl Unit {
             (Self::Rows, Format::F32) => {
                 sources!("common.cu", "rows.cu", "read_at.cu", "encoder.cu", "measure.cu", "product_f32.cu")
             }
-            (Self::Quantized(_), _) => sources!("common.cu", "tensor_core.cu", "quantized.cu"),
+            (Self::Quantized(_), _) => sources!(
+                "common.cu",
+                "tensor_core.cu",
+                "warp_group.cu",
+                "streaming.cu",
+                "quantized.cu",
+                "quantized_product.cu"
+            ),
             (Self::Rows, _) => sources!(
                 "common.cu",
                 "rows.cu",
@@ -69,6 +76,7 @@ impl Unit {
                 "measure.cu",
                 "tensor_core.cu",
                 "warp_group.cu",
+                "streaming.cu",
                 "product.cu",
                 "gate_hopper.cu"
             ),
@@ -96,11 +104,16 @@ impl Unit {
     fn options(self, target: Target) -> Vec<String> {
         let format = format!("-DFORMAT_{}", target.format.to_string().to_uppercase());
         let faults = format!("-DNOT_FINITE={}u -DNOTHING_ALLOWED={}u", sampler::NOT_FINITE, sampler::NOTHING_ALLOWED);
+        let loaders = format!("-DLOADERS={}", streamed::loaders(target.hopper));
         let own = match self {
-            Self::Rows => format!("{format} -DLOADERS={}", streamed::loaders(target.hopper)),
-            Self::Quantized(Form { bits, scaling }) => {
-                format!("{format} -DBITS={bits} -DSCALING={scaling} -DWARPS={}", quant::WARPS)
-            }
+            Self::Rows => format!("{format} {loaders}"),
+            Self::Quantized(Form { bits, scaling, small_scales }) => format!(
+                "{format} {loaders} -DBITS={bits} -DSCALING={scaling} -DSMALL_SCALES={small_scales} \
+                 -DBYTE_FACTOR={} -DMAX_BLOCK_TILES={} -DEXPANDING_WARPS={}",
+                quant::byte_factor(target.format),
+                quant::MAX_BLOCK_TILES,
+                quant::EXPANDING_WARPS
+            ),
             Self::Sampling => format!(
                 "-DFORMAT_F32 -DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS} -DNOISE_RANGE={NOISE_RANGE:?}f {faults} \
                  -DMAX_LANE_ROWS={MAX_LANE_ROWS} -DMAX_PARTS={}",
@@ -213,7 +226,9 @@ mod tests {
         let attention = HEAD_DIMS.map(|head_dim| Unit::Attention { head_dim });
         let by_format =
             Format::ALL.into_iter().flat_map(|f| attention.into_iter().chain([Unit::Rows]).map(move |u| (u, f)));
-        let quantized = Unit::quantized().into_iter().zip([Format::Bf16, Format::F16].into_iter().cycle());
+        let quantized = [Format::Bf16, Format::F16].into_iter().enumerate().flat_map(|(first, format)| {
+            Unit::quantized(format == Format::Bf16).into_iter().skip(first).step_by(2).map(move |unit| (unit, format))
+        });
         for (unit, format) in
             by_format.chain([(Unit::Sampling, Format::F32), (Unit::Selection, Format::Bf16)]).chain(quantized)
         {

@@ -59,7 +59,7 @@ use stream::Stream;
 
 /// Raise it when the host's code changes the bits of results or the layout of pages. Changes to the kernels show in
 /// the hash of their sources.
-const ARITHMETIC_VERSION: u32 = 1;
+const ARITHMETIC_VERSION: u32 = 2;
 
 pub struct Cuda {
     stream: Stream,
@@ -130,7 +130,7 @@ impl Backend for Cuda {
             .map(|head_dim| Unit::Attention { head_dim })
             .into_iter()
             .chain([Unit::Rows, Unit::Sampling])
-            .chain(Unit::quantized())
+            .chain(Unit::quantized(false))
         {
             sources.update(unit.fingerprint(self.target).as_bytes());
         }

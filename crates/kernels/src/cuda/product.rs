@@ -101,7 +101,8 @@ impl Products {
         let bytes = GATED_ROWS * 2 * padded_width(matrix.outputs) * 4;
         let products = match self.gate_products.take() {
             Some(memory) if memory.bytes() >= bytes => memory,
-            _ => Memory::uninitialized(stream.card, bytes, "activations")?,
+            // Zeroed for `initcheck`, which does not see all of the library's stores.
+            _ => stream.zeroed(bytes, "activations")?,
         };
         self.gate_products = Some(products.clone());
         Ok(GatedMatrix { matrix, products })

@@ -17,9 +17,9 @@ pub fn loaders(hopper: bool) -> usize {
 const MULTIPLIERS: usize = 128;
 const MAX_BOX_ROWS: usize = 64;
 /// Of a row's 64 columns in one panel.
-const ROW_BYTES: usize = 128;
+pub const ROW_BYTES: usize = 128;
 /// After this many bytes the swizzle repeats.
-const SWIZZLE_BYTES: usize = 1024;
+pub const SWIZZLE_BYTES: usize = 1024;
 
 /// See product.cu.
 #[repr(C)]

@@ -13,6 +13,8 @@ struct Case {
     outputs: usize,
     /// A token whose inputs hold NaN.
     spoiled: Option<usize>,
+    /// Whether each matrix ends in weights far above 1.
+    outliers: bool,
 }
 
 /// Each type at one group, at several slabs, and with the rows of several bands.
@@ -27,12 +29,13 @@ fn cases() -> impl Iterator<Item = Case> {
             inputs,
             outputs,
             spoiled: None,
+            outliers: false,
         })
     })
 }
 
 /// Random bytes, but for scales that keep a row's length near 1.
-fn stored(rng: &mut fastrand::Rng, quant: Quant, rows: usize, columns: usize) -> Vec<u8> {
+fn stored(rng: &mut fastrand::Rng, quant: Quant, rows: usize, columns: usize, outliers: bool) -> Vec<u8> {
     let (places, typical): (&[usize], f32) = match quant {
         Quant::Q8_0 => (&[0], 70.0),
         Quant::Q4_0 | Quant::Q5_0 => (&[0], 7.0),
@@ -47,6 +50,10 @@ fn stored(rng: &mut fastrand::Rng, quant: Quant, rows: usize, columns: usize) ->
             group[at..at + 2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
         }
     }
+    if outliers {
+        let at = bytes.len() - quant.group_bytes() + places[0];
+        bytes[at..at + 2].copy_from_slice(&f16::from_f32(20.0 / typical).to_le_bytes());
+    }
     bytes
 }
 
@@ -54,11 +61,11 @@ const RESULTS: [&str; 4] = ["embed", "project", "project_add", "project_gated"];
 
 /// The [`RESULTS`] for a batch of `tokens`. Token `t` has the same inputs in any batch.
 fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32]) -> [Vec<f32>; 4] {
-    let Case { quants: [quant, other], rows, inputs, outputs, spoiled } = case;
+    let Case { quants: [quant, other], rows, inputs, outputs, spoiled, outliers } = case;
     let rng = &mut fastrand::Rng::with_seed(outputs as u64);
     let split = outputs / 3;
     let shapes = [(quant, split), (other, outputs - split), (quant, outputs), (quant, outputs), (quant, rows)];
-    let bytes = shapes.map(|(quant, rows)| stored(rng, quant, rows, inputs));
+    let bytes = shapes.map(|(quant, rows)| stored(rng, quant, rows, inputs, outliers));
     let [first, second, gate, up, table] = std::array::from_fn(|index| {
         let (quant, rows) = shapes[index];
         Tensor { encoding: Encoding::Quantized(quant), rows, columns: inputs, bytes: &bytes[index] }
@@ -113,7 +120,8 @@ pub fn products_match_the_reference<B: Backend>(backend: &mut B) {
         for ((what, actual), expected) in RESULTS.iter().zip(compute_all(backend, case)).zip(expected) {
             // Inputs of 8 bits are off by about 1% of their size, and a large up multiplies the error of its gate.
             let share = match *what {
-                "embed" => 0.005,
+                // A GPU rounds the scale to bf16, and then the weight.
+                "embed" => 0.008,
                 "project_gated" => 0.25,
                 _ => 0.08,
             };
@@ -139,6 +147,7 @@ pub fn products_are_the_same_for_any_rows<B: Backend>(backend: &mut B) {
         inputs: 256,
         outputs: 650,
         spoiled: None,
+        outliers: false,
     });
     for case in cases().chain(tall) {
         let whole = compute_all(backend, case);
@@ -160,6 +169,23 @@ pub fn nan_stays_in_its_row<B: Backend>(backend: &mut B) {
         let [_, products @ ..] = compute_all(backend, Case { spoiled: Some(2), ..case });
         for (index, value) in products.iter().flat_map(|product| product.iter().enumerate()) {
             assert_eq!(value.is_nan(), index / case.outputs == 2, "element {index} in {case:?}");
+        }
+    }
+}
+
+pub fn outliers_change_only_their_own_outputs<B: Backend>(backend: &mut B) {
+    for case in cases().filter(|case| case.rows < 20) {
+        let both = [case, Case { outliers: true, ..case }];
+        let [plain, actual] = both.map(|case| compute_all(backend, case));
+        let [before, expected] = both.map(|case| compute_all(&mut Reference::new(backend.format()), case));
+        // A gate would magnify the outliers' rounding errors.
+        for (index, what) in RESULTS.iter().enumerate().filter(|(_, what)| **what != "project_gated") {
+            let [plain, actual, before, expected] = [&plain, &actual, &before, &expected].map(|all| &all[index]);
+            let (same, changed): (Vec<_>, Vec<_>) = (0..actual.len()).partition(|&at| before[at] == expected[at]);
+            let norm = |of: &dyn Fn(usize) -> f32| changed.iter().map(|&at| of(at).powi(2)).sum::<f32>().sqrt();
+            let error = norm(&|at| actual[at] - expected[at]) / norm(&|at| expected[at]);
+            assert!(error < 0.05, "{what} is off by {error} in {case:?}");
+            assert!(same.iter().all(|&at| actual[at] == plain[at]), "other outputs of {what} change in {case:?}");
         }
     }
 }

@@ -37,7 +37,7 @@ KERNEL __launch_bounds__(256) attend(ATTENTION_PARAMETERS) {
     Ring ring = {shared_address(barriers), stages};
     Feeder feeder = {block, tables, ring};
     feeder.look_up();
-    ring.prepare(HOPPER ? 1 : blockDim.x, blockDim.x / 32);
+    ring.prepare(HOPPER ? 1 : blockDim.x, blockDim.x);
     if (feeds) feeder.feed_until(min(stages, block.settled()));
     await_earlier_kernels();
 

@@ -100,7 +100,7 @@ KERNEL __launch_bounds__(384, 1) attend_pipelined(ATTENTION_PARAMETERS) {
     const Block block(POOL, works[blockIdx.y], behind, ahead);
     const u32 team = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0), busy_teams = (block.work.lines + 63) / 64;
     const Ring ring = {shared_address(barriers), stages};
-    ring.prepare(1, 4 * busy_teams);
+    ring.prepare(1, 128 * busy_teams);
     await_earlier_kernels();
 
     if (team == 2) {

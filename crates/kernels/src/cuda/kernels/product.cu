@@ -1,20 +1,10 @@
 // The product for few rows, where reading the weights is all that counts.
 //
 // Every output is one chain of tensor-core steps over the inner dimension, first to last, as in a large product without
-// split-K. The last LOADERS threads of a block stream weights and rows of x into a ring, which takes in weights before
-// x is ready. Four warps multiply 8 * TILES rows of x with one or two BOXES of up to 64 rows of weights, 16 rows a
-// warp. Past the end of a shorter box they multiply whatever lies there, and drop those sums.
-
-enum Epilogue : u32 { STORE, ADD, GATE };
+// split-K. Four warps multiply 8 * TILES rows of x with one or two BOXES of up to 64 rows of weights, 16 rows a warp.
+// Past the end of a shorter box they multiply whatever lies there, and drop those sums.
 
 constexpr u32 MULTIPLIERS = 128;
-// Of a row's 64 columns in one panel.
-constexpr u32 ROW_BYTES = 128;
-
-// How Hopper's copy engine finds a box of a matrix.
-struct alignas(64) TensorMap {
-    u64 opaque[16];
-};
 
 // Mirrors `Product` in streamed.rs.
 struct Product {
@@ -32,11 +22,7 @@ struct Product {
     DEVICE u32 stride() const { return epilogue == GATE ? outputs / 2 : outputs; }
 };
 
-// About the time in which memory supplies a multiprocessor with a KiB.
-constexpr u32 CYCLES_PER_KIB = 50;
-
-// A stage holds a chunk of columns: the boxes of weights and then that of x. A box is a run of PANELS panels of 64
-// columns, and a panel a run of swizzled rows.
+// A stage holds a chunk of PANELS panels: the boxes of weights and then that of x.
 template <u32 TILES, u32 BOXES> struct Stages {
     static constexpr u32 PANELS = BOXES == 1 ? 4 : 1;
     typedef float Sums[BOXES][4 * TILES];
@@ -55,35 +41,21 @@ template <u32 TILES, u32 BOXES> struct Stages {
     }
 
 #if HOPPER
-    static DEVICE void copy(u32 to, const TensorMap& map, u32 row, u32 chunk, const Ring& ring, u64 policy) {
-        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                     " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-                     ::"r"(to), "l"(&map), "r"(0), "r"(row), "r"(chunk * PANELS), "r"(ring.full()), "l"(policy) : "memory");
-    }
-
-    // Before the block's turn, loads are spread out. A burst would fill the memory's queues, and the small kernel whose
-    // turn it is would wait behind it.
-    DEVICE void load_weights(Ring ring, const TensorMap& map, const volatile bool& has_turn) const {
-        const u32 bytes = BOXES * PANELS * p.box_rows * ROW_BYTES, start = clock();
+    DEVICE void load_weights(Ring ring, const TensorMap& map, Flag& has_turn) const {
+        const u32 bytes = BOXES * PANELS * p.box_rows * ROW_BYTES;
+        Pace pace = {has_turn};
         ROLLED for (u32 chunk = 0; chunk < chunks(); chunk++, ring.advance()) {
-            while (!has_turn && (u32)clock() - start < chunk * (bytes / 1024) * CYCLES_PER_KIB) {}
+            pace.await(chunk * (bytes / 1024));
             ring.await_free();
             ring.fill_with(bytes);
             UNROLL for (u32 box = 0; box < BOXES; box++) {
-                copy(weights_at(ring.stage, box, 0), map, first_weight(box), chunk, ring, EVICT_FIRST);
+                copy_box(weights_at(ring.stage, box, 0), map, first_weight(box), chunk * PANELS, ring, EVICT_FIRST);
             }
         }
     }
 
-    DEVICE void load_rows(Ring ring, const TensorMap& map, volatile bool& has_turn) const {
-        asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
-        await_earlier_kernels();
-        ROLLED for (u32 chunk = 0; chunk < chunks(); chunk++, ring.advance()) {
-            ring.await_free();
-            ring.fill_with(PANELS * p.x_rows * ROW_BYTES);
-            copy(x_at(ring.stage, 0), map, first_row(), chunk, ring, EVICT_NORMALLY);
-            if (chunk == 0) has_turn = true;
-        }
+    DEVICE void load_x(const Ring& ring, const TensorMap& map, Flag& has_turn) const {
+        load_rows<PANELS>(ring, map, first_row(), p.x_rows, chunks(), has_turn, [&](u32 stage) { return x_at(stage, 0); });
     }
 
     DEVICE void sum(Sums& sums, Ring ring) const {
@@ -104,26 +76,13 @@ template <u32 TILES, u32 BOXES> struct Stages {
         UNROLL for (u32 box = 0; box < BOXES; box++) await_products<0>(sums[box]);
     }
 #else
-    // Where a row's piece of 16 bytes lies in its panel.
-    static DEVICE u32 swizzled(u32 row, u32 piece) { return ROW_BYTES * row + 16 * (piece ^ row % 8); }
-
-    // What lies outside the matrix becomes zeros.
-    DEVICE void copy(u32 to, u32 box_rows, const Element* matrix, u32 rows, u32 first, u32 chunk) const {
-        for (u32 piece = threadIdx.x - MULTIPLIERS; piece < box_rows * 8 * PANELS; piece += LOADERS) {
-            const u32 row = piece / (8 * PANELS), panel = piece / 8 % PANELS, column = 64 * (chunk * PANELS + panel) + piece % 8 * 8;
-            const bool present = first + row < rows && column < p.inner;
-            const Element* from = matrix + (present ? (u64)(first + row) * p.inner + column : 0);
-            copy_async(to + swizzled(panel * box_rows + row, piece % 8), from, present);
-        }
-    }
-
     DEVICE void load(Ring ring) const {
         ROLLED for (u32 chunk = 0; chunk < chunks(); chunk++, ring.advance()) {
             ring.await_free();
             UNROLL for (u32 box = 0; box < BOXES; box++) {
-                copy(weights_at(ring.stage, box, 0), p.box_rows, p.weights, p.outputs, first_weight(box), chunk);
+                copy_box<PANELS>(weights_at(ring.stage, box, 0), p.box_rows, p.weights, p.outputs, p.inner, first_weight(box), chunk);
             }
-            copy(x_at(ring.stage, 0), p.x_rows, p.x, p.rows, first_row(), chunk);
+            copy_box<PANELS>(x_at(ring.stage, 0), p.x_rows, p.x, p.rows, p.inner, first_row(), chunk);
             ring.fill_when_copied();
         }
         asm volatile("cp.async.wait_all;" ::: "memory");
@@ -184,14 +143,18 @@ template <u32 TILES, u32 BOXES> DEVICE void product(const Product& p, const Tens
     const Stages<TILES, BOXES> stages = {p, swizzled_memory()};
     const Ring ring = {shared_address(barriers), p.stages};
 #if HOPPER
-    __shared__ volatile bool has_turn;
-    if (threadIdx.x == 0) has_turn = false;
-    ring.prepare(2, MULTIPLIERS / 32);
-    if (__shfl_sync(WHOLE_WARP, threadIdx.x < MULTIPLIERS, 0)) stages.multiply(ring);
-    else if (threadIdx.x == MULTIPLIERS) stages.load_weights(ring, weights, has_turn);
-    else if (threadIdx.x == MULTIPLIERS + 32) stages.load_rows(ring, x, has_turn);
+    __shared__ Flag has_turn;
+    if (threadIdx.x == 0) has_turn = {};
+    ring.prepare(2, MULTIPLIERS);
+    const u32 warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
+    if (warp < MULTIPLIERS / 32) {
+        stages.multiply(ring);
+    } else if (is_elected()) {
+        if (warp == MULTIPLIERS / 32) stages.load_weights(ring, weights, has_turn);
+        else stages.load_x(ring, x, has_turn);
+    }
 #else
-    ring.prepare(LOADERS, MULTIPLIERS / 32);
+    ring.prepare(LOADERS, MULTIPLIERS);
     if (threadIdx.x < MULTIPLIERS) stages.multiply(ring);
     else stages.load(ring);
 #endif

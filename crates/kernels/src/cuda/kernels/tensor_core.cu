@@ -22,15 +22,22 @@ struct Ring {
     DEVICE u32 free() const { return full() + 8; }
 
     // The whole block calls this once.
-    DEVICE void prepare(u32 fillers, u32 reading_warps) const {
+    DEVICE void prepare(u32 fillers, u32 readers) const {
         if (threadIdx.x < 2 * stages) {
-            u32 arrivals = threadIdx.x % 2 ? reading_warps : fillers;
+            u32 arrivals = threadIdx.x % 2 ? readers : fillers;
             asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barriers + 8 * threadIdx.x), "r"(arrivals) : "memory");
 #if HOPPER
             asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
         }
         __syncthreads();
+    }
+
+    DEVICE bool is_full() const {
+        u32 passed;
+        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                     : "=r"(passed) : "r"(full()), "r"(lap) : "memory");
+        return passed;
     }
 
     DEVICE void await_full() const { await(full(), lap); }
@@ -46,10 +53,10 @@ struct Ring {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full()), "r"(bytes) : "memory");
     }
 
-    // A whole warp calls this when it has read the stage.
-    DEVICE void release() const {
-        __syncwarp();
-        if (threadIdx.x % 32 == 0) asm volatile("{ .reg .b64 s; mbarrier.arrive.shared.b64 s, [%0]; }" ::"r"(free()) : "memory");
+    // Each reader calls this when it has read the stage.
+    DEVICE void release(bool has_read = true) const {
+        asm volatile("{ .reg .pred p; .reg .b64 s; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 s, [%0]; }"
+                     ::"r"(free()), "r"((u32)has_read) : "memory");
     }
 
     DEVICE void advance() {

@@ -4,9 +4,12 @@
 //! share, and then multiplied like any other. Both give the same bits.
 
 mod pack;
+mod product;
 
-pub use pack::Form;
-use pack::{CHUNK_COLUMNS, pack};
+use pack::{CHUNK_COLUMNS, Packed, pack};
+pub use pack::{Form, byte_factor};
+pub use product::MAX_BLOCK_TILES;
+use product::StreamedProduct;
 
 use super::buffers::{Matrix, Rows, Vector, padded_width};
 use super::compile::{Target, Unit};
@@ -16,10 +19,10 @@ use super::stream::{ByValue, Grid, Stream};
 use super::streamed::Epilogue;
 use crate::{Error, Format, Quant, Result, Tensor};
 
-/// In a block of the product. A chain runs no faster with more, and small blocks let more chains run at once.
-pub const WARPS: usize = 4;
-/// Each 32 rows pass over the weights once more. Expanding moves about as many bytes as four such passes.
-const FEW_ROWS: usize = 128;
+/// In a block that expands, each for a chunk.
+pub const EXPANDING_WARPS: usize = 4;
+/// Each 64 rows pass over the weights once more. Expanding takes about as long as four such passes.
+const FEW_ROWS: usize = 256;
 /// A matrix with more outputs is a head. It is too large to expand, and has few rows as a rule.
 const MAX_EXPANDED_OUTPUTS: usize = 16_384;
 
@@ -31,17 +34,7 @@ struct Weights {
     outputs: u32,
     inner: u32,
     ups: u32,
-}
-
-/// See quantized.cu.
-#[repr(C)]
-struct Product {
-    x: u64,
-    bias: u64,
-    out: u64,
-    rows: u32,
-    stride: u32,
-    epilogue: u32,
+    tile_count: u32,
 }
 
 /// Outputs of a matrix that have one block type.
@@ -50,8 +43,7 @@ struct Segment {
     tiles: usize,
     first: usize,
     outputs: usize,
-    /// For 8, 16 and 32 rows.
-    products: [Kernel; 3],
+    product: StreamedProduct,
     embed: Kernel,
     expand: Kernel,
     fence: Kernel,
@@ -83,9 +75,9 @@ impl QuantizedLoader {
         for parts in parts.chunk_by(|a, b| a.encoding == b.encoding) {
             let rows: Vec<_> =
                 parts.iter().flat_map(|part| (0..part.rows).map(|row| part.slice(row..row + 1).bytes)).collect();
-            let (quant, tiles) = (quant_of(&parts[0]), rows.len().div_ceil(16));
-            let packed = pack(quant, tiles, inputs, |row| rows.get(row).copied());
-            segments.push(self.segment(stream, quant, &packed, [tiles, outputs, rows.len()])?);
+            let size = [rows.len().div_ceil(16), inputs];
+            let packed = pack(quant_of(&parts[0]), self.format()?, size, |row| rows.get(row).copied());
+            segments.push(self.segment(stream, &packed, outputs, rows.len())?);
             outputs += rows.len();
         }
         assert!(bias.is_none_or(|bias| bias.len() == outputs), "the bias has another width");
@@ -98,36 +90,34 @@ impl QuantizedLoader {
     /// The gates, and below them the ups.
     pub fn gated_matrix(&mut self, stream: &Stream, gate: Tensor, up: Tensor) -> Result<Matrix> {
         assert!((gate.encoding, gate.rows, gate.columns) == (up.encoding, up.rows, up.columns), "gate and up differ");
-        let (quant, tiles, inputs, outputs) = (quant_of(&gate), gate.rows.div_ceil(8), gate.columns, gate.rows);
-        let packed = pack(quant, tiles, inputs, |row| {
+        let (inputs, outputs) = (gate.columns, gate.rows);
+        let packed = pack(quant_of(&gate), self.format()?, [outputs.div_ceil(8), inputs], |row| {
             let output = row / 16 * 8 + row % 8;
             (output < outputs).then(|| [gate, up][row / 8 % 2].slice(output..output + 1).bytes)
         });
-        let segments = vec![self.segment(stream, quant, &packed, [tiles, 0, outputs])?];
+        let segments = vec![self.segment(stream, &packed, 0, outputs)?];
         let quantized = Quantized { segments, inner: padded_width(inputs), ups: padded_width(outputs), expands: true };
         self.with_room(stream, quantized, inputs, outputs)
     }
 
-    fn segment(
-        &self,
-        stream: &Stream,
-        quant: Quant,
-        packed: &[u8],
-        [tiles, first, outputs]: [usize; 3],
-    ) -> Result<Segment> {
+    fn format(&self) -> Result<Format> {
         if self.target.format == Format::F32 {
             return Err(Error::Unsupported("the GPU multiplies quantized weights in bf16 or f16, not in f32".into()));
         }
-        let module = Module::load(stream.card, Unit::Quantized(Form::of(quant)), self.target)?;
+        Ok(self.target.format)
+    }
+
+    fn segment(&self, stream: &Stream, packed: &Packed, first: usize, outputs: usize) -> Result<Segment> {
+        let module = Module::load(stream.card, Unit::Quantized(packed.form), self.target)?;
         let in_turn = |name| module.kernel(name).map(|kernel| Kernel { starts_early: false, ..kernel });
-        let memory = Memory::uninitialized(stream.card, packed.len(), "weights")?;
-        stream.upload(packed, memory.start())?;
+        let memory = Memory::uninitialized(stream.card, packed.bytes.len(), "weights")?;
+        stream.upload(&packed.bytes, memory.start())?;
         Ok(Segment {
             memory,
-            tiles,
+            tiles: packed.tiles,
             first,
             outputs,
-            products: [module.kernel("product_1")?, module.kernel("product_2")?, module.kernel("product_4")?],
+            product: StreamedProduct::new(module, packed.span_bytes)?,
             embed: module.kernel("embed")?,
             expand: in_turn("expand")?,
             fence: in_turn("fence")?,
@@ -164,25 +154,8 @@ impl Quantized {
         if self.expands && x.count > FEW_ROWS {
             return self.expand(stream, &matrix.memory).map(|()| false);
         }
-        let (epilogue, bias) = match epilogue {
-            Epilogue::Store { bias } => (0, bias),
-            Epilogue::Add { bias } => (1, bias),
-            Epilogue::Gate { .. } => (2, None),
-        };
-        let product = ByValue(Product {
-            x: stream.address(x.row(0), x.count * x.row_bytes),
-            bias: bias.map_or(0, |bias| stream.address(bias.start(), 4 * out.width)),
-            out: stream.address(out.row(0), out.count * out.row_bytes),
-            rows: x.count as u32,
-            stride: out.stride as u32,
-            epilogue,
-        });
-        let row_tiles = x.count.div_ceil(8).next_power_of_two().min(4);
         for segment in &self.segments {
-            let grid = Grid::new([segment.tiles * x.count.div_ceil(8 * row_tiles), 1, 1], 32 * WARPS);
-            let kernel = &segment.products[row_tiles.ilog2() as usize];
-            // SAFETY: `address` checked the rows, and the kernel keeps to them and to the segment's outputs.
-            unsafe { stream.launch(kernel, grid, &[&self.weights(stream, segment), &product]) }?;
+            segment.product.run(stream, x, self.weights(stream, segment), out, epilogue)?;
         }
         Ok(true)
     }
@@ -199,7 +172,10 @@ impl Quantized {
 
     fn expand(&self, stream: &Stream, room: &Memory) -> Result<()> {
         for segment in &self.segments {
-            let grid = Grid::new([segment.tiles, self.inner.div_ceil(CHUNK_COLUMNS * WARPS), 1], 32 * WARPS);
+            let grid = Grid::new(
+                [self.inner.div_ceil(CHUNK_COLUMNS * EXPANDING_WARPS), segment.tiles, 1],
+                32 * EXPANDING_WARPS,
+            );
             // SAFETY: the room was made for this matrix or a larger one.
             unsafe { stream.launch(&segment.expand, grid, &[&self.weights(stream, segment), room]) }?;
         }
@@ -208,8 +184,8 @@ impl Quantized {
     }
 
     fn weights(&self, stream: &Stream, segment: &Segment) -> ByValue<Weights> {
-        let [first, outputs, inner, ups] =
-            [segment.first, segment.outputs, self.inner, self.ups].map(|size| size as u32);
-        ByValue(Weights { tiles: stream.address(segment.memory.start(), 0), first, outputs, inner, ups })
+        let [first, outputs, inner, ups, tile_count] =
+            [segment.first, segment.outputs, self.inner, self.ups, segment.tiles].map(|size| size as u32);
+        ByValue(Weights { tiles: stream.address(segment.memory.start(), 0), first, outputs, inner, ups, tile_count })
     }
 }

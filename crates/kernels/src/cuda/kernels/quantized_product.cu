@@ -1,0 +1,188 @@
+// The product of quantized weights for few rows. Each output is the same chain of steps as in product.cu, over the
+// values that `expand` writes, so it has the bits of any other product on that matrix.
+//
+// Each multiplying warp widens one tile in registers, and multiplies it with 8 * TILES rows of x. Warps come in teams of
+// four. Those past the block's last tile repeat it, and drop their sums.
+
+// Mirrors `Product` in quant/product.rs. `bias` and `out` are those of the whole matrix.
+struct Product {
+    const Element* x;
+    const float* bias;
+    void* out;
+    u32 rows, stride;
+    // The tiles of a block, and the rows in its box of x.
+    u32 block_tiles, x_rows;
+    u32 stages, stage_bytes;
+    Epilogue epilogue;
+};
+
+// A stage holds a box of x, and then for each tile a span of two chunks.
+template <u32 TILES> struct Stages {
+    static constexpr u32 PANELS = 2 * CHUNK_COLUMNS / 64, SPAN_BYTES = 2 * CHUNK_BYTES;
+    typedef float Sums[4 * TILES];
+
+    const Weights& w;
+    const Product& p;
+    u32 memory;
+
+    DEVICE u32 x_at(u32 stage, u32 panel) const { return memory + stage * p.stage_bytes + panel * p.x_rows * ROW_BYTES; }
+    DEVICE u32 span_at(u32 stage, u32 tile) const { return x_at(stage, PANELS) + tile * SPAN_BYTES; }
+    DEVICE u32 spans() const { return w.chunks() / 2; }
+    // Blocks of the same tiles are neighbours, so that they find them in L2.
+    DEVICE u32 first_row() const { return blockIdx.x * 8 * TILES; }
+    DEVICE u32 first_tile() const { return blockIdx.y * p.block_tiles; }
+    DEVICE u32 tiles() const { return min(p.block_tiles, w.tile_count - first_tile()); }
+
+#if HOPPER
+    DEVICE void load_weights(Ring ring, Flag& has_turn) const {
+        const u32 bytes = tiles() * SPAN_BYTES;
+        Pace pace = {has_turn};
+        const u64 policy = gridDim.x == 1 ? EVICT_FIRST : EVICT_NORMALLY;
+        ROLLED for (u32 span = 0; span < spans(); span++, ring.advance()) {
+            pace.await(span * bytes / 1024);
+            ring.await_free();
+            ring.fill_with(bytes);
+            ROLLED for (u32 tile = 0; tile < tiles(); tile++) {
+                asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                             ::"r"(span_at(ring.stage, tile)), "l"(w.at(first_tile() + tile, 2 * span)), "n"(SPAN_BYTES),
+                               "r"(ring.full()), "l"(policy) : "memory");
+            }
+        }
+    }
+
+    DEVICE void load_x(const Ring& ring, const TensorMap& map, Flag& has_turn) const {
+        load_rows<PANELS>(ring, map, first_row(), p.x_rows, spans(), has_turn, [&](u32 stage) { return x_at(stage, 0); });
+    }
+
+    // Starts the steps of a stage's first or second chunk. On return, those of the chunk before are done.
+    DEVICE void add_chunk(Sums& sums, const Share& share, u32 stage, u32 chunk) const {
+        u32 weights[STEPS][4];
+        UNROLL for (u32 step = 0; step < STEPS; step++) share.widen(step, weights[step]);
+        // Keeps the compiler from widening past the fence.
+        UNROLL for (u32 i = 0; i < 4 * STEPS; i++) asm volatile("" : "+r"(weights[i / 4][i % 4])::"memory");
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        UNROLL for (u32 step = 0; step < STEPS; step++) {
+            start_product(sums, weights[step], descriptor(x_at(stage, 2 * chunk + step / 4), step % 4 * 32));
+        }
+        asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
+    }
+#else
+    DEVICE void load(Ring ring) const {
+        ROLLED for (u32 span = 0; span < spans(); span++, ring.advance()) {
+            ring.await_free();
+            for (u32 at = threadIdx.x % LOADERS * 16; at < tiles() * SPAN_BYTES; at += LOADERS * 16) {
+                copy_async(span_at(ring.stage, 0) + at, w.at(first_tile() + at / SPAN_BYTES, 2 * span) + at % SPAN_BYTES);
+            }
+            copy_box<PANELS>(x_at(ring.stage, 0), p.x_rows, p.x, p.rows, w.inner, first_row(), span);
+            ring.fill_when_copied();
+        }
+        asm volatile("cp.async.wait_all;" ::: "memory");
+    }
+
+    DEVICE void add_chunk(Sums& sums, const Share& share, u32 stage, u32 chunk) const {
+        const u32 lane = threadIdx.x % 32;
+        UNROLL for (u32 step = 0; step < STEPS && threadIdx.x / 32 < tiles(); step += 2) {
+            u32 weights[2][4], x[4];
+            UNROLL for (u32 i = 0; i < 2; i++) share.widen(step + i, weights[i]);
+            UNROLL for (u32 t = 0; t < TILES; t++) {
+                load_matrices(x, x_at(stage, 2 * chunk + step / 4) + swizzled(8 * t + lane % 8, step % 4 * 2 + lane / 8));
+                UNROLL for (u32 i = 0; i < 2; i++) multiply_add(sums + 4 * t, weights[i], x[2 * i], x[2 * i + 1]);
+            }
+        }
+    }
+#endif
+
+    // A chunk is read from the ring while the one before it is widened, so the ring needs two stages.
+    DEVICE void sum(Sums& sums, Ring ring) const {
+        const u32 tile = min(threadIdx.x / 32, tiles() - 1);
+        auto read = [&](Share& share, u32 stage, u32 chunk) {
+            share.load((const char*)__cvta_shared_to_generic(span_at(stage, tile) + chunk * CHUNK_BYTES), threadIdx.x % 32);
+        };
+        Share first, second;
+        ring.await_full();
+        read(first, 0, 0);
+#if HOPPER
+        pin(sums);
+#endif
+        Ring previous = ring;
+        ROLLED for (u32 span = 0; span < spans(); span++) {
+            Ring next = ring;
+            next.advance();
+            // Asking takes a while, in which this warp has work to do.
+            const bool is_ready = next.is_full() | (span + 1 == spans());
+            read(second, ring.stage, 1);
+            add_chunk(sums, first, ring.stage, 0);
+            previous.release(span > 0);
+            if (!is_ready) next.await_full();
+            read(first, span + 1 < spans() ? next.stage : ring.stage, 0);
+            add_chunk(sums, second, ring.stage, 1);
+            previous = ring, ring = next;
+        }
+#if HOPPER
+        await_products<0>(sums);
+#endif
+    }
+
+    // Calls `visit(i, column, index)` for each of this thread's sums that has a place in the output.
+    template <class Visit> DEVICE void each_output(Visit visit) const {
+        const u32 tile = threadIdx.x / 32, lane = threadIdx.x % 32;
+        UNROLL for (u32 i = 0; i < 4 * TILES; i++) {
+            const u32 row = first_row() + i / 4 * 8 + lane % 4 * 2 + i % 2, output = w.output(first_tile() + tile, i / 2 % 2, lane / 4);
+            if (tile < tiles() && row < p.rows && output < w.outputs) visit(i, w.first + output, (u64)row * p.stride + w.first + output);
+        }
+    }
+
+    DEVICE void multiply(const Ring& ring) const {
+        float biases[2] = {};
+        Sums residuals = {}, sums = {};
+        if (p.bias) each_output([&](u32 i, u32 column, u64) { biases[i / 2 % 2] = p.bias[column]; });
+        await_earlier_kernels();
+        if (p.epilogue == ADD) each_output([&](u32 i, u32, u64 index) { residuals[i] = ((float*)p.out)[index]; });
+        sum(sums, ring);
+        each_output([&](u32 i, u32, u64 index) {
+            float result = sums[i];
+            if (p.epilogue == ADD) result += residuals[i];
+            if (p.bias) result += biases[i / 2 % 2];
+            if (p.epilogue != GATE) ((float*)p.out)[index] = result;
+            else if (i / 2 % 2 == 0) ((Element*)p.out)[index] = narrow(gated(result, sums[i | 2]));
+        });
+    }
+};
+
+template <u32 TILES> DEVICE void product(const Weights& w, const Product& p, const TensorMap& x) {
+    __shared__ u64 barriers[2 * MAX_STAGES];
+    admit_next_kernel();
+    const Stages<TILES> stages = {w, p, swizzled_memory()};
+    // The shuffle keeps the compiler from working the address out again, slowly, at each use.
+    const Ring ring = {__shfl_sync(WHOLE_WARP, shared_address(barriers), 0), p.stages};
+    const u32 multipliers = blockDim.x - LOADERS;
+#if HOPPER
+    __shared__ Flag has_turn;
+    if (threadIdx.x == 0) has_turn = {};
+    ring.prepare(2, multipliers);
+    const u32 warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
+    if (warp < multipliers / 32) {
+        stages.multiply(ring);
+    } else if (is_elected()) {
+        if (warp == multipliers / 32) stages.load_weights(ring, has_turn);
+        else stages.load_x(ring, x, has_turn);
+    }
+#else
+    ring.prepare(LOADERS, multipliers);
+    if (threadIdx.x < multipliers) stages.multiply(ring);
+    else stages.load(ring);
+#endif
+}
+
+#define PRODUCT(TILES)                                                                       \
+    KERNEL __launch_bounds__(32 * MAX_BLOCK_TILES + LOADERS, 1) product_##TILES(             \
+            const __grid_constant__ TensorMap x, const Weights w, const Product p) {         \
+        product<TILES>(w, p, x);                                                             \
+    }
+
+PRODUCT(1)
+PRODUCT(2)
+PRODUCT(4)
+#if HOPPER
+PRODUCT(8)
+#endif

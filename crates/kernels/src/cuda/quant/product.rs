@@ -1,0 +1,127 @@
+//! Launches the product of quantized weights for few rows. See quantized_product.cu.
+
+use super::Weights;
+use super::pack::SPAN_COLUMNS;
+use crate::Result;
+use crate::cuda::buffers::Rows;
+use crate::cuda::card::Card;
+use crate::cuda::compile::MAX_STAGES;
+use crate::cuda::module::{Kernel, Module};
+use crate::cuda::stream::{ByValue, Grid, Stream};
+use crate::cuda::streamed::{Epilogue, ROW_BYTES, SWIZZLE_BYTES, loaders};
+use crate::cuda::tensor_map::TensorMap;
+
+/// Each takes a warp, and warps come in teams.
+pub const MAX_BLOCK_TILES: usize = 2 * TEAM;
+const TEAM: usize = 4;
+const PANELS: usize = SPAN_COLUMNS / 64;
+
+/// See quantized_product.cu.
+#[repr(C)]
+struct Product {
+    x: u64,
+    bias: u64,
+    out: u64,
+    rows: u32,
+    stride: u32,
+    block_tiles: u32,
+    x_rows: u32,
+    stages: u32,
+    stage_bytes: u32,
+    epilogue: u32,
+}
+
+/// How a product is divided among blocks, and laid out in their shared memory.
+struct Blocking {
+    /// Of 8 rows of `x`.
+    row_tiles: usize,
+    x_rows: usize,
+    block_tiles: usize,
+    stages: usize,
+    stage_bytes: usize,
+    shared_bytes: usize,
+}
+
+/// The kernels of one form.
+pub struct StreamedProduct {
+    /// For 8, 16 and 32 rows, and on Hopper for 64.
+    kernels: Vec<Kernel>,
+    span_bytes: usize,
+    hopper: bool,
+}
+
+impl StreamedProduct {
+    pub fn new(module: Module, span_bytes: usize) -> Result<Self> {
+        let kernels = [1, 2, 4]
+            .into_iter()
+            .chain(module.hopper.then_some(8))
+            .map(|tiles| module.staged_kernel(&format!("product_{tiles}")));
+        Ok(Self { kernels: kernels.collect::<Result<_>>()?, span_bytes, hopper: module.hopper })
+    }
+
+    fn blocking(&self, card: &Card, rows: usize, tiles: usize, spans: usize) -> Blocking {
+        let share = |row_tiles: usize| (tiles * rows.div_ceil(8 * row_tiles)).div_ceil(card.processors);
+        // Steps of 64 rows are slower than those of 32, so they pay only where a multiprocessor has enough tiles.
+        let (most_row_tiles, most_tiles) =
+            if self.hopper && share(4) > TEAM { (8, MAX_BLOCK_TILES) } else { (4, TEAM) };
+        let row_tiles = rows.div_ceil(8).next_power_of_two().min(most_row_tiles);
+        let x_rows = if self.hopper && rows < 8 { rows } else { 8 * row_tiles };
+        let bytes =
+            |tiles: usize| (PANELS * x_rows * ROW_BYTES + tiles * self.span_bytes).next_multiple_of(SWIZZLE_BYTES);
+        let room = |tiles| ((card.shared_bytes - SWIZZLE_BYTES) / bytes(tiles)).min(MAX_STAGES);
+        // A small matrix takes only the multiprocessors that can hold it. The next product starts on the others.
+        let least_tiles = if self.hopper && room(TEAM) >= spans { TEAM } else { 1 };
+        let block_tiles = share(row_tiles).clamp(least_tiles, most_tiles);
+        let (stages, stage_bytes) = (room(block_tiles).min(spans), bytes(block_tiles));
+        // Where two blocks fit, those that start early pair up and leave other multiprocessors idle.
+        let least_bytes = if self.hopper { card.shared_bytes / 2 + SWIZZLE_BYTES } else { 0 };
+        let shared_bytes = least_bytes.max(stages * stage_bytes + SWIZZLE_BYTES);
+        Blocking { row_tiles, x_rows, block_tiles, stages, stage_bytes, shared_bytes }
+    }
+
+    /// `out` has been prepared for the rows of `x`, which are as long as those of the `weights`.
+    pub(super) fn run(
+        &self,
+        stream: &Stream,
+        x: &Rows,
+        weights: ByValue<Weights>,
+        out: &Rows,
+        epilogue: Epilogue,
+    ) -> Result<()> {
+        let (rows, tiles) = (x.count, weights.0.tile_count as usize);
+        if rows == 0 {
+            return Ok(());
+        }
+        let Blocking { row_tiles, x_rows, block_tiles, stages, stage_bytes, shared_bytes } =
+            self.blocking(stream.card, rows, tiles, x.stride.div_ceil(SPAN_COLUMNS));
+        let (epilogue, bias) = match epilogue {
+            Epilogue::Store { bias } => (0, bias),
+            Epilogue::Add { bias } => (1, bias),
+            Epilogue::Gate { .. } => (2, None),
+        };
+        let product = Product {
+            x: stream.address(x.row(0), rows * x.row_bytes),
+            bias: bias.map_or(0, |bias| stream.address(bias.start(), 4 * out.width)),
+            out: stream.address(out.row(0), rows * out.row_bytes),
+            rows: rows as u32,
+            stride: out.stride as u32,
+            block_tiles: block_tiles as u32,
+            x_rows: x_rows as u32,
+            stages: stages as u32,
+            stage_bytes: stage_bytes as u32,
+            epilogue,
+        };
+        let map = match self.hopper {
+            true => TensorMap::new(stream, product.x, [rows, x.stride], [x_rows, PANELS])?,
+            false => TensorMap::unused(),
+        };
+        let grid = Grid {
+            blocks: [rows.div_ceil(8 * row_tiles), tiles.div_ceil(block_tiles), 1],
+            threads: 32 * block_tiles.next_multiple_of(TEAM) + loaders(self.hopper),
+            shared_bytes,
+        };
+        let kernel = &self.kernels[row_tiles.ilog2() as usize];
+        // SAFETY: `address` checked the rows, and the kernel keeps to them and to the outputs of the weights.
+        unsafe { stream.launch(kernel, grid, &[&ByValue(map), &weights, &ByValue(product)]) }
+    }
+}
