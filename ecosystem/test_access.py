@@ -106,14 +106,14 @@ def test_a_wrong_option_is_a_wrong_call(greeter, tmp_path, flag, value):
 
 
 def test_empty_variables_count_as_unset(launch):
-    names = ["API_KEY", "HOST", "DEVICE", "WEIGHTS", "DRAFT", "CACHE_DISK", "CACHE_REMOTE", "ROTATIONS", "ALLOW_ORIGIN"]
+    names = ["HOST", "DEVICE", "WEIGHTS", "DRAFT", "CACHE_DISK", "CACHE_REMOTE", "ROTATIONS", "ALLOW_ORIGIN"]
     server = launch.scripted(env={f"REKINDLE_{name}": "" for name in names})
     assert server.url.startswith("http://127.0.0.1:")
     assert server.chat("Hi").choices[0].finish_reason == "stop"
 
 
-def test_an_empty_key_never_opens_the_server_to_a_network(greeter, tmp_path):
-    command = [os.environ["REKINDLE_BIN"], "serve", "--model", greeter.model, "--host", "0.0.0.0"]
+def test_an_empty_key_is_refused(greeter, tmp_path):
+    command = [os.environ["REKINDLE_BIN"], "serve", "--model", greeter.model, "--host", "127.0.0.1", "--port", "0"]
     env = environment(tmp_path, {"REKINDLE_API_KEY": ""})
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60, check=False)
     assert result.returncode == 2

@@ -75,6 +75,7 @@ fn without_empty_variables(command: clap::Command) -> clap::Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    rekindle_kernels::return_large_buffers();
     let matches = without_empty_variables(Cli::command()).get_matches();
     let Cli { command } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let log = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).without_time();

@@ -1,6 +1,6 @@
 //! `rekindle serve`.
 
-use std::net::{IpAddr, TcpListener};
+use std::net::TcpListener;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -85,23 +85,21 @@ fn host_name(text: &str) -> Result<String, &'static str> {
 }
 
 /// Not left to clap, whose message would print the key.
-fn check_key(key: Option<&str>, host: &str) -> Result<(), WrongCall> {
-    let is_local = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+fn check_key(key: Option<&str>) -> Result<(), WrongCall> {
     match key {
         Some(key) if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) => {
             Err(WrongCall("--api-key must be ASCII with no spaces, and not empty".into()))
         }
         // Unlike other empty variables, this may be a secret that failed to arrive.
-        None if !is_local && std::env::var_os("REKINDLE_API_KEY").is_some() => {
-            Err(WrongCall(format!("REKINDLE_API_KEY is empty, which would open {host} to anyone; fill it or unset it")))
+        None if std::env::var_os("REKINDLE_API_KEY").is_some() => {
+            Err(WrongCall("REKINDLE_API_KEY is empty, which would let anyone in; fill it or unset it".into()))
         }
         _ => Ok(()),
     }
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    rekindle_kernels::return_large_buffers();
-    check_key(args.api_key.as_deref(), &args.host)?;
+    check_key(args.api_key.as_deref())?;
     let listener = TcpListener::bind((args.host.as_str(), args.port))
         .with_context(|| format!("cannot listen on {}:{}; choose another --host or --port", args.host, args.port))?;
     listener.set_nonblocking(true)?;
