@@ -29,8 +29,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         let counts = engine.stats().drafts;
         let length = 1.0 + counts.accepted_tokens() as f64 / counts.drafts as f64;
         println!("{format}: {length:.3} tokens a round over {} rounds; the reference has {expected:.3}", counts.drafts);
-        if (length / expected - 1.0).abs() > 0.03 {
-            return Err("the two differ by more than 3%".into());
+        if (length / expected - 1.0).abs() > 0.03 || length <= 1.2 {
+            return Err("the two differ by more than 3%, or a round yields no more than 1.2 tokens".into());
         }
     }
     Ok(())

@@ -140,6 +140,14 @@ fn assert_rounds_run_on_unchanged(device: Device) {
         });
         println!("{layout}: {in_runs} accepted in runs with {later_steps} later steps, and {singly} without");
         assert!(later_steps > 400 && in_runs > 0 && in_runs.abs_diff(singly) <= 3);
+
+        // What a run computed past a stop must not be taken for the KV of the tokens that come instead.
+        let reply = complete(&drafted, &requests[7]).tokens.into_iter().map(|token| token.id);
+        let after = request([requests[7].prompt.clone(), reply.collect(), tokens(9, 5)].concat(), 10, 1);
+        let continued = complete(&drafted, &after);
+        assert!(continued.finish.cached_tokens > requests[7].prompt.len(), "{layout}");
+        assert_eq!(whole(&continued), whole(&complete(&plain, &after)), "{layout}, after a stop");
+
         let streams = drafted.submit_all(requests).unwrap();
         assert!(streams.into_iter().map(|stream| whole(&stream.wait().unwrap())).eq(expected), "{layout}, batched");
     }
@@ -209,8 +217,15 @@ fn the_drafters_kv_is_tiered_and_without_it_suffix_drafts_take_over() {
 
     let looping = tokens(1, 30).repeat(10);
     let (_, expected, _) = run(&options, looping.clone(), Drafting::Off);
-    let (cached, bits, counts) = run(&drafting, looping.clone(), Drafting::AllModel);
-    assert_eq!((cached, &bits, counts.drafts), (299, &expected, 0));
+    let (cached, found, counts) = run(&drafting, looping.clone(), Drafting::AllModel);
+    assert_eq!((cached, &found, counts.drafts), (299, &expected, 0));
+    let engine_without_kv = engine(&model, &drafting);
+    let replies = [(); 2].map(|()| {
+        complete(&engine_without_kv, &Request { drafting: Drafting::AllSuffix, ..request(looping.clone(), 40, 0) })
+    });
+    let counts = engine_without_kv.stats().drafts;
+    assert!(replies.iter().all(|reply| bits(reply) == expected));
+    assert!(counts.accepted_tokens() > 0 && counts.from_model == 0, "{counts:?}");
     // Where the drafter lacks only a little, that is computed again.
     let (cached, _, counts) = run(&drafting, [&looping[..64], &tokens(2, 9)].concat(), Drafting::AllModel);
     assert!(cached == 0 && counts.from_model > 0);
