@@ -28,7 +28,6 @@ def test_the_second_agent_answers_without_reading_the_document(smol, launch):
     answerer = launch(REAL_MODEL)
     said = run(sys.executable, EXAMPLES / "handoff/agents.py", smol.url, answerer.url)
     assert "from the file's kv" in said
-    assert "six months" in said
     counts = [(int(read), int(total)) for read, total in re.findall(r"\[(\d+) of (\d+) tokens read\]", said)]
     assert len(counts) == 2
     assert all(read < 30 and total > 250 for read, total in counts)

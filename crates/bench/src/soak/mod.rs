@@ -42,7 +42,7 @@ pub struct Plan {
 /// A broken promise is a result, which [`Results::verdict`] turns into an error.
 pub fn run(plan: &Plan) -> Result<Results> {
     let folder = tempfile::Builder::new().prefix("rekindle-soak-").tempdir()?;
-    eprintln!("asking an idle server");
+    eprintln!("asking an idle server; if interrupted, the soak leaves its files in {}", folder.path().display());
     let idle =
         Server::start(plan, folder.path(), &["--cache-host=0", "--cache-disk=0"].map(String::from), START_LIMIT)?;
     let (status, cases) = (idle.status()?, Cases::answered_by(&idle).context("an idle server failed")?);

@@ -11,6 +11,7 @@ use crate::cli::ModelArgs;
 /// Overload a server of its own on loopback, kill it midway, and check that nothing fails, leaks or changes
 ///
 /// The soak chooses the server's cache itself, in a temporary folder, so the cache options have no effect.
+/// Nor has --verify, since replies must be exact.
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  rekindle bench soak -m HuggingFaceTB/SmolLM2-135M-Instruct --seconds 600 --out results"
