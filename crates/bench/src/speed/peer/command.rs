@@ -1,4 +1,4 @@
-//! Any program that stays alive and answers each line of JSON with one. `docs/benchmarks.md` gives the protocol.
+//! Any program that stays alive and answers each line of JSON with one. `docs/measuring.md` gives the protocol.
 
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
