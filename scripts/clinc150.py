@@ -32,7 +32,9 @@ def main() -> None:
     parser.add_argument("domains", type=Path, help="the intents of each domain")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--domain-names", action="store_true", help="call the domains what the data set calls them")
-    parser.add_argument("--letters", action="store_true", help="label the options A to J, with their names as descriptions")
+    parser.add_argument(
+        "--letters", action="store_true", help="label the options A to J, with their names as descriptions"
+    )
     args = parser.parse_args()
     splits, domains = (json.loads(path.read_text(encoding="utf-8")) for path in (args.data, args.domains))
     names = {domain: domain.replace("_", " ") for domain in NAMES} if args.domain_names else NAMES
