@@ -12,7 +12,7 @@ pub(super) fn speedup(peer: &str, workload: Workload, model: &Model, ratio: f64,
         (true, "ik_llama.cpp") => {
             over_llama_cpp(model).and(column(workload, model))?;
             let quantized_prefill = model.storage.name != "bf16" && matches!(workload, Workload::Prefill { .. });
-            // This peer is near the ceiling itself, so being there too excuses nothing.
+            // Being near the ceiling excuses no loss to this peer.
             return Some(Goal::at_least(if quantized_prefill { 1.25 } else { 0.95 }, ratio));
         }
         (false, "PyTorch") => match workload {
