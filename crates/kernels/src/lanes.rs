@@ -7,6 +7,40 @@ use crate::sampling::{Pick, SampleBatch};
 use crate::selection::{Chain, Draw, Drawn, Selection};
 use crate::{Batch, PAGE_TOKENS};
 
+/// A [`Backend`](crate::Backend)'s operations on a run, made of its `select`, its `sample` and its field `lanes`.
+macro_rules! run_on_the_host {
+    () => {
+        fn start_run(&mut self, lanes: &[$crate::run::Lane], requests: &SampleBatch) -> Result<()> {
+            self.lanes = Lanes::new(lanes, requests);
+            Ok(())
+        }
+
+        fn queue_drafts(
+            &mut self,
+            selector: &mut Self::Selector,
+            logits: &Self::Floats,
+            blocks: &Blocks,
+            chains: &[$crate::run::LaneChain],
+        ) -> Result<()> {
+            let selections = self.select(selector, logits, blocks, &self.lanes.chains(chains))?;
+            self.lanes.take_drafts(chains, &selections);
+            Ok(())
+        }
+
+        fn queue_picks(&mut self, logits: &Self::Floats) -> Result<()> {
+            let mut picks = Vec::new();
+            self.sample(logits, &self.lanes.requests(), &mut picks)?;
+            self.lanes.take_picks(picks);
+            Ok(())
+        }
+
+        fn finish_run(&mut self) -> Result<Vec<Vec<$crate::run::Gained>>> {
+            Ok(self.lanes.finish())
+        }
+    };
+}
+pub(crate) use run_on_the_host;
+
 #[derive(Default)]
 pub(crate) struct Lanes {
     lanes: Vec<Progress>,

@@ -49,8 +49,7 @@ pub use selector::Selector;
 use sheet::SheetLayout;
 use store::Store;
 
-use crate::lanes::Lanes;
-use crate::run::{Gained, Lane, LaneChain};
+use crate::lanes::{Lanes, run_on_the_host};
 use crate::sampling::{Pick, SampleBatch};
 use crate::selection::{Blocks, Chain, Selection, Vocabulary};
 use crate::{
@@ -339,33 +338,7 @@ impl Backend for Cpu {
         Ok(selector.select(&*self.kernel, &mut self.pool, logits, blocks, chains))
     }
 
-    fn start_run(&mut self, lanes: &[Lane], requests: &SampleBatch) -> Result<()> {
-        self.lanes = Lanes::new(lanes, requests);
-        Ok(())
-    }
-
-    fn queue_drafts(
-        &mut self,
-        selector: &mut Selector,
-        logits: &Floats,
-        blocks: &Blocks,
-        chains: &[LaneChain],
-    ) -> Result<()> {
-        let selections = self.select(selector, logits, blocks, &self.lanes.chains(chains))?;
-        self.lanes.take_drafts(chains, &selections);
-        Ok(())
-    }
-
-    fn queue_picks(&mut self, logits: &Floats) -> Result<()> {
-        let mut picks = Vec::new();
-        self.sample(logits, &self.lanes.requests(), &mut picks)?;
-        self.lanes.take_picks(picks);
-        Ok(())
-    }
-
-    fn finish_run(&mut self) -> Result<Vec<Vec<Gained>>> {
-        Ok(self.lanes.finish())
-    }
+    run_on_the_host!();
 
     fn read(&mut self, x: &Floats, rows: usize) -> Result<Vec<f32>> {
         Ok((0..rows).flat_map(|row| x.row(row)).copied().collect())
