@@ -1,4 +1,4 @@
-//! Which of a matrix's panels each task of a product takes. Every thread gets equally many groups.
+//! Which of a matrix's panels each task of a product takes, and in what slabs. Every thread gets equally many groups.
 
 use std::ops::Range;
 
@@ -59,9 +59,13 @@ impl Groups {
 }
 
 impl Group {
-    /// The first panel of the group that the thread probably takes next.
-    pub fn following(self) -> usize {
-        self.first + if self.step == 1 { self.count } else { 1 }
+    /// The first panel and block that the thread probably reads after `slab`, in panels of `blocks` blocks. After the
+    /// last group, that panel lies past the matrix.
+    pub fn after(self, slab: &Range<usize>, blocks: usize) -> (usize, usize) {
+        if slab.end < blocks {
+            return (self.first, slab.end);
+        }
+        (self.first + if self.step == 1 { self.count } else { 1 }, 0)
     }
 
     /// Cuts a row's `sums` into those of adjacent panels, each with the first of its outputs.
@@ -74,6 +78,11 @@ impl Group {
 /// The part at `index`, when `0..total` is cut into `parts` as evenly as possible.
 pub fn part(total: usize, parts: usize, index: usize) -> Range<usize> {
     index * total / parts..(index + 1) * total / parts
+}
+
+/// The length of the fewest slabs that cover `blocks` evenly, and have at most `longest` each.
+pub fn even_slab(blocks: usize, longest: usize) -> usize {
+    blocks.div_ceil(blocks.div_ceil(longest))
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@
 //! band passes over the slab while it is in cache, and together they prefetch the next one.
 
 use super::buffers::{Floats, Operand};
-use super::groups::{Groups, part};
+use super::groups::{Groups, even_slab, part};
 use super::kernel::Kernel;
 use super::matrix::{FloatPanels, GatedMatrix, Matrix, Panels, Weights};
 use super::pool::Pool;
@@ -92,7 +92,7 @@ fn multiply_floats(kernel: &dyn Kernel, pool: &mut Pool, x: &Operand, weights: &
         let slab = if tiles <= STREAMING_TILES { STREAMING_SLAB_BYTES / block_bytes } else { COMPUTING_SLAB_BLOCKS };
         (Groups::adjacent(weights.count, 1, pool.threads()), slab)
     };
-    let slab_blocks = blocks.div_ceil(blocks.div_ceil(longest_slab));
+    let slab_blocks = even_slab(blocks, longest_slab);
 
     pool.run(bands * groups.count, |task, scratch| {
         let (band, group) = (part(tiles, bands, task / groups.count), groups.get(task % groups.count));
@@ -103,11 +103,8 @@ fn multiply_floats(kernel: &dyn Kernel, pool: &mut Pool, x: &Operand, weights: &
 
         for start in (0..blocks).step_by(slab_blocks) {
             let slab = start..blocks.min(start + slab_blocks);
-            let next = if slab.end < blocks {
-                Some(weights.starting_at(group.first, slab.end))
-            } else {
-                (group.following() < weights.count).then(|| weights.starting_at(group.following(), 0))
-            };
+            let (panel, block) = group.after(&slab, blocks);
+            let next = (panel < weights.count).then(|| weights.starting_at(panel, block));
             for (index, sums) in sums.chunks_mut(tile_rows * width).enumerate() {
                 let rows = index * tile_rows..band_rows.min((index + 1) * tile_rows);
                 kernel.multiply(&mut Tile {

@@ -11,7 +11,7 @@ use super::inputs::InputBlock;
 use super::tile::Tile;
 use super::weights::Unpacked;
 use crate::cpu::buffers::Operand;
-use crate::cpu::groups::{Group, Groups, part};
+use crate::cpu::groups::{Group, Groups, even_slab, part};
 use crate::cpu::matmul::Finish;
 use crate::cpu::memory::Region;
 use crate::cpu::pool::Pool;
@@ -41,7 +41,28 @@ pub fn rounded_bytes(rows: usize, width: usize) -> usize {
     rows.saturating_mul(width / BLOCK).saturating_mul(size_of::<InputBlock>())
 }
 
+#[derive(Clone, Copy)]
+struct Slabs {
+    /// In each.
+    blocks: usize,
+    /// The length of [`Task::room`].
+    room: usize,
+}
+
 impl Segment {
+    /// The slabs that suit this many tiles of rows.
+    fn slabs(&self, tiles: usize) -> Slabs {
+        let layout = self.kernel.layout();
+        let unpacks = tiles >= tiles_worth_unpacking(layout.quant.bits());
+        let longest = if unpacks {
+            UNPACKED_SLAB_BYTES / Unpacked::block_bytes(layout)
+        } else {
+            (STREAMING_SLAB_BYTES * tiles.max(1) * self.blocks).div_ceil(layout.panel_bytes(self.blocks))
+        };
+        let blocks = even_slab(self.blocks, longest).next_multiple_of(layout.group_blocks());
+        Slabs { blocks, room: if unpacks { blocks * Unpacked::block_bytes(layout) / 4 } else { 0 } }
+    }
+
     /// Cuts the rows into tiles, each of which holds a block of all its rows and then the next.
     fn round_inputs<'a>(&self, pool: &mut Pool, x: &Operand, room: &'a mut Region) -> &'a [InputBlock] {
         let (tile_rows, blocks) = (self.kernel.tile_rows(), self.blocks);
@@ -63,34 +84,24 @@ impl Segment {
         let inputs = self.round_inputs(pool, x, &mut room);
         let (layout, tile_rows) = (self.kernel.layout(), self.kernel.tile_rows());
         let (tiles, bands) = (x.rows.div_ceil(tile_rows), x.rows.div_ceil(BAND_ROWS));
-        let spread = tiles == 1 && self.grain == 1;
-        let groups = if spread {
-            Groups::spread(self.panels, pool.threads())
+        let (groups, slabs) = if tiles == 1 && self.grain == 1 {
+            (Groups::spread(self.panels, pool.threads()), None)
         } else {
-            Groups::adjacent(self.panels, self.grain, pool.threads())
+            (Groups::adjacent(self.panels, self.grain, pool.threads()), Some(self.slabs(tiles)))
         };
-        let unpacks = tiles >= tiles_worth_unpacking(layout.quant.bits());
-        let longest_slab = if unpacks {
-            UNPACKED_SLAB_BYTES / Unpacked::block_bytes(layout)
-        } else {
-            (STREAMING_SLAB_BYTES * tiles.max(1) * self.blocks).div_ceil(layout.panel_bytes(self.blocks))
-        };
-        let slab_blocks =
-            self.blocks.div_ceil(self.blocks.div_ceil(longest_slab)).next_multiple_of(layout.group_blocks());
 
         pool.run(bands * groups.count, |task, scratch| {
             let (band, group) = (part(tiles, bands, task / groups.count), groups.get(task % groups.count));
             let rows = band.start * tile_rows..x.rows.min(band.end * tile_rows);
             let width = group.count * layout.panel_width();
-            let room = if unpacks { slab_blocks * Unpacked::block_bytes(layout) / 4 } else { 0 };
-            let [sums, room] = scratch.split([rows.len() * width, room]);
+            let [sums, room] = scratch.split([rows.len() * width, slabs.map_or(0, |slabs| slabs.room)]);
             sums.fill(0.0);
             let mut task = Task { weights: self, inputs, rows: rows.clone(), group, sums, room };
-            if spread {
+            if let Some(slabs) = slabs {
+                task.pass_by_slabs(slabs.blocks);
+            } else {
                 let ahead = self.starting_at(group.first, 0).get(STREAMING_DISTANCE..);
                 task.pass(0..group.count, &(0..self.blocks), ahead);
-            } else {
-                task.pass_by_slabs(slab_blocks);
             }
             for (row, sums) in rows.zip(sums.chunks_exact_mut(width)) {
                 for (first, sums) in group.runs(sums, layout.panel_width()) {
@@ -117,11 +128,8 @@ impl Task<'_> {
         let (weights, group) = (self.weights, self.group);
         for start in (0..weights.blocks).step_by(slab_blocks) {
             let slab = start..weights.blocks.min(start + slab_blocks);
-            let next_slab = if slab.end < weights.blocks {
-                weights.starting_at(group.first, slab.end)
-            } else {
-                weights.starting_at(group.following(), 0)
-            };
+            let (next_panel, next_block) = group.after(&slab, weights.blocks);
+            let next_slab = weights.starting_at(next_panel, next_block);
             if self.room.is_empty() {
                 self.pass(0..group.count, &slab, Some(next_slab));
                 continue;
