@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::{Batch, PAGE_TOKENS, PageId};
 
 /// Rows that follow each other within one page.
-pub(super) struct Run {
+pub(super) struct PageRows {
     pub rows: Range<usize>,
     pub page: PageId,
     /// The place of the first row in the page.
@@ -18,7 +18,7 @@ pub struct LoadedBatch {
     pub(super) batch: Batch,
     pub(super) positions: Vec<usize>,
     /// Every row is in exactly one, and no two have the same page.
-    pub(super) runs: Vec<Run>,
+    pub(super) by_page: Vec<PageRows>,
     /// The pages of all spans, each once.
     pub(super) distinct_pages: Vec<PageId>,
 }
@@ -35,7 +35,7 @@ impl LoadedBatch {
         self.distinct_pages.sort_unstable();
         self.distinct_pages.dedup();
         self.positions.clear();
-        self.runs.clear();
+        self.by_page.clear();
         for span in &batch.spans {
             assert_eq!(span.rows.start, self.positions.len(), "the spans do not follow each other");
             self.positions.extend(span.positions());
@@ -44,12 +44,12 @@ impl LoadedBatch {
                 let slot = span.first_slot + row - span.rows.start;
                 let (page, first_token) = (batch.table(span)[slot / PAGE_TOKENS], slot % PAGE_TOKENS);
                 let end = span.rows.end.min(row + PAGE_TOKENS - first_token);
-                self.runs.push(Run { rows: row..end, page, first_token });
+                self.by_page.push(PageRows { rows: row..end, page, first_token });
                 row = end;
             }
         }
         assert_eq!(self.positions.len(), batch.tokens.len(), "the spans do not cover the tokens");
-        self.runs.sort_unstable_by_key(|run| run.page);
-        assert!(self.runs.is_sorted_by(|a, b| a.page < b.page), "a page is written twice in one step");
+        self.by_page.sort_unstable_by_key(|rows| rows.page);
+        assert!(self.by_page.is_sorted_by(|a, b| a.page < b.page), "a page is written twice in one step");
     }
 }

@@ -2,7 +2,8 @@
 
 use super::kernel::Kernel;
 use super::matmul::{add_to, multiply, project_gated};
-use super::{Cpu, Floats, GatedMatrix, Matrix, Operand, ROW_GRAIN};
+use super::rowwise::{self, NORM_GRAIN};
+use super::{Cpu, Floats, GatedMatrix, Matrix, Operand};
 use crate::{Activation, EncoderBackend, LayerNorm, Result};
 
 /// A layer norm is an RMS norm of the centred row, and a bias.
@@ -18,19 +19,13 @@ fn normalize(kernel: &dyn Kernel, row: &mut [f32], norm: &LayerNorm<Cpu>) {
 
 impl EncoderBackend for Cpu {
     fn layer_norm(&mut self, x: &Floats, norm: &LayerNorm<Self>, out: &mut Operand) -> Result<()> {
-        out.reset(x.rows, x.width);
-        self.pool.run_rows(x.rows, ROW_GRAIN, |row, scratch| {
-            let [normalized] = scratch.split([x.width]);
-            normalized.copy_from_slice(x.row(row));
-            normalize(&*self.kernel, normalized, norm);
-            // SAFETY: each row is visited once.
-            self.kernel.write_inputs(normalized, 0, unsafe { out.claim(row) });
-        });
+        let kernel = &*self.kernel;
+        rowwise::normalize(kernel, &mut self.pool, x, out, |row| normalize(kernel, row, norm));
         Ok(())
     }
 
     fn layer_norm_in_place(&mut self, x: &mut Floats, norm: &LayerNorm<Self>) -> Result<()> {
-        self.pool.run_rows(x.rows, ROW_GRAIN, |row, _| {
+        self.pool.run_rows(x.rows, NORM_GRAIN, |row, _| {
             // SAFETY: each row is visited once.
             normalize(&*self.kernel, unsafe { x.claim(row, 0..x.width) }, norm);
         });

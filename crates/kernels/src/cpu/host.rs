@@ -1,23 +1,8 @@
-//! What the machine offers: its cores, its memory, and the speeds that no kernel can exceed.
+//! What the machine offers: its cores and its memory.
 
-use std::hint::black_box;
 use std::num::NonZero;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
-
-use super::kernel::{Isa, Kernel};
-use super::memory::Region;
-use super::pool::Pool;
-use crate::{Ceilings, Result};
-
-/// Several times the largest caches.
-const STREAMED_BYTES: usize = 1 << 30;
-const TASK_BYTES: usize = 1 << 20;
-/// Each ceiling is the best of the rounds that fit into this time.
-const MEASURING: Duration = Duration::from_millis(350);
 
 /// The physical cores, within the process's affinity and quota. Two threads on one core share its multipliers.
 pub fn default_threads() -> usize {
@@ -40,39 +25,4 @@ pub fn free_memory() -> usize {
     // A group's own figure for free memory counts cached files as used, such as the checkpoint that was just read.
     let limits = groups.into_iter().flatten().map(|group| group.total_memory.saturating_sub(group.rss));
     limits.fold(system.available_memory(), u64::min) as usize
-}
-
-/// The matrix rate is that of the `integers` kernels, if there are any in use.
-pub fn measure_ceilings(kernel: &dyn Kernel, integers: Option<Isa>, pool: &mut Pool) -> Result<Ceilings> {
-    let tasks = STREAMED_BYTES.min(free_memory() / 2).div_ceil(TASK_BYTES);
-    let memory = Region::new(tasks * TASK_BYTES, "measuring the memory's speed")?;
-    let part = |task: usize| task * TASK_BYTES / 4..(task + 1) * TASK_BYTES / 4;
-    // Untouched pages would all be one page of zeros.
-    // SAFETY: each task has its own part.
-    pool.run(tasks, |task, _| unsafe { memory.claim(part(task)) }.fill(1f32));
-    let read_bandwidth = best_rate(|| {
-        pool.run(tasks, |task, _| _ = black_box(kernel.stream(memory.get(part(task)))));
-        memory.len()
-    });
-
-    let multiply = |turns| match integers {
-        Some(isa) => super::quant::multiply_in_registers(isa, turns),
-        None => kernel.multiply_in_registers(turns),
-    };
-    let matrix_rate = best_rate(|| {
-        let operations = AtomicUsize::new(0);
-        pool.run(64 * pool.threads(), |_, _| _ = operations.fetch_add(multiply(1 << 16), Relaxed));
-        operations.into_inner()
-    });
-    Ok(Ceilings { read_bandwidth, matrix_rate, host_to_device: None })
-}
-
-/// The most that `round` does in a second. It returns how much it did.
-fn best_rate(mut round: impl FnMut() -> usize) -> f64 {
-    let (start, mut best) = (Instant::now(), 0f64);
-    while start.elapsed() < MEASURING {
-        let began = Instant::now();
-        best = best.max(round() as f64 / began.elapsed().as_secs_f64());
-    }
-    best
 }

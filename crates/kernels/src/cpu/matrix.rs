@@ -148,7 +148,7 @@ impl Packer<'_> {
         let layout = self.layout;
         let (width, stride) = (layout.panel_width(), layout.panel_bytes(layout.blocks(inputs)));
         let count = outputs.div_ceil(width);
-        let memory = self.arena.take(count.saturating_mul(stride), "weights")?;
+        let memory = self.arena.take(count.saturating_mul(stride))?;
 
         let run = PACKING_BLOCKS * layout.block_inputs();
         self.pool.run(count, |index, scratch| {

@@ -86,14 +86,14 @@ pub struct Arena {
 }
 
 impl Arena {
-    pub fn take(&mut self, bytes: usize, what: &'static str) -> Result<Region> {
+    pub fn take(&mut self, bytes: usize) -> Result<Region> {
         if bytes > ARENA_BYTES / 2 {
-            return Region::new(bytes, what);
+            return Region::new(bytes, "weights");
         }
         let mapping = match self.mapping.upgrade().filter(|_| bytes <= self.free.len()) {
             Some(mapping) => mapping,
             None => {
-                let fresh = Region::new(ARENA_BYTES, what)?;
+                let fresh = Region::new(ARENA_BYTES, "weights")?;
                 *self = Self { mapping: Arc::downgrade(&fresh.mapping), free: fresh.bytes };
                 fresh.mapping
             }

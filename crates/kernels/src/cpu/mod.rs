@@ -16,6 +16,7 @@ mod kernel;
 mod layout;
 mod matmul;
 mod matrix;
+mod measure;
 mod memory;
 mod pages;
 mod pool;
@@ -23,6 +24,7 @@ mod prefetch;
 mod product;
 mod quant;
 mod rotary;
+mod rowwise;
 mod sampler;
 mod selector;
 mod sheet;
@@ -34,18 +36,17 @@ mod vector_ops;
 use std::sync::Arc;
 
 use attention::{Attention, Context};
-pub use batch::LoadedBatch;
-pub use buffers::{Floats, Operand};
+use batch::LoadedBatch;
+use buffers::{Floats, Operand};
 pub use kernel::Isa;
 use kernel::Kernel;
-use matrix::Packer;
-pub use matrix::{GatedMatrix, Matrix};
+use matrix::{GatedMatrix, Matrix, Packer};
 use memory::Arena;
-pub use pages::Pages;
+use pages::Pages;
 use pool::Pool;
 use rotary::Rotation;
 pub use rotary::sin_cos;
-pub use selector::Selector;
+use selector::Selector;
 use sheet::SheetLayout;
 use store::Store;
 
@@ -61,8 +62,6 @@ use crate::{
 const ARITHMETIC_VERSION: u32 = 1;
 /// More threads than any machine has cores.
 const MAX_THREADS: usize = 1024;
-/// The rows in a task of the cheap operations. Fewer are not worth another thread.
-const ROW_GRAIN: usize = 12;
 
 /// The host's processor.
 pub struct Cpu {
@@ -71,7 +70,7 @@ pub struct Cpu {
     pool: Pool,
     arena: Arena,
     attention: Attention,
-    /// Whether any matrix is, so that the integer instructions set the ceiling.
+    /// Whether any matrix is quantized, so that the integer instructions set the ceiling.
     quantized: bool,
     lanes: Lanes,
 }
@@ -104,10 +103,6 @@ impl Cpu {
             quantized: false,
             lanes: Lanes::default(),
         })
-    }
-
-    pub fn isa(&self) -> Isa {
-        self.isa
     }
 
     pub fn threads(&self) -> usize {
@@ -153,7 +148,7 @@ impl Backend for Cpu {
     }
 
     fn measure_ceilings(&mut self) -> Result<Ceilings> {
-        host::measure_ceilings(&*self.kernel, self.quantized.then_some(self.isa), &mut self.pool)
+        measure::ceilings(&*self.kernel, self.quantized.then_some(self.isa), &mut self.pool)
     }
 
     fn matrix(&mut self, parts: &[Tensor], bias: Option<&[f32]>) -> Result<Matrix> {
@@ -225,12 +220,7 @@ impl Backend for Cpu {
     }
 
     fn embed(&mut self, batch: &LoadedBatch, table: &Matrix, out: &mut Floats) -> Result<()> {
-        let tokens = &batch.batch.tokens;
-        out.reset(tokens.len(), table.panels.inputs);
-        self.pool.run(tokens.len(), |row, _| {
-            // SAFETY: each task has one row.
-            table.look_up(tokens[row] as usize, unsafe { out.claim(row, 0..out.width) });
-        });
+        rowwise::embed(&mut self.pool, &batch.batch.tokens, table, out);
         Ok(())
     }
 
@@ -240,14 +230,8 @@ impl Backend for Cpu {
     }
 
     fn rms_norm(&mut self, x: &Floats, norm: &Norm<Self>, out: &mut Operand) -> Result<()> {
-        out.reset(x.rows, x.width);
-        self.pool.run_rows(x.rows, ROW_GRAIN, |row, scratch| {
-            let [normalized] = scratch.split([x.width]);
-            normalized.copy_from_slice(x.row(row));
-            self.kernel.rms_norm(normalized, &norm.gain, norm.epsilon);
-            // SAFETY: each row is visited once.
-            self.kernel.write_inputs(normalized, 0, unsafe { out.claim(row) });
-        });
+        let kernel = &*self.kernel;
+        rowwise::normalize(kernel, &mut self.pool, x, out, |row| kernel.rms_norm(row, &norm.gain, norm.epsilon));
         Ok(())
     }
 
@@ -308,18 +292,12 @@ impl Backend for Cpu {
     }
 
     fn gather(&mut self, batch: &LoadedBatch, x: &Floats, out: &mut Floats) -> Result<()> {
-        out.reset(batch.batch.outputs.len(), x.width);
-        for (to, &from) in batch.batch.outputs.iter().enumerate() {
-            out.row_mut(to).copy_from_slice(x.row(from));
-        }
+        rowwise::gather(&batch.batch.outputs, x, out);
         Ok(())
     }
 
     fn gather_operand(&mut self, batch: &LoadedBatch, x: &Operand, out: &mut Operand) -> Result<()> {
-        out.reset(batch.batch.outputs.len(), x.width);
-        for (to, &from) in batch.batch.outputs.iter().enumerate() {
-            out.copy_row(to, x, from);
-        }
+        rowwise::gather_operand(&batch.batch.outputs, x, out);
         Ok(())
     }
 

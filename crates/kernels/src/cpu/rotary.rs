@@ -5,7 +5,7 @@ use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
 use half::{bf16, f16};
 
 use super::Cpu;
-use super::batch::LoadedBatch;
+use super::batch::{LoadedBatch, PageRows};
 use super::buffers::Floats;
 use super::kernel::Kernel;
 use super::pages::Pages;
@@ -60,22 +60,22 @@ impl Rotation<'_> {
         pages: &mut Pages,
         layer: usize,
     ) {
-        let (shape, runs, limit) = (pages.shape, &batch.runs, overflow_threshold(pages.sheet.layout.format));
+        let (shape, by_page, limit) = (pages.shape, &batch.by_page, overflow_threshold(pages.sheet.layout.format));
         assert!(qkv.width == shape.qkv_width() && self.angles.width == shape.head_dim, "the rows have another width");
         let (head_dim, group_width) = (shape.head_dim, shape.query_width() / shape.kv_heads);
-        let _owned: Vec<_> = runs.iter().map(|run| pages.store.own(run.page)).collect();
-        pool.run(shape.kv_heads * runs.len(), |task, scratch| {
-            let (head, run) = (task / runs.len(), &runs[task % runs.len()]);
+        let _owned: Vec<_> = by_page.iter().map(|rows| pages.store.own(rows.page)).collect();
+        pool.run(shape.kv_heads * by_page.len(), |task, scratch| {
+            let (head, PageRows { rows, page, first_token }) = (task / by_page.len(), &by_page[task % by_page.len()]);
             let [room] = scratch.split([head_dim]);
-            // SAFETY: the page is owned, each task has one head of one run, and no two runs have the same page.
-            let sheet = unsafe { pages.store.claim_sheets(run.page, layer, head..head + 1) };
+            // SAFETY: the page is owned, no page is listed twice, and each task has one head of one.
+            let sheet = unsafe { pages.store.claim_sheets(*page, layer, head..head + 1) };
             let parts = [(0, group_width), (shape.query_width(), head_dim), (qkv.width - shape.kv_width(), head_dim)];
             let parts = parts.map(|(start, width)| start + head * width..start + (head + 1) * width);
-            for (token, row) in (run.first_token..).zip(run.rows.clone()) {
-                if row + ROWS_AHEAD < run.rows.end {
+            for (token, row) in (*first_token..).zip(rows.clone()) {
+                if row + ROWS_AHEAD < rows.end {
                     parts.iter().for_each(|columns| qkv.prefetch(row + ROWS_AHEAD, columns.clone()));
                 }
-                // SAFETY: each task has one head of one run, and each row is in one run.
+                // SAFETY: each task has one head of one page, and each row is in one page.
                 let [queries, key, value] = parts.clone().map(|columns| unsafe { qkv.claim(row, columns) });
                 for query in queries.chunks_exact_mut(head_dim) {
                     self.rotate(query, row, self.norms.map(|norms| &norms.query));

@@ -122,7 +122,7 @@ pub fn write_inputs<P: Product>(product: P, mut values: &[f32], mut column: usiz
             let staged = staged.as_mut_ptr().cast();
             // SAFETY: `staged` has room for a vector, and the row owns the columns that are copied from it.
             unsafe {
-                product.store_inputs(simd.load_padded(now, 0.0), staged);
+                product.store_inputs(simd.load_padded(now), staged);
                 to.copy_from_nonoverlapping(staged, now.len() * 4 / layout.step_inputs());
             }
         }

@@ -46,7 +46,7 @@ impl Segment {
         let (width, stride) = (kernel.layout().panel_width(), kernel.layout().panel_bytes(blocks));
         let grain = packer.layout.panel_width().div_ceil(width);
         let panels = outputs.div_ceil(width).next_multiple_of(grain);
-        let memory = packer.arena.take(panels.saturating_mul(stride), "weights")?;
+        let memory = packer.arena.take(panels.saturating_mul(stride))?;
         packer.pool.run(panels, |index, _| {
             // SAFETY: each task has one panel.
             let panel = unsafe { memory.claim::<u8>(index * stride..(index + 1) * stride) };

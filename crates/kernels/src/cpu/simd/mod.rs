@@ -54,10 +54,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn sum_lanes(self, x: Self::Vector) -> f32;
     fn max_lane(self, x: Self::Vector) -> f32;
 
-    /// Loads fewer than `LANES` values, and sets the other lanes to `fill`.
+    /// Loads fewer than `LANES` values, and sets the other lanes to zero.
     #[inline(always)]
-    fn load_padded(self, values: &[f32], fill: f32) -> Self::Vector {
-        let mut lanes = [fill; MAX_LANES];
+    fn load_padded(self, values: &[f32]) -> Self::Vector {
+        let mut lanes = [0.0; MAX_LANES];
         lanes[..values.len()].copy_from_slice(values);
         self.load(&lanes)
     }
