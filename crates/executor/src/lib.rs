@@ -4,13 +4,15 @@ mod candidates;
 mod device;
 mod drafting;
 mod encoder;
+mod options;
 mod run;
 mod runner;
 mod tiers;
 
-pub use device::{Device, Draft, Opened, Options, Verify, load, measure_ceilings, open};
+pub use device::{Opened, load, measure_ceilings, open};
 pub use drafting::{Block, DraftCapacity};
 pub use encoder::{EncoderExecutor, EncoderPlacement, load_encoder};
+pub use options::{Device, Draft, Options, Verify};
 use rekindle_cache::{Key, LowerTiers};
 use rekindle_kernels::run::Gained;
 use rekindle_kernels::sampling::{Pick, SampleBatch};

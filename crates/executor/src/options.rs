@@ -1,0 +1,90 @@
+//! What a user may choose about how a model runs.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::str::FromStr;
+
+use rekindle_cache::TierOptions;
+use rekindle_kernels::Format;
+use rekindle_kernels::cpu::Isa;
+
+/// Where to run a model.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// The first NVIDIA GPU if there is one that can be used, and otherwise the CPU.
+    #[default]
+    Auto,
+    Cpu,
+    /// The NVIDIA GPU of this number.
+    Cuda(usize),
+}
+
+impl FromStr for Device {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => match name.strip_prefix("cuda:").map(str::parse) {
+                Some(Ok(ordinal)) => Ok(Self::Cuda(ordinal)),
+                _ => Err("expected auto, cpu, cuda or cuda:N".to_owned()),
+            },
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+/// Where drafts come from. Verifying several drafted tokens costs little more than decoding one.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Draft {
+    /// Nothing is drafted.
+    Off,
+    /// From the request's own text, and from earlier replies under the same cache salt.
+    #[default]
+    Suffix,
+    /// Also from the DSpark or DFlash drafter of this Hugging Face name or in this folder.
+    Model(String),
+}
+
+/// When a model's draft is accepted.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verify {
+    /// If it is the very token that would have been picked without it.
+    #[default]
+    Exact,
+    /// By the ratio test, which accepts a little more. It keeps the distribution of replies, but not a seed's tokens.
+    Rejection,
+}
+
+/// How to run a model. Whatever is `None` follows the checkpoint and the machine.
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    pub device: Device,
+    pub format: Option<Format>,
+    pub threads: Option<NonZeroUsize>,
+    /// The CPU's instruction set.
+    pub isa: Option<Isa>,
+    /// The memory for KV pages.
+    pub cache_bytes: Option<usize>,
+    /// The most prompt tokens in a step.
+    pub chunk: Option<NonZeroUsize>,
+    /// The decode steps, or rounds of a drafter, that run without waiting for the host, whenever that can be done.
+    pub steps: Option<NonZeroUsize>,
+    pub draft: Draft,
+    pub verify: Verify,
+    pub tiers: TierOptions,
+}
