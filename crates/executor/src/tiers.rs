@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use rekindle_cache::{Key, LowerTiers, TierOptions};
-use rekindle_kernels::Backend;
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+use rekindle_kernels::{Backend, cpu};
 
 use crate::{Device, Error, Group, Placement};
 
@@ -33,8 +32,5 @@ fn default_host_bytes(placement: &Placement) -> usize {
     if placement.device == Device::Cpu {
         return 0;
     }
-    let system =
-        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
-    let free = system.cgroup_limits().map_or(u64::MAX, |limits| limits.free_memory).min(system.available_memory());
-    (free as usize / 2).min(2 * placement.capacity.pages * placement.page_bytes)
+    (cpu::free_memory() / 2).min(2 * placement.capacity.pages * placement.page_bytes)
 }

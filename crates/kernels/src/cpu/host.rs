@@ -2,7 +2,9 @@
 
 use std::num::NonZero;
 
-use sysinfo::{CpuRefreshKind, MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
+use sysinfo::{
+    CGroupLimits, CpuRefreshKind, MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System,
+};
 
 /// The physical cores, within the process's affinity and quota. Two threads on one core share its multipliers.
 pub fn default_threads() -> usize {
@@ -16,13 +18,27 @@ pub fn processor_name() -> String {
     brand.filter(|brand| !brand.is_empty()).unwrap_or("CPU").to_owned()
 }
 
+/// The bytes of RAM that the process can still take, within the limits of its control groups.
 pub fn free_memory() -> usize {
     let memory = MemoryRefreshKind::nothing().with_ram();
     let mut system = System::new_with_specifics(RefreshKind::nothing().with_memory(memory));
     let own = sysinfo::Pid::from_u32(std::process::id());
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, ProcessRefreshKind::nothing());
     let groups = [system.process(own).and_then(|process| process.cgroup_limits()), system.cgroup_limits()];
-    // A group's own figure for free memory counts cached files as used, such as the checkpoint that was just read.
-    let limits = groups.into_iter().flatten().map(|group| group.total_memory.saturating_sub(group.rss));
-    limits.fold(system.available_memory(), u64::min) as usize
+    groups.iter().flatten().map(room_in).fold(system.available_memory(), u64::min) as usize
+}
+
+/// A group's own figure for free memory counts cached files as used, such as the checkpoint that was just read.
+fn room_in(group: &CGroupLimits) -> u64 {
+    group.total_memory.saturating_sub(group.rss)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_that_is_full_of_cached_files_has_room() {
+        assert_eq!(room_in(&CGroupLimits { total_memory: 16 << 30, rss: 1 << 30, ..Default::default() }), 15 << 30);
+    }
 }

@@ -38,6 +38,7 @@ use std::sync::Arc;
 use attention::{Attention, Context};
 use batch::LoadedBatch;
 use buffers::{Floats, Operand};
+pub use host::free_memory;
 pub use kernel::Isa;
 use kernel::Kernel;
 use matrix::{GatedMatrix, Matrix, Packer};
