@@ -16,33 +16,18 @@ fn kernels() -> impl Iterator<Item = (Isa, Format)> {
         .inspect(|(isa, format)| println!("{isa}, {format}"))
 }
 
-macro_rules! conformance {
-    ($($check:ident),+ $(,)?) => {$(
+macro_rules! on_every_kernel {
+    ($($module:ident::$check:ident,)+) => {$(
         #[test]
         fn $check() {
-            kernels().for_each(|(isa, format)| conformance::$check(&mut Cpu::with_isa(isa, format, Some(2)).unwrap()));
+            for (isa, format) in kernels() {
+                conformance::$module::$check(&mut Cpu::with_isa(isa, format, Some(2)).unwrap());
+            }
         }
     )+};
 }
 
-conformance!(
-    products_match_the_reference,
-    products_are_the_same_for_any_rows,
-    attention_matches_the_reference,
-    attention_is_the_same_however_it_is_batched,
-    copied_pages_serve_as_the_originals,
-    ported_pages_serve_as_the_originals,
-    nan_stays_with_the_rows_that_see_it,
-    dense_kv_is_plain_and_serves_as_the_original,
-    key_weights_match_the_reference_in_any_steps,
-    sampling_matches_the_reference,
-    sampling_handles_edge_cases,
-    encoder_operations_match_the_reference,
-    encoder_operations_are_the_same_for_any_rows,
-    a_run_equals_single_steps,
-    selection_equals_the_reference_in_any_shards,
-    selection_handles_edge_cases,
-);
+conformance::with_every_check!(on_every_kernel);
 
 /// What one layer gives for a long prefill, a short block and a decode step.
 #[derive(PartialEq)]

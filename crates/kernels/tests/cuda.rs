@@ -12,30 +12,22 @@ use rekindle_kernels::{
     AttentionShape, Backend, Batch, Conversion, Error, Format, Limits, Mask, Norm, PAGE_TOKENS, PageId, Quant, Tensor,
 };
 
-macro_rules! conformance {
+macro_rules! on_a_gpu {
+    ($backend:expr => $($module:ident::$check:ident,)+) => {$(
+        #[test]
+        #[ignore = "needs an NVIDIA GPU"]
+        fn $check() {
+            conformance::$module::$check(&mut $backend.unwrap());
+        }
+    )+};
+}
+
+macro_rules! for_each_back_end {
     ($($kernels:ident: $backend:expr,)+) => {$(
         mod $kernels {
             use super::*;
 
-            conformance!(
-                $backend =>
-                products_match_the_reference,
-                products_are_the_same_for_any_rows,
-                attention_matches_the_reference,
-                attention_is_the_same_however_it_is_batched,
-                copied_pages_serve_as_the_originals,
-                ported_pages_serve_as_the_originals,
-                nan_stays_with_the_rows_that_see_it,
-                dense_kv_is_plain_and_serves_as_the_original,
-                key_weights_match_the_reference_in_any_steps,
-                sampling_matches_the_reference,
-                sampling_handles_edge_cases,
-                encoder_operations_match_the_reference,
-                encoder_operations_are_the_same_for_any_rows,
-                a_run_equals_single_steps,
-                selection_equals_the_reference_in_any_shards,
-                selection_handles_edge_cases
-            );
+            conformance::with_every_check!(on_a_gpu, $backend);
 
             #[test]
             #[ignore = "needs an NVIDIA GPU"]
@@ -50,16 +42,9 @@ macro_rules! conformance {
             }
         }
     )+};
-    ($backend:expr => $($check:ident),+) => {$(
-        #[test]
-        #[ignore = "needs an NVIDIA GPU"]
-        fn $check() {
-            conformance::$check(&mut $backend.unwrap());
-        }
-    )+};
 }
 
-conformance!(
+for_each_back_end!(
     in_bf16: Cuda::new(0, Format::Bf16),
     in_f16: Cuda::new(0, Format::F16),
     in_f32: Cuda::new(0, Format::F32),

@@ -1,29 +1,45 @@
 //! What every back end must do, checked against the plain reference. Each check takes a back end of any format.
 
-mod attention;
-mod encoder;
-mod handoff;
-mod products;
-mod runs;
-mod sampling;
-mod selection;
+pub mod attention;
+pub mod encoder;
+pub mod handoff;
+pub mod products;
+pub mod runs;
+pub mod sampling;
+pub mod selection;
 
 use std::cell::RefCell;
 
-pub use attention::{
-    attention_is_the_same_however_it_is_batched, attention_matches_the_reference, copied_pages_serve_as_the_originals,
-    nan_stays_with_the_rows_that_see_it, ported_pages_serve_as_the_originals,
-};
-pub use encoder::{encoder_operations_are_the_same_for_any_rows, encoder_operations_match_the_reference};
-pub use handoff::{dense_kv_is_plain_and_serves_as_the_original, key_weights_match_the_reference_in_any_steps};
-pub use products::{products_are_the_same_for_any_rows, products_match_the_reference};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use rekindle_kernels::reference::upload;
 use rekindle_kernels::{Backend, Format, Tensor};
-pub use runs::a_run_equals_single_steps;
-pub use sampling::{sampling_handles_edge_cases, sampling_matches_the_reference};
-pub use selection::{selection_equals_the_reference_in_any_shards, selection_handles_edge_cases};
+
+/// Calls the macro `$define` with the path of every check, so that no back end can leave one out.
+macro_rules! with_every_check {
+    ($define:ident $(, $backend:expr)?) => {
+        $define!(
+            $($backend =>)?
+            products::products_match_the_reference,
+            products::products_are_the_same_for_any_rows,
+            attention::attention_matches_the_reference,
+            attention::attention_is_the_same_however_it_is_batched,
+            attention::copied_pages_serve_as_the_originals,
+            attention::ported_pages_serve_as_the_originals,
+            attention::nan_stays_with_the_rows_that_see_it,
+            handoff::dense_kv_is_plain_and_serves_as_the_original,
+            handoff::key_weights_match_the_reference_in_any_steps,
+            sampling::sampling_matches_the_reference,
+            sampling::sampling_handles_edge_cases,
+            encoder::encoder_operations_match_the_reference,
+            encoder::encoder_operations_are_the_same_for_any_rows,
+            runs::a_run_equals_single_steps,
+            selection::selection_equals_the_reference_in_any_shards,
+            selection::selection_handles_edge_cases,
+        );
+    };
+}
+pub(crate) use with_every_check;
 
 /// Runs `check` on seeded random cases, and shrinks the first that fails.
 fn for_all<B, S: Strategy>(backend: &mut B, cases: u32, strategy: S, check: impl Fn(&mut B, S::Value)) {
