@@ -35,6 +35,7 @@ macro_rules! with_every_check {
             encoder::encoder_operations_are_the_same_for_any_rows,
             runs::a_run_equals_single_steps,
             selection::selection_equals_the_reference_in_any_shards,
+            selection::selection_equals_the_reference_on_a_large_vocabulary,
             selection::selection_handles_edge_cases,
         );
     };
