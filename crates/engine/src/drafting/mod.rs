@@ -26,6 +26,9 @@ pub const MAX_DRAFT: usize = MAX_DEPTH;
 const REST: usize = 24;
 /// How often a drafter's token is right if those before it are, until the reply has shown otherwise.
 const MODEL_PRIOR: f32 = 0.6;
+/// The tokens that a round with the model's draft is expected to gain at first, and how far each round moves that.
+const FIRST_MODEL_GAIN: f32 = 2.0;
+const GAIN_RATE: f32 = 0.15;
 /// The end of a prompt is kept with its reply, so that the reply's start can be found too.
 const PROMPT_END: usize = 16;
 
@@ -112,7 +115,7 @@ impl Speculation {
             suffix,
             by_place,
             by_confidence,
-            model_gain: 2.0,
+            model_gain: FIRST_MODEL_GAIN,
             rested: 0,
             unguessed: 0,
         }
@@ -200,7 +203,7 @@ impl Speculation {
     }
 
     fn record_model_gain(&mut self, gain: f32) {
-        self.model_gain += 0.15 * (gain - self.model_gain);
+        self.model_gain += GAIN_RATE * (gain - self.model_gain);
         self.rested = 0;
     }
 }

@@ -1,32 +1,32 @@
 //! Decides what each step computes. It is synchronous, and deals only in tokens and page ids.
+//!
+//! A step is [`admit`](Scheduler::admit), [`draft`](Scheduler::draft), [`schedule`](Scheduler::schedule) and
+//! [`complete`](Scheduler::complete), with the executor's work in between. This file holds the queues' policy.
 
 mod ahead;
+mod chunks;
 mod drafter_pages;
+mod loads;
+mod running;
 mod runs;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub(crate) use drafter_pages::DrafterPages;
 use rekindle_cache::{PageGroup, PageTable};
 use rekindle_executor::{Capacity, Copies, Step, Verify};
 use rekindle_kernels::sampling::Pick;
+use running::{Phase, Running};
 
 use crate::drafting::{Costs, History};
-use crate::reply::Progress;
 use crate::sequence::Sequence;
 use crate::{Error, Stats};
 
 /// Waiting for a neighbour's prefix costs a step, which fewer tokens than this do not repay.
 const WORTH_WAITING_FOR: usize = 16;
-/// How long a step waits for new look-ups in the lower tiers. Most miss at once, and need not lose a step over it.
-const LOOK_UP_GRACE: Duration = Duration::from_millis(1);
-/// The most tokens that a sequence imports in one step, for which the other sequences wait.
-const IMPORT_CHUNK: usize = 2048;
-/// So many cached tokens are computed again if the drafter lacks them. Else one chat template's head would keep it out.
-const WORTH_RECOMPUTING: usize = 128;
 
 pub(crate) struct Scheduler {
     capacity: Capacity,
@@ -39,57 +39,6 @@ pub(crate) struct Scheduler {
     /// In order of admission.
     running: Vec<Running>,
     counters: Stats,
-}
-
-struct Running {
-    sequence: Sequence,
-    table: PageTable,
-    /// In the drafter's group. It never has fewer tokens than `table`, once both are loaded.
-    draft_table: Option<PageTable>,
-    phase: Phase,
-    awaits_drafter: bool,
-    /// Its tokens in the step under way, and its rows beyond those.
-    scheduled: usize,
-    ahead: usize,
-    ended: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Phase {
-    /// It has its pages, and what the device had of its prefix.
-    Admitted,
-    /// Lower tiers are writing to its pages, so it can be neither computed nor dropped.
-    Loading,
-    Computing,
-}
-
-impl Running {
-    fn remaining(&self) -> usize {
-        self.sequence.tokens.len() - self.table.computed() - self.scheduled
-    }
-
-    fn tables(&self) -> impl Iterator<Item = &PageTable> {
-        [&self.table].into_iter().chain(&self.draft_table)
-    }
-
-    fn is_decoding(&self) -> bool {
-        let Self { sequence, table, phase, .. } = self;
-        *phase == Phase::Computing && sequence.reply.generated() > 0 && table.computed() + 1 == sequence.tokens.len()
-    }
-
-    /// Records that its first `end` tokens are computed.
-    fn commit(&mut self, end: usize, pages: &mut PageGroup, drafter: Option<&mut DrafterPages>) {
-        let Self { sequence, table, draft_table, .. } = self;
-        if table.computed() < sequence.public() {
-            pages.commit(table, &sequence.tokens[..end.min(sequence.public())]);
-        }
-        table.keep_private(end);
-        if let (Some(drafter), Some(table)) = (drafter, draft_table)
-            && table.computed() < end
-        {
-            drafter.pages.commit(table, &sequence.tokens[..end]);
-        }
-    }
 }
 
 impl Scheduler {
@@ -120,35 +69,6 @@ impl Scheduler {
         Stats { running: self.running.len(), waiting: self.waiting.len(), pages: self.pages.usage(), ..self.counters }
     }
 
-    /// Drops the sequences that ended or were cancelled. What they computed stays cached.
-    pub fn retire(&mut self) {
-        self.waiting.retain(|sequence| !sequence.reply.is_cancelled());
-        let leaves = |running: &mut Running| {
-            let over = running.ended || running.sequence.reply.is_cancelled();
-            if over {
-                running.tables().for_each(PageTable::cancel_load);
-            }
-            over && running.phase != Phase::Loading
-        };
-        for gone in Vec::from_iter(self.running.extract_if(.., leaves)) {
-            self.close(gone).speculation.finish(&mut self.history);
-        }
-    }
-
-    pub fn groups(&mut self) -> impl Iterator<Item = &mut PageGroup> {
-        [&mut self.pages].into_iter().chain(self.drafter.as_mut().map(|drafter| &mut drafter.pages))
-    }
-
-    /// Forgets the cached KV and the earlier replies, unless a sequence is running. See [`PageGroup::clear`].
-    pub fn clear(&mut self, lower_tiers: bool) -> bool {
-        self.retire();
-        if !self.running.is_empty() {
-            return false;
-        }
-        self.history = History::default();
-        self.groups().map(|group| group.clear(lower_tiers)).filter(|cleared| !cleared).count() == 0
-    }
-
     /// Decides which sequences have pages. The `copies` that it asks for must be done before the step is planned.
     pub fn admit(&mut self, copies: &mut Copies) {
         *copies = Copies::default();
@@ -177,23 +97,39 @@ impl Scheduler {
     pub fn complete(&mut self, mut picks: impl Iterator<Item = Pick>, mut weights: impl Iterator<Item = Vec<u64>>) {
         self.counters.steps += 1;
         for running in self.running.iter_mut().filter(|running| running.scheduled > 0) {
-            let Running { sequence, table, scheduled, ended, .. } = running;
-            let slots = table.computed()..table.computed() + std::mem::take(scheduled);
-            sequence.take_weights(&slots, &mut weights);
-            if (sequence.imported() + 1..sequence.tokens.len()).contains(&slots.end) {
-                sequence.reply.report_reading(slots.end - sequence.imported());
-            }
-            let generated = sequence.reply.generated();
-            for pick in picks.by_ref().take(sequence.outputs(slots.clone()).len()) {
-                *ended = *ended || sequence.take(pick) == Progress::Ended;
-            }
-            let end = slots.end + running.take_ahead(picks.by_ref(), &mut self.counters.drafts);
+            let end = running.take_step(&mut picks, &mut weights, &mut self.counters);
             running.commit(end, &mut self.pages, self.drafter.as_mut());
-            let sequence = &running.sequence;
-            self.counters.computed_tokens += end.saturating_sub(slots.start.max(sequence.imported())) as u64;
-            self.counters.generated_tokens += (sequence.reply.generated() - generated) as u64;
         }
         self.retire();
+    }
+
+    /// Drops the sequences that ended or were cancelled. What they computed stays cached.
+    fn retire(&mut self) {
+        self.waiting.retain(|sequence| !sequence.reply.is_cancelled());
+        let leaves = |running: &mut Running| {
+            let over = running.ended || running.sequence.reply.is_cancelled();
+            if over {
+                running.tables().for_each(PageTable::cancel_load);
+            }
+            over && running.phase != Phase::Loading
+        };
+        for gone in Vec::from_iter(self.running.extract_if(.., leaves)) {
+            self.close(gone).speculation.finish(&mut self.history);
+        }
+    }
+
+    pub fn groups(&mut self) -> impl Iterator<Item = &mut PageGroup> {
+        [&mut self.pages].into_iter().chain(self.drafter.as_mut().map(|drafter| &mut drafter.pages))
+    }
+
+    /// Forgets the cached KV and the earlier replies, unless a sequence is running. See [`PageGroup::clear`].
+    pub fn clear(&mut self, lower_tiers: bool) -> bool {
+        self.retire();
+        if !self.running.is_empty() {
+            return false;
+        }
+        self.history = History::default();
+        self.groups().map(|group| group.clear(lower_tiers)).filter(|cleared| !cleared).count() == 0
     }
 
     /// Learns what a step of so many rows takes.
@@ -248,59 +184,9 @@ impl Scheduler {
             let Some(table) = self.pages.open(head.root, head.reusable(), head.tokens.len(), &mut copies.target) else {
                 break;
             };
-            self.running.push(Running {
-                draft_table: self.drafter.as_mut().and_then(|drafter| drafter.open(head, &mut copies.drafter)),
-                sequence: self.waiting.remove(next).expect("it was just looked at"),
-                table,
-                phase: Phase::Admitted,
-                awaits_drafter: false,
-                scheduled: 0,
-                ahead: 0,
-                ended: false,
-            });
-        }
-    }
-
-    /// Asks the lower tiers for what new sequences lack, and lets those whose load has ended be computed.
-    fn advance_loads(&mut self) {
-        let mut deadline = Instant::now();
-        for Running { sequence, table, draft_table, phase, .. } in &mut self.running {
-            if *phase == Phase::Admitted {
-                if let (Some(drafter), Some(table)) = (&mut self.drafter, draft_table) {
-                    drafter.start_load(table, sequence);
-                }
-                self.pages.start_load(table, sequence.root, &sequence.tokens, sequence.reusable().len());
-                (*phase, deadline) = (Phase::Loading, Instant::now() + LOOK_UP_GRACE);
-            }
-        }
-        for index in (0..self.running.len()).rev() {
-            let running @ Running { phase: Phase::Loading, .. } = &mut self.running[index] else { continue };
-            self.pages.finish_load(&mut running.table, &running.sequence.tokens, deadline);
-            if let (Some(drafter), Some(table)) = (&mut self.drafter, &mut running.draft_table) {
-                drafter.finish_load(table, &running.sequence, deadline);
-            }
-            if !running.tables().any(PageTable::is_loading) {
-                self.start_computing(index);
-            }
-        }
-        self.retire();
-    }
-
-    /// Where the drafter has less cached than the target, the sequence starts again from there or goes without it.
-    fn start_computing(&mut self, index: usize) {
-        let Running { sequence, table, draft_table, phase, .. } = &mut self.running[index];
-        let lacking = draft_table.as_ref().map_or(0, |own| table.computed().saturating_sub(own.computed()));
-        if (1..=WORTH_RECOMPUTING).contains(&lacking) {
-            sequence.reuse_limit = table.computed() - lacking;
-            return self.requeue(index);
-        }
-        if let Some(drafter) = self.drafter.as_mut().filter(|_| lacking > 0) {
-            drafter.close(draft_table, sequence);
-        }
-        (*phase, sequence.reuse_limit) = (Phase::Computing, usize::MAX);
-        if sequence.reply.admit(sequence.reused(table.computed()), table.hits()) {
-            self.counters.prompt_tokens += sequence.tokens.len() as u64;
-            self.counters.cached_tokens.add(table.hits());
+            let draft_table = self.drafter.as_mut().and_then(|drafter| drafter.open(head, &mut copies.drafter));
+            let sequence = self.waiting.remove(next).expect("it was just looked at");
+            self.running.push(Running::new(sequence, table, draft_table));
         }
     }
 
@@ -315,44 +201,5 @@ impl Scheduler {
             sequence.awaited = shared;
         }
         cached < shared.min(sequence.awaited)
-    }
-
-    /// Every decoding sequence gets its token. Of the chunk that is left for prompts, half goes to the oldest, so that
-    /// it always advances, and the rest to the shortest first, so that a question does not wait for a book. Returns the
-    /// outputs that are left over.
-    fn share_out_tokens(&mut self) -> usize {
-        let mut chunk = self.capacity.chunk;
-        let mut spare_outputs = self.capacity.sequences - self.running.len();
-        let mut prompts = Vec::new();
-        for running in self.running.iter_mut().filter(|running| running.phase == Phase::Computing) {
-            let to_import = running.sequence.imported().saturating_sub(running.table.computed());
-            if to_import > 0 {
-                running.scheduled = to_import.min(IMPORT_CHUNK);
-            } else if running.remaining() > 1 {
-                prompts.push(running);
-            } else {
-                running.scheduled = 1;
-                chunk = self.capacity.mixed_chunk;
-            }
-        }
-        let mut grant = |running: &mut Running, most: usize| {
-            // One output is set aside for each sequence. Scoring a prompt takes more.
-            let start = running.table.computed();
-            let outputs = |count| running.sequence.outputs(start..start + count).len().saturating_sub(1);
-            let unscored = running.sequence.first_output - start;
-            let allowed = unscored + 1 + outputs(running.scheduled) + spare_outputs;
-            let count = (running.scheduled + running.remaining().min(most)).min(allowed);
-            spare_outputs -= outputs(count) - outputs(running.scheduled);
-            count - std::mem::replace(&mut running.scheduled, count)
-        };
-
-        if let Some(oldest) = prompts.first_mut() {
-            chunk -= grant(oldest, chunk.div_ceil(2));
-        }
-        prompts.sort_by_key(|running| running.remaining());
-        for running in prompts {
-            chunk -= grant(running, chunk);
-        }
-        spare_outputs
     }
 }

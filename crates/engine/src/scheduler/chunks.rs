@@ -1,0 +1,47 @@
+//! Shares out a step's tokens among the running sequences.
+
+use super::{Phase, Running, Scheduler};
+
+/// The most tokens that a sequence imports in one step, for which the other sequences wait.
+const IMPORT_CHUNK: usize = 2048;
+
+impl Scheduler {
+    /// Every decoding sequence gets its token. Of the chunk that is left for prompts, half goes to the oldest, so that
+    /// it always advances, and the rest to the shortest first, so that a question does not wait for a book. Returns the
+    /// outputs that are left over.
+    pub(super) fn share_out_tokens(&mut self) -> usize {
+        let mut chunk = self.capacity.chunk;
+        let mut spare_outputs = self.capacity.sequences - self.running.len();
+        let mut prompts = Vec::new();
+        for running in self.running.iter_mut().filter(|running| running.phase == Phase::Computing) {
+            let to_import = running.sequence.imported().saturating_sub(running.table.computed());
+            if to_import > 0 {
+                running.scheduled = to_import.min(IMPORT_CHUNK);
+            } else if running.remaining() > 1 {
+                prompts.push(running);
+            } else {
+                running.scheduled = 1;
+                chunk = self.capacity.mixed_chunk;
+            }
+        }
+        let mut grant = |running: &mut Running, most: usize| {
+            // One output is set aside for each sequence. Scoring a prompt takes more.
+            let start = running.table.computed();
+            let outputs = |count| running.sequence.outputs(start..start + count).len().saturating_sub(1);
+            let unscored = running.sequence.first_output - start;
+            let allowed = unscored + 1 + outputs(running.scheduled) + spare_outputs;
+            let count = (running.scheduled + running.remaining().min(most)).min(allowed);
+            spare_outputs -= outputs(count) - outputs(running.scheduled);
+            count - std::mem::replace(&mut running.scheduled, count)
+        };
+
+        if let Some(oldest) = prompts.first_mut() {
+            chunk -= grant(oldest, chunk.div_ceil(2));
+        }
+        prompts.sort_by_key(|running| running.remaining());
+        for running in prompts {
+            chunk -= grant(running, chunk);
+        }
+        spare_outputs
+    }
+}

@@ -1,0 +1,97 @@
+//! A sequence that has pages.
+
+use rekindle_cache::{PageGroup, PageTable};
+use rekindle_kernels::sampling::Pick;
+
+use super::DrafterPages;
+use crate::Stats;
+use crate::reply::Progress;
+use crate::sequence::Sequence;
+
+pub(super) struct Running {
+    pub sequence: Sequence,
+    pub table: PageTable,
+    /// In the drafter's group. It never has fewer tokens than `table`, once both are loaded.
+    pub draft_table: Option<PageTable>,
+    pub phase: Phase,
+    pub awaits_drafter: bool,
+    /// Its tokens in the step under way, and its rows beyond those.
+    pub scheduled: usize,
+    pub ahead: usize,
+    pub ended: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Phase {
+    /// It has its pages, and what the device had of its prefix.
+    Admitted,
+    /// Lower tiers are writing to its pages, so it can be neither computed nor dropped.
+    Loading,
+    Computing,
+}
+
+impl Running {
+    pub fn new(sequence: Sequence, table: PageTable, draft_table: Option<PageTable>) -> Self {
+        Self {
+            sequence,
+            table,
+            draft_table,
+            phase: Phase::Admitted,
+            awaits_drafter: false,
+            scheduled: 0,
+            ahead: 0,
+            ended: false,
+        }
+    }
+
+    /// Its known tokens that are neither computed nor in the step under way.
+    pub fn remaining(&self) -> usize {
+        self.sequence.tokens.len() - self.table.computed() - self.scheduled
+    }
+
+    pub fn tables(&self) -> impl Iterator<Item = &PageTable> {
+        [&self.table].into_iter().chain(&self.draft_table)
+    }
+
+    pub fn is_decoding(&self) -> bool {
+        let Self { sequence, table, phase, .. } = self;
+        *phase == Phase::Computing && sequence.reply.generated() > 0 && table.computed() + 1 == sequence.tokens.len()
+    }
+
+    /// Takes its part of a step's `picks` and `weights`, and returns how many of its tokens are computed now.
+    pub fn take_step(
+        &mut self,
+        picks: &mut impl Iterator<Item = Pick>,
+        weights: &mut impl Iterator<Item = Vec<u64>>,
+        counters: &mut Stats,
+    ) -> usize {
+        let Self { sequence, table, scheduled, ended, .. } = self;
+        let slots = table.computed()..table.computed() + std::mem::take(scheduled);
+        let (imported, generated) = (sequence.imported(), sequence.reply.generated());
+        sequence.take_weights(&slots, weights);
+        if (imported + 1..sequence.tokens.len()).contains(&slots.end) {
+            sequence.reply.report_reading(slots.end - imported);
+        }
+        for pick in picks.by_ref().take(sequence.outputs(slots.clone()).len()) {
+            *ended = *ended || sequence.take(pick) == Progress::Ended;
+        }
+        let end = slots.end + self.take_ahead(picks, &mut counters.drafts);
+        counters.computed_tokens += end.saturating_sub(slots.start.max(imported)) as u64;
+        counters.generated_tokens += (self.sequence.reply.generated() - generated) as u64;
+        end
+    }
+
+    /// Records that its first `end` tokens are computed.
+    pub fn commit(&mut self, end: usize, pages: &mut PageGroup, drafter: Option<&mut DrafterPages>) {
+        let Self { sequence, table, draft_table, .. } = self;
+        if table.computed() < sequence.public() {
+            pages.commit(table, &sequence.tokens[..end.min(sequence.public())]);
+        }
+        table.keep_private(end);
+        if let (Some(drafter), Some(table)) = (drafter, draft_table)
+            && table.computed() < end
+        {
+            drafter.pages.commit(table, &sequence.tokens[..end]);
+        }
+    }
+}
