@@ -1,7 +1,7 @@
 //! The handle through which any thread submits requests and reads their replies.
 
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::thread;
 
 use rekindle_cache::{Key, LowerTiers, TierMonitor};
 use rekindle_kernels::{Ceilings, DenseKv, PackedKv, PackedPrefix};
@@ -14,7 +14,7 @@ use crate::sequence::Sequence;
 use crate::worker::{Command, Worker};
 use crate::{
     Change, Completion, Draft, Drafting, Error, Event, KeyQuery, Model, Options, Pending, Prefix, Request, Result,
-    Stats, TierStats,
+    Stats, TierStats, WorkerThread,
 };
 
 /// The changes that a watcher may fall behind by.
@@ -32,18 +32,7 @@ struct Shared {
     /// One for each group of pages that has lower tiers.
     tiers: Vec<TierMonitor>,
     drafts: bool,
-    /// Dropped before `_thread`, which tells the worker to end.
-    commands: flume::Sender<Command>,
-    _thread: JoinOnDrop,
-}
-
-struct JoinOnDrop(Option<JoinHandle<()>>);
-
-impl Drop for JoinOnDrop {
-    fn drop(&mut self) {
-        // A worker that panicked has printed why, and its streams have ended with an error.
-        let _ = self.0.take().map(JoinHandle::join);
-    }
+    worker: WorkerThread<Command>,
 }
 
 impl Engine {
@@ -60,9 +49,8 @@ impl Engine {
         let tiers = groups.filter_map(|group| group.tiers.as_ref().map(LowerTiers::monitor)).collect();
         let worker = Worker::new(loaded, options.verify);
         let stats = worker.stats();
-        let (commands, inbox) = flume::unbounded();
-        let thread = thread::spawn(move || worker.run(inbox));
-        Ok(Self(Arc::new(Shared { model, root, stats, tiers, drafts, commands, _thread: JoinOnDrop(Some(thread)) })))
+        let worker = WorkerThread::spawn(move |inbox| worker.run(inbox));
+        Ok(Self(Arc::new(Shared { model, root, stats, tiers, drafts, worker })))
     }
 
     pub fn model(&self) -> &Model {
@@ -80,7 +68,7 @@ impl Engine {
 
     /// False once the device has failed.
     pub fn is_running(&self) -> bool {
-        !self.0.commands.is_disconnected()
+        self.0.worker.is_running()
     }
 
     pub fn submit(&self, request: Request) -> Result<Stream> {
@@ -90,7 +78,7 @@ impl Engine {
     /// Submits requests that arrive together. If one of them is invalid, none runs.
     pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Stream>> {
         let (sequences, streams) = requests.into_iter().map(|request| self.prepare(request)).collect::<Result<_>>()?;
-        self.0.commands.send(Command::Submit(sequences)).map_err(|_| Error::Stopped)?;
+        self.0.worker.send(Command::Submit(sequences))?;
         Ok(streams)
     }
 
@@ -120,7 +108,7 @@ impl Engine {
     /// The same for KV of which only some of `positions` tokens are left in each head. It goes to the device now.
     pub fn packed_prefix(&self, name: [u8; 32], tokens: Vec<u32>, positions: usize, kv: PackedKv) -> Result<Prefix> {
         let prefix = PackedPrefix { id: self.ask(|answer| Command::AddPacked(kv, answer))??, positions };
-        Ok(Prefix(Arc::new(Content { name, tokens, kv: Kv::Packed { prefix, owner: self.0.commands.downgrade() } })))
+        Ok(Prefix(Arc::new(Content { name, tokens, kv: Kv::Packed { prefix, owner: self.0.worker.weak_sender() } })))
     }
 
     /// Forgets the KV on the device and the replies that drafts come from, unless requests are running, and returns
@@ -142,7 +130,7 @@ impl Engine {
     /// The changes in the device's full pages from now on. It takes the place of any earlier watcher.
     pub fn watch_pages(&self) -> Result<flume::Receiver<Change>> {
         let (watcher, changes) = flume::bounded(WATCH_BACKLOG);
-        self.0.commands.send(Command::Watch(watcher)).map_err(|_| Error::Stopped)?;
+        self.0.worker.send(Command::Watch(watcher))?;
         Ok(changes)
     }
 
@@ -173,13 +161,13 @@ impl Engine {
             self.prepare(Request { max_tokens: Some(0), cache_salt, ..Request::new(prompt) })?;
         let (answer, result) = flume::bounded(1);
         sequence.inspection = Some(inspection(answer));
-        self.0.commands.send(Command::Submit(vec![sequence])).map_err(|_| Error::Stopped)?;
+        self.0.worker.send(Command::Submit(vec![sequence]))?;
         Ok(Pending { stream, result })
     }
 
     fn ask<T>(&self, command: impl FnOnce(flume::Sender<T>) -> Command) -> Result<T> {
         let (sender, answer) = flume::bounded(1);
-        self.0.commands.send(command(sender)).map_err(|_| Error::Stopped)?;
+        self.0.worker.send(command(sender))?;
         answer.recv().map_err(|_| Error::Stopped)
     }
 }

@@ -17,6 +17,7 @@ mod request;
 mod scheduler;
 mod sequence;
 mod text;
+mod thread;
 mod worker;
 
 pub use drafting::{DraftCounts, Drafting, MAX_DRAFT};
@@ -32,3 +33,4 @@ pub use rekindle_executor::{Device, Draft, Options, Verify};
 pub use rekindle_kernels::PAGE_TOKENS;
 pub use rekindle_kernels::sampling::{Logprobs, MAX_TOP_LOGPROBS};
 pub use request::{Request, Sampling};
+pub use thread::{Inbox, WorkerThread};

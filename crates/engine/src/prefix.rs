@@ -1,6 +1,6 @@
 //! KV that was computed elsewhere, and that requests may start from.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak, mpsc};
 
 use rekindle_kernels::{DenseKv, PackedPrefix};
 
@@ -23,7 +23,7 @@ pub(crate) enum Kv {
     /// Becomes ordinary pages, and so gives the bits that computing them would.
     Dense(DenseKv),
     /// Lies on the device, beside the pages, until it is dropped.
-    Packed { prefix: PackedPrefix, owner: flume::WeakSender<Command> },
+    Packed { prefix: PackedPrefix, owner: Weak<mpsc::Sender<Command>> },
 }
 
 impl Prefix {

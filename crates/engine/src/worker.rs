@@ -9,9 +9,9 @@ use rekindle_executor::{Block, Copies, Executor, Loaded, Run, Step, Verify};
 use rekindle_kernels::sampling::Pick;
 use rekindle_kernels::{Ceilings, PackedKv};
 
-use crate::Stats;
 use crate::scheduler::{DrafterPages, Scheduler};
 use crate::sequence::Sequence;
+use crate::{Inbox, Stats};
 
 /// How often it looks again while every request is waiting for a lower tier.
 const LOAD_POLL: Duration = Duration::from_micros(100);
@@ -49,16 +49,12 @@ impl Worker {
     }
 
     /// Runs until the engine is dropped or the device fails.
-    pub fn run(mut self, commands: flume::Receiver<Command>) {
-        loop {
-            if self.scheduler.is_idle() {
-                let Ok(command) = commands.recv() else { return };
-                self.obey(command);
-            }
-            commands.drain().for_each(|command| self.obey(command));
+    pub fn run(mut self, inbox: Inbox<Command>) {
+        while let Some(commands) = inbox.take(self.scheduler.is_idle()) {
+            commands.into_iter().for_each(|command| self.obey(command));
             if let Err(error) = self.advance() {
                 // Refuses new work first, so that whoever hears of the failure finds the engine stopped.
-                drop(commands);
+                drop(inbox);
                 return self.scheduler.fail_all(&error);
             }
         }

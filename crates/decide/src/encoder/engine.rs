@@ -1,10 +1,9 @@
 //! A loaded encoder, and the thread that runs its passes.
 
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use rekindle_engine::{Error, Options, Result};
+use rekindle_engine::{Inbox, Options, Result, WorkerThread};
 use rekindle_executor::{EncoderExecutor, EncoderPlacement, load_encoder};
 use rekindle_kernels::Batch;
 use rekindle_models::EncoderCheckpoint;
@@ -19,8 +18,7 @@ struct Shared {
     model: Arc<EncoderCheckpoint>,
     placement: EncoderPlacement,
     stats: Arc<Mutex<EncoderStats>>,
-    /// Both are there until it is dropped.
-    worker: Option<(flume::Sender<Vec<Task>>, JoinHandle<()>)>,
+    worker: WorkerThread<Vec<Task>>,
 }
 
 /// Counters since the start. They already include every decision that was delivered.
@@ -39,9 +37,9 @@ impl EncoderEngine {
     pub fn load(model: Arc<EncoderCheckpoint>, options: &Options) -> Result<Self> {
         let executor = load_encoder(&model, options)?;
         let (placement, stats) = (executor.placement().clone(), Arc::<Mutex<EncoderStats>>::default());
-        let ((tasks, inbox), counters) = (flume::unbounded(), stats.clone());
-        let thread = thread::spawn(move || work(executor, inbox, &counters));
-        Ok(Self(Arc::new(Shared { model, placement, stats, worker: Some((tasks, thread)) })))
+        let counters = stats.clone();
+        let worker = WorkerThread::spawn(move |inbox| work(executor, inbox, &counters));
+        Ok(Self(Arc::new(Shared { model, placement, stats, worker })))
     }
 
     pub fn model(&self) -> &Arc<EncoderCheckpoint> {
@@ -58,40 +56,24 @@ impl EncoderEngine {
 
     /// False once the device has failed.
     pub fn is_running(&self) -> bool {
-        self.0.worker.as_ref().is_some_and(|(inbox, _)| !inbox.is_disconnected())
+        self.0.worker.is_running()
     }
 
     pub(crate) fn submit(&self, tasks: Vec<Task>) -> Result<()> {
-        self.0.worker.as_ref().and_then(|(inbox, _)| inbox.send(tasks).ok()).ok_or(Error::Stopped)
-    }
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        if let Some((inbox, thread)) = self.worker.take() {
-            drop(inbox);
-            // A worker that panicked has printed why.
-            let _ = thread.join();
-        }
+        self.0.worker.send(tasks)
     }
 }
 
 /// Runs until the engine is dropped or the device fails.
-fn work(mut executor: Box<dyn EncoderExecutor>, inbox: flume::Receiver<Vec<Task>>, stats: &Mutex<EncoderStats>) {
+fn work(mut executor: Box<dyn EncoderExecutor>, inbox: Inbox<Vec<Task>>, stats: &Mutex<EncoderStats>) {
     let (mut queue, mut batch) = (Queue::default(), Batch::default());
-    loop {
-        if queue.tasks.is_empty() {
-            let Ok(tasks) = inbox.recv() else { return };
-            queue.tasks = tasks;
-        }
-        queue.tasks.extend(inbox.drain().flatten());
+    while let Some(tasks) = inbox.take(queue.tasks.is_empty()) {
+        queue.tasks.extend(tasks.into_iter().flatten());
         let Some(kind) = queue.pack(executor.placement(), &mut batch) else { continue };
         let start = Instant::now();
         let (logits, device_time) = match executor.run(kind, &batch) {
             Ok(result) => result,
             Err(error) => {
-                // Tasks that arrived meanwhile would otherwise stay in the channel, and never be answered.
-                queue.tasks.extend(inbox.drain().flatten());
                 drop(inbox);
                 return queue.fail_all(&error);
             }
