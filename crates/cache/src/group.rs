@@ -94,11 +94,12 @@ impl PageGroup {
         if length.div_ceil(PAGE_TOKENS) - prefix.full.len() + revived > self.pool.available() {
             return None;
         }
-        let computed = prefix.tokens();
-        let hits = Hits { device: computed, ..Hits::default() };
+        let cached = prefix.tokens();
+        let hits = Hits { device: cached, ..Hits::default() };
         let mut table = PageTable {
             pages: prefix.full,
-            computed,
+            public: cached,
+            private: 0,
             parent: prefix.parent,
             hits,
             opened: Stamp::now(),
@@ -132,7 +133,7 @@ impl PageGroup {
         let Some(arrivals) = table.loading.as_ref().and_then(|loading| loading.arrivals(deadline)) else { return };
         table.loading = None;
         for (tier, end) in arrivals {
-            *table.hits.of(tier) += end - table.computed;
+            *table.hits.of(tier) += end - table.public;
             self.advance(table, &tokens[..end], Reason::LoadedFrom(tier));
         }
     }
@@ -146,10 +147,10 @@ impl PageGroup {
     /// first to go.
     pub fn close(&mut self, table: PageTable, tokens: &[u32]) {
         assert!(!table.is_loading(), "a lower tier is still writing to these pages");
-        let last = table.computed / PAGE_TOKENS;
-        let tail = &tokens[last * PAGE_TOKENS..table.computed];
+        let last = table.public / PAGE_TOKENS;
+        let tail = &tokens[last * PAGE_TOKENS..table.public];
         // A tail that is not listed is the start of a longer page, which is saved in its own time.
-        if table.computed > table.hits.total() && !tail.is_empty() && self.index.contains(table.pages[last]) {
+        if table.public > table.hits.total() && !tail.is_empty() && self.index.contains(table.pages[last]) {
             self.save(&table, last, tail, Reason::Computed);
         }
         self.fill_gaps();
@@ -171,7 +172,7 @@ impl PageGroup {
 
     /// Lists the table's pages up to the end of `tokens`, which are there for this `reason`.
     fn advance(&mut self, table: &mut PageTable, tokens: &[u32], reason: Reason) {
-        for (depth, tokens) in tokens.chunks(PAGE_TOKENS).enumerate().skip(table.computed / PAGE_TOKENS) {
+        for (depth, tokens) in tokens.chunks(PAGE_TOKENS).enumerate().skip(table.public / PAGE_TOKENS) {
             let (parent, full) = (table.parent, tokens.len() == PAGE_TOKENS);
             let listed = self.publish(&mut table.pages[depth], parent, tokens);
             if listed && full {
@@ -187,7 +188,7 @@ impl PageGroup {
                 table.parent = parent.followed_by(tokens);
             }
         }
-        table.computed = tokens.len();
+        table.public = tokens.len();
     }
 
     /// Hands the page at `depth`, which follows the table's `parent`, to the tiers.

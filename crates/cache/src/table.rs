@@ -9,7 +9,9 @@ use crate::{Hits, Key};
 #[must_use = "a table that is dropped leaks its pages"]
 pub struct PageTable {
     pub(crate) pages: Vec<PageId>,
-    pub(crate) computed: usize,
+    /// The tokens that were loaded or committed, and those after them that the cache is not to know of.
+    pub(crate) public: usize,
+    pub(crate) private: usize,
     /// The key of its last full page, or its root.
     pub(crate) parent: Key,
     pub(crate) hits: Hits,
@@ -24,12 +26,12 @@ impl PageTable {
 
     /// How many of the sequence's tokens have their KV in these pages.
     pub fn computed(&self) -> usize {
-        self.computed
+        self.public + self.private
     }
 
     /// Records that it has computed `tokens` tokens, without offering the new ones for reuse. It can then commit no more.
     pub fn keep_private(&mut self, tokens: usize) {
-        self.computed = tokens;
+        self.private = tokens - self.public;
     }
 
     /// Where the tokens that it did not compute came from.

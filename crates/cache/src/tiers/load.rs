@@ -53,7 +53,7 @@ pub(super) fn start(
     let (sender, arrivals) = flume::bounded(1);
     let cancelled = Arc::new(AtomicBool::new(false));
     let (shared, tokens, pages, present, opened) =
-        (shared.clone(), tokens.to_vec(), table.pages.clone(), table.computed, table.opened);
+        (shared.clone(), tokens.to_vec(), table.pages.clone(), table.public, table.opened);
     let loading = Loading { arrivals, cancelled: cancelled.clone() };
     let work = move || {
         let chain = tokens.chunks_exact(PAGE_TOKENS).scan(root, |key, tokens| {

@@ -78,6 +78,18 @@ fn reuse_after_a_restart_is_exact_to_the_token() {
 }
 
 #[test]
+fn tokens_that_are_kept_private_reach_no_store() {
+    let (store, tokens) = (FakeStore::default(), text(0, 100));
+    let mut simulation = Simulation::with_tiers(4, store.as_disk());
+    simulation.open(Key::root("test"), &tokens);
+    simulation.compute(0, 80);
+    simulation.open[0].table.keep_private(100);
+    simulation.close(0);
+    drop(simulation);
+    assert_eq!(Simulation::with_tiers(4, store.as_disk()).open(Key::root("test"), &tokens), Some(80));
+}
+
+#[test]
 fn one_prefix_is_put_together_from_every_tier_and_moves_nearer() {
     let tokens = text(0, 8 * PAGE_TOKENS + 1);
     let pages = |count: usize| &tokens[..count * PAGE_TOKENS];
