@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use rekindle_kernels::{Conversion, Encoding, Format};
+use rekindle_kernels::Conversion;
 use serde::Deserialize;
 
 use crate::gguf::{Gguf, Vocabulary};
@@ -146,15 +146,6 @@ impl Checkpoint {
         &self.config
     }
 
-    /// The format of the layers' matrices in the files, or bf16 if any is loaded quantized.
-    pub fn stored_format(&self) -> Format {
-        let mut tensors = layout::layer_tensors("model.", &self.config).into_iter();
-        if tensors.any(|(name, _)| matches!(self.weights.loaded_encoding(&name), Ok(Encoding::Quantized(_)))) {
-            return Format::Bf16;
-        }
-        self.weights.format("model.layers.0.mlp.down_proj.weight").expect("the tensors were checked")
-    }
-
     /// The tokens that end an answer: those of `generation_config.json`, or else the config's and the tokenizer's.
     pub fn stop_tokens(&self) -> &[u32] {
         &self.stop_tokens
@@ -169,10 +160,7 @@ impl Checkpoint {
             TokenizerSource::File(path) => Tokenizer::read(path, &self.tokenizer_config)?,
             TokenizerSource::Gguf(vocabulary) => vocabulary.tokenizer(&self.tokenizer_config)?,
         };
-        let (tokens, rows) = (tokenizer.vocab_size(), self.config.vocab_size);
-        if tokens > rows {
-            return Err(self.mismatched(format!("tokenizer.json has {tokens} tokens, but vocab_size is {rows}")));
-        }
+        tokenizer.check_fits(&self.name, self.config.vocab_size)?;
         Ok(self.tokenizer.get_or_init(|| tokenizer).clone())
     }
 
@@ -210,12 +198,11 @@ impl Checkpoint {
             }
         }
         match stops.iter().find(|&&id| id as usize >= self.config.vocab_size) {
-            Some(id) => Err(self.mismatched(format!("eos_token_id {id} is outside the vocabulary"))),
+            Some(id) => {
+                let problem = format!("eos_token_id {id} is outside the vocabulary");
+                Err(Error::Mismatched { model: self.name.clone(), problem })
+            }
             None => Ok(stops),
         }
-    }
-
-    fn mismatched(&self, problem: String) -> Error {
-        Error::Mismatched { model: self.name.clone(), problem }
     }
 }

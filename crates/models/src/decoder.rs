@@ -74,8 +74,7 @@ impl<B: Backend> Decoder<B> {
             let stream = if index + 1 < self.layers.len() {
                 &mut *all_rows
             } else {
-                backend.gather(batch, &all_rows.residual, &mut output_rows.residual)?;
-                backend.gather_operand(batch, &all_rows.attended, &mut output_rows.attended)?;
+                output_rows.gather(backend, batch, all_rows)?;
                 &mut *output_rows
             };
             layer.finish(backend, stream, normed, gated)?;
@@ -107,8 +106,8 @@ impl<B: Backend> Decoder<B> {
 impl<B: Backend> Buffers<B> {
     fn new(backend: &mut B, config: &DecoderConfig, limits: Limits) -> Result<Self> {
         Ok(Self {
-            all_rows: Stream::new(backend, config, limits.rows)?,
-            output_rows: Stream::new(backend, config, limits.outputs)?,
+            all_rows: Stream::new(backend, limits.rows, config.hidden_size, config.attention)?,
+            output_rows: Stream::new(backend, limits.outputs, config.hidden_size, config.attention)?,
             angles: backend.floats(limits.rows, config.attention.head_dim)?,
             normed: backend.operand(limits.rows, config.hidden_size)?,
             qkv: backend.floats(limits.rows, config.attention.qkv_width())?,

@@ -1,7 +1,7 @@
 //! One model on the Hugging Face Hub, read through the cache that Python's tools share.
 
 use std::cell::OnceCell;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{env, fs};
 
@@ -9,6 +9,7 @@ use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
 use hf_hub::repository::RepoTreeEntry;
 use hf_hub::{HFClientBuilder, HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
 
+use crate::source::stays_inside;
 use crate::{Error, Result};
 
 const MAX_LISTED_FILES: usize = 10_000;
@@ -94,7 +95,6 @@ impl Snapshot {
         let entries = self.request(wanted, |repository, revision| {
             repository.list_tree().revision(revision).recursive(true).limit(MAX_LISTED_FILES).send()
         })?;
-        let stays_inside = |path: &str| Path::new(path).components().all(|part| matches!(part, Component::Normal(_)));
         let files = entries.into_iter().filter_map(|entry| match entry {
             RepoTreeEntry::File { path, .. } if stays_inside(&path) => Some(path),
             _ => None,

@@ -1,6 +1,6 @@
 //! The layer that decoders and drafters are made of, and how its weights reach a device.
 
-use rekindle_kernels::{Backend, HeadNorms, Norm};
+use rekindle_kernels::{AttentionShape, Backend, HeadNorms, Norm};
 
 use crate::weights::{Mapped, Weights};
 use crate::{DecoderConfig, Result};
@@ -38,9 +38,20 @@ pub(crate) struct Stream<B: Backend> {
 }
 
 impl<B: Backend> Stream<B> {
-    pub fn new(backend: &mut B, config: &DecoderConfig, rows: usize) -> Result<Self> {
-        let residual = backend.floats(rows, config.hidden_size)?;
-        Ok(Self { residual, attended: backend.operand(rows, config.attention.query_width())? })
+    pub fn new(
+        backend: &mut B,
+        rows: usize,
+        hidden_size: usize,
+        attention: AttentionShape,
+    ) -> rekindle_kernels::Result<Self> {
+        let residual = backend.floats(rows, hidden_size)?;
+        Ok(Self { residual, attended: backend.operand(rows, attention.query_width())? })
+    }
+
+    /// Takes the batch's output rows from `all_rows`.
+    pub fn gather(&mut self, backend: &mut B, batch: &B::Batch, all_rows: &Self) -> rekindle_kernels::Result<()> {
+        backend.gather(batch, &all_rows.residual, &mut self.residual)?;
+        backend.gather_operand(batch, &all_rows.attended, &mut self.attended)
     }
 }
 

@@ -18,7 +18,6 @@ mod source;
 mod storage;
 mod template;
 mod tokenizer;
-#[allow(unsafe_code)]
 mod weights;
 
 pub use checkpoint::Checkpoint;

@@ -1,7 +1,7 @@
 //! Where a model's files come from: a folder, or the Hub.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use crate::hub::Snapshot;
@@ -116,6 +116,11 @@ pub(crate) fn find_gguf(model: &str, progress: Option<Arc<dyn DownloadProgress>>
         path = Some(snapshot.fetch(&file)?.ok_or(Error::MissingFile { model: name.to_owned(), file })?);
     }
     Ok(path)
+}
+
+/// Whether a file's name, which comes from outside, leads nowhere but into the model's own folder.
+pub(crate) fn stays_inside(file: &str) -> bool {
+    Path::new(file).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 /// The owner, if `model` has the form of a name on the Hub.

@@ -91,7 +91,7 @@ impl<B: Backend> Drafter<B> {
                 normed: backend.operand(rows, hidden)?,
                 qkv: backend.floats(rows, attention.qkv_width())?,
                 gated: backend.operand(block_rows, backbone.mlp_size)?,
-                stream: Stream::new(backend, backbone, rows)?,
+                stream: Stream::new(backend, rows, hidden, attention)?,
                 logits: backend.floats(block_rows, config.vocab_size)?,
             },
             config: config.clone(),

@@ -1,7 +1,6 @@
 //! A decision encoder's files, found and checked against each other.
 
 use std::collections::BTreeMap;
-use std::path::{Component, Path};
 use std::sync::Arc;
 
 use rekindle_kernels::Format;
@@ -11,7 +10,7 @@ use super::config::HeadConfig;
 use super::layout::{self, Route};
 use super::{EncoderConfig, QuestionType};
 use crate::json::Settings;
-use crate::source::Source;
+use crate::source::{Source, stays_inside};
 use crate::tokenizer::named_token;
 use crate::weights::Weights;
 use crate::{DownloadProgress, Error, Result, Tokenizer};
@@ -98,10 +97,7 @@ impl EncoderCheckpoint {
 
         let tokenizer_config = settings(&manifest.tokenizer_config)?;
         let tokenizer = Tokenizer::read(&source.required(&manifest.tokenizer)?, &tokenizer_config)?;
-        if tokenizer.vocab_size() > config.vocab_size {
-            let (tokens, rows) = (tokenizer.vocab_size(), config.vocab_size);
-            return Err(mismatched(format!("tokenizer.json has {tokens} tokens, but vocab_size is {rows}")));
-        }
+        tokenizer.check_fits(model, config.vocab_size)?;
         let token = |keys: &[&str]| {
             let find =
                 |settings: &Settings| keys.iter().find_map(|key| tokenizer.token_id(named_token(settings, key)?));
@@ -144,7 +140,7 @@ impl Manifest {
         }
         let file = |key: &str, pointer: &str, usual: &str| {
             let name = root.value(key).and_then(|entry| entry.pointer(pointer)?.as_str()).unwrap_or(usual);
-            if Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
+            if stays_inside(name) {
                 return Ok(name.to_owned());
             }
             Err(root.damaged(format!("{name:?} is not a file in the model's own folder")))

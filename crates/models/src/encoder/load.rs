@@ -114,6 +114,5 @@ impl<B: EncoderBackend> Loader<'_, B> {
 
 /// The first `rows` rows, and the others.
 fn split(tensor: Tensor, rows: usize) -> [Tensor; 2] {
-    let (first, rest) = tensor.bytes.split_at(tensor.bytes.len() / tensor.rows * rows);
-    [Tensor { rows, bytes: first, ..tensor }, Tensor { rows: tensor.rows - rows, bytes: rest, ..tensor }]
+    [tensor.slice(0..rows), tensor.slice(rows..tensor.rows)]
 }

@@ -8,6 +8,7 @@ use rekindle_kernels::{Activation, EncoderBackend, LayerNorm, Limits, Mask, Resu
 use super::config::Reach;
 use super::load::Loader;
 use super::{EncoderCheckpoint, EncoderConfig, QuestionType};
+use crate::layer::Stream;
 
 /// An encoder's weights on a device, and the buffers that a pass goes through.
 pub struct Encoder<B: EncoderBackend> {
@@ -58,12 +59,6 @@ struct Buffers<B: EncoderBackend> {
     logits: B::Floats,
 }
 
-/// The residual stream of some tokens, and what attention found for them.
-struct Stream<B: EncoderBackend> {
-    residual: B::Floats,
-    attended: B::Operand,
-}
-
 impl<B: EncoderBackend> Encoder<B> {
     /// Packs the weights for `backend`, with room for any batch within `limits`.
     pub fn load(backend: &mut B, checkpoint: &EncoderCheckpoint, limits: Limits) -> crate::Result<Self> {
@@ -97,7 +92,7 @@ impl<B: EncoderBackend> Encoder<B> {
             let mask = if layer.reach == Reach::Local { *window } else { Mask::BIDIRECTIONAL };
             buffers.attend(backend, layer, mask, batch, pages)?;
             let Buffers { all_rows, normed, gated, .. } = buffers;
-            all_rows.prepare_mlp(backend, layer, normed)?;
+            layer.prepare_mlp(backend, all_rows, normed)?;
             backend.project_gelu_gated(normed, &layer.up, gated)?;
             backend.project_add(gated, &layer.down, &mut all_rows.residual)?;
         }
@@ -110,11 +105,10 @@ impl<B: EncoderBackend> Encoder<B> {
             let stream = if index + 1 < stack.head_layers.len() {
                 all_rows
             } else {
-                backend.gather(batch, &all_rows.residual, &mut markers.residual)?;
-                backend.gather_operand(batch, &all_rows.attended, &mut markers.attended)?;
+                markers.gather(backend, batch, all_rows)?;
                 markers
             };
-            stream.prepare_mlp(backend, layer, normed)?;
+            layer.prepare_mlp(backend, stream, normed)?;
             backend.project_activated(normed, &layer.up, Activation::Relu, wide_room, wide)?;
             backend.project_add(wide, &layer.down, &mut stream.residual)?;
         }
@@ -134,12 +128,9 @@ impl<B: EncoderBackend> Encoder<B> {
 impl<B: EncoderBackend> Buffers<B> {
     fn new(backend: &mut B, config: &EncoderConfig, limits: Limits) -> Result<Self> {
         let (rows, hidden) = (limits.rows, config.hidden_size);
-        let mut stream = |rows| -> Result<_> {
-            Ok(Stream { residual: backend.floats(rows, hidden)?, attended: backend.operand(rows, hidden)? })
-        };
         Ok(Self {
-            all_rows: stream(rows)?,
-            markers: stream(limits.outputs)?,
+            all_rows: Stream::new(backend, rows, hidden, config.attention)?,
+            markers: Stream::new(backend, limits.outputs, hidden, config.attention)?,
             angles: config
                 .rotaries
                 .iter()
@@ -171,10 +162,10 @@ impl<B: EncoderBackend> Buffers<B> {
     }
 }
 
-impl<B: EncoderBackend> Stream<B> {
-    /// Adds what attention found, and norms the sum.
-    fn prepare_mlp<Up>(&mut self, backend: &mut B, layer: &Layer<B, Up>, normed: &mut B::Operand) -> Result<()> {
-        backend.project_add(&self.attended, &layer.output, &mut self.residual)?;
-        backend.layer_norm(&self.residual, &layer.mlp_norm, normed)
+impl<B: EncoderBackend, Up> Layer<B, Up> {
+    /// Adds what attention found to the stream, and norms the sum.
+    fn prepare_mlp(&self, backend: &mut B, stream: &mut Stream<B>, normed: &mut B::Operand) -> Result<()> {
+        backend.project_add(&stream.attended, &self.output, &mut stream.residual)?;
+        backend.layer_norm(&stream.residual, &self.mlp_norm, normed)
     }
 }

@@ -152,9 +152,6 @@ impl<'a> Reader<'a> {
     }
 
     fn signature(&mut self) -> Result<()> {
-        if self.bytes.starts_with(b"version https://git-lfs") {
-            return Err(self.damaged("it is a Git LFS pointer, not the weights".into()));
-        }
         if self.array::<4>()? != MAGIC {
             return Err(self.damaged("it does not start as a GGUF file does".into()));
         }

@@ -161,6 +161,15 @@ impl Tokenizer {
         self.0.strips_leading_space
     }
 
+    /// Refuses a tokenizer that has tokens beyond the `rows` of its `model`'s embedding.
+    pub(crate) fn check_fits(&self, model: &str, rows: usize) -> Result<()> {
+        if self.vocab_size() <= rows {
+            return Ok(());
+        }
+        let problem = format!("tokenizer.json has {} tokens, but vocab_size is {rows}", self.vocab_size());
+        Err(Error::Mismatched { model: model.to_owned(), problem })
+    }
+
     /// The variables that templates expect, such as `bos_token`, and their spellings.
     pub(crate) fn named_tokens(&self) -> &[(&'static str, String)] {
         &self.0.named

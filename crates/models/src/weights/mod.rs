@@ -2,15 +2,17 @@
 
 mod conversion;
 mod safetensors;
+#[allow(unsafe_code)]
+mod shard;
 
 use std::collections::BTreeMap;
-use std::fs::{File, Metadata};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use memmap2::{Mmap, MmapMut, MmapOptions};
 use rekindle_kernels::{Conversion, Encoding, Format, Tensor};
+pub(crate) use shard::Shard;
 
 use crate::{Error, Result};
 
@@ -31,13 +33,6 @@ enum Origin {
     Model(String),
     /// A file that describes itself, and its names for the tensors that transformers names.
     File(PathBuf, fn(&str) -> String),
-}
-
-#[derive(Debug)]
-pub(crate) struct Shard {
-    pub path: PathBuf,
-    pub file: File,
-    when_opened: Metadata,
 }
 
 #[derive(Debug, Clone)]
@@ -151,10 +146,7 @@ impl Weights {
     /// The tensor, converted if that was asked for. A vector comes as a matrix of one row.
     pub fn map(&self, name: &str) -> Result<Mapped> {
         let Entry { shard, shape, bytes, paired_head, .. } = self.entry(name)?;
-        let shard @ Shard { path, file, .. } = &*self.shards[*shard];
-        shard.unchanged()?;
-        // Populating takes one call where reading would take a fault for every few pages.
-        let stored = map(MmapOptions::new().offset(bytes.start as u64).len(bytes.len()).populate(), file, path)?;
+        let stored = self.shards[*shard].map(bytes)?;
         let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
         let (encoding, rows) = (self.encoding(name)?, outer.iter().product());
         let mut mapped = Mapped { bytes: Bytes::File(stored), encoding, rows, columns };
@@ -174,9 +166,7 @@ impl Weights {
         if encoding.as_ref().err().is_none_or(|format| format != "I64") {
             return Err(self.mismatched(format!("the tensor {name} does not hold 64-bit integers")));
         }
-        let shard @ Shard { path, file, .. } = &*self.shards[*shard];
-        shard.unchanged()?;
-        let stored = map(MmapOptions::new().offset(bytes.start as u64).len(bytes.len()), file, path)?;
+        let stored = self.shards[*shard].map(bytes)?;
         Ok(stored.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect())
     }
 
@@ -223,26 +213,6 @@ fn anonymous(bytes: usize) -> Result<MmapMut> {
     Ok(memory.map_err(|_| rekindle_kernels::Error::OutOfMemory { what: "converting weights", bytes })?)
 }
 
-impl Shard {
-    /// Also maps the whole file, for its header.
-    pub fn open(path: PathBuf) -> Result<(Self, Mmap)> {
-        let file = File::open(&path).map_err(|cause| Error::read(&path, cause))?;
-        let when_opened = file.metadata().map_err(|cause| Error::read(&path, cause))?;
-        let bytes = map(&MmapOptions::new(), &file, &path)?;
-        Ok((Self { path, file, when_opened }, bytes))
-    }
-
-    /// The file's present state, unless it was written after its header was read.
-    pub fn unchanged(&self) -> Result<Metadata> {
-        let now = self.file.metadata().map_err(|cause| Error::read(&self.path, cause))?;
-        let version = |metadata: &Metadata| (metadata.len(), metadata.modified().ok());
-        if version(&now) != version(&self.when_opened) {
-            return Err(Error::Changed(self.path.clone()));
-        }
-        Ok(now)
-    }
-}
-
 impl Mapped {
     pub fn tensor(&self) -> Tensor<'_> {
         let bytes: &[u8] = match &self.bytes {
@@ -251,10 +221,4 @@ impl Mapped {
         };
         Tensor { encoding: self.encoding, rows: self.rows, columns: self.columns, bytes }
     }
-}
-
-fn map(options: &MmapOptions, file: &File, path: &Path) -> Result<Mmap> {
-    // SAFETY: the file must not be written or cut while it is mapped. Downloads replace a file by renaming another
-    // over it, which leaves this one whole, and each mapping lasts only while one tensor or header is read.
-    unsafe { options.map(file) }.map_err(|cause| Error::read(path, cause))
 }

@@ -27,7 +27,6 @@ pub fn entries(path: &Path, file: &[u8]) -> Result<Vec<(String, Entry)>> {
 
 fn explain(error: &SafeTensorError, bytes: &[u8]) -> String {
     match error {
-        _ if bytes.starts_with(b"version https://git-lfs") => "it is a Git LFS pointer, not the weights".into(),
         SafeTensorError::HeaderTooSmall
         | SafeTensorError::InvalidHeaderLength
         | SafeTensorError::MetadataIncompleteBuffer => {
