@@ -11,7 +11,7 @@ pub enum Error {
     #[error(transparent)]
     Load(#[from] rekindle_executor::Error),
     /// The request is at fault. `field` is the name of a [`Request`](crate::Request) or
-    /// [`Sampling`](crate::Sampling) field.
+    /// [`Sampling`](crate::Sampling) field, or `model`.
     #[error("{field} {reason}")]
     Invalid { field: &'static str, reason: String },
     /// The prompt and one token of reply exceed the model's context, or the whole KV cache.

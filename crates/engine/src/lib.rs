@@ -20,7 +20,7 @@ mod text;
 mod thread;
 mod worker;
 
-pub use drafting::{DraftCounts, Drafting, MAX_DRAFT};
+pub use drafting::{DraftCounts, Drafting};
 pub use engine::{Engine, Stream};
 pub use error::{Error, Result};
 pub use event::{Completion, Event, Finish, FinishReason, Stats, Token};

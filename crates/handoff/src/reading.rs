@@ -31,17 +31,24 @@ pub struct Reading<'a> {
     tokens: Option<Vec<u32>>,
     kv: Option<(DenseKv, Duration)>,
     replay_scores: Option<(Vec<f32>, Duration)>,
-    /// What the last recipe did not have to spend on the above.
-    saved: [Option<Duration>; 2],
+    saved: Saved,
+}
+
+/// What the last recipe did not have to spend, since an earlier one had.
+#[derive(Default)]
+struct Saved {
+    /// Settled when the recipe first asks for the KV, which it may then ask for again.
+    kv: Option<Duration>,
+    replay: Duration,
 }
 
 impl<'a> Reading<'a> {
     pub fn new(agent: &'a Agent, source: &'a Source, progress: Progress<'a>) -> Self {
-        Self { agent, source, progress, tokens: None, kv: None, replay_scores: None, saved: [None; 2] }
+        Self { agent, source, progress, tokens: None, kv: None, replay_scores: None, saved: Saved::default() }
     }
 
     pub fn pack(&mut self, recipe: &Recipe) -> Result<ContextFile> {
-        self.saved = [None; 2];
+        self.saved = Saved::default();
         let recipe = recipe.resolved()?;
         match (recipe.method, self.source) {
             (Method::Kv, Source::Conversation(_)) if recipe.no_text => {
@@ -58,32 +65,32 @@ impl<'a> Reading<'a> {
 
     /// How much longer the last [`pack`](Self::pack) would have taken without the work that earlier ones had done.
     pub fn time_saved(&self) -> Duration {
-        self.saved.iter().flatten().sum()
+        self.saved.kv.unwrap_or_default() + self.saved.replay
     }
 
     pub(crate) fn tokens(&mut self) -> Result<Vec<u32>> {
-        if self.tokens.is_none() {
-            self.tokens = Some(self.agent.opening(self.source)?);
+        match &self.tokens {
+            Some(tokens) => Ok(tokens.clone()),
+            None => Ok(self.tokens.insert(self.agent.opening(self.source)?).clone()),
         }
-        Ok(self.tokens.clone().unwrap_or_default())
     }
 
     /// The source's KV, which is also left in the engine's cache.
     pub(crate) fn kv(&mut self) -> Result<DenseKv> {
         if let Some((kv, time)) = &self.kv {
-            self.saved[0].get_or_insert(*time);
+            self.saved.kv.get_or_insert(*time);
             return Ok(kv.clone());
         }
         let (start, tokens) = (Instant::now(), self.tokens()?);
         let count = tokens.len();
         let pending = self.agent.engine.export_kv(tokens, self.agent.cache_salt.clone())?;
         let kv = self.wait(pending, Stage::Reading, count, |read| read)?;
-        (self.kv, self.saved[0]) = (Some((kv.clone(), start.elapsed())), Some(Duration::ZERO));
+        (self.kv, self.saved.kv) = (Some((kv.clone(), start.elapsed())), Some(Duration::ZERO));
         Ok(kv)
     }
 
     /// The source's tokens, once they are in the engine's cache.
-    pub(crate) fn read(&mut self) -> Result<Vec<u32>> {
+    pub(crate) fn cached_tokens(&mut self) -> Result<Vec<u32>> {
         self.kv()?;
         self.tokens()
     }
@@ -91,7 +98,7 @@ impl<'a> Reading<'a> {
     /// The scores that `replay` gives, which it is asked for only once.
     pub(crate) fn replay_scores(&mut self, replay: impl FnOnce(&mut Self) -> Result<Vec<f32>>) -> Result<Vec<f32>> {
         if let Some((scores, time)) = &self.replay_scores {
-            self.saved[1] = Some(*time);
+            self.saved.replay = *time;
             return Ok(scores.clone());
         }
         let start = Instant::now();

@@ -157,7 +157,10 @@ impl ContextStore {
     /// `None` if somebody has removed the file, which is then forgotten.
     pub fn file(&self, stored: &Stored) -> io::Result<Option<File>> {
         match File::open(self.folder.join(stored.file_name())) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(self.current().remove(stored.id).and(None)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                self.current().remove(stored.id);
+                Ok(None)
+            }
             file => file.map(Some),
         }
     }

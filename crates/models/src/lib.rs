@@ -1,5 +1,5 @@
 //! Rekindle's models: finding and checking a [`Checkpoint`], its [`Tokenizer`] and [`ChatTemplate`], and the
-//! [`Decoder`] that runs it on any back end. This crate knows neither scheduling nor HTTP.
+//! [`Decoder`], [`Drafter`] and [`Encoder`] that run on any back end. This crate knows neither scheduling nor HTTP.
 
 mod checkpoint;
 mod config;

@@ -39,9 +39,16 @@ impl Buffers {
     /// The same, after waiting for one of the [`LOAD_BUFFERS`] turns.
     pub fn take_for_load(self: &Arc<Self>) -> Option<Buffer> {
         self.loads.0.send(()).ok()?;
-        let Some(mut buffer) = self.take() else { return self.loads.1.recv().ok().and(None) };
+        let Some(mut buffer) = self.take() else {
+            self.end_turn();
+            return None;
+        };
         buffer.for_load = true;
         Some(buffer)
+    }
+
+    fn end_turn(&self) {
+        let _ = self.loads.1.try_recv();
     }
 }
 
@@ -68,7 +75,7 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         lock(&self.pool.free).extend(self.memory.take());
         if self.for_load {
-            let _ = self.pool.loads.1.try_recv();
+            self.pool.end_turn();
         }
     }
 }

@@ -21,7 +21,7 @@ use rekindle_kernels::selection::MAX_DEPTH;
 use suffix::Suffix;
 
 /// With the token before them they make 32 rows, which a GPU computes almost as fast as one.
-pub const MAX_DRAFT: usize = MAX_DEPTH;
+const MAX_DRAFT: usize = MAX_DEPTH;
 /// A drafter that does not repay its time is tried again after so many tokens.
 const REST: usize = 24;
 /// How often a drafter's token is right if those before it are, until the reply has shown otherwise.

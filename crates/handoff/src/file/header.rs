@@ -31,7 +31,7 @@ pub enum SourceKind {
 pub struct KvHeader {
     /// The sender's name for its model, which is only for people.
     pub model: String,
-    /// Of the weights and their config, in hexadecimal.
+    /// Of the weights, their config and any conversion, in hexadecimal.
     pub fingerprint: String,
     pub dtype: Dtype,
     pub layers: usize,

@@ -14,7 +14,7 @@ const TITLE: &str = "Outline, with the keywords of each numbered passage:";
 /// The outline, and the passages that it numbers from 1.
 pub(super) fn outline<'a>(document: &'a str, recipe: &Recipe, budget: &Budget) -> Result<(String, Vec<&'a str>)> {
     // Passages are as long as lets each look-up bring a whole one, unless the outline then had too many lines.
-    let Digest { max_lookups, max_fetch_bytes, .. } = Digest::new(Vec::new(), recipe);
+    let [max_lookups, max_fetch_bytes] = limits(recipe);
     let length = (max_fetch_bytes / max_lookups).max(document.len() / (budget.tokens / LINE_TOKENS).max(1));
     let (mut offset, mut next) = (0, 0);
     let starts = sentences(document).into_iter().filter_map(|sentence| {
@@ -39,6 +39,10 @@ pub(super) fn outline<'a>(document: &'a str, recipe: &Recipe, budget: &Budget) -
     Ok((if count > 0 { outline(count) } else { String::new() }, passages))
 }
 
+fn limits(recipe: &Recipe) -> [usize; 2] {
+    [recipe.max_lookups, recipe.max_fetch_bytes].map(|limit| limit.expect("a digest's recipe has limits"))
+}
+
 pub(crate) struct Digest {
     passages: Vec<String>,
     max_lookups: usize,
@@ -47,8 +51,7 @@ pub(crate) struct Digest {
 
 impl Digest {
     pub fn new(passages: Vec<String>, recipe: &Recipe) -> Self {
-        let [max_lookups, max_fetch_bytes] =
-            [recipe.max_lookups, recipe.max_fetch_bytes].map(|limit| limit.expect("a digest's recipe has limits"));
+        let [max_lookups, max_fetch_bytes] = limits(recipe);
         Self { passages, max_lookups, max_fetch_bytes }
     }
 

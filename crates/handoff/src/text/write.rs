@@ -23,7 +23,7 @@ fn write(reading: &mut Reading, task: &str, question: Option<&str>, budget: &Bud
         |question| format!("Keep all that is needed to answer this question: {question}"),
     );
     let instruction = reading.agent.instruction(&format!("{task} in at most {words} words. {focus}"))?;
-    let prompt = [reading.read()?, instruction].concat();
+    let prompt = [reading.cached_tokens()?, instruction].concat();
     let sampling = Sampling { frequency_penalty: FREQUENCY_PENALTY, ..Sampling::default() };
     let request = Request { max_tokens: Some(budget.tokens), sampling, ..reading.agent.request(prompt) };
     Ok(budget.start_of(reading.complete(request)?.0.trim_start())?.to_owned())

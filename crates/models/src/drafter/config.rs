@@ -13,20 +13,20 @@ pub struct DrafterConfig {
     /// Its own layers, which are Qwen3's whatever the target's are.
     pub backbone: DecoderConfig,
     /// For each of them, what the rows of a block see.
-    pub masks: Vec<Mask>,
+    pub(super) masks: Vec<Mask>,
     /// For each feature, how many of the target's layers the residual stream has passed. Rising.
-    pub taps: Vec<usize>,
+    pub(crate) taps: Vec<usize>,
     /// The layers of the target that it was made for, if it says.
-    pub target_layers: Option<usize>,
+    pub(super) target_layers: Option<usize>,
     /// A block is the anchor and then mask tokens. Its `positions` are the rows that draft.
     pub blocks: Blocks,
     pub mask_token: u32,
     /// Below the target's if it has a head of its own for the commonest tokens.
     pub vocab_size: usize,
     /// 0 without a Markov head.
-    pub markov_rank: usize,
+    pub(super) markov_rank: usize,
     /// The width of the confidence head's input, or 0 without one.
-    pub confidence_inputs: usize,
+    pub(super) confidence_inputs: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -11,12 +11,10 @@ use checkpoint::{CONFIDENCE, MARKOV};
 pub use config::DrafterConfig;
 use rekindle_kernels::run::LaneChain;
 use rekindle_kernels::selection::{Chain, Drawn, Vocabulary};
-use rekindle_kernels::{Backend, Norm, Tensor};
+use rekindle_kernels::{Backend, Norm, Result, Tensor};
 
+use crate::Decoder;
 use crate::layer::{Layer, Loader, Stream};
-use crate::{Decoder, Result};
-
-type Step<T = ()> = rekindle_kernels::Result<T>;
 
 /// A drafted token.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -63,7 +61,7 @@ struct Buffers<B: Backend> {
 
 impl<B: Backend> Drafter<B> {
     /// Packs the weights, with room for the features of `rows` rows and for `chains` blocks, which have no more.
-    pub fn load(backend: &mut B, checkpoint: &DrafterCheckpoint, rows: usize, chains: usize) -> Result<Self> {
+    pub fn load(backend: &mut B, checkpoint: &DrafterCheckpoint, rows: usize, chains: usize) -> crate::Result<Self> {
         let DrafterCheckpoint { config, weights, tokens } = checkpoint;
         let (backbone, block_rows) = (&config.backbone, chains * config.blocks.rows);
         let (hidden, attention) = (backbone.hidden_size, backbone.attention);
@@ -78,7 +76,7 @@ impl<B: Backend> Drafter<B> {
         Ok(Self {
             fusers: fusers(&mut loader)?,
             feature_norm: loader.norm("", "hidden_norm")?,
-            layers: (0..attention.layers).map(|index| loader.layer("", index)).collect::<Result<_>>()?,
+            layers: (0..attention.layers).map(|index| loader.layer("", index)).collect::<crate::Result<_>>()?,
             final_norm: loader.norm("", "norm")?,
             head: config.has_own_head().then(|| loader.linear("", &["lm_head"], false)).transpose()?,
             confidence: has_confidence.then(|| Confidence::load(&mut loader, markov, block_rows)).transpose()?,
@@ -99,7 +97,7 @@ impl<B: Backend> Drafter<B> {
     }
 
     /// Takes what it needs of the target's residual stream after `depth` layers. See [`Decoder::forward_tapped`].
-    pub fn tap(&mut self, backend: &mut B, depth: usize, residual: &B::Floats) -> Step {
+    pub fn tap(&mut self, backend: &mut B, depth: usize, residual: &B::Floats) -> Result<()> {
         let Buffers { features, normed, .. } = &mut self.buffers;
         for index in (0..self.fusers.len()).filter(|&index| self.config.taps[index] == depth) {
             let project = if index == 0 { B::project } else { B::project_add };
@@ -110,7 +108,7 @@ impl<B: Backend> Drafter<B> {
     }
 
     /// Stores keys and values for the batch's slots. Its outputs name, row for row, rows of the target's last batch.
-    pub fn store_features(&mut self, backend: &mut B, batch: &B::Batch, pages: &mut B::Pages) -> Step {
+    pub fn store_features(&mut self, backend: &mut B, batch: &B::Batch, pages: &mut B::Pages) -> Result<()> {
         let Buffers { features, angles, normed, qkv, stream, .. } = &mut self.buffers;
         backend.gather(batch, features, &mut stream.residual)?;
         backend.angles(batch, &self.frequencies, angles)?;
@@ -123,7 +121,13 @@ impl<B: Backend> Drafter<B> {
     }
 
     /// Computes the logits of a batch of blocks. Their keys and values lie in slots that features overwrite later.
-    pub fn forward(&mut self, backend: &mut B, batch: &B::Batch, pages: &mut B::Pages, target: &Decoder<B>) -> Step {
+    pub fn forward(
+        &mut self,
+        backend: &mut B,
+        batch: &B::Batch,
+        pages: &mut B::Pages,
+        target: &Decoder<B>,
+    ) -> Result<()> {
         let Buffers { angles, normed, qkv, gated, stream, logits, .. } = &mut self.buffers;
         backend.embed(batch, target.embedding(), &mut stream.residual)?;
         backend.angles(batch, &self.frequencies, angles)?;
@@ -147,12 +151,12 @@ impl<B: Backend> Drafter<B> {
     }
 
     /// Gives the lanes of a run their drafts, one from each of the last blocks.
-    pub fn queue_drafts(&mut self, backend: &mut B, chains: &[LaneChain]) -> Step {
+    pub fn queue_drafts(&mut self, backend: &mut B, chains: &[LaneChain]) -> Result<()> {
         backend.queue_drafts(&mut self.selector, &self.buffers.logits, &self.config.blocks, chains)
     }
 
     /// Draws a chain from each of the last blocks. A chain ends before its first fault.
-    pub fn select(&mut self, backend: &mut B, chains: &[Chain]) -> Step<Vec<Vec<Drafted>>> {
+    pub fn select(&mut self, backend: &mut B, chains: &[Chain]) -> Result<Vec<Vec<Drafted>>> {
         let blocks = &self.config.blocks;
         let selections = backend.select(&mut self.selector, &self.buffers.logits, blocks, chains)?;
         let read = |head: &Confidence<B>| backend.read(&head.logits, chains.len() * blocks.rows);
@@ -175,7 +179,7 @@ impl<B: Backend> Drafter<B> {
     }
 }
 
-fn fusers<B: Backend>(loader: &mut Loader<B>) -> Result<Vec<B::Matrix>> {
+fn fusers<B: Backend>(loader: &mut Loader<B>) -> crate::Result<Vec<B::Matrix>> {
     let (fc, hidden) = (loader.weight("", "fc")?, loader.config.hidden_size);
     let (values, taps) = (Vec::from_iter(fc.tensor().values()), fc.tensor().columns / hidden);
     let part = |tap| {
@@ -186,11 +190,10 @@ fn fusers<B: Backend>(loader: &mut Loader<B>) -> Result<Vec<B::Matrix>> {
 }
 
 impl<B: Backend> Confidence<B> {
-    fn load(loader: &mut Loader<B>, markov: Option<[Tensor; 2]>, rows: usize) -> Result<Self> {
+    fn load(loader: &mut Loader<B>, markov: Option<[Tensor; 2]>, rows: usize) -> crate::Result<Self> {
         let values = |part| {
-            Ok::<_, crate::Error>(Vec::from_iter(
-                loader.weights.map(&format!("{CONFIDENCE}.{part}"))?.tensor().values(),
-            ))
+            let mapped = loader.weights.map(&format!("{CONFIDENCE}.{part}"));
+            mapped.map(|mapped| Vec::from_iter(mapped.tensor().values()))
         };
         let (weights, bias) = (values("weight")?, values("bias")?);
         let (of_hidden, of_embedding) = weights.split_at(loader.config.hidden_size);
