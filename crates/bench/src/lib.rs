@@ -7,6 +7,7 @@ pub mod handoff;
 mod http;
 pub mod method;
 pub mod perplexity;
+mod process;
 pub mod report;
 pub mod selector;
 pub mod soak;
@@ -16,3 +17,4 @@ mod text;
 pub mod tiers;
 
 pub use http::Endpoint;
+pub use process::{CommandLine, clean_up_on_signals};

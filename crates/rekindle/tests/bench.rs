@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::symlink;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Output, Stdio};
 use std::thread;
 
@@ -135,6 +136,19 @@ fn speed_refuses_what_cannot_be_measured() {
     bench.assert_refused("speed", "--llama-bench x --gguf none.gguf", 1, "no GGUF file");
     bench.assert_refused("speed", "--peer-command ./none", 1, "cannot run ./none");
     bench.assert_refused("speed", "--peer-command echo hello", 1, "echo");
+}
+
+#[test]
+fn batching_follows_the_protocol_of_a_peer_command() {
+    let bench = Bench::new();
+    let script = r#"read -r line; echo '{"name": "mock", "description": "1.0"}'
+        while read -r line; do echo "{\"seconds\": $1, \"logits\": [[0, 0]]}"; done"#;
+    fs::write(bench.0.path().join("peer"), script).unwrap();
+    let arguments =
+        format!("-m {FIXTURES}/decision --points noul-l256-q1 --blocks 2 --checked 0 --peer-command sh peer");
+    let report = bench.report("batching", &format!("{arguments} 0.5"));
+    assert_eq!(report["performance"]["points"]["noul-l256-q1"]["peer"]["p50_ms"], 500.0);
+    bench.assert_refused("batching", &format!("{arguments} 0"), 1, "sh reported a time of 0 seconds");
 }
 
 #[test]
@@ -386,4 +400,31 @@ fn handoff_takes_squad_files_and_another_receiver() {
     bench.assert_refused("handoff", "--conditions B7", 2, "no condition");
     bench.assert_refused("handoff", "--squad =x.json --documents 50", 1, "makes only");
     bench.assert_refused("handoff", "--squad out/handoff.csv", 1, "not in SQuAD's format");
+}
+
+#[test]
+fn a_signal_ends_a_run_with_its_server_and_its_folders() {
+    let (soak, tiers) = ("soak --seconds 60 --clients 4", "tiers --tiers disk --lengths 2000 --reps 200");
+    for (arguments, under_way, signal, status) in
+        [(soak, "clients on", "-TERM", 143), (soak, "clients on", "-INT", 130), (tiers, "block 1", "-TERM", 143)]
+    {
+        let bench = Bench::new();
+        let scratch = bench.0.path().join("cache");
+        fs::create_dir(&scratch).unwrap();
+        let mut command = bench.command("qwen3");
+        command.arg("bench").args(arguments.split(' ')).env("TMPDIR", &scratch);
+        // The run and its server are then the only members of a process group.
+        let mut run = command.process_group(0).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut log = BufReader::new(run.stderr.take().unwrap()).lines().map(Result::unwrap);
+        assert!(log.any(|line| line.contains(under_way)), "{arguments}");
+        assert_eq!(fs::read_dir(&scratch).unwrap().count(), 1);
+
+        let id = run.id();
+        let kill = |words: String| Command::new("sh").args(["-c", &format!("kill {words}")]).output().unwrap().status;
+        assert!(kill(format!("-0 -{id}")).success() && kill(format!("{signal} {id}")).success());
+        let (ended, rest) = (run.wait().unwrap(), Vec::from_iter(log).join("\n"));
+        assert!(!kill(format!("-KILL -{id}")).success(), "{arguments} left a process");
+        assert_eq!((ended.code(), fs::read_dir(&scratch).unwrap().count()), (Some(status), 0), "{rest}");
+        assert!(rest.ends_with("there is no report") && !rest.contains("fault"), "{rest}");
+    }
 }

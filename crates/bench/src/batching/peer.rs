@@ -1,12 +1,10 @@
 //! Another engine, given the very tokens that Rekindle runs.
 
 use std::cell::RefCell;
-use std::ffi::OsString;
-use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rekindle_decide::{Answer, Decider, Job, Prompt};
 use reqwest::Method;
 use serde::Deserialize;
@@ -16,24 +14,18 @@ use super::numerics::largest_difference;
 use super::workload::Workload;
 use crate::http::{self, Client, Endpoint};
 use crate::method::Side;
-use crate::speed::{Process, ask};
+use crate::process::{CommandLine, Identity, JsonLines};
 
 pub enum PeerSource {
     /// An OpenAI-compatible server of the same chat model.
     Server(Endpoint),
     /// A program that runs the same encoder, and answers lines of JSON.
-    Command { program: OsString, arguments: Vec<OsString> },
+    Command(CommandLine),
 }
 
 pub(super) enum Peer {
     Server(Client),
-    Command { process: Process, identity: Identity },
-}
-
-#[derive(Deserialize)]
-pub(super) struct Identity {
-    name: String,
-    description: String,
+    Command { process: JsonLines, identity: Identity },
 }
 
 #[derive(Deserialize)]
@@ -49,10 +41,10 @@ impl Peer {
                 ensure!(decider.engine().is_some(), "--url compares chat models; give an encoder --peer-command");
                 Ok(Self::Server(Client::connect(endpoint)?))
             }
-            PeerSource::Command { program, arguments } => {
+            PeerSource::Command(line) => {
                 ensure!(decider.encoder().is_some(), "--peer-command compares encoders; give a chat model --url");
-                let mut process = Process::spawn(Command::new(program).args(arguments))?;
-                Ok(Self::Command { identity: ask(&mut process, json!({"work": "describe"}))?, process })
+                let (process, identity) = line.start()?;
+                Ok(Self::Command { process, identity })
             }
         }
     }
@@ -91,8 +83,7 @@ impl Peer {
             Self::Server(client) => &*client,
             Self::Command { process, .. } => {
                 let seconds = decide(process, decider, workload)?.seconds;
-                let time = Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero());
-                return time.with_context(|| format!("the peer reported a time of {seconds} seconds"));
+                return process.duration(seconds);
             }
         };
         // The server may use its cache within a run. A new number at its start keeps it from knowing the state.
@@ -112,10 +103,10 @@ fn prompts(jobs: &[Job]) -> Vec<Prompt> {
     jobs.iter().flat_map(Job::prompts).collect()
 }
 
-fn decide(process: &mut Process, decider: &Decider, workload: &Workload) -> Result<Decided> {
+fn decide(process: &mut JsonLines, decider: &Decider, workload: &Workload) -> Result<Decided> {
     let rows = prompts(&workload.jobs(decider, "")?).into_iter();
     let rows: Value = rows.map(|Prompt { tokens, read }| json!({"tokens": tokens, "markers": read})).collect();
-    ask(process, json!({"work": "decide", "type": workload.point.kind.name(), "rows": rows}))
+    process.ask(json!({"work": "decide", "type": workload.point.kind.name(), "rows": rows}))
 }
 
 /// Asks for one greedy token, which is the least that a server must do to answer.

@@ -1,6 +1,7 @@
 //! One document under one condition: the sender packs it, and the receiver answers its questions.
 
 use std::cell::Cell;
+use std::env;
 use std::fs::File;
 use std::time::{Duration, Instant};
 
@@ -10,10 +11,10 @@ use rekindle_handoff::{Agent, Context, ContextFile, Reading, Recipe};
 use rekindle_models::Conversation;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tempfile::TempDir;
 
 use super::conditions::{Condition, IN_MEMORY};
 use super::task::{Document, Question};
+use crate::process::ScratchFolder;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Trial {
@@ -55,7 +56,7 @@ impl Trial {
 pub(super) struct Bench {
     receiver: Engine,
     answer_tokens: usize,
-    folder: TempDir,
+    folder: ScratchFolder,
     /// Each payload is received under a salt of its own, and so cold.
     received: Cell<u64>,
 }
@@ -64,7 +65,8 @@ impl Bench {
     pub fn new(receiver: Engine, answer_tokens: usize) -> Result<Self> {
         // Hashing the weights is done once in a process, and is no part of any hand-off.
         receiver.model().fingerprint()?;
-        Ok(Self { receiver, answer_tokens, folder: tempfile::tempdir()?, received: Cell::new(0) })
+        let folder = ScratchFolder::new("rekindle-handoff-", &env::temp_dir())?;
+        Ok(Self { receiver, answer_tokens, folder, received: Cell::new(0) })
     }
 
     pub fn run(&self, reading: &mut Reading, document: &Document, condition: &Condition) -> Result<Trial> {

@@ -11,6 +11,7 @@ mod report;
 mod server;
 mod user;
 
+use std::env;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -23,6 +24,7 @@ pub use report::Results;
 use server::{START_LIMIT, Server};
 use user::User;
 
+use crate::process::ScratchFolder;
 use crate::report::Subject;
 
 /// The device tier holds so many of the longest request. Each lower tier is twice the one above it.
@@ -41,8 +43,8 @@ pub struct Plan {
 
 /// A broken promise is a result, which [`Results::verdict`] turns into an error.
 pub fn run(plan: &Plan) -> Result<Results> {
-    let folder = tempfile::Builder::new().prefix("rekindle-soak-").tempdir()?;
-    eprintln!("asking an idle server; if interrupted, the soak leaves its files in {}", folder.path().display());
+    let folder = ScratchFolder::new("rekindle-soak-", &env::temp_dir())?;
+    eprintln!("asking an idle server");
     let idle =
         Server::start(plan, folder.path(), &["--cache-host=0", "--cache-disk=0"].map(String::from), START_LIMIT)?;
     let (status, cases) = (idle.status()?, Cases::answered_by(&idle).context("an idle server failed")?);

@@ -5,21 +5,20 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::Plan;
 use super::findings::{Check, Outcome, Trouble};
 use crate::http::{Client, Endpoint, fresh_salt};
+use crate::process::Child;
 
 /// A large model takes minutes to load and to hash.
 pub const START_LIMIT: Duration = Duration::from_mins(15);
@@ -55,25 +54,8 @@ pub struct TierStatus {
     pub cached_tokens: u64,
 }
 
-/// Is killed when dropped.
-struct Process(Child);
-
-impl Process {
-    fn kill(&mut self) {
-        // These fail only for a process that has ended already.
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        self.kill();
-    }
-}
-
 pub struct Server {
-    process: Mutex<Process>,
+    process: Child,
     log: PathBuf,
     address: SocketAddr,
     /// Keeps other users of the machine out.
@@ -97,26 +79,23 @@ impl Server {
         command.args(["serve", "--host=127.0.0.1", "--port=0"]).args(&plan.model_arguments).args(cache_arguments);
         command.arg("--cache-dir").arg(folder.join("cache")).arg("--context-dir").arg(folder.join("contexts"));
         command.env("REKINDLE_API_KEY", &key).stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?);
-        let mut process = Process(command.spawn().with_context(|| format!("cannot run {}", plan.program.display()))?);
+        let process = Child::spawn(&mut command)?;
 
-        let address = announced_address(&mut process.0, &log)?;
+        let address = announced_address(&process, &log)?;
         let client =
             Client::connect(&Endpoint { url: format!("http://{address}").parse()?, api_key: Some(key.clone()) })?;
-        Ok(Self { process: Mutex::new(process), log, address, key, client, killed: AtomicBool::new(false), patience })
+        Ok(Self { process, log, address, key, client, killed: AtomicBool::new(false), patience })
     }
 
     /// With SIGKILL.
     pub fn kill(&self) {
         self.killed.store(true, SeqCst);
-        self.process.lock().unwrap_or_else(PoisonError::into_inner).kill();
+        self.process.kill();
     }
 
     /// Resident bytes, unless the process has ended.
     pub fn memory(&self) -> Option<u64> {
-        let id = Pid::from_u32(self.process.lock().unwrap_or_else(PoisonError::into_inner).0.id());
-        let (mut system, wanted) = (System::new(), ProcessRefreshKind::nothing().with_memory());
-        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, wanted);
-        system.process(id).map(sysinfo::Process::memory).filter(|&bytes| bytes > 0)
+        self.process.resident_bytes()
     }
 
     /// A panic on a thread that serves no request shows only here.
@@ -187,14 +166,14 @@ impl Server {
     }
 }
 
-fn announced_address(server: &mut Child, log: &Path) -> Result<SocketAddr> {
+fn announced_address(server: &Child, log: &Path) -> Result<SocketAddr> {
     let start = Instant::now();
     loop {
-        let (ended, log) = (server.try_wait()?, fs::read_to_string(log)?);
+        let (ended, log) = (server.has_ended()?, fs::read_to_string(log)?);
         if let Some((address, _)) = log.split_once("listening on http://").and_then(|(_, rest)| rest.split_once('\n')) {
             return Ok(address.parse()?);
         }
-        if ended.is_some() {
+        if ended {
             bail!("the server did not start: {}", log.lines().last().unwrap_or_default().trim_start_matches("error: "));
         }
         ensure!(start.elapsed() < START_LIMIT, "the server did not listen within {START_LIMIT:?}");

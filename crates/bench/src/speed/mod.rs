@@ -18,7 +18,6 @@ use anyhow::{Context, Result, ensure};
 use ours::Ours;
 pub use peer::{GgufTimer, PeerSource};
 use peer::{Peer, Setting};
-pub(crate) use peer::{Process, ask};
 use plan::Room;
 pub use plan::{Kind, Plan};
 use rekindle_engine::{Draft, Engine, Options};

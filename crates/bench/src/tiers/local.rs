@@ -8,11 +8,11 @@ use bytesize::ByteSize;
 use rekindle_engine::{Engine, Options, TierOptions};
 use rekindle_kernels::PAGE_TOKENS;
 use rekindle_models::Checkpoint;
-use tempfile::TempDir;
 
 use super::probe::Probe;
 use super::{Mode, Plan};
 use crate::http::Loopback;
+use crate::process::ScratchFolder;
 
 /// Covers the warm-up of a small model, and whatever a tier keeps besides pages.
 const SPARE_BYTES: usize = 32 << 20;
@@ -24,7 +24,7 @@ pub(super) struct Site<'a> {
     options: Options,
     reply_tokens: usize,
     /// The disk tier's folder, which goes with the site.
-    _folder: Option<TempDir>,
+    _folder: Option<ScratchFolder>,
 }
 
 /// An engine and its server.
@@ -77,8 +77,8 @@ impl<'a> Site<'a> {
 }
 
 /// A new folder beside the user's own cache, and so on the disk that it would use.
-fn scratch_folder(parent: &Path, bytes: u64) -> Result<TempDir> {
-    let make = || fs::create_dir_all(parent).and_then(|()| TempDir::with_prefix_in("bench-", parent));
+fn scratch_folder(parent: &Path, bytes: u64) -> Result<ScratchFolder> {
+    let make = || fs::create_dir_all(parent).and_then(|()| ScratchFolder::new("bench-", parent));
     let folder =
         make().with_context(|| format!("cannot make a folder in {}; give another --cache-dir", parent.display()))?;
     let (needed, free) = (ByteSize(bytes), ByteSize(fs4::available_space(folder.path())?));

@@ -1,28 +1,19 @@
 //! Any program that stays alive and answers each line of JSON with one. `docs/measuring.md` gives the protocol.
 
-use std::ffi::{OsStr, OsString};
-use std::io::Write;
-use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rekindle_engine::Model;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::json;
 
-use super::{Peer, Process, Setting};
+use super::{Peer, Setting};
+use crate::process::{CommandLine, Identity, JsonLines};
 use crate::speed::{Timer, Workload};
 
 pub struct PeerCommand {
-    process: Process,
+    process: JsonLines,
     identity: Identity,
-}
-
-#[derive(Deserialize)]
-struct Identity {
-    name: String,
-    description: String,
 }
 
 /// `null` declines the work. The field must be there all the same, so that a wrong answer is not taken for that.
@@ -39,18 +30,14 @@ struct Continued {
 }
 
 impl PeerCommand {
-    pub fn start(program: &OsStr, arguments: &[OsString]) -> Result<Self> {
-        let mut process = Process::spawn(Command::new(program).args(arguments))?;
-        let identity = ask(&mut process, json!({ "work": "describe" }))?;
+    pub fn start(line: &CommandLine) -> Result<Self> {
+        let (process, identity) = line.start()?;
         Ok(Self { process, identity })
     }
 
     fn time(&mut self, workload: Workload) -> Result<Option<Duration>> {
-        let Some(seconds) = ask::<Timed>(&mut self.process, workload)?.seconds else { return Ok(None) };
-        match Duration::try_from_secs_f64(seconds) {
-            Ok(time) if !time.is_zero() => Ok(Some(time)),
-            _ => bail!("{} reported a time of {seconds} seconds", self.process.program),
-        }
+        let Timed { seconds } = self.process.ask(workload)?;
+        seconds.map(|seconds| self.process.duration(seconds)).transpose()
     }
 }
 
@@ -65,7 +52,7 @@ impl Peer for PeerCommand {
 
     fn continuation(&mut self, prompt: &[u32], tokens: usize, model: &Model) -> Result<Option<String>> {
         let request = json!({ "work": "continue", "prompt": prompt, "tokens": tokens });
-        let Some(tokens) = ask::<Continued>(&mut self.process, request)?.tokens else { return Ok(None) };
+        let Some(tokens) = self.process.ask::<Continued>(request)?.tokens else { return Ok(None) };
         let known = tokens.iter().all(|&token| (token as usize) < model.config.vocab_size);
         ensure!(known, "{} wrote tokens that {} lacks; give both the same model", self.name(), model.name);
         Ok(Some(crate::text::spell(model, &tokens)))
@@ -78,15 +65,4 @@ impl Peer for PeerCommand {
         }
         Ok(Some(Box::new(move || self.time(workload)?.context("the peer declined work that it had done before"))))
     }
-}
-
-pub(crate) fn ask<T: DeserializeOwned>(process: &mut Process, request: impl Serialize) -> Result<T> {
-    let line = serde_json::to_string(&request)? + "\n";
-    let input = process.child.stdin.as_mut().expect("it was piped");
-    ensure!(
-        input.write_all(line.as_bytes()).is_ok(),
-        "{} ended without an answer; see its messages above",
-        process.program
-    );
-    process.read()
 }

@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use rekindle_engine::{Device, Model};
 use serde::Deserialize;
-use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, Signal, System};
+use sysinfo::Signal;
 
 use super::gguf::{GgufTimer, Test, sizes};
-use super::{Peer, Process, Setting};
+use super::{Peer, Setting};
+use crate::process::JsonLines;
 use crate::speed::{Timer, Workload};
 
 pub struct LlamaBench {
@@ -71,7 +72,7 @@ impl Peer for LlamaBench {
         let (Some(warm_up), Some(timed)) = (sizes(workload.warm_up(setting.model)), sizes(workload)) else {
             return Ok(None);
         };
-        let mut process = Process::spawn(&mut self.command(warm_up, timed, setting))?;
+        let mut process = JsonLines::spawn(&mut self.command(warm_up, timed, setting))?;
         let test = next_test(&mut process, warm_up, setting.threads)?;
         self.timer.check_weights(&test, setting.model)?;
         self.latest = Some(test);
@@ -86,7 +87,7 @@ impl Peer for LlamaBench {
 }
 
 /// Waits for the test under way, and suspends the process.
-fn next_test(process: &mut Process, sizes: [usize; 3], threads: usize) -> Result<Test> {
+fn next_test(process: &mut JsonLines, sizes: [usize; 3], threads: usize) -> Result<Test> {
     let Line { test, n_threads, n_prompt, n_gen, n_depth } = process.read()?;
     signal(process, Signal::Stop)?;
     let (asked, ran) = ((sizes, threads), ([n_prompt, n_gen, n_depth], n_threads));
@@ -95,11 +96,8 @@ fn next_test(process: &mut Process, sizes: [usize; 3], threads: usize) -> Result
     Ok(test)
 }
 
-/// A process that has ended needs no signal, and reading from it says what happened.
-fn signal(process: &Process, signal: Signal) -> Result<()> {
-    let (pid, mut system) = (Pid::from_u32(process.child.id()), System::new());
-    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, ProcessRefreshKind::nothing());
-    let supported = system.process(pid).is_none_or(|process| process.kill_with(signal).is_some());
+fn signal(process: &JsonLines, signal: Signal) -> Result<()> {
+    let supported = process.child.signal(signal);
     ensure!(supported, "this system cannot suspend llama-bench between blocks; compare with llama-server and --url");
     Ok(())
 }

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 
 use anyhow::Result;
+use rekindle_bench::CommandLine;
 use rekindle_bench::batching::{self, PeerSource, Plan, Point};
 
 use super::speed::ScheduleArgs;
@@ -33,9 +34,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     args.report.make_folder()?;
-    let command = args.peer_command.split_first();
-    let command =
-        command.map(|(program, rest)| PeerSource::Command { program: program.clone(), arguments: rest.into() });
+    let command = CommandLine::new(&args.peer_command).map(PeerSource::Command);
     let plan = Plan {
         points: args.points,
         checked_questions: args.checked,

@@ -53,6 +53,7 @@ enum Benchmark {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    rekindle_bench::clean_up_on_signals()?;
     match args.benchmark {
         Benchmark::Speed(args) => speed::run(*args),
         Benchmark::Exact(args) => exact::run(*args),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::{ArgGroup, ValueEnum};
+use rekindle_bench::CommandLine;
 use rekindle_bench::method::Schedule;
 use rekindle_bench::speed::{self, GgufTimer, Kind, PeerSource, Plan};
 
@@ -146,15 +147,11 @@ impl PeerArgs {
             let settings = settings.split_whitespace().map(String::from).collect();
             Some(GgufTimer { program: program.clone()?, gguf: self.gguf.clone()?, settings })
         };
-        let command = |(program, arguments): (&OsString, &[OsString])| PeerSource::Command {
-            program: program.clone(),
-            arguments: arguments.into(),
-        };
         let sources = [
             timer(&self.llama_bench, &self.llama_bench_args).map(PeerSource::LlamaBench),
             timer(&self.ik_llama_bench, &self.ik_llama_bench_args).map(PeerSource::IkLlamaBench),
             self.server.endpoint().map(PeerSource::Server),
-            self.peer_command.split_first().map(command),
+            CommandLine::new(&self.peer_command).map(PeerSource::Command),
         ];
         sources.into_iter().flatten().collect()
     }

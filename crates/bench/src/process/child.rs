@@ -1,0 +1,70 @@
+//! A child process that does not outlive the run.
+
+use std::process::{self, ChildStdin, ChildStdout, Command};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result};
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, Signal, System};
+
+use super::interrupt::leftovers;
+
+/// Is killed when dropped.
+pub(crate) struct Child(Arc<Mutex<process::Child>>);
+
+impl Child {
+    pub fn spawn(command: &mut Command) -> Result<Self> {
+        let mut leftovers = leftovers();
+        let child = command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()))?;
+        let child = Arc::new(Mutex::new(child));
+        leftovers.children.push(Arc::downgrade(&child));
+        Ok(Self(child))
+    }
+
+    /// `None` unless both were piped, and not taken before.
+    pub fn take_pipes(&self) -> Option<(ChildStdin, ChildStdout)> {
+        let mut child = lock(&self.0);
+        child.stdin.take().zip(child.stdout.take())
+    }
+
+    pub fn has_ended(&self) -> Result<bool> {
+        Ok(lock(&self.0).try_wait()?.is_some())
+    }
+
+    /// Sends SIGKILL, and waits for the end.
+    pub fn kill(&self) {
+        kill(&self.0);
+    }
+
+    /// Whether this system has the signal. A process that has ended needs none.
+    pub fn signal(&self, signal: Signal) -> bool {
+        self.look_up(ProcessRefreshKind::nothing(), |process| process.kill_with(signal).is_some()).unwrap_or(true)
+    }
+
+    /// `None` once it has ended.
+    pub fn resident_bytes(&self) -> Option<u64> {
+        self.look_up(ProcessRefreshKind::nothing().with_memory(), sysinfo::Process::memory).filter(|&bytes| bytes > 0)
+    }
+
+    fn look_up<T>(&self, wanted: ProcessRefreshKind, then: impl FnOnce(&sysinfo::Process) -> T) -> Option<T> {
+        let (id, mut system) = (Pid::from_u32(lock(&self.0).id()), System::new());
+        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, wanted);
+        system.process(id).map(then)
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+pub(super) fn kill(child: &Mutex<process::Child>) {
+    let mut child = lock(child);
+    // These fail only for a process that has ended already.
+    let _ = child.kill();
+    let _ = child.wait();
+}
+
+fn lock(child: &Mutex<process::Child>) -> MutexGuard<'_, process::Child> {
+    child.lock().unwrap_or_else(PoisonError::into_inner)
+}
