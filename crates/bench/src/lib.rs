@@ -1,11 +1,11 @@
-//! Rekindle's benchmarks. [`method`] is how all of them measure, [`report`] is how all of them publish, and each other
-//! module is one benchmark. Progress goes to standard error.
+//! Rekindle's benchmarks. `method` is how all of them measure, [`report`] is how all of them publish, and each other
+//! public module is one benchmark. Progress goes to standard error.
 
 pub mod batching;
 pub mod exact;
 pub mod handoff;
 mod http;
-pub mod method;
+mod method;
 pub mod perplexity;
 mod process;
 pub mod report;
@@ -17,4 +17,5 @@ mod text;
 pub mod tiers;
 
 pub use http::Endpoint;
+pub use method::Schedule;
 pub use process::{CommandLine, clean_up_on_signals};

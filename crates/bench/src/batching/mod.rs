@@ -10,7 +10,7 @@ mod workload;
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use numerics::Numerics;
 use peer::Peer;
 pub use peer::PeerSource;
@@ -161,13 +161,4 @@ fn check_types(decider: &Decider, options: &Options, questions: usize, all: &mut
         }
     }
     Ok(exact.map(|(_, numerics)| numerics))
-}
-
-impl Results {
-    /// Fails if batching changed any bit of an answer.
-    pub fn verdict(&self) -> Result<()> {
-        let Numerics { changed_rows, rows, .. } = self.performance.numerics;
-        ensure!(changed_rows == 0, "{changed_rows} of {rows} answers differ from the same question's asked alone");
-        Ok(())
-    }
 }

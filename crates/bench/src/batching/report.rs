@@ -1,5 +1,7 @@
 //! The results of `bench batching`, for people.
 
+use anyhow::{Result, ensure};
+
 use super::numerics::Numerics;
 use super::results::{Compared, PointResult, Results};
 use crate::report::{Bars, Chart, Report, Series, Subject, Table, megabytes};
@@ -41,6 +43,13 @@ impl Report for Results {
         let errors = self.performance.points.iter().filter_map(|result| result.peer.as_ref()?.max_logit_error);
         notes.extend(errors.reduce(f64::max).map(|error| format!("Its logits differ by at most {error:.1e}.")));
         notes
+    }
+
+    /// Fails if batching changed any bit of an answer.
+    fn verdict(&self) -> Result<()> {
+        let Numerics { changed_rows, rows, .. } = self.performance.numerics;
+        ensure!(changed_rows == 0, "{changed_rows} of {rows} answers differ from the same question's asked alone");
+        Ok(())
     }
 
     fn chart(&self) -> impl Chart {

@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 
 use super::Point;
 use super::numerics::Numerics;
-use crate::method::{BOOTSTRAP, Bootstrap, Goal, Order, Timings};
+use crate::method::{BOOTSTRAP, Bootstrap, Goal, OrderStrata, Timings};
 use crate::report::Subject;
 
 /// The sides of every comparison. Those of the peer follow.
@@ -55,19 +55,12 @@ pub(super) struct PointResult {
     flops: Option<f64>,
     pub ceiling_share: Option<f64>,
     pub blocks: usize,
-    order_strata: Strata,
+    order_strata: OrderStrata,
     timed_requests_per_mode: usize,
     pub clocks: Clocks,
     pub peer: Option<PeerResult>,
     /// For the packed whole call, in milliseconds.
     pub goal: Option<Goal>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "UPPERCASE")]
-struct Strata {
-    ab: usize,
-    ba: usize,
 }
 
 /// Only an encoder has the inner clocks.
@@ -154,7 +147,7 @@ impl PointResult {
             flops,
             ceiling_share: None,
             blocks: timings.blocks.len(),
-            order_strata: Strata { ab: timings.in_order(Order::AB).len(), ba: timings.in_order(Order::BA).len() },
+            order_strata: timings.order_strata(),
             timed_requests_per_mode: timings.seconds(PACKED).len(),
             clocks: Clocks {
                 predict_wall_ms: Clock::new(timings),
@@ -169,12 +162,12 @@ impl PointResult {
     pub fn compare_with_peer(&mut self, timings: &Timings, names: &[String], max_logit_error: Option<f64>) {
         let median = |side| timings.percentile(side, 50.0);
         self.peer = (PACKED + 1..timings.sides()).min_by(|&a, &b| median(a).total_cmp(&median(b))).map(|best| {
-            let speedup = |timings: &Timings| timings.percentile(best, 50.0) / timings.percentile(PACKED, 50.0);
+            let (speedup, speedup_percentile95) = timings.ratio(best, PACKED);
             PeerResult {
                 way: names[best].clone(),
                 p50_ms: 1e3 * median(best),
-                speedup: speedup(timings),
-                speedup_percentile95: BOOTSTRAP.over_blocks(timings, speedup),
+                speedup,
+                speedup_percentile95,
                 max_logit_error,
                 goal: None,
             }

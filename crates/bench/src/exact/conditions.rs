@@ -112,32 +112,21 @@ pub(super) fn all(model: &Model, base: &Options, draft: &Draft, threads: usize, 
     }
     let cache_bytes = Some(requests.pages_that_force_preemption() * placement.page_bytes);
     conditions.push(reloaded("preempted".into(), Options { cache_bytes, ..base.clone() }, Evidence::Preempted));
-    if requests.tokens > 2 {
-        let options = Options { steps: NonZeroUsize::new(8), ..base.clone() };
-        conditions.push(reloaded("8 steps a call".into(), options, Evidence::LaterSteps));
-    }
-    let sources = [
-        (
-            "suffix",
-            Drafting::AllSuffix,
-            Evidence::Accepted,
-            [Arrival::AgainInTurn, Arrival::AgainTogether],
-            *draft != Draft::Off,
-        ),
-        (
-            "model",
-            Drafting::AllModel,
-            Evidence::ModelDrafts,
-            [Arrival::InTurn, Arrival::Together],
-            matches!(draft, Draft::Model(_)),
-        ),
-    ];
-    for (source, drafting, evidence, [alone, together], _) in
-        sources.into_iter().filter(|source| source.4 && requests.tokens > 2)
-    {
+    let options = Options { steps: NonZeroUsize::new(8), ..base.clone() };
+    conditions.push(reloaded("8 steps a call".into(), options, Evidence::LaterSteps));
+
+    let drafts = |source: &str, drafting, evidence, [alone, together]: [Arrival; 2]| {
         let first = reloaded(format!("{source} drafts"), Options { draft: draft.clone(), ..base.clone() }, evidence);
         let batched = plain(&format!("{source} drafts, batched"), together, Sharing::Cold, evidence);
-        conditions.extend([Condition { arrival: alone, drafting, ..first }, Condition { drafting, ..batched }]);
+        [Condition { arrival: alone, drafting, ..first }, Condition { drafting, ..batched }]
+    };
+    if *draft != Draft::Off {
+        let again = [Arrival::AgainInTurn, Arrival::AgainTogether];
+        conditions.extend(drafts("suffix", Drafting::AllSuffix, Evidence::Accepted, again));
+    }
+    if matches!(draft, Draft::Model(_)) {
+        let once = [Arrival::InTurn, Arrival::Together];
+        conditions.extend(drafts("model", Drafting::AllModel, Evidence::ModelDrafts, once));
     }
     if matches!(draft, Draft::Model(_)) && requests.tokens > 4 {
         let options = Options { draft: draft.clone(), steps: NonZeroUsize::new(8), ..base.clone() };

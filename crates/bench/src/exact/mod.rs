@@ -18,8 +18,8 @@ use requests::Requests;
 use crate::method::{self, Output, PeakMemory};
 use crate::report::Subject;
 
-/// Runs each of `prompts` prompts greedily and with a seed, for `tokens` tokens. A difference is a result, which
-/// [`Results::verdict`] turns into an error; a condition that did not come about is an error at once.
+/// Runs each of `prompts` prompts greedily and with a seed, for `tokens` tokens, at least 4. A difference is a result,
+/// which the report's verdict turns into an error; a condition that did not come about is an error at once.
 pub fn run(checkpoint: &Checkpoint, options: &Options, prompts: usize, tokens: usize) -> Result<Results> {
     let (draft, steps, options) = (&options.draft, NonZeroUsize::new(1), method::without_lower_tiers(options));
     let options = &Options { draft: Draft::Off, verify: Verify::Exact, steps, ..options };
@@ -58,7 +58,7 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, prompts: usize, tokens: u
 }
 
 fn generate(engine: &Engine, requests: Vec<Request>, arrival: Arrival) -> Result<Vec<Output>> {
-    ensure!(engine.reset_cache()?, "the cache cannot be emptied while requests are running");
+    method::empty_cache(engine)?;
     if matches!(arrival, Arrival::AgainInTurn | Arrival::AgainTogether) {
         engine.submit_all(requests.clone())?.into_iter().try_for_each(|stream| stream.wait().map(drop))?;
     }

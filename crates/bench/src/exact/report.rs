@@ -65,16 +65,6 @@ impl Results {
             conditions,
         }
     }
-
-    /// An error that names the first difference, if there is any.
-    pub fn verdict(&self) -> Result<()> {
-        for Outcome { name, differences, .. } in &self.conditions {
-            if let Some(Mismatch { prompt, sampling, difference }) = differences.first() {
-                bail!("not exact: under \"{name}\", the {sampling} reply to prompt {prompt} differs: {difference}");
-            }
-        }
-        Ok(())
-    }
 }
 
 impl Report for Results {
@@ -108,6 +98,16 @@ impl Report for Results {
             Err(difference) => format!("Verdict: {difference}."),
         });
         notes
+    }
+
+    /// An error that names the first difference, if there is any.
+    fn verdict(&self) -> Result<()> {
+        for Outcome { name, differences, .. } in &self.conditions {
+            if let Some(Mismatch { prompt, sampling, difference }) = differences.first() {
+                bail!("not exact: under \"{name}\", the {sampling} reply to prompt {prompt} differs: {difference}");
+            }
+        }
+        Ok(())
     }
 
     fn chart(&self) -> impl Chart {

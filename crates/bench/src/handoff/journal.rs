@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::task::Document;
 use super::trial::Trial;
-use super::{Condition, Settings};
+use super::{Condition, Plan};
 use crate::report::Subject;
 
 #[derive(Serialize, Deserialize)]
@@ -30,13 +30,13 @@ pub(super) struct Journal {
 }
 
 impl Journal {
-    pub fn open(settings: &Settings, engines: [&Engine; 2]) -> Result<Self> {
+    pub fn open(plan: &Plan, engines: [&Engine; 2]) -> Result<Self> {
         let describe = |engine: &Engine| -> Result<_> {
             let Subject { weights, hardware, version, .. } = Subject::new(engine.model());
             Ok(json!([engine.model().fingerprint()?, weights, hardware, version]))
         };
-        let setting = json!([describe(engines[0])?, describe(engines[1])?, settings.answer_tokens]);
-        let Some((path, resume)) = &settings.journal else {
+        let setting = json!([describe(engines[0])?, describe(engines[1])?, plan.answer_tokens]);
+        let Some(path) = &plan.journal else {
             return Ok(Self { file: None, earlier: HashMap::new(), setting });
         };
         let open = || -> std::io::Result<_> {
@@ -49,7 +49,7 @@ impl Journal {
             Ok((file, text))
         };
         let (file, text) = open().with_context(|| format!("cannot use {}", path.display()))?;
-        let lines = text.split(|&byte| byte == b'\n').filter(|_| *resume);
+        let lines = text.split(|&byte| byte == b'\n').filter(|_| plan.resume);
         let lines = lines.filter_map(|line| serde_json::from_slice::<Line>(line).ok());
         Ok(Self { file: Some(file), earlier: lines.map(|line| (line.key, line.trial)).collect(), setting })
     }

@@ -1,4 +1,4 @@
-//! What each way of handing off a document costs, and how well the receiver then answers.
+//! `bench handoff`: what each way of handing off a document costs, and how well the receiver then answers.
 
 mod conditions;
 mod journal;
@@ -21,9 +21,9 @@ pub use results::Results;
 use task::Family;
 use trial::Bench;
 
-use crate::method::{PeakMemory, without_lower_tiers};
+use crate::method::{PeakMemory, empty_cache, without_lower_tiers};
 
-pub struct Settings {
+pub struct Plan {
     pub planted: bool,
     pub squad_files: Vec<PathBuf>,
     pub documents: usize,
@@ -34,38 +34,35 @@ pub struct Settings {
     pub answer_tokens: usize,
     pub seed: u64,
     pub conditions: Vec<Condition>,
-    /// Where each finished trial is noted, and whether those that it already has count.
-    pub journal: Option<(PathBuf, bool)>,
+    /// Where each finished trial is noted.
+    pub journal: Option<PathBuf>,
+    /// Whether the trials that the journal already has count.
+    pub resume: bool,
 }
 
 /// Without a `receiver`, the sender's model is both.
-pub fn run(
-    sender: &Checkpoint,
-    receiver: Option<&Checkpoint>,
-    options: &Options,
-    settings: &Settings,
-) -> Result<Results> {
+pub fn run(sender: &Checkpoint, receiver: Option<&Checkpoint>, options: &Options, plan: &Plan) -> Result<Results> {
     let tokenizer = sender.tokenizer()?;
-    let mut families = Vec::from_iter(settings.planted.then(|| planted::family(&tokenizer, settings)).transpose()?);
-    for path in &settings.squad_files {
-        families.push(squad::family(path, &tokenizer, settings)?);
+    let mut families = Vec::from_iter(plan.planted.then(|| planted::family(&tokenizer, plan)).transpose()?);
+    for path in &plan.squad_files {
+        families.push(squad::family(path, &tokenizer, plan)?);
     }
     let load = |checkpoint| Engine::load(checkpoint, &without_lower_tiers(options));
     let sending = load(sender)?;
     let receiving = receiver.map_or_else(|| Ok(sending.clone()), load)?;
-    let bench = Bench::new(receiving.clone(), settings.answer_tokens)?;
-    let mut journal = Journal::open(settings, [&sending, &receiving])?;
+    let bench = Bench::new(receiving.clone(), plan.answer_tokens)?;
+    let mut journal = Journal::open(plan, [&sending, &receiving])?;
 
     let mut trials = Vec::new();
     for Family { name, documents } in &families {
         for (index, document) in documents.iter().enumerate() {
             // Within a document, salts keep each run from finding what another has read.
-            sending.reset_cache()?;
-            receiving.reset_cache()?;
+            empty_cache(&sending)?;
+            empty_cache(&receiving)?;
             let (agent, source) = (Agent::new(sending.clone()), Source::document(&document.text)?);
             let mut go_on = |_, _, _| std::ops::ControlFlow::Continue(());
             let mut reading = Reading::new(&agent, &source, &mut go_on);
-            for condition in &settings.conditions {
+            for condition in &plan.conditions {
                 let trial =
                     journal.recall_or_run(document, condition, || bench.run(&mut reading, document, condition))?;
                 let (right, asked) = (trial.right(), document.questions.len());
@@ -74,5 +71,5 @@ pub fn run(
             }
         }
     }
-    Ok(Results::new([sending.model(), receiving.model()], settings, &families, &trials, PeakMemory::default().bytes()))
+    Ok(Results::new([sending.model(), receiving.model()], plan, &families, &trials, PeakMemory::default().bytes()))
 }

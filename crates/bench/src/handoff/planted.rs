@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use rekindle_models::Tokenizer;
 
-use super::Settings;
+use super::Plan;
 use super::task::{Document, Family, Question};
 
 /// Paragraphs on unrelated subjects, one to a line, written for this benchmark by a language model.
@@ -19,17 +19,17 @@ const SUBJECTS: [(&str, [&str; 6]); 6] = [
     ("order number", ["blue curtains", "oak table", "wedding cake", "spare tyres", "garden hose", "winter coats"]),
 ];
 
-pub(super) fn family(tokenizer: &Tokenizer, settings: &Settings) -> Result<Family> {
+pub(super) fn family(tokenizer: &Tokenizer, plan: &Plan) -> Result<Family> {
     let mut subjects: Vec<(&str, &str)> =
         SUBJECTS.iter().flat_map(|(property, things)| things.map(|thing| (*property, thing))).collect();
     ensure!(
-        settings.questions <= subjects.len(),
+        plan.questions <= subjects.len(),
         "a document has at most {} planted facts; lower --questions",
         subjects.len()
     );
-    let mut random = fastrand::Rng::with_seed(settings.seed);
+    let mut random = fastrand::Rng::with_seed(plan.seed);
     let mut document = || {
-        let mut paragraphs = filler(&mut random, tokenizer, settings.tokens)?;
+        let mut paragraphs = filler(&mut random, tokenizer, plan.tokens)?;
         random.shuffle(&mut subjects);
         let mut plant = |&(property, thing): &(&str, &str)| {
             let value = random.u32(1000..10_000).to_string();
@@ -38,13 +38,13 @@ pub(super) fn family(tokenizer: &Tokenizer, settings: &Settings) -> Result<Famil
             paragraphs[paragraph].insert(place, format!("The {property} for the {thing} is {value}."));
             Question { text: format!("What is the {property} for the {thing}?"), answers: vec![value] }
         };
-        let questions = subjects[..settings.questions].iter().map(&mut plant).collect();
+        let questions = subjects[..plan.questions].iter().map(&mut plant).collect();
         let text = paragraphs.iter().map(|sentences| sentences.join(" ")).collect::<Vec<_>>().join("\n\n");
         Ok(Document { tokens: tokenizer.encode_text(&text)?.len(), text, questions })
     };
     Ok(Family {
         name: "synthetic".to_owned(),
-        documents: (0..settings.documents).map(|_| document()).collect::<Result<_>>()?,
+        documents: (0..plan.documents).map(|_| document()).collect::<Result<_>>()?,
     })
 }
 

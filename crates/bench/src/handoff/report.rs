@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 
 use super::Results;
@@ -69,6 +69,20 @@ impl Report for Results {
         notes.extend(self.rows.iter().filter_map(finding));
         notes.extend(self.peak_memory_bytes.map(|bytes| format!("Peak memory: {}.", megabytes(bytes as f64))));
         notes
+    }
+
+    /// Fails if a method that loses nothing changed an answer.
+    fn verdict(&self) -> Result<()> {
+        for Summary { row, differing_answers, .. } in &self.rows {
+            let differing = differing_answers.unwrap_or(0);
+            ensure!(
+                differing == 0,
+                "{} gave {differing} answers that the text does not, on {}",
+                row.condition,
+                row.family
+            );
+        }
+        Ok(())
     }
 
     fn chart(&self) -> impl Chart {

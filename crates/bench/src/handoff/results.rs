@@ -1,10 +1,9 @@
 //! The trials, summed up for each family and condition, and set against the whole text and the whole KV.
 
-use anyhow::{Result, ensure};
 use rekindle_engine::Model;
 use serde::Serialize;
 
-use super::Settings;
+use super::Plan;
 use super::conditions::{Condition, IN_MEMORY, TEXT, WHOLE_KV};
 use super::task::Family;
 use super::trial::{Answer, Payload, Trial};
@@ -117,7 +116,7 @@ impl Results {
     /// `trials` are in the order of the families, then of their documents, and then of the conditions.
     pub(super) fn new(
         models: [&Model; 2],
-        settings: &Settings,
+        plan: &Plan,
         families: &[Family],
         trials: &[Trial],
         peak_memory_bytes: Option<u64>,
@@ -129,9 +128,9 @@ impl Results {
                 model.storage.name
             )
         };
-        let (pair, conditions) = (models.map(name).join("->"), &settings.conditions);
+        let (pair, conditions) = (models.map(name).join("->"), &plan.conditions);
         let mut rows = Vec::new();
-        for (family, trials) in families.iter().zip(trials.chunks(settings.documents * conditions.len())) {
+        for (family, trials) in families.iter().zip(trials.chunks(plan.documents * conditions.len())) {
             let of = |index: usize| trials.iter().skip(index).step_by(conditions.len()).collect::<Vec<_>>();
             let named = |name: &str| conditions.iter().position(|condition| condition.name == name).map(of);
             let (text, whole_kv) = (named(TEXT), named(WHOLE_KV).or_else(|| named(IN_MEMORY)));
@@ -143,26 +142,12 @@ impl Results {
         let families = families.iter().map(Sample::new).collect();
         Self {
             subject: Subject::new(models[0]),
-            seed: settings.seed,
+            seed: plan.seed,
             bootstrap: BOOTSTRAP,
             peak_memory_bytes,
             families,
             rows,
         }
-    }
-
-    /// Fails if a method that loses nothing changed an answer.
-    pub fn verdict(&self) -> Result<()> {
-        for Summary { row, differing_answers, .. } in &self.rows {
-            let differing = differing_answers.unwrap_or(0);
-            ensure!(
-                differing == 0,
-                "{} gave {differing} answers that the text does not, on {}",
-                row.condition,
-                row.family
-            );
-        }
-        Ok(())
     }
 }
 

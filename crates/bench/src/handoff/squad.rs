@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use rekindle_models::Tokenizer;
 use serde::Deserialize;
 
-use super::Settings;
+use super::Plan;
 use super::task::{Document, Family, Question};
 
 #[derive(Deserialize)]
@@ -38,12 +38,12 @@ struct Answer {
     text: String,
 }
 
-pub(super) fn family(path: &Path, tokenizer: &Tokenizer, settings: &Settings) -> Result<Family> {
+pub(super) fn family(path: &Path, tokenizer: &Tokenizer, plan: &Plan) -> Result<Family> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let file: File = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
         .with_context(|| format!("{} is not in SQuAD's format", path.display()))?;
 
-    let mut random = fastrand::Rng::with_seed(settings.seed);
+    let mut random = fastrand::Rng::with_seed(plan.seed);
     let (mut documents, mut text, mut questions) = (Vec::new(), String::new(), Vec::new());
     for Paragraph { context, qas } in file.data.into_iter().flat_map(|article| article.paragraphs) {
         text = if text.is_empty() { context } else { format!("{text}\n\n{context}") };
@@ -53,22 +53,22 @@ pub(super) fn family(path: &Path, tokenizer: &Tokenizer, settings: &Settings) ->
             answers: answers.into_iter().map(|answer| answer.text).collect(),
         }));
         let tokens = tokenizer.encode_text(&text)?.len();
-        if tokens >= settings.tokens && questions.len() >= settings.questions {
+        if tokens >= plan.tokens && questions.len() >= plan.questions {
             random.shuffle(&mut questions);
-            questions.truncate(settings.questions);
+            questions.truncate(plan.questions);
             documents.push(Document {
                 text: std::mem::take(&mut text),
                 tokens,
                 questions: std::mem::take(&mut questions),
             });
-            if documents.len() == settings.documents {
+            if documents.len() == plan.documents {
                 break;
             }
         }
     }
     let (name, found) = (path.display(), documents.len());
     ensure!(
-        found == settings.documents,
+        found == plan.documents,
         "{name} makes only {found} such documents; lower --documents, --tokens or --questions"
     );
     Ok(Family { name: path.file_stem().unwrap_or_default().to_string_lossy().into_owned(), documents })

@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use serde::Serialize;
 
-use super::percentile;
+use super::{BOOTSTRAP, percentile};
 
 /// One of the things compared, already warmed up.
 pub struct Side<'a> {
@@ -39,11 +40,11 @@ pub struct Schedule {
 
 impl Schedule {
     /// The most times that one side is run.
-    pub fn runs(&self) -> usize {
+    pub(crate) fn runs(&self) -> usize {
         self.blocks.next_multiple_of(2) * self.repetitions
     }
 
-    pub fn run(&self, label: &str, sides: &mut [Side]) -> Result<Timings> {
+    pub(crate) fn run(&self, label: &str, sides: &mut [Side]) -> Result<Timings> {
         let start = Instant::now();
         let mut blocks = Vec::new();
         for pairs in 1..=self.blocks.div_ceil(2) as u32 {
@@ -84,6 +85,14 @@ pub struct Timings {
     pub blocks: Vec<Block>,
 }
 
+/// The number of blocks in each order.
+#[derive(Serialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub struct OrderStrata {
+    ab: usize,
+    ba: usize,
+}
+
 impl Timings {
     pub fn sides(&self) -> usize {
         self.blocks.first().map_or(0, |block| block.seconds.len())
@@ -98,7 +107,17 @@ impl Timings {
         percentile(&self.seconds(side), percent)
     }
 
-    pub fn in_order(&self, order: Order) -> Vec<&Block> {
+    /// One side's median time over another's, and its 95% interval.
+    pub fn ratio(&self, top: usize, bottom: usize) -> (f64, Option<[f64; 2]>) {
+        let ratio = |timings: &Self| timings.percentile(top, 50.0) / timings.percentile(bottom, 50.0);
+        (ratio(self), BOOTSTRAP.over_blocks(self, ratio))
+    }
+
+    pub fn order_strata(&self) -> OrderStrata {
+        OrderStrata { ab: self.in_order(Order::AB).len(), ba: self.in_order(Order::BA).len() }
+    }
+
+    pub(super) fn in_order(&self, order: Order) -> Vec<&Block> {
         self.blocks.iter().filter(|block| block.order == order).collect()
     }
 }

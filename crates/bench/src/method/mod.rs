@@ -6,12 +6,12 @@ mod memory;
 mod output;
 mod statistics;
 
-use anyhow::Result;
-pub use blocks::{Block, Order, Schedule, Side, Timings};
+use anyhow::{Result, ensure};
+pub use blocks::{OrderStrata, Schedule, Side, Timings};
 pub use ceilings::{Bound, Ceilings, Cost, Goal};
 pub use memory::PeakMemory;
 pub use output::{Difference, Output};
-use rekindle_engine::{Options, TierOptions};
+use rekindle_engine::{Engine, Options, TierOptions};
 use rekindle_kernels::Format;
 use rekindle_kernels::cpu::Cpu;
 pub use statistics::{BOOTSTRAP, Bootstrap, percentile};
@@ -19,6 +19,11 @@ pub use statistics::{BOOTSTRAP, Bootstrap, percentile};
 /// With a lower tier on, an emptied cache would not be cold, and the user's own cache would fill with test prompts.
 pub(crate) fn without_lower_tiers(options: &Options) -> Options {
     Options { tiers: TierOptions::default(), ..options.clone() }
+}
+
+pub(crate) fn empty_cache(engine: &Engine) -> Result<()> {
+    ensure!(engine.reset_cache()?, "the cache cannot be emptied while requests are running");
+    Ok(())
 }
 
 /// The threads on which the CPU back end runs under `options`.

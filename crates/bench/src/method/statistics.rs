@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Order, Timings};
+use super::blocks::{Order, Timings};
 
 /// Interpolates linearly between the two nearest ranks, as NumPy does by default. `values` is not empty.
 pub fn percentile(values: &[f64], percent: f64) -> f64 {
@@ -51,7 +51,7 @@ impl Bootstrap {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::method::Block;
+    use crate::method::blocks::Block;
 
     /// Alternating blocks with one run of each side.
     fn timings(pairs: &[(f64, f64)]) -> Timings {

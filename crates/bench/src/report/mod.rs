@@ -10,13 +10,13 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-pub use bars::{Bars, Series};
-pub use chart::Chart;
-pub use lines::{Line, Lines};
+pub(crate) use bars::{Bars, Series};
+pub(crate) use chart::Chart;
+pub(crate) use lines::{Line, Lines};
 use minijinja::value::Serde;
 use minijinja::{Environment, context};
 use rekindle_engine::Model;
-pub use scatter::{Panel, Point, Scatter};
+pub(crate) use scatter::{Panel, Point, Scatter};
 use serde::Serialize;
 pub use table::Table;
 
@@ -33,7 +33,7 @@ pub struct Subject {
 }
 
 impl Subject {
-    pub fn new(model: &Model) -> Self {
+    pub(crate) fn new(model: &Model) -> Self {
         let placement = &model.placement;
         Self {
             weights: Some(model.storage.name.clone()),
@@ -42,7 +42,7 @@ impl Subject {
         }
     }
 
-    pub fn named(model: &str, hardware: &str) -> Self {
+    pub(crate) fn named(model: &str, hardware: &str) -> Self {
         let (version, commit) = (env!("CARGO_PKG_VERSION"), option_env!("REKINDLE_COMMIT"));
         Self { model: model.into(), weights: None, device: None, hardware: hardware.into(), version, commit }
     }
@@ -67,6 +67,11 @@ pub trait Report: Serialize {
     /// Findings that the table has no place for, a sentence each.
     fn notes(&self) -> Vec<String>;
     fn chart(&self) -> impl Chart;
+
+    /// An error if the run found a broken promise. A missed goal is none.
+    fn verdict(&self) -> Result<()> {
+        Ok(())
+    }
 
     fn json(&self) -> Result<String> {
         Ok(serde_json::to_string_pretty(self)? + "\n")

@@ -39,15 +39,6 @@ impl Row {
     }
 }
 
-impl Results {
-    /// An error that names the edge cases that failed, if any did.
-    pub fn verdict(&self) -> Result<()> {
-        let failed: Vec<_> = self.edges.iter().filter(|(_, passed)| !**passed).map(|(name, _)| *name).collect();
-        ensure!(failed.is_empty(), "these edge cases failed: {}", failed.join(", "));
-        Ok(())
-    }
-}
-
 impl Report for Results {
     const NAME: &str = "selector";
 
@@ -73,6 +64,13 @@ impl Report for Results {
             self.verdict()
                 .map_or_else(|failed| format!("Verdict: {failed}."), |()| "Verdict: all five edge cases pass.".into()),
         ]
+    }
+
+    /// An error that names the edge cases that failed, if any did.
+    fn verdict(&self) -> Result<()> {
+        let failed: Vec<_> = self.edges.iter().filter(|(_, passed)| !**passed).map(|(name, _)| *name).collect();
+        ensure!(failed.is_empty(), "these edge cases failed: {}", failed.join(", "));
+        Ok(())
     }
 
     fn chart(&self) -> impl Chart {

@@ -41,7 +41,7 @@ pub struct Plan {
     pub seed: u64,
 }
 
-/// A broken promise is a result, which [`Results::verdict`] turns into an error.
+/// A broken promise is a result, which the report's verdict turns into an error.
 pub fn run(plan: &Plan) -> Result<Results> {
     let folder = ScratchFolder::new("rekindle-soak-", &env::temp_dir())?;
     eprintln!("asking an idle server");

@@ -24,16 +24,6 @@ pub struct Results {
     pub(super) lives: Vec<Life>,
 }
 
-impl Results {
-    /// An error that names the first fault, if there is any.
-    pub fn verdict(&self) -> Result<()> {
-        match self.tally.faults.first_key_value() {
-            Some((check, faults)) => bail!("the check \"{}\" failed, in {}", check.promise(), faults.examples[0]),
-            None => Ok(()),
-        }
-    }
-}
-
 impl Report for Results {
     const NAME: &str = "soak";
 
@@ -68,6 +58,14 @@ impl Report for Results {
             .extend(tally.faults.values().flat_map(|faults| &faults.examples).map(|fault| format!("Fault in {fault}")));
         notes.push(format!("Verdict: {}.", if tally.faults.is_empty() { "passed" } else { "failed" }));
         notes
+    }
+
+    /// An error that names the first fault, if there is any.
+    fn verdict(&self) -> Result<()> {
+        match self.tally.faults.first_key_value() {
+            Some((check, faults)) => bail!("the check \"{}\" failed, in {}", check.promise(), faults.examples[0]),
+            None => Ok(()),
+        }
     }
 
     fn chart(&self) -> impl Chart {

@@ -3,13 +3,13 @@
 use std::cell::{Cell, OnceCell};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use rekindle_engine::{Device, Drafting, Engine, Model, Request};
 use rekindle_models::Conversation;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::method::{BOOTSTRAP, Goal, Output, Schedule, Side, Timings};
+use crate::method::{self, Goal, Output, Schedule, Side};
 use crate::text::{self, PASSAGES};
 
 const PASSAGE_WORDS: usize = 200;
@@ -100,10 +100,9 @@ fn compare(engine: &Engine, schedule: Schedule, name: &str, requests: &[Request]
         let [p50, p95] = [50.0, 95.0].map(|percent| timings.percentile(side, percent));
         Timed { p50_ms: 1e3 * p50, p95_ms: 1e3 * p95, tokens_per_second: tokens as f64 / p50, steps: steps[side].get() }
     });
-    let speedup = |timings: &Timings| timings.percentile(1, 50.0) / timings.percentile(0, 50.0);
-    let (ratio, ratio_percentile95) = (speedup(&timings), BOOTSTRAP.over_blocks(&timings, speedup));
+    let (ratio, ratio_percentile95) = timings.ratio(1, 0);
     let (name, streams, blocks) = (name.to_owned(), requests.len(), timings.blocks.len());
-    let goal = on_cpu.then_some(Goal { target, met: ratio >= target });
+    let goal = on_cpu.then_some(Goal::at_least(target, ratio));
     Ok(Comparison { name, streams, tokens, blocks, on, off, ratio, ratio_percentile95, goal })
 }
 
@@ -126,7 +125,7 @@ fn run(
             .map(|stream| Ok(Output::new(&stream.wait()?.tokens)))
             .collect()
     };
-    ensure!(engine.reset_cache()?, "the cache cannot be emptied while requests are running");
+    method::empty_cache(engine)?;
     all(|_| Some(0))?;
     let (start, before) = (Instant::now(), engine.stats().steps);
     let outputs = all(|limit| limit)?;

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use rekindle_engine::{Completion, Engine, Event, Request, Stream};
 
 use super::completions::{complete, serve};
 use super::{Timer, Workload};
 use crate::http::{Client, Loopback};
-use crate::method::Output;
+use crate::method::{Output, empty_cache};
 use crate::text::Passages;
 
 pub(super) struct Ours<'a> {
@@ -66,7 +66,7 @@ impl<'a> Ours<'a> {
     }
 
     fn prefill(&mut self, workload: Workload) -> Result<Duration> {
-        self.empty_cache()?;
+        empty_cache(self.engine)?;
         let request = self.request(workload, 0);
         let start = Instant::now();
         let completion = self.engine.submit(request)?.wait()?;
@@ -113,13 +113,13 @@ impl<'a> Ours<'a> {
         let client = Client::connect(&server.endpoint)?;
         let (prompt, reply) = workload.lengths();
         for stream in self.alone_over_http.len()..workload.streams().min(self.passages.count()) {
-            self.empty_cache()?;
+            empty_cache(self.engine)?;
             self.alone_over_http.push(complete(&client, &self.passages.prompt(stream, prompt), reply)?);
         }
         serve(&client, workload.warm_up(self.engine.model()), self.passages)?;
         Ok(Box::new(move || {
             let _serving = &server;
-            self.empty_cache()?;
+            empty_cache(self.engine)?;
             let (elapsed, texts) = serve(&client, workload, self.passages)?;
             self.count_pages();
             for (stream, (text, alone)) in texts.iter().zip(self.alone_over_http.iter().cycle()).enumerate() {
@@ -170,9 +170,5 @@ impl<'a> Ours<'a> {
     fn count_pages(&mut self) {
         let pages = self.engine.stats().pages;
         self.pages_touched = self.pages_touched.max(pages.held + pages.idle);
-    }
-
-    fn empty_cache(&self) -> Result<()> {
-        self.engine.reset_cache()?.then_some(()).context("the cache cannot be emptied while requests are running")
     }
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::drafting::Comparison;
 use super::workload::Dimensions;
 use super::{Workload, goals};
-use crate::method::{BOOTSTRAP, Bootstrap, Bound, Ceilings, Cost, Goal, Order, Timings};
+use crate::method::{Bootstrap, Bound, Ceilings, Cost, Goal, OrderStrata, Timings};
 use crate::report::Subject;
 
 /// Rekindle's side of a workload's timings. The peers' follow.
@@ -110,13 +110,6 @@ pub(super) struct Compared {
 }
 
 #[derive(Serialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub(super) struct OrderStrata {
-    ab: usize,
-    ba: usize,
-}
-
-#[derive(Serialize)]
 pub(super) struct Ceiling {
     #[serde(flatten)]
     cost: Cost,
@@ -154,23 +147,15 @@ impl Point {
         };
         let rekindle = speed(OURS);
         let compare = |(side, name): (usize, String)| {
-            let speedup = |timings: &Timings| timings.percentile(side, 50.0) / timings.percentile(OURS, 50.0);
-            let ratio = speedup(&timings);
+            let (ratio, ratio_percentile95) = timings.ratio(side, OURS);
             let goal = goals::speedup(&name, workload, model, ratio, rekindle.ceiling_share);
-            Compared {
-                name,
-                speed: speed(side),
-                ratio,
-                ratio_percentile95: BOOTSTRAP.over_blocks(&timings, speedup),
-                goal,
-            }
+            Compared { name, speed: speed(side), ratio, ratio_percentile95, goal }
         };
-        let [ab, ba] = [Order::AB, Order::BA].map(|order| timings.in_order(order).len());
         Self {
             name: workload.to_string(),
             workload,
-            blocks: ab + ba,
-            order_strata: OrderStrata { ab, ba },
+            blocks: timings.blocks.len(),
+            order_strata: timings.order_strata(),
             ceiling: Ceiling { cost, bound, tokens_per_second: tokens / least },
             goal: goals::share(workload, model).map(|target| Goal::at_least(target, rekindle.ceiling_share)),
             peers: (OURS + 1..).zip(peers).map(compare).collect(),

@@ -29,6 +29,25 @@ pub struct Plan {
     pub calls: usize,
 }
 
+/// What one timed call does.
+#[derive(Clone, Copy)]
+enum Call {
+    /// So many steps without a return to the host.
+    Run(usize),
+    /// One ordinary step of so many tokens.
+    Step(usize),
+}
+
+impl Call {
+    /// A run's steps have `rows` rows each. An ordinary step verifies the start of `draft`.
+    fn make(self, stream: &mut Stream, rows: usize, draft: &[u32]) -> Result<Vec<u32>> {
+        match self {
+            Self::Run(steps) => stream.decode(steps, rows),
+            Self::Step(tokens) => stream.verify(&draft[..tokens - 1]),
+        }
+    }
+}
+
 pub fn run(checkpoint: &Checkpoint, options: &Options, plan: Plan) -> Result<Results> {
     let options = method::without_lower_tiers(options);
     let mut stream = Stream::load(checkpoint, &Options { draft: Draft::Off, ..options.clone() }, plan.depth)?;
@@ -45,40 +64,39 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: Plan) -> Result<Res
         Ok(())
     };
 
-    let steps = |case: usize| STEPS.get(case).copied().unwrap_or(LONGEST);
-    // After the sweep and the longest call come ordinary steps of one token and of several.
-    let times = interleave(plan, STEPS.len() + 3, |case| match case.checked_sub(STEPS.len() + 1) {
-        None => check(stream.decode(steps(case), 1)?),
-        Some(ordinary) => check(stream.verify(&expected[..[0, VERIFIED - 1][ordinary]])?),
-    })?;
+    let runs = || STEPS.into_iter().chain([LONGEST]).map(Call::Run);
+    let calls = Vec::from_iter(runs().chain([Call::Step(1), Call::Step(VERIFIED)]));
+    let times = interleave(plan, &calls, |call| check(call.make(&mut stream, 1, &expected)?))?;
     let plain = Sweep::new(1, &times, on_gpu);
-    let ordinary_ms = [1, 2].map(|extra| percentile(&times[STEPS.len() + extra].concat(), 50.0));
+    let ordinary_ms = [2, 1].map(|from_end| percentile(&times[times.len() - from_end].concat(), 50.0));
 
     drop(stream);
     let mut drafter = None;
     if matches!(options.draft, Draft::Model(_)) {
         let mut stream = Stream::load(checkpoint, &options, plan.depth)?;
         let rows = VERIFIED.min(1 + stream.drafted_tokens());
-        let times = interleave(plan, STEPS.len() + 1, |case| check(stream.decode(steps(case), rows)?))?;
+        let times =
+            interleave(plan, &Vec::from_iter(runs()), |call| check(call.make(&mut stream, rows, &expected)?))?;
         drafter = Some(Sweep::new(rows, &times, on_gpu));
     }
     Ok(Results::new(subject, plan, plain, drafter, ordinary_ms))
 }
 
-/// Times each of `cases` in every round, after a warm-up. Odd rounds take them backwards.
-fn interleave(plan: Plan, cases: usize, mut call: impl FnMut(usize) -> Result<()>) -> Result<Vec<Times>> {
-    (0..2 * cases).try_for_each(|case| call(case % cases))?;
+/// Times each of `calls` in every round, after a warm-up. Odd rounds take them backwards.
+fn interleave(plan: Plan, calls: &[Call], mut make: impl FnMut(Call) -> Result<()>) -> Result<Vec<Times>> {
+    calls.repeat(2).into_iter().try_for_each(&mut make)?;
+    let cases = calls.len();
     let mut times = vec![Times::new(); cases];
     for round in 0..plan.rounds {
         eprintln!("round {} of {}", round + 1, plan.rounds);
         for case in (0..cases).map(|turn| if round % 2 == 0 { turn } else { cases - 1 - turn }) {
             let time = |_| {
                 let start = Instant::now();
-                call(case).map(|()| 1e3 * start.elapsed().as_secs_f64())
+                make(calls[case]).map(|()| 1e3 * start.elapsed().as_secs_f64())
             };
             // The cases beyond the sweep need no percentiles.
-            let calls = if case < STEPS.len() { plan.calls } else { plan.calls.div_ceil(4) };
-            times[case].push((0..calls).map(time).collect::<Result<_>>()?);
+            let repetitions = if case < STEPS.len() { plan.calls } else { plan.calls.div_ceil(4) };
+            times[case].push((0..repetitions).map(time).collect::<Result<_>>()?);
         }
     }
     Ok(times)

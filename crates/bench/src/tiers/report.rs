@@ -1,5 +1,7 @@
 //! The results of `bench tiers`, for people.
 
+use anyhow::{Result, bail};
+
 use super::Mode;
 use super::results::{Measured, Results, Slowdown, Summary, Writes};
 use crate::report::{Chart, Line, Lines, Report, Subject, Table, megabytes};
@@ -32,6 +34,14 @@ impl Report for Results {
             Some(difference) => format!("Outputs: {difference}."),
         });
         notes
+    }
+
+    /// An error if Rekindle's replies differed. Other servers do not promise that they will not.
+    fn verdict(&self) -> Result<()> {
+        match self.first_difference() {
+            Some(difference) if self.setup.promises_exact => bail!("not exact: {difference}"),
+            _ => Ok(()),
+        }
     }
 
     fn chart(&self) -> impl Chart {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail};
 use serde::Serialize;
 
 use super::counters::MIXED;
@@ -130,14 +129,6 @@ impl Results {
             })
         })
     }
-
-    /// An error if Rekindle's replies differed. Other servers do not promise that they will not.
-    pub fn verdict(&self) -> Result<()> {
-        match self.first_difference() {
-            Some(difference) if self.setup.promises_exact => bail!("not exact: {difference}"),
-            _ => Ok(()),
-        }
-    }
 }
 
 fn first_tokens(samples: &[Sample]) -> Vec<f64> {
@@ -171,17 +162,16 @@ impl Summary {
             kv_bytes,
             speedup,
             ttft_goal: bound.map(|bound| if_verified(Goal::at_most(bound, ttft_p50))),
-            speedup_goal: least_speedup.map(|target| if_verified(Goal { target, met: speedup >= target })),
+            speedup_goal: least_speedup.map(|target| if_verified(Goal::at_least(target, speedup))),
         }
     }
 }
 
 impl Slowdown {
     fn new(cold: &Timings, has_goal: bool) -> Self {
-        let slowdown = |timings: &Timings| timings.percentile(0, 50.0) / timings.percentile(1, 50.0);
-        let ratio = slowdown(cold);
+        let (ratio, ratio_percentile95) = cold.ratio(0, 1);
         let goal = has_goal.then(|| Goal::at_most(1.05, ratio));
-        Self { ratio, ratio_percentile95: BOOTSTRAP.over_blocks(cold, slowdown), goal }
+        Self { ratio, ratio_percentile95, goal }
     }
 }
 

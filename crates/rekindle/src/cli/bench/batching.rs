@@ -6,8 +6,7 @@ use anyhow::Result;
 use rekindle_bench::CommandLine;
 use rekindle_bench::batching::{self, PeerSource, Plan, Point};
 
-use super::speed::ScheduleArgs;
-use super::{ReportArgs, ServerArgs, count};
+use super::{ReportArgs, ScheduleArgs, ServerArgs, count};
 use crate::cli::ModelArgs;
 
 /// Time typed decisions in batches of 8 and packed, and check that batching changes no answer
@@ -42,6 +41,5 @@ pub fn run(args: Args) -> Result<()> {
         peer: command.or(args.server.endpoint().map(PeerSource::Server)),
     };
     let results = batching::run(|options| args.model.load_decider(options), &args.model.options(), plan)?;
-    let published = args.report.publish(&results);
-    results.verdict().and(published)
+    args.report.publish(&results)
 }

@@ -24,6 +24,5 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     args.report.make_folder()?;
     let results = exact::run(&args.model.open()?, &args.model.options(), args.prompts, args.tokens)?;
-    let published = args.report.publish(&results);
-    results.verdict().and(published)
+    args.report.publish(&results)
 }

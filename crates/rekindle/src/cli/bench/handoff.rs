@@ -3,14 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use rekindle_bench::handoff::{self, Condition, Settings};
+use rekindle_bench::handoff::{self, Condition, Plan};
 
 use super::{MAX_TOKENS, ReportArgs, count};
 use crate::cli::{ModelArgs, WrongCall};
 
 /// Measure each hand-off method's bytes and times, and how well the receiver then answers
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  rekindle bench handoff --conditions A1,B1,B2,B10 --documents 4 --out results")]
 pub struct Args {
     /// Methods such as B2, or single conditions such as 'B2|bits=4' [default: all]
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
@@ -58,16 +57,15 @@ pub fn run(args: Args) -> Result<()> {
         return Ok(());
     }
     args.report.make_folder()?;
-    let Args { documents, tokens, questions, answer_tokens, seed, .. } = args;
-    let journal = args.report.out.as_ref().map(|folder| (folder.join("handoff-trials.jsonl"), args.resume));
+    let Args { documents, tokens, questions, answer_tokens, seed, resume, .. } = args;
+    let journal = args.report.out.as_ref().map(|folder| folder.join("handoff-trials.jsonl"));
     let (planted, squad_files) = (!args.no_planted, args.squad);
-    let settings =
-        Settings { planted, squad_files, documents, tokens, questions, answer_tokens, seed, conditions, journal };
+    let plan =
+        Plan { planted, squad_files, documents, tokens, questions, answer_tokens, seed, conditions, journal, resume };
     let receiver = args.receiver.map(|receiver| args.model.open_other(&receiver)).transpose()?;
-    let results = handoff::run(&args.model.open()?, receiver.as_ref(), &args.model.options(), &settings)?;
+    let results = handoff::run(&args.model.open()?, receiver.as_ref(), &args.model.options(), &plan)?;
     let saved = args.report.out.as_ref().map_or(Ok(()), |folder| results.save_csv(folder));
-    let published = args.report.publish(&results);
-    results.verdict().and(saved).and(published)
+    saved.and(args.report.publish(&results))
 }
 
 fn choose(names: &[String], other_receiver: bool) -> Result<Vec<Condition>> {

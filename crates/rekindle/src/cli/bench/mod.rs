@@ -13,12 +13,13 @@ mod tiers;
 use std::fs;
 use std::io::{Write, stdout};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Subcommand;
 use clap::builder::RangedU64ValueParser;
-use rekindle_bench::Endpoint;
 use rekindle_bench::report::Report;
+use rekindle_bench::{Endpoint, Schedule};
 use url::Url;
 
 /// Beyond any context, and small enough that sums and products of sizes cannot overflow.
@@ -42,6 +43,7 @@ enum Benchmark {
     Perplexity(Box<perplexity::Args>),
     #[command(after_help = "Example:\n  rekindle bench tiers -m HuggingFaceTB/SmolLM2-135M-Instruct --lengths 1024")]
     Tiers(Box<tiers::Args>),
+    #[command(after_help = "Example:\n  rekindle bench handoff --conditions A1,B1,B2,B10 --documents 4 --out results")]
     Handoff(Box<handoff::Args>),
     #[command(after_help = "Example:\n  rekindle bench batching -m HuggingFaceTB/SmolLM2-135M-Instruct --out results")]
     Batching(Box<batching::Args>),
@@ -49,6 +51,7 @@ enum Benchmark {
     Selector(Box<selector::Args>),
     #[command(after_help = "Example:\n  rekindle bench steps -m HuggingFaceTB/SmolLM2-135M-Instruct --rounds 8")]
     Steps(Box<steps::Args>),
+    #[command(after_help = "Example:\n  rekindle bench soak -m HuggingFaceTB/SmolLM2-135M-Instruct --seconds 600")]
     Soak(Box<soak::Args>),
 }
 
@@ -69,6 +72,30 @@ pub fn run(args: Args) -> Result<()> {
 
 fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
     (least..=most).into()
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Blocks")]
+struct ScheduleArgs {
+    /// The most blocks for each workload, rounded up to an even number; an interval takes 4
+    #[arg(long, value_name = "N", default_value_t = 10, value_parser = count(2, 200))]
+    blocks: usize,
+    /// Runs of each engine in a block
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1, 50))]
+    repetitions: usize,
+    /// After a workload's first two blocks, run only those that are likely to end within this time
+    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
+    time_limit: u64,
+}
+
+impl ScheduleArgs {
+    fn schedule(&self) -> Schedule {
+        Schedule {
+            blocks: self.blocks,
+            repetitions: self.repetitions,
+            time_limit: Duration::from_secs(self.time_limit),
+        }
+    }
 }
 
 #[derive(clap::Args)]
@@ -110,11 +137,11 @@ impl ReportArgs {
         fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))
     }
 
-    /// Prints and saves the report, and tries each even if the other fails.
+    /// Prints and saves the report, and tries each even if the other fails. The run's verdict comes before both errors.
     fn publish(&self, report: &impl Report) -> Result<()> {
         let saved = self.out.as_ref().map_or(Ok(()), |folder| report.save(folder));
         let printed = stdout().write_all(if self.json { report.json()? } else { report.summary() }.as_bytes());
-        saved?;
+        report.verdict().and(saved)?;
         Ok(printed?)
     }
 }

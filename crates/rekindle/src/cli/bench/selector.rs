@@ -30,6 +30,5 @@ pub fn run(Args { vocabulary, rank, replays, device, report }: Args) -> Result<(
     report.make_folder()?;
     let options = Options { device: device.device, threads: device.threads().try_into().ok(), ..Options::default() };
     let results = selector::run(&options, Plan { vocabulary, rank, replays })?;
-    report.publish(&results)?;
-    results.verdict()
+    report.publish(&results)
 }

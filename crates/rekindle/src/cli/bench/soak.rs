@@ -13,9 +13,6 @@ use crate::cli::ModelArgs;
 /// The soak chooses the server's cache itself, in a temporary folder, so the cache options have no effect.
 /// Nor has --verify, since replies must be exact.
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  rekindle bench soak -m HuggingFaceTB/SmolLM2-135M-Instruct --seconds 600 --out results"
-)]
 pub struct Args {
     /// How long the clients keep sending
     #[arg(long, value_name = "N", default_value_t = 600, value_parser = count(5, 86_400))]
@@ -39,6 +36,5 @@ pub fn run(Args { seconds, clients, seed, report, model }: Args) -> Result<()> {
     let program = std::env::current_exe().context("cannot find this program's file, to start a server from it")?;
     let (duration, model_arguments) = (Duration::from_secs(seconds as u64), model.server_arguments());
     let results = soak::run(&Plan { program, model_arguments, duration, clients, seed })?;
-    let published = report.publish(&results);
-    results.verdict().and(published)
+    report.publish(&results)
 }

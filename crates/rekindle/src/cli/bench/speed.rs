@@ -2,15 +2,13 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::{ArgGroup, ValueEnum};
 use rekindle_bench::CommandLine;
-use rekindle_bench::method::Schedule;
 use rekindle_bench::speed::{self, GgufTimer, Kind, PeerSource, Plan};
 
-use super::{MAX_TOKENS, ReportArgs, ServerArgs, count};
+use super::{MAX_TOKENS, ReportArgs, ScheduleArgs, ServerArgs, count};
 use crate::Draft;
 use crate::cli::{ModelArgs, WrongCall};
 
@@ -52,20 +50,6 @@ enum Work {
     Depth,
     Streams,
     Drafting,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Blocks")]
-pub(super) struct ScheduleArgs {
-    /// The most blocks for each workload, rounded up to an even number; an interval takes 4
-    #[arg(long, value_name = "N", default_value_t = 10, value_parser = count(2, 200))]
-    blocks: usize,
-    /// Runs of each engine in a block
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1, 50))]
-    repetitions: usize,
-    /// After a workload's first two blocks, run only those that are likely to end within this time
-    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
-    time_limit: u64,
 }
 
 #[derive(clap::Args)]
@@ -127,16 +111,6 @@ impl Args {
             streams: self.streams.clone(),
             stream_prompt: self.stream_prompt,
             tokens: self.tokens,
-        }
-    }
-}
-
-impl ScheduleArgs {
-    pub fn schedule(&self) -> Schedule {
-        Schedule {
-            blocks: self.blocks,
-            repetitions: self.repetitions,
-            time_limit: Duration::from_secs(self.time_limit),
         }
     }
 }

@@ -53,8 +53,7 @@ pub fn run(args: Args) -> Result<()> {
         Some(endpoint) => tiers::run_against(&endpoint, &plan)?,
         None => tiers::run(&args.model.open()?, &options, &plan)?,
     };
-    let published = args.report.publish(&results);
-    results.verdict().and(published)
+    args.report.publish(&results)
 }
 
 impl Args {
