@@ -75,14 +75,19 @@ def s3(folder: Path) -> Iterator[Store]:
     command += [f"-{name}={port}" for name, port in ports.items()]
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
 
-    def has_a_bucket() -> bool:
+    def takes_writes() -> bool:
         # A folder under /buckets is a bucket, and a first file makes its volumes.
         first_file = f"http://127.0.0.1:{ports['filer.port']}/buckets/cache/first"
-        made = httpx2.put(first_file, content=bytes(4096), trust_env=False, timeout=60).is_success
-        return made and httpx2.get(f"{endpoint}/status", trust_env=False).is_success
+        if not httpx2.put(first_file, content=bytes(4096), trust_env=False, timeout=60).is_success:
+            return False
+        # The gateway reports itself healthy some 20 seconds before its own first write ends.
+        put = ["curl", "--silent", "--fail", "--noproxy", "*", "--max-time", "60", "--request", "PUT"]
+        put += ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"rekindle:{PASSWORD}"]
+        put += ["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "--data-binary", "@-", f"{endpoint}/cache/second"]
+        return subprocess.run(put, input=bytes(4096), check=False).returncode == 0
 
     # A young server makes further volumes only slowly, and writes wait for them.
-    with _running(command, folder, has_a_bucket, WEED_MASTER_VOLUME_GROWTH_COPY_1="1"):
+    with _running(command, folder, takes_writes, WEED_MASTER_VOLUME_GROWTH_COPY_1="1"):
         env = {"AWS_ENDPOINT": endpoint, "AWS_ACCESS_KEY_ID": "rekindle", "AWS_SECRET_ACCESS_KEY": PASSWORD}
         yield Store("s3://cache/team", env | {"AWS_REGION": "us-east-1"})
 
