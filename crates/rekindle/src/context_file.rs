@@ -1,5 +1,6 @@
 //! A read document as a file.
 
+use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -8,9 +9,16 @@ use crate::{Error, ErrorKind, Method, Result};
 
 /// A whole context file in memory, whose checksum is right. Clones share it.
 ///
-/// [`Model::pack`](crate::Model::pack) makes one, and [`Model::open`](crate::Model::open) answers from it.
+/// [`Model::pack`](crate::Model::pack) makes one, and [`Model::unpack`](crate::Model::unpack) answers from it.
 #[derive(Clone)]
 pub struct ContextFile(pub(crate) rekindle_handoff::ContextFile);
+
+impl fmt::Debug for ContextFile {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let (method, bytes) = (self.method(), self.as_bytes().len());
+        formatter.debug_struct("ContextFile").field("method", &method).field("bytes", &bytes).finish_non_exhaustive()
+    }
+}
 
 impl ContextFile {
     /// Reads and checks the file at `path`.

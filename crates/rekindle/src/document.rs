@@ -1,17 +1,25 @@
 //! A text that is read once and asked about many times.
 
+use std::fmt;
+
 use rekindle_engine::{Engine, Request};
 use rekindle_handoff::Context;
 
 use crate::{Generation, Reply, Result};
 
 /// A text prepared for questions. Make one with [`Model::document`](crate::Model::document), or from a context file
-/// with [`Model::open`](crate::Model::open).
+/// with [`Model::unpack`](crate::Model::unpack).
 ///
 /// Each question stands alone: it sees the document, but no earlier question or answer.
 pub struct Document {
     pub(crate) engine: Engine,
     pub(crate) context: Context,
+}
+
+impl fmt::Debug for Document {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("Document").field("tokens", &self.tokens()).finish_non_exhaustive()
+    }
 }
 
 impl Document {

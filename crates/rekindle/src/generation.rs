@@ -1,5 +1,7 @@
 //! How a reply is generated.
 
+use std::fmt;
+
 use rekindle_engine::Request;
 use serde_json::{Map, Value};
 
@@ -12,6 +14,14 @@ use serde_json::{Map, Value};
 pub struct Generation {
     pub(crate) settings: Request,
     pub(crate) template_variables: Map<String, Value>,
+}
+
+impl fmt::Debug for Generation {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Request { max_tokens, sampling, stop, .. } = &self.settings;
+        let mut fields = formatter.debug_struct("Generation");
+        fields.field("max_tokens", max_tokens).field("sampling", sampling).field("stop", stop).finish_non_exhaustive()
+    }
 }
 
 impl Generation {

@@ -1,5 +1,6 @@
 //! Where a model comes from and how it is placed.
 
+use std::fmt;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -34,6 +35,13 @@ pub struct Loader {
     conversion: Option<Conversion>,
     pub(crate) options: Options,
     progress: Option<Arc<dyn DownloadProgress>>,
+}
+
+impl fmt::Debug for Loader {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Loader");
+        fields.field("model", &self.model).field("device", &self.options.device).finish_non_exhaustive()
+    }
 }
 
 struct Callback<F>(F);

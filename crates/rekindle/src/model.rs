@@ -1,5 +1,6 @@
 //! A loaded model, and conversations with it.
 
+use std::fmt;
 use std::ops::ControlFlow;
 
 use rekindle_engine::{Engine, Request};
@@ -16,6 +17,12 @@ use crate::{ContextFile, Document, Error, Generation, Loader, Packing, Reply, Re
 #[derive(Clone)]
 pub struct Model {
     pub(crate) engine: Engine,
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("Model").field("name", &self.name()).field("runs_on", &self.runs_on()).finish()
+    }
 }
 
 /// One turn of a conversation. Its text stays text, even where it spells one of the model's special tokens.
@@ -81,7 +88,7 @@ impl Model {
     }
 
     /// Prepares a context file for questions. If its KV is for other weights, its text is read instead.
-    pub fn open(&self, file: &ContextFile) -> Result<Document> {
+    pub fn unpack(&self, file: &ContextFile) -> Result<Document> {
         Ok(Document { context: Context::open(&self.agent(), &file.0)?, engine: self.engine.clone() })
     }
 

@@ -1,5 +1,6 @@
 //! A reply as it streams, and once it is whole.
 
+use std::fmt;
 use std::time::Duration;
 
 use rekindle_engine::{Engine, Event, Finish, Request, Stream};
@@ -17,6 +18,12 @@ pub struct Reply {
     text: String,
     tokens: Vec<Token>,
     outcome: Option<Result<Finish>>,
+}
+
+impl fmt::Debug for Reply {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("Reply").field("text", &self.text).finish_non_exhaustive()
+    }
 }
 
 /// A whole reply.

@@ -36,7 +36,7 @@ pub fn run(args: Args) -> Result<()> {
     let (source, model) = (input::read(&args.source)?, args.model.load_model()?);
     let document = match source {
         Input::Text(text) => model.document(&text)?,
-        Input::Context(file) => model.open(&file)?,
+        Input::Context(file) => model.unpack(&file)?,
     };
     if document.falls_back_to_text() {
         eprintln!("The context file's KV is for other weights, so its text is read instead.");

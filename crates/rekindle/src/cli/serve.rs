@@ -1,4 +1,4 @@
-//! `rekindle serve`.
+//! `rekindle serve`
 
 use std::net::TcpListener;
 use std::path::PathBuf;

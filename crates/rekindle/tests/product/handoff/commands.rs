@@ -105,7 +105,7 @@ fn the_library_hands_off_too() {
     let file = ContextFile::open(desk.path("a.ctx")).unwrap();
     assert!(file.is_lossless() && file.method() == Method::Kv);
 
-    let documents = [sender.document(&text).unwrap(), receiver.open(&file).unwrap()];
+    let documents = [sender.document(&text).unwrap(), receiver.unpack(&file).unwrap()];
     let [plain, received] =
         documents.each_ref().map(|document| document.ask("Why?", &generation).unwrap().wait().unwrap());
     assert_eq!((received.tokens, received.cached_tokens), (plain.tokens, documents[0].tokens()));
