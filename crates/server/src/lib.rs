@@ -5,10 +5,9 @@
 //! files are in this crate's `page` folder.
 
 mod access;
-mod app;
 mod body;
 mod chat;
-mod common;
+mod chat_service;
 mod config;
 mod connections;
 mod contexts;
@@ -17,6 +16,7 @@ mod events;
 mod generation;
 mod metrics;
 mod routes;
+mod service;
 mod wire;
 mod workers;
 
@@ -31,8 +31,8 @@ use rekindle_decide::Decider;
 use rekindle_engine::Engine;
 use tokio::net::TcpListener;
 
-use crate::app::App;
-use crate::common::Common;
+use crate::chat_service::ChatService;
+use crate::service::Service;
 use crate::workers::blocking;
 
 /// How long an expired context may stay on disk. It is never served after its time.
@@ -41,9 +41,9 @@ const TIDY_PERIOD: Duration = Duration::from_secs(10);
 const LAST_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Server {
-    common: Arc<Common>,
+    service: Arc<Service>,
     /// `None` for a decision encoder.
-    app: Option<Arc<App>>,
+    chat: Option<Arc<ChatService>>,
     config: Config,
 }
 
@@ -52,10 +52,10 @@ impl Server {
     pub fn new(model: impl Into<Decider>, config: Config) -> io::Result<Self> {
         let decider = model.into();
         let Some(engine) = decider.engine() else {
-            return Ok(Self { common: Arc::new(Common::new(decider, None, &config)), app: None, config });
+            return Ok(Self { service: Arc::new(Service::new(decider, None, &config)), chat: None, config });
         };
-        let app = Arc::new(App::new(engine.clone(), &config)?);
-        Ok(Self { common: app.common.clone(), app: Some(app), config })
+        let chat = Arc::new(ChatService::new(engine.clone(), &config)?);
+        Ok(Self { service: chat.service.clone(), chat: Some(chat), config })
     }
 
     /// Serves until `shutdown` completes, then takes no more connections and waits for the running requests.
@@ -65,23 +65,23 @@ impl Server {
         shutdown: impl Future<Output = ()> + Send + 'static,
     ) -> io::Result<()> {
         let on_loopback = listener.local_addr()?.ip().to_canonical().is_loopback();
-        let Self { common, app, config } = self;
-        let router = access::guard(routes::open(&common), routes::guarded(&common, app), &config, on_loopback);
+        let Self { service, chat, config } = self;
+        let router = access::guard(routes::open(&service), routes::guarded(&service, chat), &config, on_loopback);
         let shutdown = shutdown.shared();
         tokio::select! {
             () = connections::serve(listener, router, config.header_timeout, shutdown.clone()) => Ok(()),
-            () = shutdown.then(|()| out_of_work(&common)) => Ok(()),
-            never = tidy_contexts(&common) => never,
+            () = shutdown.then(|()| out_of_work(&service)) => Ok(()),
+            never = tidy_contexts(&service) => never,
         }
     }
 }
 
 /// Completes once the model has had nothing to do for a while, so that a client which has stalled holds nothing up.
-async fn out_of_work(common: &Common) {
+async fn out_of_work(service: &Service) {
     // The steps so far, unless the model is busy. An encoder streams nothing, so only its work holds places.
-    let idle_after = || match common.decider.engine().map(Engine::stats) {
+    let idle_after = || match service.decider.engine().map(Engine::stats) {
         Some(stats) => (stats.running + stats.waiting == 0).then_some(stats.steps),
-        None => common.queue.is_empty().then_some(0),
+        None => service.queue.is_empty().then_some(0),
     };
     let (mut steps, mut since) = (idle_after(), Instant::now());
     while since.elapsed() < LAST_PATIENCE {
@@ -93,10 +93,10 @@ async fn out_of_work(common: &Common) {
     }
 }
 
-async fn tidy_contexts(common: &Common) -> io::Result<()> {
+async fn tidy_contexts(service: &Service) -> io::Result<()> {
     loop {
         tokio::time::sleep(TIDY_PERIOD).await;
-        let contexts = common.contexts.clone();
+        let contexts = service.contexts.clone();
         let tidy = move || {
             contexts.inspect(|contexts| contexts.tidy());
             Ok(())

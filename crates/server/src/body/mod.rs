@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use self::inflate::Inflater;
 pub use self::shape::ShapeLimit;
-use crate::app::App;
+use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
 
 /// So many bodies of the largest size may be in memory at once, or more that are smaller.
@@ -93,17 +93,17 @@ pub fn discard(mut chunks: BodyDataStream) {
     tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = chunks.next().await {} }));
 }
 
-/// A body that is read but not yet parsed, which is work for [`App::offload`]. Its content type is not looked at.
+/// A body that is read but not yet parsed, which is work for [`ChatService::offload`]. Its content type is not looked at.
 pub struct JsonBody {
     bytes: Vec<u8>,
     memory: OwnedSemaphorePermit,
 }
 
-impl FromRequest<Arc<App>> for JsonBody {
+impl FromRequest<Arc<ChatService>> for JsonBody {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
-        app.common.bodies.receive(request).await
+    async fn from_request(request: Request, chat: &Arc<ChatService>) -> Result<Self> {
+        chat.service.bodies.receive(request).await
     }
 }
 

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Places;
-use crate::app::App;
+use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
 
 /// The request's fields that the engine's prompt and grammar were made from, to name in an error.
@@ -38,7 +38,7 @@ pub struct Totals {
 
 /// Dropping this cancels the replies that have not ended.
 pub struct Replies {
-    app: Arc<App>,
+    chat: Arc<ChatService>,
     events: SelectAll<BoxStream<'static, (usize, Result<Event, Error>)>>,
     fields: Fields,
     /// Replies for each prompt.
@@ -56,7 +56,7 @@ pub struct Replies {
 impl Replies {
     /// Asks for `n` replies to each of `prompts`, with the settings of `request`.
     pub fn submit(
-        app: &Arc<App>,
+        chat: &Arc<ChatService>,
         request: &Request,
         prompts: &[Vec<u32>],
         n: usize,
@@ -67,13 +67,13 @@ impl Replies {
             (0..n as u32).map(|choice| Request { prompt: prompt.clone(), choice, ..request.clone() })
         });
         let submitted = Instant::now();
-        let streams = app.engine.submit_all(requests.collect()).map_err(|error| fields.blame(error))?;
+        let streams = chat.engine.submit_all(requests.collect()).map_err(|error| fields.blame(error))?;
         let numbered = |(index, stream): (usize, Stream)| {
             let next = move |mut stream: Stream| async move { Some(((index, stream.next_async().await?), stream)) };
             stream::unfold(stream, next).boxed()
         };
         Ok(Self {
-            app: app.clone(),
+            chat: chat.clone(),
             last_tokens: vec![None; streams.len()],
             unfinished: streams.len(),
             events: streams.into_iter().enumerate().map(numbered).collect(),
@@ -91,7 +91,7 @@ impl Replies {
     /// The next event of any reply, with that reply's index.
     pub async fn next(&mut self) -> Result<Option<(usize, Event)>> {
         let Some((index, event)) = self.events.next().await else { return Ok(None) };
-        let metrics = &self.app.metrics;
+        let metrics = &self.chat.metrics;
         match &event {
             Ok(Event::Reading(_) | Event::PromptLogprobs(_)) => {}
             Ok(Event::Token(_)) => match self.last_tokens[index].replace(Instant::now()) {
@@ -136,6 +136,6 @@ impl Drop for Replies {
     fn drop(&mut self) {
         // Cancelled first, so that whoever sees an abort counted knows that the step under way is the reply's last.
         self.events.clear();
-        (0..self.unfinished).for_each(|_| self.app.metrics.record_end("abort"));
+        (0..self.unfinished).for_each(|_| self.chat.metrics.record_end("abort"));
     }
 }

@@ -15,8 +15,8 @@ use serde::Serialize;
 use super::options::Delivery;
 use super::replies::{Replies, Totals};
 use super::{Fields, Places};
-use crate::app::App;
 use crate::body::JsonBody;
+use crate::chat_service::ChatService;
 use crate::error::Result;
 use crate::wire::{new_id, unix_time};
 
@@ -46,22 +46,23 @@ pub struct Job<C> {
 }
 
 /// Reads a request, which may go on from a context, and takes its places in the queue.
-type Prepare<C> = fn(&App, &JsonBody, Option<&Context>, &mut Places) -> Result<Job<C>>;
+type Prepare<C> = fn(&ChatService, &JsonBody, Option<&Context>, &mut Places) -> Result<Job<C>>;
 
 /// Answers a request that `prepare` turns into a job. The server drops this future, or the stream that it returns,
 /// when the client goes away, and that cancels the replies.
-pub async fn respond<C: Choice>(app: Arc<App>, body: JsonBody, prepare: Prepare<C>) -> Result<Response> {
-    let mut places = app.common.queue.enter()?;
-    let (context, body) = app.common.named_context(body).await?;
+pub async fn respond<C: Choice>(chat: Arc<ChatService>, body: JsonBody, prepare: Prepare<C>) -> Result<Response> {
+    let mut places = chat.service.queue.enter()?;
+    let (context, body) = chat.service.named_context(body).await?;
     let waits_for_model = context.as_ref().is_some_and(|context| context.is_digest());
-    let start = move |app: &Arc<App>| {
-        let Job { request, prompts, choices, delivery, fields } = prepare(app, &body, context.as_deref(), &mut places)?;
-        let replies = Replies::submit(app, &request, &prompts, choices.len() / prompts.len(), fields, places)?;
+    let start = move |chat: &Arc<ChatService>| {
+        let Job { request, prompts, choices, delivery, fields } =
+            prepare(chat, &body, context.as_deref(), &mut places)?;
+        let replies = Replies::submit(chat, &request, &prompts, choices.len() / prompts.len(), fields, places)?;
         Ok((replies, choices, delivery))
     };
     let (replies, choices, delivery) =
-        if waits_for_model { app.offload_waiting(start).await } else { app.offload(start).await }?;
-    let responder = Responder { head: Head { id: new_id(C::ID_PREFIX), created: unix_time(), app }, replies, choices };
+        if waits_for_model { chat.offload_waiting(start).await } else { chat.offload(start).await }?;
+    let responder = Responder { head: Head { id: new_id(C::ID_PREFIX), created: unix_time(), chat }, replies, choices };
     match delivery {
         Delivery::Whole => responder.whole().await,
         Delivery::Stream { include_usage } => Ok(responder.stream(include_usage)),
@@ -72,7 +73,7 @@ pub async fn respond<C: Choice>(app: Arc<App>, body: JsonBody, prepare: Prepare<
 struct Head {
     id: String,
     created: u64,
-    app: Arc<App>,
+    chat: Arc<ChatService>,
 }
 
 #[derive(Serialize)]
@@ -88,7 +89,7 @@ struct Envelope<'a, T> {
 
 impl Head {
     fn wrap<T>(&self, object: &'static str, choices: Vec<T>, totals: Option<Totals>) -> Envelope<'_, T> {
-        Envelope { id: &self.id, object, created: self.created, model: &self.app.common.model_name, choices, totals }
+        Envelope { id: &self.id, object, created: self.created, model: &self.chat.service.model_name, choices, totals }
     }
 }
 
@@ -102,7 +103,7 @@ impl<C: Choice> Responder<C> {
     /// Hands the next event to its choice, and returns that choice's index.
     async fn advance(&mut self) -> Result<Option<usize>> {
         let Some((index, event)) = self.replies.next().await? else { return Ok(None) };
-        self.choices[index].push(event, &self.head.app.engine.model().tokenizer);
+        self.choices[index].push(event, &self.head.chat.engine.model().tokenizer);
         Ok(Some(index))
     }
 

@@ -8,9 +8,9 @@ use rekindle_engine::MAX_TOP_LOGPROBS;
 use rekindle_handoff::{Context, Source};
 use serde::Deserialize;
 
-use crate::app::App;
 use crate::body::JsonBody;
 use crate::chat::{CallParser, Chat, ChatChoice, ReplyParser, reply_grammar};
+use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
 use crate::generation::{Fields, Job, Options, Places, respond};
 
@@ -22,31 +22,36 @@ struct ChatOptions {
     top_logprobs: Option<usize>,
 }
 
-pub async fn create(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response> {
-    respond(app, body, prepare).await
+pub async fn create(State(chat): State<Arc<ChatService>>, body: JsonBody) -> Result<Response> {
+    respond(chat, body, prepare).await
 }
 
-fn prepare(app: &App, body: &JsonBody, context: Option<&Context>, places: &mut Places) -> Result<Job<ChatChoice>> {
+fn prepare(
+    chat: &ChatService,
+    body: &JsonBody,
+    context: Option<&Context>,
+    places: &mut Places,
+) -> Result<Job<ChatChoice>> {
     let (options, chat_options): (Options, ChatOptions) = (body.parse()?, body.parse()?);
-    let (model, n) = (app.engine.model(), options.n()?);
+    let (model, n) = (chat.engine.model(), options.n()?);
     let mut request = options.request()?;
     request.max_tokens = chat_options.max_tokens(&options)?;
     request.logprobs = chat_options.logprobs()?;
     let answer = options.answer_rule()?;
-    app.common.queue.widen(places, 1, n)?;
+    chat.service.queue.widen(places, 1, n)?;
 
-    let document = chat_options.document(app, context)?;
+    let document = chat_options.document(chat, context)?;
     let named = context.or(document.as_ref()).map(|context| (context, request.cache_salt.clone()));
-    let Chat { prefix, prompt, tools, thinking, continues } = Chat::read(body, model, &app.dialect, named)?;
+    let Chat { prefix, prompt, tools, thinking, continues } = Chat::read(body, model, &chat.dialect, named)?;
     (request.prefix, request.continues_text) = (prefix, continues);
-    let format = app.dialect.call_format();
+    let format = chat.dialect.call_format();
     let blamed = if tools.required || answer.is_none() { "tools" } else { "response_format" };
     let fields = Fields { prompt: "messages", grammar: blamed };
     let grammar = reply_grammar(&tools, answer.as_deref(), format, thinking, &model.tokenizer);
     let callable = tools.callable(format, grammar.as_ref().is_some_and(|grammar| grammar.enforces_calls));
     request.grammar =
         grammar.map(|grammar| model.lark_grammar(grammar.lark)).transpose().map_err(|error| fields.blame(error))?;
-    request.keep_special_tokens |= app.dialect.has_special_markers(callable.is_some(), thinking);
+    request.keep_special_tokens |= chat.dialect.has_special_markers(callable.is_some(), thinking);
 
     let parser = ReplyParser::new(thinking, callable.map(CallParser::new));
     let choices = (0..n).map(|_| ChatChoice::new(parser.clone())).collect();
@@ -55,13 +60,15 @@ fn prepare(app: &App, body: &JsonBody, context: Option<&Context>, places: &mut P
 
 impl ChatOptions {
     /// A text that stands before the messages as a `named` context would, but is not stored.
-    fn document(&self, app: &App, named: Option<&Context>) -> Result<Option<Context>> {
+    fn document(&self, chat: &ChatService, named: Option<&Context>) -> Result<Option<Context>> {
         let Some(text) = &self.document else { return Ok(None) };
         if named.is_some() {
             return Err(ApiError::invalid("document", "cannot stand beside context; send one of them"));
         }
         let source = Source::document(text).map_err(|_| ApiError::invalid("document", "is empty"))?;
-        Context::of(&app.contexts.agent, source).map(Some).map_err(|error| ApiError::from(error).with_param("document"))
+        Context::of(&chat.contexts.agent, source)
+            .map(Some)
+            .map_err(|error| ApiError::from(error).with_param("document"))
     }
 
     fn max_tokens(&self, options: &Options) -> Result<Option<usize>> {

@@ -16,9 +16,9 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use tokio_util::io::ReaderStream;
 
-use crate::app::App;
 use crate::body::{self, JsonBody};
 use crate::chat::stored_conversation;
+use crate::chat_service::ChatService;
 use crate::contexts::not_found;
 use crate::error::{ApiError, Result};
 use crate::generation::checked_salt;
@@ -49,26 +49,26 @@ impl Lifetime {
 /// An id that is not text names no context either.
 type Id = Result<Path<String>, PathRejection>;
 
-fn find(app: &App, id: Id) -> Result<Arc<Stored>> {
-    app.contexts.find(&id.map(|id| id.0).unwrap_or_default())
+fn find(chat: &ChatService, id: Id) -> Result<Arc<Stored>> {
+    chat.contexts.find(&id.map(|id| id.0).unwrap_or_default())
 }
 
-pub async fn create(State(app): State<Arc<App>>, body: JsonBody) -> Result<Json<Value>> {
-    let _place = app.common.queue.enter()?;
+pub async fn create(State(chat): State<Arc<ChatService>>, body: JsonBody) -> Result<Json<Value>> {
+    let _place = chat.service.queue.enter()?;
     // The body is kept, since its share of the memory for bodies stands for the source's.
-    let ((source, recipe, ttl, cache_salt), _body) = app.offload(move |_| Ok((read_creation(&body)?, body))).await?;
-    app.contexts.store.check_room(1)?;
-    let packing = app.contexts.packing.clone().acquire_owned().await;
+    let ((source, recipe, ttl, cache_salt), _body) = chat.offload(move |_| Ok((read_creation(&body)?, body))).await?;
+    chat.contexts.store.check_room(1)?;
+    let packing = chat.contexts.packing.clone().acquire_owned().await;
     // The server drops this future when the client goes away, which closes the channel.
     let (client, _listening) = oneshot::channel::<()>();
     blocking(move || {
         let _packing = packing;
-        let agent = app.contexts.agent.salted(cache_salt);
+        let agent = chat.contexts.agent.salted(cache_salt);
         let mut go_on = |_, _, _| if client.is_closed() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
         let file = Reading::new(&agent, &source, &mut go_on).pack(&recipe)?;
-        let mut incoming = app.contexts.store.receive()?;
+        let mut incoming = chat.contexts.store.receive()?;
         incoming.write(file.as_bytes())?;
-        keep(&app, incoming, &file, ttl)
+        keep(&chat, incoming, &file, ttl)
     })
     .await
 }
@@ -89,64 +89,64 @@ fn read_creation(body: &JsonBody) -> Result<(Source, Recipe, Option<u32>, Option
 }
 
 pub async fn import(
-    State(app): State<Arc<App>>,
+    State(chat): State<Arc<ChatService>>,
     lifetime: Result<Query<Lifetime>, QueryRejection>,
     body: Body,
 ) -> Result<Json<Value>> {
-    let (_place, mut chunks) = (app.common.queue.enter()?, body.into_data_stream());
+    let (_place, mut chunks) = (chat.service.queue.enter()?, body.into_data_stream());
     let arrival = async {
         let ttl = lifetime.map_err(|_| ApiError::invalid("ttl", "must be a number of seconds"))?.0.checked()?;
-        app.contexts.store.check_room(HttpBody::size_hint(&chunks).lower())?;
-        let mut incoming = app.contexts.store.receive()?;
+        chat.contexts.store.check_room(HttpBody::size_hint(&chunks).lower())?;
+        let mut incoming = chat.contexts.store.receive()?;
         while let Some(chunk) = body::next_chunk(&mut chunks).await? {
             incoming = blocking(move || Ok(incoming.write(&chunk).map(|()| incoming)?)).await?;
         }
         Ok((incoming, ttl))
     };
     let (mut incoming, ttl) = arrival.await.inspect_err(|_: &ApiError| body::discard(chunks))?;
-    let decoding = app.contexts.decoding.clone().acquire_owned().await;
+    let decoding = chat.contexts.decoding.clone().acquire_owned().await;
     blocking(move || {
         let (_decoding, file) = (decoding, incoming.read()?);
-        keep(&app, incoming, &file, ttl)
+        keep(&chat, incoming, &file, ttl)
     })
     .await
 }
 
 /// Stores a file only if this server can answer from it.
-fn keep(app: &App, incoming: Incoming, file: &ContextFile, ttl: Option<u32>) -> Result<Json<Value>> {
-    let tokens = Context::open(&app.contexts.agent, file)?.positions();
-    Ok(Json(describe(app, &*incoming.keep(file.describe(), tokens, ttl)?)?))
+fn keep(chat: &ChatService, incoming: Incoming, file: &ContextFile, ttl: Option<u32>) -> Result<Json<Value>> {
+    let tokens = Context::open(&chat.contexts.agent, file)?.positions();
+    Ok(Json(describe(chat, &*incoming.keep(file.describe(), tokens, ttl)?)?))
 }
 
-pub async fn list(State(app): State<Arc<App>>) -> Result<Json<Value>> {
-    app.offload(|app| {
-        let (all, budget) = (app.contexts.store.list(), app.contexts.store.budget());
+pub async fn list(State(chat): State<Arc<ChatService>>) -> Result<Json<Value>> {
+    chat.offload(|chat| {
+        let (all, budget) = (chat.contexts.store.list(), chat.contexts.store.budget());
         let bytes: usize = all.iter().map(|stored| stored.description.bytes).sum();
-        let data = all.iter().map(|stored| describe(app, stored)).collect::<Result<Vec<_>>>()?;
+        let data = all.iter().map(|stored| describe(chat, stored)).collect::<Result<Vec<_>>>()?;
         Ok(Json(json!({"object": "list", "data": data, "bytes": bytes, "max_bytes": budget})))
     })
     .await
 }
 
-pub async fn retrieve(State(app): State<Arc<App>>, id: Id) -> Result<Json<Value>> {
-    app.offload(|app| Ok(Json(describe(app, &*find(app, id)?)?))).await
+pub async fn retrieve(State(chat): State<Arc<ChatService>>, id: Id) -> Result<Json<Value>> {
+    chat.offload(|chat| Ok(Json(describe(chat, &*find(chat, id)?)?))).await
 }
 
-pub async fn delete(State(app): State<Arc<App>>, id: Id) -> Result<Json<Value>> {
-    app.offload(|app| {
-        let id = find(app, id)?.id;
-        if !app.contexts.store.delete(id)? {
+pub async fn delete(State(chat): State<Arc<ChatService>>, id: Id) -> Result<Json<Value>> {
+    chat.offload(|chat| {
+        let id = find(chat, id)?.id;
+        if !chat.contexts.store.delete(id)? {
             return Err(not_found(&id.to_string()));
         }
-        app.contexts.tidy();
+        chat.contexts.tidy();
         Ok(Json(json!({"id": id.to_string(), "object": "context.deleted", "deleted": true})))
     })
     .await
 }
 
-pub async fn export(State(app): State<Arc<App>>, id: Id) -> Result<Response> {
-    let stored = find(&app, id)?;
-    let file = app.contexts.store.file(&stored)?.ok_or_else(|| not_found(&stored.id.to_string()))?;
+pub async fn export(State(chat): State<Arc<ChatService>>, id: Id) -> Result<Response> {
+    let stored = find(&chat, id)?;
+    let file = chat.contexts.store.file(&stored)?.ok_or_else(|| not_found(&stored.id.to_string()))?;
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
         (header::CONTENT_LENGTH, file.metadata()?.len().to_string()),
@@ -156,9 +156,9 @@ pub async fn export(State(app): State<Arc<App>>, id: Id) -> Result<Response> {
     Ok((headers, Body::from_stream(chunks)).into_response())
 }
 
-fn describe(app: &App, stored: &Stored) -> Result<Value> {
+fn describe(chat: &ChatService, stored: &Stored) -> Result<Value> {
     let created = stored.created.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-    let uses_kv = app.contexts.agent.can_use(&stored.description)?;
+    let uses_kv = chat.contexts.agent.can_use(&stored.description)?;
     let mut object = json!({
         "id": stored.id.to_string(),
         "object": "context",

@@ -17,34 +17,34 @@ use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
 
-use crate::app::App;
-use crate::common::Common;
+use crate::chat_service::ChatService;
 use crate::error::ApiError;
+use crate::service::Service;
 
 /// The routes that need no API key. The page's files hold nothing of the model or its users.
-pub fn open(common: &Arc<Common>) -> Router {
+pub fn open(service: &Arc<Service>) -> Router {
     Router::new()
         .route("/health", get(operations::health))
-        .with_state(common.clone())
+        .with_state(service.clone())
         .merge(page::routes())
         .method_not_allowed_fallback(wrong_method)
 }
 
-/// A decision encoder has no `app`.
-pub fn guarded(common: &Arc<Common>, app: Option<Arc<App>>) -> Router {
+/// A decision encoder has no `chat`.
+pub fn guarded(service: &Arc<Service>, chat: Option<Arc<ChatService>>) -> Router {
     let of_any_model = Router::new()
         .route("/v1/systemone", post(systemone::create))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*name}", get(models::describe))
         .route("/status", get(status::describe));
-    let routes = match app {
-        Some(app) => of_any_model.merge(of_a_chat_model().with_state(app)).fallback(not_found),
+    let routes = match chat {
+        Some(chat) => of_any_model.merge(of_a_chat_model().with_state(chat)).fallback(not_found),
         None => of_any_model.fallback(only_decides),
     };
-    routes.method_not_allowed_fallback(wrong_method).with_state(common.clone())
+    routes.method_not_allowed_fallback(wrong_method).with_state(service.clone())
 }
 
-fn of_a_chat_model() -> Router<Arc<App>> {
+fn of_a_chat_model() -> Router<Arc<ChatService>> {
     Router::new()
         .route("/v1/chat/completions", post(chat::create))
         .route("/v1/completions", post(completions::create))
@@ -58,8 +58,8 @@ fn of_a_chat_model() -> Router<Arc<App>> {
         .route("/reset_prefix_cache", post(operations::reset_prefix_cache))
 }
 
-async fn only_decides(State(common): State<Arc<Common>>) -> ApiError {
-    let message = format!("{} is a decision encoder, which answers only POST /v1/systemone", common.model_name);
+async fn only_decides(State(service): State<Arc<Service>>) -> ApiError {
+    let message = format!("{} is a decision encoder, which answers only POST /v1/systemone", service.model_name);
     ApiError::new(StatusCode::NOT_FOUND, "unknown_url", message)
 }
 

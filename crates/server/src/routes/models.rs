@@ -7,30 +7,30 @@ use axum::extract::State;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::common::Common;
+use crate::service::Service;
 
 /// OpenAI's clients read `data`, and TypeSafe's read `models`.
-pub async fn list(State(common): State<Arc<Common>>) -> Json<Value> {
-    let started = Timestamp::from_second(common.started as i64).unwrap_or_default();
+pub async fn list(State(service): State<Arc<Service>>) -> Json<Value> {
+    let started = Timestamp::from_second(service.started as i64).unwrap_or_default();
     let for_typesafe = json!({
-        "name": common.model_name,
-        "description": format!("Served by Rekindle, for up to {} tokens", common.decider.context_length()),
+        "name": service.model_name,
+        "description": format!("Served by Rekindle, for up to {} tokens", service.decider.context_length()),
         "release_date": started.strftime("%F").to_string(),
     });
-    Json(json!({"object": "list", "data": [model(&common)], "models": [for_typesafe]}))
+    Json(json!({"object": "list", "data": [model(&service)], "models": [for_typesafe]}))
 }
 
 /// The one model answers to any name.
-pub async fn describe(State(common): State<Arc<Common>>) -> Json<Value> {
-    Json(model(&common))
+pub async fn describe(State(service): State<Arc<Service>>) -> Json<Value> {
+    Json(model(&service))
 }
 
-fn model(common: &Common) -> Value {
+fn model(service: &Service) -> Value {
     json!({
-        "id": common.model_name,
+        "id": service.model_name,
         "object": "model",
-        "created": common.started,
+        "created": service.started,
         "owned_by": "rekindle",
-        "max_model_len": common.decider.context_length(),
+        "max_model_len": service.decider.context_length(),
     })
 }

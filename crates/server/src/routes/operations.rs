@@ -11,16 +11,16 @@ use rekindle_engine::{Engine, Error};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::app::App;
-use crate::common::Common;
+use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
+use crate::service::Service;
 
-pub async fn health(State(common): State<Arc<Common>>) -> Result<Json<Value>> {
-    if common.decider.is_running() { Ok(Json(json!({"status": "ok"}))) } else { Err(Error::Stopped.into()) }
+pub async fn health(State(service): State<Arc<Service>>) -> Result<Json<Value>> {
+    if service.decider.is_running() { Ok(Json(json!({"status": "ok"}))) } else { Err(Error::Stopped.into()) }
 }
 
-pub async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, CONTENT_TYPE)], app.metrics.render())
+pub async fn metrics(State(chat): State<Arc<ChatService>>) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, CONTENT_TYPE)], chat.metrics.render())
 }
 
 #[derive(Deserialize)]
@@ -28,7 +28,7 @@ struct Reset {
     reset_external: Option<String>,
 }
 
-pub async fn reset_prefix_cache(State(app): State<Arc<App>>, uri: Uri) -> Result<Json<Value>> {
+pub async fn reset_prefix_cache(State(chat): State<Arc<ChatService>>, uri: Uri) -> Result<Json<Value>> {
     let asked =
         Query::try_from_uri(&uri).map(|Query(Reset { reset_external })| reset_external.map(|word| word.to_lowercase()));
     let reset = match asked.as_ref().map(Option::as_deref) {
@@ -36,6 +36,6 @@ pub async fn reset_prefix_cache(State(app): State<Arc<App>>, uri: Uri) -> Result
         Ok(Some("false" | "0") | None) => Engine::reset_cache,
         _ => return Err(ApiError::invalid("reset_external", "must be true or false")),
     };
-    let success = app.offload(move |app| Ok(reset(&app.engine)?)).await?;
+    let success = chat.offload(move |chat| Ok(reset(&chat.engine)?)).await?;
     Ok(Json(json!({"success": success})))
 }

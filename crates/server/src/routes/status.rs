@@ -7,13 +7,13 @@ use axum::extract::State;
 use rekindle_engine::{Engine, Stats, Tier};
 use serde_json::{Value, json};
 
-use crate::common::Common;
+use crate::service::Service;
 
-pub async fn describe(State(common): State<Arc<Common>>) -> Json<Value> {
-    let decider = &common.decider;
+pub async fn describe(State(service): State<Arc<Service>>) -> Json<Value> {
+    let decider = &service.decider;
     let mut status = json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "model": common.model_name,
+        "model": service.model_name,
         "kind": if decider.engine().is_some() { "chat" } else { "encoder" },
         "runs_on": decider.runs_on(),
         "max_model_len": decider.context_length(),
@@ -25,7 +25,7 @@ pub async fn describe(State(common): State<Arc<Common>>) -> Json<Value> {
         status["pages"] = json!({"total": stats.pages.total, "held": stats.pages.held, "bytes_each": page_bytes});
         status["tiers"] = tiers(engine, &stats);
     }
-    if let Some(contexts) = &common.contexts {
+    if let Some(contexts) = &service.contexts {
         let (count, bytes) = contexts.store.usage();
         status["contexts"] = json!({"count": count, "bytes": bytes, "max_bytes": contexts.store.budget()});
     }

@@ -14,9 +14,9 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::body::JsonBody;
-use crate::common::Common;
 use crate::error::{ApiError, Result};
 use crate::generation::{Places, checked_salt};
+use crate::service::Service;
 use crate::wire::new_id;
 
 #[derive(Deserialize)]
@@ -28,31 +28,31 @@ struct Body {
     assets: Option<IgnoredAny>,
 }
 
-pub async fn create(State(common): State<Arc<Common>>, request: Request) -> Response {
-    ([("x-typesafe-request-id", new_id("req_"))], answer(common, request).await).into_response()
+pub async fn create(State(service): State<Arc<Service>>, request: Request) -> Response {
+    ([("x-typesafe-request-id", new_id("req_"))], answer(service, request).await).into_response()
 }
 
-async fn answer(common: Arc<Common>, request: Request) -> Result<Json<Value>> {
+async fn answer(service: Arc<Service>, request: Request) -> Result<Json<Value>> {
     let kind = request.headers().get(header::CONTENT_TYPE);
     let is_form = kind.is_some_and(|kind| kind.as_bytes().starts_with(b"multipart/"));
-    let body = common.bodies.receive(request).await?;
+    let body = service.bodies.receive(request).await?;
     if is_form {
         return Err(no_images());
     }
-    let (mut places, shared) = (common.queue.enter()?, common.clone());
-    let (context, body) = common.named_context(body).await?;
+    let (mut places, shared) = (service.queue.enter()?, service.clone());
+    let (context, body) = service.named_context(body).await?;
     let work = move || Ok((start(&shared, &body, context.as_deref(), &mut places)?, places));
-    let ((prepared, pending), _places) = common.workers.run(work).await?;
+    let ((prepared, pending), _places) = service.workers.run(work).await?;
     let decision = pending.finish().await?;
     Ok(Json(json!({
-        "model": common.model_name,
+        "model": service.model_name,
         "answers": decision.to_json(prepared.questions()),
         "usage": {"input_tokens": decision.input_tokens, "output_tokens": 0},
     })))
 }
 
 fn start(
-    common: &Common,
+    service: &Service,
     body: &JsonBody,
     context: Option<&Context>,
     places: &mut Places,
@@ -71,10 +71,11 @@ fn start(
         }
         (_, Some(context)) => decide::State::Context(context, cache_salt),
     };
-    let prepared = common.decider.prepare(Questions::parse(questions.get())?, rotations.unwrap_or(common.rotations))?;
+    let prepared =
+        service.decider.prepare(Questions::parse(questions.get())?, rotations.unwrap_or(service.rotations))?;
     let job = prepared.job(state)?;
-    common.queue.widen(places, prepared.width().min(common.queue.widest()), 1)?;
-    Ok((prepared, common.decider.start(vec![job])?.remove(0)))
+    service.queue.widen(places, prepared.width().min(service.queue.widest()), 1)?;
+    Ok((prepared, service.decider.start(vec![job])?.remove(0)))
 }
 
 fn no_images() -> ApiError {

@@ -10,9 +10,9 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::app::App;
 use crate::body::JsonBody;
 use crate::chat::Chat;
+use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
 
 #[derive(Deserialize)]
@@ -34,12 +34,12 @@ struct Detokenize {
     tokens: Vec<u32>,
 }
 
-pub async fn tokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response> {
-    app.offload(move |app| {
-        let (request, model): (Tokenize, _) = (body.parse()?, app.engine.model());
+pub async fn tokenize(State(chat): State<Arc<ChatService>>, body: JsonBody) -> Result<Response> {
+    chat.offload(move |chat| {
+        let (request, model): (Tokenize, _) = (body.parse()?, chat.engine.model());
         let tokens = match (request.prompt, request.messages) {
             (Some(prompt), None) => encode_prompt(model, &prompt, request.add_special_tokens)?,
-            (None, Some(_)) => Chat::read(&body, model, &app.dialect, None)?.prompt,
+            (None, Some(_)) => Chat::read(&body, model, &chat.dialect, None)?.prompt,
             _ => return Err(ApiError::invalid("prompt", "or messages is required, but not both")),
         };
         Ok(Json(Tokenized { count: tokens.len(), max_model_len: model.context_length(), tokens }).into_response())
@@ -47,9 +47,9 @@ pub async fn tokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Res
     .await
 }
 
-pub async fn detokenize(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response> {
-    app.offload(move |app| {
-        let (Detokenize { tokens }, model) = (body.parse()?, app.engine.model());
+pub async fn detokenize(State(chat): State<Arc<ChatService>>, body: JsonBody) -> Result<Response> {
+    chat.offload(move |chat| {
+        let (Detokenize { tokens }, model) = (body.parse()?, chat.engine.model());
         let vocab_size = model.config.vocab_size;
         if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocab_size) {
             let reason = format!("has token id {token}, but the model's ids end at {}", vocab_size - 1);

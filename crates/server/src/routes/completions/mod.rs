@@ -13,8 +13,8 @@ use serde::Deserialize;
 use self::choice::{Echo, TextChoice};
 use self::prompts::{Prompt, Prompts};
 use super::tokens::encode_prompt;
-use crate::app::App;
 use crate::body::JsonBody;
+use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
 use crate::generation::{Fields, Job, Options, Places, respond};
 
@@ -32,16 +32,21 @@ struct Completion {
     suffix: Option<String>,
 }
 
-pub async fn create(State(app): State<Arc<App>>, body: JsonBody) -> Result<Response> {
-    respond(app, body, prepare).await
+pub async fn create(State(chat): State<Arc<ChatService>>, body: JsonBody) -> Result<Response> {
+    respond(chat, body, prepare).await
 }
 
-fn prepare(app: &App, body: &JsonBody, context: Option<&Context>, places: &mut Places) -> Result<Job<TextChoice>> {
+fn prepare(
+    chat: &ChatService,
+    body: &JsonBody,
+    context: Option<&Context>,
+    places: &mut Places,
+) -> Result<Job<TextChoice>> {
     if context.is_some() {
         return Err(ApiError::invalid("context", "goes with a chat request, not with a raw prompt"));
     }
     let (options, completion): (Options, Completion) = (body.parse()?, body.parse()?);
-    let (model, n, echo) = (app.engine.model(), options.n()?, completion.echo == Some(true));
+    let (model, n, echo) = (chat.engine.model(), options.n()?, completion.echo == Some(true));
     if completion.best_of.is_some_and(|best_of| best_of > n) {
         return Err(ApiError::invalid(
             "best_of",
@@ -56,7 +61,7 @@ fn prepare(app: &App, body: &JsonBody, context: Option<&Context>, places: &mut P
     request.logprobs = completion.logprobs;
     request.prompt_logprobs = completion.logprobs.filter(|_| echo);
     request.continues_text = true;
-    app.common.queue.widen(places, completion.prompt.0.len(), n)?;
+    chat.service.queue.widen(places, completion.prompt.0.len(), n)?;
 
     let (mut prompts, mut choices) = (Vec::new(), Vec::new());
     for prompt in completion.prompt.0 {

@@ -1,4 +1,4 @@
-//! What all routes of a chat model share.
+//! What a server has for a chat model, beyond its [`Service`].
 
 use std::io;
 use std::sync::Arc;
@@ -8,33 +8,33 @@ use rekindle_handoff::ContextStore;
 
 use crate::Config;
 use crate::chat::Dialect;
-use crate::common::Common;
 use crate::contexts::Contexts;
 use crate::error::Result;
 use crate::metrics::Metrics;
+use crate::service::Service;
 use crate::workers::{MAX_WORKERS, Workers};
 
-pub struct App {
+pub struct ChatService {
     pub engine: Engine,
     pub dialect: Dialect,
     pub metrics: Metrics,
     pub contexts: Arc<Contexts>,
-    pub common: Arc<Common>,
+    pub service: Arc<Service>,
     waiting_workers: Workers,
 }
 
-impl App {
+impl ChatService {
     pub fn new(engine: Engine, config: &Config) -> io::Result<Self> {
         let dialect = Dialect::of(engine.model());
         let store = ContextStore::open(config.context_dir.clone(), config.context_bytes)?;
         let contexts = Arc::new(Contexts::new(&engine, dialect, store));
-        let common = Arc::new(Common::new(engine.clone().into(), Some(contexts.clone()), config));
+        let service = Arc::new(Service::new(engine.clone().into(), Some(contexts.clone()), config));
         Ok(Self {
-            metrics: Metrics::new(&engine, &common.model_name),
+            metrics: Metrics::new(&engine, &service.model_name),
             waiting_workers: Workers::new(MAX_WORKERS),
             dialect,
             contexts,
-            common,
+            service,
             engine,
         })
     }
@@ -44,8 +44,8 @@ impl App {
         self: &Arc<Self>,
         work: impl FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let app = self.clone();
-        self.common.workers.run(move || work(&app)).await
+        let chat = self.clone();
+        self.service.workers.run(move || work(&chat)).await
     }
 
     /// The same for work that also waits for the model, and so would keep other requests from the workers.
@@ -53,7 +53,7 @@ impl App {
         self: &Arc<Self>,
         work: impl FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let app = self.clone();
-        self.waiting_workers.run(move || work(&app)).await
+        let chat = self.clone();
+        self.waiting_workers.run(move || work(&chat)).await
     }
 }

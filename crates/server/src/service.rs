@@ -16,7 +16,7 @@ use crate::generation::Queue;
 use crate::wire::unix_time;
 use crate::workers::{MAX_WORKERS, Workers};
 
-pub struct Common {
+pub struct Service {
     pub decider: Decider,
     pub rotations: bool,
     pub model_name: String,
@@ -28,7 +28,7 @@ pub struct Common {
     pub contexts: Option<Arc<Contexts>>,
 }
 
-impl Common {
+impl Service {
     pub fn new(decider: Decider, contexts: Option<Arc<Contexts>>, config: &Config) -> Self {
         Self {
             model_name: config.model_name.clone().unwrap_or_else(|| decider.name().to_owned()),
