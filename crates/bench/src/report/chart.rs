@@ -41,6 +41,8 @@ pub(super) fn draw<'a>(
 ) -> Result<String> {
     let mut svg = String::new();
     let page = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
+    // The plot may be shown on a dark page.
+    page.fill(&WHITE)?;
     for (series, name) in names.enumerate() {
         let x = left + LEGEND_STEP * series as i32;
         page.draw(&Rectangle::new([(x, 6), (x + 14, 20)], colour(series).filled()))?;

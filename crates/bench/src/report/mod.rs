@@ -91,9 +91,9 @@ pub trait Report: Serialize {
         Ok(Environment::new().render_named_str("page.html", include_str!("page.html"), values)?)
     }
 
-    /// Writes `NAME.json` and `NAME.html` into an existing folder.
+    /// Writes `NAME.json`, `NAME.html` and the page's plot, `NAME.svg`, into an existing folder.
     fn save(&self, folder: &Path) -> Result<()> {
-        for (extension, contents) in [("json", self.json()?), ("html", self.html()?)] {
+        for (extension, contents) in [("json", self.json()?), ("html", self.html()?), ("svg", self.chart().svg()?)] {
             let path = folder.join(Self::NAME).with_extension(extension);
             fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))?;
         }

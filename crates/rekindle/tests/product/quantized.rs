@@ -67,5 +67,6 @@ fn perplexity_is_that_of_transformers_over_a_chunks_second_half() {
     let expected = (-logprobs[50..99].iter().sum::<f64>() / 49.0).exp();
     assert!((report["perplexity"].as_f64().unwrap() / expected - 1.0).abs() < 1e-4, "{report} against {expected}");
     assert!(report["scored_tokens"] == 49 && desk.path("out/perplexity.html").is_file());
+    assert!(std::fs::read_to_string(desk.path("out/perplexity.svg")).unwrap().starts_with("<svg"));
     run(&["--context=4000"]).assert_refused(1, &["a chunk takes 4000", "lower --context"]);
 }
