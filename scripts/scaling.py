@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,8 +19,37 @@ from typing import Any
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 # A page of the qwen3 fixture and the note that leads to it, in blocks of 4 KiB.
 PAGE_AND_NOTE_BYTES = (17 + 1) * 4096
+PATIENCE_SECONDS = 600
 
 Call = Callable[..., Any]
+
+
+class Process:
+    """A running command, and the most memory that it was seen to hold."""
+
+    def __init__(self, command: list[str], folder: Path, env: dict[str, str]) -> None:
+        self.log, self.peak_bytes = folder / "log", 0
+        with self.log.open("wb") as log:
+            self.child = subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=log)
+
+    def note_peak(self) -> bool:
+        """Returns whether it still runs."""
+        # The peak in a child's rusage starts at its parent's, so it is read from /proc while the child lives.
+        peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{self.child.pid}/status").read_text())
+        if peak:
+            self.peak_bytes = 1024 * int(peak[1])
+        return peak is not None
+
+    def watch_until(self, is_done: Callable[[], object]) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while self.note_peak() and not is_done():
+            if time.monotonic() > deadline:
+                self.child.kill()
+            time.sleep(0.005)
+
+    def port(self) -> int | None:
+        found = re.search(r"listening .*:(\d+)\n", self.log.read_text())
+        return int(found[1]) if found else None
 
 
 class Run:
@@ -30,30 +60,26 @@ class Run:
         # Each job's size, CPU seconds and peak megabytes.
         self.costs: dict[str, tuple[int, float, float]] = {}
 
-    def start(self, *arguments: str) -> subprocess.Popen[str]:
+    def start(self, *arguments: str) -> Process:
         settings = {"MODEL": str(FIXTURES / "qwen3"), "DEVICE": "cpu", "THREADS": "1", "CACHE_DEVICE": "32MiB"}
         settings |= {"CACHE_DIR": "cache", "CONTEXT_DIR": "contexts"}
         env = {f"REKINDLE_{name}": value for name, value in settings.items()}
-        command = [self.program, *arguments]
-        return subprocess.Popen(
-            command, cwd=self.folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-        )
+        return Process([self.program, *arguments], self.folder, env)
 
-    def finish(self, job: str, size: int, process: subprocess.Popen[str]) -> None:
-        assert process.stderr
-        log = process.stderr.read()
-        _, status, usage = os.wait4(process.pid, 0)
+    def finish(self, job: str, size: int, process: Process) -> None:
+        process.watch_until(lambda: False)
+        _, status, usage = os.wait4(process.child.pid, 0)
         if status:
-            sys.exit(f"{job} failed:\n{log}")
-        self.costs[job] = (size, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
+            sys.exit(f"{job} failed:\n{process.log.read_text()}")
+        self.costs[job] = (size, usage.ru_utime + usage.ru_stime, process.peak_bytes / 1e6)
 
     @contextmanager
     def server(self, job: str, size: int, *arguments: str) -> Iterator[Call]:
         process = self.start("serve", "--host=127.0.0.1", "--port=0", *arguments)
-        assert process.stderr
         try:
-            port = next(int(found[1]) for line in process.stderr if (found := re.search(r"listening .*:(\d+)", line)))
-            connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+            process.watch_until(process.port)
+            port = process.port() or sys.exit(f"{job} failed:\n{process.log.read_text()}")
+            connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_SECONDS)
 
             def call(method: str, path: str, /, **body: Any) -> Any:
                 connection.request(method, path, json.dumps(body).encode() if body else None)
@@ -63,8 +89,9 @@ class Run:
                 return answer
 
             yield call
+            process.note_peak()
         finally:
-            process.terminate()
+            process.child.terminate()
         self.finish(job, size, process)
 
 
