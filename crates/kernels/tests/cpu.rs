@@ -104,10 +104,8 @@ fn the_arithmetic_version_rises_when_bits_change() {
         let cpu = Cpu::with_isa(isa, format, Some(2)).unwrap();
         let line = format!("{}: {}", cpu.arithmetic(), run_layer(cpu).bits);
         println!("{line}");
-        // Bits can be stored only on a processor that runs the kernels, and `docs/cpu.md` names those that lack them.
-        let is_on_record =
-            stored.iter().any(|stored| stored.contains(&format!("{}, {isa}, {format}:", std::env::consts::ARCH)));
-        unknown.extend((is_on_record && !stored.contains(&line.as_str())).then_some(line));
+        // Bits are stored for x86-64 alone.
+        unknown.extend((cfg!(target_arch = "x86_64") && !stored.contains(&line.as_str())).then_some(line));
     }
     assert!(
         unknown.is_empty(),

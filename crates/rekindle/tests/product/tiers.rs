@@ -81,8 +81,8 @@ fn entries_serve_only_the_weights_config_format_kernels_and_salt_that_made_them(
 
     let salted = Request { cache_salt: Some("tenant".into()), ..request.clone() };
     assert_eq!([(); 2].map(|()| reused(model.path(), on(Device::Cpu), &salted)), [0, 199]);
-    // Their pages have the same size as bf16's, so only the key tells them apart.
-    for isa in Isa::supported() {
+    // Their pages have the same size as bf16's, so only the key tells them apart. In f16, AVX-512 BF16 is AVX-512.
+    for isa in Isa::supported().into_iter().filter(|&isa| isa != Isa::Avx512Bf16) {
         assert_eq!(
             reused(model.path(), Options { isa: Some(isa), format: Some(Format::F16), ..on(Device::Cpu) }, &request),
             0
