@@ -5,11 +5,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from harness.scripted import QWEN, Style, write_model
+from harness.scripted import GREETING_PIECES, QWEN, Style, write_model
 from harness.server import Server
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GREETING = ("Hello", " there", ", wide", " world", "!!")
 
 
 class Launcher(ExitStack):
@@ -23,7 +22,11 @@ class Launcher(ExitStack):
         return server
 
     def scripted(
-        self, *flags: str, script: Sequence[str] = GREETING, style: Style = QWEN, env: Mapping[str, str] | None = None
+        self,
+        *flags: str,
+        script: Sequence[str] = GREETING_PIECES,
+        style: Style = QWEN,
+        env: Mapping[str, str] | None = None,
     ) -> Server:
         """A server whose model answers everything with `script`."""
         return self(write_model(self._folders.mktemp("model"), style, script), "--threads", "1", *flags, env=env)

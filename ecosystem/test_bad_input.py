@@ -5,6 +5,7 @@ import socket
 
 import openai
 import pytest
+from harness.checks import refusal
 from harness.scripted import CONTEXT
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -106,14 +107,6 @@ BAD_FIELDS = [
 def the_server_goes_on(greeter):
     yield
     assert greeter.post(TEXT, prompt="Hi", max_tokens=1)["choices"][0]["text"] == "Hello"
-
-
-def refusal(response, status):
-    assert response.status_code == status, response.text
-    error = response.json()["error"]
-    assert (set(error), error["type"]) == ({"message", "type", "param", "code"}, "invalid_request_error")
-    assert len(error["message"]) < 1000
-    return error
 
 
 @pytest.mark.parametrize("route, fields, param", BAD_FIELDS, ids=lambda value: str(value)[:60])

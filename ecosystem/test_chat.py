@@ -3,9 +3,8 @@
 import math
 
 import pytest
-from harness.scripted import QWEN, QWEN_SPECIAL_TAGS, QWEN_SPELLED_TAGS
+from harness.scripted import GREETING, QWEN, QWEN_SPECIAL_TAGS, QWEN_SPELLED_TAGS
 
-HELLO = "Hello there, wide world!!"
 FRANCE = "What is the capital of France?"
 
 
@@ -127,7 +126,7 @@ def test_unknown_fields_nulls_and_other_model_names_are_accepted(greeter):
     nulls = dict.fromkeys(["n", "stop", "seed", "tools", "tool_choice", "max_tokens", "response_format", "stream"])
     messages = [{"role": "user", "content": "Hi", "cache_control": {"type": "ephemeral"}}]
     reply = greeter.post("/v1/chat/completions", model="gpt-4o", messages=messages, **added_by_routers, **nulls)
-    assert (reply["model"], reply["choices"][0]["message"]["content"]) == (greeter.model, HELLO)
+    assert (reply["model"], reply["choices"][0]["message"]["content"]) == (greeter.model, GREETING)
 
 
 @pytest.mark.parametrize("style", [QWEN, QWEN_SPECIAL_TAGS, QWEN_SPELLED_TAGS], ids=["tags", "special", "spelled"])

@@ -1,6 +1,7 @@
 """Text completions, and the routes for tokens."""
 
 import pytest
+from harness.scripted import GREETING
 
 PROMPT = "The capital of France is"
 
@@ -52,7 +53,7 @@ def test_a_stream_adds_up_to_the_whole_reply(smol):
 def test_ignore_eos_goes_past_the_stop_token(greeter):
     assert greeter.complete("Hi", max_tokens=8).choices[0].finish_reason == "stop"
     reply = greeter.complete("Hi", max_tokens=8, extra_body={"ignore_eos": True})
-    assert reply.choices[0].text == "Hello there, wide world!!Hello there"
+    assert reply.choices[0].text == GREETING + "Hello there"
 
 
 @pytest.mark.parametrize("text", ["Hello, world", "  two\n\nlines\t", "火 🔥 é", "<|im_start|>user"])

@@ -6,6 +6,7 @@ from threading import Event
 
 import openai
 import pytest
+from harness.checks import refusal
 from harness.scripted import FIXTURES
 from harness.server import wait_for
 
@@ -24,9 +25,8 @@ def reply(server, messages, **fields):
     return answer.choices[0].model_dump(), answer.usage
 
 
-def refusal(response, status, param=None):
-    assert response.status_code == status, response.text
-    error = response.json()["error"]
+def complaint(response, status, param=None):
+    error = refusal(response, status)
     assert error["param"] == param, error
     return error["message"]
 
@@ -74,8 +74,8 @@ def test_a_context_of_messages_is_the_start_of_the_conversation(launch, model):
     def chat(**body):
         return server.http.post("/v1/chat/completions", json={"context": context, "messages": later} | body)
 
-    assert "system message" in refusal(chat(messages=[SYSTEM | {"content": "Ramble."}, *later]), 400, "messages")
-    assert "differ" in refusal(chat(tools=[{"type": "function", "function": {"name": "other"}}]), 400, "tools")
+    assert "system message" in complaint(chat(messages=[SYSTEM | {"content": "Ramble."}, *later]), 400, "messages")
+    assert "differ" in complaint(chat(tools=[{"type": "function", "function": {"name": "other"}}]), 400, "tools")
 
 
 @pytest.mark.parametrize("model", ["qwen2", "llama"])
@@ -87,7 +87,7 @@ def test_a_context_may_end_in_blank_space_or_a_tool_call(launch, model):
     for start, later in [([SYSTEM | {"content": "Be nice\n"}], [user("Hi")]), (calling, [result])]:
         context = server.post("/v1/contexts", messages=start, tools=TOOLS, method=None, no_text=None)["id"]
         assert reply(server, later, context=context)[0] == reply(server, start + later, tools=TOOLS)[0]
-    refusal(server.http.post("/v1/contexts", json={"text": TEXT, "tools": TOOLS}), 400, "tools")
+    complaint(server.http.post("/v1/contexts", json={"text": TEXT, "tools": TOOLS}), 400, "tools")
 
 
 def test_a_busy_context_gives_way_to_another(launch):
@@ -161,7 +161,7 @@ def test_the_budget_refuses_new_contexts_and_keeps_the_old(server, launch, tmp_p
         made = list(pool.map(lambda _: small.http.post("/v1/contexts", json={"text": TEXT}), range(4)))
     assert sorted(response.status_code for response in made) == [200, 200, 413, 413]
     for content in (file, iter([file])):
-        assert "--context-storage" in refusal(small.http.post("/v1/contexts/import", content=content), 413)
+        assert "--context-storage" in complaint(small.http.post("/v1/contexts/import", content=content), 413)
     assert len(list(tmp_path.iterdir())) == 2
     small.http.delete(f"/v1/contexts/{ids(small)[0]}")
     assert small.http.post("/v1/contexts/import", content=file).is_success
@@ -204,7 +204,7 @@ def test_more_contexts_than_the_memory_holds_all_answer(launch):
 )
 def test_a_bad_request_stores_nothing(server, body, param):
     before = ids(server)
-    refusal(server.http.post("/v1/contexts", json=body), 400, param)
+    complaint(server.http.post("/v1/contexts", json=body), 400, param)
     assert ids(server) == before
 
 
@@ -217,8 +217,8 @@ def test_a_bad_file_stores_nothing(server, launch):
     before = ids(server)
     altered = file[:5000] + bytes([file[5000] ^ 1]) + file[5001:]
     for content, cause in [(b"", "empty"), (file[:-1], "cut short"), (altered, "altered"), (foreign, "other weights")]:
-        assert cause in refusal(server.http.post("/v1/contexts/import", content=content), 400)
-    refusal(server.http.post("/v1/contexts/import?ttl=soon", content=file), 400, "ttl")
+        assert cause in complaint(server.http.post("/v1/contexts/import", content=content), 400)
+    complaint(server.http.post("/v1/contexts/import?ttl=soon", content=file), 400, "ttl")
     assert ids(server) == before
 
 
@@ -229,10 +229,10 @@ def test_an_id_is_never_a_path(launch, tmp_path):
     (tmp_path / "outside.ctx").write_bytes(stored.read_bytes())
     for wrong in ["..%2Foutside.ctx", "..%2Foutside", stored.name, own.upper(), own[:-1], "%FF"]:
         for method, ending in [("GET", ""), ("GET", "/file"), ("DELETE", "")]:
-            refusal(server.http.request(method, f"/v1/contexts/{wrong}{ending}"), 404, "context")
+            complaint(server.http.request(method, f"/v1/contexts/{wrong}{ending}"), 404, "context")
     body = {"context": str(tmp_path / "outside.ctx"), "messages": [user("When?")]}
-    refusal(server.http.post("/v1/chat/completions", json=body), 404, "context")
-    refusal(server.http.post("/v1/completions", json={"context": own, "prompt": "a"}), 400, "context")
+    complaint(server.http.post("/v1/chat/completions", json=body), 404, "context")
+    complaint(server.http.post("/v1/completions", json={"context": own, "prompt": "a"}), 400, "context")
     assert ids(server) == [own] and (tmp_path / "outside.ctx").exists()
 
 

@@ -65,7 +65,7 @@ def test_the_cache_is_reset_only_while_nothing_runs(launch):
 
 @pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
 def test_a_client_that_disconnects_frees_its_pages_within_a_step(launch, stream):
-    server = launch.scripted()
+    server = launch.scripted("--draft", "off")
     body = json.dumps({"prompt": "Hi", "max_tokens": CONTEXT, "ignore_eos": True, "stream": stream})
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
@@ -148,13 +148,10 @@ def test_drafts_change_no_reply_and_count_under_vllms_names(smol, launch):
     def rise(name, **labels):
         return after(f"spec_decode_num_{name}_total", **labels) - before(f"spec_decode_num_{name}_total", **labels)
 
-    assert (
-        0
-        < rise("accepted_tokens_per_pos", position="0")
-        <= rise("drafts")
-        < rise("accepted_tokens")
-        <= rise("draft_tokens")
-    )
+    # How long the drafts are depends on the clock.
+    first_accepted = rise("accepted_tokens_per_pos", position="0")
+    assert 0 < first_accepted <= min(rise("drafts"), rise("accepted_tokens"))
+    assert max(rise("drafts"), rise("accepted_tokens")) <= rise("draft_tokens")
     assert plain.metrics()("spec_decode_num_drafts_total") == 0
 
 

@@ -5,12 +5,11 @@ import re
 
 import pytest
 from harness.browser import Visit, chromium
-from harness.scripted import FIXTURES
+from harness.scripted import FIXTURES, GREETING
 from playwright.sync_api import expect
 
 KEY = "correct-horse"
 TEXT = "\n".join(f"Line {line} says that the café opens at {line}." for line in range(12))
-GREETING = "Hello there, wide world!!"
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
 
 

@@ -2,32 +2,27 @@
 
 import hashlib
 import os
-import subprocess
 from pathlib import Path
 
-from harness.scripted import REPOSITORY
-from harness.server import WAIT_SECONDS, environment
+from harness.checks import output_of
+from harness.scripted import GREETING, REPOSITORY
+from harness.server import environment
 
 
 def test_the_archive_asks_and_serves_on_its_own(greeter, launch, tmp_path, monkeypatch):
-    def run(*command):
-        env = environment(tmp_path, {"REKINDLE_BIN": os.environ["REKINDLE_BIN"]})
-        return subprocess.run(
-            command, env=env, stdout=subprocess.PIPE, text=True, timeout=WAIT_SECONDS, check=True
-        ).stdout
-
+    env = environment(tmp_path, {"REKINDLE_BIN": os.environ["REKINDLE_BIN"]})
     monkeypatch.chdir(tmp_path)
-    archive = Path(run(REPOSITORY / "scripts/release", "dist").strip())
+    archive = Path(output_of(REPOSITORY / "scripts/release", "dist", env=env).strip())
     assert (
         Path(f"{archive}.sha256").read_text() == f"{hashlib.sha256(archive.read_bytes()).hexdigest()}  {archive.name}\n"
     )
-    run("tar", "xf", archive)
+    output_of("tar", "xf", archive, env=env)
     folder = tmp_path / archive.name.removesuffix(".tar.gz")
     assert all((folder / name).stat().st_size for name in ["LICENSE", "docs/http.md", "completions/_rekindle"])
 
     monkeypatch.setenv("REKINDLE_BIN", str(folder / "rekindle"))
-    answer = run(folder / "rekindle", "ask", folder / "examples/handbook.md", "Why?", "--model", greeter.model)
-    assert answer == "Hello there, wide world!!\n"
+    asking = ("ask", folder / "examples/handbook.md", "Why?", "--model", greeter.model)
+    assert output_of(folder / "rekindle", *asking, env=env) == f"{GREETING}\n"
     server = launch.scripted()
-    assert server.chat("Hi").choices[0].message.content == answer.strip()
+    assert server.chat("Hi").choices[0].message.content == GREETING
     assert "<title>Rekindle</title>" in server.http.get("/").text

@@ -18,6 +18,8 @@ FIXTURES = REPOSITORY / "tests" / "fixtures"
 TEMPLATES = REPOSITORY / "scripts" / "templates"
 WIDTH = 64
 CONTEXT = 1 << 18
+GREETING_PIECES = ("Hello", " there", ", wide", " world", "!!")
+GREETING = "".join(GREETING_PIECES)
 
 
 @dataclass(frozen=True)
