@@ -29,6 +29,8 @@ pub struct Reading<'a> {
     pub(crate) source: &'a Source,
     progress: Progress<'a>,
     tokens: Option<Vec<u32>>,
+    /// How long the engine took to read the source, once it has.
+    reading_time: Option<Duration>,
     kv: Option<(DenseKv, Duration)>,
     replay_scores: Option<(Vec<f32>, Duration)>,
     saved: Saved,
@@ -44,7 +46,16 @@ struct Saved {
 
 impl<'a> Reading<'a> {
     pub fn new(agent: &'a Agent, source: &'a Source, progress: Progress<'a>) -> Self {
-        Self { agent, source, progress, tokens: None, kv: None, replay_scores: None, saved: Saved::default() }
+        Self {
+            agent,
+            source,
+            progress,
+            tokens: None,
+            reading_time: None,
+            kv: None,
+            replay_scores: None,
+            saved: Saved::default(),
+        }
     }
 
     pub fn pack(&mut self, recipe: &Recipe) -> Result<ContextFile> {
@@ -85,14 +96,23 @@ impl<'a> Reading<'a> {
         let count = tokens.len();
         let pending = self.agent.engine.export_kv(tokens, self.agent.cache_salt.clone())?;
         let kv = self.wait(pending, Stage::Reading, count, |read| read)?;
-        (self.kv, self.saved.kv) = (Some((kv.clone(), start.elapsed())), Some(Duration::ZERO));
+        let earlier = self.reading_time.unwrap_or_default();
+        let time = earlier + start.elapsed();
+        self.saved.kv.get_or_insert(earlier);
+        self.reading_time.get_or_insert(time);
+        self.kv = Some((kv.clone(), time));
         Ok(kv)
     }
 
     /// The source's tokens, once they are in the engine's cache.
     pub(crate) fn cached_tokens(&mut self) -> Result<Vec<u32>> {
-        self.kv()?;
-        self.tokens()
+        let (start, tokens) = (Instant::now(), self.tokens()?);
+        self.saved.kv.get_or_insert(self.reading_time.unwrap_or_default());
+        if self.reading_time.is_none() {
+            self.complete(Request { max_tokens: Some(0), ..self.agent.request(tokens.clone()) })?;
+            self.reading_time = Some(start.elapsed());
+        }
+        Ok(tokens)
     }
 
     /// The scores that `replay` gives, which it is asked for only once.
