@@ -15,7 +15,10 @@ pub(super) fn select(reading: &mut Reading, recipe: &Recipe, tokens: &[u32], pos
     if share >= positions as f64 {
         return Ok(Kept::all(heads, positions));
     }
-    let pinned = pinned(reading, tokens)?.min(positions);
+    let pinned = pinned(reading, tokens)?;
+    if pinned >= positions {
+        return Ok(Kept::all(heads, positions));
+    }
     let (free, spare) = (positions - pinned, (share - pinned as f64).max(0.0));
     let in_every_head = |positions: Vec<usize>| -> Vec<_> {
         (0..heads).flat_map(|head| positions.iter().map(move |&at| (head, at))).collect()
