@@ -93,21 +93,33 @@ pub(crate) fn tokenize_all<'a, T>(
     let mut total = 0;
     let counted = |listing: Listing| {
         let tokenized = tokenize(listing)?;
-        total += length(&tokenized);
-        if total > MAX_QUESTION_TOKENS {
-            let reason = format!("takes the questions beyond {MAX_QUESTION_TOKENS} tokens in all; ask fewer at a time");
-            return Err(Error::too_long(listing.question.path(), reason));
-        }
+        spend(&mut total, length(&tokenized), listing.question)?;
         Ok(tokenized)
     };
     listings.map(counted).collect()
+}
+
+/// Adds the `tokens` of `question` to a request's `total`, which has a limit.
+fn spend(total: &mut usize, tokens: usize, question: &Question) -> Result<()> {
+    *total += tokens;
+    if *total > MAX_QUESTION_TOKENS {
+        let reason = format!("takes the questions beyond {MAX_QUESTION_TOKENS} tokens in all; ask fewer at a time");
+        return Err(Error::too_long(question.path(), reason));
+    }
+    Ok(())
 }
 
 impl Prepared {
     pub(crate) fn new(decider: &Decider, questions: Questions, rotations: bool) -> Result<Self> {
         // An encoder is given the options as listed, as it was in training.
         let sorted = decider.engine().is_some();
-        let orders: Vec<_> = questions.iter().map(|question| question.orders(sorted, rotations)).collect();
+        let (mut orders, mut fewest_tokens) = (Vec::new(), 0);
+        for question in questions.iter() {
+            let own = question.orders(sorted, rotations);
+            // Each listed candidate takes a token at least, so too many rotations are refused before they fill memory.
+            spend(&mut fewest_tokens, own.len() * question.candidates.len(), question)?;
+            orders.push(own);
+        }
         let listings = questions.iter().zip(&orders);
         let listings =
             listings.flat_map(|(question, orders)| orders.iter().map(move |order| Listing { question, order }));

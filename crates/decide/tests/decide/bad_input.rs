@@ -99,3 +99,13 @@ fn a_calibration_that_would_do_nothing_or_harm_is_refused() {
     assert_says(Calibration::parse(r#"{"temperatures": {"noul:2": 0}}"#).unwrap_err(), "the temperature 0");
     assert_says(Calibration::parse("{}").unwrap_err(), "missing field `temperatures`");
 }
+
+#[test]
+fn too_many_rotations_are_refused_by_their_number_alone() {
+    let options = serde_json::Map::from_iter((0..255).map(|option| (format!("option {option}"), json!(null))));
+    let question = json!({"type": "choice", "instructions": "?", "criteria": options});
+    let questions = serde_json::Map::from_iter((1..=20).map(|index| (format!("q{index}"), question.clone())));
+    // 17 × 255² is the first such sum above 2²⁰.
+    let error = job(&on_cpu("qwen3"), &json!("a"), &questions.into(), true).err().unwrap();
+    assert_says(error, "questions.q17 takes the questions beyond 1048576 tokens");
+}
