@@ -52,6 +52,7 @@ impl HostTier {
     pub fn insert(&self, content: Content, buffer: Arc<Buffer>, stamp: Stamp) {
         let key = content.key();
         let mut state = lock(&self.state);
+        let stamp = state.entries.get(&key).map_or(stamp, |entry| entry.stamp.max(stamp));
         state.remove(key);
         state.notes.insert(content.parent.note(content.tokens[0]), key);
         state.by_age.insert((stamp, key));
@@ -63,7 +64,7 @@ impl HostTier {
 
     pub fn touch(&self, key: Key, stamp: Stamp) {
         let State { entries, by_age, .. } = &mut *lock(&self.state);
-        if let Some(entry) = entries.get_mut(&key) {
+        if let Some(entry) = entries.get_mut(&key).filter(|entry| entry.stamp < stamp) {
             by_age.remove(&(entry.stamp, key));
             by_age.insert((stamp, key));
             entry.stamp = stamp;
