@@ -88,14 +88,18 @@ impl Engine {
     }
 
     /// Reads `prompt` for the weight of each of the query's keys, by layer, KV head and key.
+    ///
+    /// # Panics
+    /// If the query does not lie within the prompt.
     pub fn weigh_keys(
         &self,
         prompt: Vec<u32>,
         cache_salt: Option<String>,
         query: KeyQuery,
     ) -> Result<Pending<Vec<f32>>> {
-        let KeyQuery { first_query, keys, .. } = &query;
-        assert!(*first_query < prompt.len() && !keys.is_empty() && keys.start.is_multiple_of(crate::PAGE_TOKENS));
+        let KeyQuery { first_query, keys, tail } = &query;
+        assert!(*first_query < prompt.len() && *tail <= prompt.len() && keys.end <= prompt.len());
+        assert!(!keys.is_empty() && keys.start.is_multiple_of(crate::PAGE_TOKENS));
         self.inspect(prompt, cache_salt, |answer| Inspection::Weigh(Weighing::new(query, answer)))
     }
 

@@ -105,7 +105,11 @@ impl Sequence {
         if self.root != other.root {
             return 0;
         }
-        self.reusable().iter().zip(&other.tokens).take_while(|(a, b)| a == b).count()
+        // Hundreds of questions may share a long state, and whole pages compare many times faster than tokens.
+        let (own, other) = (self.reusable(), &other.tokens);
+        let pages = own.chunks_exact(PAGE_TOKENS).zip(other.chunks_exact(PAGE_TOKENS));
+        let whole = pages.take_while(|(a, b)| a == b).count() * PAGE_TOKENS;
+        whole + own[whole..].iter().zip(&other[whole..]).take_while(|(a, b)| a == b).count()
     }
 
     /// Those of `slots` whose logits it needs.
