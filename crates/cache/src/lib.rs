@@ -15,7 +15,7 @@ pub use group::{Change, PageGroup, Usage};
 pub use key::Key;
 pub use stores::{DiskStore, DiskUsage, RemoteStore, RemoteUrl, Store};
 pub use table::PageTable;
-pub use tiers::{Hits, LowerTiers, Storage, Tier, TierMonitor, TierOptions, TierStats};
+pub use tiers::{Hits, LowerTiers, Tier, TierMonitor, TierOptions, TierStats, TierStores};
 
 /// No thread leaves these structures half changed, so a panic elsewhere is no reason to stop using them.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -29,7 +29,8 @@ impl PageTable {
         self.public + self.private
     }
 
-    /// Records that it has computed `tokens` tokens, without offering the new ones for reuse. It can then commit no more.
+    /// Records that it has computed `tokens` tokens, without offering the new ones for reuse. Nothing can be committed
+    /// after a private token.
     pub fn keep_private(&mut self, tokens: usize) {
         self.private = tokens - self.public;
     }

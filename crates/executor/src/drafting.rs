@@ -24,7 +24,7 @@ pub struct Block {
     pub pages: Vec<PageId>,
 }
 
-pub(crate) struct Drafting<B: Backend> {
+pub(crate) struct LoadedDrafter<B: Backend> {
     pub drafter: Drafter<B>,
     pub capacity: DraftCapacity,
     pub shape: AttentionShape,
@@ -34,7 +34,7 @@ pub(crate) struct Drafting<B: Backend> {
     blocks: B::Batch,
 }
 
-impl<B: Backend> Drafting<B> {
+impl<B: Backend> LoadedDrafter<B> {
     /// `limits` are the target's.
     pub fn load(backend: &mut B, checkpoint: &DrafterCheckpoint, limits: Limits) -> rekindle_models::Result<Self> {
         let config = checkpoint.config();

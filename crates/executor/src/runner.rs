@@ -10,7 +10,7 @@ use rekindle_kernels::sampling::Pick;
 use rekindle_kernels::{Backend, Batch, Ceilings, DensePort, Limits, PackedKv};
 use rekindle_models::{Checkpoint, Decoder, Drafted, DrafterCheckpoint, Storage};
 
-use crate::drafting::Drafting;
+use crate::drafting::LoadedDrafter;
 use crate::{Block, Capacity, Copies, Device, Draft, Error, Executor, Loaded, Options, Placement, Run, Step, tiers};
 
 /// The defaults that suit one kind of device. See [`Capacity`] for the sizes.
@@ -30,7 +30,7 @@ pub(crate) struct Runner<B: Backend> {
     pages: B::Pages,
     decoder: Decoder<B>,
     /// With its pages.
-    drafting: Option<(Drafting<B>, B::Pages)>,
+    drafting: Option<(LoadedDrafter<B>, B::Pages)>,
     backend: B,
     placement: Placement,
 }
@@ -67,7 +67,8 @@ impl<B: Backend> Runner<B> {
         let chunk = options.chunk.map_or(tuning.chunk, Into::into).min(config.context_length);
         let limits = Limits { rows: chunk + sequences, outputs: sequences, context: config.context_length };
         let placed = Decoder::load(&mut backend, checkpoint, limits).and_then(|decoder| {
-            let drafting = drafter.as_ref().map(|drafter| Drafting::load(&mut backend, drafter, limits)).transpose()?;
+            let drafting =
+                drafter.as_ref().map(|drafter| LoadedDrafter::load(&mut backend, drafter, limits)).transpose()?;
             Ok((decoder, drafting, backend.batch(limits, config.attention)?))
         });
         let (decoder, drafting, loaded) = placed.map_err(|error| match error {
@@ -94,7 +95,7 @@ impl<B: Backend> Runner<B> {
         let target = tiers::attach(&mut backend, &pages, &placement, &options.tiers, root, |memos| {
             checkpoint.fingerprint(memos)
         })?;
-        let with_pages = |(drafting, drafter): (Drafting<B>, Arc<DrafterCheckpoint>)| {
+        let with_pages = |(drafting, drafter): (LoadedDrafter<B>, Arc<DrafterCheckpoint>)| {
             let (pages, root) = (backend.pages(drafting.shape, capacity.pages)?, target.root.with("group", b"drafter"));
             let group = tiers::attach(&mut backend, &pages, &placement, &options.tiers, root, |memos| {
                 drafter.fingerprint(memos)

@@ -97,7 +97,7 @@ impl Stamp {
 
 /// What the lower tiers are made of.
 #[derive(Default)]
-pub struct Storage {
+pub struct TierStores {
     /// 0 turns the host tier off.
     pub host_bytes: usize,
     pub disk: Option<Box<dyn Store>>,
@@ -139,7 +139,7 @@ pub struct LowerTiers {
 
 impl LowerTiers {
     /// The tiers for pages whose keys descend from `root`, or `None` if all are off.
-    pub fn new(port: Arc<dyn PagePort>, root: Key, storage: Storage) -> Option<Self> {
+    pub fn new(port: Arc<dyn PagePort>, root: Key, storage: TierStores) -> Option<Self> {
         let page_bytes = port.page_bytes();
         let host =
             (storage.host_bytes >= page_bytes).then(|| HostTier::new(storage.host_bytes / page_bytes, page_bytes));

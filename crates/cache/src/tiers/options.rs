@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::{DiskStore, RemoteStore, RemoteUrl, Storage};
+use crate::{DiskStore, RemoteStore, RemoteUrl, TierStores};
 
 /// The default has every lower tier off. A budget of 0 turns its tier off, and `None` follows the machine.
 #[derive(Debug, Clone)]
@@ -46,8 +46,8 @@ impl TierOptions {
     }
 
     /// Only wrong settings fail: no store is touched yet.
-    pub fn open(&self, default_host_bytes: usize) -> io::Result<Storage> {
-        Ok(Storage {
+    pub fn open(&self, default_host_bytes: usize) -> io::Result<TierStores> {
+        Ok(TierStores {
             host_bytes: self.host_bytes.unwrap_or(default_host_bytes),
             disk: self.disk().filter(|disk| disk.budget() > 0).map(|disk| Box::new(disk) as _),
             remote: self.remote()?.map(|remote| Box::new(remote) as _),

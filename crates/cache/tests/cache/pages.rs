@@ -1,7 +1,7 @@
 //! Page accounting and prefix reuse, under any order of events.
 
 use proptest::prelude::*;
-use rekindle_cache::{Key, Storage, Usage};
+use rekindle_cache::{Key, TierStores, Usage};
 use rekindle_kernels::PAGE_TOKENS;
 
 use crate::simulation::{PAGE_BYTES, Simulation};
@@ -72,7 +72,7 @@ proptest! {
 
     #[test]
     fn the_same_holds_over_a_host_tier(pages in 1..14usize, host_pages in 1..30usize, actions in actions()) {
-        let storage = Storage { host_bytes: host_pages * PAGE_BYTES, ..Storage::default() };
+        let storage = TierStores { host_bytes: host_pages * PAGE_BYTES, ..TierStores::default() };
         play(Simulation::with_tiers(pages, storage), actions, |reused, best| assert!(reused <= best));
     }
 

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rekindle_cache::{Hits, Key, LowerTiers, PageGroup, PageTable, Storage};
+use rekindle_cache::{Hits, Key, LowerTiers, PageGroup, PageTable, TierStores};
 use rekindle_kernels::{HostMemory, PAGE_TOKENS, PageId, PagePort, Result};
 
 pub const PAGE_BYTES: usize = PAGE_TOKENS * size_of::<u64>();
@@ -62,14 +62,14 @@ pub struct Simulation {
 
 impl Simulation {
     pub fn new(pages: usize) -> Self {
-        Self::with_tiers(pages, Storage::default())
+        Self::with_tiers(pages, TierStores::default())
     }
 
-    pub fn with_tiers(pages: usize, storage: Storage) -> Self {
+    pub fn with_tiers(pages: usize, storage: TierStores) -> Self {
         Self::of_model(Key::root("test"), pages, storage)
     }
 
-    pub fn of_model(root: Key, pages: usize, storage: Storage) -> Self {
+    pub fn of_model(root: Key, pages: usize, storage: TierStores) -> Self {
         let memory = Arc::new(Memory(Mutex::new(vec![0; pages * PAGE_TOKENS])));
         let group = PageGroup::new(pages, LowerTiers::new(memory.clone(), root, storage));
         Self { group, open: Vec::new(), root, memory }

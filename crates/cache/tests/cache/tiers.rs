@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, RwLock};
 use std::time::{Duration, SystemTime};
 use std::{fmt, io, thread};
 
-use rekindle_cache::{Change, Hits, Key, Storage, Store};
+use rekindle_cache::{Change, Hits, Key, Store, TierStores};
 use rekindle_kernels::PAGE_TOKENS;
 
 use crate::simulation::{PAGE_BYTES, Simulation};
@@ -24,8 +24,8 @@ impl FakeStore {
         Some(Box::new(self.clone()))
     }
 
-    fn as_disk(&self) -> Storage {
-        Storage { disk: self.boxed(), ..Storage::default() }
+    fn as_disk(&self) -> TierStores {
+        TierStores { disk: self.boxed(), ..TierStores::default() }
     }
 
     fn holding(tokens: &[u32]) -> Self {
@@ -94,7 +94,7 @@ fn one_prefix_is_put_together_from_every_tier_and_moves_nearer() {
     let tokens = text(0, 8 * PAGE_TOKENS + 1);
     let pages = |count: usize| &tokens[..count * PAGE_TOKENS];
     let (disk, remote) = (FakeStore::holding(pages(5)), FakeStore::holding(pages(8)));
-    let storage = Storage { host_bytes: 40 * PAGE_BYTES, remote: remote.boxed(), ..disk.as_disk() };
+    let storage = TierStores { host_bytes: 40 * PAGE_BYTES, remote: remote.boxed(), ..disk.as_disk() };
     let mut simulation = Simulation::with_tiers(10, storage);
     simulation.run(pages(3));
     assert!(simulation.group.clear(false));
@@ -109,7 +109,7 @@ fn one_prefix_is_put_together_from_every_tier_and_moves_nearer() {
 
 #[test]
 fn what_the_device_evicts_comes_back_from_the_host_within_its_budget() {
-    let mut simulation = Simulation::with_tiers(4, Storage { host_bytes: 10 * PAGE_BYTES, ..Storage::default() });
+    let mut simulation = Simulation::with_tiers(4, TierStores { host_bytes: 10 * PAGE_BYTES, ..TierStores::default() });
     let document = |number: u32| text(1000 * number, 4 * PAGE_TOKENS);
     for number in 0..30 {
         simulation.run(&document(number));
@@ -206,7 +206,7 @@ fn a_tier_that_proves_slower_than_recomputing_is_passed_over() {
     let tokens = text(0, 30 * PAGE_TOKENS);
     let reuse_once_measured = |token_time: Duration, always_load: bool| {
         let store = FakeStore { delay: Duration::from_millis(2), ..FakeStore::holding(&tokens) };
-        let mut simulation = Simulation::with_tiers(40, Storage { always_load, ..store.as_disk() });
+        let mut simulation = Simulation::with_tiers(40, TierStores { always_load, ..store.as_disk() });
         simulation.run(&tokens);
         simulation.tiers().record_step(100, 100 * token_time);
         assert!(simulation.group.clear(false));
