@@ -81,6 +81,14 @@ pub struct Faults {
     pub examples: Vec<String>,
 }
 
+impl Tally {
+    /// The kinds of work that a soak needs to show its promises, and that never came about.
+    pub fn not_exercised(&self) -> Vec<&'static str> {
+        let needed = ["chats", "decisions", "disconnects", "malformed requests", "contexts found after the kill"];
+        needed.into_iter().filter(|kind| !self.done.contains_key(kind)).collect()
+    }
+}
+
 /// The tally that all threads add to.
 #[derive(Default)]
 pub struct Findings(Mutex<Tally>);

@@ -1,6 +1,6 @@
 //! The results of a soak.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 use super::findings::{Check, Tally};
@@ -56,16 +56,18 @@ impl Report for Results {
         }));
         notes
             .extend(tally.faults.values().flat_map(|faults| &faults.examples).map(|fault| format!("Fault in {fault}")));
-        notes.push(format!("Verdict: {}.", if tally.faults.is_empty() { "passed" } else { "failed" }));
+        notes.push(format!("Verdict: {}.", if self.verdict().is_ok() { "passed" } else { "failed" }));
         notes
     }
 
-    /// An error that names the first fault, if there is any.
+    /// An error that names the first fault, or else what the soak was too short to show.
     fn verdict(&self) -> Result<()> {
-        match self.tally.faults.first_key_value() {
-            Some((check, faults)) => bail!("the check \"{}\" failed, in {}", check.promise(), faults.examples[0]),
-            None => Ok(()),
+        if let Some((check, faults)) = self.tally.faults.first_key_value() {
+            bail!("the check \"{}\" failed, in {}", check.promise(), faults.examples[0]);
         }
+        let missing = self.tally.not_exercised();
+        ensure!(missing.is_empty(), "there were no {}; raise --seconds or --clients", missing.join(" and no "));
+        Ok(())
     }
 
     fn chart(&self) -> impl Chart {

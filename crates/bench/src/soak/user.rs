@@ -110,7 +110,7 @@ impl<'a> User<'a> {
     fn disconnect(&mut self, server: &Server) -> Outcome {
         let context = self.pick(&self.cases.contexts);
         let post = |case: &Case, more| server.raw_request(case.route, &bytes(&with(&case.body, more)));
-        // A context that is stored although its client has left must not stay.
+        // Nobody learns the id of a context whose client has left, so it has to expire.
         let (request, listen) = match self.rng.u32(..6) {
             0 => (server.raw_request(&format!("{IMPORT}?ttl=1"), &context.file), 0),
             1 => (server.raw_request(CONTEXTS, &bytes(&with(&context.creation, json!({"ttl": 1})))), 0),
