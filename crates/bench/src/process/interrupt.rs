@@ -1,16 +1,14 @@
 //! What Ctrl-C and SIGTERM do. A benchmark's threads may be deep in minutes of work, so nothing waits for their drops.
 
 use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
-use std::{fs, process, thread};
+use std::{process, thread};
 
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::child;
-
-/// An engine in this process may add a file to a folder while that is being removed.
-const REMOVAL_ATTEMPTS: usize = 10;
 
 /// What the run would leave behind if it ended now.
 pub(super) struct Leftovers {
@@ -44,11 +42,10 @@ fn clean_up_and_exit(status: i32) {
     let (leftovers, mut stderr) = (leftovers(), io::stderr().lock());
     leftovers.children.iter().filter_map(Weak::upgrade).for_each(|child| child::kill(&child));
     // The signal may have ended the reader of standard error too, so a failed write is no reason to stop.
-    for folder in &leftovers.folders {
-        if !(0..REMOVAL_ATTEMPTS).any(|_| fs::remove_dir_all(folder).is_ok() || !folder.exists()) {
-            let _ = writeln!(stderr, "cannot remove {}", folder.display());
-        }
-    }
     let _ = writeln!(stderr, "interrupted, so there is no report");
+    // An engine's threads would write into a folder while it is being removed. Becoming a shell ends them first.
+    let script = format!(r#"rm -rf -- "$@"; exit {status}"#);
+    let error = process::Command::new("sh").args(["-c", &script, "sh"]).args(&leftovers.folders).exec();
+    let _ = writeln!(stderr, "cannot remove {:?}: {error}", leftovers.folders);
     process::exit(status)
 }
