@@ -39,7 +39,7 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, text: &str, plan: Plan) -
     let count = (tokens.len() / context).min(plan.most_chunks.unwrap_or(usize::MAX));
     ensure!(
         count > 0,
-        "the text has {} tokens, and a chunk takes {context}; lengthen it or lower --context",
+        "the text has {} tokens, and a chunk takes {context}; lengthen it or lower --chunk-tokens",
         tokens.len()
     );
 

@@ -69,7 +69,7 @@ pub(super) fn family(path: &Path, tokenizer: &Tokenizer, plan: &Plan) -> Result<
     let (name, found) = (path.display(), documents.len());
     ensure!(
         found == plan.documents,
-        "{name} makes only {found} such documents; lower --documents, --tokens or --questions"
+        "{name} makes only {found} such documents; lower --documents, --document-tokens or --questions"
     );
     Ok(Family { name: path.file_stem().unwrap_or_default().to_string_lossy().into_owned(), documents })
 }

@@ -84,7 +84,7 @@ fn scratch_folder(parent: &Path, bytes: u64) -> Result<ScratchFolder> {
     let (needed, free) = (ByteSize(bytes), ByteSize(fs4::available_space(folder.path())?));
     ensure!(
         needed <= free,
-        "the disk tier needs {needed}, but {} has {free} free; ask for fewer --lengths or --reps, or give another --cache-dir",
+        "the disk tier needs {needed}, but {} has {free} free; ask for fewer --lengths or --prompts, or give another --cache-dir",
         parent.display()
     );
     eprintln!("the disk tier takes up to {needed} in {} until the run ends", folder.path().display());

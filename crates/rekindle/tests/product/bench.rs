@@ -9,24 +9,20 @@ use std::process::{Child, Command, Output, Stdio};
 use std::thread;
 
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures");
+use crate::support::{Desk, fixture};
 
 /// A folder that holds a run's caches, peers and reports.
-struct Bench(TempDir);
+struct Bench(Desk);
 
 impl Bench {
     fn new() -> Self {
-        Self(TempDir::new().unwrap())
+        Self(Desk::new())
     }
 
     fn command(&self, model: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_rekindle"));
-        command.current_dir(&self.0).env("REKINDLE_CACHE_DIR", "cache");
-        command.env("REKINDLE_CONTEXT_DIR", "contexts");
-        command.env("REKINDLE_MODEL", format!("{FIXTURES}/{model}"));
-        command.env("REKINDLE_DEVICE", "cpu").env("REKINDLE_THREADS", "1");
+        let mut command = self.0.command(&[]);
+        command.env("REKINDLE_MODEL", fixture(model));
         command
     }
 
@@ -38,7 +34,7 @@ impl Bench {
     fn report(&self, name: &str, arguments: &str) -> Value {
         let output = self.run(name, arguments);
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        let read = |extension| fs::read_to_string(self.0.path().join(format!("out/{name}.{extension}"))).unwrap();
+        let read = |extension| fs::read_to_string(self.0.path(&format!("out/{name}.{extension}"))).unwrap();
         assert!(read("html").contains("<svg") && read("html").contains("<td>"));
         serde_json::from_str(&read("json")).unwrap()
     }
@@ -56,7 +52,7 @@ fn column<'a>(rows: &'a Value, field: &str) -> Vec<&'a Value> {
 
 #[test]
 fn speed_times_every_kind_of_work() {
-    let report = Bench::new().report("speed", "--lengths 70 --depth 100 --streams 5 --tokens 3 --blocks 2");
+    let report = Bench::new().report("speed", "--lengths 70 --depths 100 --streams 5 --tokens 3 --blocks 2");
     let points = &report["points"];
     assert_eq!(column(points, "name"), ["prefill 70", "decode", "decode at depth 100", "5 streams at depth 64"]);
     for (point, tokens) in points.as_array().unwrap().iter().zip([70.0, 3.0, 3.0, 15.0]) {
@@ -82,7 +78,7 @@ fn speed_follows_the_protocol_of_a_peer_command() {
                 *) echo '{"seconds": null}';;
             esac
         done"#;
-    fs::write(bench.0.path().join("peer"), script).unwrap();
+    fs::write(bench.0.path("peer"), script).unwrap();
     let report =
         bench.report("speed", "--only prefill,decode --lengths 8 --tokens 2 --blocks 4 --peer-command sh peer --flag");
     assert_eq!(report["peers"], json!([{ "name": "mock", "description": "--flag", "agreed_tokens": null }]));
@@ -93,7 +89,7 @@ fn speed_follows_the_protocol_of_a_peer_command() {
     assert!((peer["ratio"].as_f64().unwrap() * ours - 500.0).abs() < 1e-6);
     assert!(peer["ratio_percentile95"].is_array() && decode["peers"] == json!([]));
 
-    let requests = fs::read_to_string(bench.0.path().join("requests")).unwrap();
+    let requests = fs::read_to_string(bench.0.path("requests")).unwrap();
     let mut expected = vec![r#"{"work":"prefill","tokens":8}"#; 5];
     expected.push(r#"{"work":"decode","streams":1,"depth":0,"tokens":2}"#);
     assert_eq!(requests.lines().skip(2).collect::<Vec<_>>(), expected);
@@ -102,12 +98,12 @@ fn speed_follows_the_protocol_of_a_peer_command() {
 #[test]
 fn speed_pairs_both_kinds_of_llama_bench_in_one_run() {
     let bench = Bench::new();
-    let link = |target: String, name| symlink(target, bench.0.path().join(name)).unwrap();
+    let link = |target: String, name| symlink(target, bench.0.path(name)).unwrap();
     link(format!("{}/tests/peers/llama-bench", env!("CARGO_MANIFEST_DIR")), "peer");
     link(format!("{}/tests/peers/ik-llama-bench", env!("CARGO_MANIFEST_DIR")), "ik");
-    link(format!("{FIXTURES}/llama/model.safetensors"), "same");
-    link(format!("{FIXTURES}/llama/config.json"), "other");
-    let arguments = "--only prefill,depth --lengths 40 --depth 50 --tokens 2 --blocks 2 --llama-bench ./peer --gguf";
+    link(fixture("llama/model.safetensors"), "same");
+    link(fixture("llama/config.json"), "other");
+    let arguments = "--only prefill,depth --lengths 40 --depths 50 --tokens 2 --blocks 2 --llama-bench ./peer --gguf";
 
     let report = bench.report("speed", &format!("{arguments} same --ik-llama-bench ./ik"));
     for point in report["points"].as_array().unwrap() {
@@ -115,7 +111,7 @@ fn speed_pairs_both_kinds_of_llama_bench_in_one_run() {
         assert_eq!(column(&point["peers"], "samples_ms"), [&json!([0.001, 0.001]), &json!([0.002, 0.002])]);
     }
     let sizes = |log| {
-        let calls = fs::read_to_string(bench.0.path().join(log)).unwrap();
+        let calls = fs::read_to_string(bench.0.path(log)).unwrap();
         Vec::from_iter(calls.lines().map(|call| call.split_once(" -r ").unwrap().0.to_owned()))
     };
     let [prefill, depth] = ["-p 40 -n 0", "-p 0 -n 0 -gp 50,2"].map(|test| format!("-m same {test} -t 1 -fa 1 -rtr 1"));
@@ -143,9 +139,9 @@ fn batching_follows_the_protocol_of_a_peer_command() {
     let bench = Bench::new();
     let script = r#"read -r line; echo '{"name": "mock", "description": "1.0"}'
         while read -r line; do echo "{\"seconds\": $1, \"logits\": [[0, 0]]}"; done"#;
-    fs::write(bench.0.path().join("peer"), script).unwrap();
+    fs::write(bench.0.path("peer"), script).unwrap();
     let arguments =
-        format!("-m {FIXTURES}/decision --points noul-l256-q1 --blocks 2 --checked 0 --peer-command sh peer");
+        format!("-m {} --points noul-l256-q1 --blocks 2 --checked 0 --peer-command sh peer", fixture("decision"));
     let report = bench.report("batching", &format!("{arguments} 0.5"));
     assert_eq!(report["performance"]["points"]["noul-l256-q1"]["peer"]["p50_ms"], 500.0);
     bench.assert_refused("batching", &format!("{arguments} 0"), 1, "sh reported a time of 0 seconds");
@@ -165,12 +161,12 @@ fn exact_brings_every_condition_about() {
 }
 
 fn with_drafter() -> String {
-    format!("-m {FIXTURES}/qwen3 --draft {FIXTURES}/drafters/z-lab")
+    format!("-m {} --draft {}", fixture("qwen3"), fixture("drafters/z-lab"))
 }
 
 #[test]
 fn selector_checks_and_times_sixteen_rows() {
-    let report = Bench::new().report("selector", "--vocabulary 2500 --rank 16 --replays 2");
+    let report = Bench::new().report("selector", "--vocabulary 2500 --rank 16 --calls 2");
     assert_eq!(column(&report["rows"], "sampled_rows"), [1, 1, 1, 1, 2, 1, 2, 1, 3, 2, 3, 2, 4, 2, 4, 2]);
     assert_eq!(report["rows"][15]["exact_position_checks"], 40);
     assert_eq!(Vec::from_iter(report["edges"].as_object().unwrap().values()), [true; 5]);
@@ -251,12 +247,12 @@ fn tiers_each_serve_the_bits_of_the_cold_run() {
     assert_eq!(report["exact"], true);
     assert_eq!(report["writes"]["tiers"], json!(["host", "disk"]));
     assert!(report["writes"]["by_length"]["300"]["ratio_percentile95"].is_array());
-    assert_eq!(fs::read_dir(bench.0.path().join("cache")).unwrap().count(), 0, "the run leaves nothing behind");
+    assert_eq!(fs::read_dir(bench.0.path("cache")).unwrap().count(), 0, "the run leaves nothing behind");
 }
 
 #[test]
 fn tiers_too_small_for_the_prompt_are_not_verified() {
-    let arguments = "--tiers host,disk --cache-host 256KiB --cache-disk 1KiB --lengths 600 --reps 2 --skip-write-cost";
+    let arguments = "--tiers host,disk --cache-host 256KiB --cache-disk 1KiB --lengths 600 --prompts 2 --no-write-cost";
     let report = Bench::new().report("tiers", arguments);
     let [host, _, disk] = modes(&report)[..] else { panic!("{report}") };
     for (mode, observed) in [(host, "mixed"), (disk, "cold")] {
@@ -270,7 +266,7 @@ fn tiers_too_small_for_the_prompt_are_not_verified() {
 fn tiers_of_a_running_server_are_told_by_its_counters() {
     let bench = Bench::new();
     let server = bench.serve("qwen3", "--cache-host 64MiB --cache-disk 0");
-    let arguments = format!("--url {} --lengths 200 --reps 2", server.url);
+    let arguments = format!("--url {} --lengths 200 --prompts 2", server.url);
     let verified = |report: Value| json!([report["mode"], report["by_length"]["200"]["verified_frac"]]);
     assert_eq!(verified(bench.report("tiers", &format!("{arguments} --tiers device"))), json!(["device", 1.0]));
     assert_eq!(verified(bench.report("tiers", &format!("{arguments} --tiers disk"))), json!(["disk", 0.0]));
@@ -330,7 +326,7 @@ fn inexact_server(owner: &'static str) -> String {
 #[test]
 fn tiers_that_change_a_bit_are_reported_and_fail_only_rekindle() {
     let bench = Bench::new();
-    let arguments = |owner| format!("--url {} --lengths 64 --reps 2 --tokens 1", inexact_server(owner));
+    let arguments = |owner| format!("--url {} --lengths 64 --prompts 2 --tokens 1", inexact_server(owner));
     let report = bench.report("tiers", &arguments("vllm"));
     let [host, _, device] = modes(&report)[..] else { panic!("{report}") };
     let findings = |mode: &Value| {
@@ -350,15 +346,14 @@ fn tiers_that_cannot_be_measured_are_refused() {
     bench.assert_refused("tiers", "--url localhost:8000", 2, "give a scheme");
 }
 
-const SMALL_HANDOFF: &str = "--documents 2 --tokens 200 --questions 2 --answer-tokens 3";
+const SMALL_HANDOFF: &str = "--documents 2 --document-tokens 200 --questions 2 --answer-tokens 3";
 
 #[test]
 fn handoff_runs_every_condition_and_resumes() {
     let bench = Bench::new();
-    let read = |name: &str| fs::read_to_string(bench.0.path().join("out").join(name)).unwrap();
+    let read = |name: &str| fs::read_to_string(bench.0.path("out").join(name)).unwrap();
     let first = bench.report("handoff", &format!("{SMALL_HANDOFF} --conditions A1,b2"));
-    fs::write(bench.0.path().join("out/handoff-trials.jsonl"), read("handoff-trials.jsonl") + "{\"key\": \"cut")
-        .unwrap();
+    fs::write(bench.0.path("out/handoff-trials.jsonl"), read("handoff-trials.jsonl") + "{\"key\": \"cut").unwrap();
     let report = bench.report("handoff", &format!("{SMALL_HANDOFF} --resume"));
     let rows = report["rows"].as_array().unwrap();
     let named = |name: &str| rows.iter().find(|row| row["condition"] == name).unwrap();
@@ -390,11 +385,11 @@ fn handoff_takes_squad_files_and_another_receiver() {
     let paragraph =
         json!({"context": "A fox ran. ".repeat(12), "qas": [asked("fox"), {"question": "Who?", "answers": []}]});
     let squad = json!({"data": [{"paragraphs": vec![&paragraph; 9]}, {"paragraphs": vec![&paragraph; 9]}]});
-    fs::write(bench.0.path().join("=x.json"), format!("\u{FEFF}{squad}")).unwrap();
-    let setting = format!("{SMALL_HANDOFF} --no-planted --squad =x.json --receiver {FIXTURES}/qwen3");
+    fs::write(bench.0.path("=x.json"), format!("\u{FEFF}{squad}")).unwrap();
+    let setting = format!("{SMALL_HANDOFF} --no-planted --squad =x.json --receiver {}", fixture("qwen3"));
     let report = bench.report("handoff", &format!("{setting} --conditions A1,A3"));
     assert_eq!((&report["families"][0]["questions"], report["rows"].as_array().unwrap().len()), (&json!(4), 4));
-    assert!(fs::read_to_string(bench.0.path().join("out/handoff.csv")).unwrap().contains("\n'=x,llama-bf16->qwen3-"));
+    assert!(fs::read_to_string(bench.0.path("out/handoff.csv")).unwrap().contains("\n'=x,llama-bf16->qwen3-"));
 
     bench.assert_refused("handoff", &format!("{setting} --conditions B1"), 2, "only the sender's weights");
     bench.assert_refused("handoff", "--conditions B7", 2, "no condition");
@@ -404,12 +399,12 @@ fn handoff_takes_squad_files_and_another_receiver() {
 
 #[test]
 fn a_signal_ends_a_run_with_its_server_and_its_folders() {
-    let (soak, tiers) = ("soak --seconds 60 --clients 4", "tiers --tiers disk --lengths 2000 --reps 200");
+    let (soak, tiers) = ("soak --seconds 60 --clients 4", "tiers --tiers disk --lengths 2000 --prompts 200");
     for (arguments, under_way, signal, status) in
         [(soak, "clients on", "-TERM", 143), (soak, "clients on", "-INT", 130), (tiers, "block 1", "-TERM", 143)]
     {
         let bench = Bench::new();
-        let scratch = bench.0.path().join("cache");
+        let scratch = bench.0.path("cache");
         fs::create_dir(&scratch).unwrap();
         let mut command = bench.command("qwen3");
         command.arg("bench").args(arguments.split(' ')).env("TMPDIR", &scratch);

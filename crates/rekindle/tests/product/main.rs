@@ -1,5 +1,6 @@
 //! The engine, the library and the command line, on small random checkpoints.
 
+mod bench;
 mod commands;
 mod decide;
 mod drafting;

@@ -60,7 +60,7 @@ fn perplexity_is_that_of_transformers_over_a_chunks_second_half() {
     desk.save("text.txt", read_json("inputs.json")["passage"].as_str().unwrap());
     let run =
         |more: &[&str]| desk.run(&[&["bench", "perplexity", "text.txt", "--weights=f32", "-m", &model], more].concat());
-    let outcome = run(&["--context=100", "--chunks=1", "--json", "--out=out"]);
+    let outcome = run(&["--chunk-tokens=100", "--chunks=1", "--json", "--out=out"]);
     let report: Value = serde_json::from_str(&outcome.stdout).expect(&outcome.stderr);
 
     let logprobs: Vec<f64> = serde_json::from_value(read_json("llama/expected.json")["logprobs"].take()).unwrap();
@@ -68,5 +68,5 @@ fn perplexity_is_that_of_transformers_over_a_chunks_second_half() {
     assert!((report["perplexity"].as_f64().unwrap() / expected - 1.0).abs() < 1e-4, "{report} against {expected}");
     assert!(report["scored_tokens"] == 49 && desk.path("out/perplexity.html").is_file());
     assert!(std::fs::read_to_string(desk.path("out/perplexity.svg")).unwrap().starts_with("<svg"));
-    run(&["--context=4000"]).assert_refused(1, &["a chunk takes 4000", "lower --context"]);
+    run(&["--chunk-tokens=4000"]).assert_refused(1, &["a chunk takes 4000", "lower --chunk-tokens"]);
 }

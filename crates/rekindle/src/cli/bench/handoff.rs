@@ -28,7 +28,7 @@ pub struct Args {
     documents: usize,
     /// The fewest tokens in a document
     #[arg(long, value_name = "N", default_value_t = 1500, value_parser = count(1, MAX_TOKENS))]
-    tokens: usize,
+    document_tokens: usize,
     /// Questions on each document
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = count(1, 1000))]
     questions: usize,
@@ -57,7 +57,7 @@ pub fn run(args: Args) -> Result<()> {
         return Ok(());
     }
     args.report.make_folder()?;
-    let Args { documents, tokens, questions, answer_tokens, seed, resume, .. } = args;
+    let Args { documents, document_tokens: tokens, questions, answer_tokens, seed, resume, .. } = args;
     let journal = args.report.out.as_ref().map(|folder| folder.join("handoff-trials.jsonl"));
     let (planted, squad_files) = (!args.no_planted, args.squad);
     let plan =

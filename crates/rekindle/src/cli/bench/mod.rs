@@ -104,7 +104,7 @@ struct ServerArgs {
     #[arg(long, value_parser = web_address)]
     url: Option<Url>,
     /// That server's bearer token
-    #[arg(long, value_name = "KEY", requires = "url")]
+    #[arg(long, value_name = "KEY", env = "REKINDLE_BENCH_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
 }
 
@@ -122,8 +122,8 @@ impl ServerArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Report")]
 struct ReportArgs {
-    /// Write the report into this folder, as JSON and as a web page
-    #[arg(long, value_name = "DIR")]
+    /// Write the report into this folder, as JSON, a web page and a plot
+    #[arg(short, long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// Print the report as JSON instead of a table
     #[arg(long)]

@@ -15,7 +15,7 @@ pub struct Args {
     text: PathBuf,
     /// Tokens in each chunk, of which the second half is scored
     #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count(4, MAX_TOKENS))]
-    context: usize,
+    chunk_tokens: usize,
     /// The most chunks to read [default: the whole text]
     #[arg(long, value_name = "N", value_parser = count(1, MAX_TOKENS))]
     chunks: Option<usize>,
@@ -27,6 +27,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     args.report.make_folder()?;
-    let (text, plan) = (input::read_document(&args.text)?, Plan { context: args.context, most_chunks: args.chunks });
+    let (text, plan) =
+        (input::read_document(&args.text)?, Plan { context: args.chunk_tokens, most_chunks: args.chunks });
     args.report.publish(&perplexity::run(&args.model.open()?, &args.model.options(), &text, plan)?)
 }

@@ -19,16 +19,16 @@ pub struct Args {
     rank: usize,
     /// Timed calls for each row of the report
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = count(1, 10_000))]
-    replays: usize,
+    calls: usize,
     #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten)]
     report: ReportArgs,
 }
 
-pub fn run(Args { vocabulary, rank, replays, device, report }: Args) -> Result<()> {
+pub fn run(Args { vocabulary, rank, calls, device, report }: Args) -> Result<()> {
     report.make_folder()?;
     let options = Options { device: device.device, threads: device.threads().try_into().ok(), ..Options::default() };
-    let results = selector::run(&options, Plan { vocabulary, rank, replays })?;
+    let results = selector::run(&options, Plan { vocabulary, rank, replays: calls })?;
     report.publish(&results)
 }

@@ -23,7 +23,7 @@ pub struct Args {
     lengths: Vec<usize>,
     /// Tokens read before decoding at depth [default: 4096]
     #[arg(long, value_delimiter = ',', value_name = "TOKENS", value_parser = count(1, MAX_TOKENS))]
-    depth: Vec<usize>,
+    depths: Vec<usize>,
     /// Numbers of simultaneous streams [default: 1,2,4,8,16,32,64]
     #[arg(long, value_delimiter = ',', value_name = "N", value_parser = count(1, 4096))]
     streams: Vec<usize>,
@@ -107,7 +107,7 @@ impl Args {
         Plan {
             kinds: if self.only.is_empty() { default } else { &self.only }.iter().map(kind).collect(),
             lengths: self.lengths.clone(),
-            depths: self.depth.clone(),
+            depths: self.depths.clone(),
             streams: self.streams.clone(),
             stream_prompt: self.stream_prompt,
             tokens: self.tokens,

@@ -19,13 +19,13 @@ pub struct Args {
     lengths: Vec<usize>,
     /// Prompts of each length, rounded up to an even number; an interval takes 4
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = count(2, 200))]
-    reps: usize,
+    prompts: usize,
     /// Tokens in each reply, which are compared with the cold run's
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = count(1, 1024))]
     tokens: usize,
     /// Do not measure what writing the tiers costs, which takes a second engine and doubles the cold runs
     #[arg(long)]
-    skip_write_cost: bool,
+    no_write_cost: bool,
     #[command(flatten)]
     server: ServerArgs,
     #[command(flatten)]
@@ -47,7 +47,7 @@ enum Tier {
 pub fn run(args: Args) -> Result<()> {
     let options = args.model.options();
     let modes = args.modes(&options.tiers)?;
-    let plan = Plan { modes, lengths: args.lengths.clone(), repetitions: args.reps, tokens: args.tokens };
+    let plan = Plan { modes, lengths: args.lengths.clone(), repetitions: args.prompts, tokens: args.tokens };
     args.report.make_folder()?;
     let results = match args.server.endpoint() {
         Some(endpoint) => tiers::run_against(&endpoint, &plan)?,
@@ -87,7 +87,7 @@ impl Args {
         if modes.is_empty() {
             modes.extend(Tier::value_variants().iter().map(mode).filter(is_on));
         }
-        modes.extend((!self.skip_write_cost).then_some(Mode::ColdNoTiers));
+        modes.extend((!self.no_write_cost).then_some(Mode::ColdNoTiers));
         Ok(modes)
     }
 }
