@@ -46,7 +46,8 @@ impl Chart for Bars {
                 .disable_y_mesh()
                 .max_light_lines(0)
                 .label_style(FONT)
-                .x_label_formatter(&f64::to_string)
+                // In f32, three steps of 0.2 print as 0.6.
+                .x_label_formatter(&|&tick| (tick as f32).to_string())
                 .x_desc(self.axis)
                 .draw()?;
 

@@ -10,6 +10,8 @@ const PANEL_HEIGHT: u32 = 420;
 const LEGEND_HEIGHT: u32 = 30;
 /// The room for the vertical axis.
 const LEFT: i32 = 70;
+const LABEL_WIDTH: i32 = 24;
+const LABEL_HEIGHT: i32 = 12;
 
 pub struct Scatter {
     pub x_axis: &'static str,
@@ -55,13 +57,39 @@ impl Chart for Scatter {
                     .x_desc(self.x_axis)
                     .y_desc(self.y_axis)
                     .draw()?;
-                plot.draw_series(panel.points.iter().map(|point| {
+                let lifts = label_lifts(panel.points.iter().map(|point| plot.backend_coord(&point.at)));
+                plot.draw_series(panel.points.iter().zip(lifts).map(|(point, lift)| {
                     EmptyElement::at(point.at)
                         + Circle::new((0, 0), 4, colour(point.series).filled())
-                        + Text::new(point.label.clone(), (6, -12), (FONT.0, 13))
+                        + Text::new(point.label.clone(), (6, -lift), (FONT.0, 13))
                 }))?;
             }
             Ok(())
         })
+    }
+}
+
+/// How far above each pixel its label starts: just above, or else on the first lower line that no other label has.
+fn label_lifts(pixels: impl Iterator<Item = (i32, i32)>) -> Vec<i32> {
+    let mut taken: Vec<(i32, i32)> = Vec::new();
+    let place = |(x, y): (i32, i32)| {
+        let mut top = y - LABEL_HEIGHT;
+        while taken.iter().any(|other| (other.0 - x).abs() < LABEL_WIDTH && (other.1 - top).abs() < LABEL_HEIGHT) {
+            top += LABEL_HEIGHT;
+        }
+        taken.push((x, top));
+        y - top
+    };
+    pixels.map(place).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_labels_of_close_points_move_apart() {
+        let pixels = [(100, 50), (105, 50), (110, 50), (300, 50), (100, 200)];
+        assert_eq!(label_lifts(pixels.into_iter()), [12, 0, -12, 12, 12]);
     }
 }

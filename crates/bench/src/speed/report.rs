@@ -34,8 +34,10 @@ impl Report for Results {
             describe_ceilings(&self.ceilings),
             format!("Load: {:.2} s{}.", self.load.seconds, judged(self.load.goal, |limit| format!("{limit} s"))),
             describe_memory(&self.memory),
-            format!("Outputs: all {} replies equal those of the same request alone.", self.replies_checked),
         ];
+        if self.replies_checked > 0 {
+            notes.push(format!("Outputs: all {} replies equal those of the same request alone.", self.replies_checked));
+        }
         notes.extend(self.drafting.iter().map(describe_drafting));
         notes.extend(self.peers.iter().map(describe_peer));
         notes
