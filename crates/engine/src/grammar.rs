@@ -18,6 +18,18 @@ impl Clone for Grammar {
     }
 }
 
+impl Model {
+    /// A grammar for JSON values that match `schema`.
+    pub fn json_grammar(&self, schema: serde_json::Value) -> Result<Grammar> {
+        self.grammars.get_or_init(|| Compiler::new(self)).compile(TopLevelGrammar::from_json_schema(schema))
+    }
+
+    /// A grammar in `llguidance`'s variant of Lark.
+    pub fn lark_grammar(&self, source: String) -> Result<Grammar> {
+        self.grammars.get_or_init(|| Compiler::new(self)).compile(TopLevelGrammar::from_lark(source))
+    }
+}
+
 impl Grammar {
     /// Appends the bit set of the tokens that may come next, and returns its start. If the grammar has failed, none may.
     pub(crate) fn write_mask(&mut self, vocab_size: usize, masks: &mut Vec<u32>) -> usize {

@@ -4,13 +4,12 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use llguidance::api::TopLevelGrammar;
 use rekindle_executor::Placement;
 use rekindle_kernels::PAGE_TOKENS;
 use rekindle_models::{ChatTemplate, Checkpoint, DecoderConfig, Storage, Tokenizer};
 
 use crate::grammar::Compiler;
-use crate::{Error, Grammar, Result};
+use crate::{Error, Result};
 
 pub struct Model {
     pub name: String,
@@ -21,7 +20,7 @@ pub struct Model {
     pub stop_tokens: Vec<u32>,
     chat_template: Option<ChatTemplate>,
     /// Built when the first grammar is asked for.
-    grammars: OnceLock<Compiler>,
+    pub(crate) grammars: OnceLock<Compiler>,
     checkpoint: Checkpoint,
     hash_directory: Option<PathBuf>,
     fingerprint: OnceLock<[u8; 32]>,
@@ -101,16 +100,6 @@ impl Model {
     /// Refuses a prompt of `tokens` tokens that leaves no room for a reply. `what` names it for the message.
     pub fn check_fits(&self, what: &str, tokens: usize) -> Result<()> {
         if tokens < self.context_length() { Ok(()) } else { Err(self.too_long(what, tokens, tokens)) }
-    }
-
-    /// A grammar for JSON values that match `schema`.
-    pub fn json_grammar(&self, schema: serde_json::Value) -> Result<Grammar> {
-        self.grammars.get_or_init(|| Compiler::new(self)).compile(TopLevelGrammar::from_json_schema(schema))
-    }
-
-    /// A grammar in `llguidance`'s variant of Lark.
-    pub fn lark_grammar(&self, source: String) -> Result<Grammar> {
-        self.grammars.get_or_init(|| Compiler::new(self)).compile(TopLevelGrammar::from_lark(source))
     }
 
     fn too_long(&self, what: &str, count: impl Display, tokens: usize) -> Error {

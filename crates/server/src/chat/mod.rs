@@ -5,12 +5,12 @@ mod dialect;
 mod grammar;
 mod messages;
 mod parser;
+mod plan;
 mod prompt;
 mod tool_prompt;
 mod tools;
 
 pub use choice::ChatChoice;
 pub use dialect::Dialect;
-pub use grammar::reply_grammar;
-pub use parser::{CallParser, ReplyParser};
+pub use plan::ReplyPlan;
 pub use prompt::{Chat, stored_conversation};

@@ -1,17 +1,48 @@
 //! JSON schemas as rules of a Lark grammar.
 
+use rekindle_engine::{Grammar, Model};
 use serde::Deserialize;
 use serde_json::json;
 
+use crate::body::JsonBody;
 use crate::error::{ApiError, Result};
 use crate::wire::Object;
 
 /// What may stand between two pieces of JSON. It allows indentation, but a reply cannot run on in it.
 const WHITESPACE: &str = r" |\n[ \t]{0,40}";
 
+/// How a text completion is constrained.
+pub struct TextPlan {
+    pub grammar: Option<Grammar>,
+    /// The request field to name if the grammar fails during the reply.
+    pub grammar_field: &'static str,
+}
+
+impl TextPlan {
+    pub fn read(body: &JsonBody, model: &Model) -> Result<Self> {
+        let grammar_field = "response_format";
+        let grammar = body.parse::<Constraint>()?.rule()?.map(|rule| model.lark_grammar(format!("start: {rule}")));
+        let grammar = grammar.transpose().map_err(|error| ApiError::from_engine(error, "prompt", grammar_field))?;
+        Ok(Self { grammar, grammar_field })
+    }
+}
+
+/// The request's fields that constrain the answer.
+#[derive(Deserialize)]
+pub struct Constraint {
+    response_format: Option<ResponseFormat>,
+}
+
+impl Constraint {
+    /// The rule that the answer must match, unless it is free text.
+    pub fn rule(&self) -> Result<Option<String>> {
+        self.response_format.as_ref().map_or(Ok(None), ResponseFormat::rule)
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
-pub struct ResponseFormat {
+struct ResponseFormat {
     r#type: String,
     json_schema: Option<NamedSchema>,
     /// Where llama-server's clients put the schema of a `json_object`.
@@ -25,8 +56,7 @@ struct NamedSchema {
 }
 
 impl ResponseFormat {
-    /// The rule that the reply must match, unless it is free text.
-    pub fn rule(&self) -> Result<Option<String>> {
+    fn rule(&self) -> Result<Option<String>> {
         let schema = match (self.r#type.as_str(), &self.json_schema) {
             ("text", _) => return Ok(None),
             ("json_object", _) => self.schema.clone().unwrap_or(Object::from_iter([("type".into(), "object".into())])),

@@ -7,7 +7,7 @@ mod queue;
 mod replies;
 mod response;
 
-pub use grammar::{Keywords, json_rule};
+pub use grammar::{Constraint, Keywords, TextPlan, json_rule};
 pub use logprobs::{ChatLogprobs, TextLogprobs};
 pub use options::{Options, checked_salt};
 pub use queue::{Places, Queue};

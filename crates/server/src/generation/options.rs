@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use rekindle_engine::{Request, Sampling};
 use serde::Deserialize;
 
-use super::grammar::ResponseFormat;
 use crate::error::{ApiError, Result};
 use crate::wire::{TextOr, whole_number};
 
@@ -16,7 +15,6 @@ const MAX_SALT_CHARS: usize = 1024;
 pub struct Options {
     #[serde(default, deserialize_with = "whole_number")]
     max_tokens: Option<i64>,
-    response_format: Option<ResponseFormat>,
     n: Option<usize>,
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
@@ -77,11 +75,6 @@ impl Options {
     pub fn delivery(&self) -> Delivery {
         let include_usage = self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true));
         if self.stream == Some(true) { Delivery::Stream { include_usage } } else { Delivery::Whole }
-    }
-
-    /// The grammar rule that `response_format` sets for the answer, if any.
-    pub fn answer_rule(&self) -> Result<Option<String>> {
-        self.response_format.as_ref().map_or(Ok(None), ResponseFormat::rule)
     }
 
     /// The engine's request, but for its prompt, its length and what the route adds.

@@ -9,7 +9,7 @@ use rekindle_handoff::{Context, Source};
 use serde::Deserialize;
 
 use crate::body::JsonBody;
-use crate::chat::{CallParser, Chat, ChatChoice, ReplyParser, reply_grammar};
+use crate::chat::{Chat, ChatChoice, ReplyPlan};
 use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
 use crate::generation::{Fields, Job, Options, Places, respond};
@@ -37,23 +37,18 @@ fn prepare(
     let mut request = options.request()?;
     request.max_tokens = chat_options.max_tokens(&options)?;
     request.logprobs = chat_options.logprobs()?;
-    let answer = options.answer_rule()?;
     chat.service.queue.widen(places, 1, n)?;
 
     let document = chat_options.document(chat, context)?;
     let named = context.or(document.as_ref()).map(|context| (context, request.cache_salt.clone()));
-    let Chat { prefix, prompt, tools, thinking, continues } = Chat::read(body, model, &chat.dialect, named)?;
-    (request.prefix, request.continues_text) = (prefix, continues);
-    let format = chat.dialect.call_format();
-    let blamed = if tools.required || answer.is_none() { "tools" } else { "response_format" };
-    let fields = Fields { prompt: "messages", grammar: blamed };
-    let grammar = reply_grammar(&tools, answer.as_deref(), format, thinking, &model.tokenizer);
-    let callable = tools.callable(format, grammar.as_ref().is_some_and(|grammar| grammar.enforces_calls));
-    request.grammar =
-        grammar.map(|grammar| model.lark_grammar(grammar.lark)).transpose().map_err(|error| fields.blame(error))?;
-    request.keep_special_tokens |= chat.dialect.has_special_markers(callable.is_some(), thinking);
+    let conversation = Chat::read(body, model, &chat.dialect, named)?;
+    let ReplyPlan { grammar, grammar_field, parser, needs_special_tokens } =
+        ReplyPlan::read(body, model, &chat.dialect, &conversation)?;
+    let Chat { prefix, prompt, continues, .. } = conversation;
+    (request.prefix, request.continues_text, request.grammar) = (prefix, continues, grammar);
+    request.keep_special_tokens |= needs_special_tokens;
 
-    let parser = ReplyParser::new(thinking, callable.map(CallParser::new));
+    let fields = Fields { prompt: "messages", grammar: grammar_field };
     let choices = (0..n).map(|_| ChatChoice::new(parser.clone())).collect();
     Ok(Job { request, prompts: vec![prompt], choices, delivery: options.delivery(), fields })
 }

@@ -16,11 +16,10 @@ use super::tokens::encode_prompt;
 use crate::body::JsonBody;
 use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
-use crate::generation::{Fields, Job, Options, Places, respond};
+use crate::generation::{Fields, Job, Options, Places, TextPlan, respond};
 
 /// OpenAI's default for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
-const FIELDS: Fields = Fields { prompt: "prompt", grammar: "response_format" };
 
 #[derive(Deserialize)]
 struct Completion {
@@ -63,13 +62,17 @@ fn prepare(
     request.continues_text = true;
     chat.service.queue.widen(places, completion.prompt.0.len(), n)?;
 
+    let TextPlan { grammar, grammar_field } = TextPlan::read(body, model)?;
+    request.grammar = grammar;
+    let fields = Fields { prompt: "prompt", grammar: grammar_field };
+
     let (mut prompts, mut choices) = (Vec::new(), Vec::new());
     for prompt in completion.prompt.0 {
         let (tokens, text) = match prompt {
             Prompt::Text(text) => (encode_prompt(model, &text, completion.add_special_tokens)?, Some(text)),
             Prompt::Tokens(tokens) => (tokens, None),
         };
-        model.check_fits("the prompt", tokens.len()).map_err(|error| FIELDS.blame(error))?;
+        model.check_fits("the prompt", tokens.len()).map_err(|error| fields.blame(error))?;
         let echo = echo.then(|| {
             let text = text.unwrap_or_else(|| model.tokenizer.decode(&tokens, true));
             Arc::new(Echo { text, tokens: tokens.clone() })
@@ -77,7 +80,5 @@ fn prepare(
         choices.extend((0..n).map(|_| TextChoice::new(echo.clone(), &request)));
         prompts.push(tokens);
     }
-    let grammar = options.answer_rule()?.map(|rule| model.lark_grammar(format!("start: {rule}")));
-    request.grammar = grammar.transpose().map_err(|error| FIELDS.blame(error))?;
-    Ok(Job { request, prompts, choices, delivery: options.delivery(), fields: FIELDS })
+    Ok(Job { request, prompts, choices, delivery: options.delivery(), fields })
 }
