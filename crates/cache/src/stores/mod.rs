@@ -4,6 +4,7 @@ mod disk;
 mod redis;
 mod remote;
 mod s3;
+mod s3_settings;
 
 use std::time::SystemTime;
 use std::{fmt, io};

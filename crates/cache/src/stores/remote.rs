@@ -72,7 +72,7 @@ macro_rules! call {
         $store.within($deadline, async {
             match &$store.client {
                 Client::Redis($client) => $call.await.map_err(io::Error::other),
-                Client::S3($client) => $call.await.map_err(io::Error::other),
+                Client::S3($client) => $call.await,
             }
         })
     };

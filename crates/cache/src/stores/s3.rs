@@ -1,54 +1,50 @@
 //! Entries as objects in an S3 bucket, which keeps them until its lifecycle rules say otherwise.
 
-use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{env, io};
 
 use futures_util::{StreamExt, TryStreamExt, future};
-use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
+use object_store::aws::AmazonS3;
 use object_store::path::Path;
-use object_store::{Error, ObjectStore, ObjectStoreExt, Result, RetryConfig};
+use object_store::{Error, GetResult, ObjectStore, ObjectStoreExt, RetryConfig};
 use url::Url;
 
-use super::is_name;
-
-/// Each names a source of credentials. With none, the client would ask the cloud's metadata address unbidden.
-const CREDENTIAL_SETTINGS: [Setting; 5] = [
-    Setting::AccessKeyId,
-    Setting::WebIdentityTokenFile,
-    Setting::ContainerCredentialsRelativeUri,
-    Setting::ContainerAuthorizationTokenFile,
-    Setting::MetadataEndpoint,
-];
+use super::{is_name, s3_settings};
 
 pub(super) struct S3 {
     bucket: AmazonS3,
     folder: Path,
+    /// Whether a read has been denied, which may only have meant that the key was missing.
+    was_denied: AtomicBool,
+    /// Whether an object has been read, which proves the permission to read.
+    has_read: AtomicBool,
 }
 
 impl S3 {
     /// The endpoint, region and credentials come from the `AWS_*` variables.
     pub fn new(url: &Url) -> io::Result<Self> {
-        Self::configured(AmazonS3Builder::from_env(), url)
-    }
-
-    fn configured(mut builder: AmazonS3Builder, url: &Url) -> io::Result<Self> {
-        if CREDENTIAL_SETTINGS.iter().all(|setting| builder.get_config_value(setting).is_none()) {
-            return Err(io::Error::other(
-                "it has no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_METADATA_ENDPOINT for an instance role",
-            ));
-        }
-        let endpoint = builder.get_config_value(&Setting::S3Endpoint).or(builder.get_config_value(&Setting::Endpoint));
-        if endpoint.is_some_and(|endpoint| endpoint.starts_with("http://")) {
-            builder = builder.with_allow_http(true);
-        }
+        let variables =
+            env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
         let retry = RetryConfig { max_retries: 1, ..RetryConfig::default() };
-        let bucket = builder.with_bucket_name(url.host_str().unwrap_or_default()).with_retry(retry).build()?;
-        Ok(Self { bucket, folder: Path::from_url_path(url.path()).map_err(io::Error::other)?.join("rekindle") })
+        let builder = s3_settings::read(variables)?.with_bucket_name(url.host_str().unwrap_or_default());
+        Ok(Self {
+            bucket: builder.with_retry(retry).build()?,
+            folder: Path::from_url_path(url.path()).map_err(io::Error::other)?.join("rekindle"),
+            was_denied: AtomicBool::new(false),
+            has_read: AtomicBool::new(false),
+        })
     }
 
-    pub async fn get(&self, name: &str, into: &mut [u8]) -> Result<Option<usize>> {
-        let object = match self.bucket.get(&self.folder.clone().join(name)).await {
+    pub async fn get(&self, name: &str, into: &mut [u8]) -> io::Result<Option<usize>> {
+        let object = match self.open(name).await {
+            Ok(object) => object,
             Err(Error::NotFound { .. }) => return Ok(None),
-            object => object?,
+            // Without `s3:ListBucket`, S3 does not tell that a key is missing, and denies the read instead.
+            Err(error) if is_access_denied(&error) => {
+                self.was_denied.store(true, Relaxed);
+                return Ok(None);
+            }
+            Err(error) => return Err(explain(error, "s3:GetObject")),
         };
         if object.meta.size != into.len() as u64 {
             return Ok(Some(object.meta.size as usize));
@@ -62,11 +58,18 @@ impl S3 {
         Ok(Some(length))
     }
 
-    pub async fn put(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        self.bucket.put(&self.folder.clone().join(name), bytes.to_vec().into()).await.map(drop)
+    pub async fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let path = self.folder.clone().join(name);
+        self.bucket.put(&path, bytes.to_vec().into()).await.map_err(|error| explain(error, "s3:PutObject"))?;
+        // Denied reads count as misses, so credentials that may only write would fill the bucket unnoticed. This key
+        // exists, and reading it tells the two cases apart.
+        if self.was_denied.load(Relaxed) && !self.has_read.load(Relaxed) {
+            self.open(name).await.map_err(|error| explain(error, "s3:GetObject"))?;
+        }
+        Ok(())
     }
 
-    pub async fn clear(&self, prefix: &str) -> Result<usize> {
+    pub async fn clear(&self, prefix: &str) -> io::Result<usize> {
         let (folder, prefix) = (self.folder.clone(), prefix.to_owned());
         let ours = move |path: &Path| {
             path.filename()
@@ -77,17 +80,35 @@ impl S3 {
             .list(Some(&self.folder))
             .map_ok(|object| object.location)
             .try_filter(move |path| future::ready(ours(path)));
-        self.bucket.delete_stream(paths.boxed()).try_fold(0, |count, _| future::ok(count + 1)).await
+        let removed = self.bucket.delete_stream(paths.boxed()).try_fold(0, |count, _| future::ok(count + 1)).await;
+        removed.map_err(|error| explain(error, "s3:ListBucket and s3:DeleteObject"))
+    }
+
+    async fn open(&self, name: &str) -> object_store::Result<GetResult> {
+        self.bucket.get(&self.folder.clone().join(name)).await.inspect(|_| self.has_read.store(true, Relaxed))
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// Whether a policy denied the request. Wrong credentials also get status 403, but with a code of their own, such as
+/// `InvalidAccessKeyId` or `SignatureDoesNotMatch`.
+fn is_access_denied(error: &Error) -> bool {
+    matches!(error, Error::PermissionDenied { .. })
+        && element(&error.to_string(), "Code").is_none_or(|code| code == "AccessDenied")
+}
 
-    #[test]
-    fn a_client_without_credentials_is_never_made() {
-        let refusal = S3::configured(AmazonS3Builder::new(), &"s3://bucket".parse().unwrap()).err().unwrap();
-        assert!(refusal.to_string().contains("AWS_ACCESS_KEY_ID"));
-    }
+/// Keeps only the code and message of an error that S3 sent, because the rest can repeat the session token.
+fn explain(error: Error, needed_permissions: &str) -> io::Error {
+    let text = error.to_string();
+    let Some(code) = element(&text, "Code") else { return io::Error::other(error) };
+    let answer = format!("S3 answered {code} ({})", element(&text, "Message").unwrap_or("no message"));
+    io::Error::other(match code {
+        "AccessDenied" => format!("{answer}; allow {needed_permissions} for these credentials"),
+        _ => answer,
+    })
+}
+
+/// The text of an element of S3's XML error, which `object_store` passes on only inside its own message.
+fn element<'a>(error: &'a str, name: &str) -> Option<&'a str> {
+    let (_, rest) = error.split_once(&format!("<{name}>"))?;
+    rest.split_once('<').map(|(text, _)| text)
 }
