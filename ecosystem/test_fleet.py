@@ -1,12 +1,15 @@
 """Cache tiers over HTTP, and replicas with a shared store behind a router."""
 
+import os
 import random
 import re
+import socket
+import subprocess
 
 import pytest
 from harness import programs
 from harness.scripted import FIXTURES
-from harness.server import wait_for
+from harness.server import WAIT_SECONDS, environment, wait_for
 
 MODEL = FIXTURES / "qwen3"
 SOURCES = ("device", "host", "disk", "external_unspecified")
@@ -93,6 +96,21 @@ def test_a_replica_shares_what_it_read_before_the_store_was_there(launch, tmp_pa
         assert first.post("/reset_prefix_cache")["success"]
         answer, hits = ask(second, prompt(0))
         assert answer == cold and hits["external_unspecified"] >= 640
+
+
+def test_a_wildcard_port_for_kv_events_takes_a_free_one(launch):
+    server = launch(MODEL, "--kv-events", "tcp://127.0.0.1:*", "--threads", "1")
+    port = int(re.search(r"KV events on tcp://127\.0\.0\.1:(\d+)", server.log())[1])
+    with socket.create_connection(("127.0.0.1", port), WAIT_SECONDS) as subscriber:
+        assert subscriber.recv(1) == b"\xff", "ZMQ's greeting starts with this byte"
+    assert "WARN" not in server.log()
+
+
+def test_kv_events_over_another_transport_are_refused(tmp_path):
+    command = [os.environ["REKINDLE_BIN"], "serve", "--model", MODEL, "--kv-events", f"ipc://{tmp_path}/events"]
+    env = environment(tmp_path)
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=WAIT_SECONDS, check=False)
+    assert result.returncode == 1 and "tcp://HOST:PORT" in result.stderr, result.stderr
 
 
 def test_the_router_sends_a_repeated_prefix_to_the_replica_that_holds_it(launch, tmp_path):
