@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
 use rekindle_cache::{Key, LowerTiers, TierMonitor};
+use rekindle_executor::Loaded;
 use rekindle_kernels::{Ceilings, DenseKv, PackedKv, PackedPrefix};
 use rekindle_models::Checkpoint;
 
@@ -42,15 +43,25 @@ impl Engine {
             let loaded = rekindle_executor::load(checkpoint, options);
             (language.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), loaded)
         });
-        let (loaded, drafts) = (loaded?, options.draft != Draft::Off);
+        let loaded = loaded?;
+        Ok(Self::start(checkpoint, language?, loaded, options))
+    }
+
+    /// Runs `checkpoint` on an executor that the caller has loaded, and may have wrapped.
+    pub fn with_executor(checkpoint: &Checkpoint, loaded: Loaded, options: &Options) -> Result<Self> {
+        Ok(Self::start(checkpoint, Language::load(checkpoint)?, loaded, options))
+    }
+
+    fn start(checkpoint: &Checkpoint, language: Language, loaded: Loaded, options: &Options) -> Self {
+        let drafts = options.draft != Draft::Off;
         let (root, placement) = (loaded.target.root, loaded.executor.placement().clone());
-        let model = Arc::new(Model::new(checkpoint, language?, placement, options.tiers.hash_directory()));
+        let model = Arc::new(Model::new(checkpoint, language, placement, options.tiers.hash_directory()));
         let groups = [&loaded.target].into_iter().chain(&loaded.drafter);
         let tiers = groups.filter_map(|group| group.tiers.as_ref().map(LowerTiers::monitor)).collect();
         let worker = Worker::new(loaded, options.verify);
         let stats = worker.stats();
         let worker = WorkerThread::spawn(move |inbox| worker.run(inbox));
-        Ok(Self(Arc::new(Shared { model, root, stats, tiers, drafts, worker })))
+        Self(Arc::new(Shared { model, root, stats, tiers, drafts, worker }))
     }
 
     pub fn model(&self) -> &Model {
@@ -75,7 +86,8 @@ impl Engine {
         Ok(self.submit_all(vec![request])?.remove(0))
     }
 
-    /// Submits requests that arrive together. If one of them is invalid, none runs.
+    /// Submits requests that arrive together, and get one caller's share of the batch between them. If one of them is
+    /// invalid, none runs.
     pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Stream>> {
         let (sequences, streams) = requests.into_iter().map(|request| self.prepare(request)).collect::<Result<_>>()?;
         self.0.worker.send(Command::Submit(sequences))?;

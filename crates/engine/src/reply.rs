@@ -1,5 +1,6 @@
 //! One request's side of generation: how its rows are sampled, and what its picks mean.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -22,6 +23,8 @@ pub(crate) enum Progress {
 pub(crate) struct Reply {
     model: Arc<Model>,
     events: flume::Sender<Result<Event>>,
+    max_unread: usize,
+    permit: Option<Arc<dyn Any + Send + Sync>>,
     /// The filters and the seed, which are the same in every row.
     row: SampleRow,
     penalties: Penalties,
@@ -71,6 +74,8 @@ impl Reply {
             first_token: None,
             prompt_tokens,
             generated: 0,
+            max_unread: request.max_unread.unwrap_or(usize::MAX),
+            permit: request.permit,
             model,
             events,
         }
@@ -79,6 +84,19 @@ impl Reply {
     /// Nobody listens any more.
     pub fn is_cancelled(&self) -> bool {
         self.events.is_disconnected()
+    }
+
+    pub fn must_pause(&self) -> bool {
+        self.events.len() >= self.max_unread
+    }
+
+    /// Only after the reader has caught up by half, so that a slow reader does not cause a pause at every step.
+    pub fn may_resume(&self) -> bool {
+        self.events.len() <= self.max_unread / 2
+    }
+
+    pub fn max_tokens(&self) -> usize {
+        self.max_tokens
     }
 
     pub fn generated(&self) -> usize {
@@ -202,16 +220,19 @@ impl Reply {
         }
     }
 
-    pub fn take_fault(&self, fault: Fault) -> Progress {
+    pub fn take_fault(&mut self, fault: Fault) -> Progress {
         self.fail(self.grammar.as_ref().and_then(Grammar::failure).unwrap_or(fault.into()))
     }
 
-    pub fn fail(&self, error: Error) -> Progress {
+    pub fn fail(&mut self, error: Error) -> Progress {
+        self.permit = None;
         self.send(Err(error));
         Progress::Ended
     }
 
-    fn finish(&self, reason: FinishReason) -> Progress {
+    fn finish(&mut self, reason: FinishReason) -> Progress {
+        // Before the event, so that a caller who answers it with a new request finds the permit free.
+        self.permit = None;
         let (queued, cached_tokens, hits) = self.admission.unwrap_or_default();
         self.send(Ok(Event::Finished(Finish {
             reason,

@@ -1,7 +1,9 @@
 //! What a caller asks for, and the ranges that it must keep.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use crate::{Drafting, Error, Grammar, MAX_TOP_LOGPROBS, Prefix, Result};
 
@@ -72,6 +74,10 @@ pub struct Request {
     pub continues_text: bool,
     /// Spells out special tokens, other than the stop token, in the reply's text.
     pub keep_special_tokens: bool,
+    /// Pauses the reply while its stream has this many unread events.
+    pub max_unread: Option<usize>,
+    /// Dropped when the engine is done with the request, even if its stream has not been read to the end.
+    pub permit: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Request {

@@ -13,7 +13,23 @@ use crate::inspection::Inspection;
 use crate::reply::{Progress, Reply};
 use crate::{Drafting, Event, Model, Prefix, Request, Result};
 
+#[cfg(test)]
+thread_local! {
+    /// The tokens that were handed out to be hashed or compared, which is the scheduler's cost for long prompts.
+    pub(crate) static TOKENS_LOOKED_UP: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
+
+/// The first `tokens` of a waiting sequence, which the running sequence `computed_by` shares.
+#[derive(Clone, Copy)]
+pub(crate) struct AwaitedPrefix {
+    pub computed_by: u64,
+    pub tokens: usize,
+}
+
 pub(crate) struct Sequence {
+    /// Given by the scheduler, in order of arrival. Sequences that were submitted together share a `request_id`.
+    pub id: u64,
+    pub request_id: u64,
     /// Those of a dense prefix, the prompt, and then the reply so far.
     pub tokens: Vec<u32>,
     prefix: Option<Prefix>,
@@ -23,8 +39,7 @@ pub(crate) struct Sequence {
     feeds_drafter: bool,
     /// The first token whose logits are still needed: the last one, unless the prompt is being scored.
     pub first_output: usize,
-    /// How much of its start it is waiting for another sequence to compute.
-    pub awaited: usize,
+    pub awaited: Option<AwaitedPrefix>,
     candidates: Vec<u32>,
     /// It is to compute all tokens from here on, even if they are cached.
     pub reuse_limit: usize,
@@ -49,10 +64,12 @@ impl Sequence {
         let first_prompt_token = tokens.len();
         tokens.extend(&request.prompt);
         Self {
+            id: 0,
+            request_id: 0,
             root: salted(request.prefix.as_ref().map_or(root, |prefix| root.with("prefix", &prefix.0.name))),
             feeds_drafter,
             first_output: if request.prompt_logprobs.is_some() { first_prompt_token } else { tokens.len() - 1 },
-            awaited: 0,
+            awaited: None,
             reuse_limit: usize::MAX,
             speculation,
             prefix: request.prefix.clone(),
@@ -65,6 +82,8 @@ impl Sequence {
 
     /// The tokens whose KV is all that it needs of them.
     pub fn reusable(&self) -> &[u32] {
+        #[cfg(test)]
+        TOKENS_LOOKED_UP.set(TOKENS_LOOKED_UP.get() + self.tokens.len());
         &self.tokens[..self.first_output.min(self.public()).min(self.reuse_limit)]
     }
 

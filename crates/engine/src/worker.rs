@@ -15,6 +15,8 @@ use crate::{Inbox, Stats};
 
 /// How often it looks again while every request is waiting for a lower tier.
 const LOAD_POLL: Duration = Duration::from_micros(100);
+/// The same while every request is waiting for its reader.
+const READER_POLL: Duration = Duration::from_millis(2);
 
 pub(crate) enum Command {
     Submit(Vec<Sequence>),
@@ -53,6 +55,7 @@ impl Worker {
         while let Some(commands) = inbox.take(self.scheduler.is_idle()) {
             commands.into_iter().for_each(|command| self.obey(command));
             if let Err(error) = self.advance() {
+                tracing::error!("the engine has stopped: {error}");
                 // Refuses new work first, so that whoever hears of the failure finds the engine stopped.
                 drop(inbox);
                 return self.scheduler.fail_all(&error);
@@ -63,7 +66,7 @@ impl Worker {
     fn obey(&mut self, command: Command) {
         // An answer that cannot be sent is no longer wanted.
         match command {
-            Command::Submit(sequences) => sequences.into_iter().for_each(|sequence| self.scheduler.add(sequence)),
+            Command::Submit(sequences) => self.scheduler.add(sequences),
             Command::ResetCache { lower_tiers, answer } => {
                 // A store may take long to empty, so the statistics are not held meanwhile.
                 let done = self.scheduler.clear(lower_tiers);
@@ -122,6 +125,8 @@ impl Worker {
             }
             let weights = executor.take_key_weights().into_iter();
             Self::update(stats, scheduler, |scheduler| scheduler.complete(picks.drain(..), weights));
+        } else if scheduler.is_paused() {
+            thread::sleep(READER_POLL);
         } else if !scheduler.is_idle() {
             thread::sleep(LOAD_POLL);
         }

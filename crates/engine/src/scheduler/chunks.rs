@@ -1,5 +1,7 @@
 //! Shares out a step's tokens among the running sequences.
 
+use std::collections::HashMap;
+
 use super::{Phase, Running, Scheduler};
 
 /// The most tokens that a sequence imports in one step, for which the other sequences wait.
@@ -7,8 +9,8 @@ const IMPORT_CHUNK: usize = 2048;
 
 impl Scheduler {
     /// Every decoding sequence gets its token. Of the chunk that is left for prompts, half goes to the oldest, so that
-    /// it always advances, and the rest to the shortest first, so that a question does not wait for a book. Returns the
-    /// outputs that are left over.
+    /// it always advances, and the rest to the shortest first, so that a question does not wait for a book. Requests
+    /// take turns at that. Returns the outputs that are left over.
     pub(super) fn share_out_tokens(&mut self) -> usize {
         let mut chunk = self.capacity.chunk;
         let mut spare_outputs = self.capacity.sequences - self.running.len();
@@ -39,7 +41,14 @@ impl Scheduler {
             chunk -= grant(oldest, chunk.div_ceil(2));
         }
         prompts.sort_by_key(|running| running.remaining());
-        for running in prompts {
+        let mut turns: HashMap<u64, usize> = HashMap::new();
+        let in_turn = prompts.into_iter().map(|running| {
+            let turn = turns.entry(running.sequence.request_id).and_modify(|turn| *turn += 1).or_default();
+            (*turn, running)
+        });
+        let mut in_turn: Vec<_> = in_turn.collect();
+        in_turn.sort_by_key(|&(turn, _)| turn);
+        for (_, running) in in_turn {
             chunk -= grant(running, chunk);
         }
         spare_outputs

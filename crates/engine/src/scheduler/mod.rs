@@ -1,14 +1,17 @@
 //! Decides what each step computes. It is synchronous, and deals only in tokens and page ids.
 //!
 //! A step is [`admit`](Scheduler::admit), [`draft`](Scheduler::draft), [`schedule`](Scheduler::schedule) and
-//! [`complete`](Scheduler::complete), with the executor's work in between. This file holds the queues' policy.
+//! [`complete`](Scheduler::complete), with the executor's work in between. The queues' policy is in
+//! `admission`.
 
+mod admission;
 mod ahead;
 mod chunks;
 mod drafter_pages;
 mod loads;
 mod running;
 mod runs;
+mod shared_prefix;
 #[cfg(test)]
 mod tests;
 
@@ -25,9 +28,6 @@ use crate::drafting::{Costs, History};
 use crate::sequence::Sequence;
 use crate::{Error, Stats};
 
-/// Waiting for a neighbour's prefix costs a step, which fewer tokens than this do not repay.
-const WORTH_WAITING_FOR: usize = 16;
-
 pub(crate) struct Scheduler {
     capacity: Capacity,
     pub pages: PageGroup,
@@ -35,9 +35,11 @@ pub(crate) struct Scheduler {
     verify: Verify,
     pub costs: Costs,
     history: History,
+    /// In order of arrival, and so of id.
     waiting: VecDeque<Sequence>,
     /// In order of admission.
     running: Vec<Running>,
+    next_id: u64,
     counters: Stats,
 }
 
@@ -53,12 +55,24 @@ impl Scheduler {
             history,
             waiting: VecDeque::new(),
             running: Vec::new(),
+            next_id: 0,
             counters: Stats::default(),
         }
     }
 
-    pub fn add(&mut self, sequence: Sequence) {
-        self.waiting.push_back(sequence);
+    /// Queues the sequences of one request.
+    pub fn add(&mut self, request: Vec<Sequence>) {
+        let request_id = self.next_id;
+        for mut sequence in request {
+            (sequence.id, sequence.request_id) = (self.next_id, request_id);
+            self.next_id += 1;
+            self.waiting.push_back(sequence);
+        }
+    }
+
+    /// Whether there are sequences, and all of them wait for their readers.
+    pub fn is_paused(&self) -> bool {
+        self.running.is_empty() && !self.is_idle() && !self.waiting.iter().any(|sequence| sequence.reply.may_resume())
     }
 
     pub fn is_idle(&self) -> bool {
@@ -73,6 +87,7 @@ impl Scheduler {
     pub fn admit(&mut self, copies: &mut Copies) {
         *copies = Copies::default();
         self.retire();
+        self.pause_unread();
         self.make_room();
         self.admit_waiting(copies);
     }
@@ -138,8 +153,8 @@ impl Scheduler {
         self.groups().filter_map(|group| group.tiers()).for_each(|tiers| tiers.record_step(rows, time));
     }
 
-    pub fn fail_all(&self, error: &rekindle_kernels::Error) {
-        for sequence in self.running.iter().map(|running| &running.sequence).chain(&self.waiting) {
+    pub fn fail_all(&mut self, error: &rekindle_kernels::Error) {
+        for sequence in self.running.iter_mut().map(|running| &mut running.sequence).chain(&mut self.waiting) {
             sequence.reply.fail(Error::Backend(error.clone()));
         }
     }
@@ -150,56 +165,15 @@ impl Scheduler {
         sequence
     }
 
-    /// Sends a running sequence back to the head of the queue.
+    /// Sends a running sequence back to its place in the queue.
     fn requeue(&mut self, index: usize) {
         let running = self.running.remove(index);
         let sequence = self.close(running);
-        self.waiting.push_front(sequence);
+        self.waiting.insert(self.waiting_index(sequence.id), sequence);
     }
 
-    /// Gives each running sequence room for its newest token. When pages run out, the newest sequence goes back to
-    /// the head of the queue, and later finds cached whatever of its KV has survived.
-    fn make_room(&mut self) {
-        let mut next = 0;
-        while let Some(Running { sequence, table, .. }) = self.running.get_mut(next) {
-            if self.pages.reserve(table, sequence.tokens.len()) {
-                next += 1;
-            } else if let Some(newest) = self.running.iter().rposition(|running| running.phase == Phase::Computing) {
-                self.requeue(newest);
-                self.counters.preemptions += 1;
-            }
-        }
-    }
-
-    /// Admits in order of arrival, each sequence with pages for all its tokens. One that waits for a neighbour's
-    /// prefix is passed over; one that lacks pages is not, so that short requests cannot starve a long one.
-    fn admit_waiting(&mut self, copies: &mut Copies) {
-        let mut next = 0;
-        while next < self.waiting.len() && self.running.len() < self.capacity.sequences {
-            if self.awaits_neighbour(next) {
-                next += 1;
-                continue;
-            }
-            let head = &self.waiting[next];
-            let Some(table) = self.pages.open(head.root, head.reusable(), head.tokens.len(), &mut copies.target) else {
-                break;
-            };
-            let draft_table = self.drafter.as_mut().and_then(|drafter| drafter.open(head, &mut copies.drafter));
-            let sequence = self.waiting.remove(next).expect("it was just looked at");
-            self.running.push(Running::new(sequence, table, draft_table));
-        }
-    }
-
-    /// Whether a running sequence is about to compute a start that this waiting one shares.
-    fn awaits_neighbour(&mut self, index: usize) -> bool {
-        let sequence = &mut self.waiting[index];
-        let reading =
-            self.running.iter().filter(|running| running.remaining() > 1 || running.sequence.reply.generated() == 0);
-        let Some(shared) = reading.map(|running| sequence.shared_with(&running.sequence)).max() else { return false };
-        let cached = self.pages.cached(sequence.root, sequence.reusable());
-        if shared >= cached + WORTH_WAITING_FOR {
-            sequence.awaited = shared;
-        }
-        cached < shared.min(sequence.awaited)
+    /// Where the sequence `id` stands in the queue, or belongs.
+    fn waiting_index(&self, id: u64) -> usize {
+        self.waiting.partition_point(|sequence| sequence.id < id)
     }
 }

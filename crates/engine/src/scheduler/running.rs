@@ -19,6 +19,8 @@ pub(super) struct Running {
     pub scheduled: usize,
     pub ahead: usize,
     pub ended: bool,
+    /// Its request is a short one that started ahead of its turn.
+    pub overtook: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,6 +43,7 @@ impl Running {
             scheduled: 0,
             ahead: 0,
             ended: false,
+            overtook: false,
         }
     }
 

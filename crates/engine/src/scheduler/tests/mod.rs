@@ -1,5 +1,6 @@
 //! The scheduler against a fake executor.
 
+mod fairness;
 mod fake;
 
 use std::sync::{Arc, LazyLock};
@@ -66,9 +67,17 @@ impl Rig {
     }
 
     fn submit(&mut self, request: Request) -> Events {
-        let (sender, events) = flume::unbounded();
-        self.scheduler.add(Sequence::new(MODEL.clone(), Key::root("test"), request, sender));
-        events
+        self.submit_all([request]).remove(0)
+    }
+
+    fn submit_all(&mut self, requests: impl IntoIterator<Item = Request>) -> Vec<Events> {
+        let prepare = |request| {
+            let (sender, events) = flume::unbounded();
+            (Sequence::new(MODEL.clone(), Key::root("test"), request, sender), events)
+        };
+        let (sequences, streams) = requests.into_iter().map(prepare).unzip();
+        self.scheduler.add(sequences);
+        streams
     }
 
     fn step(&mut self) {
@@ -83,7 +92,8 @@ impl Rig {
         let admitted = scheduler.running.len();
         scheduler.schedule(step);
         let starts_again = scheduler.running.len() < admitted;
-        assert!(!step.is_empty() || scheduler.is_idle() || starts_again, "a step must make progress");
+        let has_work = !scheduler.is_idle() && !scheduler.is_paused();
+        assert!(!step.is_empty() || !has_work || starts_again, "a step must make progress");
         scheduler.complete(fake.step(step).into_iter(), std::iter::empty());
     }
 
@@ -246,6 +256,7 @@ fn a_run_gives_way_to_a_suffix_draft_that_promises_more_than_the_drafter() {
 struct Client {
     prompt: Vec<u32>,
     max_tokens: usize,
+    n: usize,
     scored: bool,
     drafting: Drafting,
     arrives: usize,
@@ -257,11 +268,12 @@ fn clients() -> impl Strategy<Value = Vec<Client>> {
         .prop_map(|(a, shared, b, own)| [text(a, shared), text(b, own)].concat());
     let drafting = prop::sample::select(&[Drafting::Off, Drafting::Adaptive, Drafting::AllSuffix, Drafting::AllModel]);
     let client =
-        (prompt, 0..90usize, prop::bool::weighted(0.2), 0..40usize, prop::option::weighted(0.3, 0..30usize), drafting)
-            .prop_map(|(prompt, max_tokens, scored, arrives, cancels_after, drafting)| Client {
+        (prompt, 0..90usize, prop::sample::select(&[1, 1, 1, 2, 5]), prop::bool::weighted(0.2), 0..40usize, prop::option::weighted(0.3, 0..30usize), drafting)
+            .prop_map(|(prompt, max_tokens, n, scored, arrives, cancels_after, drafting)| Client {
                 drafting,
                 prompt,
                 max_tokens,
+                n,
                 scored,
                 arrives,
                 cancels_after,
@@ -279,23 +291,23 @@ proptest! {
         drafter in prop::option::of(Just(DRAFTER)),
     ) {
         let mut rig = Rig::new(Capacity { pages, sequences, chunk, mixed_chunk: mixed_chunk.min(chunk), steps, drafter, ..ROOMY });
-        let mut streams: Vec<Option<Events>> = vec![None; clients.len()];
+        let mut streams: Vec<Vec<Events>> = vec![Vec::new(); clients.len()];
         for now in 0..70 {
             for (client, stream) in clients.iter().zip(&mut streams) {
                 if now == client.arrives {
                     let (prompt_logprobs, drafting) = (client.scored.then_some(1), client.drafting);
-                    *stream = Some(rig.submit(Request { prompt_logprobs, drafting, ..request(&client.prompt, client.max_tokens) }));
+                    *stream = rig.submit_all(vec![Request { prompt_logprobs, drafting, ..request(&client.prompt, client.max_tokens) }; client.n]);
                 }
                 if client.cancels_after.is_some_and(|steps| now == client.arrives + steps) {
-                    *stream = None;
+                    stream.clear();
                 }
             }
             rig.step();
         }
         rig.run_to_the_end();
 
-        for (Client { prompt, max_tokens, scored, .. }, events) in clients.iter().zip(&streams) {
-            let Some(events) = events else { continue };
+        let replies = clients.iter().zip(&streams).flat_map(|(client, streams)| std::iter::repeat(client).zip(streams));
+        for (Client { prompt, max_tokens, scored, .. }, events) in replies {
             let received = receive(events);
             prop_assert_eq!(received.tokens, oracle(prompt, *max_tokens));
             prop_assert_eq!(received.end.unwrap().unwrap().completion_tokens, *max_tokens);

@@ -1,0 +1,190 @@
+//! Which waiting sequences start, and which running ones are preempted for them.
+//!
+//! A request is the sequences that were submitted together, such as `n` replies. Requests start in order of arrival and
+//! then share the batch evenly, so that a wide one cannot keep the others out.
+
+use std::collections::{HashMap, HashSet};
+
+use rekindle_cache::PageTable;
+use rekindle_executor::Copies;
+use rekindle_kernels::PAGE_TOKENS;
+
+use super::{Phase, Running, Scheduler};
+use crate::sequence::Sequence;
+
+/// A request for at most this many tokens is short: it may overtake those that wait for a slot or for pages.
+const SHORT_REPLY: usize = 32;
+/// Short requests that overtake take at most one slot in this many.
+const SLOTS_PER_OVERTAKER: usize = 8;
+
+fn is_short(sequence: &Sequence) -> bool {
+    sequence.reply.max_tokens() <= SHORT_REPLY
+}
+
+/// How many of `running` belong to each request.
+fn widths<'a>(running: impl IntoIterator<Item = &'a Running>) -> HashMap<u64, usize> {
+    let mut widths = HashMap::new();
+    running.into_iter().for_each(|running| *widths.entry(running.sequence.request_id).or_default() += 1);
+    widths
+}
+
+impl Scheduler {
+    /// Gives each running sequence a page for its newest token, preempting when pages run out. A preempted sequence
+    /// later finds cached whatever of its KV has survived.
+    pub(super) fn make_room(&mut self) {
+        let mut next = 0;
+        while let Some(Running { sequence, table, .. }) = self.running.get_mut(next) {
+            if self.pages.reserve(table, sequence.tokens.len()) {
+                next += 1;
+            } else if let Some(victim) = self.newest_of_widest_request(1) {
+                self.preempt(victim);
+                next -= usize::from(victim < next);
+            }
+        }
+    }
+
+    /// Takes the sequences whose reader has fallen behind out of the batch, until the reader catches up.
+    pub(super) fn pause_unread(&mut self) {
+        for index in (0..self.running.len()).rev() {
+            let running = &self.running[index];
+            if running.phase == Phase::Computing && running.sequence.reply.must_pause() {
+                self.requeue(index);
+            }
+        }
+    }
+
+    /// Admits sequences, each with pages for all its tokens. Once a request cannot start, only short ones start
+    /// before it, and only after the last such group has ended, so they cannot starve it.
+    pub(super) fn admit_waiting(&mut self, copies: &mut Copies) {
+        let mut widths = widths(&self.running);
+        let mut overtakers_left = match self.running.iter().any(|running| running.overtook) {
+            true => 0,
+            false => self.capacity.sequences.div_ceil(SLOTS_PER_OVERTAKER),
+        };
+        let mut blocked = false;
+        for id in self.fair_order(&widths) {
+            let sequence = &self.waiting[self.waiting_index(id)];
+            let (request_id, width) = (sequence.request_id, widths.get(&sequence.request_id).copied().unwrap_or(0));
+            let may_overtake = width == 0 && overtakers_left > 0 && is_short(sequence);
+            let mut overtakes = width == 0 && blocked;
+            if (overtakes && !(may_overtake && self.surely_fits(sequence))) || self.still_awaits_prefix(sequence) {
+                continue;
+            }
+
+            let mut victim = None;
+            if self.running.len() == self.capacity.sequences {
+                victim = self.newest_of_widest_request(width + 2);
+                if victim.is_none() && may_overtake {
+                    (victim, overtakes) = (self.newest_long_reply(), true);
+                }
+                if victim.is_none() {
+                    // Only a short request that is further back could still get a slot.
+                    if width > 0 || may_overtake {
+                        break;
+                    }
+                    blocked = true;
+                    continue;
+                }
+            }
+            if self.starts_awaiting_prefix(id) {
+                continue;
+            }
+
+            let preemptions = self.counters.preemptions;
+            let Some(table) = self.open_table(id, width == 0, copies) else {
+                if width > 0 {
+                    break;
+                }
+                blocked = true;
+                continue;
+            };
+            // Preempting for pages has freed a slot too.
+            if let Some(victim) = victim.filter(|_| self.counters.preemptions == preemptions) {
+                self.preempt(victim);
+            }
+            self.start(id, table, overtakes, copies);
+            overtakers_left -= usize::from(overtakes);
+            if self.counters.preemptions == preemptions {
+                widths.insert(request_id, width + 1);
+            } else {
+                widths = self::widths(&self.running);
+            }
+        }
+    }
+
+    /// The ids of the waiting sequences that are not paused: each request's first before any request's second.
+    fn fair_order(&self, running_widths: &HashMap<u64, usize>) -> Vec<u64> {
+        let (mut widths, mut ranked) = (running_widths.clone(), Vec::new());
+        for sequence in self.waiting.iter().filter(|sequence| sequence.reply.may_resume()) {
+            let width = widths.entry(sequence.request_id).or_default();
+            ranked.push((*width, sequence.id));
+            *width += 1;
+        }
+        ranked.sort_unstable();
+        ranked.into_iter().map(|(_, id)| id).collect()
+    }
+
+    /// Pages for a waiting sequence. A request's `first` one may take them from the wide requests.
+    fn open_table(&mut self, id: u64, first: bool, copies: &mut Copies) -> Option<PageTable> {
+        let mut open = |scheduler: &mut Self| {
+            let sequence = &scheduler.waiting[scheduler.waiting_index(id)];
+            scheduler.pages.open(sequence.root, sequence.reusable(), sequence.tokens.len(), &mut copies.target)
+        };
+        let mut table = open(self);
+        if table.is_none() && first && self.fits_beside_one_of_each_request(&self.waiting[self.waiting_index(id)]) {
+            while table.is_none() {
+                self.preempt(self.newest_of_widest_request(2)?);
+                table = open(self);
+            }
+        }
+        table
+    }
+
+    fn start(&mut self, id: u64, table: PageTable, overtakes: bool, copies: &mut Copies) {
+        let sequence = self.waiting.remove(self.waiting_index(id)).expect("the sequence is waiting");
+        let draft_table = self.drafter.as_mut().and_then(|drafter| drafter.open(&sequence, &mut copies.drafter));
+        let sibling_overtook =
+            self.running.iter().any(|running| running.overtook && running.sequence.request_id == sequence.request_id);
+        let overtook = overtakes || sibling_overtook;
+        self.running.push(Running { overtook, ..Running::new(sequence, table, draft_table) });
+    }
+
+    fn preempt(&mut self, index: usize) {
+        self.requeue(index);
+        self.counters.preemptions += 1;
+    }
+
+    /// The sequence to preempt first, if its request has at least `least_width` that can be preempted.
+    fn newest_of_widest_request(&self, least_width: usize) -> Option<usize> {
+        let computing = || self.running.iter().enumerate().filter(|(_, running)| running.phase == Phase::Computing);
+        let widths = widths(computing().map(|(_, running)| running));
+        let ranked =
+            computing().map(|(index, Running { sequence, .. })| (widths[&sequence.request_id], sequence.id, index));
+        ranked.max().filter(|&(width, ..)| width >= least_width).map(|(.., index)| index)
+    }
+
+    fn newest_long_reply(&self) -> Option<usize> {
+        self.running.iter().rposition(|running| running.is_decoding() && !is_short(&running.sequence))
+    }
+
+    /// Whether it fits even with nothing cached, which takes no look-up.
+    fn surely_fits(&self, sequence: &Sequence) -> bool {
+        let usage = self.pages.usage();
+        usage.held + sequence.tokens.len().div_ceil(PAGE_TOKENS) <= usage.total
+    }
+
+    /// Whether preempting every request down to one sequence would make room for `sequence`.
+    fn fits_beside_one_of_each_request(&self, sequence: &Sequence) -> bool {
+        let mut by_arrival: Vec<&Running> = self.running.iter().collect();
+        by_arrival.sort_unstable_by_key(|running| running.sequence.id);
+        let mut requests = HashSet::new();
+        by_arrival.retain(|running| running.phase != Phase::Computing || requests.insert(running.sequence.request_id));
+        if by_arrival.len() == self.running.len() {
+            return false;
+        }
+        let kept_pages: HashSet<_> = by_arrival.iter().flat_map(|running| running.table.pages()).collect();
+        let shared = by_arrival.iter().map(|kept| sequence.shared_with(&kept.sequence).min(kept.table.computed()));
+        let own_pages = sequence.tokens.len().div_ceil(PAGE_TOKENS) - shared.max().unwrap_or(0) / PAGE_TOKENS;
+        kept_pages.len() + own_pages <= self.pages.usage().total
+    }
+}
