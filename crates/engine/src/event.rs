@@ -34,9 +34,18 @@ pub enum FinishReason {
     Length,
 }
 
+/// Which of the request's own stops ended a reply.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum StopReason {
+    /// An index into [`Request::stop`](crate::Request::stop).
+    String(usize),
+    Token(u32),
+}
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Finish {
     pub reason: FinishReason,
+    pub stop_reason: Option<StopReason>,
     pub prompt_tokens: usize,
     /// The prompt tokens whose KV was reused.
     pub cached_tokens: usize,
@@ -49,6 +58,8 @@ pub struct Finish {
     pub first_token: Duration,
     /// From submission until the last token.
     pub total: Duration,
+    /// The model's steps in that time, but for those while its prefix was loaded from a lower tier.
+    pub steps: u64,
 }
 
 /// A whole stream, gathered.

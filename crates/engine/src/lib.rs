@@ -18,12 +18,13 @@ mod scheduler;
 mod sequence;
 mod text;
 mod thread;
+mod token_filter;
 mod worker;
 
 pub use drafting::{DraftCounts, Drafting};
 pub use engine::{Engine, Stream};
 pub use error::{Error, Result};
-pub use event::{Completion, Event, Finish, FinishReason, Stats, Token};
+pub use event::{Completion, Event, Finish, FinishReason, Stats, StopReason, Token};
 pub use grammar::Grammar;
 pub use inspection::{KeyQuery, Pending};
 pub use model::Model;

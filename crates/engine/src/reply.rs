@@ -11,7 +11,10 @@ use rekindle_kernels::selection::{Chain, Draw};
 use crate::drafting::Guess;
 use crate::penalties::Penalties;
 use crate::text::TextStream;
-use crate::{Drafting, Error, Event, Finish, FinishReason, Grammar, Logprobs, Model, Request, Result, Token, Verify};
+use crate::token_filter::TokenFilter;
+use crate::{
+    Drafting, Error, Event, Finish, FinishReason, Grammar, Logprobs, Model, Request, Result, StopReason, Token, Verify,
+};
 
 /// Whether a reply goes on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,8 +34,13 @@ pub(crate) struct Reply {
     grammar: Option<Grammar>,
     /// A copy for drafts to fork, so that a wrong guess cannot use up the real one's limits.
     draft_grammar: Option<Grammar>,
+    filter: TokenFilter,
     text: TextStream,
+    min_tokens: usize,
     max_tokens: usize,
+    stop_token_ids: Vec<u32>,
+    include_stop: bool,
+    spell_eos: bool,
     ignore_eos: bool,
     keep_special_tokens: bool,
     prompt_logprobs: Option<usize>,
@@ -43,6 +51,8 @@ pub(crate) struct Reply {
     first_token: Option<Duration>,
     prompt_tokens: usize,
     generated: usize,
+    /// For [`Finish::steps`].
+    pub steps: u64,
 }
 
 impl Reply {
@@ -61,9 +71,14 @@ impl Reply {
                 ..SampleRow::default()
             },
             penalties: Penalties::new(sampling, request.text()),
+            filter: TokenFilter::new(&request, &model.stop_tokens, model.config.vocab_size),
             draft_grammar: request.grammar.as_ref().filter(|_| request.drafting != Drafting::Off).cloned(),
             grammar: request.grammar,
-            text: TextStream::new(request.stop, strip_space),
+            text: TextStream::new(request.stop, request.include_stop, strip_space),
+            min_tokens: request.min_tokens,
+            stop_token_ids: request.stop_token_ids,
+            include_stop: request.include_stop,
+            spell_eos: request.spell_eos,
             max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(model.context_length() - prompt_tokens),
             ignore_eos: request.ignore_eos,
             keep_special_tokens: request.keep_special_tokens,
@@ -74,6 +89,7 @@ impl Reply {
             first_token: None,
             prompt_tokens,
             generated: 0,
+            steps: 0,
             max_unread: request.max_unread.unwrap_or(usize::MAX),
             permit: request.permit,
             model,
@@ -107,8 +123,9 @@ impl Reply {
         self.max_tokens - self.generated
     }
 
-    pub fn has_grammar(&self) -> bool {
-        self.grammar.is_some()
+    /// Whether the host must write a mask for its next token.
+    pub fn is_masked(&self) -> bool {
+        self.grammar.is_some() || self.filter.is_active()
     }
 
     /// Notes an admission, and returns whether it is the first.
@@ -151,6 +168,7 @@ impl Reply {
         let (first, vocab_size) = (batch.rows.len(), self.model.config.vocab_size);
         self.push_next_row(batch);
         let mut grammar = self.draft_grammar.as_ref().filter(|_| verified > 0).map(Grammar::fork);
+        let mut drafted = Vec::new();
         for (guess, before) in draft[..verified].iter().zip(first..) {
             let mut row = batch.row_after(&batch.rows[before].clone(), guess.token);
             if let Some(grammar) = &mut grammar {
@@ -158,6 +176,8 @@ impl Reply {
                 let _ = grammar.accept(guess.token);
                 row.mask = Some(grammar.write_mask(vocab_size, &mut batch.masks));
             }
+            drafted.push(guess.token);
+            self.apply_filter(&drafted, &mut row, &mut batch.masks);
             batch.rows.push(row);
         }
         // Also for the token after the verified ones: it may have been cut for being what it is.
@@ -177,7 +197,21 @@ impl Reply {
         batch.adjustments.extend_from_slice(self.penalties.adjustments());
         row.mask =
             self.grammar.as_mut().map(|grammar| grammar.write_mask(self.model.config.vocab_size, &mut batch.masks));
+        self.apply_filter(&[], &mut row, &mut batch.masks);
         batch.rows.push(row);
+    }
+
+    /// Narrows the mask of the `row` that follows the reply and then `drafted`.
+    fn apply_filter(&self, drafted: &[u32], row: &mut SampleRow, masks: &mut Vec<u32>) {
+        if !self.filter.is_active() {
+            return;
+        }
+        let words = self.model.config.vocab_size.div_ceil(32);
+        let start = *row.mask.get_or_insert_with(|| {
+            masks.resize(masks.len() + words, u32::MAX);
+            masks.len() - words
+        });
+        self.filter.restrict(drafted, &mut masks[start..start + words]);
     }
 
     pub fn take_score(&mut self, picked: Picked) {
@@ -193,10 +227,11 @@ impl Reply {
             }
         }
         if self.max_tokens == 0 {
-            return self.finish(FinishReason::Length);
+            return self.finish(FinishReason::Length, None);
         }
         self.generated += 1;
         self.penalties.record(token);
+        self.filter.record(token);
         // One that has failed allows no draft.
         let _ = self.draft_grammar.as_mut().map(|grammar| grammar.accept(token));
         let grammar_ended = match self.grammar.as_mut().map(|grammar| grammar.accept(token)).transpose() {
@@ -205,23 +240,29 @@ impl Reply {
         };
 
         let tokenizer = &self.model.tokenizer;
-        let stop_token = !self.ignore_eos && self.model.stop_tokens.contains(&token);
-        let hidden = stop_token || (tokenizer.is_special(token) && !self.keep_special_tokens);
-        let last = stop_token || grammar_ended || self.generated == self.max_tokens;
-        let (text, stop_string) = self.text.push(if hidden { &[] } else { tokenizer.token_bytes(token) }, last);
+        let eos = !self.ignore_eos && self.model.stop_tokens.contains(&token);
+        let own_stop_token = !eos && self.stop_token_ids.contains(&token);
+        let skipped_special = tokenizer.is_special(token) && !self.keep_special_tokens;
+        let hidden = skipped_special || (eos && !self.spell_eos) || (own_stop_token && !self.include_stop);
+        let stops = eos || own_stop_token || grammar_ended;
+        let last = stops || self.generated == self.max_tokens;
+        let bytes = if hidden { &[] } else { tokenizer.token_bytes(token) };
+        let (text, stop_string) = self.text.push(bytes, last, self.generated > self.min_tokens);
         self.send(Ok(Event::Token(Token { id: token, text, logprobs })));
 
-        if stop_token || stop_string || grammar_ended {
-            self.finish(FinishReason::Stop)
+        let stop_reason = stop_string.map(StopReason::String).or(own_stop_token.then_some(StopReason::Token(token)));
+        if stops || stop_reason.is_some() {
+            self.finish(FinishReason::Stop, stop_reason)
         } else if last {
-            self.finish(FinishReason::Length)
+            self.finish(FinishReason::Length, None)
         } else {
             Progress::Continues
         }
     }
 
     pub fn take_fault(&mut self, fault: Fault) -> Progress {
-        self.fail(self.grammar.as_ref().and_then(Grammar::failure).unwrap_or(fault.into()))
+        let dead_end = self.filter.dead_end().filter(|_| fault == Fault::NothingAllowed);
+        self.fail(self.grammar.as_ref().and_then(Grammar::failure).or(dead_end).unwrap_or(fault.into()))
     }
 
     pub fn fail(&mut self, error: Error) -> Progress {
@@ -230,12 +271,13 @@ impl Reply {
         Progress::Ended
     }
 
-    fn finish(&mut self, reason: FinishReason) -> Progress {
+    fn finish(&mut self, reason: FinishReason, stop_reason: Option<StopReason>) -> Progress {
         // Before the event, so that a caller who answers it with a new request finds the permit free.
         self.permit = None;
         let (queued, cached_tokens, hits) = self.admission.unwrap_or_default();
         self.send(Ok(Event::Finished(Finish {
             reason,
+            stop_reason,
             prompt_tokens: self.prompt_tokens,
             cached_tokens,
             hits,
@@ -243,6 +285,7 @@ impl Reply {
             queued,
             first_token: self.first_token.unwrap_or_default(),
             total: self.submitted.elapsed(),
+            steps: self.steps,
         })));
         Progress::Ended
     }

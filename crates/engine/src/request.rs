@@ -9,6 +9,7 @@ use crate::{Drafting, Error, Grammar, MAX_TOP_LOGPROBS, Prefix, Result};
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
+const MAX_STOP_TOKENS: usize = 1024;
 
 /// How tokens are picked. The default is greedy. [`rekindle_kernels::sampling`] gives the order of the steps.
 #[derive(Debug, Clone, PartialEq)]
@@ -58,12 +59,25 @@ pub struct Request {
     pub choice: u32,
     /// Strings that end the reply, and are not part of it.
     pub stop: Vec<String>,
+    /// Tokens that end the reply like the model's own stop tokens, also with `ignore_eos`.
+    pub stop_token_ids: Vec<u32>,
+    /// Keeps the stop string or stop token at the end of the reply's text. The model's own stop tokens need `spell_eos`.
+    pub include_stop: bool,
+    pub spell_eos: bool,
+    /// No stop token is picked and no stop string counts until the reply has so many tokens.
+    pub min_tokens: usize,
+    /// The only tokens that may be picked.
+    pub allowed_token_ids: Option<Arc<[u32]>>,
+    /// Token sequences that the reply may not complete.
+    pub bad_words: Vec<Vec<u32>>,
     /// Goes on past the model's stop tokens.
     pub ignore_eos: bool,
     /// Reports each generated token's log-probability, with this many likeliest tokens.
     pub logprobs: Option<usize>,
     /// The same for the prompt's tokens. It needs their logits, so the prompt is computed even if it is cached.
     pub prompt_logprobs: Option<usize>,
+    /// Reports each scored prompt token's rank too.
+    pub prompt_ranks: bool,
     /// Tokens whose log-probabilities follow those of the likeliest, in this order, if `logprobs` is set.
     pub candidates: Vec<u32>,
     pub grammar: Option<Grammar>,
@@ -103,6 +117,9 @@ impl Request {
         in_vocabulary("prompt", &self.prompt, vocab_size)?;
         in_vocabulary("logit_bias", self.sampling.logit_bias.keys(), vocab_size)?;
         in_vocabulary("candidates", &self.candidates, vocab_size)?;
+        in_vocabulary("stop_token_ids", &self.stop_token_ids, vocab_size)?;
+        in_vocabulary("allowed_token_ids", self.allowed_token_ids.as_deref().unwrap_or_default(), vocab_size)?;
+        in_vocabulary("bad_words", self.bad_words.iter().flatten(), vocab_size)?;
         self.validate_settings()
     }
 
@@ -113,6 +130,15 @@ impl Request {
                 "stop",
                 format!("takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes"),
             ));
+        }
+        if self.stop_token_ids.len() > MAX_STOP_TOKENS {
+            return Err(Error::invalid("stop_token_ids", format!("takes up to {MAX_STOP_TOKENS} token ids")));
+        }
+        if self.allowed_token_ids.as_ref().is_some_and(|tokens| tokens.is_empty()) {
+            return Err(Error::invalid("allowed_token_ids", "is empty; leave it out to allow every token"));
+        }
+        if let Some(max_tokens) = self.max_tokens.filter(|&max_tokens| max_tokens < self.min_tokens) {
+            return Err(Error::invalid("min_tokens", format!("must be at most max_tokens, which is {max_tokens}")));
         }
         for (field, count) in [("logprobs", self.logprobs), ("prompt_logprobs", self.prompt_logprobs)] {
             if count > Some(MAX_TOP_LOGPROBS) {

@@ -41,6 +41,7 @@ pub(crate) struct Sequence {
     pub first_output: usize,
     pub awaited: Option<AwaitedPrefix>,
     candidates: Vec<u32>,
+    prompt_ranks: bool,
     /// It is to compute all tokens from here on, even if they are cached.
     pub reuse_limit: usize,
     pub speculation: Speculation,
@@ -75,6 +76,7 @@ impl Sequence {
             prefix: request.prefix.clone(),
             inspection: None,
             candidates: request.candidates.clone(),
+            prompt_ranks: request.prompt_ranks,
             reply: Reply::new(model, request, events),
             tokens,
         }
@@ -159,7 +161,10 @@ impl Sequence {
         for slot in self.outputs(slots.clone()) {
             step.batch.outputs.push(rows.start + slot - slots.start);
             match self.tokens.get(slot + 1) {
-                Some(&next) => self.reply.push_scoring_row(next, &mut step.sampling),
+                Some(&next) => {
+                    step.ranked.extend(self.prompt_ranks.then_some(step.sampling.rows.len()));
+                    self.reply.push_scoring_row(next, &mut step.sampling);
+                }
                 None => {
                     step.candidates
                         .extend(self.candidates.iter().map(|&token| [step.sampling.rows.len() as u32, token]));

@@ -3,6 +3,7 @@
 pub(crate) struct TextStream {
     decoder: encoding_rs::Decoder,
     stops: Vec<String>,
+    include_stop: bool,
     /// Decoded, but not yet sent.
     held: String,
     strip_space: bool,
@@ -10,22 +11,34 @@ pub(crate) struct TextStream {
 
 impl TextStream {
     /// With `strip_space`, a space at the very start is dropped.
-    pub fn new(stops: Vec<String>, strip_space: bool) -> Self {
-        Self { decoder: encoding_rs::UTF_8.new_decoder_without_bom_handling(), stops, held: String::new(), strip_space }
+    pub fn new(stops: Vec<String>, include_stop: bool, strip_space: bool) -> Self {
+        let decoder = encoding_rs::UTF_8.new_decoder_without_bom_handling();
+        Self { decoder, stops, include_stop, held: String::new(), strip_space }
     }
 
-    /// Takes the next token's bytes, and returns the text that is now certain and whether a stop string ended it.
-    pub fn push(&mut self, mut bytes: &[u8], last: bool) -> (String, bool) {
+    /// Takes the next token's bytes, and returns the text that is now certain and the index of the stop string that
+    /// ended it. A stop string that ends in this token counts only if it `may_stop`.
+    pub fn push(&mut self, mut bytes: &[u8], last: bool, may_stop: bool) -> (String, Option<usize>) {
         if !bytes.is_empty() && std::mem::take(&mut self.strip_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
+        let earlier = self.held.len();
         self.held.reserve(self.decoder.max_utf8_buffer_length(bytes.len()).expect("a token is short"));
         let (_, read, _) = self.decoder.decode_to_string(bytes, &mut self.held, last);
         debug_assert_eq!(read, bytes.len());
 
-        let stop = self.stops.iter().filter_map(|stop| self.held.find(stop)).min();
-        let certain = stop.unwrap_or_else(|| if last { self.held.len() } else { self.start_of_possible_stop() });
-        (self.held.drain(..certain).collect(), stop.is_some())
+        let find_new = |(index, stop): (usize, &String)| {
+            let from = self.held.ceil_char_boundary((earlier + 1).saturating_sub(stop.len()));
+            self.held[from..].find(stop).map(|start| (from + start, index))
+        };
+        let stop = self.stops.iter().enumerate().filter(|_| may_stop).filter_map(find_new).min();
+        let certain = match stop {
+            Some((start, index)) if self.include_stop => start + self.stops[index].len(),
+            Some((start, _)) => start,
+            None if last => self.held.len(),
+            None => self.start_of_possible_stop(),
+        };
+        (self.held.drain(..certain).collect(), stop.map(|(_, index)| index))
     }
 
     fn start_of_possible_stop(&self) -> usize {
@@ -42,12 +55,12 @@ mod tests {
 
     /// The pieces of text sent for `tokens`, and whether a stop string ended them.
     fn stream(tokens: &[&[u8]], stops: &[&str]) -> (Vec<String>, bool) {
-        let mut text = TextStream::new(stops.iter().map(|stop| stop.to_string()).collect(), false);
+        let mut text = TextStream::new(stops.iter().map(|stop| stop.to_string()).collect(), false, false);
         let mut pieces = Vec::new();
         for (index, token) in tokens.iter().enumerate() {
-            let (piece, stopped) = text.push(token, index + 1 == tokens.len());
+            let (piece, stopped) = text.push(token, index + 1 == tokens.len(), true);
             pieces.push(piece);
-            if stopped {
+            if stopped.is_some() {
                 return (pieces, true);
             }
         }
@@ -69,8 +82,16 @@ mod tests {
 
     #[test]
     fn only_the_first_space_is_stripped() {
-        let mut text = TextStream::new(Vec::new(), true);
-        assert_eq!([&b""[..], b"  a", b" b"].map(|token| text.push(token, false).0), ["", " a", " b"]);
+        let mut text = TextStream::new(Vec::new(), false, true);
+        assert_eq!([&b""[..], b"  a", b" b"].map(|token| text.push(token, false, true).0), ["", " a", " b"]);
+    }
+
+    #[test]
+    fn a_stop_string_that_ended_too_early_does_not_count_later() {
+        let mut text = TextStream::new(vec!["ab".into(), "b".into()], true, false);
+        let pushed = [("xab", false), ("a", true), ("bc", true)]
+            .map(|(token, may_stop)| text.push(token.as_bytes(), false, may_stop));
+        assert_eq!(pushed, [("x".into(), None), ("ab".into(), None), ("ab".into(), Some(0))]);
     }
 
     proptest! {

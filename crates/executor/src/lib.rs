@@ -5,6 +5,7 @@ mod device;
 mod drafting;
 mod encoder;
 mod options;
+mod ranks;
 mod run;
 mod runner;
 mod tiers;
@@ -28,6 +29,8 @@ pub struct Step {
     pub sampling: SampleBatch,
     /// Pairs of a sampling row and a token whose log-probability is added to that row's likeliest.
     pub candidates: Vec<[u32; 2]>,
+    /// The sampling rows whose token's rank is to be reported.
+    pub ranked: Vec<usize>,
     /// Where the drafter stores the features of the batch's rows. Its outputs are those rows.
     pub features: Batch,
     pub imports: Vec<Import>,
@@ -63,6 +66,7 @@ impl Step {
         self.batch.clear();
         self.sampling.clear();
         self.candidates.clear();
+        self.ranked.clear();
         self.features.clear();
         self.imports.clear();
         self.exports.clear();

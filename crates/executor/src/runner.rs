@@ -155,6 +155,7 @@ impl<B: Backend> Executor for Runner<B> {
         let Self { backend, decoder, dense, .. } = self;
         backend.sample(decoder.logits(), &step.sampling, picks)?;
         crate::candidates::report(backend, decoder.logits(), &step.candidates, picks)?;
+        crate::ranks::report(backend, decoder.logits(), &step.ranked, picks)?;
         for export in &step.exports {
             // KV that cannot be sent is no longer wanted.
             let _ = export.to.send(dense.read(&export.table, export.tokens)?);

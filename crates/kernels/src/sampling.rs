@@ -160,6 +160,8 @@ pub struct Logprobs {
     pub chosen: f32,
     /// The model's likeliest tokens, by falling logit and then rising id.
     pub top: Vec<(u32, f32)>,
+    /// The picked token's place in that order, from 1. No back end fills it in; the executor does where it is asked to.
+    pub rank: Option<usize>,
 }
 
 #[derive(Debug, Clone, PartialEq)]

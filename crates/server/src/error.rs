@@ -120,9 +120,16 @@ impl From<DecideError> for ApiError {
 impl From<io::Error> for ApiError {
     fn from(error: io::Error) -> Self {
         tracing::error!("the folder of named contexts cannot be used: {error}");
-        let message = format!("the server cannot use its folder of named contexts: {}", error.kind());
+        let message = format!("the server cannot use its folder of named contexts: {}", cause(&error));
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "storage_error", message)
     }
+}
+
+/// The system's own words for an error, which unlike a wrapped error's hold no path of the server's.
+fn cause(error: &io::Error) -> String {
+    let chain = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    let mut system_errors = chain.filter_map(|error| error.downcast_ref::<io::Error>()?.raw_os_error());
+    system_errors.next().map_or_else(|| error.kind().to_string(), |code| io::Error::from_raw_os_error(code).to_string())
 }
 
 impl IntoResponse for ApiError {

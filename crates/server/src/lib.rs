@@ -17,6 +17,7 @@ mod generation;
 mod metrics;
 mod routes;
 mod service;
+mod unsupported;
 mod wire;
 mod workers;
 
@@ -27,6 +28,7 @@ use std::time::{Duration, Instant};
 pub use config::Config;
 pub use events::KvEvents;
 use futures_util::FutureExt;
+pub use generation::STEPS_HEADER;
 use rekindle_decide::Decider;
 use rekindle_engine::Engine;
 use tokio::net::TcpListener;
@@ -39,6 +41,9 @@ use crate::workers::blocking;
 const TIDY_PERIOD: Duration = Duration::from_secs(10);
 /// How long a server that is stopping waits for its clients, after its last step.
 const LAST_PATIENCE: Duration = Duration::from_secs(5);
+/// How long the clients of an engine that has failed get to read its error.
+const FAILURE_PATIENCE: Duration = Duration::from_secs(1);
+const ENGINE_POLL: Duration = Duration::from_millis(100);
 
 pub struct Server {
     service: Arc<Service>,
@@ -59,6 +64,7 @@ impl Server {
     }
 
     /// Serves until `shutdown` completes, then takes no more connections and waits for the running requests.
+    /// Fails if the engine stops, which only a new process can mend.
     pub async fn run(
         self,
         listener: TcpListener,
@@ -69,7 +75,8 @@ impl Server {
         let router = access::guard(routes::open(&service), routes::guarded(&service, chat), &config, on_loopback);
         let shutdown = shutdown.shared();
         tokio::select! {
-            () = connections::serve(listener, router, config.header_timeout, shutdown.clone()) => Ok(()),
+            served = connections::serve(listener, router, &config, shutdown.clone()) => served,
+            () = engine_failure(&service) => Err(io::Error::other("the engine has failed, so the server stops; the lines above have the cause")),
             () = shutdown.then(|()| out_of_work(&service)) => Ok(()),
             never = tidy_contexts(&service) => never,
         }
@@ -78,9 +85,10 @@ impl Server {
 
 /// Completes once the model has had nothing to do for a while, so that a client which has stalled holds nothing up.
 async fn out_of_work(service: &Service) {
-    // The steps so far, unless the model is busy. An encoder streams nothing, so only its work holds places.
+    // The steps so far, unless the model is busy. Replies that wait while none runs are waiting for their clients.
+    // An encoder streams nothing, so only its work holds places.
     let idle_after = || match service.decider.engine().map(Engine::stats) {
-        Some(stats) => (stats.running + stats.waiting == 0).then_some(stats.steps),
+        Some(stats) => (stats.running == 0).then_some(stats.steps),
         None => service.queue.is_empty().then_some(0),
     };
     let (mut steps, mut since) = (idle_after(), Instant::now());
@@ -91,6 +99,13 @@ async fn out_of_work(service: &Service) {
             (steps, since) = (now, Instant::now());
         }
     }
+}
+
+async fn engine_failure(service: &Service) {
+    while service.decider.is_running() {
+        tokio::time::sleep(ENGINE_POLL).await;
+    }
+    tokio::time::sleep(FAILURE_PATIENCE).await;
 }
 
 async fn tidy_contexts(service: &Service) -> io::Result<()> {

@@ -77,7 +77,7 @@ mod tests {
 
     fn output(picks: &[(u32, f32, f32)]) -> Output {
         let token = |&(id, chosen, other): &(u32, f32, f32)| {
-            let logprobs = Some(Logprobs { chosen, top: vec![(9, other)] });
+            let logprobs = Some(Logprobs { chosen, top: vec![(9, other)], rank: None });
             Token { id, text: String::new(), logprobs }
         };
         Output::new(&picks.iter().map(token).collect::<Vec<_>>())

@@ -74,6 +74,7 @@ fn work(mut executor: Box<dyn EncoderExecutor>, inbox: Inbox<Vec<Task>>, stats: 
         let (logits, device_time) = match executor.run(kind, &batch) {
             Ok(result) => result,
             Err(error) => {
+                tracing::error!("the engine has stopped: {error}");
                 drop(inbox);
                 return queue.fail_all(&error);
             }

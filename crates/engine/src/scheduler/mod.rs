@@ -110,12 +110,19 @@ impl Scheduler {
 
     /// Takes the picks, and the probes' weights, of the step that was last planned.
     pub fn complete(&mut self, mut picks: impl Iterator<Item = Pick>, mut weights: impl Iterator<Item = Vec<u64>>) {
-        self.counters.steps += 1;
+        self.count_steps(1);
         for running in self.running.iter_mut().filter(|running| running.scheduled > 0) {
             let end = running.take_step(&mut picks, &mut weights, &mut self.counters);
             running.commit(end, &mut self.pages, self.drafter.as_mut());
         }
         self.retire();
+    }
+
+    fn count_steps(&mut self, steps: u64) {
+        self.counters.steps += steps;
+        let computing = self.running.iter_mut().filter(|running| running.phase == Phase::Computing);
+        let sequences = computing.map(|running| &mut running.sequence).chain(&mut self.waiting);
+        sequences.for_each(|sequence| sequence.reply.steps += steps);
     }
 
     /// Drops the sequences that ended or were cancelled. What they computed stays cached.

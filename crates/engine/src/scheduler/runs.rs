@@ -15,7 +15,7 @@ const TOKENS_FOR_A_STEP: usize = 6;
 impl Scheduler {
     /// Plans a run in place of the next step, after [`draft`](Self::draft), if there can be one.
     pub fn plan_run(&mut self) -> Option<Run> {
-        let needs_host = |running: &Running| !running.is_decoding() || running.sequence.reply.has_grammar();
+        let needs_host = |running: &Running| !running.is_decoding() || running.sequence.reply.is_masked();
         if self.capacity.steps < 2 || self.running.is_empty() || self.running.iter().any(needs_host) {
             return None;
         }
@@ -44,7 +44,7 @@ impl Scheduler {
 
     /// Takes what each sequence has gained in the run that was last planned, of `steps` steps.
     pub fn complete_run(&mut self, steps: usize, gained: Vec<Vec<Gained>>) {
-        self.counters.steps += steps as u64;
+        self.count_steps(steps as u64);
         self.counters.later_steps += steps as u64 - 1;
         for (running, gained) in self.running.iter_mut().zip(gained) {
             let (start, generated) = (running.table.computed(), running.sequence.reply.generated());

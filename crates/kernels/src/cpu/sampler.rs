@@ -70,7 +70,7 @@ fn sample_row(
         let top = best_of(logits, count, f32::NEG_INFINITY, room);
         top.sort_unstable_by(Candidate::rank);
         let top = top.iter().map(|candidate| (candidate.token, logprob(candidate.logit))).collect();
-        Logprobs { chosen: logprob(logits[token as usize]), top }
+        Logprobs { chosen: logprob(logits[token as usize]), top, rank: None }
     });
     Ok(Picked { token, logprobs })
 }

@@ -87,7 +87,7 @@ impl Outcome {
     fn pick(&self, request: &Request) -> Pick {
         let logprobs = || {
             let top = self.top_tokens.into_iter().zip(self.top_logprobs).take(self.listed as usize);
-            Logprobs { chosen: self.logprob, top: top.collect() }
+            Logprobs { chosen: self.logprob, top: top.collect(), rank: None }
         };
         Ok(Picked { token: token_or_fault(self.token)?, logprobs: (request.logprobs != NONE).then(logprobs) })
     }

@@ -80,6 +80,7 @@ fn logprobs(logits: &[f32], token: u32, count: usize) -> Logprobs {
     let log_total = best + logits.iter().map(|&logit| (f64::from(logit) - best).exp()).sum::<f64>().ln();
     let logprob = |logit: f32| (f64::from(logit) - log_total) as f32;
     Logprobs {
+        rank: None,
         chosen: logprob(logits[token as usize]),
         top: ranked.iter().take(count).map(|&(token, logit)| (token, logprob(logit))).collect(),
     }

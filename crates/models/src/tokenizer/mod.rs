@@ -171,7 +171,7 @@ impl Tokenizer {
     }
 
     /// The variables that templates expect, such as `bos_token`, and their spellings.
-    pub(crate) fn named_tokens(&self) -> &[(&'static str, String)] {
+    pub fn named_tokens(&self) -> &[(&'static str, String)] {
         &self.0.named
     }
 }

@@ -43,6 +43,11 @@ pub struct Args {
     #[arg(default_value_t = Config::default().header_timeout.as_secs())]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=86_400))]
     header_timeout: u64,
+    /// Close a connection, and cancel its request, if the client has read nothing of its response for this long
+    #[arg(long, env = "REKINDLE_SEND_TIMEOUT", value_name = "SECONDS")]
+    #[arg(default_value_t = Config::default().send_timeout.as_secs())]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=86_400))]
+    send_timeout: u64,
     /// The most replies that may be running or waiting; further requests get status 429
     #[arg(long, env = "REKINDLE_MAX_QUEUE", value_name = "N", default_value_t = Config::default().max_queue)]
     #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::from(1..=1_000_000))]
@@ -131,6 +136,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         allowed_hosts: args.allow_host,
         max_body_bytes: args.max_body.as_u64() as usize,
         header_timeout: Duration::from_secs(args.header_timeout),
+        send_timeout: Duration::from_secs(args.send_timeout),
         max_queue: args.max_queue,
         context_bytes: args.context_storage.as_u64(),
         context_dir,

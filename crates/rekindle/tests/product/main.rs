@@ -3,6 +3,7 @@
 mod bench;
 mod commands;
 mod decide;
+mod device_failure;
 mod drafting;
 mod exact;
 mod gpu_setup;

@@ -10,7 +10,7 @@ use axum::body::{BodyDataStream, Bytes, HttpBody};
 use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, StatusCode};
 use futures_util::StreamExt;
-use serde::de::DeserializeOwned;
+use serde::Deserialize;
 use serde_json::error::Category;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
@@ -109,7 +109,7 @@ impl FromRequest<Arc<ChatService>> for JsonBody {
 
 impl JsonBody {
     /// Fields that `T` lacks are skipped, so one body can be parsed as several types that each take a part of it.
-    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+    pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
         let bytes = self.bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&self.bytes);
         if !bytes.trim_ascii_start().starts_with(b"{") {
             return Err(malformed("must be a JSON object"));

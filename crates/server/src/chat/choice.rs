@@ -2,20 +2,20 @@
 
 use std::mem::take;
 
-use rekindle_engine::{Event, FinishReason};
-use rekindle_models::Tokenizer;
+use rekindle_engine::{Event, FinishReason, Logprobs};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::parser::{Piece, ReplyParser};
-use crate::generation::{ChatLogprobs, Choice, finish_reason};
+use crate::generation::{ChatLogprobs, Choice, Speller, finish_reason};
 use crate::wire::new_id;
 
 pub struct ChatChoice {
     parser: ReplyParser,
     /// These two hold what has not been given out yet.
     pieces: Vec<Piece>,
-    logprobs: Option<ChatLogprobs>,
+    logprobs: Vec<(u32, Logprobs)>,
+    include_reasoning: bool,
     finish_reason: Option<&'static str>,
     role_sent: bool,
     calls_sent: usize,
@@ -38,8 +38,22 @@ pub struct Chunk {
 }
 
 impl ChatChoice {
-    pub fn new(parser: ReplyParser) -> Self {
-        Self { parser, pieces: Vec::new(), logprobs: None, finish_reason: None, role_sent: false, calls_sent: 0 }
+    pub fn new(parser: ReplyParser, include_reasoning: bool) -> Self {
+        Self {
+            parser,
+            pieces: Vec::new(),
+            logprobs: Vec::new(),
+            include_reasoning,
+            finish_reason: None,
+            role_sent: false,
+            calls_sent: 0,
+        }
+    }
+
+    fn take_pieces(&mut self) -> Vec<Piece> {
+        let mut pieces = take(&mut self.pieces);
+        pieces.retain(|piece| self.include_reasoning || !matches!(piece, Piece::Reasoning(_)));
+        pieces
     }
 
     fn delta(&mut self, piece: Piece) -> Value {
@@ -63,17 +77,16 @@ impl Choice for ChatChoice {
     const ID_PREFIX: &'static str = "chatcmpl-";
     const WHOLE_OBJECT: &'static str = "chat.completion";
     const CHUNK_OBJECT: &'static str = "chat.completion.chunk";
+    const TELLS_PROMPT: bool = false;
     type Whole = Whole;
     type Chunk = Chunk;
 
-    fn push(&mut self, event: Event, tokenizer: &Tokenizer) {
+    fn push(&mut self, event: Event, _: &Speller) {
         match event {
             Event::Reading(_) | Event::PromptLogprobs(_) => {}
             Event::Token(token) => {
                 self.parser.push(&token.text, false, &mut self.pieces);
-                if let Some(logprobs) = &token.logprobs {
-                    self.logprobs.get_or_insert_default().push(tokenizer, token.id, logprobs);
-                }
+                self.logprobs.extend(token.logprobs.map(|logprobs| (token.id, logprobs)));
             }
             Event::Finished(finish) => {
                 self.parser.push("", true, &mut self.pieces);
@@ -83,10 +96,10 @@ impl Choice for ChatChoice {
         }
     }
 
-    fn take_chunks(&mut self, index: usize) -> Vec<Chunk> {
+    fn take_chunks(&mut self, index: usize, speller: &Speller) -> Vec<Chunk> {
         let chunk = |delta| Chunk { index, delta, logprobs: None, finish_reason: None };
-        let mut chunks: Vec<Chunk> = take(&mut self.pieces).into_iter().map(|piece| chunk(self.delta(piece))).collect();
-        if let Some(logprobs) = self.logprobs.take() {
+        let mut chunks: Vec<Chunk> = self.take_pieces().into_iter().map(|piece| chunk(self.delta(piece))).collect();
+        if let Some(logprobs) = ChatLogprobs::of(&take(&mut self.logprobs), speller) {
             match chunks.last_mut() {
                 Some(last) => last.logprobs = Some(logprobs),
                 None => chunks.push(Chunk { logprobs: Some(logprobs), ..chunk(json!({})) }),
@@ -103,9 +116,9 @@ impl Choice for ChatChoice {
         chunks
     }
 
-    fn into_whole(self, index: usize) -> Whole {
+    fn into_whole(mut self, index: usize, speller: &Speller) -> Whole {
         let (mut reasoning, mut content, mut calls) = (String::new(), String::new(), Vec::new());
-        for piece in self.pieces {
+        for piece in self.take_pieces() {
             match piece {
                 Piece::Reasoning(text) => reasoning += &text,
                 Piece::Content(text) => content += &text,
@@ -121,7 +134,7 @@ impl Choice for ChatChoice {
         if !calls.is_empty() {
             message["tool_calls"] = calls.into_iter().map(|(name, arguments)| tool_call(name, arguments)).collect();
         }
-        Whole { index, message, logprobs: self.logprobs, finish_reason: self.finish_reason }
+        Whole { index, message, logprobs: ChatLogprobs::of(&self.logprobs, speller), finish_reason: self.finish_reason }
     }
 }
 

@@ -1,19 +1,23 @@
 //! What chat and text completions share: their options, the queue, and the way from engine events to a response.
 
 mod grammar;
+mod job;
 mod logprobs;
 mod options;
+mod prompt;
 mod queue;
 mod replies;
-mod response;
+mod responder;
 
 pub use grammar::{Constraint, Keywords, TextPlan, json_rule};
-pub use logprobs::{ChatLogprobs, TextLogprobs};
+pub use job::{Choice, Job, respond};
+pub use logprobs::{ChatLogprobs, Speller, TextLogprobs};
 pub use options::{Options, checked_salt};
+pub use prompt::Prompt;
 pub use queue::{Places, Queue};
 use rekindle_engine::FinishReason;
 pub use replies::Fields;
-pub use response::{Choice, Job, respond};
+pub use responder::STEPS_HEADER;
 
 pub fn finish_reason(reason: FinishReason) -> &'static str {
     match reason {

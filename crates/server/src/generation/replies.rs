@@ -1,5 +1,6 @@
 //! The engine's streams for one request, merged and counted.
 
+use std::mem::take;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -9,9 +10,15 @@ use rekindle_engine::{Error, Event, Hits, Request, Stream, Tier};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Places;
+use super::options::Delivery;
+use super::{Job, Places, Prompt};
 use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
+
+/// A streamed reply is paused while so many of its events wait for the client. That bounds what a slow one costs.
+const MAX_UNREAD_EVENTS: usize = 256;
+
+type NumberedEvents = BoxStream<'static, (usize, Result<Event, Error>)>;
 
 /// The request's fields that the engine's prompt and grammar were made from, to name in an error.
 #[derive(Clone, Copy)]
@@ -39,7 +46,10 @@ pub struct Totals {
 /// Dropping this cancels the replies that have not ended.
 pub struct Replies {
     chat: Arc<ChatService>,
-    events: SelectAll<BoxStream<'static, (usize, Result<Event, Error>)>>,
+    events: SelectAll<NumberedEvents>,
+    prompts: Vec<Arc<Prompt>>,
+    /// For each prompt, the replies that are not listened to until its first reply has scored it.
+    awaiting_scores: Vec<Vec<NumberedEvents>>,
     fields: Fields,
     /// Replies for each prompt.
     n: usize,
@@ -49,59 +59,83 @@ pub struct Replies {
     prompt_tokens: usize,
     cached_tokens: usize,
     hits: Hits,
-    completion_tokens: usize,
-    _places: Places,
+    /// The positions of each prompt, with its prefix, and the tokens of each reply so far.
+    prompt_lengths: Vec<usize>,
+    generated: Vec<usize>,
+    /// The most steps that a finished reply took.
+    pub steps: u64,
 }
 
 impl Replies {
-    /// Asks for `n` replies to each of `prompts`, with the settings of `request`.
-    pub fn submit(
-        chat: &Arc<ChatService>,
-        request: &Request,
-        prompts: &[Vec<u32>],
-        n: usize,
-        fields: Fields,
-        places: Places,
-    ) -> Result<Self> {
-        let requests = prompts.iter().flat_map(|prompt| {
-            (0..n as u32).map(|choice| Request { prompt: prompt.clone(), choice, ..request.clone() })
+    /// Asks for the replies of `job`. Each keeps one of the `places` until the engine is done with it.
+    pub fn submit<C>(chat: &Arc<ChatService>, job: &Job<C>, mut places: Places) -> Result<Self> {
+        let (n, fields) = (job.choices.len() / job.prompts.len(), job.fields);
+        let choices = job.prompts.iter().flat_map(|prompt| (0..n as u32).map(move |choice| (prompt, choice)));
+        let requests = choices.map(|(prompt, choice)| Request {
+            prompt: prompt.tokens.clone(),
+            choice,
+            prompt_logprobs: job.request.prompt_logprobs.filter(|_| choice == 0),
+            max_unread: matches!(job.delivery, Delivery::Stream(_)).then_some(MAX_UNREAD_EVENTS),
+            permit: Some(Arc::new(places.take_one())),
+            ..job.request.clone()
         });
+        let requests: Vec<Request> = requests.collect();
+        let prompt_lengths = requests.iter().step_by(n).map(Request::positions).collect();
+        // Only the replies' places may count this request from here on.
+        drop(places);
         let submitted = Instant::now();
-        let streams = chat.engine.submit_all(requests.collect()).map_err(|error| fields.blame(error))?;
-        let numbered = |(index, stream): (usize, Stream)| {
-            let next = move |mut stream: Stream| async move { Some(((index, stream.next_async().await?), stream)) };
-            stream::unfold(stream, next).boxed()
-        };
-        Ok(Self {
+        let streams = chat.engine.submit_all(requests).map_err(|error| fields.blame(error))?;
+
+        let mut replies = Self {
             chat: chat.clone(),
+            events: SelectAll::new(),
+            prompts: job.prompts.clone(),
+            awaiting_scores: job.prompts.iter().map(|_| Vec::new()).collect(),
             last_tokens: vec![None; streams.len()],
             unfinished: streams.len(),
-            events: streams.into_iter().enumerate().map(numbered).collect(),
+            generated: vec![0; streams.len()],
+            steps: 0,
+            prompt_lengths,
             fields,
             n,
             submitted,
             prompt_tokens: 0,
             cached_tokens: 0,
             hits: Hits::default(),
-            completion_tokens: 0,
-            _places: places,
-        })
+        };
+        for (index, stream) in streams.into_iter().enumerate() {
+            let next = move |mut stream: Stream| async move { Some(((index, stream.next_async().await?), stream)) };
+            let events = stream::unfold(stream, next).boxed();
+            if job.request.prompt_logprobs.is_some() && !index.is_multiple_of(n) {
+                replies.awaiting_scores[index / n].push(events);
+            } else {
+                replies.events.push(events);
+            }
+        }
+        Ok(replies)
     }
 
     /// The next event of any reply, with that reply's index.
     pub async fn next(&mut self) -> Result<Option<(usize, Event)>> {
-        let Some((index, event)) = self.events.next().await else { return Ok(None) };
+        let Some((index, mut event)) = self.events.next().await else { return Ok(None) };
         let metrics = &self.chat.metrics;
-        match &event {
-            Ok(Event::Reading(_) | Event::PromptLogprobs(_)) => {}
-            Ok(Event::Token(_)) => match self.last_tokens[index].replace(Instant::now()) {
-                None => metrics.record_first_token(self.submitted.elapsed()),
-                Some(previous) => metrics.record_next_token(previous.elapsed()),
-            },
+        match &mut event {
+            Ok(Event::Reading(_)) => {}
+            Ok(Event::PromptLogprobs(scores)) => {
+                self.prompts[index / self.n].scores.get_or_init(|| take(scores));
+                self.events.extend(take(&mut self.awaiting_scores[index / self.n]));
+            }
+            Ok(Event::Token(_)) => {
+                self.generated[index] += 1;
+                match self.last_tokens[index].replace(Instant::now()) {
+                    None => metrics.record_first_token(self.submitted.elapsed()),
+                    Some(previous) => metrics.record_next_token(previous.elapsed()),
+                }
+            }
             Ok(Event::Finished(finish)) => {
                 metrics.record_finish(finish);
+                self.steps = self.steps.max(finish.steps);
                 self.unfinished -= 1;
-                self.completion_tokens += finish.completion_tokens;
                 // A prompt counts once, however many replies it has.
                 if index.is_multiple_of(self.n) {
                     self.prompt_tokens += finish.prompt_tokens;
@@ -117,14 +151,15 @@ impl Replies {
         event.map(|event| Some((index, event))).map_err(|error| self.fields.blame(error))
     }
 
+    /// Of the one reply `index`, as vLLM's `continuous_usage_stats` has it.
+    pub fn so_far(&self, index: usize) -> Totals {
+        Totals { usage: usage(self.prompt_lengths[index / self.n], self.generated[index]), ..Totals::default() }
+    }
+
     /// Of the replies that have finished.
     pub fn totals(&self) -> Totals {
-        let usage = json!({
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-        });
+        let mut usage = usage(self.prompt_tokens, self.generated.iter().sum());
+        usage["prompt_tokens_details"] = json!({"cached_tokens": self.cached_tokens});
         let mut sources: Value = Tier::ALL.into_iter().map(|tier| (tier.to_string(), self.hits.get(tier))).collect();
         // What no tier had came from the file of a named context.
         sources["context"] = self.cached_tokens.saturating_sub(self.hits.total()).into();
@@ -132,10 +167,19 @@ impl Replies {
     }
 }
 
+fn usage(prompt_tokens: usize, completion_tokens: usize) -> Value {
+    json!({
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    })
+}
+
 impl Drop for Replies {
     fn drop(&mut self) {
         // Cancelled first, so that whoever sees an abort counted knows that the step under way is the reply's last.
         self.events.clear();
+        self.awaiting_scores.clear();
         (0..self.unfinished).for_each(|_| self.chat.metrics.record_end("abort"));
     }
 }

@@ -12,12 +12,13 @@ use crate::body::JsonBody;
 use crate::chat::{Chat, ChatChoice, ReplyPlan};
 use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
-use crate::generation::{Fields, Job, Options, Places, respond};
+use crate::generation::{Fields, Job, Options, Places, Prompt, respond};
+use crate::unsupported::{Route, refuse_unsupported};
 
 #[derive(Deserialize)]
 struct ChatOptions {
     document: Option<String>,
-    max_completion_tokens: Option<usize>,
+    include_reasoning: Option<bool>,
     logprobs: Option<bool>,
     top_logprobs: Option<usize>,
 }
@@ -32,10 +33,18 @@ fn prepare(
     context: Option<&Context>,
     places: &mut Places,
 ) -> Result<Job<ChatChoice>> {
+    refuse_unsupported(body, Route::Chat)?;
     let (options, chat_options): (Options, ChatOptions) = (body.parse()?, body.parse()?);
     let (model, n) = (chat.engine.model(), options.n()?);
-    let mut request = options.request()?;
-    request.max_tokens = chat_options.max_tokens(&options)?;
+    let mut request = options.request(model)?;
+    request.max_tokens = options.max_tokens(None)?;
+    if request.max_tokens == Some(0) {
+        return Err(ApiError::invalid("max_tokens", "must be at least 1"));
+    }
+    let returns = options.returns();
+    if let Some(field) = returns.prompt_field().filter(|_| context.is_some()) {
+        return Err(ApiError::invalid(field, "cannot stand beside context, whose tokens may not be known"));
+    }
     request.logprobs = chat_options.logprobs()?;
     chat.service.queue.widen(places, 1, n)?;
 
@@ -49,8 +58,9 @@ fn prepare(
     request.keep_special_tokens |= needs_special_tokens;
 
     let fields = Fields { prompt: "messages", grammar: grammar_field };
-    let choices = (0..n).map(|_| ChatChoice::new(parser.clone())).collect();
-    Ok(Job { request, prompts: vec![prompt], choices, delivery: options.delivery(), fields })
+    let choices =
+        (0..n).map(|_| ChatChoice::new(parser.clone(), chat_options.include_reasoning != Some(false))).collect();
+    Ok(Job { request, prompts: vec![Prompt::new(prompt)], choices, delivery: options.delivery(), returns, fields })
 }
 
 impl ChatOptions {
@@ -64,14 +74,6 @@ impl ChatOptions {
         Context::of(&chat.contexts.agent, source)
             .map(Some)
             .map_err(|error| ApiError::from(error).with_param("document"))
-    }
-
-    fn max_tokens(&self, options: &Options) -> Result<Option<usize>> {
-        match (self.max_completion_tokens, options.max_tokens(None)?) {
-            (Some(0), _) => Err(ApiError::invalid("max_completion_tokens", "must be at least 1")),
-            (None, Some(0)) => Err(ApiError::invalid("max_tokens", "must be at least 1")),
-            (newer, older) => Ok(newer.or(older)),
-        }
     }
 
     fn logprobs(&self) -> Result<Option<usize>> {

@@ -54,6 +54,7 @@ fn of_a_chat_model() -> Router<Arc<ChatService>> {
         .route("/v1/contexts/{id}/file", get(contexts::export))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
+        .route("/tokenizer_info", get(tokens::tokenizer_info))
         .route("/metrics", get(operations::metrics))
         .route("/reset_prefix_cache", post(operations::reset_prefix_cache))
 }

@@ -17,6 +17,7 @@ use crate::body::JsonBody;
 use crate::error::{ApiError, Result};
 use crate::generation::{Places, checked_salt};
 use crate::service::Service;
+use crate::unsupported::{Route, refuse_unsupported};
 use crate::wire::new_id;
 
 #[derive(Deserialize)]
@@ -57,6 +58,7 @@ fn start(
     context: Option<&Context>,
     places: &mut Places,
 ) -> Result<(Prepared, Pending)> {
+    refuse_unsupported(body, Route::Decision)?;
     let Body { state, questions, rotations, cache_salt, assets } = body.parse()?;
     if assets.is_some() {
         return Err(no_images());

@@ -1,4 +1,4 @@
-//! `POST /tokenize` and `POST /detokenize`, as vLLM has them.
+//! `POST /tokenize`, `POST /detokenize` and `GET /tokenizer_info`, as vLLM has them.
 
 use std::sync::Arc;
 
@@ -8,12 +8,13 @@ use axum::response::{IntoResponse, Response};
 use rekindle_engine::Model;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::body::JsonBody;
 use crate::chat::Chat;
 use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
+use crate::unsupported::{Route, refuse_unsupported};
 
 #[derive(Deserialize)]
 struct Tokenize {
@@ -36,9 +37,13 @@ struct Detokenize {
 
 pub async fn tokenize(State(chat): State<Arc<ChatService>>, body: JsonBody) -> Result<Response> {
     chat.offload(move |chat| {
+        refuse_unsupported(&body, Route::Tokenize)?;
         let (request, model): (Tokenize, _) = (body.parse()?, chat.engine.model());
         let tokens = match (request.prompt, request.messages) {
             (Some(prompt), None) => encode_prompt(model, &prompt, request.add_special_tokens)?,
+            (None, Some(_)) if request.add_special_tokens == Some(true) => {
+                return Err(ApiError::invalid("add_special_tokens", "goes with a raw prompt; a template adds its own"));
+            }
             (None, Some(_)) => Chat::read(&body, model, &chat.dialect, None)?.prompt,
             _ => return Err(ApiError::invalid("prompt", "or messages is required, but not both")),
         };
@@ -58,6 +63,24 @@ pub async fn detokenize(State(chat): State<Arc<ChatService>>, body: JsonBody) ->
         Ok(Json(json!({"prompt": model.tokenizer.decode(&tokens, true)})).into_response())
     })
     .await
+}
+
+/// The parts of `tokenizer_config.json` that a client needs to tokenize through this server.
+pub async fn tokenizer_info(State(chat): State<Arc<ChatService>>) -> Json<Value> {
+    let model = chat.engine.model();
+    let mut info = json!({
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": model.context_length(),
+        "bos_token": null,
+        "eos_token": model.stop_tokens.first().map(|&token| model.tokenizer.decode(&[token], true)),
+    });
+    for (name, spelling) in model.tokenizer.named_tokens() {
+        info[name] = spelling.as_str().into();
+    }
+    if let Ok(template) = model.chat_template() {
+        info["chat_template"] = template.source().into();
+    }
+    Json(info)
 }
 
 /// The tokens of a raw `prompt` field, which may spell special tokens.

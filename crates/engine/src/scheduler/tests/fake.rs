@@ -140,7 +140,8 @@ impl Fake {
     fn pick(&self, table: &[PageId], slot: usize, row: &SampleRow) -> Pick {
         let seen = self.target.read(table, slot + 1);
         let token = row.forced.unwrap_or(digest(&seen));
-        let logprobs = row.logprobs.map(|_| Logprobs { chosen: digest(&seen) as f32, top: vec![(token, 0.0)] });
+        let logprobs =
+            row.logprobs.map(|_| Logprobs { chosen: digest(&seen) as f32, top: vec![(token, 0.0)], rank: None });
         if seen.contains(&POISON) { Err(Fault::NotFinite) } else { Ok(Picked { token, logprobs }) }
     }
 }

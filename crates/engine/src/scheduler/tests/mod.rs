@@ -267,17 +267,24 @@ fn clients() -> impl Strategy<Value = Vec<Client>> {
     let prompt = (0..2u32, 0..130usize, 2..6u32, 1..30usize)
         .prop_map(|(a, shared, b, own)| [text(a, shared), text(b, own)].concat());
     let drafting = prop::sample::select(&[Drafting::Off, Drafting::Adaptive, Drafting::AllSuffix, Drafting::AllModel]);
-    let client =
-        (prompt, 0..90usize, prop::sample::select(&[1, 1, 1, 2, 5]), prop::bool::weighted(0.2), 0..40usize, prop::option::weighted(0.3, 0..30usize), drafting)
-            .prop_map(|(prompt, max_tokens, n, scored, arrives, cancels_after, drafting)| Client {
-                drafting,
-                prompt,
-                max_tokens,
-                n,
-                scored,
-                arrives,
-                cancels_after,
-            });
+    let client = (
+        prompt,
+        0..90usize,
+        prop::sample::select(&[1, 1, 1, 2, 5]),
+        prop::bool::weighted(0.2),
+        0..40usize,
+        prop::option::weighted(0.3, 0..30usize),
+        drafting,
+    )
+        .prop_map(|(prompt, max_tokens, n, scored, arrives, cancels_after, drafting)| Client {
+            drafting,
+            prompt,
+            max_tokens,
+            n,
+            scored,
+            arrives,
+            cancels_after,
+        });
     prop::collection::vec(client, 1..12)
 }
 
@@ -311,7 +318,7 @@ proptest! {
             let received = receive(events);
             prop_assert_eq!(received.tokens, oracle(prompt, *max_tokens));
             prop_assert_eq!(received.end.unwrap().unwrap().completion_tokens, *max_tokens);
-            let score = |slot: usize| Logprobs { chosen: digest(&prompt[..slot]) as f32, top: vec![(prompt[slot], 0.0)] };
+            let score = |slot: usize| Logprobs { chosen: digest(&prompt[..slot]) as f32, top: vec![(prompt[slot], 0.0)], rank: None };
             prop_assert_eq!(received.scores, (1..prompt.len()).filter(|_| *scored).map(score).collect::<Vec<_>>());
         }
     }

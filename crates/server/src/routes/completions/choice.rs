@@ -7,24 +7,31 @@ use rekindle_engine::{Event, Logprobs, Request};
 use rekindle_models::Tokenizer;
 use serde::Serialize;
 
-use crate::generation::{Choice, TextLogprobs, finish_reason};
+use crate::generation::{Choice, Prompt, Speller, TextLogprobs, finish_reason};
 
 /// A prompt that is repeated before its reply.
 pub struct Echo {
     pub text: String,
-    pub tokens: Vec<u32>,
+    pub prompt: Arc<Prompt>,
 }
 
+/// It holds what the engine gave, which is many times smaller than what is sent.
 pub struct TextChoice {
-    /// Taken when the prompt has been read.
+    /// Taken when it is sent.
     echo: Option<Arc<Echo>>,
     keep_special_tokens: bool,
+    top_logprobs: Option<usize>,
     /// Where the next token's text starts, in characters.
     offset: usize,
-    unsent: Part,
+    /// These three hold what has not been given out yet. Each token has its offset.
+    text: String,
+    tokens: Vec<(u32, Logprobs, usize)>,
+    finish_reason: Option<&'static str>,
+    /// The prompt has been read, and scored if that was asked for.
+    started: bool,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 pub struct Part {
     index: usize,
     text: String,
@@ -34,22 +41,44 @@ pub struct Part {
 
 impl TextChoice {
     pub fn new(echo: Option<Arc<Echo>>, request: &Request) -> Self {
-        Self { echo, keep_special_tokens: request.keep_special_tokens, offset: 0, unsent: Part::default() }
+        Self {
+            offset: echo.as_ref().map_or(0, |echo| echo.text.chars().count()),
+            echo,
+            keep_special_tokens: request.keep_special_tokens,
+            top_logprobs: request.logprobs,
+            text: String::new(),
+            tokens: Vec::new(),
+            finish_reason: None,
+            started: false,
+        }
     }
 
-    fn echo(&mut self, scores: Option<&[Logprobs]>, tokenizer: &Tokenizer) {
-        let Some(echo) = self.echo.take() else { return };
-        self.unsent.text += &echo.text;
-        self.offset = echo.text.chars().count();
-        let Some(scores) = scores else { return };
-
-        // Counted from the end, because a tokenizer may put a token or a space before the text.
-        let mut remaining: usize = echo.tokens.iter().map(|&token| characters(tokenizer, token)).sum();
-        let logprobs = self.unsent.logprobs.get_or_insert_default();
-        for (&token, score) in echo.tokens.iter().zip([None].into_iter().chain(scores.iter().map(Some))) {
-            logprobs.push(tokenizer, token, score, self.offset.saturating_sub(remaining));
-            remaining -= characters(tokenizer, token);
+    fn take_part(&mut self, index: usize, speller: &Speller) -> Part {
+        let echo = self.echo.take_if(|_| self.started);
+        let mut logprobs = None;
+        if let Some(top) = self.top_logprobs {
+            logprobs = echo.as_ref().map(|echo| echo.logprobs(top, speller));
+            for (token, scores, offset) in take(&mut self.tokens) {
+                logprobs.get_or_insert_default().push(speller, token, Some(&scores), top, offset);
+            }
         }
+        let text = echo.map(|echo| echo.text.clone()).unwrap_or_default() + &take(&mut self.text);
+        Part { index, text, logprobs, finish_reason: self.finish_reason.take() }
+    }
+}
+
+impl Echo {
+    fn logprobs(&self, top: usize, speller: &Speller) -> TextLogprobs {
+        let Prompt { tokens, scores } = &*self.prompt;
+        let scores = [None].into_iter().chain(scores.get().into_iter().flatten().map(Some));
+        // Counted from the end, because a tokenizer may put a token or a space before the text.
+        let mut remaining: usize = tokens.iter().map(|&token| characters(&speller.tokenizer, token)).sum();
+        let (end, mut logprobs) = (self.text.chars().count(), TextLogprobs::default());
+        for (&token, score) in tokens.iter().zip(scores) {
+            logprobs.push(speller, token, score, top, end.saturating_sub(remaining));
+            remaining -= characters(&speller.tokenizer, token);
+        }
+        logprobs
     }
 }
 
@@ -57,38 +86,33 @@ impl Choice for TextChoice {
     const ID_PREFIX: &'static str = "cmpl-";
     const WHOLE_OBJECT: &'static str = "text_completion";
     const CHUNK_OBJECT: &'static str = "text_completion";
+    const TELLS_PROMPT: bool = true;
     type Whole = Part;
     type Chunk = Part;
 
-    fn push(&mut self, event: Event, tokenizer: &Tokenizer) {
+    fn push(&mut self, event: Event, Speller { tokenizer, .. }: &Speller) {
+        self.started |= !matches!(event, Event::Reading(_));
         match event {
-            Event::Reading(_) => {}
-            Event::PromptLogprobs(scores) => self.echo(Some(&scores), tokenizer),
+            Event::Reading(_) | Event::PromptLogprobs(_) => {}
             Event::Token(token) => {
-                self.echo(None, tokenizer);
-                self.unsent.text += &token.text;
-                if let Some(logprobs) = &token.logprobs {
-                    self.unsent.logprobs.get_or_insert_default().push(tokenizer, token.id, Some(logprobs), self.offset);
-                }
+                self.text += &token.text;
+                self.tokens.extend(token.logprobs.map(|logprobs| (token.id, logprobs, self.offset)));
                 if self.keep_special_tokens || !tokenizer.is_special(token.id) {
                     self.offset += characters(tokenizer, token.id);
                 }
             }
-            Event::Finished(finish) => {
-                self.echo(None, tokenizer);
-                self.unsent.finish_reason = Some(finish_reason(finish.reason));
-            }
+            Event::Finished(finish) => self.finish_reason = Some(finish_reason(finish.reason)),
         }
     }
 
-    fn take_chunks(&mut self, index: usize) -> Vec<Part> {
-        let part = Part { index, ..take(&mut self.unsent) };
+    fn take_chunks(&mut self, index: usize, speller: &Speller) -> Vec<Part> {
+        let part = self.take_part(index, speller);
         let has_news = !part.text.is_empty() || part.logprobs.is_some() || part.finish_reason.is_some();
         if has_news { vec![part] } else { Vec::new() }
     }
 
-    fn into_whole(self, index: usize) -> Part {
-        Part { index, ..self.unsent }
+    fn into_whole(mut self, index: usize, speller: &Speller) -> Part {
+        self.take_part(index, speller)
     }
 }
 

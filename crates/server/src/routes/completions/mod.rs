@@ -11,12 +11,13 @@ use rekindle_handoff::Context;
 use serde::Deserialize;
 
 use self::choice::{Echo, TextChoice};
-use self::prompts::{Prompt, Prompts};
+use self::prompts::{Prompts, WirePrompt};
 use super::tokens::encode_prompt;
 use crate::body::JsonBody;
 use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
-use crate::generation::{Fields, Job, Options, Places, TextPlan, respond};
+use crate::generation::{Fields, Job, Options, Places, Prompt, TextPlan, respond};
+use crate::unsupported::{Route, refuse_unsupported};
 
 /// OpenAI's default for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -27,8 +28,6 @@ struct Completion {
     echo: Option<bool>,
     logprobs: Option<usize>,
     add_special_tokens: Option<bool>,
-    best_of: Option<usize>,
-    suffix: Option<String>,
 }
 
 pub async fn create(State(chat): State<Arc<ChatService>>, body: JsonBody) -> Result<Response> {
@@ -44,21 +43,13 @@ fn prepare(
     if context.is_some() {
         return Err(ApiError::invalid("context", "goes with a chat request, not with a raw prompt"));
     }
+    refuse_unsupported(body, Route::Text)?;
     let (options, completion): (Options, Completion) = (body.parse()?, body.parse()?);
     let (model, n, echo) = (chat.engine.model(), options.n()?, completion.echo == Some(true));
-    if completion.best_of.is_some_and(|best_of| best_of > n) {
-        return Err(ApiError::invalid(
-            "best_of",
-            "is not supported; ask for n replies with logprobs, and choose among them",
-        ));
-    }
-    if completion.suffix.is_some_and(|suffix| !suffix.is_empty()) {
-        return Err(ApiError::invalid("suffix", "is not supported; spell the model's infill tokens in the prompt"));
-    }
-    let mut request = options.request()?;
+    let mut request = options.request(model)?;
     request.max_tokens = options.max_tokens(Some(DEFAULT_MAX_TOKENS))?;
     request.logprobs = completion.logprobs;
-    request.prompt_logprobs = completion.logprobs.filter(|_| echo);
+    request.prompt_logprobs = request.prompt_logprobs.max(completion.logprobs.filter(|_| echo));
     request.continues_text = true;
     chat.service.queue.widen(places, completion.prompt.0.len(), n)?;
 
@@ -69,16 +60,17 @@ fn prepare(
     let (mut prompts, mut choices) = (Vec::new(), Vec::new());
     for prompt in completion.prompt.0 {
         let (tokens, text) = match prompt {
-            Prompt::Text(text) => (encode_prompt(model, &text, completion.add_special_tokens)?, Some(text)),
-            Prompt::Tokens(tokens) => (tokens, None),
+            WirePrompt::Text(text) => (encode_prompt(model, &text, completion.add_special_tokens)?, Some(text)),
+            WirePrompt::Tokens(tokens) => (tokens, None),
         };
         model.check_fits("the prompt", tokens.len()).map_err(|error| fields.blame(error))?;
+        let prompt = Prompt::new(tokens);
         let echo = echo.then(|| {
-            let text = text.unwrap_or_else(|| model.tokenizer.decode(&tokens, true));
-            Arc::new(Echo { text, tokens: tokens.clone() })
+            let text = text.unwrap_or_else(|| model.tokenizer.decode(&prompt.tokens, true));
+            Arc::new(Echo { text, prompt: prompt.clone() })
         });
         choices.extend((0..n).map(|_| TextChoice::new(echo.clone(), &request)));
-        prompts.push(tokens);
+        prompts.push(prompt);
     }
-    Ok(Job { request, prompts, choices, delivery: options.delivery(), fields })
+    Ok(Job { request, prompts, choices, delivery: options.delivery(), returns: options.returns(), fields })
 }

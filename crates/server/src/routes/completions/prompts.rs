@@ -7,23 +7,23 @@ use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Unexpected, Visitor
 
 use crate::wire::TextOr;
 
-pub enum Prompt {
+pub enum WirePrompt {
     Text(String),
     Tokens(Vec<u32>),
 }
 
 /// At least one prompt: from a string, an array of token ids, or an array of either.
-pub struct Prompts(pub Vec<Prompt>);
+pub struct Prompts(pub Vec<WirePrompt>);
 
 enum Item {
     Token(u32),
-    Prompt(Prompt),
+    Prompt(WirePrompt),
 }
 
 impl<'de> Deserialize<'de> for Prompts {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let items: Vec<Item> = match TextOr::deserialize(deserializer)? {
-            TextOr::Text(text) => return Ok(Self(vec![Prompt::Text(text)])),
+            TextOr::Text(text) => return Ok(Self(vec![WirePrompt::Text(text)])),
             TextOr::Other(items) => items,
         };
         let (mut tokens, mut prompts) = (Vec::new(), Vec::new());
@@ -34,7 +34,7 @@ impl<'de> Deserialize<'de> for Prompts {
             }
         }
         match (tokens.is_empty(), prompts.is_empty()) {
-            (false, true) => Ok(Self(vec![Prompt::Tokens(tokens)])),
+            (false, true) => Ok(Self(vec![WirePrompt::Tokens(tokens)])),
             (true, false) => Ok(Self(prompts)),
             (true, true) => Err(D::Error::custom("it is empty")),
             (false, false) => Err(D::Error::custom("it mixes token ids with whole prompts")),
@@ -62,10 +62,10 @@ impl<'de> Visitor<'de> for ItemVisitor {
     }
 
     fn visit_str<E: Error>(self, text: &str) -> Result<Item, E> {
-        Ok(Item::Prompt(Prompt::Text(text.to_owned())))
+        Ok(Item::Prompt(WirePrompt::Text(text.to_owned())))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, tokens: A) -> Result<Item, A::Error> {
-        Ok(Item::Prompt(Prompt::Tokens(Vec::deserialize(SeqAccessDeserializer::new(tokens))?)))
+        Ok(Item::Prompt(WirePrompt::Tokens(Vec::deserialize(SeqAccessDeserializer::new(tokens))?)))
     }
 }

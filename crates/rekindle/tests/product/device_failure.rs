@@ -1,0 +1,91 @@
+//! A server whose engine has stopped must end, so that a supervisor starts a new one.
+
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
+use std::time::Duration;
+
+use rekindle_engine::{Device, Engine};
+use rekindle_executor::{Block, Copies, Drafted, Executor, Placement, Run, Step};
+use rekindle_kernels::run::Gained;
+use rekindle_kernels::sampling::Pick;
+use rekindle_kernels::{Ceilings, Error, PackedKv, Result};
+use rekindle_models::Checkpoint;
+use rekindle_server::{Config, Server};
+
+use crate::support::{fixture, on};
+
+/// An executor that fails, or panics, as soon as it has work.
+struct Broken {
+    placement: Placement,
+    panics: bool,
+}
+
+impl Broken {
+    fn fail<T>(&self) -> Result<T> {
+        assert!(!self.panics, "the executor panics");
+        Err(Error::Device("it fell off the bus".into()))
+    }
+}
+
+impl Executor for Broken {
+    fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
+    fn copy_pages(&mut self, _: &Copies) -> Result<()> {
+        self.fail()
+    }
+
+    fn draft(&mut self, _: &[Block]) -> Result<Vec<Vec<Drafted>>> {
+        self.fail()
+    }
+
+    fn step(&mut self, _: &Step, _: &mut Vec<Pick>) -> Result<()> {
+        self.fail()
+    }
+
+    fn run(&mut self, _: &Run) -> Result<Vec<Vec<Gained>>> {
+        self.fail()
+    }
+
+    fn take_key_weights(&mut self) -> Vec<Vec<u64>> {
+        Vec::new()
+    }
+
+    fn add_packed(&mut self, _: &PackedKv) -> Result<u32> {
+        self.fail()
+    }
+
+    fn remove_packed(&mut self, _: u32) -> Result<()> {
+        self.fail()
+    }
+
+    fn measure_ceilings(&mut self) -> Result<Ceilings> {
+        self.fail()
+    }
+}
+
+#[test]
+fn a_server_answers_with_the_failure_of_its_engine_and_then_ends_with_an_error() {
+    for (panics, expected) in [(false, "it fell off the bus"), (true, "engine_stopped")] {
+        let (checkpoint, options) = (Checkpoint::open(&fixture("llama"), None).unwrap(), on(Device::Cpu));
+        let mut loaded = rekindle_executor::load(&checkpoint, &options).unwrap();
+        loaded.executor = Box::new(Broken { placement: loaded.executor.placement().clone(), panics });
+        let engine = Engine::with_executor(&checkpoint, loaded, &options).unwrap();
+
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let listener = runtime.block_on(tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let body = r#"{"prompt": "Hi"}"#;
+        let head = "POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nconnection: close";
+        write!(client, "{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
+
+        // This shutdown only keeps a server that stays up from hanging the test.
+        let shutdown = async { tokio::time::sleep(Duration::from_secs(60)).await };
+        let ended = runtime.block_on(Server::new(engine, Config::default()).unwrap().run(listener, shutdown));
+        assert!(ended.unwrap_err().to_string().contains("the engine has failed"));
+        let mut answer = String::new();
+        client.read_to_string(&mut answer).unwrap();
+        assert!(answer.starts_with("HTTP/1.1 5") && answer.contains(expected), "{answer}");
+    }
+}

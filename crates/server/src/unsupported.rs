@@ -1,0 +1,122 @@
+//! The fields of OpenAI's, vLLM's and Rekindle's own that would change a reply, and that a route cannot honour.
+//! Ignoring one would give a wrong reply without a word, so it is refused by name.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use self::Route::{Chat, Decision, Text, Tokenize};
+use crate::body::JsonBody;
+use crate::error::{ApiError, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    Chat,
+    Text,
+    Tokenize,
+    Decision,
+}
+
+struct Unsupported {
+    fields: &'static [&'static str],
+    routes: &'static [Route],
+    /// As JSON, the values that ask for nothing, besides null, false and empty ones.
+    neutral: &'static [&'static str],
+    /// Finishes the sentence that starts with the field's name.
+    reason: &'static str,
+}
+
+const fn refuse(fields: &'static [&'static str], routes: &'static [Route], reason: &'static str) -> Unsupported {
+    Unsupported { fields, routes, neutral: &[], reason }
+}
+
+const BOTH: &[Route] = &[Chat, Text];
+
+const TABLE: &[Unsupported] = &[
+    Unsupported {
+        neutral: &["-1"],
+        ..refuse(&["truncate_prompt_tokens"], BOTH, "is not supported, since a prompt is never cut; shorten the prompt")
+    },
+    Unsupported {
+        neutral: &["-1"],
+        ..refuse(&["thinking_token_budget"], BOTH, "is not supported; limit the whole reply with max_tokens")
+    },
+    refuse(&["use_beam_search"], BOTH, "is not supported; ask for n replies with logprobs, and choose among them"),
+    refuse(&["logprob_token_ids"], BOTH, "is not supported; ask for the likeliest tokens, or use /v1/systemone"),
+    refuse(&["logits_processors"], BOTH, "is not supported; use logit_bias, bad_words or allowed_token_ids"),
+    refuse(&["repetition_detection"], BOTH, "is not supported; use repetition_penalty or max_tokens"),
+    refuse(
+        &["prompt_embeds", "watermarking", "vllm_xargs", "kv_transfer_params", "ec_transfer_params"],
+        BOTH,
+        "is not supported; leave it out",
+    ),
+    refuse(&["return_weight_versions", "moderation"], BOTH, "is not supported; leave it out"),
+    refuse(&["suffix"], BOTH, "is not supported; spell the model's infill tokens in a raw prompt"),
+    refuse(&["web_search_options"], BOTH, "is not supported; offer a search function in tools"),
+    refuse(&["audio"], BOTH, "is not supported, since the model writes only text"),
+    Unsupported {
+        neutral: &[r#"["text"]"#],
+        ..refuse(&["modalities"], BOTH, "must be [\"text\"], since the model writes only text")
+    },
+    Unsupported {
+        neutral: &[r#""medium""#],
+        ..refuse(&["verbosity"], BOTH, "is not supported; ask for the length in a system message")
+    },
+    Unsupported {
+        neutral: &[r#""none""#, r#""auto""#],
+        ..refuse(&["function_call"], BOTH, "is not supported; use tools and tool_choice in a chat request")
+    },
+    refuse(
+        &["documents"],
+        &[Chat, Text, Tokenize],
+        "is not supported; in a chat request send one text as document, or pass them in chat_template_kwargs",
+    ),
+    refuse(
+        &["chat_template"],
+        &[Chat, Text, Tokenize],
+        "is not supported; render the prompt and send it to /v1/completions",
+    ),
+    refuse(&["prompt", "echo", "add_special_tokens"], &[Chat], "goes with a raw prompt; send that to /v1/completions"),
+    refuse(
+        &["messages", "document", "tools", "functions", "chat_template_kwargs", "continue_final_message"],
+        &[Text],
+        "goes with a chat request; send that to /v1/chat/completions",
+    ),
+    refuse(&["reasoning_effort"], &[Text], "goes with a chat request; send that to /v1/chat/completions"),
+    Unsupported {
+        neutral: &[r#""none""#, r#""auto""#],
+        ..refuse(&["tool_choice"], &[Text], "goes with a chat request; send that to /v1/chat/completions")
+    },
+    Unsupported {
+        neutral: &["0"],
+        ..refuse(&["top_logprobs"], &[Text], "goes with a chat request; here logprobs is the count")
+    },
+    refuse(&["context", "document"], &[Tokenize], "is not counted here; a chat request's usage has its tokens"),
+    refuse(&["return_token_strs"], &[Tokenize], "is not supported; send single ids to /detokenize"),
+    refuse(&["document", "messages"], &[Decision], "goes with a chat request; send the text as state"),
+];
+
+pub fn refuse_unsupported(body: &JsonBody, route: Route) -> Result<()> {
+    let fields: HashMap<String, &RawValue> = body.parse()?;
+    for row in TABLE.iter().filter(|row| row.routes.contains(&route)) {
+        for &name in row.fields {
+            let Some(raw) = fields.get(name) else { continue };
+            if !serde_json::from_str(raw.get()).is_ok_and(|value| asks_for_nothing(name, &value, row.neutral)) {
+                return Err(ApiError::invalid(name, row.reason));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn asks_for_nothing(name: &str, value: &Value, neutral: &[&str]) -> bool {
+    match value {
+        Value::Null | Value::Bool(false) => true,
+        Value::String(text) if text.is_empty() => true,
+        Value::Array(items) if items.is_empty() => true,
+        // OpenAI turns its search on with an empty object.
+        Value::Object(fields) if fields.is_empty() => name != "web_search_options",
+        _ => neutral.contains(&value.to_string().as_str()),
+    }
+}
