@@ -17,6 +17,7 @@ pub const IMPORT: &str = "/v1/contexts/import";
 const DOCUMENTS: usize = 12;
 /// Each document has so many more characters than the one before it.
 const DOCUMENT_STEP: usize = 130;
+const WIDE_N: usize = 16;
 
 pub struct Case {
     pub route: &'static str,
@@ -34,8 +35,11 @@ pub struct ContextCase {
 #[derive(Default)]
 pub struct Cases {
     pub chats: Vec<Case>,
+    pub wide_chats: Vec<Case>,
     pub decisions: Vec<Case>,
     pub contexts: Vec<ContextCase>,
+    /// Two that do not fit the server's memory for contexts together.
+    pub large_contexts: Vec<ContextCase>,
     /// The most tokens in a chat's prompt and reply.
     pub longest: usize,
     pub slowest: Duration,
@@ -56,17 +60,30 @@ impl Cases {
             let case = cases.learn(idle, DECIDE, json!({"state": text, "questions": questions()}), json!({}))?;
             cases.decisions.push(case);
             if let Some(recipe) = recipes.get(index) {
-                let creation = with(recipe, json!({"text": text}));
-                let id = context_id(&idle.call(Method::POST, CONTEXTS, bytes(&creation))?)?;
-                let file = idle.call(Method::GET, &format!("{CONTEXTS}/{id}/file"), Vec::new())?;
-                let asking = with(&chat("What is it about?"), json!({"seed": index, "temperature": 0.8}));
-                let question = cases.learn(idle, CHAT, asking, json!({"context": id}))?;
-                idle.call(Method::DELETE, &format!("{CONTEXTS}/{id}"), Vec::new())?;
-                cases.contexts.push(ContextCase { creation, file, question });
+                let case = cases.learn_context(idle, with(recipe, json!({"text": text})), index)?;
+                cases.contexts.push(case);
             }
             cases.slowest = cases.slowest.max(start.elapsed());
         }
+        for index in 0..2 {
+            let body = with(&chat(&document(index)), json!({"seed": index, "temperature": 1, "n": WIDE_N}));
+            let (longest, case) = (cases.longest, cases.learn(idle, CHAT, body, json!({}))?);
+            // Its usage is that of all its replies, none of which is long.
+            cases.longest = longest;
+            cases.wide_chats.push(case);
+            let case = cases.learn_context(idle, json!({"text": document(DOCUMENTS - 1 - index)}), index)?;
+            cases.large_contexts.push(case);
+        }
         Ok(cases)
+    }
+
+    fn learn_context(&mut self, idle: &Server, creation: Value, seed: usize) -> Outcome<ContextCase> {
+        let id = context_id(&idle.call(Method::POST, CONTEXTS, bytes(&creation))?)?;
+        let file = idle.call(Method::GET, &format!("{CONTEXTS}/{id}/file"), Vec::new())?;
+        let asking = with(&chat("What is it about?"), json!({"seed": seed, "temperature": 0.8}));
+        let question = self.learn(idle, CHAT, asking, json!({"context": id}))?;
+        idle.call(Method::DELETE, &format!("{CONTEXTS}/{id}"), Vec::new())?;
+        Ok(ContextCase { creation, file, question })
     }
 
     fn learn(&mut self, idle: &Server, route: &'static str, body: Value, more: Value) -> Outcome<Case> {
@@ -94,7 +111,7 @@ fn document(index: usize) -> String {
     format!("Report {index}.\n{}", passages.collect::<String>())
 }
 
-fn chat(content: &str) -> Value {
+pub fn chat(content: &str) -> Value {
     json!({"messages": [{"role": "user", "content": content}], "max_tokens": 12, "logprobs": true, "top_logprobs": 2})
 }
 

@@ -19,11 +19,20 @@ pub enum Check {
     Contexts,
     Pages,
     Memory,
+    Fairness,
 }
 
 impl Check {
-    pub const ALL: [Self; 7] =
-        [Self::ServerErrors, Self::Hangs, Self::Statuses, Self::Exactness, Self::Contexts, Self::Pages, Self::Memory];
+    pub const ALL: [Self; 8] = [
+        Self::ServerErrors,
+        Self::Hangs,
+        Self::Statuses,
+        Self::Exactness,
+        Self::Contexts,
+        Self::Pages,
+        Self::Memory,
+        Self::Fairness,
+    ];
 
     pub fn promise(self) -> &'static str {
         match self {
@@ -34,6 +43,7 @@ impl Check {
             Self::Contexts => "every acknowledged context still there",
             Self::Pages => "no leaked page",
             Self::Memory => "flat memory after warm-up",
+            Self::Fairness => "a one-token request served in a bounded number of steps",
         }
     }
 
@@ -84,7 +94,16 @@ pub struct Faults {
 impl Tally {
     /// The kinds of work that a soak needs to show its promises, and that never came about.
     pub fn not_exercised(&self) -> Vec<&'static str> {
-        let needed = ["chats", "decisions", "disconnects", "malformed requests", "contexts found after the kill"];
+        let needed = [
+            "chats",
+            "decisions",
+            "disconnects",
+            "malformed requests",
+            "contexts found after the kill",
+            "wide chats",
+            "unread streams",
+            "contexts that waited for memory",
+        ];
         needed.into_iter().filter(|kind| !self.done.contains_key(kind)).collect()
     }
 }

@@ -1,9 +1,10 @@
 //! `bench soak`: many clients on a server whose cache is too small for them, with a `kill -9` and a restart midway.
 //!
 //! An idle server first answers the `cases`. Each `user` then sends them, among worse things, through the two `life`s
-//! of another `server`, and whatever breaks a promise goes into the `findings`.
+//! of another `server`, and whatever breaks a promise goes into the `findings`. The second life ends with `crowding`.
 
 mod cases;
+mod crowding;
 mod findings;
 mod life;
 mod memory;
@@ -59,7 +60,7 @@ pub fn run(plan: &Plan) -> Result<Results> {
 
     let (findings, mut seeds, start) = (Findings::default(), fastrand::Rng::with_seed(plan.seed), Instant::now());
     let mut users = Vec::from_iter((0..plan.clients).map(|_| User::new(&cases, seeds.u64(..))));
-    let mut lives = Vec::new();
+    let (mut lives, mut probe_steps) = (Vec::new(), None);
     for end in [End::Killed, End::Drained] {
         let server = Server::start(plan, folder.path(), &cache, patience)?;
         users.iter().for_each(|user| user.audit(&server, &findings, "contexts found after the kill"));
@@ -68,6 +69,8 @@ pub fn run(plan: &Plan) -> Result<Results> {
         lives.push(life::live(&server, &mut users, &findings, half, end));
         if end == End::Drained {
             users.iter().for_each(|user| user.audit(&server, &findings, "contexts found at the end"));
+            let crowded = crowding::crowd(&server, &cases, &findings);
+            findings.record("crowds that kept nobody out", crowded.map(|steps| probe_steps = Some(steps)));
             findings.record("prompts that fill the cache", life::fill_the_cache(&server));
         }
         findings.record("clean logs", server.check_log());
@@ -79,6 +82,7 @@ pub fn run(plan: &Plan) -> Result<Results> {
         device_pages: pages,
         patience_seconds: patience.as_secs_f64(),
         tally: findings.tally(),
+        probe_steps,
         lives,
     })
 }

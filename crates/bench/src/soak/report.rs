@@ -3,6 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
+use super::crowding::MAX_PROBE_STEPS;
 use super::findings::{Check, Tally};
 use super::life::Life;
 use super::memory::PARTS;
@@ -21,6 +22,8 @@ pub struct Results {
     pub(super) patience_seconds: f64,
     #[serde(flatten)]
     pub(super) tally: Tally,
+    /// The most steps that a one-token request took among greedy clients.
+    pub(super) probe_steps: Option<u64>,
     pub(super) lives: Vec<Life>,
 }
 
@@ -46,6 +49,9 @@ impl Report for Results {
             format!("{clients} clients for {seconds:.0} s on {device_pages} pages; a hang is {patience_seconds:.0} s."),
             format!("Done: {}. Cut short by the kill: {}.", done.join(", "), tally.interrupted),
         ];
+        notes.extend(self.probe_steps.map(|steps| {
+            format!("Steps of a one-token request among greedy clients: at most {steps}, of {MAX_PROBE_STEPS} allowed.")
+        }));
         notes.extend(LIVES.iter().zip(&self.lives).map(|(when, life)| {
             let reused = Vec::from_iter(life.cached_tokens.iter().map(|(tier, tokens)| format!("{tier} {tokens}")));
             let levels = life.memory.warm_and_last().map(|(warm, last)| [warm, last].map(|l| megabytes(l as f64)));

@@ -11,6 +11,9 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Result, bail, ensure};
+use rekindle_server::STEPS_HEADER;
+use reqwest::blocking::Response;
+use reqwest::header::HeaderMap;
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -118,12 +121,24 @@ impl Server {
 
     /// The same for a request that may be refused.
     pub fn try_call(&self, method: Method, route: &str, body: Vec<u8>) -> Outcome<(StatusCode, Vec<u8>)> {
+        self.exchange(method, route, body).map(|(status, _, body)| (status, body))
+    }
+
+    /// How many of the model's steps a completion took, from its arrival to its end.
+    pub fn steps_for(&self, route: &str, body: Vec<u8>) -> Outcome<u64> {
+        let (status, headers, body) = self.exchange(Method::POST, route, body)?;
+        let steps = headers.get(STEPS_HEADER).and_then(|steps| steps.to_str().ok()?.parse().ok());
+        steps.ok_or_else(|| Check::Fairness.broken(answered(route, status, &body)))
+    }
+
+    fn exchange(&self, method: Method, route: &str, body: Vec<u8>) -> Outcome<(StatusCode, HeaderMap, Vec<u8>)> {
         self.require_alive()?;
         let request = self.client.request(method, route).timeout(self.patience).body(body);
-        let answer = request.send().and_then(|response| Ok((response.status(), response.bytes()?.to_vec())));
-        let (status, body) = answer.map_err(|error| self.blame(route, error.is_timeout(), error.into()))?;
+        let read = |response: Response| Ok((response.status(), response.headers().clone(), response.bytes()?.to_vec()));
+        let (status, headers, body) =
+            request.send().and_then(read).map_err(|error| self.blame(route, error.is_timeout(), error.into()))?;
         Check::ServerErrors.require(!status.is_server_error(), || answered(route, status, &body))?;
-        Ok((status, body))
+        Ok((status, headers, body))
     }
 
     /// The bytes of a POST request.
@@ -135,21 +150,33 @@ impl Server {
 
     /// Sends `bytes`, reads up to `listen` bytes of the answer, and closes the connection.
     pub fn hang_up(&self, bytes: &[u8], listen: u64) -> Outcome<Vec<u8>> {
+        self.converse(bytes, listen).map(|(_, heard)| heard)
+    }
+
+    /// Posts a request, and returns its connection with nothing read but the status.
+    pub fn leave_unread(&self, route: &str, body: &[u8]) -> Outcome<TcpStream> {
+        const ACCEPTED: &[u8] = b"HTTP/1.1 200";
+        let (stream, heard) = self.converse(&self.raw_request(route, body), ACCEPTED.len() as u64)?;
+        let refused = || format!("{route} answered {}", String::from_utf8_lossy(&heard));
+        Check::Statuses.require(heard == ACCEPTED, refused).map(|()| stream)
+    }
+
+    fn converse(&self, bytes: &[u8], listen: u64) -> Outcome<(TcpStream, Vec<u8>)> {
         self.require_alive()?;
         let converse = || {
             let (mut stream, mut heard) = (TcpStream::connect_timeout(&self.address, self.patience)?, Vec::new());
             stream.set_read_timeout(Some(self.patience))?;
             stream.set_write_timeout(Some(self.patience))?;
             stream.write_all(bytes)?;
-            stream.take(listen).read_to_end(&mut heard).map(|_| heard)
+            (&stream).take(listen).read_to_end(&mut heard).map(|_| (stream, heard))
         };
-        let heard = converse().map_err(|error: io::Error| {
+        let (stream, heard) = converse().map_err(|error: io::Error| {
             let timed_out = matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut);
             self.blame("a bare connection", timed_out, error.into())
         })?;
         self.require_alive()?;
         Check::ServerErrors.require(!heard.starts_with(b"HTTP/1.1 5"), || String::from_utf8_lossy(&heard).into())?;
-        Ok(heard)
+        Ok((stream, heard))
     }
 
     /// The port of a server that was killed may be anybody's.

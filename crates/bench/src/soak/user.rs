@@ -1,5 +1,7 @@
 //! One client of a soak: what it sends, and which contexts it was promised.
 
+use std::net::TcpStream;
+
 use fastrand::Rng;
 use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
@@ -20,6 +22,8 @@ pub struct User<'a> {
     passing: Option<Held<'a>>,
     /// The first and the latest whose deletion was acknowledged.
     deleted: Vec<String>,
+    /// The connection of its latest stream that it never reads.
+    unread: Option<TcpStream>,
 }
 
 #[derive(Clone)]
@@ -30,13 +34,15 @@ struct Held<'a> {
 
 impl<'a> User<'a> {
     pub fn new(cases: &'a Cases, seed: u64) -> Self {
-        Self { cases, rng: Rng::with_seed(seed), kept: None, passing: None, deleted: Vec::new() }
+        Self { cases, rng: Rng::with_seed(seed), kept: None, passing: None, deleted: Vec::new(), unread: None }
     }
 
     /// Does one thing, chosen at random.
     pub fn act(&mut self, server: &Server, findings: &Findings) {
         let (kind, outcome) = match self.rng.u32(..100) {
-            0..36 => ("chats", self.chat(server)),
+            0..30 => ("chats", self.chat(server, &self.cases.chats)),
+            30..33 => ("wide chats", self.chat(server, &self.cases.wide_chats)),
+            33..36 => ("unread streams", self.leave_unread(server)),
             36..48 => ("decisions", self.pick(&self.cases.decisions).check(server, self.tenant())),
             48..72 => self.use_contexts(server),
             72..86 => ("disconnects", self.disconnect(server)),
@@ -71,8 +77,14 @@ impl<'a> User<'a> {
         if self.rng.bool() { "/reset_prefix_cache" } else { "/reset_prefix_cache?reset_external=true" }
     }
 
-    fn chat(&mut self, server: &Server) -> Outcome {
-        self.pick(&self.cases.chats).check(server, with(&self.tenant(), json!({"stream": self.rng.bool()})))
+    fn chat(&mut self, server: &Server, cases: &'a [Case]) -> Outcome {
+        self.pick(cases).check(server, with(&self.tenant(), json!({"stream": self.rng.bool()})))
+    }
+
+    fn leave_unread(&mut self, server: &Server) -> Outcome {
+        let body = with(&self.pick(&self.cases.wide_chats).body, json!({"stream": true, "top_logprobs": 20}));
+        self.unread = Some(server.leave_unread(CHAT, &bytes(&body))?);
+        Ok(())
     }
 
     fn use_contexts(&mut self, server: &Server) -> (&'static str, Outcome) {

@@ -20,10 +20,19 @@ fn a_soak_overloads_its_server_kills_it_and_finds_no_fault() {
     assert!(fs::read_to_string(desk.path("soak.html")).unwrap().contains("<svg"));
 
     let happened = |count: &Value| count.as_u64() > Some(0);
-    let kinds = ["chats", "decisions", "chats on a context", "disconnects", "malformed requests"];
+    let kinds = [
+        "chats",
+        "decisions",
+        "chats on a context",
+        "disconnects",
+        "malformed requests",
+        "wide chats",
+        "unread streams",
+        "contexts that waited for memory",
+    ];
     let checks = ["contexts found after the kill", "resets with every page free", "prompts that fill the cache"];
     assert!(kinds.iter().chain(&checks).all(|&kind| happened(&report["done"][kind])), "{}", report["done"]);
-    assert!(happened(&report["interrupted"]));
+    assert!(happened(&report["interrupted"]) && happened(&report["probe_steps"]));
     for life in report["lives"].as_array().unwrap() {
         assert!(happened(&life["most_waiting"]), "{life}");
         assert!(["device", "host", "disk"].iter().all(|&tier| happened(&life["cached_tokens"][tier])), "{life}");
