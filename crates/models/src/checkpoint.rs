@@ -6,13 +6,17 @@ use std::sync::{Arc, OnceLock};
 use rekindle_kernels::Conversion;
 use serde::Deserialize;
 
-use crate::gguf::{Gguf, Vocabulary};
+use crate::gguf::{self, Gguf, Vocabulary};
 use crate::json::{Settings, read_text};
 use crate::layout::{self, EMBEDDING, HEAD};
-use crate::source::{Source, find_gguf};
-use crate::tokenizer::named_token;
+use crate::source::{CONFIG, Source};
+use crate::stop_tokens::END_OF_INFILL;
+use crate::tokenizer::{NAMED_TOKENS, named_token};
 use crate::weights::Weights;
 use crate::{ChatTemplate, DecoderConfig, DownloadProgress, DrafterCheckpoint, Error, Result, Tokenizer};
+
+/// Lists the weights that are stored rotated, which is of no use without the same rotation of their inputs.
+const HADAMARD_MANIFEST: &str = "hadamard_packing.json";
 
 /// A model on this machine, whose weights are known to fit its config. None of them is in memory yet.
 #[derive(Debug, Clone)]
@@ -22,10 +26,14 @@ pub struct Checkpoint {
     pub(crate) weights: Arc<Weights>,
     /// What a GGUF file calls its mixture of block types.
     pub(crate) mixture: Option<&'static str>,
-    stop_tokens: Vec<u32>,
+    /// The stop tokens that the files give by id.
+    stop_ids: Vec<u32>,
+    /// Those and the ones that the tokenizer has to look up.
+    stop_tokens: OnceLock<Vec<u32>>,
     tokenizer_config: Settings,
     tokenizer_source: TokenizerSource,
     template_file: Option<PathBuf>,
+    tool_template_file: Option<PathBuf>,
     tokenizer: OnceLock<Tokenizer>,
     /// A drafter that was opened with it, by its name.
     drafter: Option<(String, Arc<DrafterCheckpoint>)>,
@@ -61,22 +69,31 @@ impl Checkpoint {
     /// Opens a folder, a GGUF file, or a Hugging Face name such as `HuggingFaceTB/SmolLM2-135M-Instruct` or
     /// `owner/name:Q4_K_M`. Files that the Hugging Face cache lacks are downloaded, the weights last.
     pub fn open(model: &str, progress: Option<Arc<dyn DownloadProgress>>) -> Result<Self> {
-        if let Some(path) = find_gguf(model, progress.clone())? {
+        if let Some(path) = gguf::find(model, progress.clone())? {
             return Self::from_gguf(model, Gguf::open(&path)?);
         }
         let source = Source::find(model, progress)?;
-        let model_config = Settings::read(&source.required("config.json")?)?;
+        let model_config = Settings::read(&source.required(CONFIG)?)?;
         let mut config = DecoderConfig::read(&model_config)?;
 
+        if source.optional_if(false, HADAMARD_MANIFEST)?.is_some() {
+            let instead = "a checkpoint whose weights are not rotated by a Hadamard transform";
+            return Err(Error::Unsupported { what: format!("{HADAMARD_MANIFEST} in {model}"), instead });
+        }
+
         let tokenizer_file = source.required("tokenizer.json")?;
-        let settings = |file| source.optional(file)?.map_or_else(|| Ok(Settings::default()), |at| Settings::read(&at));
-        let tokenizer_config = settings("tokenizer_config.json")?;
-        let generation_config = settings("generation_config.json")?;
-        let template_file = if source.has_weights() && tokenizer_config.value("chat_template").is_some() {
-            source.local("chat_template.jinja")
-        } else {
-            source.optional("chat_template.jinja")?
-        };
+        let tokenizer_config = read_tokenizer_config(&source)?;
+        let generation_config = read_settings(source.optional("generation_config.json")?)?;
+        let stop_ids = read_stop_ids(&generation_config, &model_config)?;
+        if let Some(id) = stop_ids.iter().find(|&&id| id as usize >= config.vocab_size) {
+            let problem = format!("eos_token_id {id} is outside the vocabulary");
+            return Err(Error::Mismatched { model: model.to_owned(), problem });
+        }
+        // transformers saves a model's templates either all in the tokenizer's config or all in files.
+        let template_file =
+            source.optional_if(tokenizer_config.value("chat_template").is_none(), "chat_template.jinja")?;
+        let tool_template_file =
+            source.optional_if(template_file.is_some(), "additional_chat_templates/tool_use.jinja")?;
 
         let weights = Weights::open(model, source.weights()?)?;
         // Like transformers, believe the weights if the config ties a head that differs from the embedding.
@@ -85,20 +102,20 @@ impl Checkpoint {
         }
         weights.check(layout::tensors(&config), layout::is_redundant)?;
 
-        let mut checkpoint = Self {
+        Ok(Self {
             name: model.to_owned(),
             config,
             weights: Arc::new(weights),
             mixture: None,
-            stop_tokens: Vec::new(),
+            stop_ids,
+            stop_tokens: OnceLock::new(),
             tokenizer_config,
             tokenizer_source: TokenizerSource::File(tokenizer_file),
             template_file,
+            tool_template_file,
             drafter: None,
             tokenizer: OnceLock::new(),
-        };
-        checkpoint.stop_tokens = checkpoint.find_stop_tokens(&generation_config, &model_config)?;
-        Ok(checkpoint)
+        })
     }
 
     fn from_gguf(model: &str, Gguf { config, weights, vocabulary, mixture }: Gguf) -> Result<Self> {
@@ -107,10 +124,12 @@ impl Checkpoint {
             config,
             weights: Arc::new(weights),
             mixture,
-            stop_tokens: vocabulary.stop_tokens()?,
+            stop_ids: vocabulary.stop_tokens()?,
+            stop_tokens: OnceLock::new(),
             tokenizer_config: vocabulary.config()?,
             tokenizer_source: TokenizerSource::Gguf(Arc::new(vocabulary)),
             template_file: None,
+            tool_template_file: None,
             drafter: None,
             tokenizer: OnceLock::new(),
         })
@@ -146,9 +165,25 @@ impl Checkpoint {
         &self.config
     }
 
-    /// The tokens that end an answer: those of `generation_config.json`, or else the config's and the tokenizer's.
+    /// The tokens that end a reply: the `eos_token_id`s of `generation_config.json` or else of the config, the
+    /// tokenizer's `eos_token`, and the tokens that end an infill. The first call may load the tokenizer.
     pub fn stop_tokens(&self) -> &[u32] {
-        &self.stop_tokens
+        self.stop_tokens.get_or_init(|| {
+            let mut stops = self.stop_ids.clone();
+            // A GGUF file's ids are complete. If the tokenizer does not load, `tokenizer` reports that.
+            if let TokenizerSource::File(_) = self.tokenizer_source
+                && let Ok(tokenizer) = self.tokenizer()
+            {
+                let eos = named_token(&self.tokenizer_config, "eos_token").and_then(|eos| tokenizer.token_id(eos));
+                let infill_spellings = END_OF_INFILL.iter().flat_map(|(_, spellings)| *spellings);
+                for id in eos.into_iter().chain(infill_spellings.filter_map(|text| tokenizer.added_token_id(text))) {
+                    if !stops.contains(&id) {
+                        stops.push(id);
+                    }
+                }
+            }
+            stops
+        })
     }
 
     /// Loads the tokenizer, or shares the one that is loaded.
@@ -166,43 +201,47 @@ impl Checkpoint {
 
     /// `None` for a base model.
     pub fn chat_template(&self) -> Result<Option<ChatTemplate>> {
-        let templates = match &self.template_file {
+        let configured = match &self.template_file {
             Some(path) => Some(Templates::One(read_text(path)?)),
             None => self.tokenizer_config.get("chat_template")?,
         };
-        let template = match templates {
-            None => return Ok(None),
-            Some(Templates::One(source)) => ChatTemplate::new(&source, &self.tokenizer()?)?,
+        let (default, configured_tool_use) = match configured {
+            None if self.tool_template_file.is_none() => return Ok(None),
+            None => (None, None),
+            Some(Templates::One(source)) => (Some(source), None),
             Some(Templates::Named(all)) => {
-                let named = |name| all.iter().find(|one| one.name == name).map(|one| one.template.as_str());
-                let default = named("default").ok_or_else(|| Error::Template("none is named \"default\"".into()))?;
-                ChatTemplate::with_tool_variant(default, named("tool_use").unwrap_or(default), &self.tokenizer()?)?
+                let named = |name| all.iter().find(|one| one.name == name).map(|one| one.template.clone());
+                (named("default"), named("tool_use"))
             }
         };
-        Ok(Some(template))
+        let default = default.ok_or_else(|| Error::Template("none is named \"default\"".into()))?;
+        let tool_use = self.tool_template_file.as_deref().map(read_text).transpose()?.or(configured_tool_use);
+        ChatTemplate::with_tool_variant(&default, tool_use.as_ref().unwrap_or(&default), &self.tokenizer()?).map(Some)
     }
+}
 
-    fn find_stop_tokens(&self, generation_config: &Settings, model_config: &Settings) -> Result<Vec<u32>> {
-        let ids = |settings: &Settings| -> Result<Vec<u32>> {
-            Ok(match settings.get("eos_token_id")? {
-                Some(TokenIds::One(id)) => vec![id],
-                Some(TokenIds::Several(ids)) => ids,
-                None => Vec::new(),
-            })
-        };
-        let mut stops = ids(generation_config)?;
-        if stops.is_empty() {
-            stops = ids(model_config)?;
-            if let Some(spelling) = named_token(&self.tokenizer_config, "eos_token") {
-                stops.extend(self.tokenizer()?.token_id(spelling).filter(|id| !stops.contains(id)));
-            }
-        }
-        match stops.iter().find(|&&id| id as usize >= self.config.vocab_size) {
-            Some(id) => {
-                let problem = format!("eos_token_id {id} is outside the vocabulary");
-                Err(Error::Mismatched { model: self.name.clone(), problem })
-            }
-            None => Ok(stops),
+fn read_settings(path: Option<PathBuf>) -> Result<Settings> {
+    path.map_or_else(|| Ok(Settings::default()), |path| Settings::read(&path))
+}
+
+/// Older checkpoints name their special tokens only in `special_tokens_map.json`.
+fn read_tokenizer_config(source: &Source) -> Result<Settings> {
+    let config = read_settings(source.optional("tokenizer_config.json")?)?;
+    if config.value("eos_token").is_some() {
+        return Ok(config);
+    }
+    let token_map = read_settings(source.optional("special_tokens_map.json")?)?;
+    let unnamed = NAMED_TOKENS.iter().filter(|key| config.value(key).is_none());
+    Ok(config.with(unnamed.filter_map(|&key| Some((key.to_owned(), token_map.value(key)?.clone())))))
+}
+
+fn read_stop_ids(generation_config: &Settings, model_config: &Settings) -> Result<Vec<u32>> {
+    for settings in [generation_config, model_config] {
+        match settings.get("eos_token_id")? {
+            Some(TokenIds::One(id)) => return Ok(vec![id]),
+            Some(TokenIds::Several(ids)) if !ids.is_empty() => return Ok(ids),
+            _ => {}
         }
     }
+    Ok(Vec::new())
 }

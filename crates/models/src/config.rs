@@ -60,7 +60,7 @@ const SIZE_KEYS: SizeKeys = SizeKeys {
 pub(crate) const FAMILIES: &str = "a Llama, Qwen2, Qwen3 or Mistral model that generates text";
 
 /// Options that change the arithmetic unless they are null, false or zero, and what to use instead.
-const UNIMPLEMENTED: [(&str, &str); 11] = [
+const UNIMPLEMENTED: [(&str, &str); 13] = [
     ("quantization_config", "the model's bf16, f16 or f32 checkpoint"),
     ("quantization", "the model's bf16, f16 or f32 checkpoint"),
     ("mlp_bias", "a model without biases in its MLP"),
@@ -70,6 +70,8 @@ const UNIMPLEMENTED: [(&str, &str); 11] = [
     ("attention_chunk_size", "a model with full attention"),
     ("dual_chunk_attention_config", "a model with full attention"),
     ("use_bidirectional_attention", "a causal model"),
+    ("llama_4_scaling", "a model that does not scale its queries by position"),
+    ("ada_rms_norm_t_cond", "a model with plain RMS norms"),
     ("attn_logit_softcapping", "a model that does not cap its logits"),
     ("final_logit_softcapping", "a model that does not cap its logits"),
 ];
@@ -169,6 +171,9 @@ fn refuse_unimplemented(config: &Settings) -> Result<()> {
     }
     if !matches!(config.get("hidden_act")?, None | Some("silu" | "swish")) {
         return Err(config.unsupported("hidden_act", "a model whose activation is silu"));
+    }
+    if config.get::<f64>("logit_scale")?.is_some_and(|scale| scale != 1.0) {
+        return Err(config.unsupported("logit_scale", "a model that does not scale its logits"));
     }
     if config.get("is_causal")? == Some(false) {
         return Err(config.unsupported("is_causal", "a causal model"));

@@ -20,6 +20,8 @@ pub enum Error {
     Gated(String),
     #[error("{file} of {model} is not in the Hugging Face cache; unset HF_HUB_OFFLINE to download it")]
     Offline { model: String, file: String },
+    #[error("{} does not match its hash; unset HF_HUB_OFFLINE to download it again", .0.display())]
+    CorruptOffline(PathBuf),
     #[error("could not download {file} of {model}: {cause}; check the network and free disk space, then try again")]
     Download { model: String, file: String, cause: String },
     #[error(

@@ -43,6 +43,10 @@ impl Settings {
         Self::new(&self.path, self.fields.clone().into_iter().chain(fields).collect())
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.fields.iter().map(|(key, value)| (key.as_str(), value))
+    }
+
     /// Whether the key is there, even as null.
     pub fn mentions(&self, key: &str) -> bool {
         self.fields.contains_key(key)

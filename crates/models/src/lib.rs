@@ -15,6 +15,7 @@ mod layer;
 mod layout;
 mod rope;
 mod source;
+mod stop_tokens;
 mod storage;
 mod template;
 mod tokenizer;

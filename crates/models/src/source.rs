@@ -1,43 +1,39 @@
 //! Where a model's files come from: a folder, or the Hub.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use crate::hub::Snapshot;
+use crate::hub::{Patience, Snapshot};
 use crate::json::Settings;
-use crate::{DownloadProgress, Error, Result, gguf};
+use crate::{DownloadProgress, Error, Result};
 
-const SINGLE_WEIGHTS: &str = "model.safetensors";
-const SHARD_INDEX: &str = "model.safetensors.index.json";
+pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const SINGLE_WEIGHTS: &str = "model.safetensors";
+pub(crate) const SHARD_INDEX: &str = "model.safetensors.index.json";
 
 pub(crate) struct Source<'a> {
     model: &'a str,
     /// `None` if `model` is a folder.
     snapshot: Option<Snapshot>,
+    /// Set when a request for an optional file has failed, so that a start waits for the Hub only once.
+    is_hub_down: Cell<bool>,
 }
 
 impl<'a> Source<'a> {
     pub fn find(model: &'a str, progress: Option<Arc<dyn DownloadProgress>>) -> Result<Self> {
-        if Path::new(model).is_dir() {
-            return Ok(Self { model, snapshot: None });
-        }
-        let Some(owner) = hub_owner(model).filter(|_| !Path::new(model).exists()) else {
+        let snapshot = if Path::new(model).is_dir() {
+            None
+        } else if hub_owner(model).is_some() && !Path::new(model).exists() {
+            Some(open_snapshot(model, progress).map_err(|error| suspect_mistyped_path(model, error))?)
+        } else {
             return Err(Error::NoFolder(model.to_owned()));
         };
-        match Snapshot::open(model, progress) {
-            Ok(snapshot) => Ok(Self { model, snapshot: Some(snapshot) }),
-            // `models/lama` is more likely a mistyped path than a name, if there is a folder `models`.
-            Err(Error::UnknownModel(_) | Error::Offline { .. } | Error::Download { .. })
-                if Path::new(owner).is_dir() =>
-            {
-                Err(Error::NoFolder(model.to_owned()))
-            }
-            Err(error) => Err(error),
-        }
+        Ok(Self { model, snapshot, is_hub_down: Cell::new(false) })
     }
 
-    /// The file, if it is on this machine already.
+    /// The file, if it is on this machine already. A cached copy is not checked.
     pub fn local(&self, file: &str) -> Option<PathBuf> {
         match &self.snapshot {
             Some(snapshot) => snapshot.cached(file),
@@ -55,23 +51,30 @@ impl<'a> Source<'a> {
     /// a model whose weights are here still starts. Fetch such files before the weights, so that an interrupted
     /// download never looks like that.
     pub fn optional(&self, file: &str) -> Result<Option<PathBuf>> {
-        match self.fetch(file) {
-            Err(error) if self.has_weights() => {
-                tracing::warn!("going on without {file}, which the model may not have: {error}");
-                Ok(None)
-            }
-            found => found,
+        let may_go_without = self.has_weights() && self.local(file).is_none();
+        let Some(snapshot) = self.snapshot.as_ref().filter(|_| may_go_without) else { return self.fetch(file) };
+        if self.is_hub_down.get() {
+            return Ok(None);
         }
+        snapshot.fetch(file, Patience::Brief).or_else(|error| {
+            tracing::warn!("going on without {file}, which the model may not have: {error}");
+            self.is_hub_down.set(true);
+            Ok(None)
+        })
     }
 
-    pub fn has_weights(&self) -> bool {
+    /// An optional file that, unless it `is_likely` to exist, is worth no request once the weights are cached.
+    pub fn optional_if(&self, is_likely: bool, file: &str) -> Result<Option<PathBuf>> {
+        if !is_likely && self.has_weights() && self.local(file).is_none() { Ok(None) } else { self.optional(file) }
+    }
+
+    fn has_weights(&self) -> bool {
         self.local(SINGLE_WEIGHTS).or_else(|| self.local(SHARD_INDEX)).is_some()
     }
 
     /// The safetensors files.
     pub fn weights(&self) -> Result<Vec<PathBuf>> {
-        let single = if self.has_weights() { self.local(SINGLE_WEIGHTS) } else { self.fetch(SINGLE_WEIGHTS)? };
-        if let Some(path) = single {
+        if let Some(path) = self.optional_if(false, SINGLE_WEIGHTS)? {
             return Ok(vec![path]);
         }
         let index = Settings::read(&self.fetch(SHARD_INDEX)?.ok_or_else(|| self.missing(SINGLE_WEIGHTS))?)?;
@@ -83,7 +86,7 @@ impl<'a> Source<'a> {
     }
 
     fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
-        self.snapshot.as_ref().map_or_else(|| Ok(self.local(file)), |snapshot| snapshot.fetch(file))
+        self.snapshot.as_ref().map_or_else(|| Ok(self.local(file)), |snapshot| snapshot.fetch(file, Patience::Full))
     }
 
     fn missing(&self, file: &str) -> Error {
@@ -91,31 +94,25 @@ impl<'a> Source<'a> {
     }
 }
 
-/// The GGUF file that `model` names by its path or as `owner/name:TAG`, or `None` if it names something else.
-pub(crate) fn find_gguf(model: &str, progress: Option<Arc<dyn DownloadProgress>>) -> Result<Option<PathBuf>> {
-    let path = Path::new(model);
-    if path.exists() {
-        return Ok(gguf::is_gguf(path).then(|| path.to_owned()));
+fn open_snapshot(model: &str, progress: Option<Arc<dyn DownloadProgress>>) -> Result<Snapshot> {
+    let snapshot = Snapshot::new(model, progress);
+    // A mirror's 404 may not say whether the file or the whole model is missing.
+    if snapshot.fetch(CONFIG, Patience::Full)?.is_none() && !snapshot.has_commit() {
+        snapshot.list(CONFIG, Patience::Full)?;
     }
-    let Some((name, tag)) = model.split_once(':').filter(|(name, _)| hub_owner(name).is_some()) else {
-        return if model.ends_with(".gguf") { Err(Error::NoFolder(model.to_owned())) } else { Ok(None) };
-    };
-    let snapshot = Snapshot::unchecked(name, progress);
-    let cached = snapshot.cached_files();
-    let listed;
-    let file = match gguf::choose(&cached, tag) {
-        Ok(file) => file,
-        Err(_) => {
-            listed = snapshot.list(&format!("the {tag} file"))?;
-            let unfound = |way_out| Error::NoGguf { model: name.to_owned(), tag: tag.to_owned(), way_out };
-            gguf::choose(&listed, tag).map_err(unfound)?
+    Ok(snapshot)
+}
+
+/// `models/lama` is more likely a mistyped path than a name on the Hub, if there is a folder `models`.
+pub(crate) fn suspect_mistyped_path(model: &str, error: Error) -> Error {
+    match error {
+        Error::UnknownModel(_) | Error::Offline { .. } | Error::Download { .. }
+            if hub_owner(model).is_some_and(|owner| Path::new(owner).is_dir()) =>
+        {
+            Error::NoFolder(model.to_owned())
         }
-    };
-    let mut path = None;
-    for file in gguf::parts(file).map_or(vec![file.to_owned()], Vec::from_iter) {
-        path = Some(snapshot.fetch(&file)?.ok_or(Error::MissingFile { model: name.to_owned(), file })?);
+        error => error,
     }
-    Ok(path)
 }
 
 /// Whether a file's name, which comes from outside, leads nowhere but into the model's own folder.
@@ -124,7 +121,7 @@ pub(crate) fn stays_inside(file: &str) -> bool {
 }
 
 /// The owner, if `model` has the form of a name on the Hub.
-fn hub_owner(model: &str) -> Option<&str> {
+pub(crate) fn hub_owner(model: &str) -> Option<&str> {
     let is_name = |part: &str| {
         part.starts_with(|first| first != '.') && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };

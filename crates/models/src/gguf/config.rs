@@ -1,14 +1,19 @@
 //! A file's metadata and tensors, resolved into the sizes and switches of the one decoder.
 
-use super::names::ROPE_DIVISORS;
+use rekindle_kernels::AttentionShape;
+
+use super::header::Header;
+use super::metadata::refuse_unimplemented;
+use super::names::{self, ROPE_DIVISORS};
 use crate::config::{FAMILIES, SizeKeys};
-use crate::json::Settings;
 use crate::layout::{EMBEDDING, HEAD};
 use crate::weights::Weights;
 use crate::{DecoderConfig, Result, Rope, RopeScaling};
 
-/// Also tells `weights` which of them have their rows in llama.cpp's order.
-pub fn read(settings: &Settings, weights: &mut Weights) -> Result<DecoderConfig> {
+/// Also splits the fused tensors of `weights`, and tells it which have their rows in llama.cpp's order.
+/// The rope's scaling is left out, since it is stored as a tensor: see [`rope_divisors`].
+pub fn read(header: &Header, weights: &mut Weights) -> Result<DecoderConfig> {
+    let settings = &header.settings;
     // Mistral's files say `llama`.
     let architecture: &str = settings.require("general.architecture")?;
     if !["llama", "qwen2", "qwen3"].contains(&architecture) {
@@ -29,18 +34,20 @@ pub fn read(settings: &Settings, weights: &mut Weights) -> Result<DecoderConfig>
         head_dim: &key("attention.key_length"),
     };
     let plain = DecoderConfig::plain(settings, keys, Some(weights.shape(EMBEDDING)?[0]), None)?;
-    refuse_unimplemented(settings, &key, &plain)?;
+    refuse_unimplemented(header, architecture, &plain)?;
+    split_fused_qkv(weights, plain.attention)?;
+    if let Some(name) = weights.stored_names().find(|name| !names::is_implemented(name)) {
+        return Err(settings.unsupported(&format!("the tensor {name}"), "a file without it, or llama.cpp"));
+    }
+    let pairs = plain.attention.head_dim / 2;
+    if weights.contains(ROPE_DIVISORS) && weights.shape(ROPE_DIVISORS)? != [pairs] {
+        return Err(settings.damaged(format!("{ROPE_DIVISORS} is not {pairs} positive numbers")));
+    }
 
     let (epsilon, attention) = (key("attention.layer_norm_rms_epsilon"), plain.attention);
     let has = |name: &str| weights.contains(&format!("model.layers.0.self_attn.{name}"));
     let config = DecoderConfig {
-        rope: Rope {
-            theta: settings.positive(&key("rope.freq_base"))?.unwrap_or(10_000.0),
-            scaling: weights
-                .contains(ROPE_DIVISORS)
-                .then(|| divisors(settings, weights, attention.head_dim))
-                .transpose()?,
-        },
+        rope: Rope { theta: settings.positive(&key("rope.freq_base"))?.unwrap_or(10_000.0), scaling: None },
         norm_epsilon: settings.positive(&epsilon)?.ok_or_else(|| settings.damaged(format!("{epsilon} is missing")))?,
         qkv_bias: has("q_proj.bias"),
         output_bias: has("o_proj.bias"),
@@ -54,45 +61,25 @@ pub fn read(settings: &Settings, weights: &mut Weights) -> Result<DecoderConfig>
     Ok(config)
 }
 
-fn refuse_unimplemented(settings: &Settings, key: &dyn Fn(&str) -> String, config: &DecoderConfig) -> Result<()> {
-    const UNSCALED: &str = "a model whose rope scaling is llama3, or none";
-    let (head_dim, context) = (config.attention.head_dim as f64, config.context_length as f64);
-    let scaling = settings.get::<&str>(&key("rope.scaling.type"))?;
-    if !matches!(scaling, None | Some("none" | "linear")) {
-        return Err(settings.unsupported(&key("rope.scaling.type"), UNSCALED));
-    }
-    let unscaled = |factor: f64| factor == 0.0 || factor == 1.0 || scaling == Some("none");
-    type Allows<'a> = &'a dyn Fn(f64) -> bool;
-    let numbers: [(&str, Allows, &str); 7] = [
-        ("expert_count", &|count| count == 0.0, "a dense model"),
-        ("pooling_type", &|kind| kind == 0.0, FAMILIES),
-        ("rope.dimension_count", &|count| count == head_dim, "a model that rotates whole heads"),
-        ("rope.scaling.factor", &unscaled, UNSCALED),
-        ("rope.scale_linear", &unscaled, UNSCALED),
-        ("attention.value_length", &|length| length == head_dim, "a model whose values are as wide as its keys"),
-        (
-            "attention.sliding_window",
-            &|window| window == 0.0 || window >= context,
-            "a model with full attention in every layer",
-        ),
-    ];
-    for (name, allowed, instead) in numbers {
-        if settings.get(&key(name))?.is_some_and(|number| !allowed(number)) {
-            return Err(settings.unsupported(&key(name), instead));
+/// The converter's `--fuse-qkv` stacks the rows of a layer's queries, keys and values in one tensor.
+fn split_fused_qkv(weights: &mut Weights, attention: AttentionShape) -> Result<()> {
+    let rows = [("q", attention.query_width()), ("k", attention.kv_width()), ("v", attention.kv_width())];
+    for layer in 0..attention.layers {
+        for kind in ["weight", "bias"] {
+            let parts = rows.map(|(part, rows)| (format!("blk.{layer}.attn_{part}.{kind}"), rows));
+            weights.split_rows(&format!("blk.{layer}.attn_qkv.{kind}"), &parts)?;
         }
-    }
-    if settings.get(&key("attention.causal"))? == Some(false) {
-        return Err(settings.unsupported(&key("attention.causal"), "a causal model"));
     }
     Ok(())
 }
 
-fn divisors(settings: &Settings, weights: &Weights, head_dim: usize) -> Result<RopeScaling> {
-    let damaged = || settings.damaged(format!("{ROPE_DIVISORS} is not {} positive numbers", head_dim / 2));
-    if weights.shape(ROPE_DIVISORS)? != [head_dim / 2] {
-        return Err(damaged());
+pub fn rope_divisors(weights: &Weights) -> Result<Option<RopeScaling>> {
+    if !weights.contains(ROPE_DIVISORS) {
+        return Ok(None);
     }
     let divisors: Vec<f32> = weights.map(ROPE_DIVISORS)?.tensor().values().collect();
-    let sound = divisors.iter().all(|&divisor| divisor > 0.0 && divisor.is_normal());
-    sound.then_some(RopeScaling::Divisors(divisors)).ok_or_else(damaged)
+    if !divisors.iter().all(|&divisor| divisor > 0.0 && divisor.is_normal()) {
+        return Err(weights.mismatched(format!("{ROPE_DIVISORS} is not {} positive numbers", divisors.len())));
+    }
+    Ok(Some(RopeScaling::Divisors(divisors)))
 }

@@ -48,7 +48,19 @@ pub struct TensorInfo {
 impl Header {
     /// `file` is the whole file.
     pub fn read(path: &Path, file: &[u8]) -> Result<Self> {
-        let mut reader = Reader { path, bytes: file, at: 0 };
+        Self::parse(&mut Reader::new(path, file, file.len()))
+    }
+
+    /// Reads the `start` of a file of `size` bytes. `None` if the header goes on past that start.
+    pub fn read_start(path: &Path, start: &[u8], size: Option<u64>) -> Result<Option<Self>> {
+        let mut reader = Reader::new(path, start, size.map_or(usize::MAX, |size| size as usize));
+        match Self::parse(&mut reader) {
+            Err(_) if reader.needs_more => Ok(None),
+            parsed => parsed.map(Some),
+        }
+    }
+
+    fn parse(reader: &mut Reader) -> Result<Self> {
         reader.signature()?;
         let (tensor_count, key_count) = (reader.count("tensors", MAX_TENSORS)?, reader.count("keys", MAX_KEYS)?);
         let (mut fields, mut lists) = (Map::new(), BTreeMap::new());
@@ -65,7 +77,7 @@ impl Header {
                 return Err(reader.damaged(format!("it has the key {key} twice")));
             }
         }
-        let settings = Settings::new(path, fields);
+        let settings = Settings::new(reader.path, fields);
         let mut tensors: Vec<_> = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<_>>()?;
 
         let alignment: u32 = settings.get("general.alignment")?.unwrap_or(32);
@@ -77,8 +89,8 @@ impl Header {
         let mut free = data;
         for TensorInfo { name, bytes, .. } in &mut tensors {
             *bytes = bytes.start.saturating_add(data)..bytes.end.saturating_add(data);
-            if bytes.end > file.len() {
-                let (length, end) = (file.len(), bytes.end);
+            if bytes.end > reader.file_size {
+                let (length, end) = (reader.file_size, bytes.end);
                 return Err(reader.damaged(format!("it is cut: it has {length} bytes, but {name} ends at {end}")));
             }
             if bytes.start < free || !bytes.start.is_multiple_of(alignment as usize) {
@@ -106,24 +118,34 @@ impl List {
 
     /// It cannot fail, since the list has been read once.
     fn reader(&self) -> Reader<'_> {
-        Reader { path: Path::new(""), bytes: &self.bytes, at: 0 }
+        Reader::new(Path::new(""), &self.bytes, self.bytes.len())
     }
 }
 
 struct Reader<'a> {
     path: &'a Path,
+    /// The start of the file, or all of it.
     bytes: &'a [u8],
+    file_size: usize,
     at: usize,
+    /// Whether a read failed only because `bytes` ended before the file does.
+    needs_more: bool,
 }
 
 impl<'a> Reader<'a> {
+    fn new(path: &'a Path, bytes: &'a [u8], file_size: usize) -> Self {
+        Self { path, bytes, file_size, at: 0, needs_more: false }
+    }
+
     fn take(&mut self, length: u64) -> Result<&'a [u8]> {
         let end = (self.at as u64).saturating_add(length);
-        if end > self.bytes.len() as u64 {
-            return Err(self.damaged(format!("it is cut: its header goes on past its {} bytes", self.bytes.len())));
-        }
-        if end > MAX_HEADER_BYTES as u64 {
+        let is_in_file = end <= self.file_size as u64;
+        if is_in_file && end > MAX_HEADER_BYTES as u64 {
             return Err(self.damaged(format!("its header is longer than {} MiB", MAX_HEADER_BYTES >> 20)));
+        }
+        if end > self.bytes.len() as u64 {
+            self.needs_more = is_in_file;
+            return Err(self.damaged(format!("it is cut: its header goes on past its {} bytes", self.file_size)));
         }
         let start = std::mem::replace(&mut self.at, end as usize);
         Ok(&self.bytes[start..self.at])

@@ -2,6 +2,21 @@
 
 use std::collections::BTreeSet;
 
+/// What llama.cpp takes when no tag is given, in its order.
+const DEFAULT_TAGS: [&str; 2] = ["Q4_K_M", "Q8_0"];
+/// In a file's name, these mark a projector, an importance matrix or a drafter that accompanies the model.
+const SIDE_FILES: [&str; 6] = ["mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-"];
+/// What separates the words of a name.
+const SEPARATORS: [char; 3] = ['-', '.', '/'];
+
+/// A model's file, or the first of its parts.
+#[derive(Clone, Copy)]
+struct Candidate<'a> {
+    file: &'a str,
+    /// The name without its extension and its part's number.
+    stem: &'a str,
+}
+
 /// The name without its extension and its part's number, and how many parts there are.
 fn split(name: &str) -> Option<(&str, Option<usize>)> {
     let stem = name.strip_suffix(".gguf")?;
@@ -19,33 +34,80 @@ pub fn parts(name: &str) -> Option<impl Iterator<Item = String>> {
     count.map(|count| (1..=count).map(move |part| format!("{stem}-{part:05}-of-{count:05}.gguf")))
 }
 
-/// The file among `files` whose name ends in `tag`, or the first part of it. The error says what there is instead.
+/// The file among `files` that `tag` means, or the first part of it. The tag may be a whole name, or empty for the
+/// default. The error says what there is instead.
 pub fn choose<'a>(files: &'a [String], tag: &str) -> Result<&'a str, String> {
-    let models = files.iter().filter(|file| !file.contains("mmproj")).filter_map(|file| Some((split(file)?, &**file)));
-    let mut models: Vec<_> = models.collect();
-    // A whole file comes before a split one of the same name.
-    models.sort_unstable();
-    models.dedup_by_key(|((stem, _), _)| *stem);
-    let tag = split(tag).map_or(tag, |(stem, _)| stem).to_ascii_lowercase();
-    let before_tag = |stem: &str| stem.to_ascii_lowercase().strip_suffix(&tag).map(|start| start.chars().next_back());
-    let ending_so = |separators: &[Option<char>]| -> Vec<_> {
-        models.iter().filter(|((stem, _), _)| before_tag(stem).is_some_and(|last| separators.contains(&last))).collect()
+    let (all, tag) = (candidates(files), split(tag).map_or(tag, |(stem, _)| stem));
+    if let Some(named) = all.iter().find(|candidate| candidate.stem.eq_ignore_ascii_case(tag)) {
+        return Ok(named.file);
+    }
+    let models = without_side_files(all);
+    let Some(first) = models.iter().min_by_key(|model| model.file) else {
+        return Err("it has no GGUF files of a model; name a repository that does, which often ends in -GGUF".into());
     };
-    let named = ending_so(&[None]);
-    match &*if named.is_empty() { ending_so(&['-', '.', '_', '/'].map(Some)) } else { named } {
-        [(_, file)] => Ok(file),
-        [] if models.is_empty() => {
-            Err("it has no GGUF files; name a repository that does, which often ends in -GGUF".into())
-        }
+    let matching = |matches: &dyn Fn(&Candidate) -> bool| {
+        Vec::from_iter(models.iter().filter(|model| matches(model)).map(|model| model.file))
+    };
+    if tag.is_empty() {
+        let default = DEFAULT_TAGS.iter().find_map(|tag| matching(&|model| model.contains(tag)).into_iter().min());
+        return Ok(default.unwrap_or(first.file));
+    }
+    // `Q5_K_M` means `m-Q5_K_M.gguf` rather than `m-Q5_K_M-imat.gguf` where there are both.
+    let at_the_end = matching(&|model| model.ends_with(tag));
+    match &*if at_the_end.is_empty() { matching(&|model| model.contains(tag)) } else { at_the_end } {
+        [file] => Ok(file),
         [] => {
-            let tags: BTreeSet<_> =
-                models.iter().filter_map(|((stem, _), _)| stem.rsplit(['-', '.', '/']).next()).collect();
+            let tags = BTreeSet::from_iter(models.iter().map(Candidate::tag));
             Err(format!("choose among {}", Vec::from_iter(tags).join(", ")))
         }
-        several => {
-            let names: Vec<_> = several.iter().map(|(_, file)| *file).collect();
-            Err(format!("several match; put one of these after the colon: {}", names.join(", ")))
-        }
+        several => Err(format!("several match; put one of these after the colon: {}", several.join(", "))),
+    }
+}
+
+fn candidates(files: &[String]) -> Vec<Candidate<'_>> {
+    let mut files: Vec<_> = files.iter().filter_map(|file| Some((split(file)?, file.as_str()))).collect();
+    // A whole file comes before a split one of the same name.
+    files.sort_unstable();
+    files.dedup_by_key(|((stem, _), _)| *stem);
+    files.into_iter().map(|((stem, _), file)| Candidate { file, stem }).collect()
+}
+
+fn without_side_files(mut all: Vec<Candidate>) -> Vec<Candidate> {
+    all.retain(|file| !file.stem.contains("mmproj") && !SIDE_FILES.iter().any(|mark| file.name().starts_with(mark)));
+    let is_unmarked = |file: &Candidate| !SIDE_FILES.iter().any(|mark| file.name().contains(mark));
+    // If every name has such a mark in its middle, the mark is part of the model's own name.
+    if all.iter().any(is_unmarked) {
+        all.retain(is_unmarked);
+    }
+    all
+}
+
+impl<'a> Candidate<'a> {
+    /// The stem without its folder.
+    fn name(&self) -> &'a str {
+        self.stem.rsplit_once('/').map_or(self.stem, |(_, name)| name)
+    }
+
+    fn ends_with(&self, tag: &str) -> bool {
+        let stem = self.stem.to_ascii_lowercase();
+        let before = stem.strip_suffix(&tag.to_ascii_lowercase());
+        before.is_some_and(|before| before.ends_with(SEPARATORS) || before.ends_with('_'))
+    }
+
+    /// Whether the tag is one or more whole words of the stem, so that `F16` does not match `BF16`.
+    fn contains(&self, tag: &str) -> bool {
+        let words = |text: &str| format!("-{}-", text.to_ascii_lowercase().replace(SEPARATORS, "-"));
+        words(self.stem).contains(&words(tag))
+    }
+
+    /// The word that names its quantization, or else the last word.
+    fn tag(&self) -> &'a str {
+        let is_quantization = |word: &&str| {
+            let letters = word.find(|c: char| c.is_ascii_digit()).map(|digit| word[..digit].to_ascii_uppercase());
+            matches!(letters.as_deref(), Some("Q" | "IQ" | "TQ" | "F" | "BF" | "FP" | "MXFP" | "NVFP"))
+        };
+        let words = || self.stem.rsplit(SEPARATORS);
+        words().find(is_quantization).or(words().next()).unwrap_or(self.stem)
     }
 }
 
@@ -54,7 +116,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_tag_is_the_whole_end_of_one_name() {
+    fn a_tag_matches_whole_words_of_one_name() {
         let files = [
             "README.md",
             "m-BF16.gguf",

@@ -26,6 +26,16 @@ pub fn in_file(name: &str) -> String {
     renamed.map_or(name.to_owned(), |(from, to)| name.replace(from, to)).replace("model.layers.", "blk.")
 }
 
+/// Whether the decoder has a use for tensors of this kind. Others are biases, scales or heads that it would ignore.
+pub fn is_implemented(stored: &str) -> bool {
+    let in_layer = stored.strip_prefix("blk.").and_then(|rest| rest.split_once('.'));
+    match in_layer.map_or(stored, |(_, name)| name).split_once('.') {
+        Some((module, "weight")) => stored == ROPE_DIVISORS || MODULES.iter().any(|&(_, known)| known == module),
+        Some((module, "bias")) => ["attn_q", "attn_k", "attn_v", "attn_output"].contains(&module),
+        _ => false,
+    }
+}
+
 /// The name of a `general.file_type`.
 pub fn mixture(file_type: u32) -> Option<&'static str> {
     Some(match file_type {

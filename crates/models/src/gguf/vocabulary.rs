@@ -7,7 +7,9 @@ use std::collections::{BTreeMap, HashMap};
 use serde_json::{Map, Value, json};
 
 use super::header::{Header, List};
+use super::pre_tokenizer::{PreTokenizer, Split};
 use crate::json::Settings;
+use crate::stop_tokens::{END_OF_INFILL, END_OF_TURN};
 use crate::{Result, Tokenizer};
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
@@ -18,19 +20,6 @@ const MAX_PIECE_BYTES: usize = 128;
 const MAX_TOKEN_BYTES: usize = 4096;
 /// Of all tokens that are matched whole. The automaton that finds them takes hundreds of times as much.
 const MAX_ADDED_BYTES: usize = 1 << 19;
-
-const SUPPORTED: &str = "a model with the tokenizer of Llama, Mistral, Qwen or SmolLM, or its safetensors checkpoint";
-/// A file names one stop token, and llama.cpp knows the others by their spellings.
-const STOPS: [&str; 6] = ["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>", "<|endoftext|>", "<|im_end|>", "</s>"];
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Family {
-    SentencePiece,
-    Llama3,
-    Qwen2,
-    SmolLm,
-    Tekken,
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -47,24 +36,12 @@ enum Kind {
 pub(crate) struct Vocabulary {
     settings: Settings,
     lists: BTreeMap<String, List>,
-    family: Family,
+    pre_tokenizer: PreTokenizer,
 }
 
 impl Vocabulary {
     pub(super) fn new(Header { settings, lists, .. }: Header) -> Result<Self> {
-        let family = match settings.require("tokenizer.ggml.model")? {
-            "llama" => Family::SentencePiece,
-            "gpt2" => match settings.get("tokenizer.ggml.pre")?.unwrap_or("default") {
-                "default" => return Err(settings.unsupported("a BPE tokenizer without a name", "a newer conversion")),
-                "llama-bpe" | "llama3" | "llama-v3" => Family::Llama3,
-                "qwen2" | "deepseek-r1-qwen" => Family::Qwen2,
-                "smollm" => Family::SmolLm,
-                "tekken" => Family::Tekken,
-                _ => return Err(settings.unsupported("tokenizer.ggml.pre", SUPPORTED)),
-            },
-            _ => return Err(settings.unsupported("tokenizer.ggml.model", SUPPORTED)),
-        };
-        Ok(Self { settings, lists, family })
+        Ok(Self { pre_tokenizer: PreTokenizer::read(&settings)?, settings, lists })
     }
 
     pub fn size(&self) -> usize {
@@ -91,13 +68,27 @@ impl Vocabulary {
         Ok(Settings::new(self.settings.path(), fields))
     }
 
+    /// The tokens that llama.cpp takes for the end of generation.
     pub fn stop_tokens(&self) -> Result<Vec<u32>> {
         let tokens = self.tokens()?;
-        let named = [self.named("eos")?, self.named("eot")?, self.named("eom")?];
-        let stops = |(id, (spelling, kind)): &(usize, (&str, Kind))| {
-            named.contains(&Some(*id)) || (*kind == Kind::Control && STOPS.contains(spelling))
+        let mut named = vec![self.named("eos")?, self.named("eot")?, self.named("eom")?];
+        let mut spellings = END_OF_TURN.to_vec();
+        for (name, known_spellings) in END_OF_INFILL {
+            match self.named(name)? {
+                None => spellings.extend(known_spellings),
+                id => named.push(id),
+            }
+        }
+        // In the harmony format, `<|end|>` only separates the messages of one reply.
+        if tokens.iter().any(|(spelling, _)| ["<|return|>", "<|flush|>"].contains(spelling)) {
+            spellings.retain(|&spelling| spelling != "<|end|>");
+        }
+        let stops = |&(id, &(spelling, kind)): &(usize, &(&str, Kind))| {
+            // A vocabulary may have `</s>` as an ordinary piece of HTML, but never a token in `<|` and `|>`.
+            let is_marker = kind != Kind::Normal || spelling.starts_with("<|");
+            named.contains(&Some(id)) || (is_marker && spellings.contains(&spelling))
         };
-        Ok(tokens.into_iter().enumerate().filter(stops).map(|(id, _)| id as u32).collect())
+        Ok(tokens.iter().enumerate().filter(stops).map(|(id, _)| id as u32).collect())
     }
 
     pub fn tokenizer(&self, config: &Settings) -> Result<Tokenizer> {
@@ -117,36 +108,42 @@ impl Vocabulary {
                 }));
             }
         }
-        let is_pieces = self.family == Family::SentencePiece;
+        let is_pieces = self.pre_tokenizer.split == Split::SentencePiece;
         let merges = if is_pieces { self.merges_by_score(&tokens, &ids)? } else { self.listed_merges(&ids)? };
-        let spelled = |name| -> Result<_> { Ok(self.named(name)?.map(|id| (id, tokens[id].0))) };
-        let adds_bos = self.settings.get("tokenizer.ggml.add_bos_token")?;
-        let adds_bos = adds_bos.unwrap_or(!matches!(self.family, Family::Qwen2 | Family::SmolLm));
-        let opening = spelled("bos")?.filter(|_| adds_bos).map(|(id, spelling)| {
-            let text = |id| json!({"Sequence": {"id": id, "type_id": 0}});
-            let bos = json!({"SpecialToken": {"id": "bos", "type_id": 0}});
-            json!({
-                "type": "TemplateProcessing", "single": [bos, text("A")], "pair": [bos, text("A"), text("B")],
-                "special_tokens": {"bos": {"id": "bos", "ids": [id], "tokens": [spelling]}},
-            })
-        });
-        let (pre_tokenizer, decoder) =
-            self.family.stages(self.settings.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true));
+        let unknown = self.named("unknown")?.filter(|_| is_pieces).map(|id| tokens[id].0);
+        let (pre_tokenizer, decoder) = self.pre_tokenizer.stages();
         let definition = json!({
             "added_tokens": added,
-            "normalizer": (self.family == Family::Qwen2).then(|| json!({"type": "NFC"})),
+            "normalizer": self.pre_tokenizer.normalizes_nfc.then(|| json!({"type": "NFC"})),
             "pre_tokenizer": pre_tokenizer,
-            "post_processor": opening,
+            "post_processor": self.post_processor(&tokens)?,
             "decoder": decoder,
             "model": {
                 "type": "BPE", "vocab": ids, "merges": merges,
-                "unk_token": spelled("unknown")?.filter(|_| is_pieces).map(|(_, spelling)| spelling),
+                "unk_token": unknown,
                 "fuse_unk": is_pieces, "byte_fallback": is_pieces,
-                "ignore_merges": matches!(self.family, Family::Llama3 | Family::Tekken),
+                "ignore_merges": self.pre_tokenizer.ignores_merges,
             },
         })
         .to_string();
         Tokenizer::parse(&definition, self.settings.path(), config)
+    }
+
+    /// The stage that puts BOS and EOS around a raw prompt, if the file asks for either.
+    fn post_processor(&self, tokens: &[(&str, Kind)]) -> Result<Option<Value>> {
+        let adds_eos = self.settings.get("tokenizer.ggml.add_eos_token")? == Some(true);
+        let (mut template, mut special_tokens) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], Map::new());
+        for (name, is_added) in [("bos", self.pre_tokenizer.adds_bos), ("eos", adds_eos)] {
+            if let Some(id) = self.named(name)?.filter(|_| is_added) {
+                let place = if name == "bos" { 0 } else { template.len() };
+                template.insert(place, json!({"SpecialToken": {"id": name, "type_id": 0}}));
+                special_tokens.insert(name.to_owned(), json!({"id": name, "ids": [id], "tokens": [tokens[id].0]}));
+            }
+        }
+        // Pairs of texts are never encoded, but the format requires a template for them.
+        Ok((!special_tokens.is_empty()).then(|| {
+            json!({"type": "TemplateProcessing", "single": template, "pair": template, "special_tokens": special_tokens})
+        }))
     }
 
     fn tokens(&self) -> Result<Vec<(&str, Kind)>> {
@@ -156,7 +153,7 @@ impl Vocabulary {
             _ if spelling.is_empty() => Kind::Unused,
             2 | 3 => Kind::Control,
             // Some converters leave these ordinary, and users' text could then end a turn.
-            4 if STOPS.contains(&spelling) => Kind::Control,
+            4 if END_OF_TURN.contains(&spelling) => Kind::Control,
             4 => Kind::Added,
             5 => Kind::Unused,
             6 => Kind::Byte,
@@ -224,35 +221,5 @@ impl Vocabulary {
         numbers
             .map(Vec::from_iter)
             .ok_or_else(|| self.settings.damaged(format!("{key} is not a number for each token")))
-    }
-}
-
-impl Family {
-    /// The pre-tokenizer and the decoder, as the family's own `tokenizer.json` has them.
-    fn stages(self, space_prefix: bool) -> (Value, Value) {
-        const WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+";
-        const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
-        const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
-        let split = |words: &str, number: &str, after_signs: &str| {
-            let pattern = format!(r"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[{after_signs}]*|\s*[\r\n]+|\s+(?!\S)|\s+");
-            json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
-        };
-        let first = match self {
-            Self::Llama3 => split(WORDS, r"\p{N}{1,3}", r"\r\n"),
-            Self::Qwen2 => split(WORDS, r"\p{N}", r"\r\n"),
-            Self::Tekken => {
-                let lead = r"[^\r\n\p{L}\p{N}]?";
-                split(&format!("{lead}{UPPER}*{LOWER}+|{lead}{UPPER}+{LOWER}*"), r"\p{N}", r"\r\n/")
-            }
-            Self::SmolLm => json!({"type": "Digits", "individual_digits": true}),
-            Self::SentencePiece => {
-                // A space is added only where there is none, which suits the templates of both Llama 2 and Mistral.
-                let scheme = if space_prefix { "always" } else { "never" };
-                let spaces = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
-                return (spaces.clone(), json!({"type": "Sequence", "decoders": [{"type": "ByteFallback"}, spaces]}));
-            }
-        };
-        let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": self == Self::SmolLm});
-        (json!({"type": "Sequence", "pretokenizers": [first, bytes]}), bytes)
     }
 }

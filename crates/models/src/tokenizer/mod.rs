@@ -20,7 +20,7 @@ use crate::json::{Settings, read_text};
 use crate::{Error, Result};
 
 /// The special tokens that `tokenizer_config.json` names, and that templates know by these names.
-const NAMED_TOKENS: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
+pub(crate) const NAMED_TOKENS: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
 
 /// A model's tokenizer. Clones share one copy.
 #[derive(Clone)]
@@ -146,6 +146,11 @@ impl Tokenizer {
     /// Looks up a token as the vocabulary spells it.
     pub fn token_id(&self, spelling: &str) -> Option<u32> {
         self.0.library.token_to_id(spelling)
+    }
+
+    /// Looks up a token that was added to the vocabulary, and so is a marker rather than a piece of ordinary text.
+    pub(crate) fn added_token_id(&self, spelling: &str) -> Option<u32> {
+        self.0.library.get_added_vocabulary().get_vocab().get(spelling).copied()
     }
 
     /// The text of `ids`, with U+FFFD for bytes that are not UTF-8.

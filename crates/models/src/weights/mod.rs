@@ -72,7 +72,8 @@ impl Weights {
         for path in paths {
             let (shard, bytes) = Shard::open(path)?;
             let entries = safetensors::entries(&shard.path, &bytes)?;
-            weights.add(shard, entries)?;
+            weights.add_entries(weights.shards.len(), entries)?;
+            weights.add_shard(shard);
         }
         Ok(weights)
     }
@@ -86,14 +87,39 @@ impl Weights {
         Self { origin, shards: Vec::new(), entries: BTreeMap::new(), conversion: None }
     }
 
-    pub fn add(&mut self, shard: Shard, entries: impl IntoIterator<Item = (String, Entry)>) -> Result<()> {
+    /// Notes the tensors of the file number `shard`. They can be checked without the file, and mapped once it is added.
+    pub fn add_entries(&mut self, shard: usize, entries: impl IntoIterator<Item = (String, Entry)>) -> Result<()> {
         for (name, entry) in entries {
-            if self.entries.insert(name.clone(), Entry { shard: self.shards.len(), ..entry }).is_some() {
+            if self.entries.insert(name.clone(), Entry { shard, ..entry }).is_some() {
                 return Err(self.mismatched(format!("the tensor {name} is in two files, or twice in one")));
             }
         }
-        self.shards.push(Arc::new(shard));
         Ok(())
+    }
+
+    pub fn add_shard(&mut self, shard: Shard) {
+        self.shards.push(Arc::new(shard));
+    }
+
+    /// Replaces the tensor `fused`, if there is one, by `parts` of so many rows each. Names are the files' own.
+    pub fn split_rows(&mut self, fused: &str, parts: &[(String, usize)]) -> Result<()> {
+        let Some(whole) = self.entries.remove(fused) else { return Ok(()) };
+        let rows: usize = parts.iter().map(|(_, rows)| rows).sum();
+        if whole.shape[0] != rows {
+            return Err(self.mismatched(format!("the tensor {fused} has {} rows, not {rows}", whole.shape[0])));
+        }
+        let (row_bytes, mut start) = (whole.bytes.len() / rows, whole.bytes.start);
+        for (name, rows) in parts {
+            let (shape, bytes) = ([&[*rows], &whole.shape[1..]].concat(), start..start + rows * row_bytes);
+            start = bytes.end;
+            self.add_entries(whole.shard, [(name.clone(), Entry::new(whole.encoding.clone(), shape, bytes))])?;
+        }
+        Ok(())
+    }
+
+    /// The tensors' names as the files spell them.
+    pub fn stored_names(&self) -> impl Iterator<Item = &str> {
+        self.entries.keys().map(String::as_str)
     }
 
     /// Notes that queries and keys are stored for a rotation of neighbours, as llama.cpp's converter leaves them.
@@ -189,7 +215,7 @@ impl Weights {
         self.entries.get(&name).ok_or_else(|| self.mismatched(format!("the tensor {name} is missing")))
     }
 
-    fn mismatched(&self, problem: String) -> Error {
+    pub fn mismatched(&self, problem: String) -> Error {
         match &self.origin {
             Origin::Model(model) => Error::Mismatched { model: model.clone(), problem },
             Origin::File(path, _) => Error::damaged(path, problem),

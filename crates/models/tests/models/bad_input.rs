@@ -62,11 +62,19 @@ fn other_architectures_and_unimplemented_options_are_refused_by_name() {
         ("qwen3", json!({"layer_types": ["full_attention", "sliding_attention"]}), "layer_types"),
         ("qwen3", json!({"num_experts": 8}), "num_experts = 8"),
         ("qwen2", json!({"use_sliding_window": true, "sliding_window": 64, "max_window_layers": 1}), "window of 64"),
+        ("llama", json!({"logit_scale": 0.5}), "logit_scale = 0.5"),
+        ("mistral", json!({"llama_4_scaling": {"beta": 0.1}}), "llama_4_scaling"),
         ("mistral", json!({"sliding_window": 1024}), "sliding_window of 1024"),
     ];
     for (family, fields, cause) in cases {
         refused(Scratch::of(family).set("config.json", fields), &[cause, "is not supported; use "]);
     }
+}
+
+#[test]
+fn weights_that_are_stored_rotated_are_refused() {
+    let copy = Scratch::of("qwen3").edit("hadamard_packing.json", |bytes| bytes.extend(b"{}"));
+    refused(copy, &["hadamard_packing.json", "is not supported"]);
 }
 
 #[test]

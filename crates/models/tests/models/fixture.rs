@@ -32,9 +32,6 @@ pub fn open(family: &str) -> Checkpoint {
 
 /// Downloads it if the Hugging Face cache lacks it.
 pub fn smollm2() -> Checkpoint {
-    // The Hub's client gives up on a file that another download has locked for ten seconds.
-    static DOWNLOAD: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let _alone = DOWNLOAD.lock();
     Checkpoint::open(SMOLLM2, None).unwrap()
 }
 
@@ -62,6 +59,7 @@ impl Scratch {
     pub fn edit(self, file: &str, edit: impl FnOnce(&mut Vec<u8>)) -> Self {
         let mut bytes = fs::read(self.file(file)).unwrap_or_default();
         edit(&mut bytes);
+        fs::create_dir_all(self.file(file).parent().unwrap()).unwrap();
         fs::write(self.file(file), bytes).unwrap();
         self
     }

@@ -179,6 +179,16 @@ fn the_template_named_tool_use_takes_conversations_with_tools() {
 }
 
 #[test]
+fn the_file_tool_use_jinja_takes_conversations_with_tools() {
+    for family in ["qwen3", "llama"] {
+        let copy = Scratch::of(family).edit("additional_chat_templates/tool_use.jinja", |bytes| bytes.extend(b"tools"));
+        let ((_, template), (_, original)) = (language(&copy.open().unwrap()), language(&fixture::open(family)));
+        assert_eq!(template.render(&user_says("Hi")).unwrap(), original.render(&user_says("Hi")).unwrap());
+        assert_eq!(template.render(&Conversation { tools: vec![json!({})], ..user_says("Hi") }).unwrap(), "tools");
+    }
+}
+
+#[test]
 fn a_broken_template_and_a_conversation_that_breaks_one_are_told_apart() {
     let (tokenizer, template) = language(&fixture::open("qwen3"));
     assert_says(ChatTemplate::new("a\n{% if %}", &tokenizer).unwrap_err(), &["cannot be used", "line 2"]);

@@ -92,3 +92,25 @@ fn stop_tokens_come_from_the_generation_config_or_else_the_config_and_the_tokeni
     let copy = copy.set("tokenizer_config.json", json!({"eos_token": {"content": "<|eom_id|>"}}));
     assert_eq!(spelled(&copy), "<|eot_id|><|eom_id|>");
 }
+
+#[test]
+fn the_tokenizer_s_eos_token_stops_a_reply_beside_those_of_the_generation_config() {
+    let copy = Scratch::of("qwen3").set("generation_config.json", json!({"eos_token_id": 496}));
+    assert_eq!(copy.open().unwrap().stop_tokens(), [496, 498]);
+
+    let copy = copy.edit_json("tokenizer_config.json", |config| drop(config["eos_token"].take()));
+    assert_eq!(copy.open().unwrap().stop_tokens(), [496]);
+    let token_map = json!({"eos_token": {"content": "<|im_end|>"}}).to_string();
+    let copy = copy.edit("special_tokens_map.json", |bytes| *bytes = token_map.into());
+    assert_eq!(copy.open().unwrap().stop_tokens(), [496, 498]);
+}
+
+#[test]
+fn the_tokens_that_end_an_infill_stop_a_reply() {
+    let copy = Scratch::of("qwen3").edit_json("tokenizer.json", |file| {
+        for (index, spelling) in (3..).zip(["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<|fim_middle|>"]) {
+            file["added_tokens"][index]["content"] = spelling.into();
+        }
+    });
+    assert_eq!(copy.open().unwrap().stop_tokens(), [498, 496, 499, 500, 501]);
+}

@@ -122,6 +122,14 @@ impl Parts {
         bytes
     }
 
+    /// The two files of a split model.
+    pub fn split(mut self) -> [Vec<u8>; 2] {
+        let second = Self { keys: Vec::new(), tensors: self.tensors.split_off(9) };
+        [(0u16, self), (1, second)].map(|(number, part)| {
+            part.set("split.no", 2, number.to_le_bytes()).set("split.count", 2, 2u16.to_le_bytes()).bytes()
+        })
+    }
+
     pub fn open(&self) -> Result<Checkpoint> {
         open(&self.bytes())
     }

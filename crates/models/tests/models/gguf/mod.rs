@@ -1,7 +1,8 @@
 //! Files from llama.cpp's converter and quantizer (see `scripts/make_gguf_fixtures.py`), and converted weights.
 
 mod bad_input;
-mod file;
+pub mod file;
+mod variants;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -143,12 +144,10 @@ fn partners_of_different_types_are_multiplied_in_8_bits() {
 
 #[test]
 fn a_split_file_opens_by_any_part_and_a_missing_part_is_named() {
-    let (folder, mut rest) = (TempDir::new().unwrap(), Parts::of("qwen2-Q4_0"));
+    let folder = TempDir::new().unwrap();
     let path = |part: u16| folder.path().join(format!("m-0000{}-of-00002.gguf", part + 1));
-    let second = Parts { keys: Vec::new(), tensors: rest.tensors.split_off(9) };
-    for (part, file) in (0u16..).zip([rest, second]) {
-        let file = file.set("split.no", 2, part.to_le_bytes()).set("split.count", 2, 2u16.to_le_bytes());
-        fs::write(path(part), file.bytes()).unwrap();
+    for (part, bytes) in (0..).zip(Parts::of("qwen2-Q4_0").split()) {
+        fs::write(path(part), bytes).unwrap();
     }
     for part in 0..2 {
         case(fixture::open_folder(&path(part)).unwrap(), "qwen2-Q4_0").check(Reference::new(Format::F32));
