@@ -1,6 +1,10 @@
 //! Rekindle's benchmarks. `method` is how all of them measure, [`report`] is how all of them publish, and each other
 //! public module is one benchmark. Progress goes to standard error.
 
+// First, so that its macro reaches every other module.
+#[macro_use]
+mod progress;
+
 pub mod batching;
 pub mod exact;
 pub mod handoff;

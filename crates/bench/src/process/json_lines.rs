@@ -57,7 +57,6 @@ impl JsonLines {
 
     pub fn ask<T: DeserializeOwned>(&mut self, request: impl Serialize) -> Result<T> {
         let line = serde_json::to_string(&request)? + "\n";
-        // A broken pipe must not pass for one of our own output, which ends the program quietly.
         ensure!(self.input.write_all(line.as_bytes()).is_ok(), self.ended());
         self.read()
     }

@@ -7,7 +7,7 @@ mod scatter;
 mod table;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 pub(crate) use bars::{Bars, Series};
@@ -91,10 +91,14 @@ pub trait Report: Serialize {
         Ok(Environment::new().render_named_str("page.html", include_str!("page.html"), values)?)
     }
 
-    /// Writes `NAME.json`, `NAME.html` and the page's plot, `NAME.svg`, into an existing folder.
+    /// `NAME.json`, `NAME.html` and the page's plot, `NAME.svg`.
+    fn paths(folder: &Path) -> [PathBuf; 3] {
+        ["json", "html", "svg"].map(|extension| folder.join(Self::NAME).with_extension(extension))
+    }
+
+    /// Writes those files into an existing folder.
     fn save(&self, folder: &Path) -> Result<()> {
-        for (extension, contents) in [("json", self.json()?), ("html", self.html()?), ("svg", self.chart().svg()?)] {
-            let path = folder.join(Self::NAME).with_extension(extension);
+        for (path, contents) in Self::paths(folder).into_iter().zip([self.json()?, self.html()?, self.chart().svg()?]) {
             fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))?;
         }
         Ok(())

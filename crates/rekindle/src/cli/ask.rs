@@ -1,12 +1,14 @@
 //! `rekindle ask`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
+use super::encoding::EncodingArgs;
 use super::input::Input;
+use super::overwrite::Inputs;
 use super::reply_args::ReplyArgs;
-use super::{ModelArgs, WrongCall, input, output};
+use super::{ModelArgs, WrongCall, input, output, stdio};
 
 /// Answer questions about a document, which is read only once
 #[derive(clap::Args)]
@@ -19,6 +21,8 @@ pub struct Args {
     /// With none, each line of standard input is a question
     #[arg(value_name = "QUESTION")]
     questions: Vec<String>,
+    #[command(flatten)]
+    encoding: EncodingArgs,
     #[command(flatten)]
     reply: ReplyArgs,
     #[command(flatten)]
@@ -33,19 +37,22 @@ pub fn run(args: Args) -> Result<()> {
     if args.questions.iter().any(|question| question.trim().is_empty()) {
         bail!(WrongCall("a question is empty".to_owned()));
     }
-    let (source, model) = (input::read(&args.source)?, args.model.load_model()?);
+    let questions_on_stdin = args.questions.is_empty().then_some(Path::new("-"));
+    Inputs::of_model(&args.model).and([&args.source]).and(questions_on_stdin).protect(&[])?;
+    let (source, model) = (input::read(&args.source, args.encoding)?, args.model.load_model()?);
     let document = match source {
         Input::Text(text) => model.document(&text)?,
         Input::Context(file) => model.unpack(&file)?,
     };
     if document.falls_back_to_text() {
-        eprintln!("The context file's KV is for other weights, so its text is read instead.");
+        stdio::message("The context file's KV is for other weights, so its text is read instead.");
     }
     let answer = |question: &str| output::print(document.ask(question, &generation)?, args.reply.json).map(drop);
 
     if args.questions.is_empty() {
         document.read_ahead()?.map(|reading| output::with_reading_bar(reading).0.wait()).transpose()?;
-        return input::for_each_line(answer);
+        // --encoding describes the document, which need not come from the same program as the questions.
+        return input::for_each_line(None, answer);
     }
     args.questions.iter().try_for_each(|question| answer(question))
 }

@@ -1,13 +1,12 @@
 //! `rekindle cache`
 
-use std::io::{self, Write};
-
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use clap::Subcommand;
 use rekindle_cache::{DiskStore, Store, TierOptions};
 use serde_json::{Value, json};
 
+use super::stdio;
 use super::store_args::StoreArgs;
 
 /// Look at or empty the KV cache on disk
@@ -42,7 +41,7 @@ pub fn run(args: Args) -> Result<()> {
         Action::Info(stores) => info(&stores.options())?,
         Action::Clear { remote, stores } => clear(&stores.options(), remote)?,
     };
-    Ok(writeln!(io::stdout(), "{}", if args.json { object.to_string() } else { text })?)
+    stdio::print(if args.json { object.to_string() } else { text } + "\n")
 }
 
 fn disk(options: &TierOptions) -> Result<DiskStore> {

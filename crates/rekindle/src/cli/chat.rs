@@ -2,6 +2,8 @@
 
 use anyhow::{Result, bail};
 
+use super::encoding::EncodingArgs;
+use super::overwrite::Inputs;
 use super::reply_args::ReplyArgs;
 use super::{ModelArgs, WrongCall, input, output};
 use crate::Message;
@@ -16,6 +18,8 @@ pub struct Args {
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
     #[command(flatten)]
+    encoding: EncodingArgs,
+    #[command(flatten)]
     reply: ReplyArgs,
     #[command(flatten)]
     model: ModelArgs,
@@ -26,6 +30,7 @@ pub fn run(args: Args) -> Result<()> {
     if args.prompt.as_ref().is_some_and(|prompt| prompt.trim().is_empty()) {
         bail!(WrongCall("the prompt is empty".to_owned()));
     }
+    Inputs::of_model(&args.model).and(args.prompt.is_none().then_some("-")).protect(&[])?;
     let model = args.model.load_model()?;
     let mut history = Vec::from_iter(args.system.map(Message::system));
     let mut respond = |prompt: &str| {
@@ -38,6 +43,6 @@ pub fn run(args: Args) -> Result<()> {
     };
     match &args.prompt {
         Some(prompt) => respond(prompt),
-        None => input::for_each_line(respond),
+        None => input::for_each_line(Some(args.encoding), respond),
     }
 }

@@ -1,11 +1,9 @@
 //! `rekindle completions`
 
-use std::io::{Write, stdout};
-
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use super::Cli;
+use super::{Cli, stdio};
 
 /// Print the script that makes a shell complete Rekindle's commands and options
 #[derive(clap::Args)]
@@ -23,5 +21,5 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     // The generator panics if a write fails, as into a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut Cli::command(), "rekindle", &mut script);
-    Ok(stdout().write_all(&script)?)
+    stdio::print(script)
 }

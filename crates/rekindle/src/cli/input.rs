@@ -1,14 +1,16 @@
 //! Reads what users save or type.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufRead, IsTerminal, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
+use encoding_rs::UTF_8;
 use rekindle_handoff::ContextFile as RawContextFile;
 
-use super::WrongCall;
+use super::encoding::EncodingArgs;
+use super::stdio;
 use crate::ContextFile;
 
 /// Over ten million tokens, which no model's context holds.
@@ -19,13 +21,9 @@ pub fn is_dash(path: &Path) -> bool {
     path == Path::new("-")
 }
 
-/// Comes before any work, so that a wrong `output` costs none of the `inputs`.
-pub fn refuse_to_overwrite(output: &Path, inputs: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<()> {
-    let Ok(target) = fs::canonicalize(output) else { return Ok(()) };
-    if inputs.into_iter().any(|input| fs::canonicalize(input).is_ok_and(|input| input == target)) {
-        bail!(WrongCall(format!("{} is an input, and would be lost; choose another --output", output.display())));
-    }
-    Ok(())
+/// What messages call an input.
+pub fn name(source: &Path) -> String {
+    if is_dash(source) { "standard input".to_owned() } else { source.display().to_string() }
 }
 
 pub enum Input {
@@ -34,7 +32,7 @@ pub enum Input {
 }
 
 /// A document or a context file, from standard input for `-`.
-pub fn read(source: &Path) -> Result<Input> {
+pub fn read(source: &Path, encoding: EncodingArgs) -> Result<Input> {
     let (name, mut reader) = open(source)?;
     let mut start = Vec::new();
     let signature = reader.by_ref().take(RawContextFile::SIGNATURE_BYTES as u64).read_to_end(&mut start);
@@ -44,15 +42,21 @@ pub fn read(source: &Path) -> Result<Input> {
     if RawContextFile::starts_like_one(&start) || source.extension() == Some("ctx".as_ref()) {
         return Ok(Input::Context(ContextFile::read(whole).context(name)?.into()));
     }
-    read_text(&name, whole).map(Input::Text)
+    read_text(&name, whole, Some(encoding)).map(Input::Text)
 }
 
 /// The text of a file, or of standard input for `-`.
-pub fn read_document(source: &Path) -> Result<String> {
-    match read(source)? {
+pub fn read_document(source: &Path, encoding: EncodingArgs) -> Result<String> {
+    match read(source, encoding)? {
         Input::Text(text) => Ok(text),
-        Input::Context(_) => bail!("{} is a context file; give the document itself", source.display()),
+        Input::Context(_) => bail!("{} is a context file; give the document itself", name(source)),
     }
+}
+
+/// A file of settings, such as questions. It is Unicode whatever `--encoding` says of the data beside it.
+pub fn read_settings(source: &Path) -> Result<String> {
+    let (name, reader) = open(source)?;
+    read_text(&name, reader, None)
 }
 
 pub fn read_context(source: &Path) -> Result<ContextFile> {
@@ -60,61 +64,64 @@ pub fn read_context(source: &Path) -> Result<ContextFile> {
     ContextFile::read(reader).context(name)
 }
 
-fn open(source: &Path) -> Result<(String, Box<dyn Read>)> {
+/// The name and the bytes of a file, or of standard input for `-`.
+pub fn open(source: &Path) -> Result<(String, Box<dyn Read + Send>)> {
+    let name = name(source);
     if is_dash(source) {
-        return Ok(("standard input".to_owned(), Box::new(io::stdin())));
+        return Ok((name, Box::new(io::stdin())));
     }
-    let name = source.display().to_string();
     let file = File::open(source).with_context(|| format!("cannot read {name}"))?;
     Ok((name, Box::new(file)))
 }
 
-fn read_text(name: &str, reader: impl Read) -> Result<String> {
+fn read_text(name: &str, reader: impl Read, encoding: Option<EncodingArgs>) -> Result<String> {
     let mut bytes = Vec::new();
     reader.take(MAX_TEXT.as_u64() + 1).read_to_end(&mut bytes).with_context(|| format!("cannot read {name}"))?;
-    let text = decode(name, &bytes)?;
+    let text = decode(name, &bytes, encoding)?;
     if text.trim().is_empty() {
         bail!("{name} is empty; give a file with some text in it");
     }
     Ok(text)
 }
 
-fn decode(name: &str, bytes: &[u8]) -> Result<String> {
+/// `encoding` is `None` for an input that `--encoding` does not apply to.
+fn decode(name: &str, bytes: &[u8], encoding: Option<EncodingArgs>) -> Result<String> {
     if bytes.len() as u64 > MAX_TEXT.as_u64() {
         bail!("{name} is larger than {MAX_TEXT}, far beyond any model's context; split it");
     }
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+    let (text, used, malformed) = encoding.map_or(UTF_8, EncodingArgs::get).decode(bytes);
     if text.contains('\0') {
         bail!("{name} is binary, not text; export it as plain text or Markdown in UTF-8");
     }
     if malformed {
         let line = text.lines().position(|line| line.contains(char::REPLACEMENT_CHARACTER)).unwrap_or_default() + 1;
-        bail!("{name} is not UTF-8 text (line {line}); save it as plain text in UTF-8");
+        let way_out = encoding.map_or("save it in UTF-8", EncodingArgs::way_out);
+        bail!("{name} is not {} text (line {line}); {way_out}", used.name());
     }
     Ok(text.into_owned())
 }
 
 /// Calls `respond` with each line of standard input that is not blank. At a terminal it prompts, and goes on after a
 /// line that was refused.
-pub fn for_each_line(mut respond: impl FnMut(&str) -> Result<()>) -> Result<()> {
+pub fn for_each_line(encoding: Option<EncodingArgs>, mut respond: impl FnMut(&str) -> Result<()>) -> Result<()> {
     let interactive = io::stdin().is_terminal();
     if interactive {
-        eprintln!("Ctrl-D ends the conversation.");
+        stdio::message("Ctrl-D ends the conversation.");
     }
     loop {
         if interactive {
-            eprint!("> ");
+            stdio::prompt("> ");
         }
         let mut bytes = Vec::new();
         if io::stdin().lock().take(MAX_TEXT.as_u64() + 1).read_until(b'\n', &mut bytes)? == 0 {
             return Ok(());
         }
-        let line = decode("standard input", &bytes)?;
+        let line = decode("standard input", &bytes, encoding)?;
         if line.trim().is_empty() {
             continue;
         }
         match respond(line.trim()) {
-            Err(error) if interactive && error.is::<crate::Error>() => eprintln!("error: {error}"),
+            Err(error) if interactive && error.is::<crate::Error>() => stdio::message(format_args!("error: {error}")),
             outcome => outcome?,
         }
     }

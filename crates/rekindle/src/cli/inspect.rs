@@ -1,6 +1,5 @@
 //! `rekindle inspect`
 
-use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -8,7 +7,8 @@ use bytesize::ByteSize;
 use rekindle_handoff::{Description, KvHeader};
 use serde_json::Value;
 
-use super::input;
+use super::overwrite::Inputs;
+use super::{input, stdio};
 use crate::ContextFile;
 
 /// Say what a context file holds, and check that it is whole
@@ -23,15 +23,16 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    Inputs::default().and([&args.file]).protect(&[])?;
     print(&input::read_context(&args.file)?, args.json)
 }
 
 pub fn print(file: &ContextFile, json: bool) -> Result<()> {
     let description = file.0.describe();
     if json {
-        return Ok(writeln!(stdout(), "{}", serde_json::to_string(&description)?)?);
+        return stdio::print(serde_json::to_string(&description)? + "\n");
     }
-    lines(&description)?.iter().try_for_each(|(name, value)| Ok(writeln!(stdout(), "{name:<10}{value}")?))
+    lines(&description)?.iter().try_for_each(|(name, value)| stdio::print(format!("{name:<10}{value}\n")))
 }
 
 fn lines(description: &Description) -> Result<Vec<(&'static str, String)>> {

@@ -1,28 +1,36 @@
 //! The command line. Results go to standard output; progress, logs and errors go to standard error.
 
+// Those macros panic on a full disk. `stdio` has what takes their place.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
 mod ask;
 mod bench;
 mod cache;
 mod chat;
 mod completions;
 mod decide;
+mod destination;
+mod encoding;
 mod input;
 mod inspect;
 mod model_args;
 mod output;
+mod overwrite;
 mod pack;
 mod progress;
 mod reply_args;
 mod serve;
+mod stdio;
 mod store_args;
 #[cfg(test)]
 mod tests;
 mod values;
 
 use std::env;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use model_args::ModelArgs;
 use tracing::Level;
@@ -75,14 +83,31 @@ fn without_empty_variables(command: clap::Command) -> clap::Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<stdio::ReaderClosed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            stdio::message(format_args!("error: {error:#}"));
+            ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+        }
+    }
+}
+
+fn run() -> Result<()> {
     rekindle_kernels::return_large_buffers();
-    let matches = without_empty_variables(Cli::command()).get_matches();
+    stdio::survive_file_size_limit()?;
+    let matches = match without_empty_variables(Cli::command()).try_get_matches() {
+        Ok(matches) => matches,
+        Err(refusal) if refusal.use_stderr() => refusal.exit(),
+        // For --help and --version, clap itself would exit with 0 even if it could not print them.
+        Err(help) => return stdio::stdout_outcome(help.print().and_then(|()| io::stdout().flush())),
+    };
     let Cli { command } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let log = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).without_time();
     let log = log.with_ansi(io::stderr().is_terminal());
     tracing_subscriber::registry().with(log).with(Targets::new().with_target("rekindle", Level::INFO)).init();
 
-    let outcome = match command {
+    match command {
         Command::Ask(args) => ask::run(args),
         Command::Chat(args) => chat::run(args),
         Command::Serve(args) => serve::run(args),
@@ -93,16 +118,5 @@ pub fn main() -> ExitCode {
         Command::Cache(args) => cache::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Completions(args) => completions::run(args),
-    };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        // The reader has what it wanted, as in `rekindle ask … | head -1`.
-        Err(error) if error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe) => {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
-        }
     }
 }

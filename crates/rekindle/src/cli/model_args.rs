@@ -75,6 +75,12 @@ const FORMATS: Choices<Weights> = &[
 ];
 
 impl ModelArgs {
+    /// The names or paths of the model and of its drafter.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let is_drafter = !["off", "suffix"].contains(&self.draft.as_str());
+        [self.model.as_str()].into_iter().chain(is_drafter.then_some(self.draft.as_str()))
+    }
+
     /// Finds the model's files, downloading them if need be.
     pub fn open(&self) -> anyhow::Result<Checkpoint> {
         self.open_other(&self.model)

@@ -1,11 +1,9 @@
 //! Prints a reply.
 
-use std::io::{self, Write};
-
 use indicatif::ProgressBar;
 use serde_json::json;
 
-use super::progress;
+use super::{progress, stdio};
 use crate::{Answer, FinishReason, Reply};
 
 /// Makes `reply` draw a bar while its prompt is read.
@@ -22,26 +20,24 @@ pub fn with_reading_bar(reply: Reply) -> (Reply, ProgressBar) {
 /// Streams the reply's text, or prints one line of JSON at its end.
 pub fn print(reply: Reply, json: bool) -> anyhow::Result<Answer> {
     let (mut reply, bar) = with_reading_bar(reply);
-    let mut stdout = io::stdout();
     for piece in reply.by_ref() {
         if !bar.is_finished() {
             bar.finish_and_clear();
         }
         if !json {
-            stdout.write_all(piece?.as_bytes())?;
-            stdout.flush()?;
+            stdio::print(piece?)?;
         }
     }
     let answer = reply.wait()?;
     if json {
-        writeln!(stdout, "{}", to_json(&answer))?;
+        stdio::print(format!("{}\n", to_json(&answer)))?;
     } else {
-        writeln!(stdout)?;
+        stdio::print("\n")?;
         if answer.finish_reason == FinishReason::Length {
-            eprintln!(
+            stdio::message(format_args!(
                 "The reply was cut at {} tokens, by --max-tokens or the end of the context.",
                 answer.tokens.len()
-            );
+            ));
         }
         progress::note(&summary(&answer));
     }

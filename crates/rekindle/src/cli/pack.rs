@@ -1,13 +1,15 @@
 //! `rekindle pack`
 
-use std::fs;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use rekindle_handoff::{Codec, ContextFile, Error, Method, Reading, Recipe, Select, Source, Stage};
 
+use super::destination::Destination;
+use super::encoding::EncodingArgs;
+use super::overwrite::Inputs;
 use super::values::{Choices, one_of};
 use super::{ModelArgs, WrongCall, input, inspect, progress};
 
@@ -30,6 +32,8 @@ pub struct Args {
     /// Describe the file in JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    encoding: EncodingArgs,
 
     /// Quantize to 8, 4, 3 or 2 bits
     #[arg(long, help_heading = "KV")]
@@ -99,24 +103,18 @@ pub fn run(args: Args) -> Result<()> {
         question,
     };
     let recipe = recipe.resolved().map_err(as_option)?;
-    let to_stdout = input::is_dash(&args.output);
-    if !to_stdout {
-        check_output(&args.document, &args.output)?;
-    } else if args.json || io::stdout().is_terminal() {
+    let destination = Destination::checked(&args.output, &Inputs::of_model(&args.model).and([&args.document]))?;
+    if destination.is_stdout() && (args.json || io::stdout().is_terminal()) {
         bail!(WrongCall("-o - writes the file's bytes, so it needs a pipe and no --json".to_owned()));
     }
 
-    let source = Source::document(&input::read_document(&args.document)?)?;
+    let source = Source::document(&input::read_document(&args.document, args.encoding)?)?;
     let file = match method {
         Method::Text => ContextFile::of_text(&source, &recipe)?,
         _ => pack_with_model(&args.model, &source, &recipe)?,
     };
-    if to_stdout {
-        return Ok(io::stdout().write_all(file.as_bytes())?);
-    }
-    let file = crate::ContextFile(file);
-    file.save(&args.output)?;
-    inspect::print(&file, args.json)
+    destination.save(file.as_bytes())?;
+    if destination.is_stdout() { Ok(()) } else { inspect::print(&crate::ContextFile(file), args.json) }
 }
 
 fn pack_with_model(model: &ModelArgs, source: &Source, recipe: &Recipe) -> Result<ContextFile> {
@@ -140,18 +138,5 @@ fn as_option(error: Error) -> anyhow::Error {
             WrongCall::of_field(field, &reason).into()
         }
         other => other.into(),
-    }
-}
-
-/// Comes before the packing, so that a wrong path costs neither that nor the document.
-fn check_output(document: &Path, output: &Path) -> Result<()> {
-    let name = output.display();
-    input::refuse_to_overwrite(output, [document])?;
-    if fs::metadata(output).is_ok_and(|metadata| !metadata.is_file()) {
-        bail!("{name} is not an ordinary file; give -o the name of one, such as report.ctx");
-    }
-    match output.parent().filter(|folder| !folder.as_os_str().is_empty() && !folder.is_dir()) {
-        Some(folder) => bail!("cannot write {name}: there is no folder {}", folder.display()),
-        None => Ok(()),
     }
 }

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use super::stdio;
+
 /// A bar that is erased when its last clone is dropped.
 fn bar(template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the template is valid").progress_chars("=> ");
@@ -32,7 +34,7 @@ pub fn rows(size: Option<u64>) -> ProgressBar {
 
 pub fn note(line: &str) {
     if stderr().is_terminal() {
-        eprintln!("{line}");
+        stdio::message(line);
     }
 }
 

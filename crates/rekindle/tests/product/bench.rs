@@ -394,7 +394,8 @@ fn handoff_takes_squad_files_and_another_receiver() {
     bench.assert_refused("handoff", &format!("{setting} --conditions B1"), 2, "only the sender's weights");
     bench.assert_refused("handoff", "--conditions B7", 2, "no condition");
     bench.assert_refused("handoff", "--squad =x.json --documents 50", 1, "makes only");
-    bench.assert_refused("handoff", "--squad out/handoff.csv", 1, "not in SQuAD's format");
+    bench.0.save("table.csv", "question,answer\n");
+    bench.assert_refused("handoff", "--squad table.csv", 1, "not in SQuAD's format");
 }
 
 #[test]

@@ -107,7 +107,7 @@ fn a_row_is_answered_while_the_input_is_still_open() {
 #[test]
 fn csv_keeps_the_columns_and_holds_no_formula() {
     let desk = desk();
-    let table = "@id,text\n-1.5,=1+1\n+2,\" -x;=y\"\n";
+    let table = "@id,text\n-1.5,=1+1\n+2,\" -x\"\n";
     let rows = decide(&desk, "a.csv", table, &["--column=text"]).objects();
     decide(&desk, "a.csv", table, &["--column=text", "-o", "out.csv"]).objects();
     let written = fs::read_to_string(desk.path("out.csv")).unwrap();
@@ -115,7 +115,7 @@ fn csv_keeps_the_columns_and_holds_no_formula() {
     let header =
         "'@id text team.choice team.confidence team.p.sales team.p.=tech urgent.noul mood.score mood.confidence";
     assert_eq!(cells[0].join(" "), format!("{header} mood.p.0 mood.p.1"));
-    assert_eq!([&cells[1][..2], &cells[2][..2]], [["-1.5", "'=1+1"], ["+2", "'-x;'=y"]]);
+    assert_eq!([&cells[1][..2], &cells[2][..2]], [["-1.5", "'=1+1"], ["+2", "'-x"]]);
     assert!(cells.concat().iter().all(|cell| !cell.starts_with('=')));
     assert_eq!(json!(cells[2][4].parse::<f64>().unwrap()), rows[1]["answers"]["team"]["probabilities"]["sales"]);
 }
@@ -134,6 +134,7 @@ fn a_bad_row_is_reported_with_its_line_and_the_others_are_kept() {
 
     let Outcome { status, stdout, stderr } = decide(&desk, "a.jsonl", "\"a\"\n{oops\n\"b\"\n", &[]);
     assert!(status == 1 && stdout.lines().count() == 2 && stderr.contains("line 2: it is not JSON"), "{stderr}");
+    decide(&desk, "a.jsonl", "[\n  {\"text\": \"a\"},\n", &[]).assert_refused(1, &["line 1: ", "--input json"]);
 }
 
 #[test]

@@ -6,8 +6,9 @@ use anyhow::Result;
 use rekindle_bench::CommandLine;
 use rekindle_bench::batching::{self, PeerSource, Plan, Point};
 
-use super::{ReportArgs, ScheduleArgs, ServerArgs, count};
+use super::{ReportArgs, ScheduleArgs, ServerArgs, count, peer_files};
 use crate::cli::ModelArgs;
+use crate::cli::overwrite::Inputs;
 
 /// Time typed decisions in batches of 8 and packed, and check that batching changes no answer
 #[derive(clap::Args)]
@@ -32,7 +33,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    args.report.make_folder()?;
+    args.report.prepare::<batching::Results>(&Inputs::of_model(&args.model).and(peer_files(&args.peer_command)))?;
     let command = CommandLine::new(&args.peer_command).map(PeerSource::Command);
     let plan = Plan {
         points: args.points,

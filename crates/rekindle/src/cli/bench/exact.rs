@@ -5,6 +5,7 @@ use rekindle_bench::exact;
 
 use super::{MAX_TOKENS, ReportArgs, count};
 use crate::cli::ModelArgs;
+use crate::cli::overwrite::Inputs;
 
 /// Check that batching, caching, chunking, threads and preemption change no bit of any reply
 #[derive(clap::Args)]
@@ -22,7 +23,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    args.report.make_folder()?;
+    args.report.prepare::<exact::Results>(&Inputs::of_model(&args.model))?;
     let results = exact::run(&args.model.open()?, &args.model.options(), args.prompts, args.tokens)?;
     args.report.publish(&results)
 }

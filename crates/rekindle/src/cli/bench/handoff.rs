@@ -6,7 +6,8 @@ use anyhow::{Result, bail};
 use rekindle_bench::handoff::{self, Condition, Plan};
 
 use super::{MAX_TOKENS, ReportArgs, count};
-use crate::cli::{ModelArgs, WrongCall};
+use crate::cli::overwrite::Inputs;
+use crate::cli::{ModelArgs, WrongCall, stdio};
 
 /// Measure each hand-off method's bytes and times, and how well the receiver then answers
 #[derive(clap::Args)]
@@ -53,19 +54,24 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let conditions = choose(&args.conditions, args.receiver.is_some())?;
     if args.list {
-        conditions.iter().for_each(|condition| println!("{}", condition.name));
-        return Ok(());
+        return conditions.iter().try_for_each(|condition| stdio::print(format!("{}\n", condition.name)));
     }
-    args.report.make_folder()?;
+    let in_folder = |name: &str| args.report.folder().map(|folder| folder.join(name));
+    let journal = in_folder("handoff-trials.jsonl");
+    if args.resume && journal.is_none() {
+        bail!(WrongCall("--resume needs the folder of the earlier run as --out".into()));
+    }
+    let inputs = Inputs::of_model(&args.model).and(&args.squad);
+    let inputs = args.receiver.as_deref().into_iter().fold(inputs, Inputs::and_model);
+    inputs.protect(&Vec::from_iter(in_folder("handoff.csv").into_iter().chain(journal.clone())))?;
+    args.report.prepare::<handoff::Results>(&inputs)?;
     let Args { documents, document_tokens: tokens, questions, answer_tokens, seed, resume, .. } = args;
-    let journal = args.report.out.as_ref().map(|folder| folder.join("handoff-trials.jsonl"));
     let (planted, squad_files) = (!args.no_planted, args.squad);
     let plan =
         Plan { planted, squad_files, documents, tokens, questions, answer_tokens, seed, conditions, journal, resume };
     let receiver = args.receiver.map(|receiver| args.model.open_other(&receiver)).transpose()?;
     let results = handoff::run(&args.model.open()?, receiver.as_ref(), &args.model.options(), &plan)?;
-    let saved = args.report.out.as_ref().map_or(Ok(()), |folder| results.save_csv(folder));
-    saved.and(args.report.publish(&results))
+    args.report.publish_with(&results, |folder| results.save_csv(folder))
 }
 
 fn choose(names: &[String], other_receiver: bool) -> Result<Vec<Condition>> {

@@ -4,22 +4,22 @@ mod batching;
 mod exact;
 mod handoff;
 mod perplexity;
+mod report;
 mod selector;
 mod soak;
 mod speed;
 mod steps;
 mod tiers;
 
-use std::fs;
-use std::io::{Write, stdout};
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Subcommand;
 use clap::builder::RangedU64ValueParser;
-use rekindle_bench::report::Report;
 use rekindle_bench::{Endpoint, Schedule};
+use report::ReportArgs;
 use url::Url;
 
 /// Beyond any context, and small enough that sums and products of sizes cannot overflow.
@@ -70,6 +70,11 @@ pub fn run(args: Args) -> Result<()> {
     }
 }
 
+/// The files that a peer's command line names, such as its script.
+fn peer_files(words: &[OsString]) -> impl Iterator<Item = &Path> {
+    words.iter().map(Path::new).filter(|path| path.is_file())
+}
+
 fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
     (least..=most).into()
 }
@@ -116,32 +121,5 @@ fn web_address(text: &str) -> Result<Url, &'static str> {
 impl ServerArgs {
     fn endpoint(&self) -> Option<Endpoint> {
         self.url.clone().map(|url| Endpoint { url, api_key: self.api_key.clone() })
-    }
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Report")]
-struct ReportArgs {
-    /// Write the report into this folder, as JSON, a web page and a plot
-    #[arg(short, long, value_name = "DIR")]
-    out: Option<PathBuf>,
-    /// Print the report as JSON instead of a table
-    #[arg(long)]
-    json: bool,
-}
-
-impl ReportArgs {
-    /// Comes before the run, so that a wrong path does not cost its results.
-    fn make_folder(&self) -> Result<()> {
-        let Some(folder) = &self.out else { return Ok(()) };
-        fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))
-    }
-
-    /// Prints and saves the report, and tries each even if the other fails. The run's verdict comes before both errors.
-    fn publish(&self, report: &impl Report) -> Result<()> {
-        let saved = self.out.as_ref().map_or(Ok(()), |folder| report.save(folder));
-        let printed = stdout().write_all(if self.json { report.json()? } else { report.summary() }.as_bytes());
-        report.verdict().and(saved)?;
-        Ok(printed?)
     }
 }

@@ -6,6 +6,8 @@ use anyhow::Result;
 use rekindle_bench::perplexity::{self, Plan};
 
 use super::{MAX_TOKENS, ReportArgs, count};
+use crate::cli::encoding::EncodingArgs;
+use crate::cli::overwrite::Inputs;
 use crate::cli::{ModelArgs, input};
 
 /// Measure how well the model predicts a text, as llama-perplexity does, to see what a weight format loses
@@ -20,14 +22,18 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = count(1, MAX_TOKENS))]
     chunks: Option<usize>,
     #[command(flatten)]
+    encoding: EncodingArgs,
+    #[command(flatten)]
     report: ReportArgs,
     #[command(flatten)]
     model: ModelArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    args.report.make_folder()?;
-    let (text, plan) =
-        (input::read_document(&args.text)?, Plan { context: args.chunk_tokens, most_chunks: args.chunks });
+    args.report.prepare::<perplexity::Results>(&Inputs::of_model(&args.model).and([&args.text]))?;
+    let (text, plan) = (
+        input::read_document(&args.text, args.encoding)?,
+        Plan { context: args.chunk_tokens, most_chunks: args.chunks },
+    );
     args.report.publish(&perplexity::run(&args.model.open()?, &args.model.options(), &text, plan)?)
 }

@@ -7,6 +7,7 @@ use rekindle_kernels::selection::MAX_RANK;
 
 use super::{ReportArgs, count};
 use crate::cli::model_args::DeviceArgs;
+use crate::cli::overwrite::Inputs;
 
 /// Check and time the last stage of a drafter model, on random weights
 #[derive(clap::Args)]
@@ -27,7 +28,7 @@ pub struct Args {
 }
 
 pub fn run(Args { vocabulary, rank, calls, device, report }: Args) -> Result<()> {
-    report.make_folder()?;
+    report.prepare::<selector::Results>(&Inputs::default())?;
     let options = Options { device: device.device, threads: device.threads().try_into().ok(), ..Options::default() };
     let results = selector::run(&options, Plan { vocabulary, rank, replays: calls })?;
     report.publish(&results)

@@ -7,6 +7,7 @@ use rekindle_bench::soak::{self, Plan};
 
 use super::{ReportArgs, count};
 use crate::cli::ModelArgs;
+use crate::cli::overwrite::Inputs;
 
 /// Overload a server of its own on loopback, kill it midway, and check that nothing fails, leaks or changes
 ///
@@ -30,7 +31,7 @@ pub struct Args {
 }
 
 pub fn run(Args { seconds, clients, seed, report, model }: Args) -> Result<()> {
-    report.make_folder()?;
+    report.prepare::<soak::Results>(&Inputs::of_model(&model))?;
     // Any download happens here, where its progress shows.
     model.open()?;
     let program = std::env::current_exe().context("cannot find this program's file, to start a server from it")?;

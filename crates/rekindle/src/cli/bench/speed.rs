@@ -8,8 +8,9 @@ use clap::{ArgGroup, ValueEnum};
 use rekindle_bench::CommandLine;
 use rekindle_bench::speed::{self, GgufTimer, Kind, PeerSource, Plan};
 
-use super::{MAX_TOKENS, ReportArgs, ScheduleArgs, ServerArgs, count};
+use super::{MAX_TOKENS, ReportArgs, ScheduleArgs, ServerArgs, count, peer_files};
 use crate::Draft;
+use crate::cli::overwrite::Inputs;
 use crate::cli::{ModelArgs, WrongCall};
 
 /// Time prefill and decoding against the hardware's ceilings, and against other engines
@@ -87,7 +88,9 @@ pub fn run(args: Args) -> Result<()> {
     if matches!(args.only[..], [Work::Drafting]) && args.model.options().draft == Draft::Off {
         bail!(WrongCall("--only drafting has nothing to time with --draft off".to_owned()));
     }
-    args.report.make_folder()?;
+    args.report.prepare::<speed::Results>(
+        &Inputs::of_model(&args.model).and(&args.peer.gguf).and(peer_files(&args.peer.peer_command)),
+    )?;
     let peers = args.peer.sources();
     let (plan, schedule) = (args.plan(&peers), args.schedule.schedule());
     let results = speed::run(&args.model.open()?, &args.model.options(), &plan, schedule, &peers)?;

@@ -5,6 +5,7 @@ use rekindle_bench::steps::{self, Plan};
 
 use super::{MAX_TOKENS, ReportArgs, count};
 use crate::cli::ModelArgs;
+use crate::cli::overwrite::Inputs;
 
 /// Time 1, 2, 4 and 8 steps in one call, of plain decoding and of the rounds of a --draft model
 #[derive(clap::Args)]
@@ -25,6 +26,6 @@ pub struct Args {
 }
 
 pub fn run(Args { depth, rounds, calls, report, model }: Args) -> Result<()> {
-    report.make_folder()?;
+    report.prepare::<steps::Results>(&Inputs::of_model(&model))?;
     report.publish(&steps::run(&model.open()?, &model.options(), Plan { depth, rounds, calls })?)
 }

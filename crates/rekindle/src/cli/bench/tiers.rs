@@ -6,6 +6,7 @@ use rekindle_bench::tiers::{self, Mode, Plan};
 use rekindle_engine::TierOptions;
 
 use super::{MAX_TOKENS, ReportArgs, ServerArgs, count};
+use crate::cli::overwrite::Inputs;
 use crate::cli::{ModelArgs, WrongCall};
 
 /// Time the first token with the prompt in each cache tier, and cold
@@ -48,7 +49,7 @@ pub fn run(args: Args) -> Result<()> {
     let options = args.model.options();
     let modes = args.modes(&options.tiers)?;
     let plan = Plan { modes, lengths: args.lengths.clone(), repetitions: args.prompts, tokens: args.tokens };
-    args.report.make_folder()?;
+    args.report.prepare::<tiers::Results>(&Inputs::of_model(&args.model))?;
     let results = match args.server.endpoint() {
         Some(endpoint) => tiers::run_against(&endpoint, &plan)?,
         None => tiers::run(&args.model.open()?, &options, &plan)?,

@@ -1,8 +1,6 @@
 //! `rekindle calibrate`
 
 use std::collections::VecDeque;
-use std::fs::{self, OpenOptions};
-use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -14,7 +12,9 @@ use serde_json::{Map, Value, json};
 
 use super::rows::{BadRow, InputArgs, Row, field, is_named};
 use super::{PROMPTS_AHEAD, cannot_use, job, load, read_questions};
-use crate::cli::{ModelArgs, input, progress};
+use crate::cli::destination::Destination;
+use crate::cli::overwrite::Inputs;
+use crate::cli::{ModelArgs, WrongCall, progress, stdio};
 
 /// Fewer labelled rows say nothing about probabilities.
 const LEAST_ROWS: usize = 10;
@@ -30,7 +30,7 @@ pub struct Args {
     /// Report on these labelled rows [default: on each fifth of DATA, under temperatures fitted on the rest]
     #[arg(long, value_name = "FILE")]
     test: Option<PathBuf>,
-    /// The file for `decide --calibration` and `serve --calibration`
+    /// The file for `decide --calibration` and `serve --calibration`, or - for standard output
     #[arg(short, long, value_name = "FILE", default_value = "calibration.json")]
     output: PathBuf,
     /// Fit for answers that are given with --rotations
@@ -52,21 +52,22 @@ struct Labelled {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let inputs = Inputs::of_model(&args.model).and([&args.questions, &args.data]).and(&args.test);
+    let destination = Destination::checked(&args.output, &inputs)?;
+    if destination.is_stdout() && args.json {
+        bail!(WrongCall("-o - and --json both need standard output; give -o a file".into()));
+    }
     let questions = read_questions(&args.questions)?;
     let data = Labelled::read(&args.input, &args.data, &questions)?;
     let test = args.test.as_ref().map(|path| Labelled::read(&args.input, path, &questions)).transpose()?;
-    input::refuse_to_overwrite(&args.output, [&args.questions, &args.data].into_iter().chain(&args.test))?;
     let decider = load(&args.model)?;
     let prepared = decider.prepare(questions, args.rotations).with_context(|| cannot_use(&args.questions))?;
     let (jobs, test_jobs) = (data.jobs(&prepared)?, test.as_ref().map(|test| test.jobs(&prepared)).transpose()?);
-    // Tried before the run, so that a wrong path does not cost its results. An earlier file stays until the end.
-    let cannot_write = || format!("cannot write {}", args.output.display());
-    OpenOptions::new().create(true).append(true).open(&args.output).with_context(cannot_write)?;
 
     let examples = data.decide(&decider, &prepared, jobs)?;
     let calibration =
         Calibration { model: Some(decider.name().to_owned()), rotations: Some(args.rotations), ..fit(examples.iter()) };
-    fs::write(&args.output, serde_json::to_string_pretty(&calibration)? + "\n").with_context(cannot_write)?;
+    destination.save((serde_json::to_string_pretty(&calibration)? + "\n").as_bytes())?;
 
     let (before, after) = match test.zip(test_jobs) {
         None => (examples.clone(), cross_validate(&examples)),
@@ -79,8 +80,14 @@ pub fn run(args: Args) -> Result<()> {
     let measured = prepared.questions().iter().enumerate();
     let measured =
         measured.filter_map(|(index, asked)| Some((asked, [quality(&before, index)?, quality(&after, index)?])));
-    let report = if args.json { json_report(measured, &calibration) } else { table(measured, &calibration, &args) };
-    Ok(stdout().write_all(report.as_bytes())?)
+    if args.json {
+        stdio::print(json_report(measured, &calibration))
+    } else if destination.is_stdout() {
+        stdio::message(table(measured, &calibration));
+        Ok(())
+    } else {
+        stdio::print(format!("{} Wrote {}.\n", table(measured, &calibration), args.output.display()))
+    }
 }
 
 impl Labelled {
@@ -161,7 +168,7 @@ fn json_report<'a>(measured: impl Iterator<Item = Measured<'a>>, calibration: &C
     format!("{}\n", json!({"temperatures": calibration.temperatures, "questions": questions}))
 }
 
-fn table<'a>(measured: impl Iterator<Item = Measured<'a>>, calibration: &Calibration, args: &Args) -> String {
+fn table<'a>(measured: impl Iterator<Item = Measured<'a>>, calibration: &Calibration) -> String {
     let row = |(question, [before, after]): Measured| {
         vec![
             question.id.clone(),
@@ -174,5 +181,5 @@ fn table<'a>(measured: impl Iterator<Item = Measured<'a>>, calibration: &Calibra
     };
     let headings = ["question", "rows", "accuracy", "temperature", "calibration error", "log loss"].map(String::from);
     let table = Table { headings: headings.into(), rows: measured.map(row).collect() };
-    format!("{table}\nEach row was measured under temperatures fitted without it. Wrote {}.\n", args.output.display())
+    format!("{table}\nEach row was measured under temperatures fitted without it.")
 }

@@ -16,7 +16,8 @@ use rekindle_decide::{Calibration, Decider, Job, Pending, Prepared, Questions, S
 use rows::{BadRow, InputArgs, Row, Rows};
 use serde_json::value::RawValue;
 
-use super::{ModelArgs, input, progress};
+use super::overwrite::Inputs;
+use super::{ModelArgs, input, progress, stdio};
 
 /// How many inputs of the model are submitted ahead of the row that is being waited for. It fills a GPU's batch.
 const PROMPTS_AHEAD: usize = 256;
@@ -53,7 +54,7 @@ pub struct DecisionArgs {
 impl DecisionArgs {
     pub fn calibration(&self) -> Result<Calibration> {
         let Some(path) = &self.calibration else { return Ok(Calibration::default()) };
-        let calibration = Calibration::parse(&input::read_document(path)?);
+        let calibration = Calibration::parse(&input::read_settings(path)?);
         let calibration = calibration
             .with_context(|| format!("cannot use {}; `rekindle calibrate` writes such a file", path.display()))?;
         if let Some(fitted) = calibration.rotations.filter(|&fitted| fitted != self.rotations) {
@@ -64,30 +65,29 @@ impl DecisionArgs {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let inputs = Inputs::of_model(&args.model).and([&args.questions, &args.states]).and(&args.decisions.calibration);
+    let destination = args.output.destination(&inputs)?;
     let (questions, calibration) = (read_questions(&args.questions)?, args.decisions.calibration()?);
     let rows = args.input.open(&args.states, &questions)?;
-    args.output.refuse_to_overwrite(&Vec::from_iter(
-        [&args.questions, &args.states].into_iter().chain(&args.decisions.calibration),
-    ))?;
     let decider = load(&args.model)?.calibrated(calibration);
     let prepared = decider.prepare(questions, args.decisions.rotations).with_context(|| cannot_use(&args.questions))?;
 
     let (name, bar) = (rows.name.clone(), progress::rows(rows.size));
     let (mut written, mut refused) = (0, 0);
-    let mut all = start_ahead(rows, decider, prepared.clone()).into_iter().peekable();
-    // Opening the output empties it.
-    all.peek().with_context(|| format!("{name} has no rows to decide on"))?;
-    let mut writer = args.output.open(prepared.questions())?;
-    for started in all {
+    let mut writer = args.output.writer(destination, prepared.questions());
+    let outcome = start_ahead(rows, decider, prepared.clone()).into_iter().try_for_each(|started| {
         match write_row(started?, &mut writer, &bar)? {
             Ok(()) => written += 1,
             Err(bad) => {
                 refused += 1;
-                bar.suspend(|| eprintln!("{name}, {bad}"));
+                bar.suspend(|| stdio::message(format_args!("{name}, {bad}")));
             }
         }
         bar.set_message(format!("{written} rows"));
-    }
+        Ok(())
+    });
+    writer.finish(outcome)?;
+    ensure!(written + refused > 0, "{name} has no rows to decide on");
     ensure!(refused == 0, "{refused} of the {} rows of {name} were left out, for the reasons above", written + refused);
     Ok(())
 }
@@ -130,7 +130,7 @@ fn load(model: &ModelArgs) -> Result<Decider> {
 
 /// The file holds the questions, or a whole request with them.
 fn read_questions(path: &Path) -> Result<Questions> {
-    let text = input::read_document(path)?;
+    let text = input::read_settings(path)?;
     let fields: std::collections::BTreeMap<String, &RawValue> =
         serde_json::from_str(&text).map_err(|error| anyhow!("{} is not a JSON object: {error}", path.display()))?;
     let is_question =

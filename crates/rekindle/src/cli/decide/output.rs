@@ -1,21 +1,22 @@
 //! Writes each row with its answers, as a line of JSON or of CSV.
 
-use std::fs::File;
-use std::io::{Write, stdout};
-use std::path::PathBuf;
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use clap::ValueEnum;
+use csv::{QuoteStyle, WriterBuilder};
 use rekindle_decide::{Decision, Question, QuestionType};
 use serde_json::{Map, Value};
 
 use super::rows::{BadRow, Row};
-use crate::cli::input;
+use crate::cli::destination::{Destination, RowSink};
+use crate::cli::overwrite::Inputs;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
 pub struct OutputArgs {
-    /// Write to this file instead of standard output
+    /// The file to write, or - for standard output [default: -]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// [default: csv for an --output that ends in .csv, and otherwise jsonl]
@@ -33,33 +34,37 @@ enum Format {
 }
 
 pub struct Writer<'a> {
-    to: Box<dyn Write>,
+    destination: Destination,
+    /// Opened with the first row, so that a run that decides nothing changes no file.
+    sink: Option<RowSink>,
     questions: &'a [Question],
     format: Format,
     /// The header of a CSV file, which its first row decides.
-    columns: Option<Vec<String>>,
+    header: Option<Header>,
+}
+
+struct Header {
+    in_order: Vec<String>,
+    known: HashSet<String>,
 }
 
 impl OutputArgs {
-    pub fn refuse_to_overwrite(&self, inputs: &[&PathBuf]) -> Result<()> {
-        self.output.as_ref().map_or(Ok(()), |output| input::refuse_to_overwrite(output, inputs))
+    pub fn destination(&self, inputs: &Inputs) -> Result<Destination> {
+        Destination::checked(self.output.as_deref().unwrap_or(Path::new("-")), inputs)
     }
 
-    pub fn open<'a>(&self, questions: &'a [Question]) -> Result<Writer<'a>> {
-        let to: Box<dyn Write> = match &self.output {
-            Some(path) => Box::new(File::create(path).with_context(|| format!("cannot write {}", path.display()))?),
-            None => Box::new(stdout()),
-        };
+    pub fn writer<'a>(&self, destination: Destination, questions: &'a [Question]) -> Writer<'a> {
         let extension = self.output.as_ref().and_then(|path| path.extension());
         let named_csv = !self.json && extension.is_some_and(|extension| extension.eq_ignore_ascii_case("csv"));
         let format = self.format.unwrap_or(if named_csv { Format::Csv } else { Format::Jsonl });
-        Ok(Writer { to, questions, format, columns: None })
+        Writer { destination, sink: None, questions, format, header: None }
     }
 }
 
 impl Writer<'_> {
     /// Each row is written whole and at once, so a run that is stopped keeps the rows that it finished.
-    pub fn write(&mut self, Row { place, mut fields, .. }: Row, decision: &Decision) -> Result<Result<(), BadRow>> {
+    pub fn write(&mut self, row: Row, decision: &Decision) -> Result<Result<(), BadRow>> {
+        let Row { place, mut fields, verbatim, .. } = row;
         let added = match self.format {
             Format::Jsonl => vec![("answers".to_owned(), decision.to_json(self.questions))],
             Format::Csv => answer_columns(self.questions, decision),
@@ -69,36 +74,69 @@ impl Writer<'_> {
                 return Ok(Err(place.bad(format!("it has a column {name:?}, where the answers go; rename that"))));
             }
         }
-        let line = match self.format {
-            Format::Jsonl => format!("{}\n", Value::Object(fields)).into_bytes(),
-            Format::Csv => {
-                match self.columns.as_ref().and_then(|known| fields.keys().find(|name| !known.contains(name))) {
-                    Some(name) => {
-                        let reason =
-                            format!("the first row had no field {name:?}, so the CSV has none; use --format jsonl");
-                        return Ok(Err(place.bad(reason)));
-                    }
-                    None => self.csv_lines(&fields)?,
-                }
-            }
+        if let Some(name) =
+            self.header.as_ref().and_then(|header| fields.keys().find(|name| !header.known.contains(*name)))
+        {
+            let reason = format!("the first row had no field {name:?}, so the CSV has none; use --format jsonl");
+            return Ok(Err(place.bad(reason)));
+        }
+        let bytes = match self.format {
+            Format::Jsonl => json_line(&fields, &verbatim).into_bytes(),
+            Format::Csv => self.csv_lines(&fields, &verbatim)?,
         };
-        self.to.write_all(&line).and_then(|()| self.to.flush())?;
+        if let Some(sink) = &mut self.sink {
+            return sink.write(&bytes).map(Ok);
+        }
+        let mut sink = self.destination.open_rows()?;
+        sink.write(&bytes)?;
+        self.sink = Some(sink);
         Ok(Ok(()))
     }
 
-    fn csv_lines(&mut self, fields: &Map<String, Value>) -> Result<Vec<u8>> {
-        let mut lines = csv::Writer::from_writer(Vec::new());
-        if self.columns.is_none() {
-            lines.write_record(fields.keys().map(|name| defused(name)))?;
+    /// Completes the output if the run's `outcome` is a success.
+    pub fn finish<T>(self, outcome: Result<T>) -> Result<T> {
+        let Some(sink) = self.sink else { return outcome };
+        let whereabouts = sink.whereabouts();
+        let finished = outcome.and_then(|value| sink.finish().map(|()| value));
+        match whereabouts {
+            Some(whereabouts) => finished.map_err(|error| anyhow!("{error:#}; {whereabouts}")),
+            None => finished,
         }
-        let cell = |name| match fields.get(name) {
-            None | Some(Value::Null) => String::new(),
-            Some(Value::String(text)) => defused(text),
-            Some(other) => other.to_string(),
-        };
-        lines.write_record(self.columns.get_or_insert_with(|| fields.keys().cloned().collect()).iter().map(cell))?;
-        Ok(lines.into_inner()?)
     }
+
+    fn csv_lines(&mut self, fields: &Map<String, Value>, verbatim: &HashMap<String, String>) -> Result<Vec<u8>> {
+        let mut lines = Vec::new();
+        if self.header.is_none() {
+            write_record(&mut lines, fields.keys().map(|name| as_text(name)).collect())?;
+        }
+        let names = || fields.keys().cloned();
+        let header =
+            self.header.get_or_insert_with(|| Header { in_order: names().collect(), known: names().collect() });
+        let cell = |name: &String| match fields.get(name) {
+            None | Some(Value::Null) => String::new(),
+            Some(Value::String(text)) => as_text(text),
+            Some(other) => verbatim.get(name).cloned().unwrap_or_else(|| other.to_string()),
+        };
+        write_record(&mut lines, header.in_order.iter().map(cell).collect())?;
+        Ok(lines)
+    }
+}
+
+fn json_line(fields: &Map<String, Value>, verbatim: &HashMap<String, String>) -> String {
+    let member = |(name, value): (&String, &Value)| {
+        let json = verbatim.get(name).cloned().unwrap_or_else(|| value.to_string());
+        format!("{}:{json}", Value::from(name.as_str()))
+    };
+    format!("{{{}}}\n", Vec::from_iter(fields.iter().map(member)).join(","))
+}
+
+fn write_record(lines: &mut Vec<u8>, cells: Vec<String>) -> Result<()> {
+    // An import that splits at semicolons and tabs as well as commas would make `=1` of `a;=1` a cell, unless quoted.
+    let has_separator = cells.iter().any(|cell| cell.contains([';', '\t']));
+    let quotes = if has_separator { QuoteStyle::Always } else { QuoteStyle::Necessary };
+    let mut writer = WriterBuilder::new().quote_style(quotes).from_writer(lines);
+    writer.write_record(cells)?;
+    Ok(writer.flush()?)
 }
 
 /// Named by their place in the JSON answer, as `team.choice` and `team.p.billing`.
@@ -115,14 +153,14 @@ fn answer_columns(questions: &[Question], decision: &Decision) -> Vec<(String, V
     columns
 }
 
-/// Puts an apostrophe before what a spreadsheet would run as a formula, even one that splits this file at semicolons or
-/// tabs. A signed number is none.
-fn defused(cell: &str) -> String {
-    let is_number = |text: &str| text.chars().skip(1).all(|c| c.is_ascii_digit() || ".,;".contains(c));
-    let defuse = |part: &str| match part.trim_start_matches(|c: char| c.is_whitespace() || c == '"').chars().next() {
-        Some('+' | '-') if is_number(part.trim()) => part.to_owned(),
-        Some('=' | '+' | '-' | '@') => format!("'{part}"),
-        _ => part.to_owned(),
+/// Puts an apostrophe before a cell that a spreadsheet would run as a formula. A signed number is none.
+fn as_text(cell: &str) -> String {
+    let is_number = |unsigned: &str| {
+        let is_grouped = unsigned.chars().all(|character| character.is_ascii_digit() || ".,".contains(character));
+        is_grouped || unsigned.parse::<f64>().is_ok_and(f64::is_finite)
     };
-    cell.split_inclusive([';', '\t', '\n', '\r']).map(defuse).collect()
+    let trimmed = cell.trim();
+    let is_formula =
+        trimmed.starts_with(['=', '@']) || trimmed.strip_prefix(['+', '-']).is_some_and(|rest| !is_number(rest));
+    if is_formula { format!("'{cell}") } else { cell.to_owned() }
 }

@@ -81,6 +81,7 @@ fn a_wrong_path_or_file_loses_nothing() {
     desk.run(&["pack", "document.txt", "-o", "./document.txt"]).assert_refused(2, &["is an input"]);
     desk.run(&["pack", "document.txt", "-o", "absent/a.ctx"]).assert_refused(1, &["no folder absent"]);
     desk.run(&["pack", "document.txt", "-o", "."]).assert_refused(1, &["not an ordinary file"]);
+    desk.run(&["pack", "document.txt", "-o", "absent/"]).assert_refused(1, &["names a folder"]);
     desk.run(&["inspect", "document.txt"]).assert_refused(1, &["document.txt", "rekindle pack"]);
 
     assert_eq!(desk.run(&["pack", "document.txt", "-o", "a.ctx", "--bits", "4"]).status, 0);

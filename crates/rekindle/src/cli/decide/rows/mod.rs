@@ -1,8 +1,10 @@
 //! The states in a file, read a row at a time.
 
+mod json;
 mod table;
 mod text;
 
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::Path;
 
@@ -13,7 +15,11 @@ use serde_json::{Map, Value};
 use table::Table;
 use text::Lines;
 
+use crate::cli::encoding::EncodingArgs;
 use crate::cli::{WrongCall, input};
+
+/// The one field of a row that is not an object.
+const STATE_FIELD: &str = "state";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Input")]
@@ -24,6 +30,8 @@ pub struct InputArgs {
     /// How to read the file [default: by its extension]
     #[arg(long, value_name = "KIND")]
     input: Option<Kind>,
+    #[command(flatten)]
+    encoding: EncodingArgs,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -55,6 +63,8 @@ pub struct Row {
     pub place: Place,
     /// Its own columns. A row that is not an object has one, `state`.
     pub fields: Map<String, Value>,
+    /// The JSON that those of `fields` that are not strings were parsed from.
+    pub verbatim: HashMap<String, String>,
     pub state: Value,
     pub bytes_read: u64,
 }
@@ -64,8 +74,19 @@ pub struct Row {
 #[error("{0}")]
 pub struct BadRow(String);
 
-/// What a format's reader gives: the row's place, its value or what is wrong with it, and the bytes read so far.
-type Record = (Place, Result<Value, String>, u64);
+/// What a format's reader gives: the row's place, its content or what is wrong with it, and the bytes read so far.
+type Record = (Place, Result<Content, String>, u64);
+
+pub struct Content {
+    value: Value,
+    verbatim: HashMap<String, String>,
+}
+
+impl From<Value> for Content {
+    fn from(value: Value) -> Self {
+        Self { value, verbatim: HashMap::new() }
+    }
+}
 
 /// An outer error ends the file.
 pub struct Rows {
@@ -74,7 +95,8 @@ pub struct Rows {
     pub size: Option<u64>,
     records: Box<dyn Iterator<Item = Result<Record>> + Send>,
     column: Option<String>,
-    question_ids: Vec<String>,
+    /// As [`folded`] spells them.
+    question_ids: HashSet<String>,
 }
 
 impl Place {
@@ -92,9 +114,13 @@ impl fmt::Display for Place {
     }
 }
 
+fn folded(name: &str) -> String {
+    name.trim().to_lowercase()
+}
+
 /// Whether two names are the same to a person.
 pub fn is_named(name: &str, wanted: &str) -> bool {
-    name.trim().to_lowercase() == wanted.trim().to_lowercase()
+    folded(name) == folded(wanted)
 }
 
 /// The field of this name, or else the first that differs only in case.
@@ -104,7 +130,7 @@ pub fn field<'a>(fields: &'a Map<String, Value>, wanted: &str) -> Option<&'a Val
 
 impl InputArgs {
     pub fn open(&self, path: &Path, questions: &[Question]) -> Result<Rows> {
-        let name = if input::is_dash(path) { "standard input".to_owned() } else { path.display().to_string() };
+        let name = input::name(path);
         let by_extension = || Kind::from_str(path.extension()?.to_str()?, true).ok();
         let Some(kind) = self.input.or_else(by_extension) else {
             bail!(WrongCall(format!(
@@ -114,45 +140,39 @@ impl InputArgs {
         if self.column.is_some() && matches!(kind, Kind::Txt | Kind::Document) {
             bail!(WrongCall(format!("{name} is plain text, which has no --column; for a table, add --input csv")));
         }
-        let lines = || Lines::open(path).with_context(|| format!("cannot read {name}"));
+        let lines = || Lines::open(path, self.encoding);
         let mut size = path.metadata().ok().filter(|file| file.is_file()).map(|file| file.len());
         let records: Box<dyn Iterator<Item = _> + Send> = match kind {
             Kind::Csv => Box::new(Table::new(lines()?, self.column.as_deref()).with_context(|| name.clone())?),
-            Kind::Jsonl => Box::new(lines()?.records(|line| serde_json::from_str(line).map_err(not_json))),
-            Kind::Txt => Box::new(lines()?.records(|line| Ok(line.trim().into()))),
+            Kind::Jsonl => Box::new(lines()?.records(json::line)),
+            Kind::Txt => Box::new(lines()?.records(|line| Ok(Value::from(line.trim()).into()))),
             Kind::Json | Kind::Document => {
-                let text = input::read_document(path)?;
+                let text = input::read_document(path, self.encoding)?;
                 let states = match kind {
-                    Kind::Json => {
-                        serde_json::from_str(&text).map_err(|error| anyhow!("{name} is not JSON: {error}"))?
-                    }
-                    _ => Value::from(text.trim().replace("\r\n", "\n")),
+                    Kind::Json => json::items(&text).map_err(|error| anyhow!("{name} is not JSON: {error}"))?,
+                    _ => vec![Value::from(text.trim().replace("\r\n", "\n")).into()],
                 };
-                let states = if let Value::Array(states) = states { states } else { vec![states] };
                 size = Some(states.len() as u64);
                 Box::new((1..).zip(states).map(|(item, state)| Ok((Place::Item(item), Ok(state), item as u64))))
             }
         };
-        let question_ids = questions.iter().map(|question| question.id.clone()).collect();
+        let question_ids = questions.iter().map(|question| folded(&question.id)).collect();
         Ok(Rows { name, size, records, column: self.column.clone(), question_ids })
     }
 }
 
-fn not_json(error: serde_json::Error) -> String {
-    format!("it is not JSON: {}", error.to_string().replace(" at line 1 column ", " at column "))
-}
-
 impl Rows {
-    fn row(&self, (place, value, bytes_read): Record) -> Result<Row, BadRow> {
-        let (fields, state) = match (value.map_err(|reason| place.bad(reason))?, &self.column) {
+    fn row(&self, (place, content, bytes_read): Record) -> Result<Row, BadRow> {
+        let Content { value, verbatim } = content.map_err(|reason| place.bad(reason))?;
+        let (fields, state) = match (value, &self.column) {
             (Value::Object(fields), Some(column)) => {
-                let state = field(&fields, column).ok_or_else(|| place.bad(format!("it has no field {column:?}")))?;
-                (fields.clone(), state.clone())
+                let state = field(&fields, column).cloned();
+                (fields, state.ok_or_else(|| place.bad(format!("it has no field {column:?}")))?)
             }
             (Value::Object(fields), None) => {
                 // Such a column holds a label, which the model must not see.
                 let mut shown = fields.clone();
-                shown.retain(|name, _| !self.question_ids.iter().any(|id| is_named(name, id)));
+                shown.retain(|name, _| !self.question_ids.contains(&folded(name)));
                 let state = match Vec::from_iter(shown.values())[..] {
                     [] => Value::Null,
                     [only @ Value::String(_)] => only.clone(),
@@ -161,9 +181,9 @@ impl Rows {
                 (fields, state)
             }
             (_, Some(column)) => return Err(place.bad(format!("it is not an object, so it has no field {column:?}"))),
-            (state, None) => (Map::from_iter([("state".to_owned(), state.clone())]), state),
+            (state, None) => (Map::from_iter([(STATE_FIELD.to_owned(), state.clone())]), state),
         };
-        Ok(Row { place, fields, state, bytes_read })
+        Ok(Row { place, fields, verbatim, state, bytes_read })
     }
 }
 

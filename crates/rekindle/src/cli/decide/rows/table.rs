@@ -1,15 +1,16 @@
 //! Tables as spreadsheets save them: finds the separator and the header, and then gives each row by column name.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::io::{self, Read};
 
 use anyhow::{Result, bail};
 use csv::{ByteRecord, ReaderBuilder};
 use serde_json::Value;
 
-use super::text::{Lines, MAX_ROW, NOT_UTF8};
-use super::{Place, Record, is_named};
+use super::text::{Lines, MAX_ROW};
+use super::{Content, Place, Record, is_named};
+use crate::cli::encoding::EncodingArgs;
 
 const SEPARATORS: [u8; 3] = [b',', b';', b'\t'];
 /// How much of the start decides the separator and the header.
@@ -20,6 +21,7 @@ const END: u8 = 0;
 pub struct Table {
     reader: csv::Reader<Feed>,
     separator: u8,
+    encoding: EncodingArgs,
     /// `None` for a column without a name, which is kept only where it has a value.
     columns: Vec<Option<String>>,
 }
@@ -53,6 +55,16 @@ fn parser<R: Read>(separator: u8, source: R) -> csv::Reader<R> {
 
 fn filled(cells: &[String]) -> usize {
     cells.iter().filter(|cell| !cell.is_empty()).count()
+}
+
+/// Whether a row of the sample has bytes that are not of the table's encoding.
+fn is_garbled(cells: &[String]) -> bool {
+    cells.iter().any(|cell| cell.contains(char::REPLACEMENT_CHARACTER))
+}
+
+/// What the column at `index` is called if the header gives it no name.
+fn unnamed(index: usize) -> String {
+    format!("column {}", index + 1)
 }
 
 impl Cut {
@@ -97,7 +109,7 @@ impl Cut {
 
 impl Table {
     pub fn new(mut lines: Lines, column: Option<&str>) -> Result<Self> {
-        let mut sample = Vec::new();
+        let (encoding, mut sample) = (lines.encoding, Vec::new());
         while sample.len() < SAMPLE_BYTES
             && let Some(line) = lines.read()?
         {
@@ -112,6 +124,7 @@ impl Table {
         });
         let Some((cut, header)) = fitting.or_else(|| headers().next()) else {
             match (column, cuts[0].header(None)) {
+                (_, Some(row)) if is_garbled(&cuts[0].rows[row].1) => bail!(encoding.mismatch()),
                 (Some(column), Some(row)) => bail!("no column is named {column:?}; it has {:?}", cuts[0].rows[row].1),
                 _ if cuts[0].rows.is_empty() => bail!("it is empty"),
                 _ => bail!("no row names all the columns; add a header, or name the text's column with --column"),
@@ -121,12 +134,13 @@ impl Table {
         if column.is_none() && cut.has_rival(header) {
             bail!("it is not clear which row is the header; name the text's column with --column");
         }
-        if names.iter().any(|name| name.contains(char::REPLACEMENT_CHARACTER)) {
-            bail!(NOT_UTF8);
+        if is_garbled(names) {
+            bail!(encoding.mismatch());
         }
-        if let Some((_, name)) =
-            names.iter().enumerate().find(|(at, name)| !name.is_empty() && names[..*at].contains(name))
-        {
+        let mut seen = HashSet::new();
+        let mut all_names =
+            names.iter().enumerate().map(|(at, name)| if name.is_empty() { unnamed(at) } else { name.clone() });
+        if let Some(name) = all_names.find(|name| !seen.insert(name.clone())) {
             bail!("two columns are named {name:?}; rename one");
         }
         if header > 0 {
@@ -140,6 +154,7 @@ impl Table {
         Ok(Self {
             reader,
             separator: cut.separator,
+            encoding,
             columns: names.iter().map(|name| (!name.is_empty()).then(|| name.clone())).collect(),
         })
     }
@@ -163,8 +178,8 @@ impl Table {
                 "a quotation mark opens a cell and one in a later line closes it, so those lines are in it".into()
             );
         }
-        let cells = record.iter().map(|cell| str::from_utf8(cell).map(str::trim));
-        let cells = cells.collect::<Result<Vec<_>, _>>().map_err(|_| NOT_UTF8)?;
+        let cells = record.iter().map(|cell| self.encoding.checked(cell).map(str::trim));
+        let cells = cells.collect::<Result<Vec<_>, _>>()?;
         let (count, wanted) = (cells.len(), self.columns.len());
         let named = self.columns.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
         if count < named || cells.iter().skip(wanted).any(|cell| !cell.is_empty()) {
@@ -174,7 +189,7 @@ impl Table {
         }
         let field = |(index, (column, cell)): (usize, (&Option<String>, &str))| match column {
             Some(name) => Some((name.clone(), cell.to_owned())),
-            None => (!cell.is_empty()).then(|| (format!("column {}", index + 1), cell.to_owned())),
+            None => (!cell.is_empty()).then(|| (unnamed(index), cell.to_owned())),
         };
         Ok(self.columns.iter().zip(cells).enumerate().filter_map(field).collect())
     }
@@ -200,7 +215,7 @@ impl Iterator for Table {
             let (cells, end) = (record.as_slice(), self.reader.position());
             let breaks = cells.iter().filter(|&&byte| byte == b'\n').count() + usize::from(!cells.contains(&END));
             let value = self.value(&record, &self.reader.get_ref().given[..(end.byte() - start) as usize]);
-            return Some(Ok((Place::Line(end.line() - breaks as u64), value, end.byte())));
+            return Some(Ok((Place::Line(end.line() - breaks as u64), value.map(Content::from), end.byte())));
         }
     }
 }

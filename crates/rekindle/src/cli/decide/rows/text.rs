@@ -1,23 +1,21 @@
 //! A file's lines, whatever editor saved it.
 
-use std::fs::File;
-use std::io::{self, BufReader, Bytes, Read};
+use std::io::{BufReader, Bytes, Read};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use serde_json::Value;
 
-use super::{Place, Record};
+use super::{Content, Place, Record};
+use crate::cli::encoding::EncodingArgs;
 use crate::cli::input;
 
 /// Millions of tokens, which no model's context holds.
 pub const MAX_ROW: ByteSize = ByteSize::mib(16);
-pub const NOT_UTF8: &str = "it is not UTF-8 text; save the file in UTF-8";
 
 pub struct Lines {
     bytes: Bytes<BufReader<Box<dyn Read + Send>>>,
+    pub encoding: EncodingArgs,
     after_return: bool,
     /// Of the line that was last read.
     pub number: u64,
@@ -25,12 +23,9 @@ pub struct Lines {
 }
 
 impl Lines {
-    pub fn open(path: &Path) -> io::Result<Self> {
-        let source: Box<dyn Read + Send> =
-            if input::is_dash(path) { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
-        let decoded: Box<dyn Read + Send> =
-            Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source));
-        Ok(Self { bytes: BufReader::new(decoded).bytes(), after_return: false, number: 0, bytes_read: 0 })
+    pub fn open(path: &Path, encoding: EncodingArgs) -> Result<Self> {
+        let transcoded: Box<dyn Read + Send> = Box::new(encoding.transcode(input::open(path)?.1));
+        Ok(Self { bytes: BufReader::new(transcoded).bytes(), encoding, after_return: false, number: 0, bytes_read: 0 })
     }
 
     /// The next line, ending in `\n` whether the file has LF, CRLF, CR or nothing there.
@@ -55,16 +50,18 @@ impl Lines {
     }
 
     /// One record for each line that is not blank.
-    pub fn records(mut self, parse: fn(&str) -> Result<Value, String>) -> impl Iterator<Item = Result<Record>> {
+    pub fn records(mut self, parse: fn(&str) -> Result<Content, String>) -> impl Iterator<Item = Result<Record>> {
         std::iter::from_fn(move || {
             loop {
-                let value = match self.read().transpose()?.map(String::from_utf8) {
+                let line = match self.read().transpose()? {
+                    Ok(line) => line,
                     Err(error) => return Some(Err(error)),
-                    Ok(Ok(line)) if line.trim().is_empty() => continue,
-                    Ok(Ok(line)) => parse(line.trim_end()),
-                    Ok(Err(_)) => Err(NOT_UTF8.to_owned()),
                 };
-                return Some(Ok((Place::Line(self.number), value, self.bytes_read)));
+                let content = match self.encoding.checked(&line) {
+                    Ok(line) if line.trim().is_empty() => continue,
+                    checked => checked.and_then(|line| parse(line.trim_end())),
+                };
+                return Some(Ok((Place::Line(self.number), content, self.bytes_read)));
             }
         })
     }
