@@ -46,6 +46,24 @@ def test_a_chat_model_answers_all_three_types(smol):
     assert mood.score == pytest.approx(sum(int(level) * p for level, p in mood.probabilities.items()))
 
 
+def test_a_trained_model_tells_yes_from_no(launch):
+    # SmolLM2-135M is at chance on yes/no questions. The next size gets plain cases such as these.
+    server = launch("HuggingFaceTB/SmolLM2-360M-Instruct", "--threads", "1")
+    cases = [
+        ("Is the review positive?", "Best headphones I have ever owned.", "Broke after two days. Avoid."),
+        ("Is the review positive?", "Works as promised and arrived early.", "Not worth the price."),
+        (
+            "Has the order been paid?",
+            {"order": 17, "status": "paid", "total": 40},
+            {"order": 22, "paid": False, "items": ["desk"]},
+        ),
+    ]
+    for question, *states in cases:
+        asked = {"q": Noul(instructions=question)}
+        yes, no = (client(server).system_one(state, asked).answers["q"].noul for state in states)
+        assert yes > 0.5 > no, states
+
+
 @pytest.mark.parametrize("name", ["smol", "encoder"])
 def test_an_answer_is_the_same_alone_and_among_other_requests(request, name):
     server = request.getfixturevalue(name)

@@ -32,6 +32,11 @@ pub(crate) fn ordered_sum(terms: impl Iterator<Item = f64>) -> f64 {
     terms.iter().sum()
 }
 
+pub(crate) fn log_sum_exp(logits: &[f64]) -> f64 {
+    let top = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    top + ordered_sum(logits.iter().map(|logit| (logit - top).exp())).ln()
+}
+
 pub(crate) fn softmax(logits: &[f64], temperature: f64) -> Vec<f64> {
     let top = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     let weights = logits.iter().map(|logit| ((logit - top) / temperature).exp());

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Question, QuestionType, Result};
 
 pub(crate) const TEMPERATURES: RangeInclusive<f64> = 0.05..=50.0;
+pub(crate) const YES_NO_BUCKET: &str = "noul:2";
 /// Each bucket's name, and the most candidates that its questions have.
 const SIZES: [(&str, usize); 4] = [("2", 2), ("3-5", 5), ("6-10", 10), ("11+", usize::MAX)];
 
@@ -20,6 +21,8 @@ pub struct Calibration {
     pub model: Option<String>,
     /// Whether it was fitted with rotations.
     pub rotations: Option<bool>,
+    /// The [`PROMPT_VERSION`](Self::PROMPT_VERSION) that it was fitted under. Files of version 1 lack this field.
+    pub prompt_version: Option<u32>,
     pub temperatures: BTreeMap<String, f64>,
 }
 
@@ -36,6 +39,9 @@ impl Question {
 }
 
 impl Calibration {
+    /// Changes with the way that chat models are asked, since a temperature suits only the logits it was fitted to.
+    pub const PROMPT_VERSION: u32 = 2;
+
     pub fn parse(json: &str) -> Result<Self> {
         let wrong = |reason: String| Error::invalid("the calibration", reason);
         let calibration: Self = serde_json::from_str(json).map_err(|error| wrong(format!("is wrong: {error}")))?;
@@ -49,6 +55,12 @@ impl Calibration {
             }
         }
         Ok(calibration)
+    }
+
+    /// Whether its yes/no temperature was fitted under version 1, which gave chat models another yes/no prompt.
+    /// A file that names no model was written by hand, and fitted to nothing.
+    pub(crate) fn has_outdated_yes_no(&self) -> bool {
+        self.model.is_some() && self.prompt_version.is_none() && self.temperatures.contains_key(YES_NO_BUCKET)
     }
 
     pub(crate) fn of_laya(settings: &LayaSettings) -> Self {

@@ -3,6 +3,7 @@
 use rekindle_engine::Engine;
 use rekindle_models::{EncoderFamily, Tokenizer};
 
+use crate::calibration::YES_NO_BUCKET;
 use crate::job::{Asked, Running};
 use crate::{Calibration, EncoderEngine, Job, Pending, Prepared, Questions, Result};
 
@@ -39,6 +40,12 @@ impl Decider {
     /// Uses these temperatures in place of the model's own.
     #[must_use]
     pub fn calibrated(mut self, calibration: Calibration) -> Self {
+        if self.engine().is_some() && calibration.has_outdated_yes_no() {
+            tracing::warn!(
+                "the calibration's {YES_NO_BUCKET} temperature was fitted to an earlier yes/no prompt, and does not \
+                 suit this one; run `rekindle calibrate` again"
+            );
+        }
         if let Some(other) = calibration.model.filter(|model| model != self.name()) {
             tracing::warn!("the calibration was fitted for {other}, and may not suit {}", self.name());
         }

@@ -13,6 +13,7 @@ use rekindle_engine::{Engine, Event, Model, Request, Stream};
 use rekindle_handoff::{Agent, Context, Source};
 use wording::{BLANK_STATE, Wording};
 
+use crate::answer::log_sum_exp;
 use crate::job::{Listing, Reading, tokenize_all};
 use crate::question::JsonStyle;
 use crate::{Error, Prompt, QuestionType, Result, State};
@@ -35,7 +36,9 @@ struct Tokenized {
     question: String,
     /// The question as it follows a document, and the template's tail.
     tokens: Vec<u32>,
+    /// Of every spelling of every candidate.
     tree: Tree,
+    spellings_per_candidate: usize,
     /// Whether the labels' log-probabilities on the blank state are taken off. There, "no" is simply right.
     has_prior: bool,
 }
@@ -73,12 +76,19 @@ fn opening(context: &Context, cache_salt: Option<String>) -> Request {
 
 impl Tokenized {
     fn new(model: &Model, blank: &Context, listing: Listing) -> Result<Self> {
-        let (Wording { question, replies }, path) = (Wording::of(listing), listing.question.path());
+        let (Wording { question, spellings }, path) = (Wording::of(listing), listing.question.path());
         model.check_text_fits(&path, &question).map_err(blame(&path))?;
-        let labels = replies.iter().map(|reply| model.tokenizer.encode_text(reply)).collect::<Result<Vec<_>, _>>();
-        let tree = Tree::new(&labels.map_err(Error::unusable(&path))?);
+        let labels = spellings.iter().flatten().map(|spelling| model.tokenizer.encode_text(spelling));
+        let tree = Tree::new(&labels.collect::<Result<Vec<_>, _>>().map_err(Error::unusable(&path))?);
         let tokens = blank.question_tokens(&question).map_err(blame_text(&path))?;
-        Ok(Self { path, question, tokens, tree, has_prior: listing.question.kind != QuestionType::Noul })
+        let has_prior = listing.question.kind != QuestionType::Noul;
+        Ok(Self { path, question, tokens, tree, spellings_per_candidate: spellings[0].len(), has_prior })
+    }
+
+    /// Takes the log-probabilities of each fork's tokens. A candidate's probability is the sum over its spellings.
+    fn read(&self, logprobs: &[Vec<f32>]) -> Reading {
+        let Reading { logits, label_mass } = self.tree.read(logprobs);
+        Reading { logits: logits.chunks(self.spellings_per_candidate).map(log_sum_exp).collect(), label_mass }
     }
 
     /// The tokens that its longest prompt adds to the state.
@@ -214,7 +224,7 @@ impl Running {
         let mut taken: Range<usize> = 0..0;
         let mut read = |listing: &Tokenized| {
             taken = taken.end..taken.end + listing.tree.forks.len();
-            listing.tree.read(&logprobs[taken.clone()])
+            listing.read(&logprobs[taken.clone()])
         };
         let mut readings: Vec<Reading> = listings.iter().map(&mut read).collect();
         for (listing, reading) in listings.iter().zip(&mut readings).filter(|(listing, _)| listing.has_prior) {

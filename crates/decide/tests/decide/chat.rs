@@ -1,5 +1,6 @@
 //! What is read from a chat model.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use rekindle_decide::{Calibration, Questions, State};
@@ -15,24 +16,40 @@ fn choice(names: &[&str]) -> Value {
 }
 
 #[test]
-fn candidates_have_the_log_probabilities_that_scoring_a_prompt_gives() {
+fn yes_and_no_have_the_probabilities_of_their_spellings_after_the_bare_question() {
     let decider = on_cpu("qwen3");
-    let engine = decider.engine().unwrap();
-    let job = job(&decider, &json!("A text."), &json!({"q": {"type": "noul", "instructions": "So?"}}), false).unwrap();
-    let prompt = job.prompts().remove(0);
-    let scored = |&token: &u32| {
-        let tokens = [&prompt.tokens[..], &[token]].concat();
-        let request = Request { max_tokens: Some(0), prompt_logprobs: Some(0), ..Request::new(tokens) };
-        f64::from(engine.submit(request).unwrap().wait().unwrap().prompt_logprobs.last().unwrap().chosen).exp()
-    };
-    let mut candidates = prompt.read.clone();
-    candidates.sort_by_key(|&token| decider.tokenizer().decode(&[token], true));
-    let [no, yes] = [0, 1].map(|index| scored(&candidates[index]));
+    let (engine, tokenizer) = (decider.engine().unwrap(), decider.tokenizer());
+    let criteria = json!({"true": "it is so", "false": "it is not"});
+    for (criteria, listed) in [(Value::Null, ""), (criteria, "- Yes: it is so\n- No: it is not\n")] {
+        let prompt = format!(
+            "<|im_start|>user\nRead this document, then answer the question after it.\n\nA text.\n\n\
+             Question: So?\n{listed}Answer:<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+        );
+        let questions = json!({"q": {"type": "noul", "instructions": "So?", "criteria": criteria}});
+        let job = job(&decider, &json!("A text."), &questions, false).unwrap();
+        let tokens = job.prompts().remove(0).tokens;
+        assert_eq!(tokens, tokenizer.encode_raw(&prompt, false).unwrap());
 
-    let answer = finish(&decider, job).remove(0);
-    assert!(
-        (answer.mean() - yes / (yes + no)).abs() < 1e-5 && (answer.label_mass.unwrap() / (yes + no) - 1.0).abs() < 1e-4
-    );
+        // The oracle scores whole prompts, where a decision reads candidate tokens.
+        let probability = |reply: &[u32]| {
+            let scoring = Request::new([&tokens[..], reply].concat());
+            let request = Request { max_tokens: Some(0), prompt_logprobs: Some(0), ..scoring };
+            f64::from(engine.submit(request).unwrap().wait().unwrap().prompt_logprobs.last().unwrap().chosen).exp()
+        };
+        let spellings = ["Yes", "yes", " Yes", " yes", "No", "no", " No", " no"];
+        let spellings = spellings.map(|spelling| tokenizer.encode_text(spelling).unwrap());
+        // The probability of the tokens that any spelling could go on with after `start`.
+        let mass_after = |start: &[u32]| -> f64 {
+            let longer = spellings.iter().filter(|other| other.starts_with(start));
+            BTreeSet::from_iter(longer.map(|other| &other[..=start.len()])).into_iter().map(probability).sum()
+        };
+        let share = |spelling: &Vec<u32>| -> f64 {
+            (0..spelling.len()).map(|at| probability(&spelling[..=at]) / mass_after(&spelling[..at])).product()
+        };
+        let (answer, yes) = (finish(&decider, job).remove(0), spellings[..4].iter().map(share).sum::<f64>());
+        assert!((answer.mean() - yes).abs() < 1e-5, "{answer:?}, not {yes}");
+        assert!((answer.label_mass.unwrap() / mass_after(&[]) - 1.0).abs() < 1e-4);
+    }
 }
 
 #[test]

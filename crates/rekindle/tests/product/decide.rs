@@ -185,6 +185,21 @@ fn calibrate_reports_on_rows_that_it_did_not_fit_and_decide_loads_its_file() {
 }
 
 #[test]
+fn a_calibration_from_before_the_present_yes_no_prompt_asks_to_be_fitted_again() {
+    let desk = desk();
+    desk.save("a.csv", format!("text,urgent\n{}", "Help,yes\nHello,no\n".repeat(5)));
+    assert_eq!(desk.run(&["calibrate", "questions.json", "a.csv"]).status, 0);
+    let warns = |model: &str, file: &str| {
+        let outcome = desk.run(&["decide", "questions.json", "a.csv", "-m", &fixture(model), "--calibration", file]);
+        assert_eq!(outcome.objects().len(), 10);
+        outcome.stderr.contains("run `rekindle calibrate` again")
+    };
+    let released = fixture("calibration/v1/calibration.json");
+    assert!(warns("qwen3", &released) && !warns("qwen3", "calibration.json"));
+    assert!(!warns("decision", &released), "an encoder is asked as it always was");
+}
+
+#[test]
 fn a_label_on_a_scale_of_numbers_is_the_level_that_reads_so() {
     let (desk, model) = (Desk::new(), fixture("decision"));
     desk.save("questions.json", r#"{"stars": {"type": "score", "criteria": ["1", "2", "3"]}}"#);

@@ -65,8 +65,12 @@ pub fn run(args: Args) -> Result<()> {
     let (jobs, test_jobs) = (data.jobs(&prepared)?, test.as_ref().map(|test| test.jobs(&prepared)).transpose()?);
 
     let examples = data.decide(&decider, &prepared, jobs)?;
-    let calibration =
-        Calibration { model: Some(decider.name().to_owned()), rotations: Some(args.rotations), ..fit(examples.iter()) };
+    let calibration = Calibration {
+        model: Some(decider.name().to_owned()),
+        rotations: Some(args.rotations),
+        prompt_version: Some(Calibration::PROMPT_VERSION),
+        ..fit(examples.iter())
+    };
     destination.save((serde_json::to_string_pretty(&calibration)? + "\n").as_bytes())?;
 
     let (before, after) = match test.zip(test_jobs) {
