@@ -88,7 +88,8 @@ impl Card {
         let (driver, needed) = (driver_major_version()?, nvrtc.0.max(blas as i32 / 10_000));
         if driver < needed {
             return Err(Error::Unavailable(format!(
-                "the NVIDIA driver supports CUDA {driver}, but NVRTC or cuBLASLt is from CUDA {needed}; update the driver"
+                "the NVIDIA driver supports CUDA {driver}, but NVRTC or cuBLASLt is from CUDA {needed}; update the \
+                 driver, or install the libraries of CUDA {driver}"
             )));
         }
 

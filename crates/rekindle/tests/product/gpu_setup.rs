@@ -34,7 +34,7 @@ fn auto_says_what_to_install_and_uses_the_cpu_where_cuda_is_refused() {
     for (versions, advice) in [
         ([13, 11, 13], "pip install nvidia-cuda-nvrtc"),
         ([13, 13, 11], "pip install nvidia-cublas"),
-        ([12, 13, 13], "update the driver"),
+        ([12, 13, 13], "update the driver, or install the libraries of CUDA 12"),
     ] {
         imitate(&desk, 1, versions);
         let auto = ask_on(&desk, "auto");

@@ -166,7 +166,7 @@ template <u32 CHAINS> DEVICE void select(const Call& call) {
         struct {
             u32 keys[GROUP][TILE];
             u32 merged[GROUP * TEAM][32];
-        };
+        } sorted;  // NVRTC 12.6 and earlier refuse a struct without a name here.
     } room;
     __shared__ bool is_last;
     const u32 thread = threadIdx.x, lane = thread % 32, team = thread / 32 / TEAM, eights = call.rank / 8;
@@ -212,12 +212,12 @@ template <u32 CHAINS> DEVICE void select(const Call& call) {
     UNROLL for (u32 first = 0; first < CHAINS; first += GROUP) {
         __syncthreads();
         UNROLL for (u32 i = 0; i < GROUP && first + i < CHAINS; i++) {
-            UNROLL for (u32 own = 0; own < OWN; own++) room.keys[i][own * THREADS + thread] = sort_falling(keys[first + i][own]);
+            UNROLL for (u32 own = 0; own < OWN; own++) room.sorted.keys[i][own * THREADS + thread] = sort_falling(keys[first + i][own]);
         }
         __syncthreads();
         const bool active = first + team < call.chain_count;
-        auto read = [&](u32 list, u32 at) { return room.keys[team][32 * list + at]; };
-        const u32 best = merge_lists<TILE / 32 / TEAM>(TILE / 32, active, room.merged, read);
+        auto read = [&](u32 list, u32 at) { return room.sorted.keys[team][32 * list + at]; };
+        const u32 best = merge_lists<TILE / 32 / TEAM>(TILE / 32, active, room.sorted.merged, read);
         if (active && leads) call.candidates[((u64)(first + team) * gridDim.x + blockIdx.x) * 32 + lane] = best;
     }
 
@@ -231,7 +231,7 @@ template <u32 CHAINS> DEVICE void select(const Call& call) {
     for (u32 chain = team; chain - team < call.chain_count; chain += GROUP) {
         const bool active = chain < call.chain_count;
         // Equal values stand in the order of their columns, so a candidate's place in these lists can break ties.
-        const u32 best = merge_lists<16>(gridDim.x, active, room.merged, [&](u32 list, u32 at) {
+        const u32 best = merge_lists<16>(gridDim.x, active, room.sorted.merged, [&](u32 list, u32 at) {
             const u32 key = __ldcg(call.candidates + (chain * gridDim.x + list) * 32 + at);
             return key ? key_of(key >> 16, 32 * list + at) : 0;
         });
