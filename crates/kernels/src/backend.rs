@@ -7,6 +7,10 @@ use crate::sampling::{Pick, SampleBatch};
 use crate::selection::{Blocks, Chain, Selection, Vocabulary};
 use crate::{AttentionShape, Batch, Format, Limits, Mask, PackedKv, PageCopy, PagePort, Result, SheetMap, Tensor};
 
+/// Rises whenever a CPU kernel or a model's code changes a bit of a result or the layout of a page, so that cached
+/// pages are not reused. Every device's [`Backend::arithmetic`] names it, since all of them run the same model code.
+pub(crate) const ARITHMETIC_VERSION: u32 = 1;
+
 /// The weights of an RMS norm: `x / sqrt(mean(x²) + epsilon) × gain`.
 pub struct Norm<B: Backend> {
     pub gain: B::Vector,

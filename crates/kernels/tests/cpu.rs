@@ -1,6 +1,7 @@
 //! The CPU back end, on every instruction set that this processor has and in every format.
 
 mod conformance;
+mod stored_bits;
 
 use rekindle_kernels::cpu::{Cpu, Isa};
 use rekindle_kernels::sampling::{Pick, SampleBatch, SampleRow};
@@ -33,7 +34,7 @@ conformance::with_every_check!(on_every_kernel);
 #[derive(PartialEq)]
 struct Outcome {
     /// A hash of the rows and the pages. No function of the system's mathematics library enters it.
-    bits: String,
+    bits: blake3::Hash,
     picks: Vec<Pick>,
 }
 
@@ -93,27 +94,17 @@ fn run_layer(mut cpu: Cpu) -> Outcome {
         bits.update(&bytes);
     }
     assert!(picks.iter().all(Result::is_ok), "a row is not finite");
-    Outcome { bits: bits.finalize().to_hex()[..16].to_owned(), picks }
+    Outcome { bits: bits.finalize(), picks }
 }
 
 #[test]
 fn the_arithmetic_version_rises_when_bits_change() {
-    let stored: Vec<&str> = include_str!("cpu_bits.txt").lines().collect();
-    let mut unknown = Vec::new();
-    for (isa, format) in kernels() {
+    let hash = |(isa, format)| {
         let cpu = Cpu::with_isa(isa, format, Some(2)).unwrap();
-        let line = format!("{}: {}", cpu.arithmetic(), run_layer(cpu).bits);
-        println!("{line}");
-        // Bits are stored for x86-64 alone.
-        unknown.extend((cfg!(target_arch = "x86_64") && !stored.contains(&line.as_str())).then_some(line));
-    }
-    assert!(
-        unknown.is_empty(),
-        "These lines are not in tests/cpu_bits.txt. If a kernel's bits or the page layout changed, raise \
-         ARITHMETIC_VERSION in src/cpu/mod.rs, so that cached pages of the old kernels are not reused. Then store the \
-         lines of the new version.\n{}",
-        unknown.join("\n")
-    );
+        (cpu.arithmetic(), run_layer(cpu).bits)
+    };
+    let hashes: Vec<_> = kernels().map(hash).collect();
+    stored_bits::assert_stored("crates/kernels/tests/cpu_bits.txt", include_str!("cpu_bits.txt"), &hashes);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Quantized weights: rounding to them, and their products on every CPU path and on a GPU.
 
 mod quantized_conformance;
+mod stored_bits;
 
 use quantized_conformance as conformance;
 use rekindle_kernels::cpu::{Cpu, Isa};
@@ -62,19 +63,15 @@ fn the_thread_count_changes_no_bit() {
     }
 }
 
-/// The instruction sets that fuse a multiplication with an addition give the same bits for the same f32 inputs.
 #[test]
 fn the_arithmetic_version_rises_when_bits_change() {
-    for isa in Isa::supported().into_iter().filter(|&isa| isa != Isa::Portable) {
+    let hash = |isa| {
         let mut cpu = Cpu::with_isa(isa, Format::F32, Some(2)).unwrap();
-        let (arithmetic, bits) = (cpu.arithmetic(), conformance::bits(&mut cpu).to_hex());
-        let line = format!("{}: {bits:.16}", arithmetic.split(',').next().unwrap());
-        assert!(
-            include_str!("quantized_bits.txt").lines().any(|stored| stored == line),
-            "{isa} gives a line that is not in tests/quantized_bits.txt. If a kernel's bits changed, raise \
-             ARITHMETIC_VERSION in src/cpu/mod.rs. Then store the line of the new version.\n{line}"
-        );
-    }
+        (cpu.arithmetic(), conformance::bits(&mut cpu))
+    };
+    // The bf16 dot product has no part in f32.
+    let hashes: Vec<_> = Isa::supported().into_iter().filter(|&isa| isa != Isa::Avx512Bf16).map(hash).collect();
+    stored_bits::assert_stored("crates/kernels/tests/quantized_bits.txt", include_str!("quantized_bits.txt"), &hashes);
 }
 
 fn rounded(weights: &[f32], conversion: Conversion) -> Vec<f32> {

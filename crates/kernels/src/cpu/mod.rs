@@ -51,6 +51,7 @@ use selector::Selector;
 use sheet::SheetLayout;
 use store::Store;
 
+use crate::backend::ARITHMETIC_VERSION;
 use crate::lanes::{Lanes, run_on_the_host};
 use crate::sampling::{Pick, SampleBatch};
 use crate::selection::{Blocks, Chain, Selection, Vocabulary};
@@ -59,8 +60,6 @@ use crate::{
     PagePort, Result, SheetMap, Tensor,
 };
 
-/// Rises whenever a kernel changes a bit of a result or the layout of a page, so that cached pages are not reused.
-const ARITHMETIC_VERSION: u32 = 1;
 /// More threads than any machine has cores.
 const MAX_THREADS: usize = 1024;
 

@@ -33,6 +33,7 @@ use std::sync::Arc;
 
 pub use card::has_gpu;
 
+use crate::backend::ARITHMETIC_VERSION;
 use crate::run::{Gained, Lane, LaneChain};
 use crate::sampling::{Pick, SampleBatch};
 use crate::selection::{Blocks, Chain, Selection, Vocabulary};
@@ -57,9 +58,9 @@ use sampler::Sampler;
 use selector::Selector;
 use stream::Stream;
 
-/// Raise it when the host's code changes the bits of results or the layout of pages. Changes to the kernels show in
-/// the hash of their sources.
-const ARITHMETIC_VERSION: u32 = 2;
+/// Raise it when this back end's host code changes the bits of results or the layout of pages. Changes to the kernels
+/// show in the hash of their sources, and changes to the models in [`ARITHMETIC_VERSION`].
+const HOST_CODE_VERSION: u32 = 2;
 
 pub struct Cuda {
     stream: Stream,
@@ -135,7 +136,8 @@ impl Backend for Cuda {
             sources.update(unit.fingerprint(self.target).as_bytes());
         }
         let (Card { name, libraries, .. }, sources) = (self.stream.card, sources.finalize().to_hex());
-        format!("cuda {ARITHMETIC_VERSION}, {}, {name}, {libraries}, kernels {sources:.32}", self.format())
+        let version = format!("{ARITHMETIC_VERSION}.{HOST_CODE_VERSION}");
+        format!("cuda {version}, {}, {name}, {libraries}, kernels {sources:.32}", self.format())
     }
 
     fn format(&self) -> Format {

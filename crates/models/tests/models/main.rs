@@ -8,5 +8,6 @@ mod gguf;
 mod hub;
 mod mock_hub;
 mod parity;
+mod stored_bits;
 mod templates;
 mod tokenizers;

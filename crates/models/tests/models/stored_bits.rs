@@ -1,0 +1,160 @@
+//! Whole models give the bits that are stored for the arithmetic version, so that a cached page is never stale.
+//!
+//! The hashes hold for any C library. The only function of one that enters them is the f64 power in the rotary
+//! frequencies, and rounding it to f32 drops the digits in which libraries differ.
+
+#[path = "../../../kernels/tests/stored_bits/mod.rs"]
+mod comparison;
+
+use std::fs;
+
+use blake3::Hasher;
+use rekindle_kernels::cpu::{Cpu, Isa};
+use rekindle_kernels::{AttentionShape, Backend, Batch, Conversion, Format, Limits, PAGE_TOKENS, PageId};
+use rekindle_models::{Checkpoint, Decoder, Drafter, DrafterCheckpoint, Llama3Scaling, Rope, RopeScaling};
+
+use crate::fixture::{self, FAMILIES};
+
+/// Two prefill chunks, a draft and a decode step. They pass the 256 keys at which attention starts a second segment.
+const STEPS: [usize; 4] = [150, 120, 7, 1];
+const PAGES: [PageId; 5] = [0, 1, 2, 3, 4];
+const LIMITS: Limits = Limits { rows: STEPS[0], outputs: STEPS[0], context: PAGES.len() * PAGE_TOKENS };
+const GGUF_FILES: [&str; 4] = ["llama-BF16", "mistral-F32", "qwen2-Q4_0", "qwen3-Q4_K_M"];
+
+struct Case {
+    name: String,
+    target: Checkpoint,
+    drafter: Option<DrafterCheckpoint>,
+}
+
+fn cases() -> Vec<Case> {
+    let plain = |name: &str, target| Case { name: name.to_owned(), target, drafter: None };
+    let gguf = |name| fixture::open(&format!("gguf/{name}.gguf"));
+    let mut cases = Vec::from(FAMILIES.map(|family| plain(family, fixture::open(family))));
+    cases.extend(GGUF_FILES.map(|name| plain(name, gguf(name))));
+    cases.extend([
+        plain("qwen2 as q8", fixture::open("qwen2").converted(Conversion::Q8)),
+        plain("qwen3 as q4", fixture::open("qwen3").converted(Conversion::Q4)),
+        plain("qwen3-Q4_K_M as f16", gguf("qwen3-Q4_K_M").converted(Conversion::Float(Format::F16))),
+    ]);
+    for folder in fs::read_dir(fixture::path("drafters")).unwrap().map(Result::unwrap) {
+        let target = fixture::open("qwen3");
+        let drafter = DrafterCheckpoint::open(folder.path().to_str().unwrap(), &target, None).unwrap();
+        cases.push(Case { name: format!("drafter {}", folder.file_name().display()), target, drafter: Some(drafter) });
+    }
+    cases.sort_by(|a, b| a.name.cmp(&b.name));
+    cases
+}
+
+/// A group of pages, with the room for a batch that writes to them.
+struct Group {
+    pages: <Cpu as Backend>::Pages,
+    batch: <Cpu as Backend>::Batch,
+}
+
+impl Group {
+    fn new(cpu: &mut Cpu, shape: AttentionShape) -> Self {
+        Self { pages: cpu.pages(shape, PAGES.len()).unwrap(), batch: cpu.batch(LIMITS, shape).unwrap() }
+    }
+
+    /// Adds the pages' bytes as the lower cache tiers get them.
+    fn hash_pages(&self, cpu: &mut Cpu, tokens: usize, hasher: &mut Hasher) {
+        let port = cpu.port(&self.pages).unwrap();
+        let mut bytes = vec![0; port.page_bytes()];
+        for page in PAGES {
+            port.read(page, PAGE_TOKENS.min(tokens - page as usize * PAGE_TOKENS), &mut bytes).unwrap();
+            hasher.update(&bytes);
+        }
+    }
+}
+
+/// Hashes the logits of every step, and the pages of the target and of any drafter.
+fn run(cpu: &mut Cpu, case: &Case) -> blake3::Hash {
+    let mut decoder = Decoder::load(cpu, &case.target, LIMITS).unwrap();
+    let mut target = Group::new(cpu, case.target.config().attention);
+    let mut drafting = case.drafter.as_ref().map(|checkpoint| {
+        let drafter = Drafter::load(cpu, checkpoint, LIMITS.rows, 1).unwrap();
+        (drafter, Group::new(cpu, checkpoint.config().backbone.attention))
+    });
+
+    let (mut hasher, mut length) = (Hasher::new(), 0);
+    for rows in STEPS {
+        let tokens: Vec<u32> = (length..length + rows).map(|position| (position * 131 % 397) as u32).collect();
+        let mut batch = Batch::default();
+        batch.outputs = batch.push(&tokens, length, &PAGES, None).collect();
+        cpu.run(&batch, &mut target.batch, |cpu, batch| {
+            decoder.forward_tapped(cpu, batch, &mut target.pages, |cpu, layer, residual| {
+                drafting.as_mut().map_or(Ok(()), |(drafter, _)| drafter.tap(cpu, layer, residual))
+            })
+        })
+        .unwrap();
+        if let Some((drafter, group)) = &mut drafting {
+            cpu.run(&batch, &mut group.batch, |cpu, batch| drafter.store_features(cpu, batch, &mut group.pages))
+                .unwrap();
+        }
+        let logits = cpu.read(decoder.logits(), rows).unwrap();
+        assert!(logits.iter().all(|logit| logit.is_finite()), "{} gives logits that are not finite", case.name);
+        add_floats(&mut hasher, &logits);
+        length += rows;
+    }
+    target.hash_pages(cpu, length, &mut hasher);
+    if let Some((_, group)) = &drafting {
+        group.hash_pages(cpu, length, &mut hasher);
+    }
+    hasher.finalize()
+}
+
+fn add_floats(hasher: &mut Hasher, values: &[f32]) {
+    hasher.update(&Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes())));
+}
+
+#[track_caller]
+fn assert_stored(hashes: &[(String, blake3::Hash)]) {
+    comparison::assert_stored("crates/models/tests/model_bits.txt", include_str!("../model_bits.txt"), hashes);
+}
+
+#[test]
+fn the_arithmetic_version_rises_when_a_models_bits_change() {
+    let (cases, mut hashes) = (cases(), Vec::new());
+    for isa in Isa::supported() {
+        // The bf16 dot product serves no other format.
+        for format in Format::ALL.into_iter().filter(|&format| isa != Isa::Avx512Bf16 || format == Format::Bf16) {
+            for case in &cases {
+                let mut cpu = Cpu::with_isa(isa, format, Some(1)).unwrap();
+                hashes.push((format!("{}, {}", cpu.arithmetic(), case.name), run(&mut cpu, case)));
+            }
+        }
+    }
+    assert_stored(&hashes);
+}
+
+/// The fixtures have so few frequencies that a change of rounding can miss them all and still reach a published model.
+#[test]
+fn the_arithmetic_version_rises_when_rotary_frequencies_change() {
+    let llama3 = |factor| {
+        RopeScaling::Llama3(Llama3Scaling { factor, low_turns: 1.0, high_turns: 4.0, original_context: 8192.0 })
+    };
+    let divisors = RopeScaling::Divisors((0..128u8).map(|pair| 1.0 + f32::from(pair) / 7.0).collect());
+    let mut hasher = Hasher::new();
+    for scaling in [None, Some(llama3(8.0)), Some(llama3(32.0)), Some(llama3(5.0)), Some(divisors)] {
+        for theta in [1e4, 1e5, 1.3e5, 5e5, 1e6, 5e6] {
+            for head_dim in [64, 80, 96, 128, 256] {
+                add_floats(&mut hasher, &Rope { theta, scaling: scaling.clone() }.frequencies(head_dim));
+            }
+        }
+    }
+    // No kernel takes part, so the set that every processor has gives the version.
+    let arithmetic = Cpu::with_isa(Isa::Portable, Format::F32, Some(1)).unwrap().arithmetic();
+    assert_stored(&[(format!("{arithmetic}, rotary frequencies"), hasher.finalize())]);
+}
+
+#[test]
+fn the_stored_bits_cover_every_kind_of_rope_scaling() {
+    let kind = |case: &Case| match case.target.config().rope.scaling {
+        None => "none",
+        Some(RopeScaling::Llama3(_)) => "llama3",
+        Some(RopeScaling::Divisors(_)) => "divisors",
+    };
+    let kinds: Vec<_> = cases().iter().map(kind).collect();
+    assert!(["none", "llama3", "divisors"].iter().all(|kind| kinds.contains(kind)), "{kinds:?}");
+}
