@@ -6,7 +6,7 @@ use std::ops::Bound::{Excluded, Unbounded};
 use arrayvec::ArrayVec;
 use rekindle_kernels::{PAGE_TOKENS, PageId};
 
-use crate::Key;
+use crate::{Key, OwnerId};
 
 /// What a page holds. In this order siblings lie together, and the one that shares most tokens with a query lies next
 /// to it, so a partial match costs no scan.
@@ -29,6 +29,11 @@ impl Content {
     pub fn shared(&self, tokens: &[u32]) -> usize {
         self.tokens.iter().zip(tokens).take_while(|(a, b)| a == b).count()
     }
+
+    /// Whether both follow the same page, and one's tokens are the start of the other's.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.parent == other.parent && self.shared(&other.tokens) == self.tokens.len().min(other.tokens.len())
+    }
 }
 
 /// A page that starts with some of the tokens asked for.
@@ -44,6 +49,7 @@ pub(crate) struct Match {
 pub(crate) struct Index {
     pages: BTreeMap<Content, PageId>,
     contents: BTreeMap<PageId, Content>,
+    owners: BTreeMap<PageId, OwnerId>,
 }
 
 impl Index {
@@ -60,8 +66,9 @@ impl Index {
     }
 
     /// Lists a page that is not listed, under contents that no other page has.
-    pub fn insert(&mut self, page: PageId, parent: Key, tokens: &[u32]) {
+    pub fn insert(&mut self, page: PageId, parent: Key, tokens: &[u32], owner: Option<OwnerId>) {
         let content = Content::new(parent, tokens);
+        self.owners.extend(owner.map(|owner| (page, owner)));
         self.pages.insert(content.clone(), page);
         self.contents.insert(page, content);
     }
@@ -69,10 +76,27 @@ impl Index {
     pub fn remove(&mut self, page: PageId) -> Option<Content> {
         let content = self.contents.remove(&page)?;
         self.pages.remove(&content);
+        self.owners.remove(&page);
         Some(content)
     }
 
     pub fn contains(&self, page: PageId) -> bool {
         self.contents.contains_key(&page)
+    }
+
+    pub fn owner(&self, page: PageId) -> Option<OwnerId> {
+        self.owners.get(&page).copied()
+    }
+
+    pub fn owned_by(&self, owner: OwnerId) -> Vec<PageId> {
+        self.owners.iter().filter(|&(_, &own)| own == owner).map(|(&page, _)| page).collect()
+    }
+
+    /// The pages without an owner that [overlap](Content::overlaps) `content`.
+    pub fn unowned_overlapping(&self, content: &Content) -> Vec<PageId> {
+        let first_token = Content::new(content.parent, &content.tokens[..1]);
+        let siblings = self.pages.range(&first_token..).take_while(|(sibling, _)| sibling.overlaps(&first_token));
+        let overlapping = siblings.filter(|(sibling, _)| sibling.overlaps(content)).map(|(_, &page)| page);
+        overlapping.filter(|&page| self.owner(page).is_none()).collect()
     }
 }

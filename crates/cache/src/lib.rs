@@ -4,6 +4,7 @@
 mod group;
 mod index;
 mod key;
+mod owner;
 mod pool;
 mod stores;
 mod table;
@@ -11,11 +12,12 @@ mod tiers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use group::{Change, PageGroup, Usage};
+pub use group::{Change, PageGroup, UnownedCopy, Usage};
 pub use key::Key;
+pub use owner::{Owner, OwnerId};
 pub use stores::{DiskStore, DiskUsage, RemoteStore, RemoteUrl, Store};
 pub use table::PageTable;
-pub use tiers::{Hits, LowerTiers, Tier, TierMonitor, TierOptions, TierStats, TierStores};
+pub use tiers::{Erasure, Hits, LowerTiers, Tier, TierMonitor, TierOptions, TierStats, TierStores};
 
 /// No thread leaves these structures half changed, so a panic elsewhere is no reason to stop using them.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

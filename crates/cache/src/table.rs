@@ -3,7 +3,7 @@
 use rekindle_kernels::PageId;
 
 use crate::tiers::{Loading, Stamp};
-use crate::{Hits, Key};
+use crate::{Hits, Key, Owner};
 
 /// One sequence's pages in one group. Hand it back with [`PageGroup::close`](crate::PageGroup::close).
 #[must_use = "a table that is dropped leaks its pages"]
@@ -14,6 +14,7 @@ pub struct PageTable {
     pub(crate) private: usize,
     /// The key of its last full page, or its root.
     pub(crate) parent: Key,
+    pub(crate) owner: Option<Owner>,
     pub(crate) hits: Hits,
     pub(crate) opened: Stamp,
     pub(crate) loading: Option<Loading>,
@@ -22,6 +23,11 @@ pub struct PageTable {
 impl PageTable {
     pub fn pages(&self) -> &[PageId] {
         &self.pages
+    }
+
+    /// Gives `owner` the pages that this table adds to the cache. It must be set before the table's load starts.
+    pub fn set_owner(&mut self, owner: Option<Owner>) {
+        self.owner = owner;
     }
 
     /// How many of the sequence's tokens have their KV in these pages.
@@ -50,5 +56,14 @@ impl PageTable {
         if let Some(loading) = &self.loading {
             loading.cancel();
         }
+    }
+
+    /// Whether other sequences may find its new pages.
+    pub(crate) fn may_publish(&self) -> bool {
+        !self.owner.as_ref().is_some_and(Owner::is_erased)
+    }
+
+    pub(crate) fn may_leave_device(&self) -> bool {
+        self.may_publish() && !self.owner.as_ref().is_some_and(Owner::is_device_only)
     }
 }

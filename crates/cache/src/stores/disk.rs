@@ -4,7 +4,7 @@
 //! that keeping the budget needs no scan until something has to go. A writer books its bytes before it writes them, so
 //! a crash can only leave the ledger too high, and the next scan corrects it.
 
-use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, TryLockError};
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 use std::{fmt, thread};
 
+use super::recent_uses::{self, later_use};
 use super::{Store, is_name};
 use crate::lock;
 
@@ -60,11 +61,6 @@ fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// A request that started earlier must not age an entry that a later one uses.
-fn later_use(entry: &Metadata, last_used: SystemTime) -> SystemTime {
-    entry.modified().map_or(last_used, |recorded| recorded.max(last_used))
-}
-
 fn private_file() -> OpenOptions {
     let mut options = File::options();
     options.read(true).write(true).create(true).mode(0o600);
@@ -95,7 +91,7 @@ impl DiskStore {
 
     /// Counts what is there now.
     pub fn usage(&self) -> io::Result<DiskUsage> {
-        let entries = self.scan()?;
+        let entries = self.scan("")?;
         Ok(DiskUsage { entries: entries.len(), bytes: entries.iter().map(|entry| entry.bytes).sum() })
     }
 
@@ -103,13 +99,14 @@ impl DiskStore {
         self.folder.join(name).with_extension(EXTENSION)
     }
 
-    fn scan(&self) -> io::Result<Vec<Entry>> {
+    /// The entries whose names start with `prefix`.
+    fn scan(&self, prefix: &str) -> io::Result<Vec<Entry>> {
         let mut entries = Vec::new();
         for file in if_present(fs::read_dir(&self.folder))?.into_iter().flatten() {
-            let (file, path) = file.map(|file| (file.metadata(), file.path()))?;
-            let ours = path.extension() == Some(EXTENSION.as_ref())
-                && path.file_stem().and_then(|stem| stem.to_str()).is_some_and(is_name);
-            if let Some(file) = if_present(file)?.filter(|file| ours && file.is_file()) {
+            let (path, file) = file.map(|file| (file.path(), file))?;
+            let name = path.file_stem().and_then(|stem| stem.to_str()).unwrap_or_default();
+            let is_wanted = path.extension() == Some(EXTENSION.as_ref()) && is_name(name) && name.starts_with(prefix);
+            if is_wanted && let Some(file) = if_present(file.metadata())?.filter(|file| file.is_file()) {
                 entries.push(Entry { last_used: file.modified()?, bytes: footprint(file.len()), path });
             }
         }
@@ -134,7 +131,8 @@ impl DiskStore {
     /// Scans, and if `needed` more bytes do not fit, removes entries last used before `than`, oldest first. It frees a
     /// tenth of the budget more, so that scans are rare. Returns the bytes that remain.
     fn make_room(&self, needed: u64, than: SystemTime) -> io::Result<u64> {
-        let mut entries = self.scan()?;
+        self.write_uses();
+        let mut entries = self.scan("")?;
         let mut used: u64 = entries.iter().map(|entry| entry.bytes).sum();
         if used + needed > self.budget {
             entries.sort_unstable_by_key(|entry| entry.last_used);
@@ -154,6 +152,14 @@ impl DiskStore {
     /// A verdict from before the clock was set back does not count.
     fn is_outbid(&self, last_used: SystemTime) -> bool {
         lock(&self.outbid).is_some_and(|outbid| (last_used..=SystemTime::now()).contains(&outbid))
+    }
+
+    /// Books the removal of so many `bytes`. A ledger that cannot be right is counted anew.
+    fn book_removal(&self, ledger: &Ledger, bytes: u64) -> io::Result<()> {
+        match ledger.read(Line::Used).and_then(|used| used.checked_sub(bytes)) {
+            Some(used) => self.book(ledger, used),
+            None => self.book(ledger, self.usage()?.bytes),
+        }
     }
 
     fn book(&self, ledger: &Ledger, used: u64) -> io::Result<()> {
@@ -239,21 +245,31 @@ impl Store for DiskStore {
         if !self.folder.exists() {
             return Ok(0);
         }
-        let ledger = self.lock_ledger()?;
-        let named = |entry: &Entry| {
-            entry.path.file_stem().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
-        };
-        let (going, staying): (Vec<Entry>, Vec<Entry>) = self.scan()?.into_iter().partition(named);
-        for path in going.iter().map(|entry| &entry.path).chain([&self.folder.join(INCOMING)]) {
+        let (ledger, entries) = (self.lock_ledger()?, self.scan(prefix)?);
+        for path in entries.iter().map(|entry| &entry.path).chain([&self.folder.join(INCOMING)]) {
             if_present(fs::remove_file(path))?;
         }
-        self.book(&ledger, staying.iter().map(|entry| entry.bytes).sum())?;
-        Ok(going.len())
+        if prefix.is_empty() {
+            self.book(&ledger, 0)?;
+        } else {
+            self.book_removal(&ledger, entries.iter().map(|entry| entry.bytes).sum())?;
+        }
+        Ok(entries.len())
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        let (ledger, path) = (self.lock_ledger()?, self.path(name));
+        let Some(file) = if_present(fs::metadata(&path))? else { return Ok(()) };
+        fs::remove_file(path)?;
+        self.book_removal(&ledger, footprint(file.len()))
     }
 
     fn touch(&self, name: &str, last_used: SystemTime) {
-        // An entry that cannot be renewed is only evicted sooner.
-        let _ = File::open(self.path(name)).and_then(|file| file.set_modified(later_use(&file.metadata()?, last_used)));
+        recent_uses::record(self.path(name), last_used);
+    }
+
+    fn write_uses(&self) {
+        recent_uses::write_under(&self.folder);
     }
 
     fn fill(&self) -> Option<(u64, u64)> {

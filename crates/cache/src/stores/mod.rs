@@ -1,6 +1,7 @@
 //! Places that keep named bytes. They know nothing of pages, and nothing that they return is trusted.
 
 mod disk;
+mod recent_uses;
 mod redis;
 mod remote;
 mod s3;
@@ -13,7 +14,7 @@ pub use disk::{DiskStore, DiskUsage};
 pub use remote::{RemoteStore, RemoteUrl};
 
 /// The length of every name, in lower-case hex digits. By it a store knows Rekindle's entries from anything else.
-const NAME_LENGTH: usize = 64;
+pub(crate) const NAME_LENGTH: usize = 64;
 
 fn is_name(name: &str) -> bool {
     name.len() == NAME_LENGTH && name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
@@ -27,8 +28,14 @@ pub trait Store: fmt::Display + Send + Sync {
     fn put(&self, name: &str, bytes: &[u8], last_used: SystemTime) -> io::Result<()>;
     /// Removes the entries whose names start with `prefix`, and returns how many there were.
     fn clear(&self, prefix: &str) -> io::Result<usize>;
-    /// Renews an entry's `last_used`, if it is there.
+    /// Removes one entry, if it is there.
+    fn remove(&self, name: &str) -> io::Result<()> {
+        self.clear(name).map(drop)
+    }
+    /// Renews an entry's `last_used`, if it is there. This process's evictions go by it at once, and other processes'
+    /// after [`write_uses`](Self::write_uses).
     fn touch(&self, _name: &str, _last_used: SystemTime) {}
+    fn write_uses(&self) {}
     /// The bytes that it holds and may hold, as far as it knows without asking.
     fn fill(&self) -> Option<(u64, u64)> {
         None

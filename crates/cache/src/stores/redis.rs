@@ -34,6 +34,10 @@ impl Redis {
         self.query(cmd("SET").arg(key(name)).arg(bytes)).await
     }
 
+    pub async fn remove(&self, name: &str) -> RedisResult<()> {
+        self.query(cmd("UNLINK").arg(key(name))).await
+    }
+
     pub async fn clear(&self, prefix: &str) -> RedisResult<usize> {
         let (mut cursor, mut removed) = (0u64, 0);
         loop {

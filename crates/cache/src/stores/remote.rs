@@ -115,6 +115,10 @@ impl Store for RemoteStore {
         self.get(&"0".repeat(super::NAME_LENGTH), &mut [])?;
         call!(self, CLEAR_TIMEOUT, |client| client.clear(prefix))
     }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        call!(self, PATIENCE, |client| client.remove(name))
+    }
 }
 
 impl Drop for RemoteStore {

@@ -3,8 +3,9 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{env, io};
 
-use futures_util::{StreamExt, TryStreamExt, future};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::aws::AmazonS3;
+use object_store::list::{PaginatedListOptions, PaginatedListResult, PaginatedListStore};
 use object_store::path::Path;
 use object_store::{Error, GetResult, ObjectStore, ObjectStoreExt, RetryConfig};
 use url::Url;
@@ -69,19 +70,28 @@ impl S3 {
         Ok(())
     }
 
+    pub async fn remove(&self, name: &str) -> io::Result<()> {
+        self.bucket.delete(&self.folder.clone().join(name)).await.map_err(|error| explain(error, "s3:DeleteObject"))
+    }
+
+    /// Lists only the keys that start with `prefix`, so erasing one context costs the same in any size of bucket.
     pub async fn clear(&self, prefix: &str) -> io::Result<usize> {
-        let (folder, prefix) = (self.folder.clone(), prefix.to_owned());
-        let ours = move |path: &Path| {
-            path.filename()
-                .is_some_and(|name| is_name(name) && name.starts_with(&prefix) && *path == folder.clone().join(name))
-        };
-        let paths = self
-            .bucket
-            .list(Some(&self.folder))
-            .map_ok(|object| object.location)
-            .try_filter(move |path| future::ready(ours(path)));
-        let removed = self.bucket.delete_stream(paths.boxed()).try_fold(0, |count, _| future::ok(count + 1)).await;
-        removed.map_err(|error| explain(error, "s3:ListBucket and s3:DeleteObject"))
+        let is_ours =
+            |path: &Path| path.filename().is_some_and(|name| is_name(name) && *path == self.folder.clone().join(name));
+        let (start, mut options, mut removed) =
+            (format!("{}/{prefix}", self.folder), PaginatedListOptions::default(), 0);
+        loop {
+            let listed = self.bucket.list_paginated(Some(&start), options.clone()).await;
+            let PaginatedListResult { result, page_token } =
+                listed.map_err(|error| explain(error, "s3:ListBucket and s3:DeleteObject"))?;
+            let paths: Vec<Path> = result.objects.into_iter().map(|object| object.location).filter(is_ours).collect();
+            let deleted = self.bucket.delete_stream(stream::iter(paths).map(Ok).boxed()).try_collect::<Vec<_>>().await;
+            removed += deleted.map_err(|error| explain(error, "s3:DeleteObject"))?.len();
+            if page_token.is_none() {
+                return Ok(removed);
+            }
+            options.page_token = page_token;
+        }
     }
 
     async fn open(&self, name: &str) -> object_store::Result<GetResult> {

@@ -5,7 +5,7 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::{Key, lock};
+use crate::{Key, Owner, lock};
 
 /// A page that was sent this lately may still be on its way. It also bounds the traffic to a store that keeps nothing.
 const LATELY: Duration = Duration::from_secs(10);
@@ -14,6 +14,7 @@ const LATELY: Duration = Duration::from_secs(10);
 pub(crate) struct Gap {
     pub root: Key,
     pub tokens: Vec<u32>,
+    pub owner: Option<Owner>,
 }
 
 #[derive(Default)]

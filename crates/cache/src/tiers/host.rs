@@ -7,7 +7,7 @@ use super::Stamp;
 use super::buffers::Buffer;
 use super::meter::Traffic;
 use crate::index::Content;
-use crate::{Key, lock};
+use crate::{Key, OwnerId, lock};
 
 pub(super) struct HostTier {
     capacity: usize,
@@ -26,6 +26,7 @@ struct State {
 
 struct Entry {
     content: Content,
+    owner: Option<OwnerId>,
     buffer: Arc<Buffer>,
     stamp: Stamp,
 }
@@ -49,14 +50,14 @@ impl HostTier {
         Some(state.entries[state.notes.get(&parent.note(token))?].content.clone())
     }
 
-    pub fn insert(&self, content: Content, buffer: Arc<Buffer>, stamp: Stamp) {
+    pub fn insert(&self, content: Content, owner: Option<OwnerId>, buffer: Arc<Buffer>, stamp: Stamp) {
         let key = content.key();
         let mut state = lock(&self.state);
         let stamp = state.entries.get(&key).map_or(stamp, |entry| entry.stamp.max(stamp));
         state.remove(key);
         state.notes.insert(content.parent.note(content.tokens[0]), key);
         state.by_age.insert((stamp, key));
-        state.entries.insert(key, Entry { content, buffer, stamp });
+        state.entries.insert(key, Entry { content, owner, buffer, stamp });
         if let Some(&(_, oldest)) = state.by_age.first().filter(|_| state.entries.len() > self.capacity) {
             state.remove(oldest);
         }
@@ -69,6 +70,19 @@ impl HostTier {
             by_age.insert((stamp, key));
             entry.stamp = stamp;
         }
+    }
+
+    /// Removes the pages of `owner`, and those without an owner that overlap a page of the `copies`.
+    pub fn erase(&self, owner: OwnerId, copies: &[Vec<Content>]) {
+        let by_parent: HashMap<Key, &Content> = copies.iter().flatten().map(|page| (page.parent, page)).collect();
+        let is_erased = |entry: &Entry| match entry.owner {
+            Some(own) => own == owner,
+            None => by_parent.get(&entry.content.parent).is_some_and(|page| page.overlaps(&entry.content)),
+        };
+        let mut state = lock(&self.state);
+        let erased: Vec<Key> =
+            state.entries.iter().filter(|(_, entry)| is_erased(entry)).map(|(&key, _)| key).collect();
+        erased.into_iter().for_each(|key| state.remove(key));
     }
 
     pub fn clear(&self) {

@@ -1,23 +1,28 @@
-//! Fills a sequence's pages from the lower tiers, on threads of its own while other requests go on.
+//! Fills a sequence's pages from the lower tiers, on a fixed set of workers while other requests go on.
 //!
 //! Full pages are asked for by key, each from the nearest tier that has it. Where that chain ends, the tiers' notes
-//! lead to a page that holds at least some of the next tokens.
+//! lead to a page that holds at least some of the next tokens. A worker takes one page from a store and then queues
+//! the rest, so a long load holds up no short one.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::thread;
 use std::time::Instant;
 
 use flume::RecvTimeoutError;
 use rekindle_kernels::{PAGE_TOKENS, PageId};
 
 use super::buffers::LOAD_BUFFERS;
-use super::shelf::Shelf;
+use super::shelf::{Shelf, visible_to};
+use super::workers::TaskQueue;
 use super::{Gap, Shared, Stamp, Tier};
 use crate::index::Content;
-use crate::{Key, PageTable};
+use crate::{Key, Owner, OwnerId, PageTable};
+
+/// Twice the pages that are read at once, which leaves workers for notes and for the host tier.
+pub(super) const WORKERS: usize = 2 * LOAD_BUFFERS;
 
 /// For each page that arrived, in order: its tier, and how many of the sequence's tokens are there with it.
 type Arrivals = Vec<(Tier, usize)>;
@@ -42,95 +47,152 @@ impl Loading {
     }
 }
 
+/// An engine that stops does not wait for pages that nobody will use.
+impl Drop for Loading {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}
+
 /// Starts the load, unless the device has all that is reusable. Either way the tiers learn that the prefix is in use.
 pub(super) fn start(
     shared: &Arc<Shared>,
+    queue: TaskQueue,
     table: &PageTable,
     root: Key,
     tokens: &[u32],
     reusable: usize,
 ) -> Option<Loading> {
-    let (sender, arrivals) = flume::bounded(1);
-    let cancelled = Arc::new(AtomicBool::new(false));
-    let (shared, tokens, pages, present, opened) =
-        (shared.clone(), tokens.to_vec(), table.pages.clone(), table.public, table.opened);
-    let loading = Loading { arrivals, cancelled: cancelled.clone() };
-    let work = move || {
-        let chain = tokens.chunks_exact(PAGE_TOKENS).scan(root, |key, tokens| {
-            *key = key.followed_by(tokens);
-            Some(*key)
-        });
-        let keys = [root].into_iter().chain(chain).collect();
-        let worth_asking =
-            |shelf: &&Shelf| shared.beats_recomputing(shelf.traffic.miss_time.typical(), reusable - present);
-        let shelves = shared.shelves.iter().filter(worth_asking).collect();
-        let load = Load { shared: &shared, shelves, tokens: &tokens, keys, pages, present, reusable, cancelled };
-        let arrivals = load.run();
-        let reused = arrivals.last().map_or(present, |&(_, end)| end);
-        let from_afar = arrivals.iter().any(|&(tier, _)| tier == Tier::Remote);
-        let _ = sender.send(arrivals);
-        if !from_afar {
-            load.look_for_gap(reused / PAGE_TOKENS);
-        }
-        load.touch(reused, opened);
+    let ((sender, arrivals), cancelled) = (flume::bounded(1), Arc::new(AtomicBool::new(false)));
+    let present = table.public;
+    let last = if present < reusable { reusable.div_ceil(PAGE_TOKENS).min(tokens.len() / PAGE_TOKENS) } else { 0 };
+    let depths = present / PAGE_TOKENS..last;
+    let mut load = Load {
+        shared: shared.clone(),
+        queue: queue.clone(),
+        arrivals: sender,
+        tokens: tokens.to_vec(),
+        keys: vec![root],
+        pages: table.pages.clone(),
+        owner: table.owner.clone(),
+        opened: table.opened,
+        present,
+        reusable,
+        cancelled: cancelled.clone(),
+        sources: vec![OnceLock::new(); depths.len()],
+        next: depths.start.into(),
+        first_miss: depths.end.into(),
+        depths,
     };
-    thread::Builder::new().spawn(work).ok().filter(|_| present < reusable).map(|_| loading)
+    queue.push(move || {
+        for (depth, tokens) in load.tokens.chunks_exact(PAGE_TOKENS).enumerate() {
+            load.keys.push(load.keys[depth].followed_by(tokens));
+        }
+        load.run();
+    });
+    (present < reusable).then(|| Loading { arrivals, cancelled })
 }
 
-struct Load<'a> {
-    shared: &'a Shared,
-    shelves: Vec<&'a Shelf>,
-    tokens: &'a [u32],
+struct Load {
+    shared: Arc<Shared>,
+    queue: TaskQueue,
+    arrivals: flume::Sender<Arrivals>,
+    tokens: Vec<u32>,
     /// The root, and then the key of each full page: the page at depth `d` follows `keys[d]`.
     keys: Vec<Key>,
     pages: Vec<PageId>,
+    owner: Option<Owner>,
+    opened: Stamp,
     /// The tokens that the device already had.
     present: usize,
     reusable: usize,
     cancelled: Arc<AtomicBool>,
+    /// The full pages to ask for, and the tier that each came from.
+    depths: Range<usize>,
+    sources: Vec<OnceLock<Tier>>,
+    /// The next depth that no task has taken, and the first that no tier had.
+    next: AtomicUsize,
+    first_miss: AtomicUsize,
 }
 
-impl Load<'_> {
-    fn run(&self) -> Arrivals {
-        if self.present == self.reusable {
-            return Arrivals::new();
+impl Load {
+    fn run(self) {
+        // Most look-ups miss at once, and those need no more tasks.
+        if self.fetch_next().is_none() {
+            return self.finish();
         }
-        let mut arrivals = self.full_pages();
-        let depth = self.present / PAGE_TOKENS + arrivals.len();
-        if depth * PAGE_TOKENS < self.reusable {
-            arrivals.extend(self.partial_page(depth));
-        }
-        arrivals
+        let load = Arc::new(self);
+        (1..load.parallel()).for_each(|_| load.clone().requeue());
+        load.requeue();
     }
 
-    fn full_pages(&self) -> Arrivals {
-        let depths = self.present / PAGE_TOKENS..self.reusable.div_ceil(PAGE_TOKENS).min(self.keys.len() - 1);
-        let parallel = depths.len().min(LOAD_BUFFERS);
-        let end_of = |depth: usize| self.reusable.min((depth + 1) * PAGE_TOKENS);
-        let sources = vec![OnceLock::new(); depths.len()];
-        let (next, first_miss) = (AtomicUsize::new(depths.start), AtomicUsize::new(depths.end));
-        let fetch_next = || {
-            let depth = next.fetch_add(1, Relaxed);
-            if depth >= first_miss.load(Relaxed) {
-                return false;
+    fn requeue(self: Arc<Self>) {
+        self.queue.clone().push(move || self.fetch_some());
+    }
+
+    /// Fetches pages up to the first that a store had. The last of the load's tasks to end finishes it.
+    fn fetch_some(self: Arc<Self>) {
+        while let Some(tier) = self.fetch_next() {
+            if tier != Tier::Host {
+                return self.requeue();
             }
-            match self.fetch(self.keys[depth + 1], depth, end_of(depth), parallel) {
-                Some(tier) => sources[depth - depths.start].set(tier).is_ok(),
-                None => {
-                    first_miss.fetch_min(depth, Relaxed);
-                    false
-                }
-            }
-        };
-        // Most look-ups miss at once, and those need no more threads.
-        if fetch_next() {
-            let fetch_all = || while fetch_next() {};
-            thread::scope(|scope| {
-                (1..parallel).for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, fetch_all)));
-                fetch_all();
-            });
         }
-        sources.iter().zip(depths).map_while(|(source, depth)| Some((*source.get()?, end_of(depth)))).collect()
+        if let Some(load) = Arc::into_inner(self) {
+            load.finish();
+        }
+    }
+
+    fn fetch_next(&self) -> Option<Tier> {
+        let depth = self.next.fetch_add(1, Relaxed);
+        if depth >= self.first_miss.load(Relaxed) {
+            return None;
+        }
+        let Some(tier) = self.fetch(self.keys[depth + 1], depth, self.end_of(depth), self.parallel()) else {
+            self.first_miss.fetch_min(depth, Relaxed);
+            return None;
+        };
+        Some(*self.sources[depth - self.depths.start].get_or_init(|| tier))
+    }
+
+    fn finish(self) {
+        let full_pages = self.sources.iter().zip(self.depths.clone());
+        let mut arrivals: Arrivals =
+            full_pages.map_while(|(source, depth)| Some((*source.get()?, self.end_of(depth)))).collect();
+        let depth = self.depths.start + arrivals.len();
+        if self.present.max(depth * PAGE_TOKENS) < self.reusable {
+            arrivals.extend(self.partial_page(depth));
+        }
+        let reused = arrivals.last().map_or(self.present, |&(_, end)| end);
+        let from_afar = arrivals.iter().any(|&(tier, _)| tier == Tier::Remote);
+        // Before the answer, so that the pages which this sequence goes on to store cannot evict its own start.
+        self.touch(reused);
+        let _ = self.arrivals.send(arrivals);
+        if !from_afar && !self.owner.as_ref().is_some_and(Owner::is_device_only) {
+            self.look_for_gap(reused / PAGE_TOKENS);
+        }
+    }
+
+    /// How many tasks fetch its pages at once.
+    fn parallel(&self) -> usize {
+        self.depths.len().min(LOAD_BUFFERS)
+    }
+
+    /// The sequence's reusable tokens up to the end of the page at `depth`.
+    fn end_of(&self, depth: usize) -> usize {
+        self.reusable.min((depth + 1) * PAGE_TOKENS)
+    }
+
+    fn owner_id(&self) -> Option<OwnerId> {
+        self.owner.as_ref().map(Owner::id)
+    }
+
+    /// Where to look, nearest first: each store whose misses cost less than recomputing, under each visible owner.
+    fn places(&self) -> impl Iterator<Item = (&Shelf, Option<OwnerId>)> {
+        let worth_asking = |shelf: &&Shelf| {
+            self.shared.beats_recomputing(shelf.traffic.miss_time.typical(), self.reusable - self.present)
+        };
+        let shelves = self.shared.shelves.iter().filter(worth_asking);
+        shelves.flat_map(|shelf| visible_to(self.owner_id()).map(move |owner| (shelf, owner)))
     }
 
     fn partial_page(&self, depth: usize) -> Option<(Tier, usize)> {
@@ -138,7 +200,7 @@ impl Load<'_> {
         let wanted = &self.tokens[start..self.reusable.min(start + PAGE_TOKENS)];
         let host = self.shared.host.iter().filter_map(|host| host.note(parent, wanted[0]));
         let mut candidates: Vec<Content> = Vec::new();
-        for content in host.chain(self.shelves.iter().filter_map(|shelf| shelf.note(parent, wanted[0]))) {
+        for content in host.chain(self.places().filter_map(|(shelf, owner)| shelf.note(owner, parent, wanted[0]))) {
             let has_all = content.shared(wanted) == wanted.len();
             candidates.push(content);
             if has_all {
@@ -155,7 +217,7 @@ impl Load<'_> {
 
     /// Puts the entry `key` into the page at `depth`, which brings the sequence to `end` tokens.
     fn fetch(&self, key: Key, depth: usize, end: usize, parallel: usize) -> Option<Tier> {
-        let Shared { port, buffers, host, .. } = self.shared;
+        let Shared { port, buffers, host, .. } = &*self.shared;
         let spared = end - self.present.max(depth * PAGE_TOKENS);
         let wanted = |traffic| !self.cancelled.load(Relaxed) && self.shared.worth_loading(traffic, spared, parallel);
         let start = Instant::now();
@@ -166,10 +228,10 @@ impl Load<'_> {
             host.traffic.record_load(port.page_bytes(), start.elapsed());
             return Some(Tier::Host);
         }
-        for shelf in self.shelves.iter().filter(|shelf| wanted(&shelf.traffic)) {
+        for (shelf, owner) in self.places().filter(|(shelf, _)| wanted(&shelf.traffic)) {
             let mut buffer = buffers.take_for_load()?;
             let start = Instant::now();
-            if shelf.get(key, buffer.sealed_mut()) {
+            if shelf.get(owner, key, buffer.sealed_mut()) {
                 port.write(self.pages[depth], buffer.page()).ok()?;
                 shelf.traffic.record_load(port.page_bytes(), start.elapsed());
                 return Some(shelf.tier);
@@ -180,26 +242,27 @@ impl Load<'_> {
 
     /// Asks whether the remote store has the last of so many `pages`, which came from nearer tiers.
     fn look_for_gap(&self, pages: usize) {
-        let Shared { shelves, gaps, .. } = self.shared;
+        let Shared { shelves, gaps, .. } = &*self.shared;
         if let Some(remote) = shelves.iter().find(|shelf| shelf.tier == Tier::Remote)
             && let Some(last) = pages.checked_sub(1)
             && !gaps.was_sent_lately(self.keys[pages])
-            && remote.lacks(self.keys[last], self.tokens[last * PAGE_TOKENS])
+            && remote.lacks(self.owner_id(), self.keys[last], self.tokens[last * PAGE_TOKENS])
         {
-            gaps.report(
-                self.keys[pages],
-                Gap { root: self.keys[0], tokens: self.tokens[..pages * PAGE_TOKENS].to_vec() },
-            );
+            let tokens = self.tokens[..pages * PAGE_TOKENS].to_vec();
+            gaps.report(self.keys[pages], Gap { root: self.keys[0], tokens, owner: self.owner.clone() });
         }
     }
 
-    /// Marks the full pages among the first `reused` tokens, and their notes, as wanted just now.
-    fn touch(&self, reused: usize, opened: Stamp) {
+    /// Marks the full pages among the first `reused` tokens, and their notes, as wanted just now. It does no I/O.
+    fn touch(&self, reused: usize) {
         for depth in 0..reused.div_ceil(PAGE_TOKENS).min(self.keys.len() - 1) {
             let (key, note) = (self.keys[depth + 1], self.keys[depth].note(self.tokens[depth * PAGE_TOKENS]));
-            self.shared.host.iter().for_each(|host| host.touch(key, opened.at_depth(depth)));
+            let stamp = self.opened.at_depth(depth);
+            self.shared.host.iter().for_each(|host| host.touch(key, stamp));
             for shelf in &self.shared.shelves {
-                [key, note].into_iter().for_each(|key| shelf.touch(key, opened.at_depth(depth)));
+                for owner in visible_to(self.owner_id()) {
+                    [key, note].into_iter().for_each(|key| shelf.touch(owner, key, stamp));
+                }
             }
         }
     }

@@ -3,6 +3,7 @@
 //! Every page is written to all of them once, behind the step that computed it. A fault in any tier is a miss.
 
 mod buffers;
+mod erase;
 mod gaps;
 mod host;
 mod load;
@@ -10,12 +11,14 @@ mod meter;
 mod options;
 mod save;
 mod shelf;
+mod workers;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use buffers::Buffers;
+pub use erase::Erasure;
 pub(crate) use gaps::Gap;
 use gaps::Gaps;
 use host::HostTier;
@@ -26,8 +29,10 @@ use rekindle_kernels::{PAGE_TOKENS, PageId, PagePort};
 use save::Saver;
 pub(crate) use save::{Reason, Save};
 use shelf::Shelf;
+use workers::Workers;
 
-use crate::{Key, PageTable, Store};
+use crate::index::Content;
+use crate::{Key, OwnerId, PageTable, Store};
 
 /// Where KV can come from, nearest first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -134,6 +139,8 @@ struct Shared {
 /// Dropping it finishes the writes that are under way.
 pub struct LowerTiers {
     shared: Arc<Shared>,
+    /// Dropped before `saver`, which then writes down the uses that they recorded.
+    loaders: Workers,
     saver: Saver,
 }
 
@@ -158,7 +165,7 @@ impl LowerTiers {
             gaps: Gaps::default(),
             recompute,
         });
-        Some(Self { saver: Saver::start(&shared), shared })
+        Some(Self { loaders: Workers::start(load::WORKERS), saver: Saver::start(&shared), shared })
     }
 
     /// Tells how long a step of `tokens` tokens took. Loads that would be slower than that rate are not made.
@@ -174,7 +181,7 @@ impl LowerTiers {
     }
 
     pub(crate) fn load(&self, table: &PageTable, root: Key, tokens: &[u32], reusable: usize) -> Option<Loading> {
-        load::start(&self.shared, table, root, tokens, reusable)
+        load::start(&self.shared, self.loaders.queue(), table, root, tokens, reusable)
     }
 
     /// Queues a page for the tiers that want it. If it returns true, the page must keep its tokens until it is
@@ -204,7 +211,11 @@ impl LowerTiers {
 
     /// Waits until every page that was queued is in its tiers.
     pub fn flush(&self) {
-        self.saver.flush();
+        let _ = self.saver.barrier().recv();
+    }
+
+    pub(crate) fn erasure(&self, owner: OwnerId, copies: Vec<Vec<Content>>) -> Erasure {
+        Erasure { shared: self.shared.clone(), owner, copies, earlier_writes: self.saver.barrier() }
     }
 
     /// Empties every tier of this group's pages, and returns whether all of them could be reached.

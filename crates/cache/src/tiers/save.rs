@@ -6,20 +6,25 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use flume::SendTimeoutError;
+use flume::{RecvTimeoutError, SendTimeoutError};
 use rekindle_kernels::PageId;
 
 use super::buffers::Buffer;
-use super::shelf::seal;
+use super::shelf::{Shelf, seal};
 use super::{Shared, Stamp, Tier};
+use crate::Owner;
 use crate::index::Content;
 
 /// The host memory that pages waiting for one store may take.
 const QUEUE_BYTES: usize = 64 << 20;
+/// How often a store writes down the uses of its entries, for the other processes that evict from it.
+const USES_PERIOD: Duration = Duration::from_secs(30);
 
+#[derive(Clone)]
 pub(crate) struct Save {
     pub page: PageId,
     pub content: Content,
+    pub owner: Option<Owner>,
     pub stamp: Stamp,
     pub reason: Reason,
 }
@@ -34,6 +39,7 @@ pub(crate) enum Reason {
 impl Save {
     pub(super) fn goes_to(&self, tier: Tier) -> bool {
         match self.reason {
+            _ if self.owner.as_ref().is_some_and(Owner::is_erased) => false,
             Reason::Computed => true,
             Reason::LoadedFrom(source) => tier < source,
             Reason::LackingIn(lacking) => tier == lacking,
@@ -47,7 +53,7 @@ enum Job<T> {
     Flush(flume::Sender<()>),
 }
 
-type Write = (Content, Arc<Buffer>, Stamp);
+type Write = (Save, Arc<Buffer>);
 
 pub(super) struct Saver {
     jobs: Option<flume::Sender<Job<Save>>>,
@@ -63,13 +69,7 @@ impl Saver {
             let (writer, writes) = flume::bounded::<Job<Write>>((QUEUE_BYTES / shared.port.page_bytes()).max(2));
             let shared = shared.clone();
             writers.push(writer);
-            threads.push(thread::spawn(move || {
-                for job in writes {
-                    if let Job::Page((content, buffer, stamp)) = job {
-                        shared.shelves[index].put(&content, buffer.sealed(), stamp);
-                    }
-                }
-            }));
+            threads.push(thread::spawn(move || write_to(&shared.shelves[index], &writes)));
         }
         let ((jobs, inbox), (done, copied)) = (flume::unbounded(), flume::unbounded());
         let pages_needed = Arc::new(AtomicBool::new(false));
@@ -93,10 +93,11 @@ impl Saver {
         page
     }
 
-    pub fn flush(&self) {
+    /// Returns a channel that disconnects when everything that is queued now has been written.
+    pub fn barrier(&self) -> flume::Receiver<()> {
         let (token, all_dropped) = flume::bounded(0);
         self.send(Job::Flush(token));
-        let _ = all_dropped.recv();
+        all_dropped
     }
 
     fn send(&self, job: Job<Save>) -> bool {
@@ -108,6 +109,23 @@ impl Drop for Saver {
     fn drop(&mut self) {
         self.jobs = None;
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+/// A store's thread. It runs until its queue is closed.
+fn write_to(shelf: &Shelf, writes: &flume::Receiver<Job<Write>>) {
+    let mut uses_due = Instant::now() + USES_PERIOD;
+    loop {
+        match writes.recv_deadline(uses_due) {
+            // The page's owner may have been erased while it was queued.
+            Ok(Job::Page((save, buffer))) if save.goes_to(shelf.tier) => shelf.put(&save, buffer.sealed()),
+            Ok(_) | Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return shelf.write_uses(),
+        }
+        if Instant::now() >= uses_due {
+            shelf.write_uses();
+            uses_due = Instant::now() + USES_PERIOD;
+        }
     }
 }
 
@@ -150,11 +168,11 @@ impl Copier {
         }
         let buffer = Arc::new(buffer);
         if let Some(host) = host.as_ref().filter(|_| save.goes_to(Tier::Host)) {
-            host.insert(save.content.clone(), buffer.clone(), save.stamp);
+            host.insert(save.content.clone(), save.owner.as_ref().map(Owner::id), buffer.clone(), save.stamp);
             host.traffic.record_store(port.page_bytes(), copy_time);
         }
         for (_, writer) in writers {
-            self.enqueue(writer, Job::Page((save.content.clone(), buffer.clone(), save.stamp)));
+            self.enqueue(writer, Job::Page((save.clone(), buffer.clone())));
         }
     }
 

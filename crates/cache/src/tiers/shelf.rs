@@ -8,14 +8,31 @@ use rekindle_kernels::PAGE_TOKENS;
 use twox_hash::XxHash3_128;
 
 use super::meter::Traffic;
-use super::{Stamp, Tier, TierStats};
+use super::{Save, Stamp, Tier, TierStats};
 use crate::index::Content;
-use crate::{Key, Store, lock};
+use crate::stores::NAME_LENGTH;
+use crate::{Key, Owner, OwnerId, Store, lock};
 
 /// An entry ends with a checksum of its bytes and its key, so one under another's name fails it too.
 pub(super) const SEAL_BYTES: usize = 16;
 /// A note is a token count and a page of token ids, as little-endian words, and its seal.
 const NOTE_WORDS: usize = 1 + PAGE_TOKENS + SEAL_BYTES / 4;
+/// Starts the name of every entry that has an owner. The owner follows, in place of the model's namespace, so that a
+/// process with another model can erase the entry too.
+const OWNED: &str = "00000000";
+
+fn owner_prefix(owner: OwnerId) -> String {
+    format!("{OWNED}{:016x}", owner.0)
+}
+
+/// A sequence finds the entries of its own `owner`, and those that have none.
+pub(super) fn visible_to(owner: Option<OwnerId>) -> impl Iterator<Item = Option<OwnerId>> {
+    owner.into_iter().map(Some).chain([None])
+}
+
+fn noted_content(parent: Key, note: &[u32; NOTE_WORDS]) -> Option<Content> {
+    Some(Content::new(parent, note[1..=PAGE_TOKENS].get(..note[0] as usize)?))
+}
 
 fn checksum(key: Key, bytes: &[u8]) -> [u8; SEAL_BYTES] {
     (XxHash3_128::oneshot(bytes) ^ XxHash3_128::oneshot(key.as_bytes())).to_le_bytes()
@@ -54,12 +71,12 @@ impl Shelf {
     }
 
     /// Fills `entry`, and returns whether it is there and whole.
-    pub fn get(&self, key: Key, entry: &mut [u8]) -> bool {
+    pub fn get(&self, owner: Option<OwnerId>, key: Key, entry: &mut [u8]) -> bool {
         if self.reads.is_open() {
             return false;
         }
         let start = Instant::now();
-        match self.attempt(&self.reads, "read", self.store.get(&self.name(key), entry)) {
+        match self.attempt(&self.reads, "read", self.store.get(&self.name(owner, key), entry)) {
             Some(Some(length)) if length == entry.len() && is_sealed(key, entry) => return true,
             Some(Some(_)) => self.traffic.record_fault(),
             Some(None) => self.traffic.miss_time.record(start.elapsed()),
@@ -69,14 +86,14 @@ impl Shelf {
     }
 
     /// What the latest page holds that follows `parent` and starts with `token`.
-    pub fn note(&self, parent: Key, token: u32) -> Option<Content> {
+    pub fn note(&self, owner: Option<OwnerId>, parent: Key, token: u32) -> Option<Content> {
         let mut words = [0u32; NOTE_WORDS];
-        self.get(parent.note(token), bytemuck::cast_slice_mut(&mut words)).then_some(())?;
-        Some(Content::new(parent, words[1..=PAGE_TOKENS].get(..words[0] as usize)?))
+        self.get(owner, parent.note(token), bytemuck::cast_slice_mut(&mut words)).then_some(())?;
+        noted_content(parent, &words)
     }
 
     /// Stores a sealed page, and then the note that leads to it.
-    pub fn put(&self, content: &Content, entry: &[u8], stamp: Stamp) {
+    pub fn put(&self, Save { content, owner, stamp, .. }: &Save, entry: &[u8]) {
         if self.reads.is_open() || self.writes.is_open() {
             return;
         }
@@ -87,7 +104,7 @@ impl Shelf {
         seal(note_key, note);
 
         let start = Instant::now();
-        let put = |key, bytes| self.store.put(&self.name(key), bytes, stamp.0);
+        let put = |key, bytes| self.store.put(&self.name(owner.as_ref().map(Owner::id), key), bytes, stamp.0);
         if self.attempt(&self.writes, "written", put(content.key(), entry).and_then(|()| put(note_key, note))).is_some()
         {
             self.traffic.record_store(entry.len() - SEAL_BYTES, start.elapsed());
@@ -95,21 +112,78 @@ impl Shelf {
     }
 
     /// Whether it works, and yet has no page that follows `parent` and starts with `token`.
-    pub fn lacks(&self, parent: Key, token: u32) -> bool {
-        !self.writes.is_open() && self.note(parent, token).is_none() && !self.reads.is_open()
+    pub fn lacks(&self, owner: Option<OwnerId>, parent: Key, token: u32) -> bool {
+        let has_no_note = || visible_to(owner).all(|owner| self.note(owner, parent, token).is_none());
+        !self.writes.is_open() && has_no_note() && !self.reads.is_open()
     }
 
-    pub fn touch(&self, key: Key, stamp: Stamp) {
-        self.store.touch(&self.name(key), stamp.0);
+    pub fn touch(&self, owner: Option<OwnerId>, key: Key, stamp: Stamp) {
+        self.store.touch(&self.name(owner, key), stamp.0);
     }
 
-    /// Removes this model's entries, and returns whether that worked.
+    pub fn write_uses(&self) {
+        self.store.write_uses();
+    }
+
+    /// Removes this model's entries and all that have an owner, and returns whether that worked.
     pub fn clear(&self) -> bool {
-        self.attempt(&self.writes, "cleared", self.store.clear(&self.namespace)).is_some()
+        let cleared = self.store.clear(&self.namespace).and_then(|_| self.store.clear(OWNED));
+        self.attempt(&self.writes, "cleared", cleared).is_some()
     }
 
-    fn name(&self, key: Key) -> String {
-        format!("{}{}", self.namespace, &key.to_hex()[..48])
+    /// Removes the entries of `owner`, and the `copies` that have no owner. A failure does not stop writes, since
+    /// credentials may allow those and no deletion.
+    pub fn erase(&self, owner: OwnerId, copies: &[Vec<Content>]) -> io::Result<()> {
+        let erase = || {
+            if self.reads.is_open() {
+                return Err(io::Error::other("it has just failed"));
+            }
+            self.store.clear(&owner_prefix(owner))?;
+            copies.iter().try_for_each(|pages| self.erase_copy(pages))
+        };
+        erase().map_err(|error| {
+            // Else each of many erasures would wait out the same store that hangs.
+            if error.kind() == io::ErrorKind::TimedOut {
+                self.reads.record(false);
+            }
+            self.traffic.record_fault();
+            io::Error::new(error.kind(), format!("the {} cache at {} cannot be erased: {error}", self.tier, self.store))
+        })
+    }
+
+    /// Eviction leaves the start of a copy, and a sequence that reused owned pages stored only its end. So this goes
+    /// inwards from both ends until a page is missing, and a copy that is not there costs two look-ups.
+    fn erase_copy(&self, pages: &[Content]) -> io::Result<()> {
+        let mut rest = pages.iter();
+        while let Some(page) = rest.next()
+            && self.erase_unowned(page)?
+        {}
+        while let Some(page) = rest.next_back()
+            && self.erase_unowned(page)?
+        {}
+        Ok(())
+    }
+
+    /// Removes `page`, and its note and the page that the note names if that overlaps. Returns whether it had a note.
+    fn erase_unowned(&self, page: &Content) -> io::Result<bool> {
+        let (note_key, mut note) = (page.parent.note(page.tokens[0]), [0u32; NOTE_WORDS]);
+        if self.store.get(&self.name(None, note_key), bytemuck::cast_slice_mut(&mut note))?.is_none() {
+            return Ok(false);
+        }
+        self.store.remove(&self.name(None, page.key()))?;
+        let noted = noted_content(page.parent, &note);
+        if let Some(noted) = noted.as_ref().filter(|&noted| noted != page && noted.overlaps(page)) {
+            self.store.remove(&self.name(None, noted.key()))?;
+        }
+        if noted.is_none_or(|noted| noted.overlaps(page)) {
+            self.store.remove(&self.name(None, note_key))?;
+        }
+        Ok(true)
+    }
+
+    fn name(&self, owner: Option<OwnerId>, key: Key) -> String {
+        let prefix = owner.map_or_else(|| self.namespace.clone(), owner_prefix);
+        format!("{prefix}{}", &key.to_hex()[..NAME_LENGTH - prefix.len()])
     }
 
     fn attempt<T>(&self, breaker: &Breaker, done: &str, outcome: io::Result<T>) -> Option<T> {

@@ -1,4 +1,5 @@
 mod disk;
+mod owners;
 mod pages;
 mod simulation;
 mod tiers;

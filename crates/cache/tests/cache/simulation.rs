@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rekindle_cache::{Hits, Key, LowerTiers, PageGroup, PageTable, TierStores};
+use rekindle_cache::{Hits, Key, LowerTiers, Owner, PageGroup, PageTable, TierStores};
 use rekindle_kernels::{HostMemory, PAGE_TOKENS, PageId, PagePort, Result};
 
 pub const PAGE_BYTES: usize = PAGE_TOKENS * size_of::<u64>();
@@ -56,6 +56,8 @@ impl Sequence {
 pub struct Simulation {
     pub group: PageGroup,
     pub open: Vec<Sequence>,
+    /// Of the sequences that are opened from now on.
+    pub owner: Option<Owner>,
     root: Key,
     memory: Arc<Memory>,
 }
@@ -72,7 +74,7 @@ impl Simulation {
     pub fn of_model(root: Key, pages: usize, storage: TierStores) -> Self {
         let memory = Arc::new(Memory(Mutex::new(vec![0; pages * PAGE_TOKENS])));
         let group = PageGroup::new(pages, LowerTiers::new(memory.clone(), root, storage));
-        Self { group, open: Vec::new(), root, memory }
+        Self { group, open: Vec::new(), owner: None, root, memory }
     }
 
     pub fn tiers(&self) -> &LowerTiers {
@@ -93,6 +95,7 @@ impl Simulation {
             let from = copy.from as usize * PAGE_TOKENS;
             self.memory.0.lock().unwrap().copy_within(from..from + copy.tokens, copy.to as usize * PAGE_TOKENS);
         }
+        table.set_owner(self.owner.clone());
         self.group.start_load(&mut table, root, tokens, tokens.len() - 1);
         self.open.push(Sequence { root, tokens: tokens.to_vec(), table });
         Some(self.open.len() - 1)

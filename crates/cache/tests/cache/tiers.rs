@@ -1,7 +1,8 @@
 //! The lower tiers' policy, over stores in memory that a test can stall, slow down or damage.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, RwLock};
+use std::thread::ThreadId;
 use std::time::{Duration, SystemTime};
 use std::{fmt, io, thread};
 
@@ -11,12 +12,13 @@ use rekindle_kernels::PAGE_TOKENS;
 use crate::simulation::{PAGE_BYTES, Simulation};
 
 #[derive(Clone, Default)]
-struct FakeStore {
-    entries: Arc<Mutex<BTreeMap<String, Vec<u8>>>>,
+pub struct FakeStore {
+    pub entries: Arc<Mutex<BTreeMap<String, Vec<u8>>>>,
     /// Calls wait while a test holds these for writing.
     reads: Arc<RwLock<()>>,
-    writes: Arc<RwLock<()>>,
+    pub writes: Arc<RwLock<()>>,
     delay: Duration,
+    callers: Arc<Mutex<HashSet<ThreadId>>>,
 }
 
 impl FakeStore {
@@ -24,11 +26,11 @@ impl FakeStore {
         Some(Box::new(self.clone()))
     }
 
-    fn as_disk(&self) -> TierStores {
+    pub fn as_disk(&self) -> TierStores {
         TierStores { disk: self.boxed(), ..TierStores::default() }
     }
 
-    fn holding(tokens: &[u32]) -> Self {
+    pub fn holding(tokens: &[u32]) -> Self {
         let store = Self::default();
         Simulation::with_tiers(40, store.as_disk()).run(tokens);
         store
@@ -38,6 +40,7 @@ impl FakeStore {
 impl Store for FakeStore {
     fn get(&self, name: &str, into: &mut [u8]) -> io::Result<Option<usize>> {
         drop(self.reads.read());
+        self.callers.lock().unwrap().insert(thread::current().id());
         let entry = self.entries.lock().unwrap().get(name).cloned();
         if let Some(entry) = entry.as_ref().filter(|entry| entry.len() == into.len()) {
             thread::sleep(self.delay);
@@ -55,6 +58,10 @@ impl Store for FakeStore {
     fn clear(&self, prefix: &str) -> io::Result<usize> {
         Ok(self.entries.lock().unwrap().extract_if(.., |name, _| name.starts_with(prefix)).count())
     }
+
+    fn touch(&self, _name: &str, _last_used: SystemTime) {
+        self.callers.lock().unwrap().insert(thread::current().id());
+    }
 }
 
 impl fmt::Display for FakeStore {
@@ -63,7 +70,7 @@ impl fmt::Display for FakeStore {
     }
 }
 
-fn text(first: u32, length: usize) -> Vec<u32> {
+pub fn text(first: u32, length: usize) -> Vec<u32> {
     (first..).take(length).collect()
 }
 
@@ -187,6 +194,21 @@ fn a_load_holds_up_no_other_sequence_and_can_be_cancelled() {
     simulation.check();
     simulation.close(loading);
     assert_eq!(simulation.run(&stored), stored.len() - 1);
+}
+
+#[test]
+fn loads_and_hits_on_the_device_share_a_fixed_set_of_threads() {
+    let tokens = text(0, 20 * PAGE_TOKENS);
+    let store = FakeStore::holding(&tokens);
+    store.callers.lock().unwrap().clear();
+    let mut simulation = Simulation::with_tiers(40, store.as_disk());
+    for _ in 0..20 {
+        assert_eq!([simulation.hits(&tokens).disk, simulation.hits(&tokens).device], [tokens.len() - 1; 2]);
+        assert!(simulation.group.clear(false));
+    }
+    drop(simulation);
+    let threads = store.callers.lock().unwrap().len();
+    assert!(threads <= 16, "{threads} threads");
 }
 
 #[test]

@@ -1,13 +1,16 @@
 //! One group's pages: reuse of any cached prefix, exact to the token.
 
+mod erase;
+
 use std::time::Instant;
 
+pub use erase::UnownedCopy;
 use rekindle_kernels::{PAGE_TOKENS, PageCopy, PageId};
 
 use crate::index::{Content, Index, Match};
 use crate::pool::Pool;
 use crate::tiers::{Gap, Reason, Save, Stamp};
-use crate::{Hits, Key, LowerTiers, PageTable, Tier};
+use crate::{Hits, Key, LowerTiers, Owner, OwnerId, PageTable, Tier};
 
 /// The pages of layers that are cached together, such as a model's or its drafter's.
 ///
@@ -79,6 +82,13 @@ impl PageGroup {
         self.find(root, tokens).tokens()
     }
 
+    /// Whether all of `tokens` are cached under `root`, and the page with the last of them is `owner`'s.
+    pub fn cached_by(&self, owner: &Owner, root: Key, tokens: &[u32]) -> bool {
+        let prefix = self.find(root, tokens);
+        let last_page = prefix.partial.map(|partial| partial.page).or(prefix.full.last().copied());
+        prefix.tokens() == tokens.len() && last_page.and_then(|page| self.index.owner(page)) == Some(owner.id())
+    }
+
     /// Makes a table with room for `length` tokens that starts with as many of `reusable` as are cached, or changes
     /// nothing if pages are short. The copy that this may add to `copies` must run before any page is next written.
     pub fn open(
@@ -101,6 +111,7 @@ impl PageGroup {
             public: cached,
             private: 0,
             parent: prefix.parent,
+            owner: None,
             hits,
             opened: Stamp::now(),
             loading: None,
@@ -150,7 +161,8 @@ impl PageGroup {
         let last = table.public / PAGE_TOKENS;
         let tail = &tokens[last * PAGE_TOKENS..table.public];
         // A tail that is not listed is the start of a longer page, which is saved in its own time.
-        if table.public > table.hits.total() && !tail.is_empty() && self.index.contains(table.pages[last]) {
+        let has_new_tail = table.public > table.hits.total() && !tail.is_empty();
+        if has_new_tail && self.index.contains(table.pages[last]) && table.may_leave_device() {
             self.save(&table, last, tail, Reason::Computed);
         }
         self.fill_gaps();
@@ -174,8 +186,9 @@ impl PageGroup {
     fn advance(&mut self, table: &mut PageTable, tokens: &[u32], reason: Reason) {
         for (depth, tokens) in tokens.chunks(PAGE_TOKENS).enumerate().skip(table.public / PAGE_TOKENS) {
             let (parent, full) = (table.parent, tokens.len() == PAGE_TOKENS);
-            let listed = self.publish(&mut table.pages[depth], parent, tokens);
-            if listed && full {
+            let owner = table.owner.as_ref().map(Owner::id);
+            let listed = table.may_publish() && self.publish(&mut table.pages[depth], parent, tokens, owner);
+            if listed && full && table.may_leave_device() {
                 self.save(table, depth, tokens, reason);
                 let key = || parent.followed_by(tokens);
                 self.report(|| Change::Stored {
@@ -195,17 +208,23 @@ impl PageGroup {
     fn save(&mut self, table: &PageTable, depth: usize, tokens: &[u32], reason: Reason) {
         let (page, content, stamp) =
             (table.pages[depth], Content::new(table.parent, tokens), table.opened.at_depth(depth));
-        self.queue(Save { page, content, stamp, reason });
+        self.queue(Save { page, content, owner: table.owner.clone(), stamp, reason });
     }
 
     /// Sends the remote store what it was found to lack, as far as the device still has it.
     fn fill_gaps(&mut self) {
-        for Gap { root, tokens } in self.tiers.as_ref().map(LowerTiers::gaps).unwrap_or_default() {
+        for Gap { root, tokens, owner } in self.tiers.as_ref().map(LowerTiers::gaps).unwrap_or_default() {
             let (mut parent, stamp) = (root, Stamp::now());
             for (page, tokens) in self.find(root, &tokens).full.into_iter().zip(tokens.chunks(PAGE_TOKENS)) {
                 let content = Content::new(parent, tokens);
                 parent = content.key();
-                self.queue(Save { page, content, stamp, reason: Reason::LackingIn(Tier::Remote) });
+                self.queue(Save {
+                    page,
+                    content,
+                    owner: owner.clone(),
+                    stamp,
+                    reason: Reason::LackingIn(Tier::Remote),
+                });
             }
         }
     }
@@ -260,7 +279,7 @@ impl PageGroup {
 
     /// Lists `page` as holding `tokens`, keeping no page listed whose tokens another one holds too. Returns
     /// whether these tokens are new to the device.
-    fn publish(&mut self, page: &mut PageId, parent: Key, tokens: &[u32]) -> bool {
+    fn publish(&mut self, page: &mut PageId, parent: Key, tokens: &[u32], owner: Option<OwnerId>) -> bool {
         self.index.remove(*page);
         match self.index.closest(parent, tokens) {
             // Arithmetic is exact, so the twin holds the same bits and can stand in.
@@ -276,7 +295,7 @@ impl PageGroup {
                     self.index.remove(shorter.page);
                     self.release(shorter.page);
                 }
-                self.index.insert(*page, parent, tokens);
+                self.index.insert(*page, parent, tokens, owner);
                 true
             }
         }
