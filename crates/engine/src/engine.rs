@@ -10,7 +10,7 @@ use rekindle_models::Checkpoint;
 
 use crate::inspection::{Inspection, Weighing};
 use crate::model::Language;
-use crate::prefix::{Content, Kv};
+use crate::prefix::Kv;
 use crate::sequence::Sequence;
 use crate::worker::{Command, Worker};
 use crate::{
@@ -23,12 +23,15 @@ const WATCH_BACKLOG: usize = 1 << 16;
 
 /// A running model. Clones share it, and it is unloaded when the last clone and the last [`Stream`] are dropped,
 /// which waits for the writes to the lower tiers.
+///
+/// A handle may have a prefix for the requests that name none: see [`reusing`](Self::reusing).
 #[derive(Clone)]
-pub struct Engine(Arc<Shared>);
+pub struct Engine(pub(crate) Arc<Shared>, pub(crate) Option<Prefix>);
 
-struct Shared {
+pub(crate) struct Shared {
     model: Arc<Model>,
-    root: Key,
+    pub root: Key,
+    pub drafter_root: Option<Key>,
     stats: Arc<Mutex<Stats>>,
     /// One for each group of pages that has lower tiers.
     tiers: Vec<TierMonitor>,
@@ -58,10 +61,11 @@ impl Engine {
         let model = Arc::new(Model::new(checkpoint, language, placement, options.tiers.hash_directory()));
         let groups = [&loaded.target].into_iter().chain(&loaded.drafter);
         let tiers = groups.filter_map(|group| group.tiers.as_ref().map(LowerTiers::monitor)).collect();
+        let drafter_root = loaded.drafter.as_ref().map(|group| group.root);
         let worker = Worker::new(loaded, options.verify);
         let stats = worker.stats();
         let worker = WorkerThread::spawn(move |inbox| worker.run(inbox));
-        Self(Arc::new(Shared { model, root, stats, tiers, drafts, worker }))
+        Self(Arc::new(Shared { model, root, drafter_root, stats, tiers, drafts, worker }), None)
     }
 
     pub fn model(&self) -> &Model {
@@ -89,14 +93,15 @@ impl Engine {
     /// Submits requests that arrive together, and get one caller's share of the batch between them. If one of them is
     /// invalid, none runs.
     pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Stream>> {
-        let (sequences, streams) = requests.into_iter().map(|request| self.prepare(request)).collect::<Result<_>>()?;
+        let (sequences, streams) =
+            requests.into_iter().map(|request| self.prepare(request, usize::MAX)).collect::<Result<_>>()?;
         self.0.worker.send(Command::Submit(sequences))?;
         Ok(streams)
     }
 
     /// Reads `prompt`, or finds it cached, for its KV.
     pub fn export_kv(&self, prompt: Vec<u32>, cache_salt: Option<String>) -> Result<Pending<DenseKv>> {
-        self.inspect(prompt, cache_salt, Inspection::Export)
+        self.inspect(prompt, cache_salt, usize::MAX, Inspection::Export)
     }
 
     /// Reads `prompt` for the weight of each of the query's keys, by layer, KV head and key.
@@ -112,19 +117,19 @@ impl Engine {
         let KeyQuery { first_query, keys, tail } = &query;
         assert!(*first_query < prompt.len() && *tail <= prompt.len() && keys.end <= prompt.len());
         assert!(!keys.is_empty() && keys.start.is_multiple_of(crate::PAGE_TOKENS));
-        self.inspect(prompt, cache_salt, |answer| Inspection::Weigh(Weighing::new(query, answer)))
+        self.inspect(prompt, cache_salt, query.first_query, |answer| Inspection::Weigh(Weighing::new(query, answer)))
     }
 
     /// A prefix that has every token in every head. `kv` has this engine's shape and format, and finite values.
     /// `name` is a hash of it, and `tokens` are those that it stands for, if they are known.
     pub fn dense_prefix(&self, name: [u8; 32], tokens: Vec<u32>, kv: DenseKv) -> Prefix {
-        Prefix(Arc::new(Content { name, tokens, kv: Kv::Dense(kv) }))
+        Prefix::new(name, tokens, Kv::Dense(kv))
     }
 
     /// The same for KV of which only some of `positions` tokens are left in each head. It goes to the device now.
     pub fn packed_prefix(&self, name: [u8; 32], tokens: Vec<u32>, positions: usize, kv: PackedKv) -> Result<Prefix> {
         let prefix = PackedPrefix { id: self.ask(|answer| Command::AddPacked(kv, answer))??, positions };
-        Ok(Prefix(Arc::new(Content { name, tokens, kv: Kv::Packed { prefix, owner: self.0.worker.weak_sender() } })))
+        Ok(Prefix::new(name, tokens, Kv::Packed { prefix, worker: self.0.worker.weak_sender() }))
     }
 
     /// Forgets the KV on the device and the replies that drafts come from, unless requests are running, and returns
@@ -155,7 +160,9 @@ impl Engine {
         Ok(self.ask(Command::MeasureCeilings)??)
     }
 
-    fn prepare(&self, mut request: Request) -> Result<(Sequence, Stream)> {
+    /// Tokens from `reusable` on must be computed, and so cannot come from this handle's prefix.
+    pub(crate) fn prepare(&self, mut request: Request, reusable: usize) -> Result<(Sequence, Stream)> {
+        let owner = self.resolve_prefix(&mut request, reusable);
         let model = &self.0.model;
         model.check_fits("the prompt", request.positions())?;
         request.validate(model.config.vocab_size)?;
@@ -163,25 +170,30 @@ impl Engine {
             request.drafting = Drafting::Off;
         }
         let (sender, events) = flume::unbounded();
-        let stream = Stream { events, ended: false, _engine: self.clone() };
-        Ok((Sequence::new(model.clone(), self.0.root, request, sender), stream))
+        let stream = Stream { events, ended: false, _engine: Self(self.0.clone(), None) };
+        let mut sequence = Sequence::new(model.clone(), self.0.root, request, sender);
+        if let Some(owner) = owner {
+            sequence.speculation.set_owner(owner);
+        }
+        Ok((sequence, stream))
     }
 
     fn inspect<T>(
         &self,
         prompt: Vec<u32>,
         cache_salt: Option<String>,
+        reusable: usize,
         inspection: impl FnOnce(flume::Sender<T>) -> Inspection,
     ) -> Result<Pending<T>> {
         let (mut sequence, stream) =
-            self.prepare(Request { max_tokens: Some(0), cache_salt, ..Request::new(prompt) })?;
+            self.prepare(Request { max_tokens: Some(0), cache_salt, ..Request::new(prompt) }, reusable)?;
         let (answer, result) = flume::bounded(1);
         sequence.inspection = Some(inspection(answer));
         self.0.worker.send(Command::Submit(vec![sequence]))?;
         Ok(Pending { stream, result })
     }
 
-    fn ask<T>(&self, command: impl FnOnce(flume::Sender<T>) -> Command) -> Result<T> {
+    pub(crate) fn ask<T>(&self, command: impl FnOnce(flume::Sender<T>) -> Command) -> Result<T> {
         let (sender, answer) = flume::bounded(1);
         self.0.worker.send(command(sender))?;
         answer.recv().map_err(|_| Error::Stopped)

@@ -10,6 +10,7 @@ mod event;
 mod grammar;
 mod inspection;
 mod model;
+mod owners;
 mod penalties;
 mod prefix;
 mod reply;
@@ -28,8 +29,9 @@ pub use event::{Completion, Event, Finish, FinishReason, Stats, StopReason, Toke
 pub use grammar::Grammar;
 pub use inspection::{KeyQuery, Pending};
 pub use model::Model;
+pub use owners::CachedText;
 pub use prefix::Prefix;
-pub use rekindle_cache::{Change, Hits, Key, RemoteUrl, Tier, TierOptions, TierStats};
+pub use rekindle_cache::{Change, Hits, Key, Owner, RemoteUrl, Tier, TierOptions, TierStats};
 pub use rekindle_executor::{Device, Draft, Options, Verify};
 pub use rekindle_kernels::PAGE_TOKENS;
 pub use rekindle_kernels::sampling::{Logprobs, MAX_TOP_LOGPROBS};

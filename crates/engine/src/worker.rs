@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rekindle_cache::{Change, PageGroup};
+use rekindle_cache::{Change, Erasure, Key, Owner, PageGroup, UnownedCopy};
 use rekindle_executor::{Block, Copies, Executor, Loaded, Run, Step, Verify};
 use rekindle_kernels::sampling::Pick;
 use rekindle_kernels::{Ceilings, PackedKv};
@@ -21,6 +21,8 @@ const READER_POLL: Duration = Duration::from_millis(2);
 pub(crate) enum Command {
     Submit(Vec<Sequence>),
     ResetCache { lower_tiers: bool, answer: flume::Sender<bool> },
+    IsCachedBy { owner: Owner, root: Key, tokens: Vec<u32>, answer: flume::Sender<bool> },
+    Erase { owner: Owner, copies: [Vec<UnownedCopy>; 2], answer: flume::Sender<Vec<Erasure>> },
     Flush(flume::Sender<()>),
     Watch(flume::Sender<Change>),
     AddPacked(PackedKv, flume::Sender<rekindle_kernels::Result<u32>>),
@@ -73,6 +75,14 @@ impl Worker {
                 Self::update(&self.stats, &mut self.scheduler, |_| ());
                 let _ = answer.send(done);
             }
+            Command::IsCachedBy { owner, root, tokens, answer } => {
+                let _ = answer.send(self.scheduler.pages.cached_by(&owner, root, &tokens));
+            }
+            Command::Erase { owner, copies, answer } => {
+                let erasures = self.scheduler.erase(&owner, &copies);
+                Self::update(&self.stats, &mut self.scheduler, |_| ());
+                let _ = answer.send(erasures);
+            }
             Command::Flush(answer) => {
                 self.scheduler.groups().for_each(|group| group.tiers().into_iter().for_each(|tiers| tiers.flush()));
                 let _ = answer.send(());
@@ -87,6 +97,7 @@ impl Worker {
 
     fn advance(&mut self) -> rekindle_kernels::Result<()> {
         self.scheduler.admit(&mut self.copies);
+        self.scheduler.assign_owners();
         self.executor.copy_pages(&self.copies)?;
         let blocks = self.scheduler.draft();
         match self.scheduler.plan_run() {

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use rekindle_engine::{Engine, Model, Request};
+use rekindle_engine::{CachedText, Engine, Model, Owner, Prefix, Request};
 use rekindle_models::{Conversation, Frame, Seam};
 
-use crate::{Description, Result, Source};
+use crate::{Description, FileText, Result, Source};
 
 /// Llama 3.2's template puts today's date before a document, which would then be read again every day. This is the date
 /// that Llama 3.1's template gives.
@@ -36,6 +36,28 @@ impl Agent {
         Self { cache_salt, ..self.clone() }
     }
 
+    /// The same agent, whose own requests add pages to the KV cache as `owner`'s.
+    pub fn owned_by(&self, owner: Arc<Owner>) -> Self {
+        Self { engine: self.engine.owned_by(owner), ..self.clone() }
+    }
+
+    /// The same agent, whose own requests take what KV they can from `prefix`.
+    pub(crate) fn reusing(&self, prefix: Prefix) -> Self {
+        Self { engine: self.engine.reusing(prefix), ..self.clone() }
+    }
+
+    /// Erases `owner`'s pages from every tier of the KV cache, and what ordinary prompts have cached of `text`.
+    pub fn erase(&self, owner: &Owner, text: Option<&FileText>) -> Result<()> {
+        let cached = |FileText { source, checksum }: &FileText| {
+            // No prompt can have held a text that this model cannot render or fit.
+            let tokens = self.opening(source).ok()?;
+            let preamble = source.preamble().and_then(|preamble| self.opening(&preamble).ok()).unwrap_or_default();
+            let common = tokens.iter().zip(&preamble).take_while(|(a, b)| a == b).count();
+            Some(CachedText { tokens, common, prefix_name: *checksum })
+        };
+        Ok(self.engine.erase(owner, text.and_then(cached))??)
+    }
+
     /// Whether a file has KV, and for this agent's weights.
     pub fn can_use(&self, file: &Description) -> Result<bool> {
         let Some(kv) = &file.kv else { return Ok(false) };
@@ -52,6 +74,31 @@ impl Agent {
 
     /// The tokens of `source`, with which every prompt about it starts.
     pub(crate) fn opening(&self, source: &Source) -> Result<Vec<u32>> {
+        match source.split_document() {
+            Some((document, later)) => self.extended_opening(&document, &self.opening(&document)?, &later, source),
+            None => self.tokenize_whole(source),
+        }
+    }
+
+    /// The opening of `whole`, which is `source` and then `later`. It has the tokens that a request on `source` would
+    /// have, so the `opening` of `source` stays as it is, with any date that the template put there.
+    pub(crate) fn extended_opening(
+        &self,
+        source: &Source,
+        opening: &[u32],
+        later: &Source,
+        whole: &Source,
+    ) -> Result<Vec<u32>> {
+        let question = whole.asking("?");
+        let with_question = Conversation::new([later.messages(), &question.messages].concat());
+        let (added, ending) = (self.continuation(source, "", with_question)?, self.continuation(whole, "", question)?);
+        // Under a template of plain text, one token may span the end of the last message.
+        let Some(added) = added.strip_suffix(&ending[..]) else { return self.tokenize_whole(whole) };
+        self.model().check_fits("the conversation", opening.len() + added.len())?;
+        Ok([opening, added].concat())
+    }
+
+    fn tokenize_whole(&self, source: &Source) -> Result<Vec<u32>> {
         let what = if matches!(source, Source::Document(_)) { "the document" } else { "the conversation" };
         self.model().check_text_fits(what, &source.to_text())?;
         let mut later = source.asking("?");

@@ -1,6 +1,8 @@
 //! The receiver's side: a context that is ready for questions.
 
-use rekindle_engine::{Prefix, Request};
+use std::sync::Arc;
+
+use rekindle_engine::{Owner, Prefix, Request};
 use rekindle_models::Conversation;
 use serde_json::{Map, Value};
 
@@ -8,14 +10,15 @@ use crate::agent::without_thinking;
 use crate::text::Digest;
 use crate::{Agent, ContextFile, Error, Result, Source, kv};
 
-/// What every prompt about one source starts with.
+/// What every prompt about one source starts with. Clones share its text and its KV.
+#[derive(Clone)]
 pub struct Context {
     agent: Agent,
-    source: Source,
+    source: Arc<Source>,
     prefix: Option<Prefix>,
     /// The rest of the opening, which the receiver reads itself.
-    tokens: Vec<u32>,
-    digest: Option<Digest>,
+    tokens: Arc<[u32]>,
+    digest: Option<Arc<Digest>>,
     kv_bytes: usize,
     kv_unused: bool,
 }
@@ -38,7 +41,7 @@ impl Prompt {
 impl Context {
     /// A context that is read with the first question.
     pub fn of(agent: &Agent, source: Source) -> Result<Self> {
-        let (tokens, agent) = (agent.opening(&source)?, agent.clone());
+        let (tokens, agent, source) = (agent.opening(&source)?.into(), agent.clone(), Arc::new(source));
         Ok(Self { agent, source, prefix: None, tokens, digest: None, kv_bytes: 0, kv_unused: false })
     }
 
@@ -47,13 +50,13 @@ impl Context {
         let source = file.source()?;
         let Some(header) = &file.header().kv else {
             let source = source.ok_or_else(|| Error::damaged("it has neither text nor KV"))?;
-            let digest = file.passages()?.map(|passages| Digest::new(passages, &file.header().recipe));
+            let digest = file.passages()?.map(|passages| Arc::new(Digest::new(passages, &file.header().recipe)));
             return Ok(Self { digest, ..Self::of(agent, source)? });
         };
         if agent.can_use(&file.describe())? {
             let kv::Received { prefix, to_recompute, bytes } = kv::receive(agent, file, header)?;
-            let (agent, source) = (agent.clone(), source.unwrap_or(Source::Document(String::new())));
-            let (prefix, tokens) = (Some(prefix), to_recompute);
+            let (agent, source) = (agent.clone(), Arc::new(source.unwrap_or(Source::Document(String::new()))));
+            let (prefix, tokens) = (Some(prefix), to_recompute.into());
             return Ok(Self { agent, source, prefix, tokens, digest: None, kv_bytes: bytes, kv_unused: false });
         }
         let (theirs, ours) = (header.model.escape_debug(), &agent.model().name);
@@ -64,6 +67,13 @@ impl Context {
             ))
         })?;
         Ok(Self { kv_unused: true, ..Self::of(agent, source)? })
+    }
+
+    /// The same context, for requests whose pages in the KV cache are `owner`'s. The result holds `owner`, and so does
+    /// each of its requests for as long as that needs the context's KV.
+    pub fn owned_by(&self, owner: Arc<Owner>) -> Self {
+        let prefix = self.prefix.clone().unwrap_or_else(Prefix::empty).owned_by(owner.clone());
+        Self { agent: self.agent.owned_by(owner), prefix: Some(prefix), ..self.clone() }
     }
 
     pub fn source(&self) -> &Source {
@@ -82,7 +92,7 @@ impl Context {
 
     /// The same with its text, tokens and passages.
     pub fn bytes(&self) -> usize {
-        let passages = self.digest.as_ref().map_or(0, Digest::bytes);
+        let passages = self.digest.as_deref().map_or(0, Digest::bytes);
         self.kv_bytes + self.source.bytes() + size_of::<u32>() * self.positions() + passages
     }
 
@@ -96,14 +106,9 @@ impl Context {
         self.digest.is_some()
     }
 
-    /// Whether a request holds its KV.
-    pub fn in_use(&self) -> bool {
-        self.prefix.as_ref().is_some_and(Prefix::is_shared)
-    }
-
     /// What is left to read before any question. It may have no tokens.
     pub fn opening(&self) -> Prompt {
-        Prompt { prefix: self.prefix.clone(), tokens: self.tokens.clone(), fetched_bytes: 0 }
+        Prompt { prefix: self.prefix.clone(), tokens: self.tokens.to_vec(), fetched_bytes: 0 }
     }
 
     pub fn ask(&self, question: &str) -> Result<Prompt> {

@@ -7,6 +7,7 @@
 mod agent;
 mod context;
 mod error;
+mod extension;
 mod file;
 mod kv;
 mod reading;
@@ -18,8 +19,8 @@ mod text;
 pub use agent::Agent;
 pub use context::{Context, Prompt};
 pub use error::{Error, Result};
-pub use file::{ContextFile, Description, KvHeader, SourceKind};
+pub use file::{ContextFile, Description, FileText, KvHeader, SourceKind};
 pub use reading::{Progress, Reading, Stage};
 pub use recipe::{Codec, Method, Quantizer, Recipe, Select};
 pub use source::{Source, Turns};
-pub use store::{ContextId, ContextStore, Incoming, Stored};
+pub use store::{ContextId, ContextStore, Incoming, Removed, Stored};

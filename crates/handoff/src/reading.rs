@@ -58,6 +58,11 @@ impl<'a> Reading<'a> {
         }
     }
 
+    /// Takes `tokens` for the source's.
+    pub(crate) fn tokenized_as(self, tokens: Vec<u32>) -> Self {
+        Self { tokens: Some(tokens), ..self }
+    }
+
     pub fn pack(&mut self, recipe: &Recipe) -> Result<ContextFile> {
         self.saved = Saved::default();
         let recipe = recipe.resolved()?;

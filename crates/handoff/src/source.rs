@@ -1,6 +1,8 @@
 //! What a context is made of, and where it stands in a conversation.
 
-use rekindle_models::{Conversation, Seam};
+use std::fmt::Display;
+
+use rekindle_models::Conversation;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -23,6 +25,9 @@ pub struct Turns {
     /// Each has a `role` and a `content` that are strings.
     messages: Vec<Value>,
     tools: Vec<Value>,
+    /// The length of the document in the first message, if the conversation went on from a stored document.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    document_bytes: Option<usize>,
 }
 
 impl Source {
@@ -31,17 +36,20 @@ impl Source {
     }
 
     pub fn conversation(messages: Vec<Value>, tools: Vec<Value>) -> Result<Self> {
+        Self::checked(Turns { messages, tools, document_bytes: None })
+    }
+
+    fn checked(turns: Turns) -> Result<Self> {
         let plain = |message: &Value| message["role"].is_string() && message["content"].is_string();
-        if messages.is_empty() || !messages.iter().all(plain) {
+        if turns.messages.is_empty() || !turns.messages.iter().all(plain) {
             return Err(Error::invalid("messages", "must be one or more, each with a role and a content"));
         }
-        Ok(Self::Conversation(Turns { messages, tools }))
+        Ok(Self::Conversation(turns))
     }
 
     /// Reads back what [`to_text`](Self::to_text) wrote for a conversation.
     pub(crate) fn conversation_from_text(text: &str) -> Result<Self> {
-        let Turns { messages, tools } = serde_json::from_str(text).map_err(Error::damaged)?;
-        Self::conversation(messages, tools).map_err(Error::damaged)
+        Self::checked(serde_json::from_str(text).map_err(Error::damaged)?).map_err(Error::damaged)
     }
 
     pub(crate) fn to_text(&self) -> String {
@@ -65,6 +73,43 @@ impl Source {
         }
     }
 
+    /// A document has none.
+    pub(crate) fn messages(&self) -> &[Value] {
+        match self {
+            Self::Document(_) => &[],
+            Self::Conversation(turns) => &turns.messages,
+        }
+    }
+
+    /// The conversation that a request with the messages and tools of `later` makes of this source.
+    pub(crate) fn extended(&self, later: &Self) -> Result<Self> {
+        let later = Conversation { tools: later.tools().to_vec(), ..Conversation::new(later.messages().to_vec()) };
+        let Conversation { messages, tools, .. } = self.followed_by("", "", later)?;
+        let document_bytes = match self {
+            Self::Document(text) => Some(text.len()),
+            Self::Conversation(turns) => turns.document_bytes,
+        };
+        Self::checked(Turns { messages, tools, document_bytes })
+    }
+
+    /// Undoes [`extended`](Self::extended) for a conversation that went on from a document.
+    pub(crate) fn split_document(&self) -> Option<(Self, Self)> {
+        let Self::Conversation(Turns { messages, document_bytes: Some(length), .. }) = self else { return None };
+        let first_turn = messages[0]["content"].as_str()?.strip_prefix(BEFORE_DOCUMENT)?;
+        let (document, rest) = first_turn.split_at_checked(*length)?;
+        let mut later = messages.clone();
+        later[0]["content"] = rest.strip_prefix(BEFORE_QUESTION)?.into();
+        Some((Self::Document(document.to_owned()), Self::conversation(later, Vec::new()).ok()?))
+    }
+
+    /// A source that starts as this one does, up to the user's first words: with its system message and its tools.
+    /// `None` if it has nothing else.
+    pub(crate) fn preamble(&self) -> Option<Self> {
+        let Self::Conversation(Turns { messages, tools, .. }) = self else { return Some(Self::Document("?".into())) };
+        let system = &messages[..messages.iter().position(|message| message["role"] != "system")?];
+        Self::conversation([system, &[json!({"role": "user", "content": "?"})]].concat(), tools.clone()).ok()
+    }
+
     /// The turns that ask `question` after it.
     pub(crate) fn asking(&self, question: &str) -> Conversation {
         // Many templates insist that the user and the assistant take turns.
@@ -74,11 +119,13 @@ impl Source {
     }
 
     /// The conversation that is this source, `seam`, and then the `later` turns. `addition` goes on with a document.
-    pub(crate) fn followed_by(&self, seam: &Seam, addition: &str, mut later: Conversation) -> Result<Conversation> {
-        let own = match self {
-            Self::Document(_) => &[][..],
-            Self::Conversation(turns) => &turns.messages,
-        };
+    pub(crate) fn followed_by(
+        &self,
+        seam: impl Display,
+        addition: &str,
+        mut later: Conversation,
+    ) -> Result<Conversation> {
+        let own = self.messages();
         if !later.tools.is_empty() && later.tools != self.tools() {
             return Err(Error::invalid("tools", "differ from those that the context was made with"));
         }

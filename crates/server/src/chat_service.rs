@@ -30,7 +30,7 @@ impl ChatService {
         let contexts = Arc::new(Contexts::new(&engine, dialect, store));
         let service = Arc::new(Service::new(engine.clone().into(), Some(contexts.clone()), config));
         Ok(Self {
-            metrics: Metrics::new(&engine, &service.model_name),
+            metrics: Metrics::new(&engine, &contexts, &service.model_name),
             waiting_workers: Workers::new(MAX_WORKERS),
             dialect,
             contexts,

@@ -50,7 +50,7 @@ impl Service {
         }
         let (Naming { context }, body) = self.workers.run(|| Ok((body.parse()?, body))).await?;
         match (context, &self.contexts) {
-            (Some(id), Some(contexts)) => Ok((Some(contexts.open(&id).await?), body)),
+            (Some(id), Some(contexts)) => Ok((Some(Arc::new(contexts.open(&contexts.find(&id).await?).await?)), body)),
             (Some(_), None) => Err(rekindle_decide::Error::context_for_an_encoder().into()),
             (None, _) => Ok((None, body)),
         }

@@ -1,8 +1,8 @@
-//! Earlier replies, kept apart by cache salt and within a budget.
+//! Earlier replies, kept apart by cache salt and by owner, and within a budget.
 
 use std::collections::{BTreeMap, HashMap};
 
-use rekindle_cache::Key;
+use rekindle_cache::{Key, OwnerId};
 
 use super::corpus::{BREAK, Corpus};
 
@@ -17,6 +17,7 @@ pub(crate) struct History {
     /// Each with the time of its last reply.
     corpora: HashMap<Key, (Corpus, u64)>,
     by_time: BTreeMap<u64, Key>,
+    owners: HashMap<Key, OwnerId>,
     tokens: usize,
 }
 
@@ -25,7 +26,7 @@ impl History {
         self.corpora.get(&tenant).map(|(corpus, _)| corpus)
     }
 
-    pub(super) fn add(&mut self, tenant: Key, reply: &[u32]) {
+    pub(super) fn add(&mut self, tenant: Key, owner: Option<OwnerId>, reply: &[u32]) {
         let now = self.by_time.last_key_value().map_or(0, |(time, _)| time + 1);
         let mut corpus = self.remove(tenant).unwrap_or_default();
         corpus.extend(reply);
@@ -37,14 +38,22 @@ impl History {
         self.tokens += OVERHEAD + corpus.tokens().len();
         self.corpora.insert(tenant, (corpus, now));
         self.by_time.insert(now, tenant);
+        self.owners.extend(owner.map(|owner| (tenant, owner)));
         while let Some((_, &oldest)) = self.by_time.first_key_value().filter(|_| self.tokens > ALL_TOKENS) {
             self.remove(oldest);
+        }
+    }
+
+    pub(crate) fn erase(&mut self, owner: OwnerId) {
+        for (tenant, _) in Vec::from_iter(self.owners.extract_if(|_, own| *own == owner)) {
+            self.remove(tenant);
         }
     }
 
     fn remove(&mut self, tenant: Key) -> Option<Corpus> {
         let (corpus, time) = self.corpora.remove(&tenant)?;
         self.by_time.remove(&time);
+        self.owners.remove(&tenant);
         self.tokens -= OVERHEAD + corpus.tokens().len();
         Some(corpus)
     }
@@ -60,8 +69,8 @@ mod tests {
             (History::default(), |number: u32| Key::root("test").with("salt", &number.to_le_bytes()));
         let reply = |number: u32| Vec::from_iter(number * 100_000..(number + 1) * 100_000);
         for number in 1..40 {
-            history.add(tenant(number), &reply(number));
-            history.add(tenant(0), &reply(number));
+            history.add(tenant(number), None, &reply(number));
+            history.add(tenant(0), None, &reply(number));
             assert!(history.tokens <= ALL_TOKENS);
         }
         let knows = |own, number| {

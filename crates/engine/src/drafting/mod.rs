@@ -15,7 +15,7 @@ use cost::Prospect;
 pub(crate) use history::History;
 pub(crate) use record::Guess;
 use record::{KINDS, Record, gain};
-use rekindle_cache::Key;
+use rekindle_cache::{Key, Owner};
 use rekindle_executor::Drafted;
 use rekindle_kernels::selection::MAX_DEPTH;
 use suffix::Suffix;
@@ -79,6 +79,7 @@ pub(crate) struct Speculation {
     mode: Drafting,
     /// Names whose earlier replies it may read.
     tenant: Key,
+    owner: Option<Owner>,
     /// All its tokens, those of a prefix included.
     text: Corpus,
     prompt_tokens: usize,
@@ -108,6 +109,7 @@ impl Speculation {
         Self {
             mode,
             tenant,
+            owner: None,
             text,
             prompt_tokens,
             draft: Vec::new(),
@@ -119,6 +121,16 @@ impl Speculation {
             rested: 0,
             unguessed: 0,
         }
+    }
+
+    /// A reply may quote its owner's text, so it is kept with that owner's other replies, and erased with them.
+    pub fn set_owner(&mut self, owner: Owner) {
+        self.tenant = self.tenant.with("owner", &owner.id().to_bytes());
+        self.owner = Some(owner);
+    }
+
+    pub fn owner(&self) -> Option<&Owner> {
+        self.owner.as_ref()
     }
 
     pub fn draft_suffix(&mut self, history: &History) {
@@ -197,8 +209,9 @@ impl Speculation {
 
     /// Leaves the reply for later ones to draft from.
     pub fn finish(&self, history: &mut History) {
-        if self.text.tokens().len() > self.prompt_tokens + 1 {
-            history.add(self.tenant, &self.text.tokens()[self.prompt_tokens.saturating_sub(PROMPT_END)..]);
+        if self.text.tokens().len() > self.prompt_tokens + 1 && !self.owner().is_some_and(Owner::is_erased) {
+            let reply = &self.text.tokens()[self.prompt_tokens.saturating_sub(PROMPT_END)..];
+            history.add(self.tenant, self.owner().map(Owner::id), reply);
         }
     }
 

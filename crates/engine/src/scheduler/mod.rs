@@ -9,6 +9,7 @@ mod ahead;
 mod chunks;
 mod drafter_pages;
 mod loads;
+mod owners;
 mod running;
 mod runs;
 mod shared_prefix;

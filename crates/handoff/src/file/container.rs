@@ -1,8 +1,10 @@
 //! The outside of a context file: a safetensors file with one entry of metadata and a checksum over all of it.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
 use bytesize::ByteSize;
@@ -12,7 +14,7 @@ use safetensors::tensor::{Metadata, TensorView};
 use crate::{Error, Result};
 
 const METADATA_KEY: &str = "rekindle";
-const CHECKSUM: &str = "checksum";
+pub(super) const CHECKSUM: &str = "checksum";
 const LENGTH_BYTES: usize = size_of::<u64>();
 const MAX_HEADER: ByteSize = ByteSize::mib(1);
 /// Above the KV of a million tokens in any supported model.
@@ -72,6 +74,14 @@ impl Index {
 
     pub fn tensor_bytes(&self, name: &str) -> Option<usize> {
         self.range(name).map(|range| range.len())
+    }
+
+    /// Reads one tensor from the `file` that this is the index of, if it has one of at most `max_bytes`.
+    pub fn read_blob(&self, file: &File, name: &str, max_bytes: usize) -> Result<Option<Bytes>> {
+        let Some(range) = self.range(name).filter(|range| range.len() <= max_bytes) else { return Ok(None) };
+        let mut bytes = vec![0; range.len()];
+        file.read_exact_at(&mut bytes, range.start as u64)?;
+        Ok(Some(bytes.into()))
     }
 
     fn range(&self, name: &str) -> Option<Range<usize>> {

@@ -2,6 +2,7 @@
 
 mod container;
 mod header;
+mod text;
 
 use std::fs::{File, Permissions};
 use std::io::{Read, Write};
@@ -10,16 +11,14 @@ use std::path::Path;
 
 use container::Index;
 pub(crate) use container::{Container, Part};
+use header::VERSION;
 pub(crate) use header::{Header, dtype};
 pub use header::{KvHeader, SourceKind};
-use header::{MAX_TEXT_BYTES, VERSION};
 use serde::Serialize;
+pub use text::FileText;
+use text::{PASSAGES, TEXT};
 
 use crate::{Codec, Error, Method, Recipe, Result, Source, kv};
-
-const TEXT: [&str; 2] = ["text", "text.zst"];
-const PASSAGES: [&str; 2] = ["passages", "passages.zst"];
-const ZSTD_LEVEL: i32 = 12;
 
 /// A whole context file in memory, checked as far as that is possible without a model. Clones share it.
 #[derive(Clone)]
@@ -92,7 +91,7 @@ impl ContextFile {
     /// Adds the text of `source` to `parts`, unless the recipe leaves it out.
     pub(crate) fn new(recipe: Recipe, source: &Source, kv: Option<KvHeader>, mut parts: Vec<Part>) -> Result<Self> {
         if !recipe.no_text {
-            parts.push(text_part(TEXT, source.to_text(), kv.is_some() || recipe.codec == Some(Codec::Zstd))?);
+            parts.push(text::encode(TEXT, source.to_text(), kv.is_some() || recipe.codec == Some(Codec::Zstd))?);
         }
         let source =
             if matches!(source, Source::Document(_)) { SourceKind::Document } else { SourceKind::Conversation };
@@ -102,7 +101,7 @@ impl ContextFile {
     }
 
     pub(crate) fn passages_part(passages: &[&str]) -> Result<Part> {
-        text_part(PASSAGES, serde_json::Value::from(passages).to_string(), true)
+        text::encode(PASSAGES, serde_json::Value::from(passages).to_string(), true)
     }
 
     /// Reads a file to its end, and checks it.
@@ -146,43 +145,15 @@ impl ContextFile {
 
     /// What the receiver reads, or would read without the KV.
     pub fn source(&self) -> Result<Option<Source>> {
-        let parse = |text: String| match self.header.source {
-            SourceKind::Document => Source::document(&text).map_err(Error::damaged),
-            SourceKind::Conversation => Source::conversation_from_text(&text),
-        };
-        self.text(TEXT)?.map(parse).transpose()
+        text::decode_source(self.header.source, TEXT.map(|name| self.container.blob(name)))
     }
 
     pub(crate) fn passages(&self) -> Result<Option<Vec<String>>> {
-        let Some(json) = self.text(PASSAGES)? else { return Ok(None) };
+        let blobs = PASSAGES.map(|name| self.container.blob(name));
+        let Some(json) = text::decode(PASSAGES[0], blobs)? else { return Ok(None) };
         match serde_json::from_str::<Vec<String>>(&json).map_err(Error::damaged)? {
             passages if passages.is_empty() => Err(Error::damaged("its list of passages is empty")),
             passages => Ok(Some(passages)),
         }
     }
-
-    fn text(&self, [plain, compressed]: [&str; 2]) -> Result<Option<String>> {
-        let reader: Box<dyn Read> = match (self.container.blob(plain), self.container.blob(compressed)) {
-            (Some(bytes), _) => Box::new(std::io::Cursor::new(bytes)),
-            (None, Some(bytes)) => Box::new(zstd::Decoder::new(std::io::Cursor::new(bytes))?),
-            (None, None) => return Ok(None),
-        };
-        let mut text = String::new();
-        let read = reader.take(MAX_TEXT_BYTES as u64 + 1).read_to_string(&mut text);
-        match read.map_err(|cause| Error::damaged(format!("its {plain} cannot be read ({cause})")))? {
-            ..=MAX_TEXT_BYTES => Ok(Some(text)),
-            _ => Err(Error::damaged(format!("its {plain} has over {MAX_TEXT_BYTES} bytes"))),
-        }
-    }
-}
-
-fn text_part([plain, compressed]: [&'static str; 2], text: String, compress: bool) -> Result<Part> {
-    if text.len() > MAX_TEXT_BYTES {
-        return Err(Error::invalid("text", format!("has over {MAX_TEXT_BYTES} bytes; split it")));
-    }
-    Ok(if compress {
-        Part::bytes(compressed, zstd::bulk::compress(text.as_bytes(), ZSTD_LEVEL)?)
-    } else {
-        Part::bytes(plain, text.into_bytes())
-    })
 }

@@ -1,10 +1,11 @@
 //! KV that comes back from the host and the disk gives a cold run's bits, and whatever is wrong with it is a miss.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use rekindle_engine::{Device, Hits, Options, Request, TierOptions};
+use rekindle_engine::{Device, Drafting, Hits, Options, Owner, Prefix, Request, TierOptions};
 use rekindle_kernels::Format;
 use rekindle_kernels::cpu::Isa;
 use serde_json::Value;
@@ -214,4 +215,58 @@ fn a_document_stays_cached_when_the_date_changes() {
 #[test]
 fn a_budget_needs_a_unit() {
     Desk::new().run(&["cache", "info", "--cache-disk", "16"]).assert_refused(2, &["16GiB"]);
+}
+
+#[test]
+fn hits_on_the_device_touch_no_file_and_still_keep_their_pages_on_the_disk() {
+    let (desk, prompts) = (Desk::new(), [0, 1, 2].map(|seed| request(tokens(seed, 10 * 64), 1, 0)));
+    let times = || BTreeSet::from_iter(entries(&desk).iter().map(|path| path.metadata().unwrap().modified().unwrap()));
+    let mut options = with_disk(&desk.path("cache"), on(Device::Cpu));
+    // Room for two and a half prompts: a page is 64 KiB and a block for its seal, and a note is a block.
+    options.tiers.disk_bytes = Some(25 * (72 << 10));
+    let first = engine(&fixture("qwen3"), &options);
+    prompts[..2].iter().for_each(|request| drop(complete(&first, request)));
+    first.flush().unwrap();
+    let written = times();
+    (0..20).for_each(|_| assert_eq!(complete(&first, &prompts[0]).finish.cached_tokens, 639));
+    first.flush().unwrap();
+    assert!(times() == written, "a hit on the device wrote to the disk");
+
+    complete(&first, &prompts[2]);
+    drop(first);
+    options.tiers.disk_bytes = None;
+    let restarted = engine(&fixture("qwen3"), &options);
+    let [used, unused, last] = prompts.map(|request| complete(&restarted, &request).finish.cached_tokens);
+    assert!((used, last) == (639, 639) && unused < 6 * 64, "{used}, {unused} and {last} tokens were left");
+}
+
+#[test]
+fn a_process_that_ends_tells_the_others_which_entries_it_used() {
+    let (desk, cold) = desk_with_cold_reply(20);
+    let median_use = || {
+        let files = entries(&desk).into_iter().map(|path| path.metadata().unwrap());
+        let mut times = Vec::from_iter(files.map(|file| file.modified().unwrap()));
+        times.sort_unstable();
+        times[times.len() / 2]
+    };
+    tokens_read(&desk, &cold, &[]);
+    let between = SystemTime::now();
+    assert!(median_use() < between);
+    assert_eq!(tokens_read(&desk, &cold, &[]), 0);
+    assert!(median_use() > between);
+}
+
+#[test]
+fn erasing_an_owner_forgets_the_replies_that_drafts_come_from() {
+    let engine = engine(&fixture("qwen3"), &on(Device::Cpu));
+    let steps = |owner: Option<&Owner>| {
+        let (before, prefix) = (engine.stats().steps, owner.map(|own| Prefix::empty().owned_by(own.clone().into())));
+        complete(&engine, &Request { prefix, drafting: Drafting::AllSuffix, ..request(tokens(1, 30), 60, 1) });
+        engine.stats().steps - before
+    };
+    let owner = Owner::new("context");
+    let (unseen, seen) = (steps(Some(&owner)), steps(Some(&owner)));
+    assert!(seen < unseen / 4, "{seen} of {unseen} steps");
+    engine.erase(&owner, None).unwrap().unwrap();
+    assert_eq!([Some(&owner), Some(&Owner::new("context")), None].map(steps), [unseen; 3]);
 }

@@ -1,6 +1,7 @@
 //! The metrics that the engine keeps itself, read at each scrape.
 
 use std::fmt;
+use std::sync::Arc;
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
@@ -10,8 +11,9 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use rekindle_engine::Engine;
 
 use super::counters;
+use crate::contexts::Contexts;
 
-pub struct EngineMetrics(pub Engine);
+pub struct EngineMetrics(pub Engine, pub Arc<Contexts>);
 
 impl fmt::Debug for EngineMetrics {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -25,7 +27,7 @@ impl Collector for EngineMetrics {
         let usage = stats.pages.held as f64 / stats.pages.total as f64;
         for (name, help, value) in [
             ("vllm:num_requests_running", "Replies being computed.", stats.running as f64),
-            ("vllm:num_requests_waiting", "Replies waiting for room.", stats.waiting as f64),
+            ("vllm:num_requests_waiting", "Replies waiting for room.", (stats.waiting + self.1.waiting()) as f64),
             ("vllm:kv_cache_usage_perc", "Share of the KV cache that running replies hold, from 0 to 1.", usage),
         ] {
             ConstGauge::new(value).encode(encoder.encode_descriptor(name, help, None, MetricType::Gauge)?)?;
@@ -41,6 +43,7 @@ impl Collector for EngineMetrics {
             ("vllm:spec_decode_num_drafts", "Drafts that were verified.", stats.drafts.drafts),
             ("vllm:spec_decode_num_draft_tokens", "The tokens of those drafts.", stats.drafts.tokens),
             ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were right.", stats.drafts.accepted_tokens()),
+            ("rekindle:computed_tokens", "Prompt and reply tokens that went through the model.", stats.computed_tokens),
             ("rekindle:model_drafts", "The verified drafts that came from the drafter model.", stats.drafts.from_model),
         ] {
             ConstCounter::new(value).encode(encoder.encode_descriptor(name, help, None, MetricType::Counter)?)?;

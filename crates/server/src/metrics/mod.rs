@@ -4,6 +4,7 @@ mod engine;
 mod tiers;
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use prometheus_client::encoding::{DescriptorEncoder, EncodeCounterValue, EncodeMetric, prometheus_text};
@@ -16,6 +17,7 @@ use rekindle_engine::{Engine, Finish};
 
 use self::engine::EngineMetrics;
 use self::tiers::TierMetrics;
+use crate::contexts::Contexts;
 use crate::generation::finish_reason;
 
 const FIRST_TOKEN_SECONDS: &[f64] = &[
@@ -47,10 +49,10 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new(engine: &Engine, model_name: &str) -> Self {
+    pub fn new(engine: &Engine, contexts: &Arc<Contexts>, model_name: &str) -> Self {
         let labels = [("engine".into(), "0".into()), ("model_name".into(), model_name.to_owned().into())];
         let mut registry = Registry::with_labels(labels.into_iter());
-        registry.register_collector(Box::new(EngineMetrics(engine.clone())));
+        registry.register_collector(Box::new(EngineMetrics(engine.clone(), contexts.clone())));
         registry.register_collector(Box::new(TierMetrics(engine.clone())));
 
         let ended = Family::<_, Counter>::default();

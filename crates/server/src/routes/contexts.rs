@@ -1,103 +1,110 @@
 //! `/v1/contexts`: making, listing, moving and deleting named contexts.
 
+use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use axum::Json;
 use axum::body::{Body, HttpBody};
-use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Query, State};
-use axum::http::header;
+use axum::http::{Uri, header};
 use axum::response::{IntoResponse, Response};
-use rekindle_handoff::{Context, ContextFile, Incoming, Reading, Recipe, Source, Stored};
-use serde::Deserialize;
+use rekindle_handoff::{Context, ContextFile, Incoming, Method, Progress, Reading, Stored};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use tokio_util::io::ReaderStream;
 
 use crate::body::{self, JsonBody};
-use crate::chat::stored_conversation;
 use crate::chat_service::ChatService;
-use crate::contexts::not_found;
+use crate::contexts::{Creation, not_found};
 use crate::error::{ApiError, Result};
-use crate::generation::checked_salt;
 use crate::workers::blocking;
 
 const FILE_CHUNK_BYTES: usize = 1 << 20;
-
-#[derive(Deserialize)]
-struct Creation {
-    text: Option<String>,
-    messages: Option<serde::de::IgnoredAny>,
-    tools: Option<Vec<serde::de::IgnoredAny>>,
-    cache_salt: Option<String>,
-}
-
-#[derive(Deserialize)]
-pub struct Lifetime {
-    /// In seconds.
-    ttl: Option<u32>,
-}
-
-impl Lifetime {
-    fn checked(self) -> Result<Option<u32>> {
-        if self.ttl == Some(0) { Err(ApiError::invalid("ttl", "must be at least 1 second")) } else { Ok(self.ttl) }
-    }
-}
+/// The fields of `POST /v1/contexts` that would change a file, which an import stores as it is.
+const NOT_FOR_IMPORTS: [&str; 7] = ["context", "method", "bits", "keep", "no_text", "budget", "codec"];
 
 /// An id that is not text names no context either.
 type Id = Result<Path<String>, PathRejection>;
+/// The context that a new one goes on from.
+type Parent = Option<(Arc<Stored>, Context)>;
 
-fn find(chat: &ChatService, id: Id) -> Result<Arc<Stored>> {
-    chat.contexts.find(&id.map(|id| id.0).unwrap_or_default())
+async fn find(chat: &ChatService, id: Id) -> Result<Arc<Stored>> {
+    chat.contexts.find(&id.map(|id| id.0).unwrap_or_default()).await
 }
 
 pub async fn create(State(chat): State<Arc<ChatService>>, body: JsonBody) -> Result<Json<Value>> {
     let _place = chat.service.queue.enter()?;
     // The body is kept, since its share of the memory for bodies stands for the source's.
-    let ((source, recipe, ttl, cache_salt), _body) = chat.offload(move |_| Ok((read_creation(&body)?, body))).await?;
-    chat.contexts.store.check_room(1)?;
-    let packing = chat.contexts.packing.clone().acquire_owned().await;
+    let (creation, _body) = chat.offload(move |_| Ok((Creation::read(&body)?, body))).await?;
+    let parent = open_parent(&chat, &creation).await?;
+    chat.contexts.catch_up().await?;
+    chat.offload(|chat| Ok(chat.contexts.store.check_room(1)?)).await?;
+    let packing = chat.contexts.turn_to_pack().await;
     // The server drops this future when the client goes away, which closes the channel.
     let (client, _listening) = oneshot::channel::<()>();
     blocking(move || {
-        let _packing = packing;
-        let agent = chat.contexts.agent.salted(cache_salt);
+        let (_packing, incoming) = (packing, chat.contexts.store.receive()?);
         let mut go_on = |_, _, _| if client.is_closed() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
-        let file = Reading::new(&agent, &source, &mut go_on).pack(&recipe)?;
-        let mut incoming = chat.contexts.store.receive()?;
-        incoming.write(file.as_bytes())?;
-        keep(&chat, incoming, &file, ttl)
+        let if_not_stored = incoming.as_removed();
+        pack_and_keep(&chat, creation, parent, incoming, &mut go_on).inspect_err(|_| {
+            // No client learns this id, so none could ask for what was read under it to be erased.
+            chat.contexts.erase(if_not_stored);
+        })
     })
     .await
 }
 
-fn read_creation(body: &JsonBody) -> Result<(Source, Recipe, Option<u32>, Option<String>)> {
-    let Creation { text, messages, tools, cache_salt } = body.parse()?;
-    let (recipe, ttl) = (body.parse::<Recipe>()?.resolved()?, body.parse::<Lifetime>()?.checked()?);
-    let source = match (text, messages) {
-        (Some(_), None) if tools.is_some_and(|tools| !tools.is_empty()) => {
-            return Err(ApiError::invalid("tools", "go with messages, not with text"));
-        }
-        (Some(text), None) => Source::document(&text)?,
-        (None, Some(_)) => stored_conversation(body)?,
-        (None, None) => return Err(ApiError::invalid("text", "is required, or else messages")),
-        (Some(_), Some(_)) => return Err(ApiError::invalid("text", "cannot stand beside messages; send one of them")),
-    };
-    Ok((source, recipe, ttl, checked_salt(cache_salt)?))
+async fn open_parent(chat: &ChatService, creation: &Creation) -> Result<Parent> {
+    let Some(id) = &creation.parent else { return Ok(None) };
+    let stored = chat.contexts.find(id).await?;
+    stored.check_extensible()?;
+    let context = chat.contexts.open(&stored).await?;
+    Ok(Some((stored, context)))
 }
 
-pub async fn import(
-    State(chat): State<Arc<ChatService>>,
-    lifetime: Result<Query<Lifetime>, QueryRejection>,
-    body: Body,
+fn pack_and_keep(
+    chat: &ChatService,
+    Creation { source, recipe, ttl, cache_salt, .. }: Creation,
+    parent: Parent,
+    mut incoming: Incoming,
+    progress: Progress,
 ) -> Result<Json<Value>> {
+    // What the file does not keep of the text is read on the device alone, and erased from there at once.
+    let keeps_text = matches!(recipe.method, Method::Kv | Method::Text) && !recipe.no_text;
+    let owner = if keeps_text { incoming.owner().clone() } else { incoming.owner().device_only() };
+    let agent = chat.contexts.agent.salted(cache_salt).owned_by(Arc::new(owner.clone()));
+    let file = match parent {
+        Some((stored, parent)) => parent.pack_extended(&stored, &source, &agent, &recipe, progress),
+        None => Reading::new(&agent, &source, progress).pack(&recipe),
+    };
+    if !keeps_text {
+        agent.erase(&owner, None)?;
+    }
+    let file = file?;
+    incoming.write(file.as_bytes())?;
+    keep(chat, incoming, &file, ttl)
+}
+
+/// The `ttl` in an import's query.
+fn import_ttl(uri: &Uri) -> Result<Option<u32>> {
+    let not_seconds = || ApiError::invalid("ttl", "must be a number of seconds");
+    let Query(query) = Query::<HashMap<String, String>>::try_from_uri(uri).map_err(|_| not_seconds())?;
+    if let Some(name) = NOT_FOR_IMPORTS.iter().find(|&&name| query.contains_key(name)) {
+        return Err(ApiError::invalid(name, "is not supported on an import, which stores the file as it is"));
+    }
+    Creation::checked_ttl(query.get("ttl").map(|ttl| ttl.parse().map_err(|_| not_seconds())).transpose()?)
+}
+
+pub async fn import(State(chat): State<Arc<ChatService>>, uri: Uri, body: Body) -> Result<Json<Value>> {
     let (_place, mut chunks) = (chat.service.queue.enter()?, body.into_data_stream());
     let arrival = async {
-        let ttl = lifetime.map_err(|_| ApiError::invalid("ttl", "must be a number of seconds"))?.0.checked()?;
-        chat.contexts.store.check_room(HttpBody::size_hint(&chunks).lower())?;
-        let mut incoming = chat.contexts.store.receive()?;
+        let (ttl, store, bytes) =
+            (import_ttl(&uri)?, chat.contexts.store.clone(), HttpBody::size_hint(&chunks).lower());
+        chat.contexts.catch_up().await?;
+        let mut incoming = blocking(move || Ok(store.check_room(bytes.max(1)).and_then(|()| store.receive())?)).await?;
         while let Some(chunk) = body::next_chunk(&mut chunks).await? {
             incoming = blocking(move || Ok(incoming.write(&chunk).map(|()| incoming)?)).await?;
         }
@@ -119,8 +126,9 @@ fn keep(chat: &ChatService, incoming: Incoming, file: &ContextFile, ttl: Option<
 }
 
 pub async fn list(State(chat): State<Arc<ChatService>>) -> Result<Json<Value>> {
+    chat.contexts.catch_up().await?;
     chat.offload(|chat| {
-        let (all, budget) = (chat.contexts.store.list(), chat.contexts.store.budget());
+        let (all, budget) = (chat.contexts.store.list()?, chat.contexts.store.budget());
         let bytes: usize = all.iter().map(|stored| stored.description.bytes).sum();
         let data = all.iter().map(|stored| describe(chat, stored)).collect::<Result<Vec<_>>>()?;
         Ok(Json(json!({"object": "list", "data": data, "bytes": bytes, "max_bytes": budget})))
@@ -129,23 +137,24 @@ pub async fn list(State(chat): State<Arc<ChatService>>) -> Result<Json<Value>> {
 }
 
 pub async fn retrieve(State(chat): State<Arc<ChatService>>, id: Id) -> Result<Json<Value>> {
-    chat.offload(|chat| Ok(Json(describe(chat, &*find(chat, id)?)?))).await
+    let stored = find(&chat, id).await?;
+    chat.offload(move |chat| Ok(Json(describe(chat, &stored)?))).await
 }
 
 pub async fn delete(State(chat): State<Arc<ChatService>>, id: Id) -> Result<Json<Value>> {
-    chat.offload(|chat| {
-        let id = find(chat, id)?.id;
-        if !chat.contexts.store.delete(id)? {
-            return Err(not_found(&id.to_string()));
-        }
-        chat.contexts.tidy();
-        Ok(Json(json!({"id": id.to_string(), "object": "context.deleted", "deleted": true})))
-    })
-    .await
+    let stored = find(&chat, id).await?;
+    let id = stored.id.to_string();
+    let deleted = chat.offload_waiting(move |chat| Ok(chat.contexts.delete(&stored)?)).await?;
+    let is_erased = deleted.ok_or_else(|| not_found(&id))?;
+    let mut answer = json!({"id": id, "object": "context.deleted", "deleted": true});
+    if !is_erased {
+        answer["erasure_pending"] = true.into();
+    }
+    Ok(Json(answer))
 }
 
 pub async fn export(State(chat): State<Arc<ChatService>>, id: Id) -> Result<Response> {
-    let stored = find(&chat, id)?;
+    let stored = find(&chat, id).await?;
     let file = chat.contexts.store.file(&stored)?.ok_or_else(|| not_found(&stored.id.to_string()))?;
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream".to_owned()),

@@ -7,9 +7,11 @@ use axum::extract::State;
 use rekindle_engine::{Engine, Stats, Tier};
 use serde_json::{Value, json};
 
+use crate::error::Result;
 use crate::service::Service;
+use crate::workers::blocking;
 
-pub async fn describe(State(service): State<Arc<Service>>) -> Json<Value> {
+pub async fn describe(State(service): State<Arc<Service>>) -> Result<Json<Value>> {
     let decider = &service.decider;
     let mut status = json!({
         "version": env!("CARGO_PKG_VERSION"),
@@ -20,16 +22,17 @@ pub async fn describe(State(service): State<Arc<Service>>) -> Json<Value> {
     });
     if let Some(engine) = decider.engine() {
         let (stats, page_bytes) = (engine.stats(), engine.model().placement.page_bytes);
-        status["requests"] =
-            json!({"running": stats.running, "waiting": stats.waiting, "preempted": stats.preemptions});
+        let waiting = stats.waiting + service.contexts.as_ref().map_or(0, |contexts| contexts.waiting());
+        status["requests"] = json!({"running": stats.running, "waiting": waiting, "preempted": stats.preemptions});
         status["pages"] = json!({"total": stats.pages.total, "held": stats.pages.held, "bytes_each": page_bytes});
         status["tiers"] = tiers(engine, &stats);
     }
     if let Some(contexts) = &service.contexts {
-        let (count, bytes) = contexts.store.usage();
+        let store = contexts.store.clone();
+        let (count, bytes) = blocking(move || Ok(store.usage())).await?;
         status["contexts"] = json!({"count": count, "bytes": bytes, "max_bytes": contexts.store.budget()});
     }
-    Json(status)
+    Ok(Json(status))
 }
 
 /// Those that are on, nearest first. A remote store has no size that the server knows of.

@@ -1,0 +1,69 @@
+//! Requests on behalf of a stored text, and erasing what they leave in the cache.
+
+use std::io;
+use std::sync::Arc;
+
+use rekindle_cache::{Erasure, Key, Owner, UnownedCopy};
+
+use crate::worker::Command;
+use crate::{Engine, Prefix, Request, Result};
+
+/// A stored text, as requests with no owner and no salt may have cached it.
+pub struct CachedText {
+    pub tokens: Vec<u32>,
+    /// So many first tokens are common to other texts, as a system prompt is. The pages that they fill stay.
+    pub common: usize,
+    /// The name of the [`Prefix`] that holds its KV.
+    pub prefix_name: [u8; 32],
+}
+
+impl Engine {
+    /// The same engine, whose requests without a prefix add pages to the cache as `owner`'s.
+    pub fn owned_by(&self, owner: Arc<Owner>) -> Self {
+        Self(self.0.clone(), Some(self.1.clone().unwrap_or_else(Prefix::empty).owned_by(owner)))
+    }
+
+    /// The same engine, whose requests without a prefix take from `prefix` the KV of the tokens that they share with it.
+    pub fn reusing(&self, prefix: Prefix) -> Self {
+        Self(self.0.clone(), Some(Prefix(prefix.0, self.1.as_ref().and_then(|own| own.1.clone()))))
+    }
+
+    /// Whether the device has all of `prompt`, as one of `owner`'s requests computed it.
+    pub fn is_cached_by(&self, owner: &Owner, prompt: Vec<u32>, cache_salt: Option<String>) -> Result<bool> {
+        let (sequence, _) = self.prepare(Request { cache_salt, ..Request::new(prompt) }, 0)?;
+        let (owner, root, tokens) = (owner.clone(), sequence.root, sequence.tokens);
+        self.ask(|answer| Command::IsCachedBy { owner, root, tokens, answer })
+    }
+
+    /// Erases from every tier the pages of `owner` and of `text`, the drafter's too, and forgets `owner`'s replies.
+    /// Running requests go on unchanged, and `owner`'s add nothing more to the cache. The inner error names a tier that
+    /// could not be erased. Only the caller waits for the lower tiers.
+    pub fn erase(&self, owner: &Owner, text: Option<CachedText>) -> Result<io::Result<()>> {
+        owner.mark_erased();
+        let (root, mut copies) = (self.0.root, [Vec::new(), Vec::new()]);
+        if let Some(CachedText { tokens, common, prefix_name }) = text {
+            let copy = |root: Key, common| UnownedCopy { root, tokens: tokens.clone(), common };
+            let drafter_root = self.0.drafter_root.map(|drafter| drafter.with("target", root.as_bytes()));
+            copies = [
+                vec![copy(root, common), copy(root.with("prefix", &prefix_name), 0)],
+                Vec::from_iter(drafter_root.map(|root| copy(root, common))),
+            ];
+        }
+        let erasures = self.ask(|answer| Command::Erase { owner: owner.clone(), copies, answer })?;
+        Ok(erasures.into_iter().map(Erasure::finish).fold(Ok(()), io::Result::and))
+    }
+
+    /// Gives `request` this handle's prefix, as far as that serves its first `reusable` tokens, and returns its owner.
+    pub(crate) fn resolve_prefix(&self, request: &mut Request, reusable: usize) -> Option<Owner> {
+        if let Some(own) = self.1.as_ref().filter(|_| request.prefix.is_none()) {
+            let needs_every_logit = request.prompt_logprobs.is_some();
+            let reusable = if needs_every_logit { 0 } else { reusable.min(request.prompt.len().saturating_sub(1)) };
+            let prefix = own.shared_with(&request.prompt[..reusable], self.model().config.attention);
+            request.prompt.drain(..prefix.positions());
+            request.prefix = Some(prefix);
+        }
+        let owner = request.prefix.as_ref()?.1.as_deref().cloned();
+        request.prefix.take_if(|prefix| prefix.positions() == 0);
+        owner
+    }
+}

@@ -1,0 +1,67 @@
+//! The text in a context file, which can be read without the KV beside it.
+
+use std::fs::File;
+use std::io::{Cursor, Read};
+
+use bytes::Bytes;
+
+use super::container::{CHECKSUM, Index, Part};
+use super::header::{Header, MAX_TEXT_BYTES, SourceKind};
+use crate::{Error, Result, Source};
+
+/// The names of a tensor of text: as it is, and compressed.
+pub(super) const TEXT: [&str; 2] = ["text", "text.zst"];
+pub(super) const PASSAGES: [&str; 2] = ["passages", "passages.zst"];
+const ZSTD_LEVEL: i32 = 12;
+
+/// A file's source, unchecked against its checksum, which would take reading all of the file.
+pub struct FileText {
+    pub(crate) source: Source,
+    pub(crate) checksum: [u8; 32],
+}
+
+impl FileText {
+    /// `None` for a file without text.
+    pub(crate) fn read(mut file: File) -> Result<Option<Self>> {
+        let index = Index::read(&mut file, &mut Vec::new())?;
+        let kind = Header::parse(index.metadata()?)?.source;
+        let blob = |name| index.read_blob(&file, name, MAX_TEXT_BYTES);
+        let checksum = blob(CHECKSUM)?.and_then(|bytes| bytes[..].try_into().ok());
+        let source = decode_source(kind, [blob(TEXT[0])?, blob(TEXT[1])?])?;
+        Ok(source.zip(checksum).map(|(source, checksum)| Self { source, checksum }))
+    }
+}
+
+pub(super) fn decode_source(kind: SourceKind, blobs: [Option<Bytes>; 2]) -> Result<Option<Source>> {
+    let parse = |text: String| match kind {
+        SourceKind::Document => Source::document(&text).map_err(Error::damaged),
+        SourceKind::Conversation => Source::conversation_from_text(&text),
+    };
+    decode(TEXT[0], blobs)?.map(parse).transpose()
+}
+
+/// The text of the tensor `name`, from whichever of its two forms the file has.
+pub(super) fn decode(name: &str, blobs: [Option<Bytes>; 2]) -> Result<Option<String>> {
+    let reader: Box<dyn Read> = match blobs {
+        [Some(plain), _] => Box::new(Cursor::new(plain)),
+        [None, Some(compressed)] => Box::new(zstd::Decoder::new(Cursor::new(compressed))?),
+        [None, None] => return Ok(None),
+    };
+    let mut text = String::new();
+    let read = reader.take(MAX_TEXT_BYTES as u64 + 1).read_to_string(&mut text);
+    match read.map_err(|cause| Error::damaged(format!("its {name} cannot be read ({cause})")))? {
+        ..=MAX_TEXT_BYTES => Ok(Some(text)),
+        _ => Err(Error::damaged(format!("its {name} has over {MAX_TEXT_BYTES} bytes"))),
+    }
+}
+
+pub(super) fn encode([plain, compressed]: [&'static str; 2], text: String, compress: bool) -> Result<Part> {
+    if text.len() > MAX_TEXT_BYTES {
+        return Err(Error::invalid("text", format!("has over {MAX_TEXT_BYTES} bytes; split it")));
+    }
+    Ok(if compress {
+        Part::bytes(compressed, zstd::bulk::compress(text.as_bytes(), ZSTD_LEVEL)?)
+    } else {
+        Part::bytes(plain, text.into_bytes())
+    })
+}

@@ -1,0 +1,101 @@
+//! Takes the text of a context that is gone out of memory and out of every tier of the KV cache.
+
+use std::collections::{HashSet, VecDeque};
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use rekindle_handoff::{ContextId, Removed, Stored};
+
+use super::Contexts;
+use crate::error::Result;
+use crate::workers::blocking;
+
+/// Bounds one round of tidying, which the server's start and end wait for.
+const ROUND: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct Failures(Mutex<Failed>);
+
+#[derive(Default)]
+struct Failed {
+    /// Some tier may still have their pages.
+    unerased: VecDeque<Removed>,
+    /// They have expired, and the log already says that their files cannot be deleted.
+    undeleted: HashSet<ContextId>,
+}
+
+impl Failures {
+    fn lock(&self) -> MutexGuard<'_, Failed> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Contexts {
+    /// Deletes a context, and returns whether its pages are erased by now. `None` if another caller was first.
+    pub fn delete(&self, stored: &Stored) -> io::Result<Option<bool>> {
+        Ok(self.store.delete(stored)?.map(|removed| self.erase(removed)))
+    }
+
+    /// Returns whether every tier could be erased. If not, that is tried again until it works, also after a restart.
+    pub fn erase(&self, removed: Removed) -> bool {
+        let id = removed.id;
+        let outcome = self.try_erase(removed);
+        outcome.inspect_err(|error| tracing::warn!("erasing {id} will be tried again, since {error}")).is_ok()
+    }
+
+    /// Erases what has expired, what other servers have deleted, and what could not be erased before.
+    pub fn tidy(&self) {
+        let start = Instant::now();
+        let has_time = || start.elapsed() < ROUND;
+        // The next request for a context reports a folder that cannot be read.
+        for removed in self.store.take_removed().unwrap_or_default() {
+            if has_time() {
+                self.erase(removed);
+            } else {
+                self.failures.lock().unerased.push_back(removed);
+            }
+        }
+        for stored in self.store.expired().iter().take_while(|_| has_time()) {
+            if let Err(error) = self.delete(stored)
+                && self.failures.lock().undeleted.insert(stored.id)
+            {
+                tracing::warn!("the expired context {} could not be deleted: {error}", stored.id);
+            }
+        }
+        let next_unerased = || self.failures.lock().unerased.pop_front();
+        while has_time() && next_unerased().is_some_and(|removed| self.try_erase(removed).is_ok()) {}
+    }
+
+    /// Comes before an answer that shows a context to be gone, or gives away its room, so that its text is gone too.
+    pub async fn catch_up(self: &Arc<Self>) -> Result<()> {
+        let contexts = self.clone();
+        blocking(move || {
+            if contexts.store.needs_tidying() {
+                contexts.tidy();
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    fn try_erase(&self, removed: Removed) -> rekindle_handoff::Result<()> {
+        self.ready.drop_erased();
+        let outcome = self.agent.erase(&removed.owner, removed.text.as_ref());
+        if outcome.is_ok() {
+            self.store.remove_tombstone(removed.id);
+        } else {
+            self.store.write_tombstone(removed.id);
+            // The text itself is not kept for as long as a tier stays out of reach.
+            self.failures.lock().unerased.push_back(Removed { text: None, ..removed });
+        }
+        outcome
+    }
+}
+
+/// A server that stops may have just written pages for a context that another server has deleted.
+impl Drop for Contexts {
+    fn drop(&mut self) {
+        self.tidy();
+    }
+}
