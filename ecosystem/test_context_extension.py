@@ -15,7 +15,7 @@ def extend(server, parent, messages, **fields):
     """The new context, and how many tokens the model read for it."""
 
     def computed():
-        return sum(s.value for s in server.metrics().samples if s.name == "rekindle:computed_tokens_total")
+        return server.metrics()("prompt_tokens_by_source_total", source="local_compute")
 
     before = computed()
     child = server.post("/v1/contexts", context=parent["id"], messages=messages, **fields)

@@ -81,6 +81,11 @@ impl Engine {
         TierMonitor::total(&self.0.tiers)
     }
 
+    /// The copies of pages between the device and the lower tiers that have failed.
+    pub fn copy_faults(&self) -> u64 {
+        self.0.tiers.iter().map(TierMonitor::copy_faults).sum()
+    }
+
     /// False once the device has failed.
     pub fn is_running(&self) -> bool {
         self.0.worker.is_running()
@@ -171,11 +176,7 @@ impl Engine {
         }
         let (sender, events) = flume::unbounded();
         let stream = Stream { events, ended: false, _engine: Self(self.0.clone(), None) };
-        let mut sequence = Sequence::new(model.clone(), self.0.root, request, sender);
-        if let Some(owner) = owner {
-            sequence.speculation.set_owner(owner);
-        }
-        Ok((sequence, stream))
+        Ok((Sequence::new(model.clone(), self.0.root, owner, request, sender), stream))
     }
 
     fn inspect<T>(

@@ -90,6 +90,8 @@ pub struct Stats {
     /// Prompt tokens of admitted requests, and how many of those each tier supplied.
     pub prompt_tokens: u64,
     pub cached_tokens: Hits,
+    /// Prompt tokens that no tier had, and whose KV was copied from a context file.
+    pub imported_tokens: u64,
     pub generated_tokens: u64,
     pub preemptions: u64,
     pub drafts: DraftCounts,

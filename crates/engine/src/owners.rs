@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use rekindle_cache::{Erasure, Key, Owner, UnownedCopy};
 
+use crate::prefix::root_after_prefix;
+use crate::scheduler::DrafterPages;
 use crate::worker::Command;
 use crate::{Engine, Prefix, Request, Result};
 
@@ -43,9 +45,9 @@ impl Engine {
         let (root, mut copies) = (self.0.root, [Vec::new(), Vec::new()]);
         if let Some(CachedText { tokens, common, prefix_name }) = text {
             let copy = |root: Key, common| UnownedCopy { root, tokens: tokens.clone(), common };
-            let drafter_root = self.0.drafter_root.map(|drafter| drafter.with("target", root.as_bytes()));
+            let drafter_root = self.0.drafter_root.map(|drafter| DrafterPages::root_beside(drafter, root));
             copies = [
-                vec![copy(root, common), copy(root.with("prefix", &prefix_name), 0)],
+                vec![copy(root, common), copy(root_after_prefix(root, &prefix_name), 0)],
                 Vec::from_iter(drafter_root.map(|root| copy(root, common))),
             ];
         }

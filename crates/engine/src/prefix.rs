@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak, mpsc};
 
-use rekindle_cache::Owner;
+use rekindle_cache::{Key, Owner};
 use rekindle_kernels::{AttentionShape, DenseKv, PackedPrefix};
 
 use crate::worker::Command;
@@ -103,4 +103,9 @@ impl Drop for Kv {
             let _ = worker.send(Command::RemovePacked(prefix.id));
         }
     }
+}
+
+/// The root of the pages of requests that start with the prefix `name`.
+pub(crate) fn root_after_prefix(root: Key, name: &[u8; 32]) -> Key {
+    root.with("prefix", name)
 }

@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rekindle_cache::{Key, PageTable};
+use rekindle_cache::{Key, Owner, PageTable};
 use rekindle_executor::{Export, Import, Step};
 use rekindle_kernels::sampling::Pick;
 use rekindle_kernels::{PAGE_TOKENS, PackedPrefix};
 
 use crate::drafting::Speculation;
 use crate::inspection::Inspection;
+use crate::prefix::root_after_prefix;
 use crate::reply::{Progress, Reply};
 use crate::{Drafting, Event, Model, Prefix, Request, Result};
 
@@ -35,6 +36,8 @@ pub(crate) struct Sequence {
     prefix: Option<Prefix>,
     pub inspection: Option<Inspection>,
     pub root: Key,
+    /// Whose erasure takes the pages that it adds to the cache.
+    pub owner: Option<Owner>,
     /// It keeps the drafter's KV. One that only reads a prompt does so too, for those that will find it cached.
     feeds_drafter: bool,
     /// The first token whose logits are still needed: the last one, unless the prompt is being scored.
@@ -49,13 +52,21 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(model: Arc<Model>, root: Key, mut request: Request, events: flume::Sender<Result<Event>>) -> Self {
+    pub fn new(
+        model: Arc<Model>,
+        root: Key,
+        owner: Option<Owner>,
+        mut request: Request,
+        events: flume::Sender<Result<Event>>,
+    ) -> Self {
         let feeds_drafter = request.drafting.uses_model() && request.prefix.is_none();
         if request.max_tokens.is_some_and(|tokens| tokens <= 1) {
             request.drafting = Drafting::Off;
         }
         let salted = |root: Key| request.cache_salt.as_ref().map_or(root, |salt| root.with("salt", salt.as_bytes()));
-        let speculation = Speculation::new(request.drafting, salted(root), request.text());
+        // A reply may quote its owner's text, so it is kept with that owner's other replies, and erased with them.
+        let tenant = owner.as_ref().map_or(salted(root), |owner| salted(root).with("owner", &owner.id().to_bytes()));
+        let speculation = Speculation::new(request.drafting, tenant, request.text());
         let mut tokens = Vec::new();
         if let Some(prefix) = &request.prefix {
             // The root tells these pages from all others, so any tokens can stand in for unknown ones.
@@ -67,7 +78,8 @@ impl Sequence {
         Self {
             id: 0,
             request_id: 0,
-            root: salted(request.prefix.as_ref().map_or(root, |prefix| root.with("prefix", &prefix.0.name))),
+            root: salted(request.prefix.as_ref().map_or(root, |prefix| root_after_prefix(root, &prefix.0.name))),
+            owner,
             feeds_drafter,
             first_output: if request.prompt_logprobs.is_some() { first_prompt_token } else { tokens.len() - 1 },
             awaited: None,

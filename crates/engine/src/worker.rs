@@ -97,7 +97,6 @@ impl Worker {
 
     fn advance(&mut self) -> rekindle_kernels::Result<()> {
         self.scheduler.admit(&mut self.copies);
-        self.scheduler.assign_owners();
         self.executor.copy_pages(&self.copies)?;
         let blocks = self.scheduler.draft();
         match self.scheduler.plan_run() {

@@ -3,6 +3,7 @@
 //! Every page is written to all of them once, behind the step that computed it. A fault in any tier is a miss.
 
 mod buffers;
+mod copy_faults;
 mod erase;
 mod gaps;
 mod host;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use buffers::Buffers;
+use copy_faults::CountingPort;
 pub use erase::Erasure;
 pub(crate) use gaps::Gap;
 use gaps::Gaps;
@@ -127,7 +129,7 @@ pub struct TierStats {
 
 /// What the threads that load and save have in common.
 struct Shared {
-    port: Arc<dyn PagePort>,
+    port: Arc<CountingPort>,
     buffers: Arc<Buffers>,
     host: Option<HostTier>,
     shelves: Vec<Shelf>,
@@ -147,6 +149,7 @@ pub struct LowerTiers {
 impl LowerTiers {
     /// The tiers for pages whose keys descend from `root`, or `None` if all are off.
     pub fn new(port: Arc<dyn PagePort>, root: Key, storage: TierStores) -> Option<Self> {
+        let port = CountingPort::new(port);
         let page_bytes = port.page_bytes();
         let host =
             (storage.host_bytes >= page_bytes).then(|| HostTier::new(storage.host_bytes / page_bytes, page_bytes));
@@ -232,6 +235,11 @@ impl TierMonitor {
     pub fn stats(&self) -> Vec<TierStats> {
         let host = self.0.host.iter().map(|host| host.traffic.stats(Tier::Host, Some(host.fill())));
         host.chain(self.0.shelves.iter().map(Shelf::stats)).collect()
+    }
+
+    /// The copies between the device and the host that have failed.
+    pub fn copy_faults(&self) -> u64 {
+        self.0.port.faults()
     }
 
     /// The statistics of groups that have the same tiers, together. They divide the host's budget and share the others.

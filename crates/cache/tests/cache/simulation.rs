@@ -2,15 +2,25 @@
 
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rekindle_cache::{Hits, Key, LowerTiers, Owner, PageGroup, PageTable, TierStores};
-use rekindle_kernels::{HostMemory, PAGE_TOKENS, PageId, PagePort, Result};
+use rekindle_kernels::{Error, HostMemory, PAGE_TOKENS, PageId, PagePort, Result};
 
 pub const PAGE_BYTES: usize = PAGE_TOKENS * size_of::<u64>();
 
-struct Memory(Mutex<Vec<u64>>);
+struct Memory {
+    slots: Mutex<Vec<u64>>,
+    copies_fail: AtomicBool,
+}
+
+impl Memory {
+    fn check(&self) -> Result<()> {
+        if self.copies_fail.load(SeqCst) { Err(Error::Device("it fell off the bus".into())) } else { Ok(()) }
+    }
+}
 
 impl PagePort for Memory {
     fn page_bytes(&self) -> usize {
@@ -22,14 +32,16 @@ impl PagePort for Memory {
     }
 
     fn read(&self, page: PageId, tokens: usize, into: &mut [u8]) -> Result<()> {
-        let slots = &self.0.lock().unwrap()[page as usize * PAGE_TOKENS..][..tokens];
+        self.check()?;
+        let slots = &self.slots.lock().unwrap()[page as usize * PAGE_TOKENS..][..tokens];
         into.fill(0);
         into[..size_of_val(slots)].copy_from_slice(bytemuck::cast_slice(slots));
         Ok(())
     }
 
     fn write(&self, page: PageId, from: &[u8]) -> Result<()> {
-        let slots = &mut self.0.lock().unwrap()[page as usize * PAGE_TOKENS..][..PAGE_TOKENS];
+        self.check()?;
+        let slots = &mut self.slots.lock().unwrap()[page as usize * PAGE_TOKENS..][..PAGE_TOKENS];
         bytemuck::cast_slice_mut(slots).copy_from_slice(from);
         Ok(())
     }
@@ -72,9 +84,13 @@ impl Simulation {
     }
 
     pub fn of_model(root: Key, pages: usize, storage: TierStores) -> Self {
-        let memory = Arc::new(Memory(Mutex::new(vec![0; pages * PAGE_TOKENS])));
+        let memory = Arc::new(Memory { slots: Mutex::new(vec![0; pages * PAGE_TOKENS]), copies_fail: false.into() });
         let group = PageGroup::new(pages, LowerTiers::new(memory.clone(), root, storage));
         Self { group, open: Vec::new(), owner: None, root, memory }
+    }
+
+    pub fn fail_copies(&self) {
+        self.memory.copies_fail.store(true, SeqCst);
     }
 
     pub fn tiers(&self) -> &LowerTiers {
@@ -93,7 +109,7 @@ impl Simulation {
         let mut table = self.group.open(root, &tokens[..tokens.len() - 1], tokens.len(), &mut copies)?;
         for copy in copies {
             let from = copy.from as usize * PAGE_TOKENS;
-            self.memory.0.lock().unwrap().copy_within(from..from + copy.tokens, copy.to as usize * PAGE_TOKENS);
+            self.memory.slots.lock().unwrap().copy_within(from..from + copy.tokens, copy.to as usize * PAGE_TOKENS);
         }
         table.set_owner(self.owner.clone());
         self.group.start_load(&mut table, root, tokens, tokens.len() - 1);
@@ -112,7 +128,7 @@ impl Simulation {
         let sequence = &mut self.open[index];
         let end = sequence.tokens.len().min(sequence.table.computed() + count);
         for slot in sequence.table.computed()..end {
-            self.memory.0.lock().unwrap()[sequence.address(slot)] = sequence.expected(slot);
+            self.memory.slots.lock().unwrap()[sequence.address(slot)] = sequence.expected(slot);
         }
         self.group.commit(&mut sequence.table, &sequence.tokens[..end]);
     }
@@ -147,7 +163,7 @@ impl Simulation {
     }
 
     pub fn check(&self) {
-        let memory = self.memory.0.lock().unwrap();
+        let memory = self.memory.slots.lock().unwrap();
         for sequence in &self.open {
             for slot in 0..sequence.table.computed() {
                 assert_eq!(memory[sequence.address(slot)], sequence.expected(slot), "slot {slot} is not its own");

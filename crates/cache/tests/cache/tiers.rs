@@ -260,3 +260,20 @@ fn a_watcher_learns_of_full_pages_as_they_come_and_go() {
     assert!(simulation.group.clear(false));
     assert_eq!(changes.drain().collect::<Vec<_>>(), [Change::Removed(*second), Change::Cleared]);
 }
+
+#[test]
+fn a_failed_copy_to_or_from_the_device_is_a_miss_and_is_counted() {
+    let tokens = text(0, PAGE_TOKENS + 1);
+    let mut loading = Simulation::with_tiers(4, FakeStore::holding(&tokens).as_disk());
+    loading.fail_copies();
+    assert_eq!(loading.open(Key::root("test"), &tokens), Some(0));
+    assert!(loading.tiers().monitor().copy_faults() > 0);
+
+    let store = FakeStore::default();
+    let mut saving = Simulation::with_tiers(4, store.as_disk());
+    saving.fail_copies();
+    saving.run(&tokens);
+    saving.tiers().flush();
+    assert_eq!(saving.tiers().monitor().copy_faults(), 2);
+    assert!(store.entries.lock().unwrap().is_empty());
+}

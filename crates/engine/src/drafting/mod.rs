@@ -79,7 +79,6 @@ pub(crate) struct Speculation {
     mode: Drafting,
     /// Names whose earlier replies it may read.
     tenant: Key,
-    owner: Option<Owner>,
     /// All its tokens, those of a prefix included.
     text: Corpus,
     prompt_tokens: usize,
@@ -109,7 +108,6 @@ impl Speculation {
         Self {
             mode,
             tenant,
-            owner: None,
             text,
             prompt_tokens,
             draft: Vec::new(),
@@ -121,16 +119,6 @@ impl Speculation {
             rested: 0,
             unguessed: 0,
         }
-    }
-
-    /// A reply may quote its owner's text, so it is kept with that owner's other replies, and erased with them.
-    pub fn set_owner(&mut self, owner: Owner) {
-        self.tenant = self.tenant.with("owner", &owner.id().to_bytes());
-        self.owner = Some(owner);
-    }
-
-    pub fn owner(&self) -> Option<&Owner> {
-        self.owner.as_ref()
     }
 
     pub fn draft_suffix(&mut self, history: &History) {
@@ -208,10 +196,10 @@ impl Speculation {
     }
 
     /// Leaves the reply for later ones to draft from.
-    pub fn finish(&self, history: &mut History) {
-        if self.text.tokens().len() > self.prompt_tokens + 1 && !self.owner().is_some_and(Owner::is_erased) {
+    pub fn finish(&self, history: &mut History, owner: Option<&Owner>) {
+        if self.text.tokens().len() > self.prompt_tokens + 1 && !owner.is_some_and(Owner::is_erased) {
             let reply = &self.text.tokens()[self.prompt_tokens.saturating_sub(PROMPT_END)..];
-            history.add(self.tenant, self.owner().map(Owner::id), reply);
+            history.add(self.tenant, owner.map(Owner::id), reply);
         }
     }
 

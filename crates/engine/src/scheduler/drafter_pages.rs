@@ -54,7 +54,11 @@ impl DrafterPages {
     }
 
     /// Sequences share the drafter's pages only if they share the target's.
+    pub fn root_beside(drafter_root: Key, target_root: Key) -> Key {
+        drafter_root.with("target", target_root.as_bytes())
+    }
+
     fn root_of(&self, sequence: &Sequence) -> Key {
-        self.root.with("target", sequence.root.as_bytes())
+        Self::root_beside(self.root, sequence.root)
     }
 }

@@ -52,6 +52,7 @@ impl Scheduler {
         if sequence.reply.admit(sequence.reused(table.computed()), table.hits()) {
             self.counters.prompt_tokens += sequence.tokens.len() as u64;
             self.counters.cached_tokens.add(table.hits());
+            self.counters.imported_tokens += sequence.imported().saturating_sub(table.computed()) as u64;
         }
     }
 }

@@ -137,7 +137,8 @@ impl Scheduler {
             over && running.phase != Phase::Loading
         };
         for gone in Vec::from_iter(self.running.extract_if(.., leaves)) {
-            self.close(gone).speculation.finish(&mut self.history);
+            let sequence = self.close(gone);
+            sequence.speculation.finish(&mut self.history, sequence.owner.as_ref());
         }
     }
 

@@ -33,7 +33,8 @@ pub(super) enum Phase {
 }
 
 impl Running {
-    pub fn new(sequence: Sequence, table: PageTable, draft_table: Option<PageTable>) -> Self {
+    pub fn new(sequence: Sequence, mut table: PageTable, mut draft_table: Option<PageTable>) -> Self {
+        [&mut table].into_iter().chain(&mut draft_table).for_each(|table| table.set_owner(sequence.owner.clone()));
         Self {
             sequence,
             table,

@@ -32,7 +32,8 @@ impl Collector for EngineMetrics {
         ] {
             ConstGauge::new(value).encode(encoder.encode_descriptor(name, help, None, MetricType::Gauge)?)?;
         }
-        let (cached, local) = (stats.cached_tokens.total() as u64, stats.cached_tokens.device as u64);
+        let (cached, local) =
+            (stats.cached_tokens.total() as u64 + stats.imported_tokens, stats.cached_tokens.device as u64);
         for (name, help, value) in [
             ("vllm:prompt_tokens", "Prompt tokens, cached or not.", stats.prompt_tokens),
             ("vllm:prompt_tokens_cached", "Prompt tokens that were not computed again.", cached),
@@ -43,7 +44,6 @@ impl Collector for EngineMetrics {
             ("vllm:spec_decode_num_drafts", "Drafts that were verified.", stats.drafts.drafts),
             ("vllm:spec_decode_num_draft_tokens", "The tokens of those drafts.", stats.drafts.tokens),
             ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were right.", stats.drafts.accepted_tokens()),
-            ("rekindle:computed_tokens", "Prompt and reply tokens that went through the model.", stats.computed_tokens),
             ("rekindle:model_drafts", "The verified drafts that came from the drafter model.", stats.drafts.from_model),
         ] {
             ConstCounter::new(value).encode(encoder.encode_descriptor(name, help, None, MetricType::Counter)?)?;

@@ -28,6 +28,7 @@ impl Collector for TierMetrics {
         for (name, help, value) in [
             ("vllm:external_prefix_cache_queries", "Tokens looked up in the lower tiers.", external_queries),
             ("vllm:external_prefix_cache_hits", "Tokens found in the lower tiers.", external_hits),
+            ("rekindle:device_copy_faults", "Failed copies of a page to or from the device.", self.0.copy_faults()),
         ] {
             ConstCounter::new(value).encode(encoder.encode_descriptor(name, help, None, MetricType::Counter)?)?;
         }

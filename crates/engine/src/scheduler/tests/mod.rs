@@ -73,7 +73,7 @@ impl Rig {
     fn submit_all(&mut self, requests: impl IntoIterator<Item = Request>) -> Vec<Events> {
         let prepare = |request| {
             let (sender, events) = flume::unbounded();
-            (Sequence::new(MODEL.clone(), Key::root("test"), request, sender), events)
+            (Sequence::new(MODEL.clone(), Key::root("test"), None, request, sender), events)
         };
         let (sequences, streams) = requests.into_iter().map(prepare).unzip();
         self.scheduler.add(sequences);

@@ -1,0 +1,48 @@
+//! Logs and counts the failed copies between the device and the host. To a request each is only a miss, but it is
+//! also the first sign of a failing device.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rekindle_kernels::{Error, HostMemory, PageId, PagePort, Result};
+
+pub(super) struct CountingPort {
+    port: Arc<dyn PagePort>,
+    faults: AtomicU64,
+}
+
+impl CountingPort {
+    pub fn new(port: Arc<dyn PagePort>) -> Arc<Self> {
+        Arc::new(Self { port, faults: AtomicU64::new(0) })
+    }
+
+    pub fn faults(&self) -> u64 {
+        self.faults.load(Relaxed)
+    }
+
+    fn record(&self, action: &str, error: &Error) {
+        let faults = self.faults.fetch_add(1, Relaxed) + 1;
+        // A broken device fails for every page, so the log thins out.
+        if faults.is_power_of_two() {
+            tracing::error!("the KV cache cannot {action}: {error} (failed copies so far: {faults})");
+        }
+    }
+}
+
+impl PagePort for CountingPort {
+    fn page_bytes(&self) -> usize {
+        self.port.page_bytes()
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<HostMemory> {
+        self.port.allocate(bytes).inspect_err(|error| self.record("get host memory for a page", error))
+    }
+
+    fn read(&self, page: PageId, tokens: usize, into: &mut [u8]) -> Result<()> {
+        self.port.read(page, tokens, into).inspect_err(|error| self.record("copy a page from the device", error))
+    }
+
+    fn write(&self, page: PageId, from: &[u8]) -> Result<()> {
+        self.port.write(page, from).inspect_err(|error| self.record("copy a page to the device", error))
+    }
+}
