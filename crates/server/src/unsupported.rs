@@ -1,4 +1,4 @@
-//! The fields of OpenAI's, vLLM's and Rekindle's own that would change a reply, and that a route cannot honour.
+//! The fields of OpenAI's, vLLM's and Rekindle's own that would change a result, and that a route cannot honour.
 //! Ignoring one would give a wrong reply without a word, so it is refused by name.
 
 use std::collections::HashMap;
@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use self::Route::{Chat, Decision, Text, Tokenize};
+use self::Route::{Chat, Context, Decision, Text, Tokenize, WrittenContext};
 use crate::body::JsonBody;
 use crate::error::{ApiError, Result};
 
@@ -16,6 +16,9 @@ pub enum Route {
     Text,
     Tokenize,
     Decision,
+    /// Storing a named context, and one whose text the model writes.
+    Context,
+    WrittenContext,
 }
 
 struct Unsupported {
@@ -32,6 +35,8 @@ const fn refuse(fields: &'static [&'static str], routes: &'static [Route], reaso
 }
 
 const BOTH: &[Route] = &[Chat, Text];
+const PER_REQUEST: &str = "is not stored; send it with each request that names the context";
+const NOT_FOR_WRITING: &str = "is not supported here; only budget and question guide a summary or notes";
 
 const TABLE: &[Unsupported] = &[
     Unsupported {
@@ -95,6 +100,29 @@ const TABLE: &[Unsupported] = &[
     refuse(&["context", "document"], &[Tokenize], "is not counted here; a chat request's usage has its tokens"),
     refuse(&["return_token_strs"], &[Tokenize], "is not supported; send single ids to /detokenize"),
     refuse(&["document", "messages"], &[Decision], "goes with a chat request; send the text as state"),
+    refuse(
+        &["document", "documents", "prompt", "input", "state"],
+        &[Context],
+        "is not stored; send it as text or as messages",
+    ),
+    refuse(&["system", "instructions"], &[Context], "is not stored; send it as the first of the messages"),
+    refuse(&["functions"], &[Context], "is not supported; send them as tools"),
+    refuse(
+        &["chat_template", "chat_template_kwargs", "add_special_tokens", "add_generation_prompt"],
+        &[Context],
+        "is not supported here, since a context is stored with the model's own template and its defaults",
+    ),
+    refuse(
+        &["continue_final_message", "reasoning_effort", "response_format", "structured_outputs", "parallel_tool_calls"],
+        &[Context],
+        PER_REQUEST,
+    ),
+    Unsupported { neutral: &[r#""none""#, r#""auto""#], ..refuse(&["tool_choice"], &[Context], PER_REQUEST) },
+    refuse(&["truncate_prompt_tokens"], &[Context], "is not supported; use the truncate method with a budget"),
+    refuse(&["expires_after", "expires_at"], &[Context], "is not supported; send ttl, in seconds"),
+    refuse(&["max_tokens", "max_completion_tokens", "min_tokens", "stop"], &[WrittenContext], NOT_FOR_WRITING),
+    refuse(&["temperature", "top_p", "top_k", "min_p", "logit_bias"], &[WrittenContext], NOT_FOR_WRITING),
+    refuse(&["frequency_penalty", "presence_penalty", "repetition_penalty"], &[WrittenContext], NOT_FOR_WRITING),
 ];
 
 pub fn refuse_unsupported(body: &JsonBody, route: Route) -> Result<()> {
