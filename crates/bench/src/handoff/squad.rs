@@ -40,8 +40,10 @@ struct Answer {
 
 pub(super) fn family(path: &Path, tokenizer: &Tokenizer, plan: &Plan) -> Result<Family> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let file: File = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
-        .with_context(|| format!("{} is not in SQuAD's format", path.display()))?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!malformed, "{} is not Unicode; save it as UTF-8", path.display());
+    let file: File =
+        serde_json::from_str(&text).with_context(|| format!("{} is not in SQuAD's format", path.display()))?;
 
     let mut random = fastrand::Rng::with_seed(plan.seed);
     let (mut documents, mut text, mut questions) = (Vec::new(), String::new(), Vec::new());
