@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::Json;
+use axum::body::Bytes;
 use axum::extract::{Query, State};
 use axum::http::{Uri, header};
 use axum::response::IntoResponse;
@@ -28,7 +29,8 @@ struct Reset {
     reset_external: Option<String>,
 }
 
-pub async fn reset_prefix_cache(State(chat): State<Arc<ChatService>>, uri: Uri) -> Result<Json<Value>> {
+/// The body is read, since a connection with an unread one is closed under the client's next request.
+pub async fn reset_prefix_cache(State(chat): State<Arc<ChatService>>, uri: Uri, _body: Bytes) -> Result<Json<Value>> {
     let asked =
         Query::try_from_uri(&uri).map(|Query(Reset { reset_external })| reset_external.map(|word| word.to_lowercase()));
     let reset = match asked.as_ref().map(Option::as_deref) {
