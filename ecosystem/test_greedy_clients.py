@@ -10,17 +10,11 @@ from pathlib import Path
 
 import httpx2
 from harness.scripted import CONTEXT, GREETING
-from harness.server import WAIT_SECONDS, wait_for
+from harness.server import wait_for
 
 ENDLESS = {"prompt": "Hi", "max_tokens": CONTEXT - 8, "ignore_eos": True, "logprobs": 20}
-
-
-def unread(server, **body):
-    """The connection of a text completion of which nothing is read."""
-    text, connection = json.dumps(body), socket.create_connection(("127.0.0.1", server.port), timeout=WAIT_SECONDS)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(text)}\r\n\r\n"
-    connection.sendall((head + text).encode())
-    return connection
+# So that a slow machine cannot turn a test of a reader that is behind into one of a reader that is dropped.
+PATIENT = {"REKINDLE_SEND_TIMEOUT": "600"}
 
 
 def load(server):
@@ -35,44 +29,44 @@ def steps_of_one_token(server):
 
 
 def test_finished_streams_that_are_never_read_hold_no_places(launch):
-    server = launch.scripted()
+    server = launch.scripted(env=PATIENT)
     with ExitStack() as connections:
         for _ in range(8):
-            connections.enter_context(unread(server, **ENDLESS | {"n": 128, "max_tokens": 100, "stream": True}))
-        server.wait_for_metrics(lambda m: m("generation_tokens_total") == 8 * 128 * 100, "every reply")
+            connections.enter_context(server.unread(**ENDLESS | {"n": 128, "max_tokens": 50, "stream": True}))
+        server.wait_for_metrics(lambda m: m("generation_tokens_total") == 8 * 128 * 50, "every reply")
         assert len(server.chat("Hi", n=128).choices) == 128
 
 
 def test_endless_streams_that_fill_the_queue_keep_nobody_out(launch):
-    server = launch.scripted()
+    server = launch.scripted(env=PATIENT)
     with ExitStack() as connections:
         for _ in range(8):
-            connections.enter_context(unread(server, **ENDLESS, n=128, stream=True))
+            connections.enter_context(server.unread(**ENDLESS, n=128, stream=True))
         wait_for(lambda: sum(load(server)) == 1024, "a full queue")
         assert max(steps_of_one_token(server) for _ in range(5)) <= 2
 
 
 def test_a_wide_request_shares_the_step(launch):
     server = launch.scripted()
-    with unread(server, **ENDLESS | {"n": 64, "logprobs": None}):
+    with server.unread(**ENDLESS | {"n": 64, "logprobs": None}):
         wait_for(lambda: load(server) == (64, 0), "a full batch")
         assert steps_of_one_token(server) <= 2
         assert server.chat("Hi").choices[0].message.content == GREETING
 
 
 def test_a_slow_reader_pauses_its_reply_and_loses_nothing(launch):
-    server = launch.scripted()
-    stream = server.complete("Hi", max_tokens=30_000, logprobs=20, stream=True, extra_body={"ignore_eos": True})
+    server = launch.scripted(env=PATIENT)
+    stream = server.complete("Hi", max_tokens=6000, logprobs=20, stream=True, extra_body={"ignore_eos": True})
     wait_for(lambda: load(server) == (0, 1) and server.metrics()("generation_tokens_total") > 0, "the pause")
     paused = server.metrics()
-    assert paused("generation_tokens_total") < 30_000
+    assert paused("generation_tokens_total") < 6000
     lines = [line for line in stream.response.iter_lines() if line.startswith("data: {")]
-    assert "".join(json.loads(line[6:])["choices"][0]["text"] for line in lines) == GREETING * 5000
+    assert "".join(json.loads(line[6:])["choices"][0]["text"] for line in lines) == GREETING * 1000
 
 
 def test_a_stalled_reader_is_dropped(launch):
     server = launch.scripted("--send-timeout", "1")
-    with unread(server, **ENDLESS, n=2, stream=True):
+    with server.unread(**ENDLESS, n=2, stream=True):
         server.wait_for_metrics(lambda m: m("request_success_total", finished_reason="abort") == 2, "the aborts")
         assert server.wait_until_idle()("generation_tokens_total") < 20_000
 

@@ -1,6 +1,5 @@
 """The routes for operators, the cache, and the server under load."""
 
-import json
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +9,13 @@ import pytest
 from harness.scripted import CONTEXT
 from harness.server import wait_for
 
-# With a scripted model, such a reply goes on for far longer than any test.
-ENDLESS = {"max_tokens": CONTEXT, "extra_body": {"ignore_eos": True}}
 
-
-def endless_stream(server):
-    stream = server.complete("Hi", stream=True, **ENDLESS)
-    next(stream)
-    return stream
+def endless_reply(server):
+    """The connection of a reply that goes on for far longer than any test. A stream would pause unless it were read."""
+    running = server.metrics()("num_requests_running")
+    connection = server.unread(prompt="Hi", max_tokens=CONTEXT, ignore_eos=True, temperature=0)
+    server.wait_for_metrics(lambda m: m("num_requests_running") > running, "the reply to start")
+    return connection
 
 
 def cached(reply):
@@ -56,7 +54,7 @@ def test_metrics_count_what_was_served_under_vllms_names(launch):
 def test_the_cache_is_reset_only_while_nothing_runs(launch):
     server = launch.scripted()
     server.complete("a" * 100)
-    with endless_stream(server):
+    with endless_reply(server):
         assert server.post("/reset_prefix_cache") == {"success": False}
         assert cached(server.complete("a" * 100)) == 99
     server.forget()
@@ -66,11 +64,15 @@ def test_the_cache_is_reset_only_while_nothing_runs(launch):
 @pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
 def test_a_client_that_disconnects_frees_its_pages_within_a_step(launch, stream):
     server = launch.scripted("--draft", "off")
-    body = json.dumps({"prompt": "Hi", "max_tokens": CONTEXT, "ignore_eos": True, "stream": stream})
-    with socket.create_connection(("127.0.0.1", server.port)) as connection:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
-        connection.sendall((head + body).encode())
-        assert server.wait_for_metrics(lambda m: m("generation_tokens_total") > 0, "a token")("kv_cache_usage_perc") > 0
+    with server.unread(prompt="Hi", max_tokens=CONTEXT, ignore_eos=True, stream=stream) as connection:
+
+        def holds_pages():
+            # A stream that is not read pauses, and then holds none.
+            if stream:
+                connection.recv(1 << 20)
+            return server.metrics()("kv_cache_usage_perc") > 0
+
+        wait_for(holds_pages, "the reply to start")
     noticed = server.wait_for_metrics(lambda m: m("request_success_total", finished_reason="abort") == 1, "the abort")
     idle = server.wait_until_idle()
     assert idle("generation_tokens_total") - noticed("generation_tokens_total") <= 1
@@ -91,9 +93,9 @@ def test_requests_that_together_exceed_the_cache_wait_and_all_succeed(launch, sm
     assert [reply.choices[0].logprobs for reply in replies] == [choice.logprobs for choice in unhindered]
 
 
-def test_a_running_stream_goes_on_while_a_long_prompt_is_read(launch):
+def test_a_running_reply_goes_on_while_a_long_prompt_is_read(launch):
     server = launch.scripted()
-    with endless_stream(server), server.complete([7] * (CONTEXT - 2), max_tokens=1, stream=True):
+    with endless_reply(server), server.complete([7] * (CONTEXT - 2), max_tokens=1, stream=True):
         admitted = server.wait_for_metrics(lambda m: m("num_requests_running") == 2, "the long prompt's turn")
         goal = admitted("generation_tokens_total") + 20
         later = server.wait_for_metrics(lambda m: m("generation_tokens_total") >= goal, "more tokens")
@@ -102,10 +104,10 @@ def test_a_running_stream_goes_on_while_a_long_prompt_is_read(launch):
 
 def test_a_full_queue_is_refused_with_retry_after_and_then_drains(launch):
     server = launch.scripted("--max-queue", "2")
-    with endless_stream(server):
+    with endless_reply(server):
         with pytest.raises(openai.RateLimitError):
             server.chat("Hi", n=2)
-        with endless_stream(server), pytest.raises(openai.RateLimitError) as refusal:
+        with endless_reply(server), pytest.raises(openai.RateLimitError) as refusal:
             server.chat("Hi")
         assert refusal.value.response.headers["retry-after"] == "1"
         assert server.http.get("/health").status_code == 200
@@ -129,7 +131,7 @@ def test_sigterm_lets_running_requests_finish(launch, smol):
 
 def test_a_second_signal_stops_the_server_at_once(launch):
     server = launch.scripted()
-    with endless_stream(server):
+    with endless_reply(server):
         server.process.send_signal(signal.SIGINT)
         wait_for(lambda: "letting running requests finish" in server.log(), "the first signal")
         assert server.process.poll() is None
@@ -157,13 +159,13 @@ def test_drafts_change_no_reply_and_count_under_vllms_names(smol, launch):
 
 def test_a_connection_that_stalls_in_its_headers_is_closed_and_a_long_reply_is_not(launch):
     server = launch.scripted("--header-timeout", "1")
-    stream = endless_stream(server)
+    reply = endless_reply(server)
     for sent in [b"", b"GET /health HTTP/1.1\r\nhost: 127.0"]:
         with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
             connection.sendall(sent)
             assert connection.recv(1) == b""
     assert server.metrics()("request_success_total", finished_reason="abort") == 0
-    stream.close()
+    reply.close()
 
 
 def test_the_status_gives_each_tiers_budget_and_the_stored_contexts(launch):

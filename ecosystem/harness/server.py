@@ -1,8 +1,10 @@
 """A `rekindle serve` process on a free loopback port."""
 
+import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import time
 from collections.abc import Callable, Mapping
@@ -102,6 +104,13 @@ class Server:
     def complete(self, prompt: Any, **options: Any) -> Any:
         """A greedy text completion through OpenAI's client."""
         return self.client.completions.create(model=self.model, prompt=prompt, **{"temperature": 0} | options)
+
+    def unread(self, **body: Any) -> socket.socket:
+        """The connection of a text completion, of which nothing has been read."""
+        text, connection = json.dumps(body), socket.create_connection(("127.0.0.1", self.port), timeout=WAIT_SECONDS)
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(text)}\r\n\r\n"
+        connection.sendall((head + text).encode())
+        return connection
 
     def metrics(self) -> Metrics:
         return Metrics(self.http.get("/metrics").raise_for_status().text)
