@@ -1,7 +1,8 @@
 //! One model's folder in the Hugging Face cache, with the layout and the locks of Python's `huggingface_hub`.
 //!
 //! `blobs/ETAG` holds a file's content, and `snapshots/COMMIT/NAME` links to it. `refs/main` names a commit, and
-//! `.no_exist/COMMIT/NAME` records that the commit has no such file.
+//! `.no_exist/COMMIT/NAME` records that the commit has no such file. Rekindle's own records are in `.rekindle`,
+//! which Python's cache scan passes over.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions, TryLockError};
@@ -85,7 +86,7 @@ impl Cache {
         read_json(&self.own_listing(commit)).or_else(|| Some(tree()?.files.into_keys().collect()))
     }
 
-    /// It is kept apart from `trees`, whose entries need hashes that `hf-hub` does not return.
+    /// It is kept apart from `trees`, whose entries need each file's size and hashes.
     pub fn record_listing(&self, commit: &str, files: &[String]) -> io::Result<()> {
         write_atomically(&self.own_listing(commit), &serde_json::to_vec(files)?)
     }
@@ -135,6 +136,34 @@ impl Cache {
         self.record_main_commit(commit)
     }
 
+    /// Whether a small file in a snapshot differs from the hash that its blob is named by, and from what the server
+    /// was seen to send for it.
+    pub fn is_suspect(&self, path: &Path) -> bool {
+        let is_small = fs::metadata(path).is_ok_and(|metadata| metadata.len() <= MAX_CHECKED_BYTES);
+        let blob = fs::read_link(path).ok();
+        let etag = blob.as_deref().and_then(Path::file_name).and_then(|name| name.to_str());
+        is_small
+            && etag.is_some_and(|etag| matches!(etag::matches(path, etag), Ok(false)))
+            && !self.served_marker(path).is_ok_and(|marker| marker.is_file())
+    }
+
+    /// Records that the server sends the content of this file in a snapshot, although its ETag is no known hash of it.
+    pub fn record_served(&self, path: &Path) -> io::Result<()> {
+        write_atomically(&self.served_marker(path)?, b"")
+    }
+
+    /// Moves a blob with the wrong content, which may be a user's edit, out of the way. Returns where it is now.
+    pub fn set_aside(&self, blob: &Path, file: &str) -> io::Result<PathBuf> {
+        let kept = self.folder.join(".rekindle/replaced").join(&etag::sha256(blob)?[..16]).join(file);
+        create_parent(&kept)?;
+        fs::rename(blob, &kept).map(|()| kept)
+    }
+
+    fn served_marker(&self, path: &Path) -> io::Result<PathBuf> {
+        let name = path.strip_prefix(self.folder.join("snapshots")).expect("the path is inside a snapshot");
+        Ok(self.folder.join(".rekindle/served").join(etag::sha256(path)?).join(name))
+    }
+
     fn missing_marker(&self, commit: &str, file: &str) -> PathBuf {
         self.folder.join(".no_exist").join(commit).join(file)
     }
@@ -142,14 +171,6 @@ impl Cache {
     fn own_listing(&self, commit: &str) -> PathBuf {
         self.folder.join(".rekindle").join(format!("{commit}.json"))
     }
-}
-
-/// Whether a small file in a snapshot differs from the hash that its blob is named by.
-pub fn is_corrupt(path: &Path) -> bool {
-    let is_small = fs::metadata(path).is_ok_and(|metadata| metadata.len() <= MAX_CHECKED_BYTES);
-    let blob = fs::read_link(path).ok();
-    let etag = blob.as_deref().and_then(Path::file_name).and_then(|name| name.to_str());
-    is_small && etag.is_some_and(|etag| matches!(etag::matches(path, etag), Ok(false)))
 }
 
 /// Whether a commit or an ETag, which comes from a server, is safe as the name of a file.

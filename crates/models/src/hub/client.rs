@@ -1,23 +1,24 @@
 //! Requests to the Hub: a model's list of files, a file's metadata, and a range of its bytes.
 //!
-//! `hf-hub` lists the files. It does not download them, because it cannot be kept from Xet, which cannot resume, and
-//! because it hides the headers of redirects and whether a server honoured a range.
+//! `hf-hub` makes none of them. It sends the token to any host that a listing names for its next page, cannot be kept
+//! from Xet, which cannot resume, and hides the headers of redirects and whether a server honoured a range.
 
 use std::io::{self, Read};
 use std::ops::Range;
 use std::time::Duration;
 
-use hf_hub::repository::RepoTreeEntry;
-use hf_hub::{HFClientBuilder, HFError};
 use reqwest::blocking::{RequestBuilder, Response};
 use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, Url};
+use serde::Deserialize;
 
 use super::environment;
 use super::retry::{Failure, Patience};
 
 const USER_AGENT: &str = concat!("rekindle/", env!("CARGO_PKG_VERSION"));
 const MAX_LISTED_FILES: usize = 10_000;
+const MAX_PAGES: usize = 200;
+const MAX_PAGE_BYTES: u64 = 32 << 20;
 const MAX_REDIRECTS: usize = 10;
 /// `huggingface_hub` gives 50 GB as the most that the Hub's CDN sends in one response.
 const MAX_RESPONSE_BYTES: u64 = 32 << 30;
@@ -44,6 +45,13 @@ pub struct RemoteFile {
     pub size: Option<u64>,
 }
 
+/// A file or a folder in a listing.
+#[derive(Deserialize)]
+struct Entry {
+    r#type: String,
+    path: String,
+}
+
 /// Takes each piece of a download.
 pub type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> Result<(), Failure>;
 
@@ -59,46 +67,40 @@ impl Client {
 
     pub fn list(&self, revision: &str, patience: Patience) -> Result<Vec<String>, Failure> {
         let timeout = patience.limit(environment::metadata_timeout());
-        let http = reqwest::Client::builder().user_agent(USER_AGENT).connect_timeout(timeout).read_timeout(timeout);
-        let mut builder = HFClientBuilder::new()
-            .client(http.redirect(self.listing_redirects()).build().map_err(|error| Failure::network(&error))?)
-            .endpoint(self.endpoint.as_str())
-            .retry_max_attempts(patience.retries() as usize);
-        if let Some(token) = &self.token {
-            builder = builder.token(token);
+        let mut url = self.url(["api", "models"].into_iter().chain(self.model.split('/')).chain(["tree", revision]));
+        url.set_query(Some("recursive=true"));
+        let mut files = Vec::new();
+        for _ in 0..MAX_PAGES {
+            let (entries, next) = patience.retry(|| self.page(&url, timeout))?;
+            files.extend(entries.into_iter().filter(|entry| entry.r#type == "file").map(|entry| entry.path));
+            match next.filter(|_| files.len() < MAX_LISTED_FILES) {
+                Some(next) => url = next,
+                None => return Ok(files),
+            }
         }
-        let (owner, name) = hf_hub::split_id(&self.model);
-        let listed = builder.build_sync().and_then(|client| {
-            client.model(owner, name).list_tree().revision(revision).recursive(true).limit(MAX_LISTED_FILES).send()
-        });
-        let entries = listed.map_err(|error| match error {
-            HFError::Http { context } => Failure::status(context.status, context.error_code.as_deref(), None),
-            other => Failure::network(&other),
-        })?;
-        let files = entries.into_iter().filter_map(|entry| match entry {
-            RepoTreeEntry::File { path, .. } => Some(path),
-            RepoTreeEntry::Directory { .. } => None,
-        });
-        Ok(files.collect())
+        Err(Failure::Permanent(format!("the list of files has more than {MAX_PAGES} pages")))
     }
 
-    /// `reqwest` drops the token on a redirect to another host, but sends it again if that host redirects to itself.
-    fn listing_redirects(&self) -> Policy {
-        let (endpoint, has_token) = (self.endpoint.origin(), self.token.is_some());
-        Policy::custom(move |attempt| {
-            let has_left_endpoint = attempt.previous().iter().any(|url| url.origin() != endpoint);
-            if (has_token && has_left_endpoint) || attempt.previous().len() > MAX_REDIRECTS {
-                attempt.stop()
-            } else {
-                attempt.follow()
-            }
-        })
+    /// One page of a listing, and the address of the next.
+    fn page(&self, url: &Url, timeout: Duration) -> Result<(Vec<Entry>, Option<Url>), Failure> {
+        let mut responses = self.send(Method::GET, url.clone(), |request| request.timeout(timeout))?;
+        let response = responses.pop().expect("a request was sent");
+        if !response.status().is_success() {
+            return Err(refusal(&response));
+        }
+        let links = response.headers().get_all("link");
+        let next = links.iter().find_map(|links| response.url().join(next_link(links.to_str().ok()?)?).ok());
+        let mut body = Vec::new();
+        response.take(MAX_PAGE_BYTES).read_to_end(&mut body).map_err(|error| Failure::network(&error))?;
+        let entries = serde_json::from_slice(&body);
+        Ok((entries.map_err(|_| Failure::transient("the server's answer is not a list of files"))?, next))
     }
 
     pub fn metadata(&self, revision: &str, file: &str, patience: Patience) -> Result<Metadata, Failure> {
         let timeout = patience.limit(environment::metadata_timeout());
         let responses = patience.retry(|| {
-            let responses = self.send(Method::HEAD, self.url(revision, file), |request| request.timeout(timeout))?;
+            let responses =
+                self.send(Method::HEAD, self.file_url(revision, file), |request| request.timeout(timeout))?;
             let last = responses.last().expect("a request was sent");
             if last.status().is_success() || describes_linked_file(last) || is_missing_file(last) {
                 Ok(responses)
@@ -119,7 +121,7 @@ impl Client {
         };
         let size = header(last, "x-linked-size").or(header(last, "content-length"));
         let file = RemoteFile {
-            url: self.url(known_commit, file),
+            url: self.file_url(known_commit, file),
             etag: etag.trim_start_matches("W/").trim_matches('"').to_owned(),
             size: size.and_then(|size| size.parse().ok()),
         };
@@ -211,9 +213,12 @@ impl Client {
         Err(Failure::Permanent(format!("the server redirected more than {MAX_REDIRECTS} times")))
     }
 
-    fn url(&self, revision: &str, file: &str) -> Url {
+    fn file_url(&self, revision: &str, file: &str) -> Url {
+        self.url(self.model.split('/').chain(["resolve", revision]).chain(file.split('/')))
+    }
+
+    fn url<'a>(&self, segments: impl Iterator<Item = &'a str>) -> Url {
         let mut url = self.endpoint.clone();
-        let segments = self.model.split('/').chain(["resolve", revision]).chain(file.split('/'));
         url.path_segments_mut().expect("the endpoint has a host").pop_if_empty().extend(segments);
         url
     }
@@ -221,6 +226,13 @@ impl Client {
 
 fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// The target in a `Link` header such as `<target>; rel="next"`.
+fn next_link(links: &str) -> Option<&str> {
+    let is_next = |parameter: &str| matches!(parameter.trim(), "rel=\"next\"" | "rel=next");
+    let mut links = links.split('<').filter_map(|link| link.split_once('>'));
+    links.find(|(_, parameters)| parameters.split([';', ',']).any(is_next)).map(|(target, _)| target)
 }
 
 /// The Hub redirects to storage for a large file, and puts the file's metadata on the redirect.

@@ -5,9 +5,11 @@ mod client;
 mod download;
 mod environment;
 mod etag;
+mod format;
 mod retry;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::{panic, thread};
 
@@ -37,6 +39,8 @@ pub(crate) struct Snapshot {
     client: OnceLock<Client>,
     /// The cached revision, or else the latest at the time of the first request.
     commit: OnceLock<String>,
+    /// A cached file could not be compared with the server's, so the start does not wait for the others.
+    has_check_failed: AtomicBool,
 }
 
 impl Snapshot {
@@ -44,7 +48,14 @@ impl Snapshot {
     pub fn new(model: &str, progress: Option<Arc<dyn DownloadProgress>>) -> Self {
         let cache = Cache::new(model);
         let commit = cache.main_commit().map_or_else(OnceLock::new, OnceLock::from);
-        Self { model: model.to_owned(), cache, progress, client: OnceLock::new(), commit }
+        Self {
+            model: model.to_owned(),
+            cache,
+            progress,
+            client: OnceLock::new(),
+            commit,
+            has_check_failed: false.into(),
+        }
     }
 
     pub fn model(&self) -> &str {
@@ -75,15 +86,30 @@ impl Snapshot {
     }
 
     /// The file, or `None` if the model has none. The network is used only if the cache knows neither, or if its
-    /// copy is corrupt.
+    /// copy does not match its ETag.
     pub fn fetch(&self, file: &str, patience: Patience) -> Result<Option<PathBuf>> {
         match self.cached(file) {
-            Some(path) if !cache::is_corrupt(&path) => return Ok(Some(path)),
-            Some(path) if environment::is_offline() => return Err(Error::CorruptOffline(path)),
-            Some(path) => tracing::warn!("{} does not match its hash, and is downloaded again", path.display()),
-            None if self.is_known_missing(file) => return Ok(None),
-            None => {}
+            Some(path) if !self.cache.is_suspect(&path) => Ok(Some(path)),
+            Some(path) if format::is_as_named(&path) => {
+                self.check_with_server(file, &path);
+                Ok(Some(path))
+            }
+            Some(path) if environment::is_offline() => Err(Error::CorruptOffline(path)),
+            None if self.is_known_missing(file) => Ok(None),
+            _ => self.download(file, patience),
         }
+    }
+
+    /// Only the server can say whether a well-formed file was changed, or has an ETag of an unknown kind. Without its
+    /// answer the file stays in use.
+    fn check_with_server(&self, file: &str, path: &Path) {
+        if self.has_check_failed.load(Ordering::Relaxed) || self.download(file, Patience::Brief).is_err() {
+            self.has_check_failed.store(true, Ordering::Relaxed);
+            tracing::warn!("using {}, which does not match its ETag and could not be downloaded again", path.display());
+        }
+    }
+
+    fn download(&self, file: &str, patience: Patience) -> Result<Option<PathBuf>> {
         self.request(file, |client| {
             let Some(remote) = &self.look_up(client, file, patience)? else { return Ok(None) };
             let commit = self.commit.get().expect("a file's metadata names its commit");

@@ -67,7 +67,7 @@ impl Failure {
 }
 
 impl Patience {
-    pub fn retries(self) -> u32 {
+    fn retries(self) -> u32 {
         match self {
             Self::Full => 3,
             Self::Brief => 0,

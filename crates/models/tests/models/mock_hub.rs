@@ -64,6 +64,10 @@ pub enum Fault {
     Redirected,
     /// This header comes before the others.
     Header(&'static str),
+    /// The ETag is this function of the content.
+    Etag(fn(&[u8]) -> String),
+    /// The listing is empty, and goes on at the storage server.
+    NextPageAtStorage,
 }
 
 type Faults = Arc<dyn Fn(&Request) -> Option<Fault> + Send + Sync>;
@@ -170,6 +174,16 @@ impl State {
             Some(Fault::CutAfter(bytes) | Fault::StalledAfter(bytes)) => sent = bytes,
             Some(Fault::Delayed(time)) => thread::sleep(time),
             Some(Fault::Header(header)) => headers = format!("{header}\r\n{headers}"),
+            Some(Fault::Etag(of)) => {
+                let files = fixture_files(request.path.split('/').nth(2).unwrap()).unwrap_or_default();
+                if let Some(content) = files.get(&request.file) {
+                    headers = headers.replace(&etag(&request.file, content), &of(content));
+                }
+            }
+            Some(Fault::NextPageAtStorage) => {
+                let next = format!("<http://{}{}>; rel=\"next\"", self.storage, request.path);
+                (headers, body) = (format!("link: </first>; rel=\"first\", {next}"), b"[]".into());
+            }
             Some(Fault::IgnoredRange | Fault::NoLength) | None => {}
         }
         if !matches!(fault, Some(Fault::NoLength)) {

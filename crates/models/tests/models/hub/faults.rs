@@ -209,6 +209,20 @@ fn the_token_goes_to_the_hub_and_not_to_its_storage() {
 }
 
 #[test]
+fn the_token_does_not_follow_a_listing_s_next_page_to_another_server() {
+    let user = User::new();
+    user.hub
+        .set_faults(|request| (request.file.is_empty() && !request.is_to_storage).then_some(Fault::NextPageAtStorage));
+    user.open("private/gguf:F32", &[("HF_TOKEN", TOKEN)]).unwrap();
+    let requests = user.hub.take_requests();
+    assert!(requests.iter().any(|request| request.file.is_empty() && request.is_to_storage));
+    assert!(requests.iter().all(|request| request.has_token != request.is_to_storage), "{requests:?}");
+
+    user.hub.set_faults(|_| Some(Fault::NextPageAtStorage));
+    assert_says(user.open("acme/gguf:F32", &[]).unwrap_err(), &["more than 200 pages"]);
+}
+
+#[test]
 fn a_proxy_may_drop_the_length() {
     let user = User::new();
     user.hub.set_faults(|_| Some(Fault::NoLength));

@@ -1,5 +1,6 @@
 //! Downloads and the Hugging Face cache. The settings are environment variables, so each start is a process of its own.
 
+mod etags;
 mod faults;
 mod gguf;
 
