@@ -33,7 +33,7 @@ pub struct Results {
 
 pub fn run(checkpoint: &Checkpoint, options: &Options, text: &str, plan: Plan) -> Result<Results> {
     let (tokenizer, context) = (checkpoint.tokenizer()?, plan.context);
-    let opening = tokenizer.encode_raw("", true)?;
+    let opening = tokenizer.leading_tokens()?;
     // A file's last line break is no part of its text.
     let tokens = [opening.clone(), tokenizer.encode_text(text.strip_suffix('\n').unwrap_or(text))?].concat();
     let count = (tokens.len() / context).min(plan.most_chunks.unwrap_or(usize::MAX));

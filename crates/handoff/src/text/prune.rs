@@ -53,7 +53,7 @@ fn word_start(before: &[u8], token: &[u8]) -> Option<usize> {
 /// The log-probability of each of `tokens` after `introduction`.
 fn logprobs(reading: &mut Reading, introduction: &str, tokens: &[u32]) -> Result<Vec<f32>> {
     let (agent, tokenizer) = (reading.agent, &reading.agent.model().tokenizer);
-    let prompt = [tokenizer.encode_raw("", true)?, tokenizer.encode_text(introduction)?, tokens.to_vec()].concat();
+    let prompt = [tokenizer.leading_tokens()?, tokenizer.encode_text(introduction)?, tokens.to_vec()].concat();
     agent.model().check_fits("the document", prompt.len())?;
     let request = Request { max_tokens: Some(0), prompt_logprobs: Some(0), ..agent.request(prompt) };
     let mut logprobs = reading.complete(request)?.1;

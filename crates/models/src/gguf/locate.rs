@@ -41,7 +41,12 @@ pub fn choose<'a>(files: &'a [String], tag: &str) -> Result<&'a str, String> {
     if let Some(named) = all.iter().find(|candidate| candidate.stem.eq_ignore_ascii_case(tag)) {
         return Ok(named.file);
     }
-    let models = without_side_files(all);
+    let mut models = without_side_files(all.clone());
+    if !tag.is_empty() && !models.iter().any(|model| model.fits(tag)) {
+        let is_new = |file: &Candidate| models.iter().all(|model| model.file != file.file);
+        let marked = Vec::from_iter(all.into_iter().filter(|file| file.is_quantized_with_imatrix() && is_new(file)));
+        models.extend(marked);
+    }
     let Some(first) = models.iter().min_by_key(|model| model.file) else {
         return Err("it has no GGUF files of a model; name a repository that does, which often ends in -GGUF".into());
     };
@@ -49,7 +54,7 @@ pub fn choose<'a>(files: &'a [String], tag: &str) -> Result<&'a str, String> {
         Vec::from_iter(models.iter().filter(|model| matches(model)).map(|model| model.file))
     };
     if tag.is_empty() {
-        let default = DEFAULT_TAGS.iter().find_map(|tag| matching(&|model| model.contains(tag)).into_iter().min());
+        let default = DEFAULT_TAGS.iter().find_map(|tag| matching(&|model| model.fits(tag)).into_iter().min());
         return Ok(default.unwrap_or(first.file));
     }
     // `Q5_K_M` means `m-Q5_K_M.gguf` rather than `m-Q5_K_M-imat.gguf` where there are both.
@@ -86,6 +91,20 @@ impl<'a> Candidate<'a> {
     /// The stem without its folder.
     fn name(&self) -> &'a str {
         self.stem.rsplit_once('/').map_or(self.stem, |(_, name)| name)
+    }
+
+    /// Whether it is named like `m-imatrix-Q4_K_M`. The matrix itself is `imatrix-m`, `m-Q8_0.imatrix`, or names no
+    /// quantization. A drafter has a quantization too, so its mark always counts.
+    fn is_quantized_with_imatrix(&self) -> bool {
+        let (name, tag) = (self.name(), self.tag().to_ascii_uppercase());
+        SIDE_FILES.iter().all(|&mark| name.contains(mark) == (mark == "imatrix"))
+            && !name.starts_with("imatrix")
+            && !name.ends_with(".imatrix")
+            && ["Q", "IQ", "TQ"].iter().any(|start| tag.starts_with(start))
+    }
+
+    fn fits(&self, tag: &str) -> bool {
+        self.ends_with(tag) || self.contains(tag)
     }
 
     fn ends_with(&self, tag: &str) -> bool {
@@ -137,6 +156,20 @@ mod tests {
         }
         assert_eq!(choose(&files, "Q4_K"), Err("choose among BF16, Q4_0, Q4_K_M, Q6_K, Q8_0, f16".into()));
         assert!(choose(&files, "Q4_0").unwrap_err().ends_with("m-Q4_0.gguf, old-m-Q4_0.gguf"));
+        assert_eq!(choose(&["m_F16.gguf", "m_Q4_K_M.gguf"].map(String::from), ""), Ok("m_Q4_K_M.gguf"));
         assert!(choose(&files[..1], "Q4_0").unwrap_err().contains("no GGUF files"));
+    }
+
+    #[test]
+    fn a_tag_that_fits_no_plain_name_may_mean_a_model_quantized_with_an_imatrix() {
+        let models = ["m-F16.gguf", "m-imatrix-Q4_K_M.gguf", "m-Q5_0-imatrix.gguf", "m-Q6_K.gguf"];
+        let others = ["m-imatrix-Q6_K.gguf", "m-mtp-Q8_0.gguf", "m-Q8_0.imatrix.gguf", "m-BF16-imatrix.gguf"];
+        let files = Vec::from_iter(models.into_iter().chain(others).chain(["imatrix-Q4_0.gguf"]).map(String::from));
+        for (tag, file) in ["", "Q4_K_M", "Q5_0", "Q6_K"].into_iter().zip(models) {
+            assert_eq!(choose(&files, tag), Ok(file));
+        }
+        for tag in ["Q8_0", "BF16", "Q4_0"] {
+            assert_eq!(choose(&files, tag), Err("choose among F16, Q4_K_M, Q5_0, Q6_K".into()));
+        }
     }
 }

@@ -32,7 +32,11 @@ const IMPLEMENTED: [&str; 10] = [
 ];
 
 /// The starts of keys that only describe the file, or that only tune a feature which another key has to switch on.
-const INERT: [&str; 11] = [
+const INERT: [&str; 15] = [
+    // Converters have written these two for architectures for which llama.cpp does not read them. The sections are
+    // those of M-RoPE, which for text alone is the ordinary rotation.
+    "use_parallel_residual",
+    "rope.dimension_sections",
     "tensor_data_layout",
     "attention.layer_norm_epsilon",
     "attention.sliding_window_pattern",
@@ -42,6 +46,8 @@ const INERT: [&str; 11] = [
     "rope.freq_base_swa",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
+    "rope.scaling.low_freq_factor",
+    "rope.scaling.high_freq_factor",
     "rope.scaling.yarn_",
     "expert_",
 ];

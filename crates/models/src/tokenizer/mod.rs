@@ -101,6 +101,13 @@ impl Tokenizer {
         Ok(encoding.get_ids().to_vec())
     }
 
+    /// The tokens that the tokenizer puts before every text, such as BOS, without those that it puts after.
+    pub fn leading_tokens(&self) -> Result<Vec<u32>> {
+        let encoding = self.0.library.encode_fast("a", true).map_err(tokenize_error)?;
+        let count = encoding.get_special_tokens_mask().iter().take_while(|&&is_added| is_added == 1).count();
+        Ok(encoding.get_ids()[..count].to_vec())
+    }
+
     /// A lower bound on the tokens in `text`, if that is far above `limit`. Time and memory follow the limit, not the
     /// text. With `None` the text is small enough to tokenize, though it may still be a few times the limit.
     pub fn exceeds(&self, text: &str, limit: usize) -> Option<usize> {

@@ -76,6 +76,14 @@ fn metadata_that_changes_nothing_is_accepted() {
         .set("qwen3.rope.scaling.original_context_length", 4, 64u32.to_le_bytes())
         .set("qwen3.rope.scaling.type", 8, string("none"))
         .set("qwen3.rope.scaling.factor", 6, 4f32.to_le_bytes())
+        .set("qwen3.use_parallel_residual", 7, [1])
+        .set(
+            "qwen3.rope.dimension_sections",
+            9,
+            [&5u32.to_le_bytes()[..], &1u64.to_le_bytes(), &[32, 0, 0, 0]].concat(),
+        )
+        .set("qwen3.rope.scaling.low_freq_factor", 6, 1f32.to_le_bytes())
+        .set("qwen3.rope.scaling.high_freq_factor", 6, 4f32.to_le_bytes())
         .set("quantize.imatrix.file", 8, string("imatrix.dat"))
         .set("publisher.quantized_by", 8, string("someone"));
     assert_eq!(parts.open().unwrap().config(), super::open("qwen3-Q4_K_M").config());
@@ -114,6 +122,16 @@ fn a_file_may_ask_for_nfc_and_for_a_closing_eos() {
     assert_eq!(encode(llama().set("tokenizer.ggml.normalizer.nfc", 7, [1]), decomposed), composed);
     let closed = encode(llama().set("tokenizer.ggml.add_eos_token", 7, [1]), "caf\u{e9}");
     assert_eq!(closed, [composed, vec![510]].concat());
+}
+
+#[test]
+fn the_leading_tokens_leave_out_a_closing_eos() {
+    for (name, count) in [("llama-BF16", 1), ("qwen3-Q4_K_M", 0)] {
+        let opening = encode(Parts::of(name), "");
+        assert_eq!(opening.len(), count);
+        let closing = Parts::of(name).set("tokenizer.ggml.add_eos_token", 7, [1]).open().unwrap();
+        assert_eq!(closing.tokenizer().unwrap().leading_tokens().unwrap(), opening);
+    }
 }
 
 /// The Qwen3 file, with other spellings for some of its tokens.
