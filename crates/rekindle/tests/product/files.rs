@@ -239,6 +239,57 @@ fn a_replaced_file_keeps_its_link_and_its_permissions() {
 }
 
 #[test]
+fn a_link_may_lead_to_a_file_that_does_not_exist_yet() {
+    let desk = desk();
+    fs::create_dir(desk.path("out")).unwrap();
+    for (link, target) in [("link", "out/next"), ("out/next", "new"), ("astray", "absent/new"), ("loop", "loop")] {
+        symlink(target, desk.path(link)).unwrap();
+    }
+    for line in [PACK, DECIDE, CALIBRATE] {
+        succeed(&desk, &format!("{line} -o link && {line} -o - > expected"));
+        assert!(desk.path("link").is_symlink() && read(&desk, "out/new") == read(&desk, "expected"), "{line}");
+        fs::remove_file(desk.path("out/new")).unwrap();
+    }
+    shell(&desk, &format!("{PACK} -o astray")).assert_refused(1, &["there is no folder absent"]);
+    shell(&desk, &format!("{PACK} -o loop")).assert_refused(1, &["cannot write loop"]);
+}
+
+#[test]
+fn a_descriptor_is_added_to() {
+    let desk = desk();
+    for line in [PACK, DECIDE, CALIBRATE] {
+        succeed(&desk, &format!("{line} -o - > expected"));
+        let expected = [b"Earlier\n".to_vec(), read(&desk, "expected")].concat();
+        for output in ["/dev/fd/3 3>> log", "/dev/stderr 2>> log"] {
+            desk.save("log", "Earlier\n");
+            succeed(&desk, &format!("{line} -o {output}"));
+            assert!(read(&desk, "log").starts_with(&expected), "{line} -o {output}");
+        }
+    }
+    desk.save("bad.jsonl", "\"Fine\"\n{oops\n");
+    shell(&desk, "rekindle decide q.json bad.jsonl -o /dev/stderr 2> log");
+    let log = String::from_utf8(read(&desk, "log")).unwrap();
+    assert!(log.starts_with('{') && log.contains("\"Fine\"") && log.contains("left out"), "{log}");
+}
+
+#[test]
+fn an_output_that_lacks_refused_rows_replaces_nothing() {
+    let desk = desk();
+    let table = "id,text\n1,Fine\n2,\n3,Good\n";
+    desk.save("t.csv", table);
+    shell(&desk, &format!("{DECIDE} --column text -o new.csv")).assert_refused(1, &["1 of the 3 rows"]);
+    assert_eq!(cells(&read(&desk, "new.csv")).len(), 3);
+
+    desk.save("old.csv", table);
+    for (line, target) in [(DECIDE, "old.csv"), ("/bin/cat t.csv | rekindle decide q.json - --input csv", "t.csv")] {
+        let outcome = shell(&desk, &format!("{line} --column text -o {target}"));
+        let partial = names_in(&desk, "").into_iter().rfind(|name| name.starts_with(target)).unwrap();
+        outcome.assert_refused(1, &["1 of the 3 rows", &format!("{target} is unchanged"), &partial]);
+        assert_eq!((read(&desk, target), read(&desk, &partial)), (table.into(), read(&desk, "new.csv")));
+    }
+}
+
+#[test]
 fn a_table_that_a_pipe_still_reads_is_replaced_only_at_its_end() {
     let desk = desk();
     // More than the pipe and the reader's buffers hold.

@@ -86,10 +86,13 @@ pub fn run(args: Args) -> Result<()> {
         bar.set_message(format!("{written} rows"));
         Ok(())
     });
-    writer.finish(outcome)?;
-    ensure!(written + refused > 0, "{name} has no rows to decide on");
-    ensure!(refused == 0, "{refused} of the {} rows of {name} were left out, for the reasons above", written + refused);
-    Ok(())
+    // An output that lacks rows must not replace an earlier one, which may even be the input behind a pipe.
+    writer.finish(outcome.and_then(|()| {
+        let total = written + refused;
+        ensure!(total > 0, "{name} has no rows to decide on");
+        ensure!(refused == 0, "{refused} of the {total} rows of {name} were left out, for the reasons above");
+        Ok(())
+    }))
 }
 
 type Started = Result<(Row, Pending), BadRow>;
