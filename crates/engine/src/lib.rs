@@ -26,7 +26,7 @@ pub use drafting::{DraftCounts, Drafting};
 pub use engine::{Engine, Stream};
 pub use error::{Error, Result};
 pub use event::{Completion, Event, Finish, FinishReason, Stats, StopReason, Token};
-pub use grammar::Grammar;
+pub use grammar::{Grammar, GrammarBuilder, JsonOptions};
 pub use inspection::{KeyQuery, Pending};
 pub use model::Model;
 pub use owners::CachedText;

@@ -8,6 +8,7 @@ mod drafting;
 mod exact;
 mod files;
 mod gpu_setup;
+mod grammar;
 mod handoff;
 mod library;
 mod quantized;

@@ -1,0 +1,191 @@
+//! Writes value sets as Lark rules.
+
+use std::collections::HashSet;
+
+use super::members::Members;
+use super::shape::{Array, Count, Object, SetId, Shape, ValueSet};
+use super::{JsonOptions, whitespace};
+use crate::Result;
+use crate::grammar::lark::{Lark, literal, repeat};
+use crate::grammar::regex::{Regex, Spelling};
+
+/// What may stand between two pieces of JSON. It allows indentation, but a reply cannot run on in it.
+const WHITESPACE: &str = r" |\n[ \t]{0,40}";
+
+pub struct Writer<'a> {
+    lark: &'a mut Lark,
+    sets: &'a [ValueSet<'a>],
+    inhabited: &'a [bool],
+    any_order: bool,
+    punctuation: Punctuation,
+    /// The rule of each set that has been referred to.
+    names: Vec<Option<String>>,
+    unwritten: Vec<(SetId, String)>,
+}
+
+/// Terminals that include the whitespace beside them.
+struct Punctuation {
+    comma: String,
+    colon: String,
+    braces: [String; 2],
+    brackets: [String; 2],
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(lark: &'a mut Lark, sets: &'a [ValueSet], inhabited: &'a [bool], options: &JsonOptions) -> Result<Self> {
+        let space = whitespace(options.whitespace.as_deref().unwrap_or(WHITESPACE), &mut lark.budget)?;
+        let space = lark.regex(&space.optional(), Spelling::Raw)?;
+        let mut pair = |open: char, close: char| -> Result<[String; 2]> {
+            Ok([lark.terminal(format!(r#""{open}" {space}"#))?, lark.terminal(format!(r#"{space} "{close}""#))?])
+        };
+        let punctuation = Punctuation {
+            braces: pair('{', '}')?,
+            brackets: pair('[', ']')?,
+            comma: lark.terminal(format!(r#"{space} "," {space}"#))?,
+            colon: lark.terminal(format!(r#"{space} ":" {space}"#))?,
+        };
+        let (names, unwritten) = (vec![None; sets.len()], Vec::new());
+        Ok(Self { lark, sets, inhabited, any_order: options.any_order, punctuation, names, unwritten })
+    }
+
+    /// Defines the rules of `root` and of all that it refers to, and returns its name.
+    pub fn write(mut self, root: SetId) -> Result<String> {
+        let root = self.refer_to(root)?;
+        while let Some((id, name)) = self.unwritten.pop() {
+            let body = self.alternatives(id)?;
+            self.lark.define(&name, &body)?;
+        }
+        Ok(root)
+    }
+
+    fn refer_to(&mut self, id: SetId) -> Result<String> {
+        if let Some(name) = &self.names[id] {
+            return Ok(name.clone());
+        }
+        let name = if self.sets[id].variants.iter().all(|variant| is_terminal(&variant.shape)) {
+            self.alternatives(id)?
+        } else {
+            let name = self.lark.rule_name();
+            self.unwritten.push((id, name.clone()));
+            name
+        };
+        Ok(self.names[id].insert(name).clone())
+    }
+
+    fn alternatives(&mut self, id: SetId) -> Result<String> {
+        let (mut terminals, mut rules) = (Vec::new(), Vec::new());
+        for variant in self.sets[id].variants.iter().filter(|variant| variant.shape.is_inhabited(self.inhabited)) {
+            let alternatives = if is_terminal(&variant.shape) { &mut terminals } else { &mut rules };
+            alternatives.push(self.shape(&variant.shape)?);
+        }
+        // As one terminal, an enum of any length is a single item to the parser.
+        if !terminals.is_empty() {
+            rules.push(self.lark.terminal(terminals.join(" | "))?);
+        }
+        self.lark.allow_alternatives(rules.len());
+        Ok(rules.join(" | "))
+    }
+
+    fn shape(&mut self, shape: &Shape) -> Result<String> {
+        match shape {
+            Shape::Null => Ok(literal("null")),
+            Shape::Boolean(value) => Ok(literal(&value.to_string())),
+            Shape::Number(numbers) => match &numbers.multiples {
+                Some(schema) => self.lark.rule(&format!("%json {schema}")),
+                None => self.lark.regex(&numbers.numerals(), Spelling::Raw),
+            },
+            Shape::String(regex) => self.lark.json_string(regex, Spelling::JsonValue),
+            Shape::Array(array) => {
+                let items = if array.unique.is_some() { self.distinct_items(array)? } else { self.items(array)? };
+                Ok(format!("{} {items}", self.punctuation.brackets[0]))
+            }
+            Shape::Object(object) => {
+                let members = self.members(object)?;
+                Ok(format!("{} {members}", self.punctuation.braces[0]))
+            }
+        }
+    }
+
+    /// The items of an array, and its closing bracket.
+    fn items(&mut self, array: &Array) -> Result<String> {
+        let count = array.possible_count(self.inhabited);
+        let prefix = &array.prefix[..count.max.map_or(array.prefix.len(), |max| array.prefix.len().min(max as usize))];
+        let comma = self.punctuation.comma.clone();
+        // The items from some index on, built from the last index to the first.
+        let mut items = None;
+        if count.less(prefix.len()).max != Some(0) {
+            let item = self.refer_to(array.rest)?;
+            items = Some(self.list(&item, count.less(prefix.len())));
+        }
+        for (index, &item) in prefix.iter().enumerate().rev() {
+            let may_end = if index as u64 + 1 >= count.min { "?" } else { "" };
+            let later = items.map(|later| format!(" ({comma} {later}){may_end}")).unwrap_or_default();
+            let body = self.refer_to(item)? + &later;
+            items = Some(self.lark.rule(&body)?);
+        }
+        Ok(closed(items, count, &self.punctuation.brackets[1]))
+    }
+
+    fn distinct_items(&mut self, array: &Array) -> Result<String> {
+        let (mut listed, mut seen) = (Vec::new(), HashSet::new());
+        for variant in self.sets[array.rest].variants.iter().filter(|variant| seen.insert(variant.shape.constant())) {
+            listed.push((self.shape(&variant.shape)?, false));
+        }
+        let Punctuation { comma, brackets: [_, close], .. } = &self.punctuation;
+        Members { listed, other: None, count: array.count, any_order: true, comma, close }.write(self.lark)
+    }
+
+    /// The members of an object, and its closing brace.
+    fn members(&mut self, object: &Object) -> Result<String> {
+        let mut listed = Vec::new();
+        for property in object.properties.iter().filter(|property| self.inhabited[property.value]) {
+            listed.push((self.member(&Regex::literal(&property.name), property.value)?, property.is_needed()));
+        }
+        let mut others = Vec::new();
+        for (keys, value) in object.others.iter().filter(|(_, value)| self.inhabited[*value]) {
+            others.push(self.member(keys, *value)?);
+        }
+        let other = (!others.is_empty()).then(|| self.lark.rule(&others.join(" | "))).transpose()?;
+
+        let Punctuation { comma, braces: [_, close], .. } = &self.punctuation;
+        if listed.is_empty() {
+            let other = other.filter(|_| object.count.max != Some(0));
+            return Ok(closed(other.map(|other| self.list(&other, object.count)), object.count, close));
+        }
+        let has_one_order = !self.any_order || listed.len() == 1;
+        if other.is_none() && has_one_order && listed.iter().all(|(_, required)| *required) {
+            let members: Vec<String> = listed.into_iter().map(|(member, _)| member).collect();
+            return Ok(format!("{} {close}", members.join(&format!(" {comma} "))));
+        }
+        Members { listed, other, count: object.count, any_order: self.any_order, comma, close }.write(self.lark)
+    }
+
+    fn member(&mut self, keys: &Regex, value: SetId) -> Result<String> {
+        let spelling = if keys.is_any_text() { Spelling::JsonValue } else { Spelling::JsonKey };
+        let (key, value) = (self.lark.json_string(keys, spelling)?, self.refer_to(value)?);
+        Ok(format!("{key} {} {value}", self.punctuation.colon))
+    }
+
+    /// At least one `item`, and as many as `count` allows, with commas between them.
+    fn list(&self, item: &str, count: Count) -> String {
+        let Count { min, max } = count.less(1);
+        format!("{item} {}", repeat(&format!("({} {item})", self.punctuation.comma), min, max))
+    }
+}
+
+fn is_terminal(shape: &Shape) -> bool {
+    match shape {
+        Shape::Number(numbers) => numbers.multiples.is_none(),
+        Shape::Array(_) | Shape::Object(_) => false,
+        _ => true,
+    }
+}
+
+/// The `entries`, which may be left out if `count` allows none, and a closing bracket.
+fn closed(entries: Option<String>, count: Count, close: &str) -> String {
+    match entries {
+        Some(entries) if count.min == 0 => format!("({entries})? {close}"),
+        Some(entries) => format!("{entries} {close}"),
+        None => close.to_owned(),
+    }
+}

@@ -1,0 +1,125 @@
+//! Regular expressions over characters, with intersection and difference.
+
+mod parse;
+mod solver;
+mod spelling;
+
+use std::rc::Rc;
+
+pub use solver::Solver;
+pub use spelling::{Spelling, class_source};
+
+/// Clones share their nodes.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Regex {
+    node: Rc<Node>,
+    /// The work of visiting every node, which counts a shared one each time.
+    size: usize,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Node {
+    Literal(String),
+    /// One character from these inclusive ranges.
+    Class(Vec<(char, char)>),
+    Concat(Vec<Regex>),
+    /// With no alternatives, it matches nothing.
+    Or(Vec<Regex>),
+    And(Regex, Regex),
+    Except(Regex, Regex),
+    Repeat(Regex, u64, Option<u64>),
+}
+
+impl Regex {
+    fn new(node: Node) -> Self {
+        let inner = match &node {
+            Node::Literal(text) => text.len() / 4,
+            Node::Class(ranges) => ranges.len(),
+            Node::Concat(parts) | Node::Or(parts) => parts.iter().map(Self::size).fold(0, usize::saturating_add),
+            Node::And(left, right) | Node::Except(left, right) => left.size.saturating_add(right.size),
+            Node::Repeat(item, ..) => item.size,
+        };
+        Self { node: Rc::new(node), size: inner.saturating_add(1) }
+    }
+
+    pub fn literal(text: impl Into<String>) -> Self {
+        Self::new(Node::Literal(text.into()))
+    }
+
+    pub fn range(first: char, last: char) -> Self {
+        if first <= last { Self::new(Node::Class(vec![(first, last)])) } else { Self::nothing() }
+    }
+
+    pub fn any_char() -> Self {
+        Self::range('\0', char::MAX)
+    }
+
+    pub fn any_text() -> Self {
+        Self::any_char().repeat(0, None)
+    }
+
+    pub fn nothing() -> Self {
+        Self::new(Node::Or(Vec::new()))
+    }
+
+    pub fn concat(parts: impl IntoIterator<Item = Self>) -> Self {
+        let mut parts: Vec<Self> = parts.into_iter().filter(|part| part.as_literal() != Some("")).collect();
+        if parts.iter().any(Self::is_nothing) {
+            return Self::nothing();
+        }
+        if let Some(text) = parts.iter().map(Self::as_literal).collect::<Option<String>>() {
+            return Self::literal(text);
+        }
+        if parts.len() == 1 { parts.remove(0) } else { Self::new(Node::Concat(parts)) }
+    }
+
+    pub fn any_of(alternatives: impl IntoIterator<Item = Self>) -> Self {
+        let mut alternatives: Vec<Self> = alternatives.into_iter().filter(|regex| !regex.is_nothing()).collect();
+        if alternatives.len() == 1 { alternatives.remove(0) } else { Self::new(Node::Or(alternatives)) }
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        if self.is_nothing() || other.is_any_text() {
+            self
+        } else if other.is_nothing() || self.is_any_text() {
+            other
+        } else {
+            Self::new(Node::And(self, other))
+        }
+    }
+
+    pub fn except(self, other: Self) -> Self {
+        if self.is_nothing() || other.is_nothing() { self } else { Self::new(Node::Except(self, other)) }
+    }
+
+    pub fn repeat(self, min: u64, max: Option<u64>) -> Self {
+        match max {
+            Some(max) if max < min => Self::nothing(),
+            _ if self.is_nothing() && min == 0 => Self::literal(""),
+            _ if self.is_nothing() => self,
+            _ => Self::new(Node::Repeat(self, min, max)),
+        }
+    }
+
+    pub fn optional(self) -> Self {
+        self.repeat(0, Some(1))
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    pub fn as_literal(&self) -> Option<&str> {
+        if let Node::Literal(text) = &*self.node { Some(text) } else { None }
+    }
+
+    /// Whether it is [`Regex::nothing`]. An intersection may be empty too, which only a [`Solver`] can tell.
+    pub fn is_nothing(&self) -> bool {
+        matches!(&*self.node, Node::Or(alternatives) if alternatives.is_empty())
+    }
+
+    pub fn is_any_text(&self) -> bool {
+        let Node::Repeat(item, 0, None) = &*self.node else { return false };
+        matches!(&*item.node, Node::Class(ranges) if ranges == &[('\0', char::MAX)])
+    }
+}

@@ -1,0 +1,171 @@
+//! Writes a regular expression as a Lark terminal, for plain text or for the inside of a JSON string.
+//!
+//! If a grammar allows `\u00` but not the `fc` that the model means to write next, the model picks other digits, and
+//! the value is silently wrong. So wherever an escape may begin, every character that may stand there has its escapes.
+
+use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
+
+use super::{Node, Regex};
+use crate::Result;
+use crate::grammar::lark::{Lark, literal, repeat};
+
+const SHORT_ESCAPES: [(char, &str); 8] =
+    [('"', "\""), ('\\', r"\\"), ('/', r"\/"), ('\x08', "b"), ('\x0C', "f"), ('\n', "n"), ('\r', "r"), ('\t', "t")];
+/// Matches no text.
+const NOTHING: &str = r"/[^\s\S]/";
+
+/// How a character may be written.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Spelling {
+    /// As itself.
+    Raw,
+    /// As itself or as any JSON escape. Where only [plain](is_plain) characters may stand, no escape may begin.
+    JsonValue,
+    /// The same, but a plain character is never escaped, which keeps "any key but these" small.
+    JsonKey,
+    /// In every way that JSON has, so that no escape gets around a text that is excluded.
+    JsonExcluded,
+}
+
+impl Lark {
+    /// Defines a terminal for `regex`, and returns its name.
+    pub fn regex(&mut self, regex: &Regex, spelling: Spelling) -> Result<String> {
+        self.budget.spend(regex.size)?;
+        self.spell(regex, spelling)
+    }
+
+    /// The same, between double quotes.
+    pub fn json_string(&mut self, regex: &Regex, spelling: Spelling) -> Result<String> {
+        let inside = self.regex(regex, spelling)?;
+        self.terminal(format!(r#""\"" {inside} "\"""#))
+    }
+
+    fn spell(&mut self, regex: &Regex, spelling: Spelling) -> Result<String> {
+        let mut all = |parts: &[Regex]| parts.iter().map(|part| self.spell(part, spelling)).collect::<Result<Vec<_>>>();
+        let body = match &*regex.node {
+            Node::Or(alternatives) if alternatives.is_empty() => NOTHING.to_owned(),
+            Node::Or(alternatives) => all(alternatives)?.join(" | "),
+            Node::Concat(parts) => all(parts)?.join(" "),
+            Node::Literal(text) if spelling == Spelling::Raw || text.is_empty() => literal(text),
+            Node::Literal(text) => self.spell_json_literal(text, spelling)?,
+            Node::Class(ranges) if spelling == Spelling::Raw => format!("/{}/", class_source(ranges.iter().copied())),
+            Node::Class(ranges) => json_class(ranges, spelling),
+            Node::And(left, right) => format!("{} & {}", self.spell(left, spelling)?, self.spell(right, spelling)?),
+            Node::Except(left, right) => {
+                let excluded = if spelling == Spelling::JsonValue { Spelling::JsonExcluded } else { spelling };
+                format!("{} & ~{}", self.spell(left, spelling)?, self.spell(right, excluded)?)
+            }
+            Node::Repeat(item, min, max) => repeat(&self.spell(item, spelling)?, *min, *max),
+        };
+        self.terminal(body)
+    }
+
+    fn spell_json_literal(&mut self, text: &str, spelling: Spelling) -> Result<String> {
+        let has_escapes = |character| spelling == Spelling::JsonExcluded || !is_plain(character);
+        let mut parts = Vec::new();
+        for piece in text.split_inclusive(has_escapes) {
+            let plain = piece.trim_end_matches(has_escapes);
+            parts.extend((!plain.is_empty()).then(|| literal(plain)));
+            if let Some(character) = piece[plain.len()..].chars().next() {
+                self.budget.spend(1)?;
+                parts.push(self.terminal(json_class(&[(character, character)], spelling))?);
+            }
+        }
+        Ok(parts.join(" "))
+    }
+}
+
+/// Whether JSON encoders all write the character as it is. Some escape those that mean something in HTML.
+fn is_plain(character: char) -> bool {
+    matches!(character, ' '..='~') && !r#""\/<>&'=+`"#.contains(character)
+}
+
+pub fn class_source(ranges: impl Iterator<Item = (char, char)>) -> String {
+    let range = |(first, last): (char, char)| format!(r"\x{{{:x}}}-\x{{{:x}}}", u32::from(first), u32::from(last));
+    format!("[{}]", ranges.map(range).collect::<String>())
+}
+
+/// A Lark regex for one character of `ranges` inside a JSON string.
+fn json_class(ranges: &[(char, char)], spelling: Spelling) -> String {
+    let class = |ranges: &[(char, char)]| {
+        ClassUnicode::new(ranges.iter().map(|&(first, last)| ClassUnicodeRange::new(first, last)))
+    };
+    let (mut unescaped, mut escaped) = (class(ranges), class(ranges));
+    unescaped.difference(&class(&[('\0', '\x1F'), ('"', '"'), ('\\', '\\')]));
+    let all_plain = ranges.iter().all(|&(first, last)| (first..=last).all(is_plain));
+    if spelling == Spelling::JsonKey || (spelling == Spelling::JsonValue && all_plain) {
+        let plain = (' '..='~').filter(|&character| is_plain(character));
+        escaped.difference(&ClassUnicode::new(plain.map(|character| ClassUnicodeRange::new(character, character))));
+    }
+
+    let mut ways = Vec::new();
+    if !unescaped.ranges().is_empty() {
+        ways.push(class_source(unescaped.iter().map(|range| (range.start(), range.end()))));
+    }
+    for (character, letter) in SHORT_ESCAPES {
+        if ranges.iter().any(|&(first, last)| (first..=last).contains(&character)) {
+            ways.push(format!(r"\\{letter}"));
+        }
+    }
+    let codes: Vec<String> =
+        escaped.iter().flat_map(|range| utf16_codes(range.start().into(), range.end().into())).collect();
+    if !codes.is_empty() {
+        ways.push(format!(r"\\u(?:{})", codes.join("|")));
+    }
+    format!("/{}/", ways.join("|"))
+}
+
+/// Patterns for what follows `\u` in the escapes of the code points `first..=last`.
+fn utf16_codes(first: u32, last: u32) -> Vec<String> {
+    let mut codes = Vec::new();
+    for (low, high) in [(0, 0xD7FF), (0xE000, 0xFFFF)] {
+        if first.max(low) <= last.min(high) {
+            codes.push(hex_range(first.max(low), last.min(high), 4));
+        }
+    }
+    if last >= 0x10000 {
+        for [(lead_first, lead_last), (trail_first, trail_last)] in
+            split_range(first.max(0x10000) - 0x10000, last - 0x10000, 0x400)
+        {
+            let lead = hex_range(0xD800 + lead_first, 0xD800 + lead_last, 4);
+            codes.push(format!(r"{lead}\\u{}", hex_range(0xDC00 + trail_first, 0xDC00 + trail_last, 4)));
+        }
+    }
+    codes
+}
+
+/// A pattern for the numbers `first..=last`, written with `digits` hexadecimal digits of either case.
+fn hex_range(first: u32, last: u32, digits: u32) -> String {
+    if digits == 0 {
+        return String::new();
+    }
+    let alternative = |[(high_first, high_last), (low_first, low_last)]: [(u32, u32); 2]| {
+        let digit = |value| if value < 10 { format!("{value}") } else { format!("{value:x}{value:X}") };
+        let high: String = (high_first..=high_last).map(digit).collect();
+        format!("[{high}]{}", hex_range(low_first, low_last, digits - 1))
+    };
+    let alternatives: Vec<String> =
+        split_range(first, last, 16u32.pow(digits - 1)).into_iter().map(alternative).collect();
+    if let [only] = &alternatives[..] { only.clone() } else { format!("(?:{})", alternatives.join("|")) }
+}
+
+/// Covers `first..=last` with blocks, each a range of quotients by `unit` and a range of remainders.
+fn split_range(first: u32, last: u32, unit: u32) -> Vec<[(u32, u32); 2]> {
+    let (mut high_first, mut high_last) = (first / unit, last / unit);
+    if high_first == high_last {
+        return vec![[(high_first, high_last), (first % unit, last % unit)]];
+    }
+    let mut blocks = Vec::new();
+    if !first.is_multiple_of(unit) {
+        blocks.push([(high_first, high_first), (first % unit, unit - 1)]);
+        high_first += 1;
+    }
+    if last % unit != unit - 1 {
+        blocks.push([(high_last, high_last), (0, last % unit)]);
+        high_last -= 1;
+    }
+    if high_first <= high_last {
+        blocks.push([(high_first, high_last), (0, unit - 1)]);
+    }
+    blocks
+}
