@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from harness.scripted import GREETING_PIECES, QWEN, Style, write_model
+from harness.scripted import GREETING_PIECES, QWEN, WITHOUT_TOOLS, Style, write_model
 from harness.server import Server
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,3 +55,9 @@ def smol(launch_shared: Launcher) -> Server:
 def greeter(launch_shared: Launcher) -> Server:
     """A model that answers everything with `GREETING`."""
     return launch_shared.scripted()
+
+
+@pytest.fixture(scope="session")
+def babbler(launch_shared: Launcher) -> Server:
+    """A model that wants to stop at once, and when it may not, finds every byte equally likely."""
+    return launch_shared.scripted(style=WITHOUT_TOOLS, script=[])

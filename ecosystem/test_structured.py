@@ -7,7 +7,9 @@ import jsonschema
 import openai
 import pydantic
 import pytest
-from harness.scripted import WITHOUT_TOOLS
+from harness.checks import refusal
+from harness.constraints import ask, json_format
+from harness.scripted import QWEN, QWEN_SPECIAL_TAGS, WITHOUT_TOOLS
 
 SCHEMA = {
     "type": "object",
@@ -28,12 +30,6 @@ FORMAT = {"type": "json_schema", "json_schema": {"name": "order", "schema": SCHE
 class City(pydantic.BaseModel):
     name: Literal["Oslo", "Paris", "Rome"]
     in_europe: bool
-
-
-@pytest.fixture(scope="module")
-def babbler(launch_shared):
-    """A model that wants to stop at once, and when it may not, finds every byte equally likely."""
-    return launch_shared.scripted(style=WITHOUT_TOOLS, script=[])
 
 
 def test_the_clients_parser_gets_its_pydantic_model(smol):
@@ -74,7 +70,7 @@ def test_a_reply_cannot_run_on_in_whitespace(babbler, blank):
 @pytest.mark.parametrize(
     "schema, cause",
     [
-        ({"type": "string", "pattern": "^(?=a)"}, "look-around"),
+        ({"type": "string", "pattern": "(?<=a)b"}, "look-around"),
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "use anyOf"),
         ({"$ref": "#"}, "nothing matches"),
     ],
@@ -82,3 +78,45 @@ def test_a_reply_cannot_run_on_in_whitespace(babbler, blank):
 def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(babbler, schema, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         babbler.chat("Go", response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": schema}})
+
+
+@pytest.mark.parametrize(
+    "city", [{}, {"type": "string", "maxLength": 9}, {"pattern": "^Z.+$"}, {"enum": ["Zürich/😀", "Z"]}]
+)
+def test_the_escapes_that_a_model_writes_are_kept(launch, city):
+    script = ['{"city": "Z', "\\u00", "fc", "rich", "\\/", "\\ud83d", "\\ude00", '"}']
+    server = launch.scripted(style=WITHOUT_TOOLS, script=script)
+    for fields in [json_format({"properties": {"city": city}}), {"response_format": {"type": "json_object"}}]:
+        assert server.chat("Go", max_tokens=20, extra_body=fields).choices[0].message.content == "".join(script)
+
+
+def test_an_optional_property_is_not_lost_when_it_comes_late(launch):
+    script = ['{"path": "a"', ', "limit": 3', "}"]
+    schema = {"properties": {"limit": {}, "path": {}}, "required": ["path"], "additionalProperties": False}
+    reply = launch.scripted(style=WITHOUT_TOOLS, script=script).chat(
+        "Go", max_tokens=20, extra_body=json_format(schema)
+    )
+    assert reply.choices[0].message.content == "".join(script)
+
+
+VERDICT = {"properties": {"ok": {"const": True}}, "required": ["ok"], "additionalProperties": False, "type": "object"}
+
+
+@pytest.mark.parametrize("prefill", ["", "{", '{"o', '{"ok":', '{"ok": tr', '{"ok": true}'])
+def test_a_prefill_and_its_reply_match_the_schema_together(babbler, prefill):
+    [choice] = ask(babbler, json_format(VERDICT), prefill).json()["choices"]
+    assert (json.loads(prefill + choice["message"]["content"]), choice["finish_reason"]) == ({"ok": True}, "stop")
+
+
+@pytest.mark.parametrize("prefill", ["Sure: ", '{"ok": 1', '{"ok": true} and'])
+def test_a_prefill_that_cannot_match_is_refused(babbler, prefill):
+    assert refusal(ask(babbler, json_format(VERDICT), prefill), 400)["param"] == "continue_final_message"
+
+
+@pytest.mark.parametrize("style", [QWEN, QWEN_SPECIAL_TAGS], ids=["plain", "special"])
+def test_the_reasoning_in_a_prefill_is_not_held_to_the_schema(launch, style):
+    server = launch.scripted(style=style, script=[" so.", "</think>", '{"ok": true}'])
+    message = ask(server, json_format(VERDICT), "<think>\nI think").json()["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == (" so.", '{"ok": true}')
+    message = ask(server, json_format(VERDICT), '<think>\nSo.</think>\n\n{"ok": true').json()["choices"][0]["message"]
+    assert message["content"].strip() == "}"

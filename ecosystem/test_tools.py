@@ -4,6 +4,8 @@ import json
 
 import openai
 import pytest
+from harness.checks import refusal
+from harness.constraints import ask
 from harness.scripted import FIXTURES, LLAMA, QWEN, QWEN_SPECIAL_TAGS, QWEN_SPELLED_TAGS, WITHOUT_TOOLS
 from transformers import AutoTokenizer
 
@@ -13,10 +15,14 @@ def tool(name, description, **properties):
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
+def strict(tool):
+    return {**tool, "function": {**tool["function"], "strict": True}}
+
+
 WEATHER = tool("weather", "Today's weather, in °C <or> °F.", city={"type": "string", "enum": ["Paris", "Oslo"]})
 LAMP = tool("lamp", "Switches the lamp.", on={"type": "boolean"})
 TOOLS = [WEATHER, LAMP]
-STRICT_TOOLS = [{**tool, "function": {**tool["function"], "strict": True}} for tool in TOOLS]
+STRICT_TOOLS = [strict(tool) for tool in TOOLS]
 QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
 PARIS = ("weather", {"city": "Paris"})
 
@@ -142,3 +148,79 @@ def test_the_tool_prompt_suits_a_template_without_a_system_turn(launch):
     assert (prompt.count("[INST]"), prompt.count("Switches the lamp."), prompt.count("sunny")) == (2, 1, 1)
     with pytest.raises(openai.BadRequestError, match="must take turns"):
         server.chat(QUESTION * 2)
+
+
+def calling(name, *arguments):
+    return ["<tool_call>", f'\n{{"name": "{name}", "arguments": ', *arguments, "}\n", "</tool_call>"]
+
+
+@pytest.mark.parametrize("unused", [0, 501])
+def test_a_tool_that_is_not_strict_takes_its_arguments_in_any_order(launch, unused):
+    lines = {"type": "object", "properties": {"last": {"type": "integer"}, "first": {"type": "integer"}}}
+    read = tool("read", "Reads a file.", lines=lines | {"required": ["last", "first"]}, path={"type": "string"})
+    read["function"]["parameters"]["properties"] |= {f"p{index}": {} for index in range(unused)}
+    server = launch.scripted(script=calling("read", '{"path": "Z\\u00fc"', ', "lines": {"first": 3', ', "last": 9}}'))
+    for options in [{"tools": [read], "tool_choice": "required"}, {"tools": [read, strict(LAMP)]}]:
+        [choice] = server.chat(QUESTION, max_tokens=20, **options).choices
+        assert calls(choice) == [("read", {"path": "Zü", "lines": {"first": 3, "last": 9}})]
+
+
+def test_random_calls_in_any_order_have_each_required_argument_once(babbler):
+    switches = tool("set", "Sets switches.", **{key: {"type": "null"} for key in "abc"})
+    switches["function"]["parameters"]["required"] = ["a", "c"]
+    options = {"n": 60, "temperature": 1, "seed": 1, "max_tokens": 999}
+    choices = babbler.chat(QUESTION, tools=[switches], tool_choice="required", **options).choices
+    arguments = [choice.message.tool_calls[0].function.arguments for choice in choices]
+    orders = {"".join(key for key, _ in json.loads(text, object_pairs_hook=list)) for text in arguments}
+    assert orders == {"ac", "ca", "abc", "acb", "bac", "bca", "cab", "cba"}
+
+
+UNENFORCEABLE = {
+    "look-behind": {"pattern": "(?<!x)a"},
+    "broken-pattern": {"pattern": "("},
+    "reference": {"$ref": "other.json"},
+    "unknown-type": {"type": "str"},
+    "malformed": {"minLength": "1"},
+    "condition": {"if": {"minLength": 2}, "then": {"pattern": "b"}},
+    "overlap": {"oneOf": [{"type": "string"}, {"minLength": 1}]},
+}
+
+
+@pytest.mark.parametrize("name", UNENFORCEABLE)
+def test_only_what_cannot_be_enforced_is_skipped_unless_the_tool_is_strict(babbler, name):
+    loose = tool("pick", "Picks.", v={"enum": ["a"]} | UNENFORCEABLE[name], w={"const": 2**63 - 1})
+    [choice] = babbler.chat(QUESTION, tools=[loose], tool_choice="required", max_tokens=999).choices
+    assert calls(choice) == [("pick", {"v": "a", "w": 2**63 - 1})]
+    assert ask(babbler, {"tools": [loose, strict(LAMP)]}).status_code == 200
+    error = refusal(ask(babbler, {"tools": [LAMP, strict(loose)]}), 400)
+    assert error["param"] == "tools"
+    assert "tool pick, whose schema cannot be used at #/properties/v/" in error["message"]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "integer", "minimum": 2, "maximum": 1},
+        {"allOf": [{"anyOf": [{"minLength": index}, {"maxLength": index}]} for index in range(60)]},
+    ],
+    ids=["contradiction", "explosion"],
+)
+def test_a_tool_that_is_not_strict_never_fails_a_request(launch, schema):
+    server = launch.scripted(script=calling("odd", '{"v": 5}'))
+    [choice] = server.chat(QUESTION, tools=[tool("odd", "Odd.", v=schema), LAMP], tool_choice="required").choices
+    assert calls(choice) == [("odd", {"v": 5})]
+
+
+@pytest.mark.parametrize("caller", ["qwen", "qwen-special-tags", "llama"])
+def test_a_call_that_the_prefill_begins_is_finished_and_reported_whole(launch, caller):
+    style, script = CALLERS[caller]
+    cut = script.index('ty": "Pa') + 1
+    server = launch.scripted(style=style, script=script[cut:])
+    [choice] = ask(server, {"tools": TOOLS, "tool_choice": "required"}, "".join(script[:cut])).json()["choices"]
+    [call] = choice["message"]["tool_calls"]
+    assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == PARIS
+
+
+def test_a_forced_call_and_a_guided_answer_are_refused_together(babbler):
+    fields = {"tools": TOOLS, "tool_choice": "required", "guided_choice": ["a"]}
+    assert refusal(ask(babbler, fields), 400)["param"] == "guided_choice"

@@ -35,6 +35,8 @@ pub enum Thinking {
     Possible,
     /// The prompt has opened it.
     Begun,
+    /// The prompt ends in the middle of its text.
+    Continued,
 }
 
 #[derive(Clone, Copy)]
@@ -68,7 +70,22 @@ impl Dialect {
         self.native_calls.unwrap_or(CallFormat::Hermes)
     }
 
-    pub fn thinking_after(&self, prompt: &str) -> Thinking {
+    /// Whether a reply reasons after `prompt` and then `prefill`, and the part of `prefill` that is already its answer.
+    pub fn after_prefill<'a>(&self, prompt: &str, prefill: &'a str) -> (Thinking, &'a str) {
+        let thinking = self.thinking_after(prompt);
+        let thought = prefill.trim_start().strip_prefix(THINK_OPEN).filter(|_| self.reasons);
+        match (prefill.split_once(THINK_CLOSE), thought) {
+            (Some((_, answer)), _) if thought.is_some() || thinking == Thinking::Begun => {
+                (Thinking::Never, answer.trim_start())
+            }
+            (_, Some(thought)) if thought.trim().is_empty() => (Thinking::Begun, ""),
+            (_, Some(_)) => (Thinking::Continued, ""),
+            _ if prefill.trim().is_empty() => (thinking, ""),
+            _ => (Thinking::Never, prefill),
+        }
+    }
+
+    fn thinking_after(&self, prompt: &str) -> Thinking {
         match prompt.trim_end() {
             _ if !self.reasons => Thinking::Never,
             prompt if prompt.ends_with(THINK_OPEN) => Thinking::Begun,

@@ -1,95 +1,155 @@
-//! The grammar of a whole reply: reasoning, then tool calls or a formatted answer.
+//! The grammar of a whole reply: reasoning, then tool calls or a constrained answer.
 
+use rekindle_engine::{Error, Grammar, GrammarBuilder, JsonOptions, Model};
 use rekindle_models::Tokenizer;
 use serde_json::{Value, json};
 
 use super::dialect::{CALL_CLOSE, CALL_OPEN, CallFormat, THINK_CLOSE, THINK_OPEN, Thinking, special_token};
 use super::tools::{Function, Tools};
-use crate::generation::{Keywords, json_rule};
-use crate::wire::Object;
+use crate::error::{ApiError, Result};
+use crate::generation::{Constraint, blame};
 
 /// Llama 3 may start a call with this token.
 const PYTHON_TAG: &str = "<|python_tag|>";
+/// Each attempt may use up the builder's whole budget.
+const MAX_ATTEMPTS: usize = 3;
 
-pub struct ReplyGrammar {
-    pub lark: String,
-    /// Whatever begins as a call is a valid one.
-    pub enforces_calls: bool,
+pub struct ReplyGrammar<'a> {
+    pub tools: &'a Tools,
+    /// What a reply that calls no tool must match.
+    pub answer: Option<&'a Constraint>,
+    pub format: CallFormat,
+    pub thinking: Thinking,
 }
 
-/// `answer` is the rule for a reply that calls no tool. There is no grammar if nothing asks for one.
-pub fn reply_grammar(
-    tools: &Tools,
-    answer: Option<&str>,
-    format: CallFormat,
-    thinking: Thinking,
-    tokenizer: &Tokenizer,
-) -> Option<ReplyGrammar> {
-    let strict = tools.callable.iter().any(|function| function.strict);
-    if !tools.required && !strict && answer.is_none() {
-        return None;
-    }
-    let marker = |text| special_token(tokenizer, text).map_or_else(|| literal(text), |id| format!("<[{id}]>"));
-    // Any text, up to and including a marker.
-    let until = |rule, text| {
-        let lazy = if special_token(tokenizer, text).is_some() { "" } else { "[lazy]" };
-        format!("{rule}{lazy}: TEXT {}", marker(text))
-    };
-    let mut rules = vec!["TEXT: /(?s:.*)/".to_owned()];
-
-    let mut ways = Vec::new();
-    if !tools.callable.is_empty() {
-        let calls: Vec<String> = tools.callable.iter().map(|function| call_rule(function, format)).collect();
-        rules.push(format!("json_call: {}", calls.join(" | ")));
-    }
-    let free_text = !tools.required && answer.is_none();
-    match format {
-        _ if tools.callable.is_empty() => {}
-        CallFormat::Hermes => {
-            rules.push(format!(r#"call: "\n" json_call "\n" {}"#, marker(CALL_CLOSE)));
-            rules.push(until("lead", CALL_OPEN));
-            let open = marker(CALL_OPEN);
-            ways.push(match (free_text, tools.parallel) {
-                (true, true) => "(lead call)* TEXT".to_owned(),
-                (true, false) => "lead call | TEXT".to_owned(),
-                (false, true) => format!(r#"{open} call ("\n" {open} call)*"#),
-                (false, false) => format!("{open} call"),
-            });
-        }
-        CallFormat::Llama => {
-            let tag = special_token(tokenizer, PYTHON_TAG).map(|id| format!("<[{id}]>? ")).unwrap_or_default();
-            ways.push(format!("{tag}json_call"));
-            ways.extend(free_text.then(|| r"/\s*[^{\s](?s:.*)/".to_owned()));
-        }
-    }
-    ways.extend(answer.filter(|_| !tools.required).map(str::to_owned));
-    rules.push(format!("answer: {}", ways.join(" | ")));
-
-    rules.push(until("thought", THINK_CLOSE));
-    let open = marker(THINK_OPEN);
-    // Free text would compete with the gap and a spelled-out marker for the same characters, and covers both anyway.
-    let gap = if free_text { "" } else { r"/\n{1,2}/?" };
-    let reasoning = match thinking {
-        Thinking::Begun => format!("thought {gap}"),
-        Thinking::Possible if !free_text || special_token(tokenizer, THINK_OPEN).is_some() => {
-            format!("({open} thought {gap})?")
-        }
-        Thinking::Possible | Thinking::Never => String::new(),
-    };
-    rules.push(format!("start: {reasoning} answer"));
-
-    // With no tag around it, a call looks like the start of any other JSON.
-    let enforces_calls = tools.required || format == CallFormat::Hermes;
-    Some(ReplyGrammar { lark: rules.join("\n"), enforces_calls })
+/// Why an attempt to compile the grammar failed.
+enum Failure {
+    Refused(ApiError),
+    /// The schema of the tool at this index, which is not strict, cannot be enforced even in part.
+    LooseTool(usize),
+    /// No one part is at fault.
+    Whole(Error),
 }
 
-fn call_rule(function: &Function, format: CallFormat) -> String {
-    let keywords = if function.strict { Keywords::All } else { Keywords::Supported };
-    format!(r#"{} {} "}}""#, literal(&format.head(&function.name)), json_rule(arguments_schema(function), keywords))
+impl ReplyGrammar<'_> {
+    pub fn is_needed(&self) -> bool {
+        self.tools.required || self.answer.is_some() || self.tools.callable.iter().any(|function| function.strict)
+    }
+
+    /// Whether whatever begins as a call is a valid one.
+    pub fn enforces_calls(&self) -> bool {
+        // With no tag around it, a call looks like the start of any other JSON.
+        self.is_needed() && (self.tools.required || self.format == CallFormat::Hermes)
+    }
+
+    /// The request field to name if the grammar fails.
+    pub fn field(&self) -> &'static str {
+        self.answer.map_or("tools", |answer| answer.field)
+    }
+
+    /// A tool that is not strict never fails a request: if its schema is too much, its arguments are any object.
+    pub fn compile(&self, model: &Model) -> Result<Grammar> {
+        let strict: Vec<bool> = self.tools.callable.iter().map(|function| function.strict).collect();
+        let (mut enforced, mut attempts) = (vec![true; strict.len()], 0);
+        loop {
+            attempts += 1;
+            match self.attempt(model, &enforced) {
+                Ok(grammar) => return Ok(grammar),
+                Err(Failure::Refused(error)) => return Err(error),
+                Err(Failure::LooseTool(index)) if attempts < MAX_ATTEMPTS - 1 => enforced[index] = false,
+                Err(Failure::Whole(error)) if enforced == strict => return Err(blame(error, self.field())),
+                Err(Failure::LooseTool(_) | Failure::Whole(_)) => enforced.clone_from(&strict),
+            }
+        }
+    }
+
+    /// `enforced` says, for each tool, whether its arguments are held to its schema.
+    fn attempt(&self, model: &Model, enforced: &[bool]) -> Result<Grammar, Failure> {
+        let mut builder = GrammarBuilder::new(model);
+        let answer = self.answer.map(|answer| answer.add_to(&mut builder)).transpose().map_err(Failure::Refused)?;
+        let calls = self.calls(&mut builder, enforced)?;
+        let (rules, start) = self.rules(&calls, answer, &model.tokenizer);
+        rules.iter().try_for_each(|(name, body)| builder.define(name, body)).map_err(Failure::Whole)?;
+        builder.compile(&start).map_err(Failure::Whole)
+    }
+
+    /// The Lark expression for the JSON of a call to each tool.
+    fn calls(&self, builder: &mut GrammarBuilder, enforced: &[bool]) -> Result<Vec<String>, Failure> {
+        let mut functions: Vec<(usize, &Function)> = self.tools.callable.iter().enumerate().collect();
+        // The strict tools have the first claim on the budget.
+        functions.sort_by_key(|(_, function)| !function.strict);
+        let call = |(index, function): (usize, &Function)| {
+            let schema = if enforced[index] { arguments_schema(function) } else { json!({"type": "object"}) };
+            let options = JsonOptions { lenient: !function.strict, any_order: !function.strict, ..Default::default() };
+            match builder.json(&schema, &options) {
+                Ok(arguments) => Ok(format!(r#"{} {arguments} "}}""#, literal(&self.format.head(&function.name)))),
+                Err(error) if function.strict => {
+                    let subject = format!("tools has the strict tool {}, whose schema", function.name);
+                    Err(Failure::Refused(blame(error, &subject).with_param("tools")))
+                }
+                Err(_) if enforced[index] => Err(Failure::LooseTool(index)),
+                Err(error) => Err(Failure::Whole(error)),
+            }
+        };
+        functions.into_iter().map(call).collect()
+    }
+
+    /// The rules around the `calls` and the `answer`, and the expression for a whole reply.
+    fn rules(
+        &self,
+        calls: &[String],
+        answer: Option<String>,
+        tokenizer: &Tokenizer,
+    ) -> (Vec<(String, String)>, String) {
+        let marker = |text| special_token(tokenizer, text).map_or_else(|| literal(text), |id| format!("<[{id}]>"));
+        // Any text, up to and including a marker.
+        let until = |rule, text| {
+            let lazy = if special_token(tokenizer, text).is_some() { "" } else { "[lazy]" };
+            (format!("{rule}{lazy}"), format!("TEXT {}", marker(text)))
+        };
+        let mut rules = vec![("TEXT".to_owned(), "/(?s:.*)/".to_owned()), until("thought", THINK_CLOSE)];
+
+        let free_text = !self.tools.required && answer.is_none();
+        let mut ways = Vec::from_iter(answer);
+        if !calls.is_empty() {
+            rules.push(("json_call".to_owned(), calls.join(" | ")));
+        }
+        match self.format {
+            _ if calls.is_empty() => {}
+            CallFormat::Hermes => {
+                rules.push(("call".to_owned(), format!(r#""\n" json_call "\n" {}"#, marker(CALL_CLOSE))));
+                rules.push(until("lead", CALL_OPEN));
+                let open = marker(CALL_OPEN);
+                ways.push(match (free_text, self.tools.parallel) {
+                    (true, true) => "(lead call)* TEXT".to_owned(),
+                    (true, false) => "lead call | TEXT".to_owned(),
+                    (false, true) => format!(r#"{open} call ("\n" {open} call)*"#),
+                    (false, false) => format!("{open} call"),
+                });
+            }
+            CallFormat::Llama => {
+                let tag = special_token(tokenizer, PYTHON_TAG).map(|id| format!("<[{id}]>? ")).unwrap_or_default();
+                ways.push(format!("{tag}json_call"));
+                ways.extend(free_text.then(|| r"/\s*[^{\s](?s:.*)/".to_owned()));
+            }
+        }
+
+        let open = marker(THINK_OPEN);
+        // Free text would compete with the gap and a spelled-out marker for the same characters, and covers both anyway.
+        let gap = if free_text { "" } else { r"/\n{1,2}/?" };
+        let reasoning = match self.thinking {
+            Thinking::Begun | Thinking::Continued => format!("thought {gap}"),
+            Thinking::Possible if !free_text || special_token(tokenizer, THINK_OPEN).is_some() => {
+                format!("({open} thought {gap})?")
+            }
+            Thinking::Possible | Thinking::Never => String::new(),
+        };
+        (rules, format!("{reasoning} ({})", ways.join(" | ")))
+    }
 }
 
 /// A tool takes the parameters that it lists and no others, unless its schema says more about that.
-fn arguments_schema(function: &Function) -> Object {
+fn arguments_schema(function: &Function) -> Value {
     let mut schema = function.parameters.clone().unwrap_or_default();
     let properties = schema.get("properties").and_then(Value::as_object);
     let is_listed =
@@ -100,7 +160,7 @@ fn arguments_schema(function: &Function) -> Object {
         schema.entry("additionalProperties").or_insert(json!(false));
     }
     schema.insert("type".into(), json!("object"));
-    schema
+    schema.into()
 }
 
 fn literal(text: &str) -> String {

@@ -2,13 +2,13 @@
 
 use rekindle_engine::{Grammar, Model};
 
-use super::dialect::Dialect;
-use super::grammar::reply_grammar;
+use super::dialect::{CALL_CLOSE, CALL_OPEN, CallFormat, Dialect, special_token};
+use super::grammar::ReplyGrammar;
 use super::parser::{CallParser, ReplyParser};
 use super::prompt::Chat;
 use crate::body::JsonBody;
 use crate::error::{ApiError, Result};
-use crate::generation::Constraint;
+use crate::generation::{Constraint, blame};
 
 pub struct ReplyPlan {
     pub grammar: Option<Grammar>,
@@ -22,16 +22,54 @@ pub struct ReplyPlan {
 impl ReplyPlan {
     pub fn read(body: &JsonBody, model: &Model, dialect: &Dialect, chat: &Chat) -> Result<Self> {
         let (tools, thinking, format) = (&chat.tools, chat.thinking, dialect.call_format());
-        let answer = body.parse::<Constraint>()?.rule()?;
-        let grammar_field = if tools.required || answer.is_none() { "tools" } else { "response_format" };
-        let grammar = reply_grammar(tools, answer.as_deref(), format, thinking, &model.tokenizer);
-        let callable = tools.callable(format, grammar.as_ref().is_some_and(|grammar| grammar.enforces_calls));
-        let grammar = grammar.map(|grammar| model.lark_grammar(grammar.lark)).transpose();
+        let constraint = Constraint::read(body)?;
+        // OpenAI takes a `response_format` beside a forced call, for the turns in which the model answers.
+        if let Some(constraint) = constraint.as_ref().filter(|it| tools.required && it.field != "response_format") {
+            let reason = "cannot stand beside a tool_choice that requires a call; send one constraint";
+            return Err(ApiError::invalid(constraint.field, reason));
+        }
+        let reply = ReplyGrammar { tools, answer: constraint.as_ref().filter(|_| !tools.required), format, thinking };
+        let callable = tools.callable(format, reply.enforces_calls());
+        let begun_call =
+            begun_call(&chat.begun_answer, format).filter(|_| callable.is_some() && reply.enforces_calls());
+        let grammar = reply.is_needed().then(|| after_prefill(&reply, model, &chat.begun_answer, begun_call));
         Ok(Self {
-            grammar: grammar.map_err(|error| ApiError::from_engine(error, "messages", grammar_field))?,
-            grammar_field,
+            grammar: grammar.transpose()?,
+            grammar_field: reply.field(),
             needs_special_tokens: dialect.has_special_markers(callable.is_some(), thinking),
-            parser: ReplyParser::new(thinking, callable.map(CallParser::new)),
+            parser: ReplyParser::new(
+                thinking,
+                callable.map(|callable| CallParser::new(callable).within(begun_call.unwrap_or_default())),
+            ),
         })
     }
+}
+
+/// The end of a prefill, from the start of a tool call that it leaves open.
+fn begun_call(prefill: &str, format: CallFormat) -> Option<&str> {
+    match format {
+        CallFormat::Hermes => Some(&prefill[prefill.rfind(CALL_OPEN)?..]).filter(|call| !call.contains(CALL_CLOSE)),
+        CallFormat::Llama => Some(prefill.trim_start()).filter(|call| call.starts_with('{')),
+    }
+}
+
+/// The grammar of the rest of a reply, so that it matches together with what the client wrote of it.
+fn after_prefill(reply: &ReplyGrammar, model: &Model, prefill: &str, begun_call: Option<&str>) -> Result<Grammar> {
+    let opening = special_token(&model.tokenizer, CALL_OPEN);
+    let (token, text, field) = match begun_call {
+        Some(call) => match call.strip_prefix(CALL_OPEN).filter(|_| opening.is_some()) {
+            Some(rest) => (opening, rest, "tools"),
+            None => (None, call, "tools"),
+        },
+        None if reply.answer.is_some() => (None, prefill, reply.field()),
+        // Where the reply is a whole call or none, it is none once it has begun as prose.
+        None if reply.format == CallFormat::Llama && !reply.tools.required => (None, prefill, "tools"),
+        // Prose may stand before a tagged call.
+        None => (None, "", "tools"),
+    };
+    let grammar = reply.compile(model)?.after_prefill(token.as_slice(), text).map_err(|error| blame(error, field))?;
+    grammar.ok_or_else(|| {
+        let reason = format!("goes on from a message that is not the start of any reply that {field} allows");
+        ApiError::invalid("continue_final_message", reason)
+    })
 }

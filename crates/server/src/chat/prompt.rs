@@ -31,6 +31,8 @@ pub struct Chat {
     pub thinking: Thinking,
     /// The reply goes on from text that the client wrote.
     pub continues: bool,
+    /// What that text has of the answer, which is all of it but its reasoning.
+    pub begun_answer: String,
 }
 
 impl Chat {
@@ -77,7 +79,8 @@ impl Chat {
             }
         };
         prompt.extend(model.tokenizer.encode_text(&begun_reply).map_err(unusable)?);
-        Ok(Self { prefix, prompt, tools, thinking: dialect.thinking_after(&(text + &begun_reply)), continues })
+        let (thinking, begun_answer) = dialect.after_prefill(&text, &begun_reply);
+        Ok(Self { prefix, prompt, tools, thinking, continues, begun_answer: begun_answer.to_owned() })
     }
 }
 

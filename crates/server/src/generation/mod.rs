@@ -9,7 +9,7 @@ mod queue;
 mod replies;
 mod responder;
 
-pub use grammar::{Constraint, Keywords, TextPlan, json_rule};
+pub use grammar::{Constraint, TextPlan, blame};
 pub use job::{Choice, Job, respond};
 pub use logprobs::{ChatLogprobs, Speller, TextLogprobs};
 pub use options::{Options, checked_salt};

@@ -49,6 +49,11 @@ impl CallParser {
         Self { callable: Arc::new(callable), state: State::Text, held: String::new(), calls: 0 }
     }
 
+    /// For a reply that goes on from `begun_call`, the start of a call that the client wrote. The call is reported whole.
+    pub fn within(self, begun_call: &str) -> Self {
+        Self { held: begun_call.to_owned(), ..self }
+    }
+
     pub fn called_tools(&self) -> bool {
         self.calls > 0 && !matches!(self.state, State::Arguments(_))
     }

@@ -27,6 +27,7 @@ impl ReasoningParser {
             Thinking::Never => State::Answering,
             Thinking::Possible => State::Undecided,
             Thinking::Begun => State::Opened,
+            Thinking::Continued => State::Reasoning,
         };
         Self { state, held: String::new() }
     }
