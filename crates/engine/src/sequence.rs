@@ -101,6 +101,11 @@ impl Sequence {
         &self.tokens[..self.first_output.min(self.public()).min(self.reuse_limit)]
     }
 
+    /// Whether the prompt's own tokens still need logits.
+    pub fn is_scoring(&self) -> bool {
+        self.first_output + 1 < self.tokens.len()
+    }
+
     /// A prefix comes without the drafter's KV, and the tokens of a probe are not cached.
     pub fn may_use_drafter(&self) -> bool {
         self.feeds_drafter && self.public() == self.tokens.len()

@@ -12,13 +12,40 @@ use rekindle_kernels::PAGE_TOKENS;
 use super::{Phase, Running, Scheduler};
 use crate::sequence::Sequence;
 
-/// A request for at most this many tokens is short: it may overtake those that wait for a slot or for pages.
+/// A request for at most this many tokens is short: it may overtake even where it must take another's slot.
 const SHORT_REPLY: usize = 32;
-/// Short requests that overtake take at most one slot in this many.
+/// Short sequences that overtake take at most one slot in this many, and so do long ones.
 const SLOTS_PER_OVERTAKER: usize = 8;
 
 fn is_short(sequence: &Sequence) -> bool {
     sequence.reply.max_tokens() <= SHORT_REPLY
+}
+
+/// The slots that sequences may still take ahead of a request that waits. They cannot starve it: short ones start in
+/// groups, each after the last has ended, and long ones are preempted as soon as that lets the waiting request start.
+struct Overtaking {
+    short: usize,
+    long: usize,
+}
+
+impl Overtaking {
+    fn new(scheduler: &Scheduler) -> Self {
+        let slots = scheduler.capacity.sequences.div_ceil(SLOTS_PER_OVERTAKER);
+        let overtakers =
+            || scheduler.running.iter().filter(|running| running.overtook).map(|running| &running.sequence);
+        let short = if overtakers().any(is_short) { 0 } else { slots };
+        Self { short, long: slots.saturating_sub(overtakers().filter(|sequence| !is_short(sequence)).count()) }
+    }
+
+    fn slots_left(&mut self, short: bool) -> &mut usize {
+        if short { &mut self.short } else { &mut self.long }
+    }
+}
+
+/// Whether `running` is a long reply that overtook `waiting`, and so must give its pages back.
+fn gives_way(running: &Running, waiting: &Sequence) -> bool {
+    let Running { sequence, phase, overtook, .. } = running;
+    *overtook && *phase == Phase::Computing && !is_short(sequence) && sequence.request_id > waiting.request_id
 }
 
 /// How many of `running` belong to each request.
@@ -53,38 +80,32 @@ impl Scheduler {
         }
     }
 
-    /// Admits sequences, each with pages for all its tokens. Once a request cannot start, only short ones start
-    /// before it, and only after the last such group has ended, so they cannot starve it.
+    /// Admits sequences, each with pages for all its tokens. Once a request cannot start, later ones may only overtake it.
     pub(super) fn admit_waiting(&mut self, copies: &mut Copies) {
-        let mut widths = widths(&self.running);
-        let mut overtakers_left = match self.running.iter().any(|running| running.overtook) {
-            true => 0,
-            false => self.capacity.sequences.div_ceil(SLOTS_PER_OVERTAKER),
-        };
-        let mut blocked = false;
+        let (mut widths, mut overtaking) = (widths(&self.running), Overtaking::new(self));
+        let (mut blocked_request, mut wide_slots) = (None, self.slots_for_wide_requests());
         for id in self.fair_order(&widths) {
             let sequence = &self.waiting[self.waiting_index(id)];
-            let (request_id, width) = (sequence.request_id, widths.get(&sequence.request_id).copied().unwrap_or(0));
-            let may_overtake = width == 0 && overtakers_left > 0 && is_short(sequence);
-            let mut overtakes = width == 0 && blocked;
+            let (request_id, short) = (sequence.request_id, is_short(sequence));
+            let width = widths.get(&request_id).copied().unwrap_or(0);
+            let is_full = self.running.len() >= if width == 0 { self.capacity.sequences } else { wide_slots };
+            let may_overtake = *overtaking.slots_left(short) > 0 && (short || !is_full);
+            let mut overtakes = blocked_request.is_some_and(|blocked| blocked < request_id);
             if (overtakes && !(may_overtake && self.surely_fits(sequence))) || self.still_awaits_prefix(sequence) {
                 continue;
             }
 
-            let mut victim = None;
-            if self.running.len() == self.capacity.sequences {
-                victim = self.newest_of_widest_request(width + 2);
-                if victim.is_none() && may_overtake {
-                    (victim, overtakes) = (self.newest_long_reply(), true);
+            let mut victim = if is_full { self.newest_of_widest_request(width + 2) } else { None };
+            if is_full && victim.is_none() && width == 0 && may_overtake {
+                (victim, overtakes) = (self.newest_long_reply(), true);
+            }
+            if is_full && victim.is_none() {
+                // Only a short request that is further back could still get a slot.
+                if width > 0 || may_overtake {
+                    break;
                 }
-                if victim.is_none() {
-                    // Only a short request that is further back could still get a slot.
-                    if width > 0 || may_overtake {
-                        break;
-                    }
-                    blocked = true;
-                    continue;
-                }
+                blocked_request.get_or_insert(request_id);
+                continue;
             }
             if self.starts_awaiting_prefix(id) {
                 continue;
@@ -95,7 +116,7 @@ impl Scheduler {
                 if width > 0 {
                     break;
                 }
-                blocked = true;
+                blocked_request.get_or_insert(request_id);
                 continue;
             };
             // Preempting for pages has freed a slot too.
@@ -103,13 +124,26 @@ impl Scheduler {
                 self.preempt(victim);
             }
             self.start(id, table, overtakes, copies);
-            overtakers_left -= usize::from(overtakes);
+            *overtaking.slots_left(short) -= usize::from(overtakes);
             if self.counters.preemptions == preemptions {
                 widths.insert(request_id, width + 1);
             } else {
                 widths = self::widths(&self.running);
             }
+            wide_slots = self.slots_for_wide_requests();
         }
+        while self.running.len() > wide_slots
+            && let Some(victim) = self.newest_of_widest_request(2)
+        {
+            self.preempt(victim);
+        }
+    }
+
+    /// The slots that requests may fill with further sequences. A prompt that is being scored needs a slot's row of
+    /// logits for each token of a step, so half are then left to it.
+    fn slots_for_wide_requests(&self) -> usize {
+        let is_scoring = self.running.iter().any(|running| running.sequence.is_scoring());
+        if is_scoring { self.capacity.sequences.div_ceil(2) } else { self.capacity.sequences }
     }
 
     /// The ids of the waiting sequences that are not paused: each request's first before any request's second.
@@ -124,28 +158,28 @@ impl Scheduler {
         ranked.into_iter().map(|(_, id)| id).collect()
     }
 
-    /// Pages for a waiting sequence. A request's `first` one may take them from the wide requests.
+    /// Pages for a waiting sequence. A request's `first` one may take them from those that overtook it, and
+    /// from the wide requests.
     fn open_table(&mut self, id: u64, first: bool, copies: &mut Copies) -> Option<PageTable> {
         let mut open = |scheduler: &mut Self| {
             let sequence = &scheduler.waiting[scheduler.waiting_index(id)];
             scheduler.pages.open(sequence.root, sequence.reusable(), sequence.tokens.len(), &mut copies.target)
         };
         let mut table = open(self);
-        if table.is_none() && first && self.fits_beside_one_of_each_request(&self.waiting[self.waiting_index(id)]) {
+        if table.is_none() && first && self.fits_after_preempting(&self.waiting[self.waiting_index(id)]) {
             while table.is_none() {
-                self.preempt(self.newest_of_widest_request(2)?);
+                let sequence = &self.waiting[self.waiting_index(id)];
+                let overtaker = self.running.iter().rposition(|running| gives_way(running, sequence));
+                self.preempt(overtaker.or_else(|| self.newest_of_widest_request(2))?);
                 table = open(self);
             }
         }
         table
     }
 
-    fn start(&mut self, id: u64, table: PageTable, overtakes: bool, copies: &mut Copies) {
+    fn start(&mut self, id: u64, table: PageTable, overtook: bool, copies: &mut Copies) {
         let sequence = self.waiting.remove(self.waiting_index(id)).expect("the sequence is waiting");
         let draft_table = self.drafter.as_mut().and_then(|drafter| drafter.open(&sequence, &mut copies.drafter));
-        let sibling_overtook =
-            self.running.iter().any(|running| running.overtook && running.sequence.request_id == sequence.request_id);
-        let overtook = overtakes || sibling_overtook;
         self.running.push(Running { overtook, ..Running::new(sequence, table, draft_table) });
     }
 
@@ -173,9 +207,10 @@ impl Scheduler {
         usage.held + sequence.tokens.len().div_ceil(PAGE_TOKENS) <= usage.total
     }
 
-    /// Whether preempting every request down to one sequence would make room for `sequence`.
-    fn fits_beside_one_of_each_request(&self, sequence: &Sequence) -> bool {
-        let mut by_arrival: Vec<&Running> = self.running.iter().collect();
+    /// Whether `sequence` would fit with its overtakers gone, and every other request down to one sequence.
+    fn fits_after_preempting(&self, sequence: &Sequence) -> bool {
+        let mut by_arrival: Vec<&Running> =
+            self.running.iter().filter(|running| !gives_way(running, sequence)).collect();
         by_arrival.sort_unstable_by_key(|running| running.sequence.id);
         let mut requests = HashSet::new();
         by_arrival.retain(|running| running.phase != Phase::Computing || requests.insert(running.sequence.request_id));

@@ -19,7 +19,7 @@ pub(super) struct Running {
     pub scheduled: usize,
     pub ahead: usize,
     pub ended: bool,
-    /// Its request is a short one that started ahead of its turn.
+    /// It started ahead of an earlier request.
     pub overtook: bool,
 }
 

@@ -93,6 +93,46 @@ fn short_requests_overtake_one_that_waits_for_pages_but_do_not_starve_it() {
 }
 
 #[test]
+fn a_long_reply_overtakes_one_that_waits_for_pages_and_gives_them_back() {
+    let mut rig = Rig::new(Capacity { pages: 8, ..ROOMY });
+    let _holder = rig.submit(request(&text(0, 70), 100));
+    rig.step();
+    let large = rig.submit(request(&text(1, 500), 1));
+    let long = rig.submit(request(&text(2, 10), 200));
+    // The holder's last 99 steps, and five chunks of the large prompt.
+    assert_eq!(rig.steps_until_the_end_of(&large), 99 + 5);
+    assert_eq!(long.len(), 99);
+    rig.run_to_the_end();
+    assert_replies(&[long], &text(2, 10), 200);
+}
+
+#[test]
+fn a_wide_request_overtakes_on_no_more_slots_than_a_narrow_one() {
+    for max_tokens in [5, 50] {
+        let mut rig = Rig::new(Capacity { pages: 16, sequences: 16, ..ROOMY });
+        let _holder = rig.submit(request(&text(0, 70), 100));
+        rig.step();
+        let _large = rig.submit(request(&text(1, 1000), 1));
+        let _wide = rig.submit_all(vec![request(&text(2, 10), max_tokens); 16]);
+        for _ in 0..20 {
+            rig.step();
+            assert!(rig.scheduler.stats().running <= 1 + 2);
+        }
+    }
+}
+
+#[test]
+fn a_wide_request_leaves_half_the_rows_of_logits_to_a_prompt_that_is_scored() {
+    let mut rig = Rig::new(ROOMY);
+    let _wide = rig.submit_all(vec![request(&text(0, 10), 500); ROOMY.sequences]);
+    (0..5).for_each(|_| rig.step());
+    let scored = rig.submit(Request { prompt_logprobs: Some(1), ..request(&text(1, 100), 1) });
+    assert!(rig.steps_until_the_end_of(&scored) <= 100 / (ROOMY.sequences / 2));
+    rig.step();
+    assert_eq!(rig.scheduler.stats().running, ROOMY.sequences);
+}
+
+#[test]
 fn many_short_prompts_of_one_request_leave_prefill_for_another() {
     let mut rig = Rig::new(Capacity { sequences: 64, pages: 128, chunk: 40, ..ROOMY });
     let _wide = rig.submit_all((0..63).map(|seed| request(&text(seed, 8), 1)));
