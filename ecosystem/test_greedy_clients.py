@@ -10,11 +10,11 @@ from pathlib import Path
 
 import httpx2
 from harness.scripted import CONTEXT, GREETING
-from harness.server import wait_for
+from harness.server import WAIT_SECONDS, wait_for
 
 ENDLESS = {"prompt": "Hi", "max_tokens": CONTEXT - 8, "ignore_eos": True, "logprobs": 20}
 # So that a slow machine cannot turn a test of a reader that is behind into one of a reader that is dropped.
-PATIENT = {"REKINDLE_SEND_TIMEOUT": "600"}
+PATIENT = {"REKINDLE_SEND_TIMEOUT": "6000"}
 
 
 def load(server):
@@ -69,6 +69,13 @@ def test_a_stalled_reader_is_dropped(launch):
     with server.unread(**ENDLESS, n=2, stream=True):
         server.wait_for_metrics(lambda m: m("request_success_total", finished_reason="abort") == 2, "the aborts")
         assert server.wait_until_idle()("generation_tokens_total") < 20_000
+
+
+def test_a_stalled_reader_is_dropped_sooner_when_the_queue_is_crowded(launch):
+    # Without the crowd, this would outlast the wait.
+    server = launch.scripted("--send-timeout", str(WAIT_SECONDS + 20), "--max-queue", "3")
+    with server.unread(**ENDLESS, n=2, stream=True):
+        server.wait_for_metrics(lambda m: m("request_success_total", finished_reason="abort") == 2, "the aborts")
 
 
 def test_a_prompt_is_scored_and_held_once_for_all_its_choices(launch):

@@ -121,7 +121,7 @@ def test_streamed_token_ids_and_running_usage_add_up(greeter):
 def test_reasoning_can_be_left_out_or_turned_off(launch):
     server = launch.scripted(script=["<think>", "Hmm.", "</think>", "Four."])
     assert choice_of(server, CHAT)["message"]["reasoning_content"] == "Hmm."
-    message = choice_of(server, CHAT, include_reasoning=False)["message"]
+    message = choice_of(server, CHAT, include_reasoning=False, return_token_ids=None)["message"]
     assert (message["content"], "reasoning_content" in message) == ("Four.", False)
 
     def prompt(**fields):
@@ -166,6 +166,16 @@ def test_max_completion_tokens_limits_a_text_completion_too(greeter):
 def test_a_field_that_cannot_be_honoured_is_refused_by_name(greeter, route, field, value):
     error = refusal(greeter.http.post(route, json=HI[route] | {field: value}), 400)
     assert error["param"] == field and error["message"].startswith(field)
+
+
+def test_hidden_reasoning_is_not_spelled_by_its_logprobs(greeter):
+    response = greeter.http.post(CHAT, json=HI[CHAT] | {"include_reasoning": False, "logprobs": True})
+    assert refusal(response, 400)["param"] == "include_reasoning"
+
+
+def test_a_large_logit_bias_is_not_copied_for_hundreds_of_replies(smol):
+    biases = dict.fromkeys(map(str, range(10_000)), 1)
+    assert refusal(smol.http.post(TEXT, json=HI[TEXT] | {"logit_bias": biases, "n": 128}), 400)["param"] == "logit_bias"
 
 
 def test_other_routes_refuse_a_document_that_they_would_not_read(greeter):

@@ -69,7 +69,7 @@ pub struct Request {
     /// The only tokens that may be picked.
     pub allowed_token_ids: Option<Arc<[u32]>>,
     /// Token sequences that the reply may not complete.
-    pub bad_words: Vec<Vec<u32>>,
+    pub bad_words: Arc<[Vec<u32>]>,
     /// Goes on past the model's stop tokens.
     pub ignore_eos: bool,
     /// Reports each generated token's log-probability, with this many likeliest tokens.

@@ -1,11 +1,13 @@
 //! The tokens that a reply may not pick: vLLM's `allowed_token_ids`, `bad_words` and `min_tokens`.
 
+use std::sync::Arc;
+
 use crate::{Error, Request};
 
 pub(crate) struct TokenFilter {
     /// A bit set, in the layout of a sampling mask.
     allowed: Option<Vec<u32>>,
-    bad_words: Vec<Vec<u32>>,
+    bad_words: Arc<[Vec<u32>]>,
     min_tokens: usize,
     /// Masked until the reply has `min_tokens` tokens.
     stop_tokens: Vec<u32>,

@@ -19,7 +19,7 @@ pub struct Config {
     pub max_body_bytes: usize,
     /// How long a connection may take to send the headers of its first or next request.
     pub header_timeout: Duration,
-    /// How long a client may read nothing of a response that is waiting for it.
+    /// How long a client may read nothing of a response that is waiting for it. A crowded server allows a tenth.
     pub send_timeout: Duration,
     /// The most replies that may be running or waiting at once.
     pub max_queue: usize,
@@ -43,7 +43,7 @@ impl Default for Config {
             max_body_bytes: 16 << 20,
             // Longer than the 60 s for which most proxies keep an idle connection, so that they close it first.
             header_timeout: Duration::from_secs(75),
-            send_timeout: Duration::from_secs(30),
+            send_timeout: Duration::from_secs(300),
             max_queue: 1024,
             context_dir: PathBuf::new(),
             context_bytes: 0,

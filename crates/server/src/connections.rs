@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Router;
@@ -14,10 +15,11 @@ use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
-use tokio_io_timeout::TimeoutStream;
 
 use crate::Config;
 use crate::error::ApiError;
+use crate::service::Service;
+use crate::stalls::StallGuard;
 
 /// The file descriptors that connections leave for the cache and the contexts: this many, or half of all if less.
 const RESERVED_FILES: u64 = 256;
@@ -29,7 +31,13 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 const WARNING_PERIOD: Duration = Duration::from_secs(60);
 
 /// Serves until `shutdown` completes, and then until each connection has finished its request.
-pub async fn serve(listener: TcpListener, router: Router, config: &Config, shutdown: impl Future) -> io::Result<()> {
+pub async fn serve(
+    listener: TcpListener,
+    router: Router,
+    service: &Arc<Service>,
+    config: &Config,
+    shutdown: impl Future,
+) -> io::Result<()> {
     let files = rlimit::increase_nofile_limit(u64::MAX)?;
     let max_connections = (files - RESERVED_FILES.min(files / 2)) as usize;
     let too_many = format!(
@@ -43,16 +51,22 @@ pub async fn serve(listener: TcpListener, router: Router, config: &Config, shutd
             tracing::warn!("{message}");
         }
     };
+    let start = |stream: TcpStream, router| {
+        // A token is a small write, which Nagle's algorithm would hold back.
+        let _ = stream.set_nodelay(true);
+        let _ = SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES);
+        let stream = StallGuard::new(stream, service.clone(), config.send_timeout);
+        tokio::spawn(converse(stream, router, config.header_timeout, stop.subscribe()))
+    };
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
             _ = &mut shutdown => break,
         };
-        let timeouts = (config.header_timeout, config.send_timeout);
         refusals.retain(|refusal| !refusal.is_finished());
         match accepted {
             Ok((stream, _)) if stop.receiver_count().saturating_sub(refusals.len()) < max_connections => {
-                tokio::spawn(converse(stream, router.clone(), timeouts, stop.subscribe()));
+                start(stream, router.clone());
             }
             Ok((stream, _)) => {
                 warn(&too_many);
@@ -62,7 +76,7 @@ pub async fn serve(listener: TcpListener, router: Router, config: &Config, shutd
                     oldest.abort();
                     let _ = oldest.await;
                 }
-                refusals.push_back(tokio::spawn(converse(stream, refuse(&too_many), timeouts, stop.subscribe())));
+                refusals.push_back(start(stream, refuse(&too_many)));
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
@@ -87,20 +101,10 @@ fn refuse(message: &str) -> Router {
 }
 
 /// A connection that fails concerns only its client, so errors are dropped.
-async fn converse(
-    stream: TcpStream,
-    router: Router,
-    (header_timeout, send_timeout): (Duration, Duration),
-    mut stop: watch::Receiver<()>,
-) {
-    // A token is a small write, which Nagle's algorithm would hold back.
-    let _ = stream.set_nodelay(true);
-    let _ = SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES);
-    let mut stream = TimeoutStream::new(stream);
-    stream.set_write_timeout(Some(send_timeout));
+async fn converse(stream: StallGuard, router: Router, header_timeout: Duration, mut stop: watch::Receiver<()>) {
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(header_timeout);
-    let mut connection = pin!(http.serve_connection(TokioIo::new(Box::pin(stream)), TowerToHyperService::new(router)));
+    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)));
     tokio::select! {
         _ = connection.as_mut() => return,
         _ = stop.changed() => connection.as_mut().graceful_shutdown(),

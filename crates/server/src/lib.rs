@@ -17,6 +17,7 @@ mod generation;
 mod metrics;
 mod routes;
 mod service;
+mod stalls;
 mod unsupported;
 mod wire;
 mod workers;
@@ -75,7 +76,7 @@ impl Server {
         let router = access::guard(routes::open(&service), routes::guarded(&service, chat), &config, on_loopback);
         let shutdown = shutdown.shared();
         tokio::select! {
-            served = connections::serve(listener, router, &config, shutdown.clone()) => served,
+            served = connections::serve(listener, router, &service, &config, shutdown.clone()) => served,
             () = engine_failure(&service) => Err(io::Error::other("the engine has failed, so the server stops; the lines above have the cause")),
             () = shutdown.then(|()| out_of_work(&service)) => Ok(()),
             never = tidy_contexts(&service) => never,

@@ -42,6 +42,11 @@ impl Service {
         }
     }
 
+    /// Whether a stalled client may be holding places or memory that others need.
+    pub fn is_crowded(&self) -> bool {
+        self.queue.is_half_full() || self.contexts.as_ref().is_some_and(|contexts| contexts.waiting() > 0)
+    }
+
     /// Opens the context that a request names, if it names one, and hands its body back.
     pub async fn named_context(&self, body: JsonBody) -> Result<(Option<Arc<Context>>, JsonBody)> {
         #[derive(Deserialize)]

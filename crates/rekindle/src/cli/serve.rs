@@ -43,7 +43,8 @@ pub struct Args {
     #[arg(default_value_t = Config::default().header_timeout.as_secs())]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=86_400))]
     header_timeout: u64,
-    /// Close a connection, and cancel its request, if the client has read nothing of its response for this long
+    /// Close a connection, and cancel its request, if the client has read nothing of its response for this long,
+    /// or for a tenth of it while the server is crowded
     #[arg(long, env = "REKINDLE_SEND_TIMEOUT", value_name = "SECONDS")]
     #[arg(default_value_t = Config::default().send_timeout.as_secs())]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=86_400))]

@@ -22,6 +22,8 @@ use crate::error::{ApiError, Result};
 
 /// So many bodies of the largest size may be in memory at once, or more that are smaller.
 const LARGEST_BODIES: usize = 16;
+/// A body's first bytes do not count, so that large uploads cannot keep out an ordinary request.
+const UNCOUNTED_BYTES: usize = 64 << 10;
 const MAX_SILENCE: Duration = Duration::from_secs(30);
 /// How long the rest of a refused body is thrown away, for clients that read nothing until they have sent all.
 const LINGER: Duration = Duration::from_secs(2);
@@ -65,7 +67,8 @@ impl BodyLimits {
         let mut take = |piece: &[u8]| {
             self.check_size((body.bytes.len() + piece.len()) as u64)?;
             shape.take(piece).map_err(malformed)?;
-            body.memory.merge(self.reserve(piece.len())?);
+            let counted = (body.bytes.len() + piece.len()).saturating_sub(UNCOUNTED_BYTES);
+            body.memory.merge(self.reserve(counted - body.memory.num_permits())?);
             body.bytes.extend_from_slice(piece);
             Ok(())
         };
@@ -138,5 +141,24 @@ fn wrong_field(error: &serde_path_to_error::Error<serde_json::Error>) -> ApiErro
         (_, Some(name)) => ApiError::invalid(format!("{path}.{name}"), "is required"),
         (".", None) => malformed(format!("is wrong: {reason}")),
         (_, None) => ApiError::invalid(path, format!("is wrong: {reason}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn large_bodies_that_fill_the_memory_keep_out_no_small_one() {
+        let limits = BodyLimits::new(1 << 18);
+        let receive = async |bytes: usize| limits.receive(Request::new(vec![b' '; bytes].into())).await;
+        let mut held = Vec::new();
+        for bytes in [1 << 18, UNCOUNTED_BYTES + (1 << 16)] {
+            while let Ok(body) = receive(bytes).await {
+                held.push(body);
+            }
+        }
+        assert!(receive(UNCOUNTED_BYTES + 1).await.is_err());
+        assert!(receive(UNCOUNTED_BYTES).await.is_ok());
     }
 }

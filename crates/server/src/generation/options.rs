@@ -1,6 +1,7 @@
 //! The request fields that chat and text completions have in common.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use rekindle_engine::{Model, Request, Sampling};
 use serde::Deserialize;
@@ -168,7 +169,7 @@ impl Options {
     }
 
     /// Each word's tokens as it starts a text, and as it follows a space.
-    fn bad_words(&self, model: &Model) -> Result<Vec<Vec<u32>>> {
+    fn bad_words(&self, model: &Model) -> Result<Arc<[Vec<u32>]>> {
         let words = self.bad_words.as_deref().unwrap_or_default();
         if words.len() > MAX_BAD_WORDS || words.iter().any(|word| word.is_empty() || word.len() > MAX_BAD_WORD_BYTES) {
             let reason = format!("takes up to {MAX_BAD_WORDS} words of 1 to {MAX_BAD_WORD_BYTES} bytes");

@@ -7,7 +7,7 @@ use crate::error::{ApiError, Result};
 /// The most replies that one request may ask for: `n` times its prompts.
 const MAX_REPLIES: usize = 256;
 /// A few wide requests can fill the queue, and must not lock everyone else out. So a request for at most this many
-/// replies gets in anyway, as long as the queue has this many places for each request in it.
+/// replies gets in anyway, as long as the queue has as many places as it asks for, for each request in it.
 const NARROW: usize = 16;
 
 #[derive(Clone)]
@@ -47,6 +47,10 @@ impl Queue {
         self.load().requests == 0
     }
 
+    pub fn is_half_full(&self) -> bool {
+        2 * self.load().replies > self.length
+    }
+
     /// The most places that one request may take.
     pub fn widest(&self) -> usize {
         MAX_REPLIES.min(self.length)
@@ -65,7 +69,7 @@ impl Queue {
     fn grow(&self, places: &mut Places, count: usize) -> Result<()> {
         let mut load = self.load();
         let replies = load.replies + count - places.count;
-        let is_let_past_wide_requests = count <= NARROW && load.requests <= self.length / NARROW;
+        let is_let_past_wide_requests = count <= NARROW && count * load.requests <= self.length;
         if replies > self.length && !is_let_past_wide_requests {
             return Err(ApiError::busy(format!("the queue of {} replies is full", self.length)));
         }
@@ -112,8 +116,9 @@ mod tests {
         let queue = Queue::new(1024);
         let wide = Vec::from_iter(std::iter::from_fn(|| request(&queue, 128)));
         let narrow = Vec::from_iter(std::iter::from_fn(|| request(&queue, NARROW)));
-        assert_eq!((wide.len(), narrow.len()), (8, 1024 / NARROW - 8));
-        drop((wide, narrow));
+        let single = Vec::from_iter(std::iter::from_fn(|| request(&queue, 1)));
+        assert_eq!([wide.len(), narrow.len(), single.len()], [8, 64 - 8, 1024 - 64]);
+        drop((wide, narrow, single));
         assert!(queue.is_empty());
         assert_eq!(Vec::from_iter(std::iter::from_fn(|| request(&queue, 1))).len(), 1024);
     }

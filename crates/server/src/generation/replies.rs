@@ -17,6 +17,8 @@ use crate::error::{ApiError, Result};
 
 /// A streamed reply is paused while so many of its events wait for the client. That bounds what a slow one costs.
 const MAX_UNREAD_EVENTS: usize = 256;
+/// Each reply has its own copy of `logit_bias`, since its penalties are added to that.
+const MAX_BIASES: usize = 1 << 20;
 
 type NumberedEvents = BoxStream<'static, (usize, Result<Event, Error>)>;
 
@@ -70,6 +72,11 @@ impl Replies {
     /// Asks for the replies of `job`. Each keeps one of the `places` until the engine is done with it.
     pub fn submit<C>(chat: &Arc<ChatService>, job: &Job<C>, mut places: Places) -> Result<Self> {
         let (n, fields) = (job.choices.len() / job.prompts.len(), job.fields);
+        if job.request.sampling.logit_bias.len() * job.choices.len() > MAX_BIASES {
+            let reason =
+                format!("may have {MAX_BIASES} entries over all replies; send fewer, or ask for fewer replies");
+            return Err(ApiError::invalid("logit_bias", reason));
+        }
         let choices = job.prompts.iter().flat_map(|prompt| (0..n as u32).map(move |choice| (prompt, choice)));
         let requests = choices.map(|(prompt, choice)| Request {
             prompt: prompt.tokens.clone(),

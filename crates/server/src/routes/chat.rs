@@ -46,6 +46,11 @@ fn prepare(
         return Err(ApiError::invalid(field, "cannot stand beside context, whose tokens may not be known"));
     }
     request.logprobs = chat_options.logprobs()?;
+    let include_reasoning = chat_options.include_reasoning != Some(false);
+    if !include_reasoning && (request.logprobs.is_some() || returns.token_ids) {
+        let reason = "cannot be false beside logprobs or return_token_ids, which would spell the reasoning";
+        return Err(ApiError::invalid("include_reasoning", reason));
+    }
     chat.service.queue.widen(places, 1, n)?;
 
     let document = chat_options.document(chat, context)?;
@@ -58,8 +63,7 @@ fn prepare(
     request.keep_special_tokens |= needs_special_tokens;
 
     let fields = Fields { prompt: "messages", grammar: grammar_field };
-    let choices =
-        (0..n).map(|_| ChatChoice::new(parser.clone(), chat_options.include_reasoning != Some(false))).collect();
+    let choices = (0..n).map(|_| ChatChoice::new(parser.clone(), include_reasoning)).collect();
     Ok(Job { request, prompts: vec![Prompt::new(prompt)], choices, delivery: options.delivery(), returns, fields })
 }
 
