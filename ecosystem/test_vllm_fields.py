@@ -1,10 +1,12 @@
 """vLLM's further request fields: each works as it does there, or is refused by name."""
 
+import dataclasses
+import json
 import math
 
 import pytest
 from harness.checks import refusal
-from harness.scripted import GREETING, GREETING_PIECES
+from harness.scripted import GREETING, GREETING_PIECES, QWEN
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HI = {CHAT: {"messages": [{"role": "user", "content": "Hi"}]}, TEXT: {"prompt": "Hi"}}
@@ -129,6 +131,16 @@ def test_reasoning_can_be_left_out_or_turned_off(launch):
 
     assert prompt(reasoning_effort="none") == prompt(chat_template_kwargs={"enable_thinking": False}) != prompt()
     assert prompt(reasoning_effort="high") == prompt()
+
+
+def test_a_stop_token_that_is_not_special_cannot_end_a_reply_inside_its_json(launch):
+    style = dataclasses.replace(QWEN, tags=(*QWEN.tags, "<|file_sep|>"))
+    server = launch.scripted(script=['{"a": "', "<|file_sep|>", '"}'], style=style)
+    *_, separator = choice_of(server, TEXT)["token_ids"]
+    assert [separator] == ids(server, "<|file_sep|>")
+    schema = {"type": "object", "properties": {"a": {"type": "string", "maxLength": 20}}, "additionalProperties": False}
+    choice = choice_of(server, TEXT, guided_json=schema, max_tokens=200)
+    assert choice["finish_reason"] == "stop" and "a" in json.loads(choice["text"])
 
 
 def test_max_completion_tokens_limits_a_text_completion_too(greeter):

@@ -42,7 +42,9 @@ impl Vocabulary {
     fn new(model: &Model) -> Result<Self, String> {
         let (tokenizer, vocab_size) = (&model.tokenizer, model.config.vocab_size as u32);
         let word = |token| {
-            let marker: &[u8] = if tokenizer.is_special(token) { &[TokTrie::SPECIAL_TOKEN_MARKER] } else { &[] };
+            // A stop token that is not special, such as Qwen's `<|file_sep|>`, must not pass for text inside a string.
+            let is_control = tokenizer.is_special(token) || model.stop_tokens.contains(&token);
+            let marker: &[u8] = if is_control { &[TokTrie::SPECIAL_TOKEN_MARKER] } else { &[] };
             [marker, tokenizer.token_bytes(token)].concat()
         };
         let &stop_token = model.stop_tokens.first().ok_or("the model has no stop token")?;

@@ -20,6 +20,7 @@ use crate::wire::Object;
 struct ConversationFields {
     messages: Vec<WireMessage>,
     chat_template_kwargs: Option<Object>,
+    reasoning_effort: Option<String>,
     add_generation_prompt: Option<bool>,
     continue_final_message: Option<bool>,
 }
@@ -56,8 +57,13 @@ impl Chat {
             begun_reply = last.ok_or_else(|| ApiError::invalid("continue_final_message", reason))?.content;
         }
 
+        let mut variables = fields.chat_template_kwargs.unwrap_or_default();
+        if let Some(effort) = fields.reasoning_effort {
+            variables.entry("enable_thinking").or_insert((effort != "none").into());
+            variables.entry("reasoning_effort").or_insert(effort.into());
+        }
         let later = Conversation {
-            variables: fields.chat_template_kwargs.unwrap_or_default(),
+            variables,
             add_generation_prompt: continues || fields.add_generation_prompt != Some(false),
             ..Conversation::new(Vec::new())
         };
