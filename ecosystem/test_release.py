@@ -18,7 +18,9 @@ def test_the_archive_asks_and_serves_on_its_own(greeter, launch, tmp_path, monke
     )
     output_of("tar", "xf", archive, env=env)
     folder = tmp_path / archive.name.removesuffix(".tar.gz")
-    assert all((folder / name).stat().st_size for name in ["LICENSE", "docs/http.md", "completions/_rekindle"])
+    assert all(
+        (folder / name).stat().st_size for name in ["CHANGELOG.md", "LICENSE", "docs/http.md", "completions/_rekindle"]
+    )
 
     monkeypatch.setenv("REKINDLE_BIN", str(folder / "rekindle"))
     asking = ("ask", folder / "examples/handbook.md", "Why?", "--model", greeter.model)
