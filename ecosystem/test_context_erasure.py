@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import signal
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -35,7 +36,20 @@ def start(launch, tmp_path):
 
 
 def entries(folder):
-    return set(folder.glob("kv/*.rkv"))
+    return set(folder.glob("kv/**/*.rkv"))
+
+
+def tombstones(folder):
+    return list(folder.glob("contexts/.keys/*"))
+
+
+def end_grace(folder):
+    for path in tombstones(folder):
+        os.utime(path, (0, 0))
+
+
+def cached(server, messages, **fields):
+    return reply(server, messages, **fields)[1].prompt_tokens_details.cached_tokens
 
 
 def on_disk(server, folder, text):
@@ -73,8 +87,9 @@ def test_deleting_empties_the_device_the_host_and_the_disk(start, tmp_path, reci
     assert delete(server, context) == {"id": context["id"], "object": "context.deleted", "deleted": True}
     assert (held(server)["host"], entries(tmp_path)) == (0, set())
     assert held(server)["device"] == 0
+    end_grace(tmp_path)
     assert server.stop() == 0
-    assert (entries(tmp_path), list((tmp_path / "contexts").iterdir())) == (set(), [])
+    assert (entries(tmp_path), list(tmp_path.glob("contexts/**/*ctx_*"))) == (set(), [])
 
 
 def test_no_text_never_puts_token_ids_on_the_disk(start, tmp_path):
@@ -86,14 +101,56 @@ def test_no_text_never_puts_token_ids_on_the_disk(start, tmp_path):
     assert entries(tmp_path) and not on_disk(server, tmp_path, SECRET)
 
 
-def test_a_document_is_cached_like_any_prompt_until_a_context_of_it_is_deleted(start, tmp_path):
+@pytest.mark.parametrize("fields", [{}, {"no_text": True}, {"method": "truncate", "budget": 200}], ids=str)
+def test_a_document_is_cached_like_any_prompt_until_a_context_of_it_is_deleted(start, tmp_path, fields):
     server = start("--cache-host", "64MiB", *DRAFTER)
     reply(server, "When?", document=SECRET)
     finish_writes(server)
     assert on_disk(server, tmp_path, SECRET)
-    delete(server, server.post("/v1/contexts", text=SECRET))
+    delete(server, server.post("/v1/contexts", text=SECRET, **fields))
     assert not on_disk(server, tmp_path, SECRET)
     assert reply(server, "When?", document=SECRET)[1].prompt_tokens_details.cached_tokens == 0
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_system_prompt_that_a_context_read_first_is_stored_for_chats_too(start, is_deleted):
+    server, system = start(), {"role": "system", "content": TEXT}
+    context = server.post("/v1/contexts", messages=[system, user("Hello.")])
+    _, usage = reply(server, [system, user(SECRET)])
+    if is_deleted:
+        delete(server, context)
+    assert server.stop() == 0
+    assert cached(start(), [system, user(SECRET)]) == usage.prompt_tokens - 1
+
+
+@pytest.mark.parametrize("texts", [[SECRET, TEXT], ["PIN is 4711."]], ids=["two documents", "one page"])
+def test_every_question_about_a_document_loses_its_pages(start, texts):
+    server, questions = start(), ["Who is it?", "A different one, please."]
+    for text in texts:
+        for question in questions:
+            reply(server, question, document=text)
+    for text in reversed(texts):
+        delete(server, server.post("/v1/contexts", text=text))
+    finish_writes(server)
+    assert cached(server, questions[0], document=texts[0]) == 0
+
+
+def test_deleting_reaches_only_the_copies_under_its_own_salt(start):
+    server, salts = start(), [None, "a", "b"]
+    whole = [reply(server, "When?", document=SECRET, cache_salt=salt)[1].prompt_tokens - 1 for salt in salts]
+    context = server.post("/v1/contexts", text=SECRET, cache_salt="a")
+    assert server.stop() == 0
+    server = start()
+    delete(server, context)
+    assert [cached(server, "When?", document=SECRET, cache_salt=salt) for salt in salts] == [whole[0], 0, whole[2]]
+
+
+@pytest.mark.parametrize("salt", [None, "other"])
+def test_a_context_of_a_system_message_alone_takes_it_from_no_chat(start, salt):
+    server, system = start(), {"role": "system", "content": TEXT}
+    _, usage = reply(server, [system, user("Hello.")])
+    delete(server, server.post("/v1/contexts", messages=[system], method="text", cache_salt=salt))
+    assert cached(server, [system, user("Hello.")]) == usage.prompt_tokens - 1
 
 
 def test_other_contexts_and_a_common_system_prompt_stay_cached(start, tmp_path):
@@ -113,7 +170,9 @@ def test_other_contexts_and_a_common_system_prompt_stay_cached(start, tmp_path):
 @pytest.mark.parametrize("method", ["kv", "text"])
 def test_deleting_changes_no_running_request_and_no_twin(start, tmp_path, method):
     server = start("--cache-device", "3MiB")
-    doomed, twin = (server.post("/v1/contexts", text=SECRET, method=method) for _ in range(2))
+    twin = server.post("/v1/contexts", text=SECRET, method=method)
+    finish_writes(server)
+    twins_entries, doomed = entries(tmp_path), server.post("/v1/contexts", text=SECRET, method=method)
 
     def ask(context):
         options = {"max_tokens": 600, "n": 4, "seed": 1, "temperature": 1, "logprobs": True}
@@ -127,7 +186,7 @@ def test_deleting_changes_no_running_request_and_no_twin(start, tmp_path, method
         assert server.metrics()("generation_tokens_total") < 4 * 600, "the request ended before the deletion"
         interrupted = running.result()
     finish_writes(server)
-    assert entries(tmp_path) == set()
+    assert entries(tmp_path) == twins_entries
     assert ask(twin) == interrupted
 
 
@@ -144,7 +203,7 @@ def test_a_context_that_expires_is_erased_also_if_no_server_ran_and_by_another_m
     assert entries(tmp_path)
     wait_for(lambda: time.time() > context["expires_at"], "its time to pass")
     start(model=FIXTURES / "llama")
-    assert (entries(tmp_path), list((tmp_path / "contexts").iterdir())) == (set(), [])
+    assert (entries(tmp_path), list(tmp_path.glob("contexts/*.ctx"))) == (set(), [])
 
 
 def test_a_context_that_is_refused_leaves_nothing(start, tmp_path):
@@ -164,12 +223,40 @@ def test_a_server_erases_its_own_tiers_when_another_deletes(start, tmp_path):
     assert entries(tmp_path) == set()
 
 
+def test_a_server_erases_its_ordinary_copy_when_another_deletes(start):
+    first, second = start(), start()
+    reply(first, "When?", document=SECRET)
+    delete(second, first.post("/v1/contexts", text=SECRET))
+    assert ids(first) == []
+    assert cached(first, "When?", document=SECRET) == 0
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_pages_that_a_killed_server_wrote_after_the_deletion_are_erased(start, tmp_path, restart):
+    first, second = start(), start()
+    context = first.post("/v1/contexts", text=SECRET)
+    finish_writes(first)
+    pages = {path: path.read_bytes() for path in entries(tmp_path)}
+    first.process.send_signal(signal.SIGSTOP)
+    delete(second, context)
+    # These stand for the writes that the first server makes before it learns of the deletion.
+    for path, content in pages.items():
+        path.write_bytes(content)
+    first.kill()
+    if restart:
+        assert second.stop() == 0
+        second = start()
+    end_grace(tmp_path)
+    assert second.stop() == 0
+    assert pages and (entries(tmp_path), tombstones(tmp_path)) == (set(), [])
+
+
 @pytest.mark.parametrize("start_store", [programs.redis, programs.s3])
 def test_deleting_empties_the_remote_store(start, tmp_path, start_store):
     with start_store(tmp_path) as store:
         server = start("--cache-remote", store.url, "--cache-disk", "0", env=store.env)
         reply(server, "When?", document=SECRET[:300])
-        context = server.post("/v1/contexts", text=SECRET[:300], cache_salt="maker")
+        context = server.post("/v1/contexts", text=SECRET[:300])
         ask_under_three_salts(server, context)
         finish_writes(server)
         assert "erasure_pending" not in delete(server, context)
@@ -197,18 +284,20 @@ def test_a_store_that_fails_is_erased_later_also_after_a_restart(start, tmp_path
         flags = ("--cache-remote", store.url)
         for restart in (False, True):
             server = start(*flags)
+            reply(server, "When?", document=SECRET)
             context = server.post("/v1/contexts", text=SECRET)
             finish_writes(server)
             assert redis("ACL", "SETUSER", "default", "-unlink") == "OK"
             assert delete(server, context)["erasure_pending"]
-            assert (ids(server), entries(tmp_path)) == ([], set())
+            assert ids(server) == [] and not on_disk(server, tmp_path, SECRET)
             assert int(redis("DBSIZE")) > 0 and "remote cache" in server.log()
-            assert [path.stat().st_size for path in (tmp_path / "contexts").iterdir()] == [0]
+            assert context["id"] in [path.name for path in tombstones(tmp_path)]
             if restart:
                 server.kill()
             assert redis("ACL", "SETUSER", "default", "+unlink") == "OK"
             if restart:
                 server = start(*flags)
-            wait_for(lambda: not any((tmp_path / "contexts").iterdir()), "another try", 40)
-            assert redis("DBSIZE") == "0"
+            # The page with the answer may stay, and its note.
+            wait_for(lambda: int(redis("DBSIZE")) <= 2, "another try", 40)
+            assert cached(server, "When?", document=SECRET) == 0
             server.kill()

@@ -1,5 +1,6 @@
 """Named contexts that compete: servers for one folder, and requests for the memory of decoded contexts."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 from harness.server import wait_for
@@ -42,6 +43,25 @@ def test_two_servers_on_one_folder_share_one_limit(launch, tmp_path):
     complaint(servers[1].http.post("/v1/contexts/import", content=iter([file])), 413)
     servers[0].http.delete(f"/v1/contexts/{first['id']}")
     assert servers[1].http.post("/v1/contexts/import", content=file).is_success
+
+
+def test_a_server_lists_the_folder_again_only_after_a_change_that_is_not_its_own(launch, tmp_path):
+    server = launch(MODEL, "--threads", "1", "--context-dir", str(tmp_path))
+
+    def store():
+        return server.post("/v1/contexts", text="Note.", method="text")["id"]
+
+    server.http.delete(f"/v1/contexts/{store()}")
+    kept = [store()]
+    # Only a listing can find a file that is added behind the folder's modification time.
+    [file], before, hidden = tmp_path.glob("*.ctx"), tmp_path.stat(), f"ctx_{0:032x}"
+    os.link(file, tmp_path / file.name.replace(kept[0], hidden))
+    os.utime(tmp_path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    kept += [store() for _ in range(5)]
+    server.http.delete(f"/v1/contexts/{kept.pop()}").raise_for_status()
+    assert set(ids(server)) == set(kept)
+    os.utime(tmp_path)
+    assert set(ids(server)) == {*kept, hidden}
 
 
 def test_a_request_on_a_ready_context_passes_one_that_waits_for_memory(launch):

@@ -134,7 +134,7 @@ def test_contexts_survive_a_kill_and_move_between_servers(launch, tmp_path):
     assert reply(other, "When?", context=moved["id"])[0] == reply(other, "When?", context=as_text["id"])[0]
 
     assert restarted.http.delete(f"/v1/contexts/{context['id']}").json()["deleted"]
-    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+    assert [path.name for path in tmp_path.iterdir() if path.is_file()] == ["notes.txt"]
     with pytest.raises(openai.NotFoundError):
         reply(restarted, "When?", context=context["id"])
 
@@ -150,7 +150,7 @@ def test_a_context_expires_also_while_the_server_is_down(launch, tmp_path):
     server.kill()
     wait_for(lambda: time.time() > brief["expires_at"], "its time to pass")
     assert ids(launch(MODEL, "--context-dir", str(tmp_path))) == [lasting["id"]]
-    assert len(list(tmp_path.iterdir())) == 1
+    assert sum(path.is_file() for path in tmp_path.iterdir()) == 1
 
 
 def test_the_budget_refuses_new_contexts_and_keeps_the_old(server, launch, tmp_path):

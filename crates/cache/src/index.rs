@@ -1,12 +1,12 @@
 //! Finds pages by their parent's key and their tokens.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 
 use arrayvec::ArrayVec;
 use rekindle_kernels::{PAGE_TOKENS, PageId};
 
-use crate::{Key, OwnerId};
+use crate::{Key, OwnerId, TextKeys};
 
 /// What a page holds. In this order siblings lie together, and the one that shares most tokens with a query lies next
 /// to it, so a partial match costs no scan.
@@ -29,11 +29,6 @@ impl Content {
     pub fn shared(&self, tokens: &[u32]) -> usize {
         self.tokens.iter().zip(tokens).take_while(|(a, b)| a == b).count()
     }
-
-    /// Whether both follow the same page, and one's tokens are the start of the other's.
-    pub fn overlaps(&self, other: &Self) -> bool {
-        self.parent == other.parent && self.shared(&other.tokens) == self.tokens.len().min(other.tokens.len())
-    }
 }
 
 /// A page that starts with some of the tokens asked for.
@@ -49,7 +44,9 @@ pub(crate) struct Match {
 pub(crate) struct Index {
     pages: BTreeMap<Content, PageId>,
     contents: BTreeMap<PageId, Content>,
-    owners: BTreeMap<PageId, OwnerId>,
+    /// Whose sequences have stored each page. A page that is stored without an owner serves all, and is not in here.
+    owners: BTreeMap<PageId, BTreeSet<OwnerId>>,
+    owned: BTreeSet<(OwnerId, PageId)>,
 }
 
 impl Index {
@@ -68,7 +65,7 @@ impl Index {
     /// Lists a page that is not listed, under contents that no other page has.
     pub fn insert(&mut self, page: PageId, parent: Key, tokens: &[u32], owner: Option<OwnerId>) {
         let content = Content::new(parent, tokens);
-        self.owners.extend(owner.map(|owner| (page, owner)));
+        self.add_owner(page, owner);
         self.pages.insert(content.clone(), page);
         self.contents.insert(page, content);
     }
@@ -76,7 +73,7 @@ impl Index {
     pub fn remove(&mut self, page: PageId) -> Option<Content> {
         let content = self.contents.remove(&page)?;
         self.pages.remove(&content);
-        self.owners.remove(&page);
+        self.add_owner(page, None);
         Some(content)
     }
 
@@ -84,19 +81,47 @@ impl Index {
         self.contents.contains_key(&page)
     }
 
-    pub fn owner(&self, page: PageId) -> Option<OwnerId> {
-        self.owners.get(&page).copied()
+    pub fn content(&self, page: PageId) -> Option<&Content> {
+        self.contents.get(&page)
     }
 
-    pub fn owned_by(&self, owner: OwnerId) -> Vec<PageId> {
-        self.owners.iter().filter(|&(_, &own)| own == owner).map(|(&page, _)| page).collect()
+    pub fn is_owned_by(&self, page: PageId, owner: OwnerId) -> bool {
+        self.owned.contains(&(owner, page))
     }
 
-    /// The pages without an owner that [overlap](Content::overlaps) `content`.
-    pub fn unowned_overlapping(&self, content: &Content) -> Vec<PageId> {
-        let first_token = Content::new(content.parent, &content.tokens[..1]);
-        let siblings = self.pages.range(&first_token..).take_while(|(sibling, _)| sibling.overlaps(&first_token));
-        let overlapping = siblings.filter(|(sibling, _)| sibling.overlaps(content)).map(|(_, &page)| page);
-        overlapping.filter(|&page| self.owner(page).is_none()).collect()
+    /// Whether the page is stored only under names that `owner`'s sequences do not look for.
+    pub fn is_foreign(&self, page: PageId, owner: Option<OwnerId>) -> bool {
+        self.owners.contains_key(&page) && !owner.is_some_and(|owner| self.is_owned_by(page, owner))
+    }
+
+    /// `None` leaves the page without any owner.
+    pub fn add_owner(&mut self, page: PageId, owner: Option<OwnerId>) {
+        if let Some(owner) = owner {
+            self.owners.entry(page).or_default().insert(owner);
+            self.owned.insert((owner, page));
+        } else {
+            for former in self.owners.remove(&page).unwrap_or_default() {
+                self.owned.remove(&(former, page));
+            }
+        }
+    }
+
+    /// Takes `owner` off its pages, and returns those that no other owner has.
+    pub fn remove_owner(&mut self, owner: OwnerId) -> Vec<PageId> {
+        let pages = self.owned.extract_if((owner, 0)..=(owner, PageId::MAX), |_| true).map(|(_, page)| page);
+        let was_only_owner =
+            |page: &PageId| self.owners.get_mut(page).is_some_and(|owners| owners.remove(&owner) && owners.is_empty());
+        pages.filter(was_only_owner).collect()
+    }
+
+    /// The pages without an owner that hold `text`.
+    pub fn unowned(&self, text: &TextKeys) -> Vec<PageId> {
+        let first = self.children(text.first_parent).filter(|(content, _)| text.is_first_page(content));
+        let later = text.later_parents.iter().flat_map(|&parent| self.children(parent));
+        first.chain(later).map(|(_, &page)| page).filter(|page| !self.owners.contains_key(page)).collect()
+    }
+
+    fn children(&self, parent: Key) -> impl Iterator<Item = (&Content, &PageId)> {
+        self.pages.range(Content::new(parent, &[])..).take_while(move |(content, _)| content.parent == parent)
     }
 }

@@ -31,6 +31,10 @@ impl Key {
         &self.0
     }
 
+    pub(crate) fn from_bytes(bytes: [u8; 32]) -> Self {
+        Self(bytes)
+    }
+
     pub(crate) fn to_hex(self) -> impl Deref<Target = str> {
         blake3::Hash::from_bytes(self.0).to_hex()
     }

@@ -8,15 +8,17 @@ mod owner;
 mod pool;
 mod stores;
 mod table;
+mod text_keys;
 mod tiers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use group::{Change, PageGroup, UnownedCopy, Usage};
+pub use group::{Change, PageGroup, Usage};
 pub use key::Key;
 pub use owner::{Owner, OwnerId};
-pub use stores::{DiskStore, DiskUsage, RemoteStore, RemoteUrl, Store};
+pub use stores::{DiskStore, DiskUsage, NameFilter, RemoteStore, RemoteUrl, Store};
 pub use table::PageTable;
+pub use text_keys::TextKeys;
 pub use tiers::{Erasure, Hits, LowerTiers, Tier, TierMonitor, TierOptions, TierStats, TierStores};
 
 /// No thread leaves these structures half changed, so a panic elsewhere is no reason to stop using them.

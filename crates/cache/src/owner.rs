@@ -9,6 +9,7 @@ use crate::Key;
 ///
 /// An owner is no part of a page's key, so on the device and the host any sequence may reuse the page. In a store it is
 /// part of the entry's name, so that any process can erase the entry without knowing the model, salt or tokens.
+/// A sequence that reuses another owner's page therefore stores it again, under its own name.
 #[derive(Debug, Clone)]
 pub struct Owner(Arc<State>);
 
@@ -19,7 +20,7 @@ struct State {
     erased: AtomicBool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct OwnerId(pub(crate) u64);
 
 impl OwnerId {

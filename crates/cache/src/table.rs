@@ -3,7 +3,7 @@
 use rekindle_kernels::PageId;
 
 use crate::tiers::{Loading, Stamp};
-use crate::{Hits, Key, Owner};
+use crate::{Hits, Key, Owner, OwnerId};
 
 /// One sequence's pages in one group. Hand it back with [`PageGroup::close`](crate::PageGroup::close).
 #[must_use = "a table that is dropped leaks its pages"]
@@ -56,6 +56,10 @@ impl PageTable {
         if let Some(loading) = &self.loading {
             loading.cancel();
         }
+    }
+
+    pub(crate) fn owner_id(&self) -> Option<OwnerId> {
+        self.owner.as_ref().map(Owner::id)
     }
 
     /// Whether other sequences may find its new pages.

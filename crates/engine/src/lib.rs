@@ -31,7 +31,7 @@ pub use inspection::{KeyQuery, Pending};
 pub use model::Model;
 pub use owners::CachedText;
 pub use prefix::Prefix;
-pub use rekindle_cache::{Change, Hits, Key, Owner, RemoteUrl, Tier, TierOptions, TierStats};
+pub use rekindle_cache::{Change, Hits, Key, Owner, RemoteUrl, TextKeys, Tier, TierOptions, TierStats};
 pub use rekindle_executor::{Device, Draft, Options, Verify};
 pub use rekindle_kernels::PAGE_TOKENS;
 pub use rekindle_kernels::sampling::{Logprobs, MAX_TOP_LOGPROBS};

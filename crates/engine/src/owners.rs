@@ -3,16 +3,17 @@
 use std::io;
 use std::sync::Arc;
 
-use rekindle_cache::{Erasure, Key, Owner, UnownedCopy};
+use rekindle_cache::{Erasure, Key, Owner, TextKeys};
 
 use crate::prefix::root_after_prefix;
 use crate::scheduler::DrafterPages;
 use crate::worker::Command;
 use crate::{Engine, Prefix, Request, Result};
 
-/// A stored text, as requests with no owner and no salt may have cached it.
+/// A stored text, as requests with no owner may have cached it.
 pub struct CachedText {
     pub tokens: Vec<u32>,
+    pub cache_salt: Option<String>,
     /// So many first tokens are common to other texts, as a system prompt is. The pages that they fill stay.
     pub common: usize,
     /// The name of the [`Prefix`] that holds its KV.
@@ -37,21 +38,23 @@ impl Engine {
         self.ask(|answer| Command::IsCachedBy { owner, root, tokens, answer })
     }
 
-    /// Erases from every tier the pages of `owner` and of `text`, the drafter's too, and forgets `owner`'s replies.
+    /// The keys that find the pages of `text`, the drafter's too.
+    pub fn text_keys(&self, CachedText { tokens, cache_salt, common, prefix_name }: CachedText) -> Vec<TextKeys> {
+        let salted = |root: Key| cache_salt.as_ref().map_or(root, |salt| root.with("salt", salt.as_bytes()));
+        let (target, root) = (self.0.root, salted(self.0.root));
+        let drafter = self.0.drafter_root.map(|drafter| (drafter, DrafterPages::root_beside(drafter, root), common));
+        let places = [(target, root, common), (target, salted(root_after_prefix(target, &prefix_name)), 0)];
+        let places = places.into_iter().chain(drafter);
+        places.filter_map(|(group, root, common)| TextKeys::new(group, root, &tokens, common)).collect()
+    }
+
+    /// Erases from every tier `owner`'s pages and the unowned ones of `texts`, and forgets `owner`'s replies.
     /// Running requests go on unchanged, and `owner`'s add nothing more to the cache. The inner error names a tier that
     /// could not be erased. Only the caller waits for the lower tiers.
-    pub fn erase(&self, owner: &Owner, text: Option<CachedText>) -> Result<io::Result<()>> {
+    pub fn erase(&self, owner: &Owner, texts: impl IntoIterator<Item = TextKeys>) -> Result<io::Result<()>> {
         owner.mark_erased();
-        let (root, mut copies) = (self.0.root, [Vec::new(), Vec::new()]);
-        if let Some(CachedText { tokens, common, prefix_name }) = text {
-            let copy = |root: Key, common| UnownedCopy { root, tokens: tokens.clone(), common };
-            let drafter_root = self.0.drafter_root.map(|drafter| DrafterPages::root_beside(drafter, root));
-            copies = [
-                vec![copy(root, common), copy(root_after_prefix(root, &prefix_name), 0)],
-                Vec::from_iter(drafter_root.map(|root| copy(root, common))),
-            ];
-        }
-        let erasures = self.ask(|answer| Command::Erase { owner: owner.clone(), copies, answer })?;
+        let texts = texts.into_iter().collect();
+        let erasures = self.ask(|answer| Command::Erase { owner: owner.clone(), texts, answer })?;
         Ok(erasures.into_iter().map(Erasure::finish).fold(Ok(()), io::Result::and))
     }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rekindle_cache::{Change, Erasure, Key, Owner, PageGroup, UnownedCopy};
+use rekindle_cache::{Change, Erasure, Key, Owner, PageGroup, TextKeys};
 use rekindle_executor::{Block, Copies, Executor, Loaded, Run, Step, Verify};
 use rekindle_kernels::sampling::Pick;
 use rekindle_kernels::{Ceilings, PackedKv};
@@ -22,7 +22,7 @@ pub(crate) enum Command {
     Submit(Vec<Sequence>),
     ResetCache { lower_tiers: bool, answer: flume::Sender<bool> },
     IsCachedBy { owner: Owner, root: Key, tokens: Vec<u32>, answer: flume::Sender<bool> },
-    Erase { owner: Owner, copies: [Vec<UnownedCopy>; 2], answer: flume::Sender<Vec<Erasure>> },
+    Erase { owner: Owner, texts: Vec<TextKeys>, answer: flume::Sender<Vec<Erasure>> },
     Flush(flume::Sender<()>),
     Watch(flume::Sender<Change>),
     AddPacked(PackedKv, flume::Sender<rekindle_kernels::Result<u32>>),
@@ -78,8 +78,8 @@ impl Worker {
             Command::IsCachedBy { owner, root, tokens, answer } => {
                 let _ = answer.send(self.scheduler.pages.cached_by(&owner, root, &tokens));
             }
-            Command::Erase { owner, copies, answer } => {
-                let erasures = self.scheduler.erase(&owner, &copies);
+            Command::Erase { owner, texts, answer } => {
+                let erasures = self.scheduler.erase(&owner, &texts);
                 Self::update(&self.stats, &mut self.scheduler, |_| ());
                 let _ = answer.send(erasures);
             }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rekindle_engine::{CachedText, Engine, Model, Owner, Prefix, Request};
+use rekindle_engine::{CachedText, Engine, Model, Owner, Prefix, Request, TextKeys};
 use rekindle_models::{Conversation, Frame, Seam};
 
 use crate::{Description, FileText, Result, Source};
@@ -46,16 +46,28 @@ impl Agent {
         Self { engine: self.engine.reusing(prefix), ..self.clone() }
     }
 
-    /// Erases `owner`'s pages from every tier of the KV cache, and what ordinary prompts have cached of `text`.
-    pub fn erase(&self, owner: &Owner, text: Option<&FileText>) -> Result<()> {
-        let cached = |FileText { source, checksum }: &FileText| {
-            // No prompt can have held a text that this model cannot render or fit.
-            let tokens = self.opening(source).ok()?;
-            let preamble = source.preamble().and_then(|preamble| self.opening(&preamble).ok()).unwrap_or_default();
-            let common = tokens.iter().zip(&preamble).take_while(|(a, b)| a == b).count();
-            Some(CachedText { tokens, common, prefix_name: *checksum })
+    /// The keys of the pages that ordinary prompts under this agent's salt may have cached of a text.
+    pub fn text_keys(&self, FileText { source, checksum }: &FileText) -> Vec<TextKeys> {
+        // No prompt can have held a text that this model cannot render or fit.
+        let Ok(tokens) = self.opening(source) else { return Vec::new() };
+        let common = match source.preamble() {
+            Some(preamble) => {
+                let preamble = self.opening(&preamble).unwrap_or_default();
+                tokens.iter().zip(&preamble).take_while(|(a, b)| a == b).count()
+            }
+            None => tokens.len(),
         };
-        Ok(self.engine.erase(owner, text.and_then(cached))??)
+        self.engine.text_keys(CachedText {
+            tokens,
+            cache_salt: self.cache_salt.clone(),
+            common,
+            prefix_name: *checksum,
+        })
+    }
+
+    /// Erases `owner`'s pages from every tier of the KV cache, and what ordinary prompts have cached of `texts`.
+    pub fn erase(&self, owner: &Owner, texts: &[TextKeys]) -> Result<()> {
+        Ok(self.engine.erase(owner, texts.iter().cloned())??)
     }
 
     /// Whether a file has KV, and for this agent's weights.

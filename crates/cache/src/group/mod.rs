@@ -1,10 +1,10 @@
 //! One group's pages: reuse of any cached prefix, exact to the token.
 
+mod adopt;
 mod erase;
 
 use std::time::Instant;
 
-pub use erase::UnownedCopy;
 use rekindle_kernels::{PAGE_TOKENS, PageCopy, PageId};
 
 use crate::index::{Content, Index, Match};
@@ -86,7 +86,7 @@ impl PageGroup {
     pub fn cached_by(&self, owner: &Owner, root: Key, tokens: &[u32]) -> bool {
         let prefix = self.find(root, tokens);
         let last_page = prefix.partial.map(|partial| partial.page).or(prefix.full.last().copied());
-        prefix.tokens() == tokens.len() && last_page.and_then(|page| self.index.owner(page)) == Some(owner.id())
+        prefix.tokens() == tokens.len() && last_page.is_some_and(|page| self.index.is_owned_by(page, owner.id()))
     }
 
     /// Makes a table with room for `length` tokens that starts with as many of `reusable` as are cached, or changes
@@ -136,6 +136,7 @@ impl PageGroup {
     /// Starts filling a newly opened table from the lower tiers, up to `reusable` of its sequence's `tokens`. All
     /// copies that [`open`](Self::open) has asked for must be done.
     pub fn start_load(&mut self, table: &mut PageTable, root: Key, tokens: &[u32], reusable: usize) {
+        (0..table.public / PAGE_TOKENS).for_each(|depth| self.adopt(table, depth));
         table.loading = self.tiers.as_ref().and_then(|tiers| tiers.load(table, root, tokens, reusable));
     }
 
@@ -162,7 +163,10 @@ impl PageGroup {
         let tail = &tokens[last * PAGE_TOKENS..table.public];
         // A tail that is not listed is the start of a longer page, which is saved in its own time.
         let has_new_tail = table.public > table.hits.total() && !tail.is_empty();
-        if has_new_tail && self.index.contains(table.pages[last]) && table.may_leave_device() {
+        if has_new_tail
+            && table.may_leave_device()
+            && (self.index.contains(table.pages[last]) || self.starts_foreign_page(&table, tail))
+        {
             self.save(&table, last, tail, Reason::Computed);
         }
         self.fill_gaps();
@@ -186,7 +190,7 @@ impl PageGroup {
     fn advance(&mut self, table: &mut PageTable, tokens: &[u32], reason: Reason) {
         for (depth, tokens) in tokens.chunks(PAGE_TOKENS).enumerate().skip(table.public / PAGE_TOKENS) {
             let (parent, full) = (table.parent, tokens.len() == PAGE_TOKENS);
-            let owner = table.owner.as_ref().map(Owner::id);
+            let owner = table.owner_id();
             let listed = table.may_publish() && self.publish(&mut table.pages[depth], parent, tokens, owner);
             if listed && full && table.may_leave_device() {
                 self.save(table, depth, tokens, reason);
@@ -198,6 +202,7 @@ impl PageGroup {
                 });
             }
             if full {
+                self.adopt(table, depth);
                 table.parent = parent.followed_by(tokens);
             }
         }

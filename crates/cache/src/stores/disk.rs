@@ -1,11 +1,14 @@
-//! Entries as files in one folder, which several processes may use at once.
+//! Entries as files in one folder, which several processes may use at once. They are spread over 256 subfolders by
+//! their names, so that removing those with a long prefix lists only one.
 //!
 //! Readers take no lock: an entry appears by a rename. Writers lock the ledger, a file that holds the folder's size, so
 //! that keeping the budget needs no scan until something has to go. A writer books its bytes before it writes them, so
 //! a crash can only leave the ledger too high, and the next scan corrects it.
 
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
+use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -14,7 +17,7 @@ use std::time::{Duration, Instant, SystemTime};
 use std::{fmt, thread};
 
 use super::recent_uses::{self, later_use};
-use super::{Store, is_name};
+use super::{NameFilter, Store, has_prefix};
 use crate::lock;
 
 const FOLDER: &str = "kv";
@@ -22,6 +25,8 @@ const LEDGER: &str = "rekindle.ledger";
 /// Only the holder of the lock writes here, so what a killed process left is simply overwritten.
 const INCOMING: &str = "rekindle.incoming";
 const EXTENSION: &str = "rkv";
+/// The digits of a name that are its subfolder. Those before them are the same in all of a model's entries.
+const SUBFOLDER: Range<usize> = 16..18;
 const LARGEST_DEFAULT: u64 = 16 << 30;
 /// A writer that is suspended while it holds the lock must not hang the others.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -61,6 +66,10 @@ fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+fn create_private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
 fn private_file() -> OpenOptions {
     let mut options = File::options();
     options.read(true).write(true).create(true).mode(0o600);
@@ -91,30 +100,37 @@ impl DiskStore {
 
     /// Counts what is there now.
     pub fn usage(&self) -> io::Result<DiskUsage> {
-        let entries = self.scan("")?;
+        let entries = self.scan(&[""].into(), &|_| true)?;
         Ok(DiskUsage { entries: entries.len(), bytes: entries.iter().map(|entry| entry.bytes).sum() })
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.folder.join(name).with_extension(EXTENSION)
+        self.folder.join(&name[SUBFOLDER]).join(name).with_extension(EXTENSION)
     }
 
-    /// The entries whose names start with `prefix`.
-    fn scan(&self, prefix: &str) -> io::Result<Vec<Entry>> {
+    /// The entries whose names start with one of the `prefixes` and pass `filter`.
+    fn scan(&self, prefixes: &BTreeSet<&str>, filter: NameFilter) -> io::Result<Vec<Entry>> {
+        let subfolders: Option<BTreeSet<PathBuf>> =
+            prefixes.iter().map(|prefix| Some(self.folder.join(prefix.get(SUBFOLDER)?))).collect();
+        // The folder itself holds the entries of version 0.1.0, which count against the budget until they are evicted.
+        let all = || (0..=u8::MAX).map(|number| self.folder.join(format!("{number:02x}"))).chain([self.folder.clone()]);
         let mut entries = Vec::new();
-        for file in if_present(fs::read_dir(&self.folder))?.into_iter().flatten() {
-            let (path, file) = file.map(|file| (file.path(), file))?;
-            let name = path.file_stem().and_then(|stem| stem.to_str()).unwrap_or_default();
-            let is_wanted = path.extension() == Some(EXTENSION.as_ref()) && is_name(name) && name.starts_with(prefix);
-            if is_wanted && let Some(file) = if_present(file.metadata())?.filter(|file| file.is_file()) {
-                entries.push(Entry { last_used: file.modified()?, bytes: footprint(file.len()), path });
+        for folder in subfolders.unwrap_or_else(|| all().collect()) {
+            for file in if_present(fs::read_dir(folder))?.into_iter().flatten() {
+                let (path, file) = file.map(|file| (file.path(), file))?;
+                let name = path.file_stem().and_then(|stem| stem.to_str()).unwrap_or_default();
+                let is_wanted =
+                    path.extension() == Some(EXTENSION.as_ref()) && has_prefix(name, prefixes) && filter(name);
+                if is_wanted && let Some(file) = if_present(file.metadata())?.filter(|file| file.is_file()) {
+                    entries.push(Entry { last_used: file.modified()?, bytes: footprint(file.len()), path });
+                }
             }
         }
         Ok(entries)
     }
 
     fn lock_ledger(&self) -> io::Result<Ledger> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+        create_private_folder(&self.folder)?;
         let (file, start) = (private_file().open(self.folder.join(LEDGER))?, Instant::now());
         loop {
             match file.try_lock() {
@@ -132,7 +148,7 @@ impl DiskStore {
     /// tenth of the budget more, so that scans are rare. Returns the bytes that remain.
     fn make_room(&self, needed: u64, than: SystemTime) -> io::Result<u64> {
         self.write_uses();
-        let mut entries = self.scan("")?;
+        let mut entries = self.scan(&[""].into(), &|_| true)?;
         let mut used: u64 = entries.iter().map(|entry| entry.bytes).sum();
         if used + needed > self.budget {
             entries.sort_unstable_by_key(|entry| entry.last_used);
@@ -232,6 +248,7 @@ impl Store for DiskStore {
         let written = private_file().truncate(true).open(&incoming).and_then(|mut file| {
             file.write_all(bytes)?;
             file.set_modified(last_used)?;
+            create_private_folder(&self.folder.join(&name[SUBFOLDER]))?;
             fs::rename(&incoming, &path)
         });
         if written.is_err() {
@@ -241,27 +258,20 @@ impl Store for DiskStore {
         written.and(self.book(&ledger, (used + needed).saturating_sub(freed)))
     }
 
-    fn clear(&self, prefix: &str) -> io::Result<usize> {
-        if !self.folder.exists() {
+    fn remove_matching(&self, prefixes: &BTreeSet<&str>, filter: NameFilter) -> io::Result<usize> {
+        if prefixes.is_empty() || !self.folder.exists() {
             return Ok(0);
         }
-        let (ledger, entries) = (self.lock_ledger()?, self.scan(prefix)?);
+        let (ledger, entries) = (self.lock_ledger()?, self.scan(prefixes, filter)?);
         for path in entries.iter().map(|entry| &entry.path).chain([&self.folder.join(INCOMING)]) {
             if_present(fs::remove_file(path))?;
         }
-        if prefix.is_empty() {
-            self.book(&ledger, 0)?;
+        if prefixes.contains("") {
+            self.book(&ledger, self.usage()?.bytes)?;
         } else {
             self.book_removal(&ledger, entries.iter().map(|entry| entry.bytes).sum())?;
         }
         Ok(entries.len())
-    }
-
-    fn remove(&self, name: &str) -> io::Result<()> {
-        let (ledger, path) = (self.lock_ledger()?, self.path(name));
-        let Some(file) = if_present(fs::metadata(&path))? else { return Ok(()) };
-        fs::remove_file(path)?;
-        self.book_removal(&ledger, footprint(file.len()))
     }
 
     fn touch(&self, name: &str, last_used: SystemTime) {

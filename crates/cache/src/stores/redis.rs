@@ -1,12 +1,13 @@
 //! Entries as strings in Redis or Valkey, which evicts by its own `maxmemory-policy`.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, Cmd, FromRedisValue, RedisResult, cmd};
 use url::Url;
 
-use super::is_name;
+use super::{NameFilter, has_prefix};
 
 const KEY_PREFIX: &str = "rekindle:";
 
@@ -34,18 +35,18 @@ impl Redis {
         self.query(cmd("SET").arg(key(name)).arg(bytes)).await
     }
 
-    pub async fn remove(&self, name: &str) -> RedisResult<()> {
-        self.query(cmd("UNLINK").arg(key(name))).await
-    }
-
-    pub async fn clear(&self, prefix: &str) -> RedisResult<usize> {
+    /// One scan serves all of the `prefixes`.
+    pub async fn remove_matching(&self, prefixes: &BTreeSet<&str>, filter: NameFilter<'_>) -> RedisResult<usize> {
+        let (Some(first), Some(last)) = (prefixes.first(), prefixes.last()) else { return Ok(0) };
+        let prefix = &first[..first.bytes().zip(last.bytes()).take_while(|(a, b)| a == b).count()];
+        let matches = |name: &str| has_prefix(name, prefixes) && filter(name);
         let (mut cursor, mut removed) = (0u64, 0);
         loop {
             let mut keys: Vec<Vec<u8>>;
             (cursor, keys) =
                 self.query(cmd("SCAN").arg(cursor).arg("MATCH").arg(key(prefix) + "*").arg("COUNT").arg(1000)).await?;
             keys.retain(|key| {
-                str::from_utf8(key).ok().and_then(|key| key.strip_prefix(KEY_PREFIX)).is_some_and(is_name)
+                str::from_utf8(key).ok().and_then(|key| key.strip_prefix(KEY_PREFIX)).is_some_and(matches)
             });
             if !keys.is_empty() {
                 removed += self.query::<usize>(cmd("UNLINK").arg(keys)).await?;

@@ -1,5 +1,6 @@
 //! A store that replicas share over the network. Every call has a deadline.
 
+use std::collections::BTreeSet;
 use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 use std::{fmt, io};
@@ -7,9 +8,9 @@ use std::{fmt, io};
 use tokio::runtime::{Builder, Runtime};
 use url::Url;
 
-use super::Store;
 use super::redis::Redis;
 use super::s3::S3;
+use super::{NameFilter, Store};
 
 /// A store that takes longer than this, plus the time for the bytes at [`SLOWEST_RATE`], counts as down.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -110,14 +111,13 @@ impl Store for RemoteStore {
         call!(self, deadline(bytes.len()), |client| client.put(name, bytes))
     }
 
-    fn clear(&self, prefix: &str) -> io::Result<usize> {
+    fn remove_matching(&self, prefixes: &BTreeSet<&str>, filter: NameFilter) -> io::Result<usize> {
+        if prefixes.is_empty() {
+            return Ok(0);
+        }
         // A store that hangs is found out in seconds, not after the time that a large one may take to empty.
         self.get(&"0".repeat(super::NAME_LENGTH), &mut [])?;
-        call!(self, CLEAR_TIMEOUT, |client| client.clear(prefix))
-    }
-
-    fn remove(&self, name: &str) -> io::Result<()> {
-        call!(self, PATIENCE, |client| client.remove(name))
+        call!(self, CLEAR_TIMEOUT, |client| client.remove_matching(prefixes, filter))
     }
 }
 

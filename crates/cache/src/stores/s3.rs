@@ -1,5 +1,6 @@
 //! Entries as objects in an S3 bucket, which keeps them until its lifecycle rules say otherwise.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{env, io};
 
@@ -10,7 +11,9 @@ use object_store::path::Path;
 use object_store::{Error, GetResult, ObjectStore, ObjectStoreExt, RetryConfig};
 use url::Url;
 
-use super::{is_name, s3_settings};
+use super::{NameFilter, is_name, s3_settings};
+
+const PARALLEL_LISTINGS: usize = 16;
 
 pub(super) struct S3 {
     bucket: AmazonS3,
@@ -70,14 +73,16 @@ impl S3 {
         Ok(())
     }
 
-    pub async fn remove(&self, name: &str) -> io::Result<()> {
-        self.bucket.delete(&self.folder.clone().join(name)).await.map_err(|error| explain(error, "s3:DeleteObject"))
+    /// Lists only the keys that start with the `prefixes`, so erasing one context costs the same in any size of bucket.
+    pub async fn remove_matching(&self, prefixes: &BTreeSet<&str>, filter: NameFilter<'_>) -> io::Result<usize> {
+        let removals = stream::iter(prefixes).map(|prefix| self.remove_under(prefix, filter));
+        removals.buffer_unordered(PARALLEL_LISTINGS).try_fold(0, |sum, removed| async move { Ok(sum + removed) }).await
     }
 
-    /// Lists only the keys that start with `prefix`, so erasing one context costs the same in any size of bucket.
-    pub async fn clear(&self, prefix: &str) -> io::Result<usize> {
-        let is_ours =
-            |path: &Path| path.filename().is_some_and(|name| is_name(name) && *path == self.folder.clone().join(name));
+    async fn remove_under(&self, prefix: &str, filter: NameFilter<'_>) -> io::Result<usize> {
+        let is_ours = |path: &Path| {
+            path.filename().is_some_and(|name| is_name(name) && *path == self.folder.clone().join(name) && filter(name))
+        };
         let (start, mut options, mut removed) =
             (format!("{}/{prefix}", self.folder), PaginatedListOptions::default(), 0);
         loop {

@@ -5,16 +5,14 @@ use std::sync::Arc;
 use std::{io, thread};
 
 use super::Shared;
-use crate::OwnerId;
-use crate::index::Content;
+use crate::{OwnerId, TextKeys};
 
 /// What [`PageGroup::erase`](crate::PageGroup::erase) leaves to do.
 #[must_use = "the lower tiers keep the text until this is finished"]
 pub struct Erasure {
     pub(super) shared: Arc<Shared>,
     pub(super) owner: OwnerId,
-    /// The pages of each copy that has no owner, in order.
-    pub(super) copies: Vec<Vec<Content>>,
+    pub(super) texts: Vec<TextKeys>,
     /// Disconnects when the writes that were queued before the erasure have ended.
     pub(super) earlier_writes: flume::Receiver<()>,
 }
@@ -23,11 +21,11 @@ impl Erasure {
     /// Tries every tier, and fails if one of them may still hold some of the text.
     pub fn finish(self) -> io::Result<()> {
         let _ = self.earlier_writes.recv();
-        self.shared.host.iter().for_each(|host| host.erase(self.owner, &self.copies));
+        self.shared.host.iter().for_each(|host| host.erase(self.owner, &self.texts));
         // The remote store drives a runtime of its own, which cannot be done on a thread of the caller's runtime.
         thread::scope(|scope| {
             let shelves = self.shared.shelves.iter();
-            let erasing = Vec::from_iter(shelves.map(|shelf| scope.spawn(|| shelf.erase(self.owner, &self.copies))));
+            let erasing = Vec::from_iter(shelves.map(|shelf| scope.spawn(|| shelf.erase(self.owner, &self.texts))));
             erasing.into_iter().try_for_each(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
         })
     }

@@ -1,13 +1,13 @@
 //! The host tier: pages in memory that the device copies from directly.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use super::Stamp;
 use super::buffers::Buffer;
 use super::meter::Traffic;
 use crate::index::Content;
-use crate::{Key, OwnerId, lock};
+use crate::{Key, OwnerId, TextKeys, lock};
 
 pub(super) struct HostTier {
     capacity: usize,
@@ -72,12 +72,17 @@ impl HostTier {
         }
     }
 
-    /// Removes the pages of `owner`, and those without an owner that overlap a page of the `copies`.
-    pub fn erase(&self, owner: OwnerId, copies: &[Vec<Content>]) {
-        let by_parent: HashMap<Key, &Content> = copies.iter().flatten().map(|page| (page.parent, page)).collect();
-        let is_erased = |entry: &Entry| match entry.owner {
-            Some(own) => own == owner,
-            None => by_parent.get(&entry.content.parent).is_some_and(|page| page.overlaps(&entry.content)),
+    /// Whether the page is here as another owner's.
+    pub fn is_foreign(&self, key: Key, owner: Option<OwnerId>) -> bool {
+        lock(&self.state).entries.get(&key).is_some_and(|entry| entry.owner.is_some() && entry.owner != owner)
+    }
+
+    /// Removes the pages of `owner`, and those of the `texts` that have no owner.
+    pub fn erase(&self, owner: OwnerId, texts: &[TextKeys]) {
+        let parents: HashSet<&Key> = texts.iter().flat_map(|text| &text.later_parents).collect();
+        let is_erased = |Entry { content, owner: own, .. }: &Entry| match own {
+            Some(own) => *own == owner,
+            None => parents.contains(&content.parent) || texts.iter().any(|text| text.is_first_page(content)),
         };
         let mut state = lock(&self.state);
         let erased: Vec<Key> =

@@ -15,6 +15,7 @@ use flume::RecvTimeoutError;
 use rekindle_kernels::{PAGE_TOKENS, PageId, PagePort};
 
 use super::buffers::LOAD_BUFFERS;
+use super::names::Entry;
 use super::shelf::{Shelf, visible_to};
 use super::workers::TaskQueue;
 use super::{Gap, Shared, Stamp, Tier};
@@ -147,7 +148,7 @@ impl Load {
         if depth >= self.first_miss.load(Relaxed) {
             return None;
         }
-        let Some(tier) = self.fetch(self.keys[depth + 1], depth, self.end_of(depth), self.parallel()) else {
+        let Some(tier) = self.fetch(self.page(depth), depth, self.end_of(depth), self.parallel()) else {
             self.first_miss.fetch_min(depth, Relaxed);
             return None;
         };
@@ -182,6 +183,11 @@ impl Load {
         self.reusable.min((depth + 1) * PAGE_TOKENS)
     }
 
+    /// The full page at `depth`.
+    fn page(&self, depth: usize) -> Entry {
+        Entry::page(&Content::new(self.keys[depth], &self.tokens[depth * PAGE_TOKENS..][..PAGE_TOKENS]))
+    }
+
     fn owner_id(&self) -> Option<OwnerId> {
         self.owner.as_ref().map(Owner::id)
     }
@@ -211,18 +217,20 @@ impl Load {
         candidates.dedup();
         candidates.iter().find_map(|content| {
             let end = start + content.shared(wanted);
-            (end > self.present.max(start)).then(|| self.fetch(content.key(), depth, end, 1))?.map(|tier| (tier, end))
+            (end > self.present.max(start))
+                .then(|| self.fetch(Entry::page(content), depth, end, 1))?
+                .map(|tier| (tier, end))
         })
     }
 
-    /// Puts the entry `key` into the page at `depth`, which brings the sequence to `end` tokens.
-    fn fetch(&self, key: Key, depth: usize, end: usize, parallel: usize) -> Option<Tier> {
+    /// Puts `entry` into the page at `depth`, which brings the sequence to `end` tokens.
+    fn fetch(&self, entry: Entry, depth: usize, end: usize, parallel: usize) -> Option<Tier> {
         let Shared { port, buffers, host, .. } = &*self.shared;
         let spared = end - self.present.max(depth * PAGE_TOKENS);
         let wanted = |traffic| !self.cancelled.load(Relaxed) && self.shared.worth_loading(traffic, spared, parallel);
         let start = Instant::now();
         if let Some((host, buffer)) =
-            host.as_ref().filter(|host| wanted(&host.traffic)).and_then(|host| Some((host, host.get(key)?)))
+            host.as_ref().filter(|host| wanted(&host.traffic)).and_then(|host| Some((host, host.get(entry.key)?)))
         {
             port.write(self.pages[depth], buffer.page()).ok()?;
             host.traffic.record_load(port.page_bytes(), start.elapsed());
@@ -231,7 +239,7 @@ impl Load {
         for (shelf, owner) in self.places().filter(|(shelf, _)| wanted(&shelf.traffic)) {
             let mut buffer = buffers.take_for_load()?;
             let start = Instant::now();
-            if shelf.get(owner, key, buffer.sealed_mut()) {
+            if shelf.get(owner, entry, buffer.sealed_mut()) {
                 port.write(self.pages[depth], buffer.page()).ok()?;
                 shelf.traffic.record_load(port.page_bytes(), start.elapsed());
                 return Some(shelf.tier);
@@ -256,12 +264,13 @@ impl Load {
     /// Marks the full pages among the first `reused` tokens, and their notes, as wanted just now. It does no I/O.
     fn touch(&self, reused: usize) {
         for depth in 0..reused.div_ceil(PAGE_TOKENS).min(self.keys.len() - 1) {
-            let (key, note) = (self.keys[depth + 1], self.keys[depth].note(self.tokens[depth * PAGE_TOKENS]));
+            let parent = self.keys[depth];
+            let (page, note) = (self.page(depth), Entry::note(parent, parent.note(self.tokens[depth * PAGE_TOKENS])));
             let stamp = self.opened.at_depth(depth);
-            self.shared.host.iter().for_each(|host| host.touch(key, stamp));
+            self.shared.host.iter().for_each(|host| host.touch(page.key, stamp));
             for shelf in &self.shared.shelves {
                 for owner in visible_to(self.owner_id()) {
-                    [key, note].into_iter().for_each(|key| shelf.touch(owner, key, stamp));
+                    [page, note].into_iter().for_each(|entry| shelf.touch(owner, entry, stamp));
                 }
             }
         }

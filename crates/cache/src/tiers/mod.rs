@@ -9,6 +9,7 @@ mod gaps;
 mod host;
 mod load;
 mod meter;
+mod names;
 mod options;
 mod save;
 mod shelf;
@@ -33,8 +34,7 @@ pub(crate) use save::{Reason, Save};
 use shelf::Shelf;
 use workers::Workers;
 
-use crate::index::Content;
-use crate::{Key, OwnerId, PageTable, Store};
+use crate::{Key, Owner, OwnerId, PageTable, Store, TextKeys};
 
 /// Where KV can come from, nearest first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -189,7 +189,13 @@ impl LowerTiers {
 
     /// Queues a page for the tiers that want it. If it returns true, the page must keep its tokens until it is
     /// [`copied`](Self::copied).
-    pub(crate) fn save(&self, save: Save) -> bool {
+    pub(crate) fn save(&self, mut save: Save) -> bool {
+        // The host serves every owner's pages, but the stores hold them only under their owners' names.
+        if let (Reason::LoadedFrom(Tier::Host), Some(host)) = (save.reason, &self.shared.host)
+            && host.is_foreign(save.content.key(), save.owner.as_ref().map(Owner::id))
+        {
+            save.reason = Reason::Computed;
+        }
         let wanted = self.shared.tiers().any(|tier| save.goes_to(tier));
         if self.shared.tiers().any(|tier| tier == Tier::Remote && save.goes_to(tier)) {
             self.shared.gaps.note_sent(save.content.key());
@@ -217,8 +223,8 @@ impl LowerTiers {
         let _ = self.saver.barrier().recv();
     }
 
-    pub(crate) fn erasure(&self, owner: OwnerId, copies: Vec<Vec<Content>>) -> Erasure {
-        Erasure { shared: self.shared.clone(), owner, copies, earlier_writes: self.saver.barrier() }
+    pub(crate) fn erasure(&self, owner: OwnerId, texts: Vec<TextKeys>) -> Erasure {
+        Erasure { shared: self.shared.clone(), owner, texts, earlier_writes: self.saver.barrier() }
     }
 
     /// Empties every tier of this group's pages, and returns whether all of them could be reached.

@@ -1,5 +1,6 @@
 //! A store made safe to rely on: its entries are sealed against damage, and after a failure it is left alone a while.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -8,22 +9,15 @@ use rekindle_kernels::PAGE_TOKENS;
 use twox_hash::XxHash3_128;
 
 use super::meter::Traffic;
+use super::names::{self, Entry, OWNED, SIBLINGS_PREFIX_LENGTH, group_prefix, owner_prefix, siblings_prefix};
 use super::{Save, Stamp, Tier, TierStats};
 use crate::index::Content;
-use crate::stores::NAME_LENGTH;
-use crate::{Key, Owner, OwnerId, Store, lock};
+use crate::{Key, Owner, OwnerId, Store, TextKeys, lock};
 
 /// An entry ends with a checksum of its bytes and its key, so one under another's name fails it too.
 pub(super) const SEAL_BYTES: usize = 16;
 /// A note is a token count and a page of token ids, as little-endian words, and its seal.
 const NOTE_WORDS: usize = 1 + PAGE_TOKENS + SEAL_BYTES / 4;
-/// Starts the name of every entry that has an owner. The owner follows, in place of the model's namespace, so that a
-/// process with another model can erase the entry too.
-const OWNED: &str = "00000000";
-
-fn owner_prefix(owner: OwnerId) -> String {
-    format!("{OWNED}{:016x}", owner.0)
-}
 
 /// A sequence finds the entries of its own `owner`, and those that have none.
 pub(super) fn visible_to(owner: Option<OwnerId>) -> impl Iterator<Item = Option<OwnerId>> {
@@ -53,31 +47,30 @@ pub(super) struct Shelf {
     pub tier: Tier,
     pub traffic: Traffic,
     store: Box<dyn Store>,
-    /// Starts the name of every entry of this model, so that they can be cleared apart from other models'.
-    namespace: String,
+    /// The root of the page group.
+    group: Key,
     /// Apart, since a full or read-only store still serves what it has.
     reads: Breaker,
     writes: Breaker,
 }
 
 impl Shelf {
-    pub fn new(tier: Tier, store: Box<dyn Store>, root: Key) -> Self {
-        let namespace = root.to_hex()[..16].to_owned();
-        Self { tier, traffic: Traffic::new(), store, namespace, reads: Breaker::default(), writes: Breaker::default() }
+    pub fn new(tier: Tier, store: Box<dyn Store>, group: Key) -> Self {
+        Self { tier, traffic: Traffic::new(), store, group, reads: Breaker::default(), writes: Breaker::default() }
     }
 
     pub fn stats(&self) -> TierStats {
         self.traffic.stats(self.tier, self.store.fill())
     }
 
-    /// Fills `entry`, and returns whether it is there and whole.
-    pub fn get(&self, owner: Option<OwnerId>, key: Key, entry: &mut [u8]) -> bool {
+    /// Fills `bytes`, and returns whether the entry is there and whole.
+    pub fn get(&self, owner: Option<OwnerId>, entry: Entry, bytes: &mut [u8]) -> bool {
         if self.reads.is_open() {
             return false;
         }
         let start = Instant::now();
-        match self.attempt(&self.reads, "read", self.store.get(&self.name(owner, key), entry)) {
-            Some(Some(length)) if length == entry.len() && is_sealed(key, entry) => return true,
+        match self.attempt(&self.reads, "read", self.store.get(&entry.name(self.group, owner), bytes)) {
+            Some(Some(length)) if length == bytes.len() && is_sealed(entry.key, bytes) => return true,
             Some(Some(_)) => self.traffic.record_fault(),
             Some(None) => self.traffic.miss_time.record(start.elapsed()),
             None => {}
@@ -88,7 +81,7 @@ impl Shelf {
     /// What the latest page holds that follows `parent` and starts with `token`.
     pub fn note(&self, owner: Option<OwnerId>, parent: Key, token: u32) -> Option<Content> {
         let mut words = [0u32; NOTE_WORDS];
-        self.get(owner, parent.note(token), bytemuck::cast_slice_mut(&mut words)).then_some(())?;
+        self.get(owner, Entry::note(parent, parent.note(token)), bytemuck::cast_slice_mut(&mut words)).then_some(())?;
         noted_content(parent, &words)
     }
 
@@ -104,9 +97,10 @@ impl Shelf {
         seal(note_key, note);
 
         let start = Instant::now();
-        let put = |key, bytes| self.store.put(&self.name(owner.as_ref().map(Owner::id), key), bytes, stamp.0);
-        if self.attempt(&self.writes, "written", put(content.key(), entry).and_then(|()| put(note_key, note))).is_some()
-        {
+        let owner = owner.as_ref().map(Owner::id);
+        let put = |entry: Entry, bytes| self.store.put(&entry.name(self.group, owner), bytes, stamp.0);
+        let written = put(Entry::page(content), entry).and_then(|()| put(Entry::note(content.parent, note_key), note));
+        if self.attempt(&self.writes, "written", written).is_some() {
             self.traffic.record_store(entry.len() - SEAL_BYTES, start.elapsed());
         }
     }
@@ -117,8 +111,8 @@ impl Shelf {
         !self.writes.is_open() && has_no_note() && !self.reads.is_open()
     }
 
-    pub fn touch(&self, owner: Option<OwnerId>, key: Key, stamp: Stamp) {
-        self.store.touch(&self.name(owner, key), stamp.0);
+    pub fn touch(&self, owner: Option<OwnerId>, entry: Entry, stamp: Stamp) {
+        self.store.touch(&entry.name(self.group, owner), stamp.0);
     }
 
     pub fn write_uses(&self) {
@@ -127,19 +121,19 @@ impl Shelf {
 
     /// Removes this model's entries and all that have an owner, and returns whether that worked.
     pub fn clear(&self) -> bool {
-        let cleared = self.store.clear(&self.namespace).and_then(|_| self.store.clear(OWNED));
+        let cleared = self.store.clear(&group_prefix(self.group)).and_then(|_| self.store.clear(OWNED));
         self.attempt(&self.writes, "cleared", cleared).is_some()
     }
 
-    /// Removes the entries of `owner`, and the `copies` that have no owner. A failure does not stop writes, since
-    /// credentials may allow those and no deletion.
-    pub fn erase(&self, owner: OwnerId, copies: &[Vec<Content>]) -> io::Result<()> {
+    /// Removes the entries of `owner`, and those of the `texts` that have no owner. A failure does not stop writes,
+    /// since credentials may allow those and no deletion.
+    pub fn erase(&self, owner: OwnerId, texts: &[TextKeys]) -> io::Result<()> {
         let erase = || {
             if self.reads.is_open() {
                 return Err(io::Error::other("it has just failed"));
             }
             self.store.clear(&owner_prefix(owner))?;
-            copies.iter().try_for_each(|pages| self.erase_copy(pages))
+            self.erase_unowned(texts)
         };
         erase().map_err(|error| {
             // Else each of many erasures would wait out the same store that hangs.
@@ -151,39 +145,30 @@ impl Shelf {
         })
     }
 
-    /// Eviction leaves the start of a copy, and a sequence that reused owned pages stored only its end. So this goes
-    /// inwards from both ends until a page is missing, and a copy that is not there costs two look-ups.
-    fn erase_copy(&self, pages: &[Content]) -> io::Result<()> {
-        let mut rest = pages.iter();
-        while let Some(page) = rest.next()
-            && self.erase_unowned(page)?
-        {}
-        while let Some(page) = rest.next_back()
-            && self.erase_unowned(page)?
-        {}
-        Ok(())
+    fn erase_unowned(&self, texts: &[TextKeys]) -> io::Result<()> {
+        let (mut first, mut later, mut notes) = (Vec::new(), BTreeSet::new(), Vec::new());
+        for text in texts {
+            first.push((siblings_prefix(text.group, text.first_parent), text));
+            later.extend(text.later_parents.iter().map(|&parent| siblings_prefix(text.group, parent)));
+            notes.extend(self.first_note(text)?);
+        }
+        let is_erased = |name: &str| {
+            let (prefix, rest) = name.split_at(SIBLINGS_PREFIX_LENGTH);
+            let starts_like = |text: &TextKeys| names::fingerprint(rest).is_some_and(|page| text.starts_like(page));
+            later.contains(prefix)
+                || notes.iter().any(|note| note == name)
+                || first.iter().any(|(start, text)| start == prefix && starts_like(text))
+        };
+        let prefixes = first.iter().map(|(prefix, _)| prefix).chain(&later).map(String::as_str);
+        self.store.remove_matching(&prefixes.collect(), &is_erased).map(drop)
     }
 
-    /// Removes `page`, and its note and the page that the note names if that overlaps. Returns whether it had a note.
-    fn erase_unowned(&self, page: &Content) -> io::Result<bool> {
-        let (note_key, mut note) = (page.parent.note(page.tokens[0]), [0u32; NOTE_WORDS]);
-        if self.store.get(&self.name(None, note_key), bytemuck::cast_slice_mut(&mut note))?.is_none() {
-            return Ok(false);
-        }
-        self.store.remove(&self.name(None, page.key()))?;
-        let noted = noted_content(page.parent, &note);
-        if let Some(noted) = noted.as_ref().filter(|&noted| noted != page && noted.overlaps(page)) {
-            self.store.remove(&self.name(None, noted.key()))?;
-        }
-        if noted.is_none_or(|noted| noted.overlaps(page)) {
-            self.store.remove(&self.name(None, note_key))?;
-        }
-        Ok(true)
-    }
-
-    fn name(&self, owner: Option<OwnerId>, key: Key) -> String {
-        let prefix = owner.map_or_else(|| self.namespace.clone(), owner_prefix);
-        format!("{prefix}{}", &key.to_hex()[..NAME_LENGTH - prefix.len()])
+    /// The name of the note that leads to the text's first page, unless it now lists another text's tokens.
+    fn first_note(&self, text: &TextKeys) -> io::Result<Option<String>> {
+        let name = Entry::note(text.first_parent, text.first_note).name(text.group, None);
+        let mut note = [0u32; NOTE_WORDS];
+        self.store.get(&name, bytemuck::cast_slice_mut(&mut note))?;
+        Ok(noted_content(text.first_parent, &note).filter(|page| text.is_first_page(page)).map(|_| name))
     }
 
     fn attempt<T>(&self, breaker: &Breaker, done: &str, outcome: io::Result<T>) -> Option<T> {

@@ -115,6 +115,27 @@ fn neither_clearing_nor_eviction_touches_other_files() {
 }
 
 #[test]
+fn an_entry_of_the_earlier_layout_is_a_miss_that_is_counted_and_cleared() {
+    let directory = tempdir().unwrap();
+    let store = holding(directory.path(), 10);
+    put(&store, 0).unwrap();
+    fs::write(directory.path().join(format!("kv/{}.rkv", name(1))), [1; ENTRY]).unwrap();
+    assert!(!has(&store, 1));
+    assert_eq!([store.usage().unwrap().entries, store.clear("").unwrap(), store.usage().unwrap().entries], [2, 2, 0]);
+}
+
+#[test]
+fn removing_by_a_long_prefix_lists_only_its_subfolder() {
+    let directory = tempdir().unwrap();
+    let (store, prefix) = (holding(directory.path(), 10), "a".repeat(24));
+    store.put(&"a".repeat(64), b"page", SystemTime::now()).unwrap();
+    // Listing this as a folder fails.
+    fs::write(directory.path().join("kv/bb"), "").unwrap();
+    assert!(store.usage().is_err());
+    assert_eq!(store.clear(&prefix).unwrap(), 1);
+}
+
+#[test]
 fn a_process_without_a_budget_of_its_own_keeps_a_larger_one_that_was_set() {
     let folder = tempfile::tempdir().unwrap();
     let default = || DiskStore::new(folder.path(), None).budget();

@@ -1,13 +1,24 @@
 //! Erasing an owner's pages, while other sequences and queued writes still use them.
 
-use rekindle_cache::{Key, Owner, TierStores, UnownedCopy};
+use rekindle_cache::{Key, Owner, TextKeys, TierStores};
 use rekindle_kernels::PAGE_TOKENS;
 
 use crate::simulation::{PAGE_BYTES, Simulation};
 use crate::tiers::{FakeStore, text};
 
-fn erase(simulation: &mut Simulation, owner: &Owner, copies: &[UnownedCopy]) {
-    simulation.group.erase(owner, copies).unwrap().finish().unwrap();
+fn erase(simulation: &mut Simulation, owner: &Owner, texts: &[TextKeys]) {
+    simulation.group.erase(owner, texts).unwrap().finish().unwrap();
+}
+
+fn keys(tokens: &[u32], common: usize) -> Vec<TextKeys> {
+    let root = Key::root("test");
+    TextKeys::decode(&TextKeys::encode(TextKeys::new(root, root, tokens, common).as_slice()))
+}
+
+fn reused_after_restart(store: &FakeStore, owner: Option<&str>, tokens: &[u32]) -> Option<usize> {
+    let mut simulation = Simulation::with_tiers(20, store.as_disk());
+    simulation.owner = owner.map(Owner::new);
+    simulation.open(Key::root("test"), tokens)
 }
 
 #[test]
@@ -61,12 +72,85 @@ fn an_owner_finds_its_own_entries_and_unowned_ones_after_a_restart() {
 
 #[test]
 fn an_unowned_copy_is_erased_after_its_common_start_with_the_page_that_goes_on_from_it() {
-    let (store, root) = (FakeStore::default(), Key::root("test"));
+    let store = FakeStore::default();
     let mut simulation = Simulation::with_tiers(20, TierStores { host_bytes: 40 * PAGE_BYTES, ..store.as_disk() });
     let (asked, other) = ([text(0, 300), text(7000, 10)].concat(), [text(0, 70), text(8000, 10)].concat());
     simulation.run(&asked);
     simulation.run(&other);
-    erase(&mut simulation, &Owner::new("context"), &[UnownedCopy { root, tokens: text(0, 300), common: 70 }]);
+    erase(&mut simulation, &Owner::new("context"), &keys(&text(0, 300), 70));
     assert_eq!(store.entries.lock().unwrap().len(), 4, "the common page and the other text's, with their notes");
     assert_eq!([simulation.run(&other), simulation.run(&asked)], [79, 70]);
+}
+
+#[test]
+fn pages_reused_from_another_owner_are_stored_once_under_ones_own_name() {
+    for (reuser, from_host) in [(None, false), (None, true), (Some("b"), false), (Some("b"), true)] {
+        let (store, first, tokens) = (FakeStore::default(), Owner::new("a"), text(0, 200));
+        let mut simulation = Simulation::with_tiers(20, TierStores { host_bytes: 40 * PAGE_BYTES, ..store.as_disk() });
+        simulation.owner = Some(first.clone());
+        simulation.run(&text(0, 300));
+        assert!(!from_host || simulation.group.clear(false));
+        simulation.owner = reuser.map(Owner::new);
+        let mut stored_pages = || {
+            assert_eq!(simulation.run(&tokens), 199);
+            simulation.tiers().flush();
+            simulation.tiers().monitor().stats()[1].stored_bytes as usize / PAGE_BYTES
+        };
+        assert_eq!(stored_pages(), 5 + 4);
+        assert!(stored_pages() <= 5 + 4 + 1, "a later hit stores at most its tail");
+        erase(&mut simulation, &first, &[]);
+        assert_eq!(simulation.hits(&tokens).device / PAGE_TOKENS, 3);
+        drop(simulation);
+        assert_eq!(reused_after_restart(&store, reuser, &tokens), Some(199));
+        assert_eq!(reused_after_restart(&store, Some("c"), &tokens), Some(if reuser.is_some() { 0 } else { 199 }));
+    }
+}
+
+#[test]
+fn a_page_that_another_owner_computes_first_is_stored_for_both() {
+    let (store, tokens) = (FakeStore::default(), text(0, 200));
+    let mut simulation = Simulation::with_tiers(20, store.as_disk());
+    for owner in [Some(Owner::new("a")), None] {
+        simulation.owner = owner;
+        simulation.open(Key::root("test"), &tokens);
+    }
+    (0..2).for_each(|index| simulation.compute(index, 200));
+    (0..2).for_each(|_| drop(simulation.close(0)));
+    drop(simulation);
+    assert_eq!(reused_after_restart(&store, None, &tokens), Some(199));
+}
+
+#[test]
+fn a_device_only_owner_stores_none_of_what_it_reuses() {
+    let (store, first) = (FakeStore::default(), Owner::new("a"));
+    let mut simulation = Simulation::with_tiers(20, store.as_disk());
+    for owner in [first.clone(), Owner::new("b").device_only()] {
+        simulation.owner = Some(owner);
+        simulation.run(&text(0, 200));
+    }
+    simulation.tiers().flush();
+    erase(&mut simulation, &first, &[]);
+    assert_eq!((simulation.group.usage().idle, store.entries.lock().unwrap().len()), (0, 0));
+}
+
+#[test]
+fn every_page_that_ends_in_a_text_or_goes_on_from_it_is_erased_whatever_the_notes_name() {
+    for length in [30, 64, 100, 300] {
+        let store = FakeStore::default();
+        let mut simulation = Simulation::with_tiers(40, TierStores { host_bytes: 40 * PAGE_BYTES, ..store.as_disk() });
+        let (secret, other) = (text(0, length), [text(0, 10), text(8000, 30)].concat());
+        let rest_of_page = length.next_multiple_of(PAGE_TOKENS) - length;
+        for end in [20, length - 5] {
+            simulation.run(&secret[..end]);
+        }
+        for question in [5000, 6000, 7000] {
+            simulation.run(&[secret.clone(), text(question, rest_of_page)].concat());
+        }
+        // It takes over the note of the text's first page.
+        simulation.run(&other);
+        erase(&mut simulation, &Owner::new("context"), &keys(&secret, 10));
+        assert_eq!(store.entries.lock().unwrap().len(), 2, "the other text's page and its note");
+        assert_eq!(simulation.group.usage().idle, 1);
+        assert_eq!(simulation.tiers().monitor().stats()[0].fill.unwrap().0, PAGE_BYTES as u64);
+    }
 }

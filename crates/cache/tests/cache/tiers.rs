@@ -1,12 +1,12 @@
 //! The lower tiers' policy, over stores in memory that a test can stall, slow down or damage.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::{Arc, Mutex, RwLock};
 use std::thread::ThreadId;
 use std::time::{Duration, SystemTime};
 use std::{fmt, io, thread};
 
-use rekindle_cache::{Change, Hits, Key, Store, TierStores};
+use rekindle_cache::{Change, Hits, Key, NameFilter, Store, TierStores};
 use rekindle_kernels::PAGE_TOKENS;
 
 use crate::simulation::{PAGE_BYTES, Simulation};
@@ -55,8 +55,9 @@ impl Store for FakeStore {
         Ok(())
     }
 
-    fn clear(&self, prefix: &str) -> io::Result<usize> {
-        Ok(self.entries.lock().unwrap().extract_if(.., |name, _| name.starts_with(prefix)).count())
+    fn remove_matching(&self, prefixes: &BTreeSet<&str>, filter: NameFilter) -> io::Result<usize> {
+        let matches = |name: &str| prefixes.iter().any(|prefix| name.starts_with(prefix)) && filter(name);
+        Ok(self.entries.lock().unwrap().extract_if(.., |name, _| matches(name)).count())
     }
 
     fn touch(&self, _name: &str, _last_used: SystemTime) {

@@ -5,7 +5,7 @@ use std::io::{Seek, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::sync::Arc;
 
-use rekindle_engine::Owner;
+use rekindle_engine::{Owner, TextKeys};
 use tempfile::NamedTempFile;
 
 use super::entry::unix_time;
@@ -25,10 +25,14 @@ pub struct Incoming {
 impl ContextStore {
     pub fn receive(&self) -> Result<Incoming> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-        let (id, _folder_lock) = (ContextId::unguessable(), self.lock_folder()?);
+        let id = ContextId::unguessable();
         let name = format!("{INCOMING_PREFIX}{id}");
-        let file = tempfile::Builder::new().prefix(&name).rand_bytes(0).tempfile_in(&self.folder)?;
-        file.as_file().lock()?;
+        let file = self.change(&self.lock_folder()?, |listing| {
+            let file = tempfile::Builder::new().prefix(&name).rand_bytes(0).tempfile_in(&self.folder)?;
+            file.as_file().lock()?;
+            listing.incoming.push(self.folder.join(&name));
+            Ok(file)
+        })?;
         Ok(Incoming { store: self.clone(), id, owner: id.owner(), file, bytes: 0 })
     }
 }
@@ -41,7 +45,7 @@ impl Incoming {
 
     /// What has to be erased if the context is never stored.
     pub fn as_removed(&self) -> Removed {
-        Removed { id: self.id, owner: self.owner.clone(), text: None }
+        Removed { id: self.id, owner: self.owner.clone(), keys: Vec::new() }
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
@@ -52,6 +56,11 @@ impl Incoming {
         self.file.as_file().set_len(self.bytes)?;
         drop(folder_lock);
         Ok(self.file.write_all(bytes)?)
+    }
+
+    /// Records the keys of the context's text, where they cannot be worked out from its file when it is deleted.
+    pub fn write_keys(&self, keys: &[TextKeys]) -> Result<()> {
+        Ok(self.store.write_keys(self.id, keys)?.sync_all()?)
     }
 
     /// Reads and checks what was written.
@@ -67,12 +76,12 @@ impl Incoming {
         let expires = ttl.map(|ttl| unix_time().ceil() as u64 + u64::from(ttl));
         let created = file.as_file().metadata()?.modified()?;
         let stored = Arc::new(Stored { id, created, expires, tokens, description, owner });
-        {
-            // A process that added up the folder during the rename could miss the file under both of its names.
-            let (_folder_lock, mut listing) = (store.lock_folder()?, store.listing());
+        store.change(&store.lock_folder()?, |listing| {
+            listing.incoming.retain(|path| path.file_name() != file.path().file_name());
             file.persist(store.path(&stored)).map_err(|failure| failure.error)?;
             listing.insert(stored.clone());
-        }
+            Ok(())
+        })?;
         File::open(&store.folder)?.sync_all()?;
         Ok(stored)
     }

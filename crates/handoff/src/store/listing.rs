@@ -1,7 +1,7 @@
 //! What one process knows of a folder of contexts that others change too. The folder is the truth, and this is a cache.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,8 +10,7 @@ use std::time::{Duration, SystemTime};
 use super::{ContextId, INCOMING_PREFIX, Removed, Stored, if_present};
 use crate::Error;
 
-/// File systems round modification times, to 2 s at worst, so a folder that changed this lately may change again and
-/// keep its time.
+/// File systems round modification times, to 2 s at worst.
 const TIME_GRAIN: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
@@ -24,8 +23,10 @@ pub(super) struct Listing {
     pub incoming: Vec<PathBuf>,
     /// The contexts that were found gone, and whose pages this process has yet to erase.
     pub removed: Vec<Removed>,
-    /// The folder's modification time, if any later change is sure to alter it.
+    /// The folder's modification time when this last agreed with it. Every change gives it a new one.
     listed_at: Option<SystemTime>,
+    /// Set when the folder must be listed even if that time is the same.
+    is_stale: bool,
     reported_unreadable: HashSet<String>,
 }
 
@@ -62,16 +63,15 @@ impl Listing {
             self.by_expiry.remove(&(expires, id));
         }
         stored.owner.mark_erased();
-        Some(Removed { id, owner: stored.owner.clone(), text: None })
+        Some(Removed { id, owner: stored.owner.clone(), keys: Vec::new() })
     }
 
     /// Takes in what has changed in `folder`. An unchanged folder costs one look at its modification time.
     pub fn refresh(&mut self, folder: &Path) -> io::Result<()> {
         let modified = if_present(fs::metadata(folder))?.map(|folder| folder.modified()).transpose()?;
-        if modified.is_some() && modified == self.listed_at {
+        if modified.is_some() && modified == self.listed_at && !self.is_stale {
             return Ok(());
         }
-        let is_settled = modified.is_some_and(|modified| modified.elapsed().is_ok_and(|age| age > TIME_GRAIN));
         let mut names = file_names(folder)?;
         let gone = self.contexts.values().filter(|stored| !names.remove(&stored.file_name()));
         for id in Vec::from_iter(gone.map(|stored| stored.id)) {
@@ -80,8 +80,27 @@ impl Listing {
         }
         self.incoming =
             names.extract_if(|name| name.starts_with(INCOMING_PREFIX)).map(|name| folder.join(name)).collect();
-        self.listed_at = modified.filter(|_| is_settled);
+        (self.listed_at, self.is_stale) = (modified, false);
         names.into_iter().for_each(|name| self.read_new(folder, name));
+        Ok(())
+    }
+
+    pub fn invalidate(&mut self) {
+        self.is_stale = true;
+    }
+
+    /// Gives the locked `folder` a modification time later than any that it had, after a change that this listing has
+    /// taken in. The file system's own time is too coarse to tell two changes apart.
+    pub fn stamp(&mut self, folder: &File) -> io::Result<()> {
+        let modified = || folder.metadata()?.modified();
+        let latest = self.listed_at.unwrap_or(SystemTime::UNIX_EPOCH).max(modified()?);
+        for step in [Duration::from_nanos(1), Duration::from_millis(10), TIME_GRAIN] {
+            folder.set_modified(SystemTime::now().max(latest + step))?;
+            if modified()? > latest {
+                break;
+            }
+        }
+        self.listed_at = Some(modified()?);
         Ok(())
     }
 
@@ -92,7 +111,7 @@ impl Listing {
             Some(Err(Error::Io(error))) if error.kind() == ErrorKind::NotFound => {}
             Some(Err(error)) => {
                 // It may be readable next time, such as when file descriptors are free again.
-                self.listed_at = self.listed_at.filter(|_| !matches!(error, Error::Io(_)));
+                self.is_stale |= matches!(error, Error::Io(_));
                 if self.reported_unreadable.insert(name) {
                     tracing::warn!("{} is left as it is, and not served: {error}", path.display());
                 }

@@ -1,11 +1,12 @@
 //! Named contexts: a folder of context files within a budget, which several processes may use at once.
 //!
-//! Every answer is checked against the folder, so no process contradicts another. Whoever adds bytes locks the folder.
-//! A deleted context leaves an empty *tombstone* file until its pages are erased from the KV cache, so that a crash or
-//! an unreachable tier only delays that.
+//! Every answer is checked against the folder, so no process contradicts another. Whoever changes the folder locks it.
+//! A deleted context leaves a *tombstone* until its pages are erased from the KV cache, so that a crash or an
+//! unreachable tier only delays that.
 
 mod entry;
 mod incoming;
+mod keys;
 mod listing;
 
 use std::fs::{self, File};
@@ -16,13 +17,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use bytesize::ByteSize;
 pub use entry::{ContextId, Stored};
 pub use incoming::Incoming;
-use listing::{Listing, file_names};
-use rekindle_engine::Owner;
+use listing::Listing;
+use rekindle_engine::{Owner, TextKeys};
 
 use crate::{Error, FileText, Result};
 
 const INCOMING_PREFIX: &str = ".incoming-";
-const TOMBSTONE_PREFIX: &str = ".erasing-";
 
 /// Clones share it. A context that it has taken stays until it is deleted or expires.
 #[derive(Clone)]
@@ -36,22 +36,19 @@ pub struct ContextStore {
 pub struct Removed {
     pub id: ContextId,
     pub owner: Owner,
-    /// Known only to the process that deleted the file.
-    pub text: Option<FileText>,
+    /// They find what ordinary prompts have cached of its text.
+    pub keys: Vec<TextKeys>,
 }
 
-/// Holding it proves that no other thread or process is adding to the folder.
-struct FolderLock {
-    _folder: File,
-}
+/// Holding it proves that no other thread or process is changing the folder.
+struct FolderLock(File);
 
 impl ContextStore {
     /// Lists what `folder` holds. The folder is made when the first context arrives.
     pub fn open(folder: PathBuf, budget: u64) -> io::Result<Self> {
-        let names = file_names(&folder)?;
         let store = Self { folder, budget, listing: Arc::default() };
-        let tombstones = names.iter().filter_map(|name| name.strip_prefix(TOMBSTONE_PREFIX)?.parse().ok());
-        store.refreshed()?.removed.extend(tombstones.map(Removed::of));
+        let tombstones = store.tombstones()?;
+        store.refreshed()?.removed.extend(tombstones.into_iter().map(Removed::of));
         Ok(store)
     }
 
@@ -76,7 +73,14 @@ impl ContextStore {
         let known = self.listing().get(id).cloned();
         let stored = match known {
             Some(stored) if fs::exists(self.path(&stored))? => Some(stored),
-            _ => self.refreshed()?.get(id).cloned(),
+            known => {
+                let mut listing = self.listing();
+                if known.is_some() {
+                    listing.invalidate();
+                }
+                listing.refresh(&self.folder)?;
+                listing.get(id).cloned()
+            }
         };
         Ok(stored.filter(|stored| !stored.has_expired()))
     }
@@ -86,19 +90,25 @@ impl ContextStore {
         if_present(File::open(self.path(stored)))
     }
 
-    /// Deletes a context's file, and returns what is left to erase. `None` if another caller was first.
-    pub fn delete(&self, stored: &Stored) -> io::Result<Option<Removed>> {
+    /// Deletes a context's file, and returns what is left to erase. `None` if another caller was first. `keys_of` is
+    /// asked if the context was stored without keys.
+    pub fn delete(
+        &self,
+        stored: &Stored,
+        keys_of: impl FnOnce(&FileText) -> Vec<TextKeys>,
+    ) -> io::Result<Option<Removed>> {
         let Some(file) = self.file(stored)? else { return Ok(None) };
-        let text = FileText::read(file).ok().flatten();
-        self.write_tombstone(stored.id);
-        let mut listing = self.listing();
-        let deleted = if_present(fs::remove_file(self.path(stored)));
-        if deleted.inspect_err(|_| self.remove_tombstone(stored.id))?.is_none() {
-            // The other caller may have finished already, and so would not remove this tombstone.
-            listing.removed.push(Removed::of(stored.id));
-            return Ok(None);
-        }
-        Ok(listing.remove(stored.id).map(|removed| Removed { text, ..removed }))
+        let from_text = || FileText::read(file).ok().flatten().as_ref().map(keys_of).unwrap_or_default();
+        let keys = self.read_keys(stored.id)?.unwrap_or_else(from_text);
+        let removed = Removed { id: stored.id, owner: stored.owner.clone(), keys };
+        self.change(&self.lock_folder()?, |listing| {
+            if listing.get(stored.id).is_none() {
+                return Ok(None);
+            }
+            self.write_tombstone(&removed);
+            if_present(fs::remove_file(self.path(stored)))?;
+            Ok(listing.remove(stored.id).map(|_| removed))
+        })
     }
 
     /// The contexts whose time is up. They are no longer served or counted, and are left to be deleted.
@@ -116,18 +126,10 @@ impl ContextStore {
         if !self.refreshed()?.incoming.is_empty() {
             self.remove_abandoned(&self.lock_folder()?)?;
         }
-        Ok(std::mem::take(&mut self.listing().removed))
-    }
-
-    /// Makes the next process that opens the folder erase this context's pages.
-    pub fn write_tombstone(&self, id: ContextId) {
-        // A full disk must not keep anyone from deleting.
-        let _ = File::create(self.tombstone(id));
-    }
-
-    pub fn remove_tombstone(&self, id: ContextId) {
-        // One that stays only has the pages erased again.
-        let _ = fs::remove_file(self.tombstone(id));
+        let removed = std::mem::take(&mut self.listing().removed);
+        // Keys that cannot be read must not keep the context's own pages from being erased.
+        let keys = |id| self.read_keys(id).ok().flatten().unwrap_or_default();
+        Ok(removed.into_iter().map(|removed| Removed { keys: keys(removed.id), ..removed }).collect())
     }
 
     /// Refuses so many more `bytes` if they would not fit now.
@@ -142,26 +144,37 @@ impl ContextStore {
     }
 
     /// Removes the incoming files whose writers have died.
-    fn remove_abandoned(&self, _: &FolderLock) -> io::Result<()> {
-        let mut listing = self.refreshed()?;
-        for path in listing.incoming.clone() {
-            let is_abandoned = File::open(&path).is_ok_and(|file| file.try_lock().is_ok());
-            if !is_abandoned {
-                continue;
-            }
+    fn remove_abandoned(&self, folder_lock: &FolderLock) -> io::Result<()> {
+        let incoming = self.refreshed()?.incoming.clone();
+        for path in incoming.iter().filter(|path| File::open(path).is_ok_and(|file| file.try_lock().is_ok())) {
             let id = path.file_name().and_then(|name| name.to_str()?.strip_prefix(INCOMING_PREFIX)?.parse().ok());
-            id.into_iter().for_each(|id| self.write_tombstone(id));
-            if fs::remove_file(&path).is_ok() {
-                listing.removed.extend(id.map(Removed::of));
-            }
+            let removed = id.map(Removed::of).inspect(|removed| self.write_tombstone(removed));
+            self.change(folder_lock, |listing| {
+                if fs::remove_file(path).is_ok() {
+                    listing.incoming.retain(|other| other != path);
+                    listing.removed.extend(removed);
+                }
+                Ok(())
+            })?;
         }
         Ok(())
+    }
+
+    /// Runs `change`, which must do to the listing what it does to the folder. This process then need not list the
+    /// folder again, and every other one will.
+    fn change<T>(&self, lock: &FolderLock, change: impl FnOnce(&mut Listing) -> io::Result<T>) -> io::Result<T> {
+        let mut listing = self.refreshed()?;
+        let outcome = change(&mut listing);
+        if listing.stamp(&lock.0).is_err() || outcome.is_err() {
+            listing.invalidate();
+        }
+        outcome
     }
 
     fn lock_folder(&self) -> io::Result<FolderLock> {
         let folder = File::open(&self.folder)?;
         folder.lock()?;
-        Ok(FolderLock { _folder: folder })
+        Ok(FolderLock(folder))
     }
 
     fn listing(&self) -> MutexGuard<'_, Listing> {
@@ -177,15 +190,11 @@ impl ContextStore {
     fn path(&self, stored: &Stored) -> PathBuf {
         self.folder.join(stored.file_name())
     }
-
-    fn tombstone(&self, id: ContextId) -> PathBuf {
-        self.folder.join(format!("{TOMBSTONE_PREFIX}{id}"))
-    }
 }
 
 impl Removed {
     fn of(id: ContextId) -> Self {
-        Self { id, owner: id.owner(), text: None }
+        Self { id, owner: id.owner(), keys: Vec::new() }
     }
 }
 

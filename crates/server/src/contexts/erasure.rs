@@ -13,20 +13,25 @@ use crate::workers::blocking;
 
 /// Bounds one round of tidying, which the server's start and end wait for.
 const ROUND: Duration = Duration::from_secs(5);
+/// Another server on the folder may write a context's pages until its next round of tidying, and be killed before it
+/// erases them. So a tombstone stays for several rounds, and the pages are then erased once more.
+const GRACE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-pub(super) struct Failures(Mutex<Failed>);
+pub(super) struct Backlog(Mutex<Unfinished>);
 
 #[derive(Default)]
-struct Failed {
+struct Unfinished {
     /// Some tier may still have their pages.
     unerased: VecDeque<Removed>,
+    /// They have been erased once, oldest first.
+    in_grace: VecDeque<Removed>,
     /// They have expired, and the log already says that their files cannot be deleted.
     undeleted: HashSet<ContextId>,
 }
 
-impl Failures {
-    fn lock(&self) -> MutexGuard<'_, Failed> {
+impl Backlog {
+    fn lock(&self) -> MutexGuard<'_, Unfinished> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -34,7 +39,7 @@ impl Failures {
 impl Contexts {
     /// Deletes a context, and returns whether its pages are erased by now. `None` if another caller was first.
     pub fn delete(&self, stored: &Stored) -> io::Result<Option<bool>> {
-        Ok(self.store.delete(stored)?.map(|removed| self.erase(removed)))
+        Ok(self.store.delete(stored, |text| self.agent.text_keys(text))?.map(|removed| self.erase(removed)))
     }
 
     /// Returns whether every tier could be erased. If not, that is tried again until it works, also after a restart.
@@ -53,18 +58,21 @@ impl Contexts {
             if has_time() {
                 self.erase(removed);
             } else {
-                self.failures.lock().unerased.push_back(removed);
+                self.backlog.lock().unerased.push_back(removed);
             }
         }
         for stored in self.store.expired().iter().take_while(|_| has_time()) {
             if let Err(error) = self.delete(stored)
-                && self.failures.lock().undeleted.insert(stored.id)
+                && self.backlog.lock().undeleted.insert(stored.id)
             {
                 tracing::warn!("the expired context {} could not be deleted: {error}", stored.id);
             }
         }
-        let next_unerased = || self.failures.lock().unerased.pop_front();
+        let next_unerased = || self.backlog.lock().unerased.pop_front();
         while has_time() && next_unerased().is_some_and(|removed| self.try_erase(removed).is_ok()) {}
+        let is_due = |removed: &mut Removed| self.store.tombstone_age(removed.id).is_none_or(|age| age > GRACE);
+        let next_due = || self.backlog.lock().in_grace.pop_front_if(is_due);
+        while has_time() && next_due().is_some_and(|removed| self.end_grace(removed)) {}
     }
 
     /// Comes before an answer that shows a context to be gone, or gives away its room, so that its text is gone too.
@@ -81,15 +89,25 @@ impl Contexts {
 
     fn try_erase(&self, removed: Removed) -> rekindle_handoff::Result<()> {
         self.ready.drop_erased();
-        let outcome = self.agent.erase(&removed.owner, removed.text.as_ref());
+        let outcome = self.agent.erase(&removed.owner, &removed.keys);
         if outcome.is_ok() {
-            self.store.remove_tombstone(removed.id);
+            // What ordinary prompts cache from now on is their own.
+            self.backlog.lock().in_grace.push_back(Removed { keys: Vec::new(), ..removed });
         } else {
-            self.store.write_tombstone(removed.id);
-            // The text itself is not kept for as long as a tier stays out of reach.
-            self.failures.lock().unerased.push_back(Removed { text: None, ..removed });
+            self.store.write_tombstone(&removed);
+            self.backlog.lock().unerased.push_back(removed);
         }
         outcome
+    }
+
+    fn end_grace(&self, removed: Removed) -> bool {
+        let is_erased = self.agent.erase(&removed.owner, &[]).is_ok();
+        if is_erased {
+            self.store.remove_tombstone(removed.id);
+        } else {
+            self.backlog.lock().in_grace.push_front(removed);
+        }
+        is_erased
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 pub use creation::Creation;
-use erasure::Failures;
+use erasure::Backlog;
 use ready::{Ready, Turn};
 use rekindle_engine::Engine;
 use rekindle_handoff::{Agent, Context, ContextFile, ContextStore, Stored};
@@ -32,7 +32,7 @@ pub struct Contexts {
     /// Each request that waits for its turn to pack holds a clone.
     waiting_to_pack: Arc<()>,
     ready: Arc<Ready>,
-    failures: Failures,
+    backlog: Backlog,
 }
 
 impl Contexts {
@@ -46,7 +46,7 @@ impl Contexts {
             packing: Arc::new(Semaphore::new(MAX_PACKING)),
             waiting_to_pack: Arc::default(),
             ready: Arc::new(Ready::new(placement.capacity.pages * placement.page_bytes / READY_SHARE)),
-            failures: Failures::default(),
+            backlog: Backlog::default(),
         };
         contexts.tidy();
         contexts

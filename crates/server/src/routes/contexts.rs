@@ -11,7 +11,7 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Query, State};
 use axum::http::{Uri, header};
 use axum::response::{IntoResponse, Response};
-use rekindle_handoff::{Context, ContextFile, Incoming, Method, Progress, Reading, Stored};
+use rekindle_handoff::{Context, ContextFile, FileText, Incoming, Method, Progress, Reading, Stored};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use tokio_util::io::ReaderStream;
@@ -75,16 +75,22 @@ fn pack_and_keep(
     // What the file does not keep of the text is read on the device alone, and erased from there at once.
     let keeps_text = matches!(recipe.method, Method::Kv | Method::Text) && !recipe.no_text;
     let owner = if keeps_text { incoming.owner().clone() } else { incoming.owner().device_only() };
+    let is_salted = cache_salt.is_some();
     let agent = chat.contexts.agent.salted(cache_salt).owned_by(Arc::new(owner.clone()));
     let file = match parent {
         Some((stored, parent)) => parent.pack_extended(&stored, &source, &agent, &recipe, progress),
         None => Reading::new(&agent, &source, progress).pack(&recipe),
     };
     if !keeps_text {
-        agent.erase(&owner, None)?;
+        agent.erase(&owner, &[])?;
     }
     let file = file?;
     incoming.write(file.as_bytes())?;
+    // At its deletion, the file will tell neither the salt nor the text that it left out.
+    if is_salted || !keeps_text {
+        let text = if keeps_text { FileText::of(&file)? } else { Some(FileText::new(source, &file)) };
+        incoming.write_keys(&text.map(|text| agent.text_keys(&text)).unwrap_or_default())?;
+    }
     keep(chat, incoming, &file, ttl)
 }
 
