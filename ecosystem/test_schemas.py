@@ -139,6 +139,11 @@ VERDICTS = [
     ({"type": "integer", "exclusiveMinimum": 2**53, "exclusiveMaximum": 2**64 - 1}, around(2**53, 2**64 - 1)),
     ({"type": "integer", "minimum": -10.5, "maximum": 1200}, around(-10, 0, 999, 1200, 1300, 10000)),
     ({"enum": [2**63 + 1, 0.5]}, [*around(2**63 + 1), "0.5"]),
+    ({"enum": [0.0, 0.5, 1.0, 1.5, 0.55]}, ["0.0", "1", "1.0", "0.50", "1.05", "10"]),
+    ({"type": "number", "enum": [1, 1.5, 10]}, ["1", "1.0", "10.00", "100"]),
+    ({"enum": [1e-5, -2.5e-7, 1e20]}, ["1e-05", "1e-5", "0.00001", "-2.5e-7", "2.5e-7", "1e+20", "1e-6"]),
+    ({"type": "number", "multipleOf": 5, "maximum": 20}, ["10", "10.0", "10.5", "11.0", "25.0"]),
+    ({"type": "number", "multipleOf": 1, "maximum": 20}, ["3", "3.0", "3.5", "21.0"]),
     ({"minimum": -1.5, "exclusiveMaximum": 0.05}, DECIMALS),
     ({"exclusiveMinimum": -1.5, "maximum": -0.05}, DECIMALS),
     ({"exclusiveMinimum": 0, "maximum": 0.5}, DECIMALS),
@@ -165,6 +170,13 @@ VERDICTS = [
     ({"type": "string", "enum": ["a", "bb", 3], "maxLength": 1}, ['"a"', '"bb"', "3"]),
     ({"oneOf": [{"maximum": 1, "type": "number"}, {"minimum": 2, "type": "number"}]}, ["1", "1.5", "2"]),
     ({"anyOf": [{"$ref": "#/$defs/a%20b"}, NULL], "$defs": {"a b": BOOLEAN}}, ["true", "null", "1"]),
+    (
+        {
+            "$ref": "#/components/schemas/default",
+            "components": {"schemas": {"default": {"$ref": "#/components/schemas/b"}, "b": NULL}},
+        },
+        ["null", "1"],
+    ),
     ({"$id": "urn:a", "items": {"$ref": "#x"}, "$defs": {"b": {"$anchor": "x"} | NULL}}, ["[null]", "[1]"]),
     ({"type": "array", "items": {"$ref": "#", "maxItems": 1}}, ["[[[]], []]", "[[[], []]]", "[1]"]),
     ({"properties": {"a": {"type": "integer", "minimum": 2, "maximum": 1}}}, ["{}", '{"a": 1}']),
@@ -176,6 +188,11 @@ def test_a_text_can_be_written_exactly_if_it_matches(babbler, schema, texts):
     validator = jsonschema.Draft202012Validator(schema)
     expected = {text: validator.is_valid(json.loads(text)) for text in texts}
     assert {text: is_whole_reply(babbler, json_format(schema), text) for text in texts} == expected
+
+
+@pytest.mark.parametrize("schema", [{"enum": [1, 2]}, {"type": "integer", "enum": [1.0]}, {"type": "integer"}])
+def test_an_integer_is_written_without_a_point(babbler, schema):
+    assert [text for text in ["1", "1.0"] if is_whole_reply(babbler, json_format(schema), text)] == ["1"]
 
 
 def test_a_date_knows_the_leap_years(babbler):
@@ -252,6 +269,19 @@ def chain(count, link):
 )
 def test_a_small_schema_that_stands_for_a_huge_one_is_refused(babbler, schema):
     assert "too large" in refusal(ask(babbler, json_format(schema)), 400)["message"]
+
+
+@pytest.mark.parametrize(
+    "schema, cause",
+    [
+        ({"allOf": [{"pattern": "^a$"}] * 900}, "too complex"),
+        ({"pattern": ("(?:[ab]" * 50 + "(?=a)" + ")" * 50) * 60}, "too many groups"),
+        ({"pattern": "^(?:$" + "|a" * 40_000 + ")" + "b" * 100_000 + "$"}, "too large"),
+    ],
+    ids=["intersections", "groups", "alternatives"],
+)
+def test_patterns_that_would_exhaust_the_stack_or_memory_are_refused(babbler, schema, cause):
+    assert cause in refusal(ask(babbler, json_format(schema)), 400)["message"]
 
 
 def test_a_long_chain_of_definitions_does_not_overflow_the_stack(babbler):

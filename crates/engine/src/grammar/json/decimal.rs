@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 use std::fmt;
+use std::ops::Range;
 
 use serde_json::Number;
 
@@ -9,6 +10,10 @@ use crate::grammar::regex::Regex;
 
 /// Exponents have at most two digits, so that no numeral rounds to zero or to infinity when it is read as a float.
 const MAX_EXPONENT: i64 = 99;
+/// Enough for `1.0` and `0.50`, while a reply cannot run on in zeros.
+const MAX_TRAILING_ZEROS: u64 = 3;
+/// JSON encoders write floats of these orders of magnitude without an exponent.
+const PLAIN_EXPONENTS: Range<i64> = -3..16;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Decimal {
@@ -58,6 +63,29 @@ impl Decimal {
         Some(if self.negative { -magnitude - i128::from(self.scale() > scale) } else { magnitude })
     }
 
+    /// The ways to write this number as a float: `1` and `1.0`, or `0.00001` and `1e-05`.
+    pub fn float_numerals(&self) -> Regex {
+        let padded = |number: &Self| {
+            let zeros = Regex::literal("0").repeat(1, Some(MAX_TRAILING_ZEROS));
+            let padding = if number.fraction.is_empty() { zero_fraction() } else { zeros };
+            Regex::concat([Regex::literal(number.to_string()), padding.optional()])
+        };
+        let scientific = (!self.is_zero()).then(|| self.scientific());
+        let scientific = scientific.filter(|(_, exponent)| !PLAIN_EXPONENTS.contains(exponent));
+        let scientific = scientific.map(|(mantissa, exponent)| {
+            Regex::concat([padded(&Self { negative: self.negative, ..mantissa }), exponents(exponent, exponent)])
+        });
+        Regex::any_of(scientific.into_iter().chain([padded(self)]))
+    }
+
+    /// The unsigned mantissa and the exponent of a number that is not zero.
+    fn scientific(&self) -> (Self, i64) {
+        let digits = format!("{}{}", self.whole, self.fraction);
+        let significant = digits.trim_start_matches('0');
+        let exponent = significant.len() as i64 - self.fraction.len() as i64 - 1;
+        (Self::parse(&format!("{}.{}", &significant[..1], &significant[1..])), exponent)
+    }
+
     /// The numerals of `notation` that are greater than this number, or equal to it if `or_equal`.
     pub fn numerals_above(&self, or_equal: bool, notation: Notation) -> Regex {
         let minus = |magnitudes| Regex::concat([Regex::literal("-"), magnitudes]);
@@ -74,10 +102,7 @@ impl Decimal {
             Notation::Plain => Regex::any_of(or_equal.then(|| self.equal()).into_iter().chain([self.greater()])),
             Notation::Scientific if self.is_zero() => notation.unsigned(),
             Notation::Scientific => {
-                let digits = format!("{}{}", self.whole, self.fraction);
-                let significant = digits.trim_start_matches('0');
-                let exponent = significant.len() as i64 - self.fraction.len() as i64 - 1;
-                let mantissa = Self::parse(&format!("{}.{}", &significant[..1], &significant[1..]));
+                let (mantissa, exponent) = self.scientific();
                 let greater_mantissa = mantissa.magnitudes_above(or_equal, Notation::Plain).and(mantissas());
                 Regex::any_of([
                     Regex::concat([mantissas(), exponents(exponent + 1, MAX_EXPONENT)]),
@@ -168,6 +193,11 @@ impl Notation {
 pub fn unsigned_with_decimals(decimals: usize) -> Regex {
     let fraction = Regex::concat([Regex::literal("."), digits(1, Some(decimals))]);
     Regex::concat([unsigned_integers(), fraction.optional()])
+}
+
+/// What makes a float of a whole number, such as `.0`.
+pub fn zero_fraction() -> Regex {
+    Regex::concat([Regex::literal("."), Regex::literal("0").repeat(1, Some(MAX_TRAILING_ZEROS))])
 }
 
 fn unsigned_integers() -> Regex {

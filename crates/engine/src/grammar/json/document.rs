@@ -10,8 +10,8 @@ use url::Url;
 use crate::Result;
 use crate::grammar::budget::Budget;
 
-/// The keywords whose keys are names that the schema's author chose.
-const MAPS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
+/// The keywords whose keys are names that the schema's author chose. OpenAPI's definitions are in `schemas`.
+const MAPS: [&str; 5] = ["properties", "patternProperties", "$defs", "definitions", "schemas"];
 /// The keywords that hold instances, not schemas.
 const INSTANCES: [&str; 4] = ["const", "enum", "default", "examples"];
 

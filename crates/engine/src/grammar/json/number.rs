@@ -4,7 +4,7 @@ use llguidance::api::ParserLimits;
 use llguidance::{GrammarBuilder, JsonCompileOptions};
 use serde_json::{Value, json};
 
-use super::decimal::{Decimal, Notation, any_exponent, unsigned_with_decimals};
+use super::decimal::{Decimal, Notation, any_exponent, unsigned_with_decimals, zero_fraction};
 use super::reader::{Part, Reader, keyword};
 use crate::Result;
 use crate::grammar::regex::Regex;
@@ -19,6 +19,8 @@ pub struct Numbers {
     decimals: Option<usize>,
     min: Option<Bound>,
     max: Option<Bound>,
+    /// A model may write 1 as `1.0`. If it could not, then after `1.` it would be made to pick another number.
+    is_float: bool,
     /// A schema for `llguidance`, whose lexer can test divisibility. It takes the place of the fields above.
     pub multiples: Option<Value>,
 }
@@ -31,7 +33,10 @@ struct Bound {
 
 impl<'a> Reader<'a, '_> {
     pub(super) fn numbers(&mut self, parts: &[Part<'a>], integer: bool) -> Result<Option<Numbers>> {
-        let mut numbers = Numbers { decimals: integer.then_some(0), ..Numbers::default() };
+        // Whole constants without a type stay integers, since clients read them as such.
+        let is_whole_constant = |part: &Part| matches!(part, Part::Constant(value) if !value.is_f64());
+        let is_float = !integer && (!keyword(parts, "type").is_empty() || !parts.iter().any(is_whole_constant));
+        let mut numbers = Numbers { decimals: integer.then_some(0), is_float, ..Numbers::default() };
         for part in parts {
             if let Part::Constant(Value::Number(number)) = part {
                 let exactly = Bound { value: Decimal::of(number), inclusive: true };
@@ -165,17 +170,24 @@ impl Numbers {
         both.is_empty()
     }
 
+    /// What may follow a numeral, if the numbers are floats that a step makes whole.
+    pub fn padding(&self) -> Option<Regex> {
+        let is_whole = self.multiples.as_ref().map_or(self.decimals == Some(0), |schema| schema["type"] == "integer");
+        (self.is_float && is_whole).then(zero_fraction)
+    }
+
     /// The ways to write the numbers, if they are not `multiples`.
     pub fn numerals(&self) -> Regex {
         if let Some(constant) = self.constant() {
-            return Regex::literal(constant.to_string());
+            return if self.is_float { constant.float_numerals() } else { Regex::literal(constant.to_string()) };
         }
         let signed = |unsigned| match &self.min {
             Some(min) if !min.value.negative => unsigned,
             _ => Regex::concat([Regex::literal("-").optional(), unsigned]),
         };
         if let Some(decimals) = self.decimals {
-            return self.in_range(signed(unsigned_with_decimals(decimals)), Notation::Plain);
+            let numerals = self.in_range(signed(unsigned_with_decimals(decimals)), Notation::Plain);
+            return Regex::concat([numerals].into_iter().chain(self.padding().map(Regex::optional)));
         }
         let plain = self.in_range(signed(Notation::Plain.unsigned()), Notation::Plain);
         let with_exponent = Regex::concat([plain.clone(), any_exponent()]);

@@ -91,7 +91,13 @@ impl<'a> Writer<'a> {
             Shape::Null => Ok(literal("null")),
             Shape::Boolean(value) => Ok(literal(&value.to_string())),
             Shape::Number(numbers) => match &numbers.multiples {
-                Some(schema) => self.lark.rule(&format!("%json {schema}")),
+                Some(schema) => {
+                    let multiple = self.lark.rule(&format!("%json {schema}"))?;
+                    match numbers.padding() {
+                        Some(padding) => Ok(format!("{multiple} {}?", self.lark.regex(&padding, Spelling::Raw)?)),
+                        None => Ok(multiple),
+                    }
+                }
                 None => self.lark.regex(&numbers.numerals(), Spelling::Raw),
             },
             Shape::String(regex) => self.lark.json_string(regex, Spelling::JsonValue),

@@ -9,12 +9,16 @@ use std::rc::Rc;
 pub use solver::Solver;
 pub use spelling::{Spelling, class_source};
 
+/// Expressions are walked by recursion, on threads with ordinary stacks.
+const MAX_DEPTH: usize = 256;
+
 /// Clones share their nodes.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Regex {
     node: Rc<Node>,
     /// The work of visiting every node, which counts a shared one each time.
     size: usize,
+    depth: usize,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -39,7 +43,13 @@ impl Regex {
             Node::And(left, right) | Node::Except(left, right) => left.size.saturating_add(right.size),
             Node::Repeat(item, ..) => item.size,
         };
-        Self { node: Rc::new(node), size: inner.saturating_add(1) }
+        let inner_depth = match &node {
+            Node::Literal(_) | Node::Class(_) => 0,
+            Node::Concat(parts) | Node::Or(parts) => parts.iter().map(|part| part.depth).max().unwrap_or(0),
+            Node::And(left, right) | Node::Except(left, right) => left.depth.max(right.depth),
+            Node::Repeat(item, ..) => item.depth,
+        };
+        Self { node: Rc::new(node), size: inner.saturating_add(1), depth: inner_depth + 1 }
     }
 
     pub fn literal(text: impl Into<String>) -> Self {
@@ -107,6 +117,15 @@ impl Regex {
 
     pub fn size(&self) -> usize {
         self.size
+    }
+
+    fn is_too_deep(&self) -> bool {
+        self.depth > MAX_DEPTH
+    }
+
+    /// The same texts, in a form that [`Regex::concat`] shares. It would copy a literal for each use.
+    fn shared(self) -> Self {
+        if self.as_literal().is_some_and(|text| !text.is_empty()) { Self::new(Node::Concat(vec![self])) } else { self }
     }
 
     pub fn as_literal(&self) -> Option<&str> {

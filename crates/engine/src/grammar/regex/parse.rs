@@ -93,6 +93,9 @@ struct Translator {
 impl Translator {
     /// The texts that are a match of `expr` and then `rest`, which reaches to their end.
     fn followed_by(&mut self, expr: &Expr, position: Position, rest: Regex) -> Parsed {
+        if rest.is_too_deep() {
+            return Err("the pattern has too many groups around its anchors and look-aheads".to_owned());
+        }
         if !has_assertion(expr) {
             return Ok(Regex::concat([self.plain(expr)?, rest]));
         }
@@ -100,10 +103,12 @@ impl Translator {
             Expr::Group(inner) => self.followed_by(inner, position, rest),
             Expr::Concat(parts) => self.sequence(parts, position, rest),
             Expr::Alt(alternatives) => {
+                let rest = rest.shared();
                 let alternatives = alternatives.iter().map(|expr| self.followed_by(expr, position, rest.clone()));
                 Ok(Regex::any_of(alternatives.collect::<Result<Vec<_>, _>>()?))
             }
             Expr::Repeat { child, lo: 0, hi: 1, .. } => {
+                let rest = rest.shared();
                 Ok(Regex::any_of([self.followed_by(child, position, rest.clone())?, rest]))
             }
             Expr::Repeat { .. } => Err("an anchor or look-around in a repeated group cannot be enforced".to_owned()),

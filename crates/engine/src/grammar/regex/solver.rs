@@ -46,6 +46,9 @@ impl Solver {
     }
 
     fn compile(&mut self, regex: &Regex, budget: &mut Budget) -> Result<Option<&mut derivre::Regex>> {
+        if regex.is_too_deep() {
+            return Ok(None);
+        }
         if !self.compiled.contains_key(regex) {
             budget.spend(regex.size.saturating_add(STEPS_TO_COMPILE))?;
             let mut builder = RegexBuilder::new();

@@ -7,6 +7,7 @@ use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
 use super::{Node, Regex};
 use crate::Result;
+use crate::grammar::budget::too_large;
 use crate::grammar::lark::{Lark, literal, repeat};
 
 const SHORT_ESCAPES: [(char, &str); 8] =
@@ -31,7 +32,7 @@ impl Lark {
     /// Defines a terminal for `regex`, and returns its name.
     pub fn regex(&mut self, regex: &Regex, spelling: Spelling) -> Result<String> {
         self.budget.spend(regex.size)?;
-        self.spell(regex, spelling)
+        if regex.is_too_deep() { Err(too_large()) } else { self.spell(regex, spelling) }
     }
 
     /// The same, between double quotes.
