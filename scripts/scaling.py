@@ -120,7 +120,7 @@ def disk_entries(run: Run, size: int) -> None:
         for batch in range(size // 100):
             prompts = [[token, token] for token in range(100)]
             call("POST", "/v1/completions", prompt=prompts, max_tokens=1, cache_salt=str(batch))
-    assert len(os.listdir(run.folder / "cache/kv")) > 0.85 * size
+    assert len(list(run.folder.glob("cache/kv/*/*.rkv"))) > 0.85 * size
     with run.server("Disk entries: start-up and one request", size, budget) as call:
         call("POST", "/v1/completions", prompt="Hello", max_tokens=1)
 

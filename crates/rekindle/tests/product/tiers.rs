@@ -98,7 +98,8 @@ fn entries_serve_only_the_weights_config_format_kernels_and_salt_that_made_them(
 }
 
 fn entries(desk: &Desk) -> Vec<PathBuf> {
-    let files = fs::read_dir(desk.path("cache/kv")).into_iter().flatten().map(|file| file.unwrap().path());
+    let list = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().map(|file| file.unwrap().path());
+    let files = list(desk.path("cache/kv")).flat_map(|path| list(path.clone()).chain([path]));
     files.filter(|path| path.extension().is_some_and(|extension| extension == "rkv")).collect()
 }
 
