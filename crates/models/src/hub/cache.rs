@@ -31,7 +31,7 @@ struct Tree {
 
 impl Cache {
     pub fn new(model: &str) -> Self {
-        let (root, name) = (hf_hub::resolve_cache_dir(), format!("models--{}", model.replace('/', "--")));
+        let (root, name) = (super::environment::cache_folder(), format!("models--{}", model.replace('/', "--")));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
 

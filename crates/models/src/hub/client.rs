@@ -1,7 +1,7 @@
 //! Requests to the Hub: a model's list of files, a file's metadata, and a range of its bytes.
 //!
-//! `hf-hub` makes none of them. It sends the token to any host that a listing names for its next page, cannot be kept
-//! from Xet, which cannot resume, and hides the headers of redirects and whether a server honoured a range.
+//! The crate `hf-hub` 1.0 cannot make them. It checks neither status nor hash, cannot be kept from Xet, which cannot
+//! resume, and hides the headers of redirects and whether a server honoured a range.
 
 use std::io::{self, Read};
 use std::ops::Range;

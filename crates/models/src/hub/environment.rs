@@ -1,4 +1,4 @@
-//! The environment variables that Python's `huggingface_hub` defines for requests.
+//! The environment variables that Python's `huggingface_hub` defines.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -16,12 +16,25 @@ pub fn endpoint() -> String {
     variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned())
 }
 
-/// The token from the environment, or else the one that `hf auth login` stored. `hf-hub` does not expose its own.
+pub fn cache_folder() -> PathBuf {
+    let named = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE"));
+    named.map_or_else(|| home().join("hub"), PathBuf::from)
+}
+
+fn home() -> PathBuf {
+    let user_cache = || {
+        let default = || env::home_dir().unwrap_or_else(env::temp_dir).join(".cache");
+        variable("XDG_CACHE_HOME").map_or_else(default, PathBuf::from)
+    };
+    variable("HF_HOME").map_or_else(|| user_cache().join("huggingface"), PathBuf::from)
+}
+
+/// The token from the environment, or else the one that `hf auth login` stored.
 pub fn token() -> Option<String> {
     if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
         return None;
     }
-    let files = variable("HF_TOKEN_PATH").map(PathBuf::from).into_iter().chain([hf_hub::hf_home().join("token")]);
+    let files = variable("HF_TOKEN_PATH").map(PathBuf::from).into_iter().chain([home().join("token")]);
     let mut stored = files.filter_map(|path| fs::read_to_string(path).ok());
     variable("HF_TOKEN").or_else(|| stored.find_map(non_blank))
 }

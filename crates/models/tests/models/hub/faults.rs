@@ -172,7 +172,7 @@ fn a_second_process_waits_for_a_long_download_and_does_not_repeat_it() {
     let (user, (started, has_started)) = (User::new(), mpsc::channel());
     user.hub.set_faults(move |request| {
         let is_weights = request.is_download && request.file == WEIGHTS;
-        // `hf-hub` would wait ten seconds for the lock.
+        // Longer than the ten seconds after which a client might give up on the lock.
         (is_weights && started.send(()).is_ok()).then_some(Fault::Delayed(Duration::from_secs(12)))
     });
     let download = || user.assert_completes(WEIGHTS, &[("HF_HUB_DOWNLOAD_TIMEOUT", "60")]);
