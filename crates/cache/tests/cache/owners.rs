@@ -46,6 +46,7 @@ fn open_sequences_keep_their_pages_and_the_owners_add_no_more() {
     simulation.open(root, &text(0, 400));
     simulation.compute(0, 150);
     assert_eq!(simulation.open(root, &text(0, 200)), Some(150));
+    simulation.tiers().flush();
     erase(&mut simulation, &owner, &[]);
 
     // This takes every page that is not held.
@@ -148,6 +149,8 @@ fn every_page_that_ends_in_a_text_or_goes_on_from_it_is_erased_whatever_the_note
         }
         // It takes over the note of the text's first page.
         simulation.run(&other);
+        // An erased page that is still being copied counts as idle, though nothing can find it.
+        simulation.tiers().flush();
         erase(&mut simulation, &Owner::new("context"), &keys(&secret, 10));
         assert_eq!(store.entries.lock().unwrap().len(), 2, "the other text's page and its note");
         assert_eq!(simulation.group.usage().idle, 1);
