@@ -112,16 +112,19 @@ def contexts(run: Run, size: int) -> None:
         assert len(call("GET", "/v1/contexts")["data"]) == size
         for context in ids:
             call("DELETE", f"/v1/contexts/{context}")
+    with run.server("Contexts: a restart right after, which erases them again", size):
+        pass
 
 
 def disk_entries(run: Run, size: int) -> None:
-    budget = f"--cache-disk={size // 2 * PAGE_AND_NOTE_BYTES}"
-    with run.server("Disk entries: filling the tier twice over", size, budget) as call:
+    # In the other folder, a server would spend its time on the contexts that were just deleted.
+    options = (f"--cache-disk={size // 2 * PAGE_AND_NOTE_BYTES}", "--context-dir=no-contexts")
+    with run.server("Disk entries: filling the tier twice over", size, *options) as call:
         for batch in range(size // 100):
             prompts = [[token, token] for token in range(100)]
             call("POST", "/v1/completions", prompt=prompts, max_tokens=1, cache_salt=str(batch))
     assert len(list(run.folder.glob("cache/kv/*/*.rkv"))) > 0.85 * size
-    with run.server("Disk entries: start-up and one request", size, budget) as call:
+    with run.server("Disk entries: start-up and one request", size, *options) as call:
         call("POST", "/v1/completions", prompt="Hello", max_tokens=1)
 
 
