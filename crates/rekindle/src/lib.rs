@@ -14,9 +14,13 @@
 //! }
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! The default feature, `cli`, builds the `rekindle` command with its server and benchmarks. A program that only uses
+//! the library sets `default-features = false`.
 
 #![warn(missing_docs, missing_debug_implementations)]
 
+#[cfg(feature = "cli")]
 mod cli;
 mod context_file;
 mod document;
@@ -27,6 +31,7 @@ mod model;
 mod packing;
 mod reply;
 
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::main as run_command_line;
 pub use context_file::ContextFile;

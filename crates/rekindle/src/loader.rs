@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rekindle_engine::{Engine, Options, TierOptions};
 use rekindle_kernels::{Conversion, Format};
-use rekindle_models::{Checkpoint, DownloadProgress, EncoderCheckpoint};
+use rekindle_models::{Checkpoint, DownloadProgress};
 
 use crate::{Device, Draft, Error, ErrorKind, Model, Result, Verify};
 
@@ -34,7 +34,7 @@ pub struct Loader {
     model: String,
     conversion: Option<Conversion>,
     pub(crate) options: Options,
-    progress: Option<Arc<dyn DownloadProgress>>,
+    pub(crate) progress: Option<Arc<dyn DownloadProgress>>,
 }
 
 impl fmt::Debug for Loader {
@@ -52,8 +52,20 @@ impl<F: Fn(&str, u64, u64) + Send + Sync> DownloadProgress for Callback<F> {
     }
 }
 
+impl Model {
+    /// Loads a Hugging Face name, a folder or a GGUF file with the default settings.
+    pub fn load(model: &str) -> Result<Self> {
+        Self::loader(model).load()
+    }
+
+    /// Starts the settings for loading a Hugging Face name, a folder or a GGUF file.
+    pub fn loader(model: &str) -> Loader {
+        Loader::new(model)
+    }
+}
+
 impl Loader {
-    pub(crate) fn new(model: &str) -> Self {
+    fn new(model: &str) -> Self {
         Self {
             model: model.to_owned(),
             conversion: None,
@@ -148,10 +160,5 @@ impl Loader {
             });
         let checkpoint = opened.map_err(|error| Error::new(ErrorKind::Load, error))?;
         Ok(self.conversion.into_iter().fold(checkpoint, Checkpoint::converted))
-    }
-
-    /// `None` if the model is no decision encoder.
-    pub(crate) fn open_encoder(&self) -> Result<Option<EncoderCheckpoint>> {
-        EncoderCheckpoint::open(&self.model, self.progress.clone()).map_err(|error| Error::new(ErrorKind::Load, error))
     }
 }

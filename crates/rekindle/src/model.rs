@@ -7,7 +7,7 @@ use rekindle_engine::{Engine, Request};
 use rekindle_handoff::{Agent, Context, Reading, Source};
 use rekindle_models::Conversation;
 
-use crate::{ContextFile, Document, Error, Generation, Loader, Packing, Reply, Result};
+use crate::{ContextFile, Document, Error, Generation, Packing, Reply, Result};
 
 /// A loaded model with its KV cache.
 ///
@@ -50,16 +50,6 @@ impl Message {
 }
 
 impl Model {
-    /// Loads a Hugging Face name, a folder or a GGUF file with the default settings.
-    pub fn load(model: &str) -> Result<Self> {
-        Self::loader(model).load()
-    }
-
-    /// Starts the settings for loading a Hugging Face name, a folder or a GGUF file.
-    pub fn loader(model: &str) -> Loader {
-        Loader::new(model)
-    }
-
     /// The name that it was loaded by.
     pub fn name(&self) -> &str {
         &self.engine.model().name

@@ -6,9 +6,11 @@ use anyhow::{Result, bail};
 
 use super::encoding::EncodingArgs;
 use super::input::Input;
+use super::model_args::ModelArgs;
 use super::overwrite::Inputs;
 use super::reply_args::ReplyArgs;
-use super::{ModelArgs, WrongCall, input, output, stdio};
+use super::wrong_call::WrongCall;
+use super::{input, output, stdio};
 
 /// Answer questions about a document, which is read only once
 #[derive(clap::Args)]
@@ -50,7 +52,7 @@ pub fn run(args: Args) -> Result<()> {
     let answer = |question: &str| output::print(document.ask(question, &generation)?, args.reply.json).map(drop);
 
     if args.questions.is_empty() {
-        document.read_ahead()?.map(|reading| output::with_reading_bar(reading).0.wait()).transpose()?;
+        document.read_ahead()?.map(|prefill| output::with_prefill_bar(prefill).0.wait()).transpose()?;
         // --encoding describes the document, which need not come from the same program as the questions.
         return input::for_each_line(None, answer);
     }

@@ -3,9 +3,11 @@
 use anyhow::{Result, bail};
 
 use super::encoding::EncodingArgs;
+use super::model_args::ModelArgs;
 use super::overwrite::Inputs;
 use super::reply_args::ReplyArgs;
-use super::{ModelArgs, WrongCall, input, output};
+use super::wrong_call::WrongCall;
+use super::{input, output};
 use crate::Message;
 
 /// Get one reply, or hold a conversation

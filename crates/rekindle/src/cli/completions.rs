@@ -1,9 +1,8 @@
 //! `rekindle completions`
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 
-use super::{Cli, stdio};
+use super::stdio;
 
 /// Print the script that makes a shell complete Rekindle's commands and options
 #[derive(clap::Args)]
@@ -17,9 +16,9 @@ pub struct Args {
     shell: Shell,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
+pub fn run(args: Args, mut command: clap::Command) -> anyhow::Result<()> {
     // The generator panics if a write fails, as into a closed pipe.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "rekindle", &mut script);
+    clap_complete::generate(args.shell, &mut command, "rekindle", &mut script);
     stdio::print(script)
 }

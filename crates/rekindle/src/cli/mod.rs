@@ -25,6 +25,7 @@ mod store_args;
 #[cfg(test)]
 mod tests;
 mod values;
+mod wrong_call;
 
 use std::env;
 use std::io::{self, IsTerminal, Write};
@@ -32,10 +33,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use model_args::ModelArgs;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+use wrong_call::WrongCall;
 
 /// An exact LLM inference engine for work that returns to the same context.
 #[derive(Parser)]
@@ -58,18 +59,6 @@ enum Command {
     Cache(cache::Args),
     Bench(bench::Args),
     Completions(completions::Args),
-}
-
-/// A call that cannot work whatever the files and the machine hold. It exits with status 2, as clap's refusals do.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct WrongCall(String);
-
-impl WrongCall {
-    /// Spells a field of a request or a recipe as its option.
-    fn of_field(field: &str, reason: &str) -> Self {
-        Self(format!("--{} {reason}", field.replace('_', "-")))
-    }
 }
 
 /// A variable that is empty counts as unset. Compose files and service units leave many that way.
@@ -117,6 +106,6 @@ fn run() -> Result<()> {
         Command::Calibrate(args) => decide::calibrate::run(args),
         Command::Cache(args) => cache::run(args),
         Command::Bench(args) => bench::run(args),
-        Command::Completions(args) => completions::run(args),
+        Command::Completions(args) => completions::run(args, Cli::command()),
     }
 }

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use rekindle_decide::{Decider, EncoderEngine};
 use rekindle_engine::{Engine, Options, TierOptions};
-use rekindle_models::Checkpoint;
+use rekindle_models::{Checkpoint, EncoderCheckpoint};
 
 use super::progress;
 use super::store_args::StoreArgs;
@@ -100,7 +100,7 @@ impl ModelArgs {
                 Ok(Engine::load(&checkpoint, options)?.into())
             }
             Err(refusal) => {
-                let checkpoint = Arc::new(loader.open_encoder()?.ok_or(refusal)?);
+                let checkpoint = Arc::new(EncoderCheckpoint::open(&self.model, loader.progress)?.ok_or(refusal)?);
                 let _spinner = spinner();
                 Ok(EncoderEngine::load(checkpoint, options)?.into())
             }
@@ -135,7 +135,7 @@ impl ModelArgs {
         let spinner = progress::spinner(format!("Loading {}", checkpoint.name()));
         let model = Model { engine: Engine::load(&checkpoint, &self.options())? };
         drop(spinner);
-        progress::note(&format!("{} on {}", model.name(), model.runs_on()));
+        progress::status(&format!("{} on {}", model.name(), model.runs_on()));
         Ok(model)
     }
 

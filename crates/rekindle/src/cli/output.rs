@@ -7,8 +7,8 @@ use super::{progress, stdio};
 use crate::{Answer, FinishReason, Reply};
 
 /// Makes `reply` draw a bar while its prompt is read.
-pub fn with_reading_bar(reply: Reply) -> (Reply, ProgressBar) {
-    let bar = progress::reading();
+pub fn with_prefill_bar(reply: Reply) -> (Reply, ProgressBar) {
+    let bar = progress::prefill();
     let drawn = bar.clone();
     let update = move |done, total| {
         drawn.set_length(total as u64);
@@ -19,7 +19,7 @@ pub fn with_reading_bar(reply: Reply) -> (Reply, ProgressBar) {
 
 /// Streams the reply's text, or prints one line of JSON at its end.
 pub fn print(reply: Reply, json: bool) -> anyhow::Result<Answer> {
-    let (mut reply, bar) = with_reading_bar(reply);
+    let (mut reply, bar) = with_prefill_bar(reply);
     for piece in reply.by_ref() {
         if !bar.is_finished() {
             bar.finish_and_clear();
@@ -39,7 +39,7 @@ pub fn print(reply: Reply, json: bool) -> anyhow::Result<Answer> {
                 answer.tokens.len()
             ));
         }
-        progress::note(&summary(&answer));
+        progress::status(&summary(&answer));
     }
     Ok(answer)
 }

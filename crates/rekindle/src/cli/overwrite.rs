@@ -7,7 +7,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::input::{self, is_dash};
-use super::{ModelArgs, WrongCall, stdio};
+use super::model_args::ModelArgs;
+use super::stdio;
+use super::wrong_call::WrongCall;
 
 /// A file's device and inode, which are the same under all of its names, links and descriptors.
 #[derive(Clone, Copy, PartialEq)]

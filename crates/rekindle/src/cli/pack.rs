@@ -9,9 +9,11 @@ use rekindle_handoff::{Codec, ContextFile, Error, Method, Reading, Recipe, Selec
 
 use super::destination::Destination;
 use super::encoding::EncodingArgs;
+use super::model_args::ModelArgs;
 use super::overwrite::Inputs;
 use super::values::{Choices, one_of};
-use super::{ModelArgs, WrongCall, input, inspect, progress};
+use super::wrong_call::WrongCall;
+use super::{input, inspect, progress};
 
 /// Read a document, and write a context file that another agent answers from
 #[derive(clap::Args)]
@@ -118,7 +120,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn pack_with_model(model: &ModelArgs, source: &Source, recipe: &Recipe) -> Result<ContextFile> {
-    let (agent, bar, mut drawn) = (model.load_model()?.agent(), progress::reading(), Stage::Reading);
+    let (agent, bar, mut drawn) = (model.load_model()?.agent(), progress::prefill(), Stage::Reading);
     let mut draw = |stage, done, total| {
         if std::mem::replace(&mut drawn, stage) != stage {
             bar.reset();

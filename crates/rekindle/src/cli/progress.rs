@@ -20,7 +20,7 @@ pub fn spinner(message: String) -> ProgressBar {
 }
 
 /// Stays undrawn until it is first updated.
-pub fn reading() -> ProgressBar {
+pub fn prefill() -> ProgressBar {
     bar("{msg} [{wide_bar}] {human_pos}/{human_len} tokens, {eta} left").with_message("Reading")
 }
 
@@ -32,7 +32,7 @@ pub fn rows(size: Option<u64>) -> ProgressBar {
     rows.with_message("0 rows")
 }
 
-pub fn note(line: &str) {
+pub fn status(line: &str) {
     if stderr().is_terminal() {
         stdio::message(line);
     }

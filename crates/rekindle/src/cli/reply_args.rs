@@ -1,7 +1,7 @@
 //! The options that shape a reply, shared by `ask` and `chat`.
 
-use super::WrongCall;
 use super::values::{Choices, one_of};
+use super::wrong_call::WrongCall;
 use crate::Generation;
 
 const THINKING: Choices<bool> = &[("on", true, "It thinks first"), ("off", false, "It answers at once")];

@@ -10,7 +10,9 @@ use rekindle_server::{Config, KvEvents, Server};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::decide::DecisionArgs;
-use super::{ModelArgs, WrongCall, values};
+use super::model_args::ModelArgs;
+use super::values;
+use super::wrong_call::WrongCall;
 
 /// Serve the model over HTTP, with a web page, OpenAI's API and TypeSafe's System One
 #[derive(clap::Args)]

@@ -6,8 +6,9 @@ use anyhow::Result;
 use rekindle_bench::CommandLine;
 use rekindle_bench::batching::{self, PeerSource, Plan, Point};
 
-use super::{ReportArgs, ScheduleArgs, ServerArgs, count, peer_files};
-use crate::cli::ModelArgs;
+use super::options::{ScheduleArgs, ServerArgs, count, peer_files};
+use super::report::ReportArgs;
+use crate::cli::model_args::ModelArgs;
 use crate::cli::overwrite::Inputs;
 
 /// Time typed decisions in batches of 8 and packed, and check that batching changes no answer

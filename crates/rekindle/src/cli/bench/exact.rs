@@ -3,8 +3,9 @@
 use anyhow::Result;
 use rekindle_bench::exact;
 
-use super::{MAX_TOKENS, ReportArgs, count};
-use crate::cli::ModelArgs;
+use super::options::{MAX_TOKENS, count};
+use super::report::ReportArgs;
+use crate::cli::model_args::ModelArgs;
 use crate::cli::overwrite::Inputs;
 
 /// Check that batching, caching, chunking, threads and preemption change no bit of any reply

@@ -5,9 +5,12 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use rekindle_bench::handoff::{self, Condition, Plan};
 
-use super::{MAX_TOKENS, ReportArgs, count};
+use super::options::{MAX_TOKENS, count};
+use super::report::ReportArgs;
+use crate::cli::model_args::ModelArgs;
 use crate::cli::overwrite::Inputs;
-use crate::cli::{ModelArgs, WrongCall, stdio};
+use crate::cli::stdio;
+use crate::cli::wrong_call::WrongCall;
 
 /// Measure each hand-off method's bytes and times, and how well the receiver then answers
 #[derive(clap::Args)]

@@ -1,8 +1,9 @@
-//! `rekindle bench`: the options that all benchmarks share, and where their reports go.
+//! `rekindle bench`
 
 mod batching;
 mod exact;
 mod handoff;
+mod options;
 mod perplexity;
 mod report;
 mod selector;
@@ -11,19 +12,8 @@ mod speed;
 mod steps;
 mod tiers;
 
-use std::ffi::OsString;
-use std::path::Path;
-use std::time::Duration;
-
 use anyhow::Result;
 use clap::Subcommand;
-use clap::builder::RangedU64ValueParser;
-use rekindle_bench::{Endpoint, Schedule};
-use report::ReportArgs;
-use url::Url;
-
-/// Beyond any context, and small enough that sums and products of sizes cannot overflow.
-const MAX_TOKENS: u64 = 1 << 24;
 
 /// Measure speed, exactness, the cache tiers, hand-off and endurance on this machine
 #[derive(clap::Args)]
@@ -67,59 +57,5 @@ pub fn run(args: Args) -> Result<()> {
         Benchmark::Selector(args) => selector::run(*args),
         Benchmark::Steps(args) => steps::run(*args),
         Benchmark::Soak(args) => soak::run(*args),
-    }
-}
-
-/// The files that a peer's command line names, such as its script.
-fn peer_files(words: &[OsString]) -> impl Iterator<Item = &Path> {
-    words.iter().map(Path::new).filter(|path| path.is_file())
-}
-
-fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
-    (least..=most).into()
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Blocks")]
-struct ScheduleArgs {
-    /// The most blocks for each workload, rounded up to an even number; an interval takes 4
-    #[arg(long, value_name = "N", default_value_t = 10, value_parser = count(2, 200))]
-    blocks: usize,
-    /// Runs of each engine in a block
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1, 50))]
-    repetitions: usize,
-    /// After a workload's first two blocks, run only those that are likely to end within this time
-    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
-    time_limit: u64,
-}
-
-impl ScheduleArgs {
-    fn schedule(&self) -> Schedule {
-        Schedule {
-            blocks: self.blocks,
-            repetitions: self.repetitions,
-            time_limit: Duration::from_secs(self.time_limit),
-        }
-    }
-}
-
-#[derive(clap::Args)]
-struct ServerArgs {
-    /// The address of a running OpenAI-compatible server, such as http://127.0.0.1:8080
-    #[arg(long, value_parser = web_address)]
-    url: Option<Url>,
-    /// That server's bearer token
-    #[arg(long, value_name = "KEY", env = "REKINDLE_BENCH_API_KEY", hide_env_values = true)]
-    api_key: Option<String>,
-}
-
-fn web_address(text: &str) -> Result<Url, &'static str> {
-    let is_web = |url: &Url| ["http", "https"].contains(&url.scheme());
-    text.parse().ok().filter(is_web).ok_or("give a scheme, a host and a port, such as http://127.0.0.1:8080")
-}
-
-impl ServerArgs {
-    fn endpoint(&self) -> Option<Endpoint> {
-        self.url.clone().map(|url| Endpoint { url, api_key: self.api_key.clone() })
     }
 }

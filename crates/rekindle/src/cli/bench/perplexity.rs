@@ -5,10 +5,12 @@ use std::path::PathBuf;
 use anyhow::Result;
 use rekindle_bench::perplexity::{self, Plan};
 
-use super::{MAX_TOKENS, ReportArgs, count};
+use super::options::{MAX_TOKENS, count};
+use super::report::ReportArgs;
 use crate::cli::encoding::EncodingArgs;
+use crate::cli::input;
+use crate::cli::model_args::ModelArgs;
 use crate::cli::overwrite::Inputs;
-use crate::cli::{ModelArgs, input};
 
 /// Measure how well the model predicts a text, as llama-perplexity does, to see what a weight format loses
 #[derive(clap::Args)]

@@ -5,7 +5,8 @@ use rekindle_bench::selector::{self, Plan};
 use rekindle_engine::Options;
 use rekindle_kernels::selection::MAX_RANK;
 
-use super::{ReportArgs, count};
+use super::options::count;
+use super::report::ReportArgs;
 use crate::cli::model_args::DeviceArgs;
 use crate::cli::overwrite::Inputs;
 

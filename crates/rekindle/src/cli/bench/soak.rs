@@ -5,8 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rekindle_bench::soak::{self, Plan};
 
-use super::{ReportArgs, count};
-use crate::cli::ModelArgs;
+use super::options::count;
+use super::report::ReportArgs;
+use crate::cli::model_args::ModelArgs;
 use crate::cli::overwrite::Inputs;
 
 /// Overload a server of its own on loopback, kill it midway, and check that nothing fails, leaks or changes

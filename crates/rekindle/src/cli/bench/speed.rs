@@ -8,10 +8,12 @@ use clap::{ArgGroup, ValueEnum};
 use rekindle_bench::CommandLine;
 use rekindle_bench::speed::{self, GgufTimer, Kind, PeerSource, Plan};
 
-use super::{MAX_TOKENS, ReportArgs, ScheduleArgs, ServerArgs, count, peer_files};
+use super::options::{MAX_TOKENS, ScheduleArgs, ServerArgs, count, peer_files};
+use super::report::ReportArgs;
 use crate::Draft;
+use crate::cli::model_args::ModelArgs;
 use crate::cli::overwrite::Inputs;
-use crate::cli::{ModelArgs, WrongCall};
+use crate::cli::wrong_call::WrongCall;
 
 /// Time prefill and decoding against the hardware's ceilings, and against other engines
 #[derive(clap::Args)]

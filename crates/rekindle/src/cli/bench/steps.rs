@@ -3,8 +3,9 @@
 use anyhow::Result;
 use rekindle_bench::steps::{self, Plan};
 
-use super::{MAX_TOKENS, ReportArgs, count};
-use crate::cli::ModelArgs;
+use super::options::{MAX_TOKENS, count};
+use super::report::ReportArgs;
+use crate::cli::model_args::ModelArgs;
 use crate::cli::overwrite::Inputs;
 
 /// Time 1, 2, 4 and 8 steps in one call, of plain decoding and of the rounds of a --draft model

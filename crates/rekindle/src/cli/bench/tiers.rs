@@ -5,9 +5,11 @@ use clap::ValueEnum;
 use rekindle_bench::tiers::{self, Mode, Plan};
 use rekindle_engine::TierOptions;
 
-use super::{MAX_TOKENS, ReportArgs, ServerArgs, count};
+use super::options::{MAX_TOKENS, ServerArgs, count};
+use super::report::ReportArgs;
+use crate::cli::model_args::ModelArgs;
 use crate::cli::overwrite::Inputs;
-use crate::cli::{ModelArgs, WrongCall};
+use crate::cli::wrong_call::WrongCall;
 
 /// Time the first token with the prompt in each cache tier, and cold
 #[derive(clap::Args)]

@@ -13,8 +13,10 @@ use serde_json::{Map, Value, json};
 use super::rows::{BadRow, InputArgs, Row, field, is_named};
 use super::{PROMPTS_AHEAD, cannot_use, job, load, read_questions};
 use crate::cli::destination::Destination;
+use crate::cli::model_args::ModelArgs;
 use crate::cli::overwrite::Inputs;
-use crate::cli::{ModelArgs, WrongCall, progress, stdio};
+use crate::cli::wrong_call::WrongCall;
+use crate::cli::{progress, stdio};
 
 /// Fewer labelled rows say nothing about probabilities.
 const LEAST_ROWS: usize = 10;

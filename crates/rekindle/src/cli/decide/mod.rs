@@ -16,8 +16,9 @@ use rekindle_decide::{Calibration, Decider, Job, Pending, Prepared, Questions, S
 use rows::{BadRow, InputArgs, Row, Rows};
 use serde_json::value::RawValue;
 
+use super::model_args::ModelArgs;
 use super::overwrite::Inputs;
-use super::{ModelArgs, input, progress, stdio};
+use super::{input, progress, stdio};
 
 /// How many inputs of the model are submitted ahead of the row that is being waited for. It fills a GPU's batch.
 const PROMPTS_AHEAD: usize = 256;
@@ -127,7 +128,7 @@ fn load(model: &ModelArgs) -> Result<Decider> {
     let mut options = model.options();
     options.tiers.disk_bytes.get_or_insert(0);
     let decider = model.load_decider(&options)?;
-    progress::note(&format!("{} on {}", decider.name(), decider.runs_on()));
+    progress::status(&format!("{} on {}", decider.name(), decider.runs_on()));
     Ok(decider)
 }
 

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{Content, STATE_FIELD};
+use super::record::{Content, STATE_FIELD};
 
 /// The items of an array, or else the whole value.
 pub fn items(text: &str) -> serde_json::Result<Vec<Content>> {

@@ -1,25 +1,25 @@
 //! The states in a file, read a row at a time.
 
 mod json;
+mod record;
 mod table;
 mod text;
 
 use std::collections::{HashMap, HashSet};
-use std::fmt;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::ValueEnum;
+pub use record::{BadRow, field, is_named};
+use record::{Content, Place, Record, STATE_FIELD, folded};
 use rekindle_decide::Question;
 use serde_json::{Map, Value};
 use table::Table;
 use text::Lines;
 
 use crate::cli::encoding::EncodingArgs;
-use crate::cli::{WrongCall, input};
-
-/// The one field of a row that is not an object.
-const STATE_FIELD: &str = "state";
+use crate::cli::input;
+use crate::cli::wrong_call::WrongCall;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Input")]
@@ -51,14 +51,6 @@ enum Kind {
     Document,
 }
 
-/// Where a row stands in its file.
-#[derive(Clone, Copy)]
-pub enum Place {
-    Line(u64),
-    /// In a JSON array, from 1.
-    Item(usize),
-}
-
 pub struct Row {
     pub place: Place,
     /// Its own columns. A row that is not an object has one, `state`.
@@ -67,25 +59,6 @@ pub struct Row {
     pub verbatim: HashMap<String, String>,
     pub state: Value,
     pub bytes_read: u64,
-}
-
-/// A row that cannot be decided on. Others are not affected.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct BadRow(String);
-
-/// What a format's reader gives: the row's place, its content or what is wrong with it, and the bytes read so far.
-type Record = (Place, Result<Content, String>, u64);
-
-pub struct Content {
-    value: Value,
-    verbatim: HashMap<String, String>,
-}
-
-impl From<Value> for Content {
-    fn from(value: Value) -> Self {
-        Self { value, verbatim: HashMap::new() }
-    }
 }
 
 /// An outer error ends the file.
@@ -97,35 +70,6 @@ pub struct Rows {
     column: Option<String>,
     /// As [`folded`] spells them.
     question_ids: HashSet<String>,
-}
-
-impl Place {
-    pub fn bad(self, reason: impl fmt::Display) -> BadRow {
-        BadRow(format!("{self}: {reason}"))
-    }
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Line(line) => write!(f, "line {line}"),
-            Self::Item(item) => write!(f, "item {item}"),
-        }
-    }
-}
-
-fn folded(name: &str) -> String {
-    name.trim().to_lowercase()
-}
-
-/// Whether two names are the same to a person.
-pub fn is_named(name: &str, wanted: &str) -> bool {
-    folded(name) == folded(wanted)
-}
-
-/// The field of this name, or else the first that differs only in case.
-pub fn field<'a>(fields: &'a Map<String, Value>, wanted: &str) -> Option<&'a Value> {
-    fields.get(wanted).or_else(|| fields.iter().find(|(name, _)| is_named(name, wanted)).map(|(_, value)| value))
 }
 
 impl InputArgs {

@@ -8,8 +8,8 @@ use anyhow::{Result, bail};
 use csv::{ByteRecord, ReaderBuilder};
 use serde_json::Value;
 
+use super::record::{Content, Place, Record, is_named};
 use super::text::{Lines, MAX_ROW};
-use super::{Content, Place, Record, is_named};
 use crate::cli::encoding::EncodingArgs;
 
 const SEPARATORS: [u8; 3] = [b',', b';', b'\t'];

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 
-use super::{Content, Place, Record};
+use super::record::{Content, Place, Record};
 use crate::cli::encoding::EncodingArgs;
 use crate::cli::input;
 
