@@ -65,6 +65,7 @@ impl Engine {
             let reusable = if needs_every_logit { 0 } else { reusable.min(request.prompt.len().saturating_sub(1)) };
             let prefix = own.shared_with(&request.prompt[..reusable], self.model().config.attention);
             request.prompt.drain(..prefix.positions());
+            request.shared_tokens = request.shared_tokens.saturating_sub(prefix.positions());
             request.prefix = Some(prefix);
         }
         let owner = request.prefix.as_ref()?.1.as_deref().cloned();

@@ -27,6 +27,8 @@ pub struct Context {
 pub struct Prompt {
     pub prefix: Option<Prefix>,
     pub tokens: Vec<u32>,
+    /// How many of the `tokens` are the context's. See [`Request::shared_tokens`].
+    pub shared_tokens: usize,
     /// The passages of a digest that the model asked for.
     pub fetched_bytes: usize,
 }
@@ -34,7 +36,7 @@ pub struct Prompt {
 impl Prompt {
     /// `settings` for this prompt.
     pub fn request(self, settings: Request) -> Request {
-        Request { prefix: self.prefix, prompt: self.tokens, ..settings }
+        Request { prefix: self.prefix, prompt: self.tokens, shared_tokens: self.shared_tokens, ..settings }
     }
 }
 
@@ -108,7 +110,8 @@ impl Context {
 
     /// What is left to read before any question. It may have no tokens.
     pub fn opening(&self) -> Prompt {
-        Prompt { prefix: self.prefix.clone(), tokens: self.tokens.to_vec(), fetched_bytes: 0 }
+        let (tokens, shared_tokens) = (self.tokens.to_vec(), self.tokens.len());
+        Prompt { prefix: self.prefix.clone(), tokens, shared_tokens, fetched_bytes: 0 }
     }
 
     pub fn ask(&self, question: &str) -> Result<Prompt> {

@@ -72,6 +72,7 @@ impl Digest {
         let grammar = format!(r#"start: /[1-9][0-9]{{0,{}}}(, [1-9][0-9]{{0,{0}}}){{0,{}}}/"#, digits - 1, most - 1);
         let request = Request {
             grammar: Some(agent.model().lark_grammar(grammar)?),
+            shared_tokens: opening.len(),
             ..agent.request([opening, &agent.instruction(&instruction)?].concat())
         };
         let choice = agent.engine.submit(request)?.wait()?.text();

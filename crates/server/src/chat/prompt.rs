@@ -28,6 +28,8 @@ struct ConversationFields {
 pub struct Chat {
     pub prefix: Option<Prefix>,
     pub prompt: Vec<u32>,
+    /// How many of the prompt's first tokens are a context's.
+    pub shared_tokens: usize,
     pub tools: Tools,
     pub thinking: Thinking,
     /// The reply goes on from text that the client wrote.
@@ -69,24 +71,24 @@ impl Chat {
         };
         let too_long = |error| ApiError::from(error).with_param("messages");
         model.check_text_fits("the conversation", &begun_reply).map_err(too_long)?;
-        let (prefix, mut prompt, text) = match context {
+        let (prefix, mut prompt, shared_tokens, text) = match context {
             Some((context, cache_salt)) => {
                 let later = Conversation { messages: as_json(messages), tools: tools.offered.clone(), ..later };
-                let Prompt { prefix, tokens, .. } = context.continued(later, cache_salt)?;
+                let Prompt { prefix, tokens, shared_tokens, .. } = context.continued(later, cache_salt)?;
                 let text = model.tokenizer.decode(&tokens, true);
-                (prefix, tokens, text)
+                (prefix, tokens, shared_tokens, text)
             }
             None => {
                 let (template, conversation) =
                     (model.chat_template()?, dialect.arrange(messages, &tools.offered, later));
                 let text = template.render(&conversation).map_err(unusable)?;
                 model.check_text_fits("the conversation", &text).map_err(too_long)?;
-                (None, template.encode(&model.tokenizer, &conversation).map_err(unusable)?, text)
+                (None, template.encode(&model.tokenizer, &conversation).map_err(unusable)?, 0, text)
             }
         };
         prompt.extend(model.tokenizer.encode_text(&begun_reply).map_err(unusable)?);
         let (thinking, begun_answer) = dialect.after_prefill(&text, &begun_reply);
-        Ok(Self { prefix, prompt, tools, thinking, continues, begun_answer: begun_answer.to_owned() })
+        Ok(Self { prefix, prompt, shared_tokens, tools, thinking, continues, begun_answer: begun_answer.to_owned() })
     }
 }
 

@@ -58,8 +58,9 @@ fn prepare(
     let conversation = Chat::read(body, model, &chat.dialect, named)?;
     let ReplyPlan { grammar, grammar_field, parser, needs_special_tokens } =
         ReplyPlan::read(body, model, &chat.dialect, &conversation)?;
-    let Chat { prefix, prompt, continues, .. } = conversation;
+    let Chat { prefix, shared_tokens, prompt, continues, .. } = conversation;
     (request.prefix, request.continues_text, request.grammar) = (prefix, continues, grammar);
+    request.shared_tokens = shared_tokens;
     request.keep_special_tokens |= needs_special_tokens;
 
     let fields = Fields { prompt: "messages", grammar: grammar_field };
