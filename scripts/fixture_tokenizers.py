@@ -1,4 +1,4 @@
-"""Tiny tokenizers with the pipelines of Llama 3, Qwen and Mistral, trained on the project's licence."""
+"""Tiny tokenizers with the pipelines of Llama 3, Qwen, Mistral and Gemma, trained on the project's licence."""
 
 import json
 from pathlib import Path
@@ -49,16 +49,20 @@ def qwen(tags: list[str]) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", pad_token="<|endoftext|>")
 
 
-def mistral() -> PreTrainedTokenizerFast:
-    """SentencePiece's conventions: a space before the text, and bytes for what the vocabulary lacks."""
-    specials = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
+def byte_fallback(specials: list[str]) -> Tokenizer:
+    """Pieces that mark a space with "▁", and bytes for what the vocabulary lacks."""
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.Metaspace()
     reserved = specials + [f"<0x{byte:02X}>" for byte in range(256)]
     trained.train_from_iterator(CORPUS, BpeTrainer(vocab_size=512, special_tokens=reserved, show_progress=False))
     merges = [tuple(pair) for pair in json.loads(trained.to_str())["model"]["merges"]]
+    return Tokenizer(models.BPE(trained.get_vocab(), merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
 
-    tokenizer = Tokenizer(models.BPE(trained.get_vocab(), merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+
+def mistral() -> PreTrainedTokenizerFast:
+    """As in SentencePiece, a space goes before the text."""
+    specials = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
+    tokenizer = byte_fallback(specials)
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
@@ -66,3 +70,16 @@ def mistral() -> PreTrainedTokenizerFast:
     tokenizer.add_special_tokens(specials)
     start_with(tokenizer, "<s>")
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+
+
+def gemma() -> PreTrainedTokenizerFast:
+    """No space goes before the text, and the text is not split into words."""
+    specials = ["<pad>", "<eos>", "<bos>", "<unk>", "<|turn>", "<turn|>"]
+    tokenizer = byte_fallback(specials)
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens(specials)
+    start_with(tokenizer, "<bos>")
+    names = {"bos_token": "<bos>", "eos_token": "<turn|>", "unk_token": "<unk>", "pad_token": "<pad>"}
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, extra_special_tokens=["<eos>", "<|turn>"], **names)

@@ -1,0 +1,153 @@
+"""Writes the checkpoints of family_table.py to tests/fixtures/families, with what transformers computes in f32.
+
+Needs `pip install torch transformers accelerate`.
+"""
+
+import argparse
+import copy
+import itertools
+import json
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import family_checks
+import family_weights
+import fixture_tokenizers
+import torch
+import transformers
+from family_table import FAMILIES, Family
+from fixture_inputs import PASSAGE
+from make_fixtures import FIXTURES, SCRIPTS, write_json
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+OUT = FIXTURES / "families"
+# Each has a template of the same name in templates/.
+TOKENIZERS: dict[str, Callable[[], Any]] = {
+    "qwen3": lambda: fixture_tokenizers.qwen(["tool_call", "tool_response", "think"]),
+    "llama": fixture_tokenizers.llama,
+    "gemma4": fixture_tokenizers.gemma,
+}
+# Far above the rounding errors of f32, so that every right implementation chooses the same experts.
+LEAST_ROUTER_MARGIN = 5e-4
+
+
+def write_tokenizer(name: str, folder: Path) -> Any:
+    tokenizer = TOKENIZERS[name]()
+    tokenizer.chat_template = (SCRIPTS / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    tokenizer.save_pretrained(folder)
+    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    write_json(folder / "generation_config.json", {"eos_token_id": tokenizer.eos_token_id})
+    return tokenizer
+
+
+def published_tensors(model: Any) -> family_weights.Tensors:
+    """Saving turns the names and layouts that transformers uses in memory back into the published ones."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy.deepcopy(model).to(torch.bfloat16).save_pretrained(folder)
+        return load_file(Path(folder) / "model.safetensors")
+
+
+def filler(shapes: dict[str, tuple[int, ...]]) -> family_weights.Tensors:
+    return {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
+
+
+def write_model(family: Family, text_config: dict[str, Any], folder: Path) -> Any:
+    """Returns the text model, with its weights as they were before rounding."""
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family.model_type, **copy.deepcopy(text_config)))
+    family_weights.randomize(model)
+    tensors = published_tensors(model) | filler(family.unused)
+    if family.quantization:
+        tensors = family_weights.quantize(tensors, family.quantization)
+
+    config = text_config | {"model_type": family.model_type}
+    if wrapper := family.wrapper:
+        prefixes = {"model": wrapper.body, "lm_head": wrapper.head}
+        tensors = {prefixes[name.split(".")[0]] + name.split(".", 1)[1]: tensor for name, tensor in tensors.items()}
+        tensors |= filler(wrapper.others)
+        config = wrapper.config | {"text_config": config}
+    else:
+        config["architectures"] = [type(model).__name__]
+    config["torch_dtype"] = "bfloat16"
+    if family.quantization:
+        config["quantization_config"] = family.quantization
+    (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return model
+
+
+def load(folder: Path) -> Any:
+    """Reads the checkpoint back as a user would, quantization and wrapper included."""
+    config = AutoConfig.from_pretrained(folder)
+    if hasattr(config, "quantization_config"):
+        config.quantization_config["dequantize"] = True
+    model, report = getattr(transformers, config.architectures[0]).from_pretrained(
+        folder,
+        config=config,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    missing = [
+        name for name in report["missing_keys"] if not any(part in name for part in ("vision", "audio", "modal"))
+    ]
+    assert not missing, f"{folder.name} lacks {missing}"
+    return model
+
+
+def write_expected(path: Path, model: Any, tokens: torch.Tensor) -> None:
+    logprobs = family_checks.logprobs(model, tokens).tolist()
+    write_json(path, {"tokens": tokens.tolist(), "logprobs": [round(value, 6) for value in logprobs]})
+
+
+def router_margin(model: Any, tokens: torch.Tensor) -> float:
+    with family_checks.RouterMargin() as margin:
+        family_checks.logprobs(model, tokens)
+    return margin.least
+
+
+def write_family(family: Family, folder: Path) -> str:
+    """Returns a line on how sensitive the fixture is."""
+    shutil.rmtree(folder, ignore_errors=True)
+    tokenizer = write_tokenizer(family.tokenizer, folder)
+    tokens = torch.tensor(tokenizer.encode(PASSAGE))
+    config = family.config | {
+        f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")
+    }
+    for seed in itertools.count():
+        torch.manual_seed(seed)
+        weights = write_model(family, config, folder).state_dict()
+        model = load(folder)
+        if (margin := router_margin(model, tokens)) >= LEAST_ROUTER_MARGIN:
+            break
+    write_expected(folder / "expected.json", model, tokens)
+    if "short_factor" in (config.get("rope_scaling") or {}):
+        # LongRoPE has another table for a context that is no longer than the original one.
+        write_expected(folder / "expected-short.json", model, tokens[: config["original_max_position_embeddings"]])
+
+    effects = family_checks.effects(family.model_type, config, weights, tokens)
+    unnoticed = {name: effect for name, effect in effects.items() if not effect >= family_checks.LEAST_EFFECT}
+    assert not unnoticed, f"{folder.name} would pass with these wrong: {unnoticed}"
+    least = min(effects, key=effects.__getitem__)
+    return f"{len(effects)} mistakes, the least ({least}) off by {effects[least]:.3f}; router margin {margin:.1e}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", default=FAMILIES, metavar="NAME", help="the entries to write (default: all)"
+    )
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_grad_enabled(False)
+    for name in parser.parse_args().names:
+        print(f"{name}: {write_family(FAMILIES[name], OUT / name)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
