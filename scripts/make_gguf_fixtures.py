@@ -4,6 +4,7 @@ Needs `pip install torch transformers gguf sentencepiece`, and a llama.cpp folde
 """
 
 import argparse
+import hashlib
 import json
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ from transformers import AutoModelForCausalLM
 
 OUT = FIXTURES / "gguf"
 BLOCK_TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+BLOCK_TYPES += ["IQ4_NL", "IQ4_XS", "MXFP4", "Q3_K", "Q2_K", "IQ3_S"]
 
 # The converter knows a tokenizer by the tokens of a sample text, and these tiny ones are not on its list.
 CONVERTER = """
@@ -68,6 +70,17 @@ def write_blocks() -> None:
             if np.isfinite(values := gguf.dequantize(stored, kind)).all():
                 break
         blocks[name] = {"bytes": stored.tolist(), "bits": values.view(np.uint32).tolist()}
+
+    # What random bytes miss: every exponent of MXFP4, and every point of IQ3_S's grid. Hashes keep the file small.
+    exponents = np.array([[exponent, *range(0, 256, 17)] for exponent in range(256)], dtype=np.uint8)
+    points = np.zeros((8, 110), dtype=np.uint8)
+    points[:, 1] = 0x3C  # A scale of 1.
+    points[:, 2:66] = (np.arange(512) % 256).reshape(8, 64)
+    points[4:, 66:74] = 0xFF
+    for name, stored in [("MXFP4", exponents), ("IQ3_S", points)]:
+        with np.errstate(over="ignore"):
+            values = gguf.dequantize(stored, gguf.GGMLQuantizationType[name])
+        blocks[name]["sweep"] = {"bytes": stored.ravel().tolist(), "sha256": hashlib.sha256(values.data).hexdigest()}
     write_json(OUT / "blocks.json", blocks)
 
 

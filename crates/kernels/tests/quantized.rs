@@ -6,7 +6,7 @@ mod stored_bits;
 use quantized_conformance as conformance;
 use rekindle_kernels::cpu::{Cpu, Isa};
 use rekindle_kernels::cuda::Cuda;
-use rekindle_kernels::{Backend, Conversion, Format, Tensor};
+use rekindle_kernels::{Backend, Conversion, Format, Quant, Tensor};
 
 fn on_every_path(check: fn(&mut Cpu)) {
     for isa in Isa::supported() {
@@ -58,7 +58,8 @@ fn a_gpu_conforms_with_the_ampere_kernels() {
 #[test]
 fn the_thread_count_changes_no_bit() {
     for isa in Isa::supported() {
-        let with_threads = |threads| conformance::bits(&mut Cpu::with_isa(isa, Format::Bf16, Some(threads)).unwrap());
+        let with_threads =
+            |threads| conformance::bits(&mut Cpu::with_isa(isa, Format::Bf16, Some(threads)).unwrap(), &Quant::ALL);
         assert_eq!([2, 3, 16].map(with_threads), [with_threads(1); 3], "{isa}");
     }
 }
@@ -67,10 +68,13 @@ fn the_thread_count_changes_no_bit() {
 fn the_arithmetic_version_rises_when_bits_change() {
     let hash = |isa| {
         let mut cpu = Cpu::with_isa(isa, Format::F32, Some(2)).unwrap();
-        (cpu.arithmetic(), conformance::bits(&mut cpu))
+        conformance::TYPE_SETS.map(|quants| {
+            let label = format!("{}, {} to {}", cpu.arithmetic(), quants[0], quants[quants.len() - 1]);
+            (label, conformance::bits(&mut cpu, quants))
+        })
     };
     // The bf16 dot product has no part in f32.
-    let hashes: Vec<_> = Isa::supported().into_iter().filter(|&isa| isa != Isa::Avx512Bf16).map(hash).collect();
+    let hashes: Vec<_> = Isa::supported().into_iter().filter(|&isa| isa != Isa::Avx512Bf16).flat_map(hash).collect();
     stored_bits::assert_stored("crates/kernels/tests/quantized_bits.txt", include_str!("quantized_bits.txt"), &hashes);
 }
 

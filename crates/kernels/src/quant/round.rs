@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{BLOCK, magnitude, nearest};
+use super::types::BLOCK;
 
 /// The codes that a block's largest weight is tried at. The first is what llama.cpp always uses.
 const PEAK_CODES: [f32; 8] = [-8.0, -8.6, -8.3, -7.7, -7.4, -7.1, -6.8, 7.0];
@@ -49,4 +49,17 @@ fn largest(weights: &[f32; BLOCK]) -> f32 {
 
 fn inverse(x: f32) -> f32 {
     if x.is_normal() { x.recip() } else { 0.0 }
+}
+
+/// The integer nearest to `x`, ties to even, for `|x| < 2²²`. Unlike a cast it vectorizes on every processor.
+#[inline(always)]
+pub fn nearest(x: f32) -> i32 {
+    const ROUNDER: f32 = (3 << 22) as f32;
+    (x + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
+}
+
+/// Orders numbers by magnitude, with NaN above all.
+#[inline(always)]
+pub fn magnitude(x: f32) -> i32 {
+    x.abs().to_bits() as i32
 }

@@ -17,10 +17,27 @@ struct Case {
     outliers: bool,
 }
 
-/// Each type at one group, at several slabs, and with the rows of several bands.
+/// The types whose results share a stored hash.
+pub const TYPE_SETS: [&[Quant]; 2] = [Quant::ALL.split_at(8).0, Quant::ALL.split_at(8).1];
+
 fn cases() -> impl Iterator<Item = Case> {
-    Quant::ALL.into_iter().enumerate().flat_map(|(index, quant)| {
-        let other = Quant::ALL[(index + 3) % Quant::ALL.len()];
+    // Rows as long as those of Gemma 4's and gpt-oss's experts, and others that 256 does not divide.
+    let uneven = [(Quant::IQ4_NL, 704), (Quant::MXFP4, 2880), (Quant::MXFP4, 352), (Quant::Q5_1, 416)];
+    let uneven = uneven.map(|(quant, inputs)| Case {
+        quants: [quant, Quant::Q8_0],
+        rows: 18,
+        inputs,
+        outputs: 90,
+        spoiled: None,
+        outliers: false,
+    });
+    TYPE_SETS.into_iter().flat_map(cases_of).chain(uneven)
+}
+
+/// Each type at one group, at several slabs, and with the rows of several bands.
+fn cases_of(quants: &[Quant]) -> impl Iterator<Item = Case> {
+    quants.iter().enumerate().flat_map(|(index, &quant)| {
+        let other = quants[(index + 3) % quants.len()];
         let shapes =
             [(quant, 7, quant.group(), 13), (other, 19, 2304, 77 + index), (quant, 301, 3 * quant.group(), 150)];
         shapes.map(|(other, rows, inputs, outputs)| Case {
@@ -42,17 +59,27 @@ fn stored(rng: &mut fastrand::Rng, quant: Quant, rows: usize, columns: usize, ou
         Quant::Q4_1 | Quant::Q5_1 => (&[0, 2], 14.0),
         Quant::Q4_K | Quant::Q5_K => (&[0, 2], 500.0),
         Quant::Q6_K => (&[208], 1400.0),
+        Quant::IQ4_NL => (&[0], 70.0),
+        Quant::IQ4_XS => (&[0], 1300.0),
+        Quant::MXFP4 => (&[0], 6.0),
+        Quant::Q3_K => (&[108], 43.0),
+        Quant::Q2_K => (&[80, 82], 19.0),
+        Quant::IQ3_S => (&[0], 140.0),
+    };
+    let put_scale = |to: &mut [u8], scale: f32| match quant {
+        Quant::MXFP4 => to[0] = (scale.to_bits() >> 23) as u8 + 1,
+        _ => to[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes()),
     };
     let mut bytes: Vec<u8> = (0..Encoding::Quantized(quant).bytes(rows * columns)).map(|_| rng.u8(..)).collect();
     for group in bytes.chunks_mut(quant.group_bytes()) {
         for &at in places {
             let scale = (4.0 * rng.f32() - 2.0) / typical / (columns as f32).sqrt();
-            group[at..at + 2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+            put_scale(&mut group[at..], scale);
         }
     }
     if outliers {
         let at = bytes.len() - quant.group_bytes() + places[0];
-        bytes[at..at + 2].copy_from_slice(&f16::from_f32(20.0 / typical).to_le_bytes());
+        put_scale(&mut bytes[at..], 20.0 / typical);
     }
     bytes
 }
@@ -190,8 +217,8 @@ pub fn outliers_change_only_their_own_outputs<B: Backend>(backend: &mut B) {
     }
 }
 
-/// A hash of every case's results.
-pub fn bits<B: Backend>(backend: &mut B) -> blake3::Hash {
-    let results: Vec<f32> = cases().flat_map(|case| compute_all(backend, case)).flatten().collect();
+/// A hash of the results of these types' cases.
+pub fn bits<B: Backend>(backend: &mut B, quants: &[Quant]) -> blake3::Hash {
+    let results: Vec<f32> = cases_of(quants).flat_map(|case| compute_all(backend, case)).flatten().collect();
     blake3::hash(bytemuck::cast_slice(&results))
 }

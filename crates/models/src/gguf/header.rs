@@ -225,7 +225,7 @@ impl<'a> Reader<'a> {
         shape.reverse();
         let encoding = encoding(u32::from_le_bytes(self.array()?)).map_err(|kind| Error::Unsupported {
             what: format!("the type {kind} of the tensor {name} in {}", self.path.display()),
-            instead: "a Q4_K_M, Q5_K_M, Q6_K, Q8_0, Q4_0, F16 or BF16 file",
+            instead: "a Q4_K_M, Q5_K_M, Q6_K, Q8_0, Q4_0, IQ4_XS, Q3_K_M, F16 or BF16 file",
         })?;
         if !(1..1 << 40).contains(&elements) || encoding.quant().is_some_and(|q| !columns.is_multiple_of(q.group())) {
             return Err(self.damaged(format!("the tensor {name} cannot have the shape {shape:?} in {encoding}")));
@@ -246,22 +246,19 @@ fn real(number: f64) -> Value {
 
 /// The encoding of a ggml type, or else that type's name.
 fn encoding(kind: u32) -> Result<Encoding, String> {
-    const OTHERS: [(u32, &str); 15] = [
-        (10, "Q2_K"),
-        (11, "Q3_K"),
+    const OTHERS: [(u32, &str); 12] = [
         (16, "IQ2_XXS"),
         (17, "IQ2_XS"),
         (18, "IQ3_XXS"),
         (19, "IQ1_S"),
-        (20, "IQ4_NL"),
-        (21, "IQ3_S"),
         (22, "IQ2_S"),
-        (23, "IQ4_XS"),
         (29, "IQ1_M"),
         (34, "TQ1_0"),
         (35, "TQ2_0"),
-        (39, "MXFP4"),
         (40, "NVFP4"),
+        (41, "Q1_0"),
+        (42, "Q2_0"),
+        (43, "F8_E4M3"),
     ];
     Ok(match kind {
         0 => Encoding::Float(Format::F32),
@@ -272,9 +269,15 @@ fn encoding(kind: u32) -> Result<Encoding, String> {
         6 => Encoding::Quantized(Quant::Q5_0),
         7 => Encoding::Quantized(Quant::Q5_1),
         8 => Encoding::Quantized(Quant::Q8_0),
+        10 => Encoding::Quantized(Quant::Q2_K),
+        11 => Encoding::Quantized(Quant::Q3_K),
         12 => Encoding::Quantized(Quant::Q4_K),
         13 => Encoding::Quantized(Quant::Q5_K),
         14 => Encoding::Quantized(Quant::Q6_K),
+        20 => Encoding::Quantized(Quant::IQ4_NL),
+        21 => Encoding::Quantized(Quant::IQ3_S),
+        23 => Encoding::Quantized(Quant::IQ4_XS),
+        39 => Encoding::Quantized(Quant::MXFP4),
         _ => return Err(OTHERS.iter().find(|other| other.0 == kind).map_or(kind.to_string(), |other| other.1.into())),
     })
 }

@@ -40,6 +40,11 @@ pub trait Dot: Copy + Send + Sync + 'static {
     fn store(self, x: Self::Words, out: &mut [u8]);
     /// The first `LANES` bytes as signed numbers.
     fn load_signed(self, bytes: &[u8]) -> Self::Words;
+    /// `2^(byte − 128)` for each of the first `LANES` bytes. The two subnormal powers become zero: they are slow to
+    /// multiply, and every block of zeros has one.
+    fn load_powers(self, bytes: &[u8]) -> Vector<Self>;
+    /// Replaces each byte, which is below 16, with its entry in `table`.
+    fn look_up(self, table: &[u8; 16], codes: Self::Words) -> Self::Words;
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn shift_right(self, x: Self::Words, bits: u32) -> Self::Words;
@@ -95,6 +100,17 @@ impl Dot for Portable {
     #[inline(always)]
     fn load_signed(self, bytes: &[u8]) -> [i32; 4] {
         from_fn(|i| (bytes[i] as i8).into())
+    }
+
+    #[inline(always)]
+    fn load_powers(self, bytes: &[u8]) -> [f32; 4] {
+        from_fn(|i| f32::from_bits(u32::from(bytes[i].saturating_sub(1)) << 23))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[u8; 16], codes: [i32; 4]) -> [i32; 4] {
+        let codes: [u8; 16] = bytemuck::cast(codes);
+        bytemuck::cast::<[u8; 16], _>(from_fn(|i| table[usize::from(codes[i] & 15)]))
     }
 
     #[inline(always)]

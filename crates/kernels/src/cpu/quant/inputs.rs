@@ -5,7 +5,8 @@
 //!
 //! - Weights are stored unsigned, but a run's sum *starts* at `−center × Σ inputs`. It may wrap on the way, and ends as
 //!   the sum of centered weights, which is half as large. Up to 6 bits, that always fits.
-//! - For 8-bit weights, the inputs' scale is widened until no weights could overflow a pair or a run.
+//! - For 8-bit weights, which those of the IQ4 types are once looked up, the inputs' scale is widened until no weights
+//!   could overflow a pair or a run.
 //!
 //! Every instruction set rounds its inputs alike, so all give the same integer sums.
 
@@ -30,26 +31,32 @@ pub struct InputBlock {
     pub scale: f32,
     /// Of the rounded inputs.
     pub sum: f32,
-    /// The partial sum that each run starts from.
+    /// The partial sum that each run starts from. Under [`Scaling::NestedHalves`] runs start from zero, and these are
+    /// instead the bits of each half's `sum`.
     pub starts: [u32; 2],
+}
+
+impl InputBlock {
+    /// The sum of the inputs that share one of a block's offsets.
+    #[inline(always)]
+    pub fn sum_for_offset(&self, scaling: Scaling, offset: usize) -> f32 {
+        if scaling == Scaling::NestedHalves { f32::from_bits(self.starts[offset]) } else { self.sum }
+    }
 }
 
 /// The code that counts as zero in the integer sums.
 pub const fn center(quant: Quant) -> i32 {
     match quant.scaling() {
         // Their sums fit as they are.
-        Scaling::Offset | Scaling::Nested if quant.bits() == 4 => 0,
+        Scaling::Offset | Scaling::Nested | Scaling::NestedHalves if quant.bits() <= 4 => 0,
         _ => quant.middle(),
     }
 }
 
 /// The steps in a run, which are summed before they are widened or multiplied by a factor.
 pub const fn run_steps(quant: Quant, narrow: bool) -> usize {
-    match quant {
-        Quant::Q6_K => HALF,
-        Quant::Q8_0 if narrow => HALF,
-        _ => STEPS,
-    }
+    let could_overflow = narrow && quant.level_bits() == 8;
+    if quant.scaling().has_halves() || could_overflow { HALF } else { STEPS }
 }
 
 /// A block's inputs as bytes.
@@ -63,7 +70,7 @@ pub struct Rounded {
 }
 
 impl Rounded {
-    /// The definition, which faster forms must agree with. `for_bytes` says whether the weights have 8 bits.
+    /// The definition, which faster forms must agree with. `for_bytes` says whether the weights' levels take 8 bits.
     #[inline(always)]
     pub fn plainly(values: &[f32; BLOCK], for_bytes: bool) -> Self {
         let at = |step: usize, byte: usize| values[input_at(step, byte)];
@@ -96,8 +103,13 @@ impl Rounded {
             let [low, high] = sums.map(|sum| (-center(quant) * sum) as u32);
             if narrow { low & 0xFFFF | high << 16 } else { low.wrapping_add(high) }
         };
-        let starts = if run_steps(quant, narrow) == HALF { [start(first), start(second)] } else { [start(whole), 0] };
         let scale = self.largest * (1.0 / 127.0);
-        InputBlock { steps: self.steps, scale, sum: scale * (whole[0] + whole[1]) as f32, starts }
+        let sum = |sums: [i32; 2]| scale * (sums[0] + sums[1]) as f32;
+        let starts = match quant.scaling() {
+            Scaling::NestedHalves => [sum(first).to_bits(), sum(second).to_bits()],
+            _ if run_steps(quant, narrow) == HALF => [start(first), start(second)],
+            _ => [start(whole), 0],
+        };
+        InputBlock { steps: self.steps, scale, sum: sum(whole), starts }
     }
 }

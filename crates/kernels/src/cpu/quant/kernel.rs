@@ -45,7 +45,7 @@ pub fn choose(isa: Isa, quant: Quant) -> Box<dyn IntegerKernel> {
                 }
             };
         }
-        by_type!(Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K)
+        by_type!(Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 Q3_K Q2_K IQ3_S)
     }
     #[cfg(target_arch = "x86_64")]
     match (isa, Vnni::detect(), Avx2::detect()) {
@@ -95,7 +95,10 @@ impl<D: Dot, const QUANT: usize> IntegerKernel for Typed<D, QUANT> {
                 let lines = x.lines(row);
                 for (index, out) in out.iter_mut().step_by(stride).enumerate() {
                     let quant = Scheme::<D, QUANT>::QUANT;
-                    *out = self.0.round(&read_block(x, lines, index), quant.bits() == 8).for_kernel(quant, D::NARROW);
+                    *out = self
+                        .0
+                        .round(&read_block(x, lines, index), quant.level_bits() == 8)
+                        .for_kernel(quant, D::NARROW);
                 }
             },
         )

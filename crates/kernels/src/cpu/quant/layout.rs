@@ -5,8 +5,8 @@
 //!
 //! | For each | Units | Holding |
 //! |---|---|---|
-//! | group | 1 or 2 | every output's f16 scale, and then its offset if the type has one |
-//! | block | 0 or 1 | every output's first factor and then its second, if the type has them |
+//! | group | 0, 1 or 2 | every output's f16 scale and then its offset, if the type has them |
+//! | block | 0, ½ or 1 | every output's first factor and then its second, if the type has them |
 //! | block | 2 × bits | codes, for the first and the second vector in turn; see [`Pieces`] |
 
 use half::f16;
@@ -29,6 +29,14 @@ pub struct Layout {
     pub lanes: usize,
 }
 
+impl Quant {
+    /// The memory that a row of `columns` weights takes on the CPU back end.
+    pub const fn row_bytes_on_cpu(self, columns: usize) -> usize {
+        let layout = Layout { quant: self, lanes: 1 };
+        layout.panel_bytes(columns / BLOCK) / layout.panel_width()
+    }
+}
+
 /// Where the parts of one block lie in its panel, in bytes.
 #[derive(Clone, Copy)]
 pub struct Places {
@@ -47,12 +55,16 @@ impl Layout {
         4 * self.lanes
     }
 
-    pub const fn has_offsets(self) -> bool {
-        matches!(self.quant.scaling(), Scaling::Offset | Scaling::Nested)
+    const fn has_scales(self) -> bool {
+        !matches!(self.quant.scaling(), Scaling::Power)
     }
 
-    const fn has_factors(self) -> bool {
-        self.group_blocks() > 1
+    const fn has_offsets(self) -> bool {
+        self.quant.scaling().offsets() > 0
+    }
+
+    const fn factor_bytes(self) -> usize {
+        self.quant.scaling().factors() * self.panel_width()
     }
 
     pub const fn group_blocks(self) -> usize {
@@ -60,11 +72,11 @@ impl Layout {
     }
 
     const fn header_bytes(self) -> usize {
-        (1 + self.has_offsets() as usize) * self.unit()
+        (self.has_scales() as usize + self.has_offsets() as usize) * self.unit()
     }
 
     const fn block_bytes(self) -> usize {
-        (self.has_factors() as usize + 2 * self.quant.bits()) * self.unit()
+        self.factor_bytes() + 2 * self.quant.bits() * self.unit()
     }
 
     /// The bytes of `blocks` blocks of one panel. They are whole groups.
@@ -79,7 +91,7 @@ impl Layout {
         Places {
             scales: self.panel_bytes(block - block % self.group_blocks()),
             factors,
-            codes: factors + self.has_factors() as usize * self.unit(),
+            codes: factors + self.factor_bytes(),
         }
     }
 
@@ -87,12 +99,14 @@ impl Layout {
     #[inline(always)]
     pub fn put(self, pieces: &Pieces, panel: &mut [u8], output: usize, index: usize, block: &Block) {
         let (Places { scales, factors, codes }, unit) = (self.places(index), self.unit());
-        panel[scales + 2 * output..][..2].copy_from_slice(&block.scale.to_le_bytes());
+        if self.has_scales() {
+            panel[scales + 2 * output..][..2].copy_from_slice(&block.scale.to_le_bytes());
+        }
         if self.has_offsets() {
             panel[scales + unit + 2 * output..][..2].copy_from_slice(&block.offset.to_le_bytes());
         }
-        if self.has_factors() {
-            [panel[factors + output], panel[factors + unit / 2 + output]] = block.factors.map(i8::cast_unsigned);
+        for which in 0..self.quant.scaling().factors() {
+            panel[factors + which * self.panel_width() + output] = block.factors[which].cast_unsigned();
         }
         let mut ordered = [[0; 4]; STEPS];
         for input in 0..BLOCK {
@@ -109,12 +123,15 @@ impl Layout {
     pub fn get(self, pieces: &Pieces, panel: &[u8], output: usize, index: usize) -> Block {
         let (Places { scales, factors, codes }, unit) = (self.places(index), self.unit());
         let half_at = |at: usize| f16::from_le_bytes([panel[at + 2 * output], panel[at + 2 * output + 1]]);
-        let mut block = Block { scale: half_at(scales), ..Block::default() };
+        let mut block = Block::default();
+        if self.has_scales() {
+            block.scale = half_at(scales);
+        }
         if self.has_offsets() {
             block.offset = half_at(scales + unit);
         }
-        if self.has_factors() {
-            block.factors = [panel[factors + output], panel[factors + unit / 2 + output]].map(u8::cast_signed);
+        for which in 0..self.quant.scaling().factors() {
+            block.factors[which] = panel[factors + which * self.panel_width() + output].cast_signed();
         }
         let word =
             |word: usize| bytemuck::pod_read_unaligned::<u32>(&panel[codes + 2 * word * unit + 4 * output..][..4]);

@@ -16,7 +16,7 @@ use crate::cpu::matmul::Finish;
 use crate::cpu::memory::Region;
 use crate::cpu::pool::Pool;
 use crate::cpu::prefetch::Lookahead;
-use crate::quant::BLOCK;
+use crate::quant::{BLOCK, Quant};
 
 /// With few rows, the slab is the distance of the prefetch. This many bytes for each tile outlast memory's latency.
 const STREAMING_SLAB_BYTES: usize = 2560;
@@ -28,10 +28,10 @@ const BAND_ROWS: usize = 192;
 const UNPACKED_SLAB_BYTES: usize = 20 << 10;
 
 /// The fewest tiles that repay unpacking. Bytes need none, and only save converting their scales.
-fn tiles_worth_unpacking(bits: usize) -> usize {
-    match bits {
+fn tiles_worth_unpacking(quant: Quant) -> usize {
+    match quant.bits() {
         8 => 5,
-        4 => 3,
+        4 if quant.table().is_none() => 3,
         _ => 2,
     }
 }
@@ -53,7 +53,7 @@ impl Segment {
     /// The slabs that suit this many tiles of rows.
     fn slabs(&self, tiles: usize) -> Slabs {
         let layout = self.kernel.layout();
-        let unpacks = tiles >= tiles_worth_unpacking(layout.quant.bits());
+        let unpacks = tiles >= tiles_worth_unpacking(layout.quant);
         let longest = if unpacks {
             UNPACKED_SLAB_BYTES / Unpacked::block_bytes(layout)
         } else {

@@ -25,18 +25,24 @@ fn codes(block: &InputBlock) -> [i64; BLOCK] {
     codes
 }
 
-/// A row whose scales and offsets are 1, so that its weights are integers. Half of the rows have only extreme codes.
+/// A row whose scales and offsets are 1, or a small power of two, so that its weights are integers. Half of the rows
+/// have only extreme codes.
 fn integer_row(rng: &mut fastrand::Rng, quant: Quant) -> Vec<u8> {
     let extreme = rng.bool().then(|| rng.choice([0x00, 0xFF, 0x7F, 0x80]).unwrap());
     let mut row: Vec<u8> =
         (0..Encoding::Quantized(quant).bytes(WIDTH)).map(|_| extreme.unwrap_or_else(|| rng.u8(..))).collect();
-    let places: &[usize] = match quant.scaling() {
-        Scaling::Centered => &[0],
-        Scaling::Offset | Scaling::Nested => &[0, 2],
-        Scaling::Halves => &[208],
+    let places: &[usize] = match quant {
+        Quant::MXFP4 => &[],
+        Quant::Q2_K => &[80, 82],
+        Quant::Q3_K => &[108],
+        Quant::Q6_K => &[208],
+        _ => &[0, 2][..1 + quant.scaling().offsets()],
     };
     for group in row.chunks_mut(quant.group_bytes()) {
         places.iter().for_each(|&at| group[at..at + 2].copy_from_slice(&half::f16::ONE.to_le_bytes()));
+        if quant == Quant::MXFP4 {
+            group[0] = rng.u8(128..132);
+        }
     }
     row
 }
@@ -78,6 +84,9 @@ fn every_kernel_gives_the_exact_integer_sums() {
                 kernel.round_inputs(&x, row, &mut inputs[row..], rows);
             }
             for input in &mut inputs[block * rows..][..rows] {
+                if quant.scaling() == Scaling::NestedHalves {
+                    input.starts = input.starts.map(|sum| (f32::from_bits(sum) / input.scale).round().to_bits());
+                }
                 (input.scale, input.sum) = (1.0, (input.sum / input.scale).round());
             }
 

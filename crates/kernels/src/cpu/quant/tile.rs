@@ -13,7 +13,6 @@ use super::layout::STEPS;
 use super::weights::{Packed, Scheme, Unpacked, Weights};
 use crate::cpu::prefetch::Prefetch;
 use crate::cpu::simd::Simd;
-use crate::quant::Scaling;
 
 /// One call of the inner loop.
 pub struct Tile<'a> {
@@ -111,7 +110,7 @@ fn add_block<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const ROW
     sums: &mut [[Vector<D>; 2]; ROWS],
 ) {
     let (simd, layout) = (dot.simd(), Scheme::<D, QUANT>::LAYOUT);
-    let run = run_steps(layout.quant, D::NARROW);
+    let (run, scaling) = (run_steps(layout.quant, D::NARROW), layout.quant.scaling());
     let (mut partials, mut totals) = ([[dot.splat(0); 2]; ROWS], [[dot.splat(0); 2]; ROWS]);
     // Written out, since each step unpacks its codes in another way.
     macro_rules! steps {
@@ -129,9 +128,9 @@ fn add_block<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const ROW
                     };
                     partials[row][vector] = partial;
                     if ($step + 1) % run == 0 {
-                        let widened = match layout.quant.scaling() {
-                            Scaling::Halves => dot.widen_times(partial, weights.factors(dot, $step / run, vector)),
-                            _ => dot.widen(partial),
+                        let widened = match scaling.has_halves() {
+                            true => dot.widen_times(partial, weights.factors(dot, $step / run, vector)),
+                            false => dot.widen(partial),
                         };
                         totals[row][vector] = dot.add(totals[row][vector], widened);
                     }
@@ -147,8 +146,9 @@ fn add_block<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const ROW
         for row in 0..ROWS {
             let (sum, input) = (&mut sums[row][vector], &inputs[row]);
             *sum = simd.mul_add(dot.to_float(totals[row][vector]), simd.mul(scales, simd.splat(input.scale)), *sum);
-            if layout.has_offsets() {
-                *sum = simd.mul_add(weights.offsets(dot, vector), simd.splat(input.sum), *sum);
+            for offset in 0..scaling.offsets() {
+                let inputs = simd.splat(input.sum_for_offset(scaling, offset));
+                *sum = simd.mul_add(weights.offsets(dot, offset, vector), inputs, *sum);
             }
         }
     }

@@ -16,6 +16,18 @@ impl<D: Dot, const QUANT: usize> Scheme<D, QUANT> {
     pub const QUANT: Quant = Quant::ALL[QUANT];
     pub const LAYOUT: Layout = Layout { quant: Self::QUANT, lanes: D::LANES };
     pub const PIECES: Pieces = pieces(Self::QUANT.bits());
+    /// The type's table, with its levels made unsigned.
+    const TABLE: Option<[u8; 16]> = match Self::QUANT.table() {
+        Some(levels) => {
+            let (mut table, mut code) = ([0; 16], 0);
+            while code < table.len() {
+                table[code] = (levels[code] as i32 + Self::QUANT.middle()) as u8;
+                code += 1;
+            }
+            Some(table)
+        }
+        None => None,
+    };
 }
 
 /// `vector` is 0 or 1.
@@ -29,12 +41,13 @@ pub trait Weights<'a, D: Dot, const QUANT: usize>: Copy {
     /// `panel` holds the whole group of this block.
     unsafe fn at(panel: &'a [u8], block: usize) -> Self;
 
+    /// Unsigned bytes, after any table.
     fn codes(self, dot: D, step: usize, vector: usize) -> D::Words;
     /// What the integer sums are multiplied by.
     fn scales(self, dot: D, vector: usize) -> Vector<D>;
-    /// The weights that codes at the center stand for, if the type has offsets.
-    fn offsets(self, dot: D, vector: usize) -> Vector<D>;
-    /// Under [`Scaling::Halves`], what each half's integer sums are multiplied by.
+    /// The weights that codes at the center stand for, for each of the block's [offsets](Scaling::offsets).
+    fn offsets(self, dot: D, offset: usize, vector: usize) -> Vector<D>;
+    /// If the block [has halves](Scaling::has_halves), what each half's integer sums are multiplied by.
     fn factors(self, dot: D, half: usize, vector: usize) -> D::Words;
 }
 
@@ -46,7 +59,7 @@ pub struct Packed<'a> {
 }
 
 impl Packed<'_> {
-    /// The scales (0) or the offsets (1), times their factors if they are nested.
+    /// The scales (0) or the offsets (1), times their factors if those apply to the whole block.
     #[inline(always)]
     fn widened<D: Dot>(self, dot: D, quant: Quant, which: usize, vector: usize) -> Vector<D> {
         let first = (2 * which + vector) * D::LANES;
@@ -54,7 +67,9 @@ impl Packed<'_> {
         // SAFETY: these bytes are in bounds, and a panel's units are aligned.
         let widened = dot.simd().load_f16(unsafe { std::slice::from_raw_parts(halves, D::LANES) });
         match quant.scaling() {
-            Scaling::Nested => dot.simd().mul(widened, dot.to_float(dot.load_signed(&self.factors[first..]))),
+            Scaling::Nested | Scaling::Factor => {
+                dot.simd().mul(widened, dot.to_float(dot.load_signed(&self.factors[first..])))
+            }
             _ => widened,
         }
     }
@@ -89,19 +104,30 @@ impl<'a, D: Dot, const QUANT: usize> Weights<'a, D, QUANT> for Packed<'a> {
             let word = dot.load(&self.codes[(2 * word + vector) * 4 * D::LANES..]);
             codes = dot.or(codes, dot.and(dot.shift_right(word, shift), dot.splat(mask)));
         }
-        codes
+        match &Scheme::<D, QUANT>::TABLE {
+            Some(table) => dot.look_up(table, codes),
+            None => codes,
+        }
     }
 
     #[inline(always)]
     fn scales(self, dot: D, vector: usize) -> Vector<D> {
-        self.widened(dot, Scheme::<D, QUANT>::QUANT, 0, vector)
+        let quant = Scheme::<D, QUANT>::QUANT;
+        match quant.scaling() {
+            Scaling::Power => dot.load_powers(&self.factors[vector * D::LANES..]),
+            _ => self.widened(dot, quant, 0, vector),
+        }
     }
 
     #[inline(always)]
-    fn offsets(self, dot: D, vector: usize) -> Vector<D> {
+    fn offsets(self, dot: D, offset: usize, vector: usize) -> Vector<D> {
         let (quant, simd) = (Scheme::<D, QUANT>::QUANT, dot.simd());
         let mut offsets = self.widened(dot, quant, 1, vector);
-        if quant.scaling() == Scaling::Nested {
+        if quant.scaling() == Scaling::NestedHalves {
+            let both = dot.load_signed(&self.factors[(2 * offset + vector) * D::LANES..]);
+            offsets = simd.mul(offsets, dot.to_float(dot.and(dot.shift_right(both, 4), dot.splat(15))));
+        }
+        if quant.scaling() != Scaling::Offset {
             offsets = simd.mul(offsets, simd.splat(-1.0));
         }
         match center(quant) {
@@ -112,18 +138,26 @@ impl<'a, D: Dot, const QUANT: usize> Weights<'a, D, QUANT> for Packed<'a> {
 
     #[inline(always)]
     fn factors(self, dot: D, half: usize, vector: usize) -> D::Words {
-        dot.load_factors(&self.factors[(2 * half + vector) * D::LANES..])
+        let factors = dot.load_factors(&self.factors[(2 * half + vector) * D::LANES..]);
+        match Scheme::<D, QUANT>::QUANT.scaling() {
+            Scaling::NestedHalves => dot.and(factors, dot.splat(if D::NARROW { 15 << 16 | 15 } else { 15 })),
+            _ => factors,
+        }
     }
 }
 
-/// Pairs of vectors: a byte for each code, the scales, and then the offsets or each half's factors if there are any.
+/// Pairs of vectors: a byte for each code, the scales, and then any offsets and each half's factors.
 #[derive(Clone, Copy)]
 pub struct Unpacked<'a>(&'a [u8]);
 
 impl Unpacked<'_> {
     pub const fn block_bytes(layout: Layout) -> usize {
-        let more = if matches!(layout.quant.scaling(), Scaling::Halves) { 2 } else { layout.has_offsets() as usize };
-        2 * (STEPS + 1 + more) * layout.unit()
+        2 * (Self::first_factors(layout) + 2 * layout.quant.scaling().has_halves() as usize) * layout.unit()
+    }
+
+    /// The pair that holds the first half's factors.
+    const fn first_factors(layout: Layout) -> usize {
+        STEPS + 1 + layout.quant.scaling().offsets()
     }
 
     /// Unpacks the blocks at the start of `panel` until `out` is full.
@@ -143,12 +177,13 @@ impl Unpacked<'_> {
                     dot.store(codes, bytemuck::cast_slice_mut(&mut out[at(step)..]));
                 }
                 simd.store(Weights::<D, QUANT>::scales(packed, dot, vector), &mut out[at(STEPS)..]);
-                if layout.has_offsets() {
-                    simd.store(Weights::<D, QUANT>::offsets(packed, dot, vector), &mut out[at(STEPS + 1)..]);
+                for offset in 0..layout.quant.scaling().offsets() {
+                    let offsets = Weights::<D, QUANT>::offsets(packed, dot, offset, vector);
+                    simd.store(offsets, &mut out[at(STEPS + 1 + offset)..]);
                 }
-                for half in 0..if layout.quant.scaling() == Scaling::Halves { 2 } else { 0 } {
+                for half in 0..if layout.quant.scaling().has_halves() { 2 } else { 0 } {
                     let factors = Weights::<D, QUANT>::factors(packed, dot, half, vector);
-                    dot.store(factors, bytemuck::cast_slice_mut(&mut out[at(STEPS + 1 + half)..]));
+                    dot.store(factors, bytemuck::cast_slice_mut(&mut out[at(Self::first_factors(layout) + half)..]));
                 }
             }
         }
@@ -193,12 +228,12 @@ impl<'a, D: Dot, const QUANT: usize> Weights<'a, D, QUANT> for Unpacked<'a> {
     }
 
     #[inline(always)]
-    fn offsets(self, dot: D, vector: usize) -> Vector<D> {
-        self.floats(dot, STEPS + 1, vector)
+    fn offsets(self, dot: D, offset: usize, vector: usize) -> Vector<D> {
+        self.floats(dot, STEPS + 1 + offset, vector)
     }
 
     #[inline(always)]
     fn factors(self, dot: D, half: usize, vector: usize) -> D::Words {
-        self.words(dot, STEPS + 1 + half, vector)
+        self.words(dot, Self::first_factors(Scheme::<D, QUANT>::LAYOUT) + half, vector)
     }
 }

@@ -36,6 +36,13 @@ impl Dot for Avx2 {
         fn load(bytes: &[u8]) -> __m256i { _mm256_loadu_si256(bytes[..32].as_ptr().cast()) }
         fn store(x: __m256i, out: &mut [u8]) { _mm256_storeu_si256(out[..32].as_mut_ptr().cast(), x) }
         fn load_signed(bytes: &[u8]) -> __m256i { _mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast())) }
+        fn load_powers(bytes: &[u8]) -> Vector<Self> {
+            let exponents = _mm_subs_epu8(_mm_loadl_epi64(bytes[..8].as_ptr().cast()), _mm_set1_epi8(1));
+            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_cvtepu8_epi32(exponents)))
+        }
+        fn look_up(table: &[u8; 16], codes: __m256i) -> __m256i {
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), codes)
+        }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
         fn shift_right(x: __m256i, bits: u32) -> __m256i { _mm256_srlv_epi32(x, _mm256_set1_epi32(bits as i32)) }
@@ -120,13 +127,14 @@ unsafe fn round(values: &[f32; BLOCK], for_bytes: bool) -> Rounded {
     }
 }
 
-/// The integer dot product of AVX-512. Holding a value proves that the processor has it.
+/// The integer dot product and the byte shuffle of AVX-512. Holding a value proves that the processor has them.
 #[derive(Clone, Copy)]
 pub struct Vnni(Avx512);
 
 impl Vnni {
     pub fn detect() -> Option<Self> {
-        Avx512::detect().filter(|_| is_x86_feature_detected!("avx512vnni")).map(Self)
+        let has_both = is_x86_feature_detected!("avx512vnni") && is_x86_feature_detected!("avx512bw");
+        Avx512::detect().filter(|_| has_both).map(Self)
     }
 }
 
@@ -143,7 +151,7 @@ impl Dot for Vnni {
 
     #[inline(always)]
     fn vectorize<R>(self, f: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512vnni")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
         fn call<R>(f: impl FnOnce() -> R) -> R {
             f()
         }
@@ -157,6 +165,13 @@ impl Dot for Vnni {
         fn load(bytes: &[u8]) -> __m512i { _mm512_loadu_si512(bytes[..64].as_ptr().cast()) }
         fn store(x: __m512i, out: &mut [u8]) { _mm512_storeu_si512(out[..64].as_mut_ptr().cast(), x) }
         fn load_signed(bytes: &[u8]) -> __m512i { _mm512_cvtepi8_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast())) }
+        fn load_powers(bytes: &[u8]) -> Vector<Self> {
+            let exponents = _mm_subs_epu8(_mm_loadu_si128(bytes[..16].as_ptr().cast()), _mm_set1_epi8(1));
+            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_cvtepu8_epi32(exponents)))
+        }
+        fn look_up(table: &[u8; 16], codes: __m512i) -> __m512i {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), codes)
+        }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn shift_right(x: __m512i, bits: u32) -> __m512i { _mm512_srlv_epi32(x, _mm512_set1_epi32(bits as i32)) }

@@ -37,8 +37,8 @@ pub struct Form {
 impl Form {
     pub fn of(quant: Quant, small_scales: bool) -> Self {
         let scaling = match quant.scaling() {
-            Scaling::Centered => "CENTERED",
-            Scaling::Offset | Scaling::Nested => "OFFSET",
+            Scaling::Centered | Scaling::Factor | Scaling::Power => "CENTERED",
+            Scaling::Offset | Scaling::Nested | Scaling::NestedHalves => "OFFSET",
             Scaling::Halves => "HALVES",
         };
         Self { bits: quant.bits(), scaling, small_scales }
@@ -126,6 +126,7 @@ impl Packer {
             Scaling::Centered | Scaling::Offset => [stored(1), block.offset.to_f32()],
             Scaling::Nested => [stored(block.factors[0]), -block.offset.to_f32() * f32::from(block.factors[1])],
             Scaling::Halves => block.factors.map(stored),
+            Scaling::Factor | Scaling::Power | Scaling::NestedHalves => unreachable!("the loader refuses {quant}"),
         }
     }
 

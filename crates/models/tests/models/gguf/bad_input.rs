@@ -88,7 +88,7 @@ fn counts_and_lengths_are_not_believed() {
 
 #[test]
 fn unsupported_types_tokenizers_and_architectures_are_named() {
-    for (kind, name) in [(11, "Q3_K"), (23, "IQ4_XS"), (999, "type 999")] {
+    for (kind, name) in [(18, "IQ3_XXS"), (40, "NVFP4"), (999, "type 999")] {
         refused(
             with_tensor("blk.1.attn_q.weight", |tensor| tensor.kind = kind),
             &[name, "blk.1.attn_q.weight", "use a Q4_K_M"],

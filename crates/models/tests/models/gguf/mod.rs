@@ -14,6 +14,7 @@ use rekindle_kernels::reference::Reference;
 use rekindle_kernels::{Conversion, Encoding, Format, Quant, Tensor};
 use rekindle_models::Checkpoint;
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use crate::fixture::{self, assert_says};
@@ -37,15 +38,28 @@ fn quantized_cases() -> [Case; 2] {
     ["qwen2-Q4_0", "qwen3-Q4_K_M"].map(|name| case(open(name), name))
 }
 
+fn dequantized_bits(quant: Quant, bytes: &Value) -> Vec<u32> {
+    let bytes: Vec<u8> = serde_json::from_value(bytes.clone()).unwrap();
+    let columns = bytes.len() / quant.group_bytes() * quant.group();
+    Tensor { encoding: Encoding::Quantized(quant), rows: 1, columns, bytes: &bytes }
+        .values()
+        .map(f32::to_bits)
+        .collect()
+}
+
 #[test]
 fn every_block_type_has_the_bits_that_the_gguf_package_reads() {
     let blocks: Value = fixture::read_json(&fixture::path("gguf/blocks.json"));
     for quant in Quant::ALL {
         let expected = &blocks[quant.to_string()];
-        let bytes: Vec<u8> = serde_json::from_value(expected["bytes"].clone()).unwrap();
-        let columns = bytes.len() / quant.group_bytes() * quant.group();
-        let values = Tensor { encoding: Encoding::Quantized(quant), rows: 1, columns, bytes: &bytes }.values();
-        assert_eq!(json!(Vec::from_iter(values.map(f32::to_bits))), expected["bits"], "{quant}");
+        assert_eq!(json!(dequantized_bits(quant, &expected["bytes"])), expected["bits"], "{quant}");
+    }
+    // Every exponent, and every point of the grid.
+    for quant in [Quant::MXFP4, Quant::IQ3_S] {
+        let expected = &blocks[quant.to_string()]["sweep"];
+        let bytes = Vec::from_iter(dequantized_bits(quant, &expected["bytes"]).into_iter().flat_map(u32::to_le_bytes));
+        let hash = String::from_iter(Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")));
+        assert_eq!(hash, expected["sha256"], "{quant}");
     }
 }
 

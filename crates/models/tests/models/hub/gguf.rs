@@ -81,7 +81,7 @@ fn a_tag_that_finds_no_file_says_what_there_is() {
 fn a_file_that_cannot_run_is_refused_from_its_header() {
     let qwen3 = || Parts::of("qwen3-Q4_K_M");
     let mut of_another_type = qwen3();
-    of_another_type.tensor("blk.1.ffn_up.weight").kind = 23;
+    of_another_type.tensor("blk.1.ffn_up.weight").kind = 18;
     let whole = |parts: Parts| Files::from([("m-Q4_K_M.gguf".to_owned(), parts.bytes())]);
     let split = |parts: Parts| {
         Files::from_iter((1..).zip(parts.split()).map(|(n, part)| (format!("m-Q4_K_M-0000{n}-of-00002.gguf"), part)))
@@ -90,7 +90,7 @@ fn a_file_that_cannot_run_is_refused_from_its_header() {
         (whole(qwen3().set("general.architecture", 8, string("gemma3"))), "gemma3"),
         (whole(qwen3().set("tokenizer.ggml.pre", 8, string("bloom"))), "bloom"),
         (whole(qwen3().set("prism.hadamard.version", 4, 1u32.to_le_bytes())), "prism.hadamard"),
-        (split(of_another_type), "IQ4_XS"),
+        (split(of_another_type), "IQ3_XXS"),
     ];
     for (files, cause) in cases {
         let user = User::new();
