@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rekindle_cache::{Key, Owner, PageTable};
 use rekindle_executor::{Export, Import, Step};
 use rekindle_kernels::sampling::Pick;
-use rekindle_kernels::{PAGE_TOKENS, PackedPrefix};
+use rekindle_kernels::{PAGE_TOKENS, PackedPrefix, Slots};
 
 use crate::drafting::Speculation;
 use crate::inspection::Inspection;
@@ -165,13 +165,14 @@ impl Sequence {
         }
         let draft = &self.speculation.draft;
         let tokens = self.tokens[slots.clone()].iter().chain(draft[..verified].iter().map(|guess| &guess.token));
-        let rows = step.batch.push(tokens, slots.start, table.pages(), self.packed());
+        let rows =
+            step.batch.push(tokens, [Slots { first_slot: slots.start, table: table.pages(), packed: self.packed() }]);
         match &self.inspection {
             Some(Inspection::Export(to)) if slots.end == self.tokens.len() => {
                 step.exports.push(Export { table: table.pages().to_vec(), tokens: slots.end, to: to.clone() });
             }
             Some(Inspection::Weigh(weighing)) if weighing.counts_any_of(&slots) => {
-                step.batch.probes.push(weighing.probe(step.batch.spans.len() - 1, rows.clone(), slots.clone()));
+                step.batch.probes.push(weighing.probe(step.batch.spans().len() - 1, rows.clone(), slots.clone()));
             }
             _ => {}
         }

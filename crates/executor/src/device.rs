@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use rekindle_kernels::cpu::Cpu;
 use rekindle_kernels::cuda::{self, Cuda};
-use rekindle_kernels::{Backend, Ceilings, Format};
+use rekindle_kernels::{Ceilings, DeviceOps, Format};
 use rekindle_models::Checkpoint;
 
 use crate::runner::{Runner, Tuning};

@@ -2,7 +2,7 @@
 
 use rekindle_kernels::run::{LaneChain, OPEN};
 use rekindle_kernels::selection::{Chain, MAX_CHAINS};
-use rekindle_kernels::{AttentionShape, Backend, Batch, Limits, PageId, Result};
+use rekindle_kernels::{AttentionShape, Backend, Batch, KvGroup, Limits, PageId, Result, Slots};
 use rekindle_models::{Decoder, Drafted, Drafter, DrafterCheckpoint};
 
 /// What a scheduler may ask of a drafter.
@@ -44,8 +44,9 @@ impl<B: Backend> LoadedDrafter<B> {
         let rows = capacity.blocks * slots;
         Ok(Self {
             drafter: Drafter::load(backend, checkpoint, limits.rows, capacity.blocks)?,
-            features: backend.batch(Limits { outputs: limits.rows, ..limits }, shape)?,
-            blocks: backend.batch(Limits { rows, outputs: rows, context: limits.context + slots }, shape)?,
+            features: backend.batch(Limits { outputs: limits.rows, ..limits }, &[KvGroup::full(shape)])?,
+            blocks: backend
+                .batch(Limits { rows, outputs: rows, context: limits.context + slots }, &[KvGroup::full(shape)])?,
             block: [vec![OPEN], vec![config.mask_token; slots - 1]].concat(),
             capacity,
             shape,
@@ -69,7 +70,7 @@ impl<B: Backend> LoadedDrafter<B> {
         let (mut batch, mut tokens) = (Batch::default(), self.block.clone());
         for block in blocks {
             tokens[0] = block.chain.anchor;
-            let rows = batch.push(&tokens, block.anchor_slot, &block.pages, None);
+            let rows = batch.push(&tokens, [Slots::new(block.anchor_slot, &block.pages)]);
             batch.outputs.extend(rows);
         }
         self.forward(backend, target, pages, &batch)?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use rekindle_kernels::{Batch, EncoderBackend, Format, Limits, PAGE_TOKENS};
+use rekindle_kernels::{Batch, EncoderBackend, Format, KvGroup, Limits, PAGE_TOKENS};
 use rekindle_models::{Encoder, EncoderCheckpoint, QuestionType};
 
 use crate::device::{Opened, open};
@@ -69,7 +69,7 @@ impl<B: EncoderBackend> Runner<B> {
         let limits = Limits { rows: tokens, outputs: markers, context: config.row_length };
 
         let encoder = Encoder::load(&mut backend, checkpoint, limits)?;
-        let loaded = QuestionType::ALL.iter().map(|_| backend.batch(limits, config.attention));
+        let loaded = QuestionType::ALL.iter().map(|_| backend.batch(limits, &[KvGroup::full(config.attention)]));
         let loaded = loaded.collect::<Result<_, _>>()?;
         let pages = backend.pages(config.attention, page_count)?;
         let device_bytes = (device != Device::Cpu).then_some(free.saturating_sub(backend.free_memory()?));

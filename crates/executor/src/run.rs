@@ -3,7 +3,7 @@
 use rekindle_kernels::run::{Lane, LaneChain, OPEN};
 use rekindle_kernels::sampling::SampleBatch;
 use rekindle_kernels::selection::{Chain, MAX_DEPTH};
-use rekindle_kernels::{Batch, PackedPrefix, PageId};
+use rekindle_kernels::{Batch, PackedPrefix, PageId, Slots};
 
 /// See [`rekindle_kernels::run`].
 #[derive(Debug, Default)]
@@ -51,7 +51,14 @@ impl Run {
         for (lane, member) in self.members.iter().enumerate() {
             let push = |batch: &mut Batch, tokens: &[u32], pages: &[PageId]| {
                 batch.lanes.push(lane);
-                batch.push(tokens, member.anchor_slot + step * member.lane.rows, pages, member.packed)
+                batch.push(
+                    tokens,
+                    [Slots {
+                        first_slot: member.anchor_slot + step * member.lane.rows,
+                        table: pages,
+                        packed: member.packed,
+                    }],
+                )
             };
             let tokens = &[OPEN; 1 + MAX_DEPTH][..member.lane.rows];
             let rows = push(&mut target, tokens, &member.pages);

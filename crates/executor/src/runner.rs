@@ -7,7 +7,7 @@ use rekindle_cache::Key;
 use rekindle_kernels::Error::OutOfMemory;
 use rekindle_kernels::run::{Gained, MAX_STEPS};
 use rekindle_kernels::sampling::Pick;
-use rekindle_kernels::{Backend, Batch, Ceilings, DensePort, Limits, PackedKv};
+use rekindle_kernels::{Backend, Batch, Ceilings, DenseKvIo, KvGroup, Limits, PackedKv};
 use rekindle_models::{Checkpoint, Decoder, Drafted, DrafterCheckpoint, Storage};
 
 use crate::drafting::LoadedDrafter;
@@ -26,7 +26,7 @@ pub(crate) struct Tuning {
 
 pub(crate) struct Runner<B: Backend> {
     loaded: B::Batch,
-    dense: DensePort,
+    dense: DenseKvIo,
     pages: B::Pages,
     decoder: Decoder<B>,
     /// With its pages.
@@ -69,7 +69,7 @@ impl<B: Backend> Runner<B> {
         let placed = Decoder::load(&mut backend, checkpoint, limits).and_then(|decoder| {
             let drafting =
                 drafter.as_ref().map(|drafter| LoadedDrafter::load(&mut backend, drafter, limits)).transpose()?;
-            Ok((decoder, drafting, backend.batch(limits, config.attention)?))
+            Ok((decoder, drafting, backend.batch(limits, &[KvGroup::full(config.attention)])?))
         });
         let (decoder, drafting, loaded) = placed.map_err(|error| match error {
             rekindle_models::Error::Backend(OutOfMemory { .. }) => too_large(" plus room for a step"),
@@ -103,7 +103,7 @@ impl<B: Backend> Runner<B> {
             Ok::<_, Error>(((drafting, pages), group))
         };
         let (drafting, drafter) = drafting.zip(drafter).map(with_pages).transpose()?.unzip();
-        let dense = DensePort::new(&mut backend, &pages, config.attention)?;
+        let dense = DenseKvIo::new(&mut backend, &pages, config.attention)?;
         Ok(Loaded {
             executor: Box::new(Self { loaded, dense, pages, decoder, drafting, backend, placement }),
             target,

@@ -17,7 +17,7 @@ pub(crate) fn attach<B: Backend>(
     fingerprint: impl FnOnce(Option<&Path>) -> rekindle_models::Result<[u8; 32]>,
 ) -> Result<Group, Error> {
     let (mut storage, port) =
-        (options.open(default_host_bytes(placement)).map_err(Error::Tiers)?, backend.port(pages)?);
+        (options.open(default_host_bytes(placement)).map_err(Error::Tiers)?, backend.page_io(pages)?);
     // Every group gets room for equally many pages.
     storage.host_bytes = storage.host_bytes / placement.page_bytes * port.page_bytes();
     // Only pages that leave the process can meet other weights, and hashing those takes seconds the first time.

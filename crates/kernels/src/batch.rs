@@ -24,7 +24,7 @@ pub struct Span {
     pub rows: Range<usize>,
     /// The slot of its first row. All earlier slots hold keys and values already.
     pub first_slot: usize,
-    /// Its page table in [`Batch::pages`], which covers exactly its slots.
+    /// Its page table in [`GroupTables::pages`], which covers exactly its slots.
     pub pages: Range<usize>,
     pub packed: Option<PackedPrefix>,
 }
@@ -42,13 +42,51 @@ impl Span {
     }
 }
 
+/// Where a sequence's next tokens go in one group.
+///
+/// The first group's span gives the rows their positions, whatever the others' slots and packed prefixes are.
+#[derive(Debug, Clone, Copy)]
+pub struct Slots<'a> {
+    pub first_slot: usize,
+    /// It may hold more pages than the tokens need.
+    pub table: &'a [PageId],
+    pub packed: Option<PackedPrefix>,
+}
+
+impl<'a> Slots<'a> {
+    /// Of a sequence without a packed prefix.
+    pub fn new(first_slot: usize, table: &'a [PageId]) -> Self {
+        Self { first_slot, table, packed: None }
+    }
+}
+
+/// A batch's sequences in one [`KvGroup`](crate::KvGroup).
+#[derive(Debug, Clone, Default)]
+pub struct GroupTables {
+    pub spans: Vec<Span>,
+    /// The spans' page tables, one after another.
+    pub pages: Vec<PageId>,
+}
+
+impl GroupTables {
+    pub fn table(&self, span: &Span) -> &[PageId] {
+        &self.pages[span.pages.clone()]
+    }
+
+    fn push(&mut self, rows: Range<usize>, Slots { first_slot, table, packed }: Slots) {
+        let table = &table[..(first_slot + rows.len()).div_ceil(PAGE_TOKENS)];
+        let pages = self.pages.len()..self.pages.len() + table.len();
+        self.pages.extend_from_slice(table);
+        self.spans.push(Span { rows, first_slot, pages, packed });
+    }
+}
+
 /// The tokens of one step. Spans may read the same pages, but a page that one of them writes is its alone.
 #[derive(Debug, Clone, Default)]
 pub struct Batch {
     pub tokens: Vec<u32>,
-    pub spans: Vec<Span>,
-    /// The spans' page tables, one after another.
-    pub pages: Vec<PageId>,
+    /// Each has a span for every sequence, with the same rows as in the others.
+    pub groups: Vec<GroupTables>,
     /// The rows whose logits are wanted, rising. May be empty.
     pub outputs: Vec<usize>,
     pub probes: Vec<Probe>,
@@ -62,34 +100,37 @@ impl Batch {
     /// Empties the batch and keeps its allocations.
     pub fn clear(&mut self) {
         self.tokens.clear();
-        self.spans.clear();
-        self.pages.clear();
+        for group in &mut self.groups {
+            group.spans.clear();
+            group.pages.clear();
+        }
         self.outputs.clear();
         self.probes.clear();
         self.recurs = false;
         self.lanes.clear();
     }
 
-    /// Appends a sequence's next `tokens` and returns their rows. `table` may hold more pages than they need.
+    /// Appends a sequence's next `tokens`, with their slots in each group, and returns their rows.
     pub fn push<'a>(
         &mut self,
         tokens: impl IntoIterator<Item = &'a u32>,
-        first_slot: usize,
-        table: &[PageId],
-        packed: Option<PackedPrefix>,
+        groups: impl IntoIterator<Item = Slots<'a>>,
     ) -> Range<usize> {
         let first_row = self.tokens.len();
         self.tokens.extend(tokens);
         let rows = first_row..self.tokens.len();
-        let table = &table[..(first_slot + rows.len()).div_ceil(PAGE_TOKENS)];
-        let pages = self.pages.len()..self.pages.len() + table.len();
-        self.pages.extend_from_slice(table);
-        self.spans.push(Span { rows: rows.clone(), first_slot, pages, packed });
+        for (index, slots) in groups.into_iter().enumerate() {
+            if index == self.groups.len() {
+                self.groups.push(GroupTables::default());
+            }
+            self.groups[index].push(rows.clone(), slots);
+        }
         rows
     }
 
-    pub fn table(&self, span: &Span) -> &[PageId] {
-        &self.pages[span.pages.clone()]
+    /// The first group's spans, which give the rows and positions of all groups.
+    pub fn spans(&self) -> &[Span] {
+        self.groups.first().map_or(&[], |group| &group.spans)
     }
 }
 
@@ -104,6 +145,11 @@ impl Mask {
     pub const CAUSAL: Self = Self { behind: u32::MAX, ahead: 0 };
     /// The whole sequence: an encoder's rows, or a draft block over its prefix.
     pub const BIDIRECTIONAL: Self = Self { behind: u32::MAX, ahead: u32::MAX };
+
+    /// Causal within a `window` that counts the row's own slot.
+    pub fn sliding(window: usize) -> Self {
+        Self { behind: window as u32 - 1, ahead: 0 }
+    }
 
     /// The slots that the row at `slot` sees, in a sequence of `length` slots.
     pub fn visible(self, slot: usize, length: usize) -> Range<usize> {

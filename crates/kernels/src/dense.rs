@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::{AttentionShape, Backend, Format, PAGE_TOKENS, PageId, PagePort, Result};
+use crate::{AttentionShape, Format, KvStorage, PAGE_TOKENS, PageId, PageIo, Result};
 
 /// The KV of a sequence's first tokens in every layer and head. Clones share the memory.
 #[derive(Debug, Clone)]
@@ -18,14 +18,14 @@ pub struct DenseKv {
     pub values: Bytes,
 }
 
-/// A page holds one *sheet* for each layer and KV head, in that order. This says where a sheet keeps each element.
-pub struct SheetMap {
+/// A page holds one *KV tile* for each layer and KV head, in that order. This says where a tile keeps each element.
+pub struct KvTileMap {
     /// For each slot and then each dimension, an index in elements.
     pub keys: Vec<u32>,
     pub values: Vec<u32>,
 }
 
-impl SheetMap {
+impl KvTileMap {
     /// `place` gives the indices of a slot's key and value in one dimension.
     pub(crate) fn new(head_dim: usize, place: impl Fn(usize, usize) -> (usize, usize)) -> Self {
         let places = (0..PAGE_TOKENS * head_dim).map(|index| place(index / head_dim, index % head_dim));
@@ -34,30 +34,30 @@ impl SheetMap {
     }
 }
 
-/// Converts between one pool's pages and [`DenseKv`]. The rules of [`PagePort`] apply.
-pub struct DensePort {
-    port: Arc<dyn PagePort>,
-    map: SheetMap,
+/// Converts between one pool's pages and [`DenseKv`]. The rules of [`PageIo`] apply.
+pub struct DenseKvIo {
+    io: Arc<dyn PageIo>,
+    map: KvTileMap,
     shape: AttentionShape,
     format: Format,
 }
 
-impl DensePort {
-    pub fn new<B: Backend>(backend: &mut B, pages: &B::Pages, shape: AttentionShape) -> Result<Self> {
-        Ok(Self { port: backend.port(pages)?, map: backend.sheet_map(shape)?, shape, format: backend.format() })
+impl DenseKvIo {
+    pub fn new<B: KvStorage>(backend: &mut B, pages: &B::Pages, shape: AttentionShape) -> Result<Self> {
+        Ok(Self { io: backend.page_io(pages)?, map: backend.tile_map(shape)?, shape, format: backend.format() })
     }
 
     /// The first `tokens` slots of the sequence whose pages are `table`.
     pub fn read(&self, table: &[PageId], tokens: usize) -> Result<DenseKv> {
         let length = tokens * self.shape.token_bytes(self.format) / 2;
-        let (mut keys, mut values, mut page) = (vec![0; length], vec![0; length], vec![0; self.port.page_bytes()]);
+        let (mut keys, mut values, mut page) = (vec![0; length], vec![0; length], vec![0; self.io.page_bytes()]);
         for (depth, &id) in table[..tokens.div_ceil(PAGE_TOKENS)].iter().enumerate() {
-            self.port.read(id, PAGE_TOKENS, &mut page)?;
-            for (head, sheet) in page.chunks_exact(self.sheet_bytes()).enumerate() {
+            self.io.read(id, PAGE_TOKENS, &mut page)?;
+            for (head, tile) in page.chunks_exact(self.tile_bytes()).enumerate() {
                 let run = self.run(head, depth, tokens);
                 let gather = if self.format.size() == 2 { gather::<2> } else { gather::<4> };
-                gather(sheet, &self.map.keys, &mut keys[run.clone()]);
-                gather(sheet, &self.map.values, &mut values[run]);
+                gather(tile, &self.map.keys, &mut keys[run.clone()]);
+                gather(tile, &self.map.values, &mut values[run]);
             }
         }
         Ok(DenseKv { format: self.format, tokens, keys: keys.into(), values: values.into() })
@@ -66,24 +66,24 @@ impl DensePort {
     /// Overwrites `pages`, each given by its depth in the sequence and its id, with their part of `kv`.
     pub fn write(&self, kv: &DenseKv, pages: &[(usize, PageId)]) -> Result<()> {
         assert_eq!(kv.format, self.format, "the KV has another format");
-        let mut page = vec![0; self.port.page_bytes()];
+        let mut page = vec![0; self.io.page_bytes()];
         for &(depth, id) in pages {
             if (depth + 1) * PAGE_TOKENS > kv.tokens {
                 page.fill(0);
             }
-            for (head, sheet) in page.chunks_exact_mut(self.sheet_bytes()).enumerate() {
+            for (head, tile) in page.chunks_exact_mut(self.tile_bytes()).enumerate() {
                 let run = self.run(head, depth, kv.tokens);
                 let scatter = if self.format.size() == 2 { scatter::<2> } else { scatter::<4> };
-                scatter(&kv.keys[run.clone()], &self.map.keys, sheet);
-                scatter(&kv.values[run], &self.map.values, sheet);
+                scatter(&kv.keys[run.clone()], &self.map.keys, tile);
+                scatter(&kv.values[run], &self.map.values, tile);
             }
-            self.port.write(id, &page)?;
+            self.io.write(id, &page)?;
         }
         Ok(())
     }
 
-    fn sheet_bytes(&self) -> usize {
-        self.port.page_bytes() / (self.shape.layers * self.shape.kv_heads)
+    fn tile_bytes(&self) -> usize {
+        self.io.page_bytes() / (self.shape.layers * self.shape.kv_heads)
     }
 
     /// The bytes that one head of the page at `depth` has in the keys, or the values, of `tokens` tokens.
@@ -93,12 +93,12 @@ impl DensePort {
     }
 }
 
-fn gather<const SIZE: usize>(sheet: &[u8], places: &[u32], run: &mut [u8]) {
-    let sheet = sheet.as_chunks::<SIZE>().0;
-    run.as_chunks_mut().0.iter_mut().zip(places).for_each(|(element, &place)| *element = sheet[place as usize]);
+fn gather<const SIZE: usize>(tile: &[u8], places: &[u32], run: &mut [u8]) {
+    let tile = tile.as_chunks::<SIZE>().0;
+    run.as_chunks_mut().0.iter_mut().zip(places).for_each(|(element, &place)| *element = tile[place as usize]);
 }
 
-fn scatter<const SIZE: usize>(run: &[u8], places: &[u32], sheet: &mut [u8]) {
-    let sheet = sheet.as_chunks_mut::<SIZE>().0;
-    run.as_chunks().0.iter().zip(places).for_each(|(element, &place)| sheet[place as usize] = *element);
+fn scatter<const SIZE: usize>(run: &[u8], places: &[u32], tile: &mut [u8]) {
+    let tile = tile.as_chunks_mut::<SIZE>().0;
+    run.as_chunks().0.iter().zip(places).for_each(|(element, &place)| tile[place as usize] = *element);
 }

@@ -23,21 +23,13 @@ pub trait EncoderBackend: Backend {
     fn layer_norm(&mut self, x: &Self::Floats, norm: &LayerNorm<Self>, out: &mut Self::Operand) -> Result<()>;
     fn layer_norm_in_place(&mut self, x: &mut Self::Floats, norm: &LayerNorm<Self>) -> Result<()>;
 
-    /// `out = activation(x Wᵀ + bias)`. It may overwrite `room`, which has the shape of `out`.
+    /// `out = activation(x Wᵀ + bias)`. It may overwrite `scratch`, which has the shape of `out`.
     fn project_activated(
         &mut self,
         x: &Self::Operand,
         weights: &Self::Matrix,
         activation: Activation,
-        room: &mut Self::Floats,
-        out: &mut Self::Operand,
-    ) -> Result<()>;
-
-    /// `out = gelu(x Gateᵀ) × (x Upᵀ)`
-    fn project_gelu_gated(
-        &mut self,
-        x: &Self::Operand,
-        weights: &Self::GatedMatrix,
+        scratch: &mut Self::Floats,
         out: &mut Self::Operand,
     ) -> Result<()>;
 

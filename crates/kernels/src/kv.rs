@@ -8,6 +8,47 @@ pub const PAGE_TOKENS: usize = 64;
 /// A page's index in its pool.
 pub type PageId = u32;
 
+/// Stands in a window group's page table for a page that lies wholly behind the window of the span's first row.
+pub const NO_PAGE: PageId = PageId::MAX;
+
+/// Memory that several pools share. A slab serves one pool at a time, so that memory can move to where it is needed.
+///
+/// A pool's pages fill each slab in turn, as many as fit whole. Bytes of another pool's layout may read as NaN, so a
+/// page must be [zeroed](crate::PageIo::zero) or overwritten whole when its slab comes from another pool.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Slabs {
+    pub count: usize,
+    /// A multiple of the page size of one of the pools, and no less than that of any.
+    pub bytes: usize,
+}
+
+impl Slabs {
+    pub fn pages_per_slab(self, page_bytes: usize) -> usize {
+        self.bytes / page_bytes
+    }
+
+    /// Where a page starts, in bytes.
+    pub fn offset(self, page: PageId, page_bytes: usize) -> usize {
+        let (page, per_slab) = (page as usize, self.pages_per_slab(page_bytes));
+        page / per_slab * self.bytes + page % per_slab * page_bytes
+    }
+}
+
+/// Layers whose keys and values are paged together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct KvGroup {
+    pub shape: AttentionShape,
+    /// How many slots a row sees at most, its own included. Pages behind them need not exist.
+    pub window: Option<usize>,
+}
+
+impl KvGroup {
+    /// One whose layers may see every slot.
+    pub fn full(shape: AttentionShape) -> Self {
+        Self { shape, window: None }
+    }
+}
+
 /// The attention layers of one page group. A page holds [`PAGE_TOKENS`] tokens for all of them, contiguously.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct AttentionShape {
@@ -63,7 +104,7 @@ pub struct PackedKv {
 /// A [`PackedKv`] that a page pool holds, as a sequence refers to it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct PackedPrefix {
-    /// As returned by [`Backend::add_packed`](crate::Backend::add_packed).
+    /// As returned by [`add_packed`](crate::KvStorage::add_packed).
     pub id: u32,
     /// How many positions it stands for. The sequence's first paged token takes this position.
     pub positions: usize,

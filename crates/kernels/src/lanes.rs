@@ -77,11 +77,14 @@ impl Lanes {
     pub fn follow<'a>(&self, batch: &'a Batch) -> Cow<'a, Batch> {
         let mut followed = Cow::Borrowed(batch);
         for (index, own) in batch.lanes.iter().map(|&lane| &self.lanes[lane]).enumerate() {
-            let Batch { tokens, spans, .. } = followed.to_mut();
-            let span = &mut spans[index];
-            span.first_slot -= self.steps * own.lane.rows - own.gained.len();
-            span.pages.end = span.pages.start + span.slots().end.div_ceil(PAGE_TOKENS);
-            for (row, token) in tokens[span.rows.clone()].iter_mut().enumerate().filter(|(_, token)| **token == OPEN) {
+            let Batch { tokens, groups, .. } = followed.to_mut();
+            for span in groups.iter_mut().map(|group| &mut group.spans[index]) {
+                span.first_slot -= self.steps * own.lane.rows - own.gained.len();
+                span.pages.end = span.pages.start + span.slots().end.div_ceil(PAGE_TOKENS);
+            }
+            for (row, token) in
+                tokens[batch.spans()[index].rows.clone()].iter_mut().enumerate().filter(|(_, token)| **token == OPEN)
+            {
                 *token = row.checked_sub(1).map_or(own.last(), |drafted| own.draft()[drafted].0);
             }
         }

@@ -11,7 +11,7 @@ mod encoder;
 mod error;
 mod kv;
 mod lanes;
-mod port;
+mod page_io;
 mod probe;
 mod quant;
 pub mod reference;
@@ -21,13 +21,16 @@ pub mod selection;
 mod tensor;
 
 pub use allocator::return_large_buffers;
-pub use backend::{Backend, Ceilings, HeadNorms, Norm};
-pub use batch::{Batch, Limits, Mask, Span};
-pub use dense::{DenseKv, DensePort, SheetMap};
+pub use backend::{
+    AttentionLayer, AttentionOps, Backend, Branch, Ceilings, DeviceOps, Expert, ExpertBiases, ExpertLayer, ExpertOps,
+    ExpertShape, Gating, HeadNorms, KvStorage, LinearOps, Norm, PositionScales, Rotary, RowOps, SamplingOps,
+};
+pub use batch::{Batch, GroupTables, Limits, Mask, Slots, Span};
+pub use dense::{DenseKv, DenseKvIo, KvTileMap};
 pub use encoder::{Activation, EncoderBackend, LayerNorm};
 pub use error::{Error, Result};
-pub use kv::{AttentionShape, PAGE_TOKENS, PackedKv, PackedPrefix, PageCopy, PageId};
-pub use port::{HostMemory, PagePort};
+pub use kv::{AttentionShape, KvGroup, NO_PAGE, PAGE_TOKENS, PackedKv, PackedPrefix, PageCopy, PageId, Slabs};
+pub use page_io::{HostMemory, PageIo};
 pub use probe::Probe;
 pub use quant::Quant;
 pub use tensor::{Conversion, Encoding, Format, Tensor};

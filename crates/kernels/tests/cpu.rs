@@ -6,7 +6,8 @@ mod stored_bits;
 use rekindle_kernels::cpu::{Cpu, Isa};
 use rekindle_kernels::sampling::{Pick, SampleBatch, SampleRow};
 use rekindle_kernels::{
-    AttentionShape, Backend, Batch, Error, Format, HeadNorms, Limits, Mask, Norm, PAGE_TOKENS, PackedKv, PackedPrefix,
+    AttentionLayer, AttentionOps, AttentionShape, Batch, DeviceOps, Error, Format, Gating, HeadNorms, KvGroup,
+    KvStorage, Limits, LinearOps, Mask, Norm, PAGE_TOKENS, PackedKv, PackedPrefix, Rotary, RowOps, SamplingOps, Slots,
     Tensor,
 };
 
@@ -53,8 +54,9 @@ fn run_layer(mut cpu: Cpu) -> Outcome {
     let gated = cpu.gated_matrix(tensor(0, HIDDEN, WIDTH), tensor(HIDDEN * WIDTH, HIDDEN, WIDTH)).unwrap();
     let [norm, query, key] = [WIDTH, shape.head_dim, shape.head_dim]
         .map(|width| Norm { gain: values[..width].iter().map(|value| 1.0 + value).collect(), epsilon: 1e-5 });
-    let head_norms = HeadNorms { query, key };
-    let frequencies = values[..shape.head_dim / 2].to_vec();
+    let norms = HeadNorms { query: Some(query), key: Some(key), value: None };
+    let layer = AttentionLayer { norms, ..AttentionLayer::plain(0, shape.head_dim, Mask::CAUSAL) };
+    let rotary = Rotary::plain(&mut cpu, &values[..shape.head_dim / 2]).unwrap();
     let [mut x, mut qkv, mut angles] = [WIDTH, shape.qkv_width(), shape.head_dim].map(|w| cpu.floats(ROWS, w).unwrap());
     let [mut operand, mut hidden] = [WIDTH, HIDDEN].map(|width| cpu.operand(ROWS, width).unwrap());
     let page_table: Vec<u32> = (0..10).collect();
@@ -62,23 +64,24 @@ fn run_layer(mut cpu: Cpu) -> Outcome {
     let [keys, kept] = [0, 1].map(|skip| values[skip..][..305 * shape.head_dim].to_vec());
     let id = cpu.add_packed(&mut pages, &PackedKv { lengths: vec![300, 5], keys, values: kept }).unwrap();
     let prefix = Some(PackedPrefix { id, positions: 1000 });
-    let mut loaded = cpu.batch(Limits { rows: ROWS, outputs: 1, context: 10 * PAGE_TOKENS }, shape).unwrap();
+    let mut loaded =
+        cpu.batch(Limits { rows: ROWS, outputs: 1, context: 10 * PAGE_TOKENS }, &[KvGroup::full(shape)]).unwrap();
 
     let (mut bits, mut picks, mut picked) = (blake3::Hasher::new(), Vec::new(), Vec::new());
     for slots in [0..ROWS, ROWS..ROWS + 8, ROWS + 8..ROWS + 9] {
         let mut batch = Batch::default();
         let tokens: Vec<u32> = numbers[slots.clone()].iter().map(|number| number.unsigned_abs() % 50).collect();
-        batch.push(&tokens, slots.start, &page_table, prefix);
+        batch.push(&tokens, [Slots { first_slot: slots.start, table: &page_table, packed: prefix }]);
         cpu.run(&batch, &mut loaded, |cpu, batch| {
-            cpu.embed(batch, &table, &mut x)?;
-            cpu.angles(batch, &frequencies, &mut angles)?;
+            cpu.embed(batch, &table, 1.0, &mut x)?;
+            cpu.angles(batch, &rotary, &mut angles)?;
             cpu.rms_norm(&x, &norm, &mut operand)?;
             cpu.project(&operand, &to_qkv, &mut qkv)?;
-            cpu.rotate_and_store(batch, &mut qkv, Some(&head_norms), &angles, &mut pages, 0)?;
-            cpu.attend(batch, &qkv, &pages, 0, Mask::CAUSAL, &mut operand)?;
+            cpu.rotate_and_store(batch, &layer, &mut qkv, &angles, &mut pages)?;
+            cpu.attend(batch, &layer, &qkv, &pages, &mut operand)?;
             cpu.project_add(&operand, &output, &mut x)?;
             cpu.rms_norm(&x, &norm, &mut operand)?;
-            cpu.project_gated(&operand, &gated, &mut hidden)?;
+            cpu.project_gated(&operand, &gated, Gating::Silu, &mut hidden)?;
             cpu.project_add(&hidden, &down, &mut x)
         })
         .unwrap();
@@ -88,7 +91,7 @@ fn run_layer(mut cpu: Cpu) -> Outcome {
         picks.append(&mut picked);
         bits.update(bytemuck::cast_slice(&cpu.read(&x, slots.len()).unwrap()));
     }
-    let (port, mut bytes) = (cpu.port(&pages).unwrap(), vec![0; cpu.page_bytes(shape)]);
+    let (port, mut bytes) = (cpu.page_io(&pages).unwrap(), vec![0; cpu.page_bytes(shape)]);
     for page in page_table {
         port.read(page, PAGE_TOKENS, &mut bytes).unwrap();
         bits.update(&bytes);

@@ -9,7 +9,8 @@ use std::thread;
 use rekindle_kernels::cuda::{self, Cuda};
 use rekindle_kernels::reference::Reference;
 use rekindle_kernels::{
-    AttentionShape, Backend, Batch, Conversion, Error, Format, Limits, Mask, Norm, PAGE_TOKENS, PageId, Quant, Tensor,
+    AttentionLayer, AttentionShape, Backend, Batch, Conversion, DeviceOps, Error, Format, Gating, KvGroup, KvStorage,
+    Limits, Mask, Norm, PAGE_TOKENS, PageId, Quant, Rotary, Slots, Tensor,
 };
 
 macro_rules! on_a_gpu {
@@ -89,7 +90,7 @@ struct Model<B: Backend> {
     matrices: [B::Matrix; 4],
     gate_up: B::GatedMatrix,
     norm: Norm<B>,
-    frequencies: B::Vector,
+    rotary: Rotary<B>,
     /// The residual stream, the angles, the queries with their keys and values, and the logits.
     floats: [B::Floats; 4],
     operands: [B::Operand; 3],
@@ -127,12 +128,12 @@ impl<B: Backend> Model<B> {
                 .map(|(skip, rows, columns)| backend.matrix(&[tensor(skip, rows, columns)], None).unwrap()),
             gate_up: backend.gated_matrix(tensor(4, hidden, width), tensor(5, hidden, width)).unwrap(),
             norm: Norm { gain: backend.vector(&vec![1.0; width]).unwrap(), epsilon: 1e-5 },
-            frequencies: backend.vector(&frequencies).unwrap(),
+            rotary: Rotary::plain(&mut backend, &frequencies).unwrap(),
             floats: [width, shape.head_dim, shape.qkv_width(), vocabulary]
                 .map(|w| backend.floats(limits.rows, w).unwrap()),
             operands: [width, shape.query_width(), hidden].map(|w| backend.operand(limits.rows, w).unwrap()),
             pages: backend.pages(shape, limits.context / PAGE_TOKENS).unwrap(),
-            loaded: backend.batch(limits, shape).unwrap(),
+            loaded: backend.batch(limits, &[KvGroup::full(shape)]).unwrap(),
             backend,
             sizes,
         }
@@ -142,19 +143,20 @@ impl<B: Backend> Model<B> {
     fn step(&mut self, slots: Range<usize>, wanted: usize) -> Vec<f32> {
         let mut batch = Batch::default();
         let table = Vec::from_iter(0..slots.end as PageId);
-        batch.outputs = batch.push(&self.tokens[slots.clone()], slots.start, &table, None).collect();
+        batch.outputs = batch.push(&self.tokens[slots.clone()], [Slots::new(slots.start, &table)]).collect();
         let [embedding, to_qkv, output, down] = &self.matrices;
         let ([x, angles, qkv, logits], [normed, attended, gated]) = (&mut self.floats, &mut self.operands);
+        let layer = AttentionLayer::plain(0, self.sizes.shape.head_dim, Mask::CAUSAL);
         let operations = |backend: &mut B, batch: &B::Batch| {
-            backend.embed(batch, embedding, x)?;
-            backend.angles(batch, &self.frequencies, angles)?;
+            backend.embed(batch, embedding, 1.0, x)?;
+            backend.angles(batch, &self.rotary, angles)?;
             backend.rms_norm(x, &self.norm, normed)?;
             backend.project(normed, to_qkv, qkv)?;
-            backend.rotate_and_store(batch, qkv, None, angles, &mut self.pages, 0)?;
-            backend.attend(batch, qkv, &self.pages, 0, Mask::CAUSAL, attended)?;
+            backend.rotate_and_store(batch, &layer, qkv, angles, &mut self.pages)?;
+            backend.attend(batch, &layer, qkv, &self.pages, attended)?;
             backend.project_add(attended, output, x)?;
             backend.rms_norm(x, &self.norm, normed)?;
-            backend.project_gated(normed, &self.gate_up, gated)?;
+            backend.project_gated(normed, &self.gate_up, Gating::Silu, gated)?;
             backend.project_add(gated, down, x)?;
             backend.rms_norm(x, &self.norm, normed)?;
             backend.project(normed, embedding, logits)
@@ -228,7 +230,7 @@ fn quantized_rows_have_the_same_bits_whether_or_not_the_matrices_are_expanded() 
 fn other_threads_use_the_port_while_graphs_are_recorded() {
     let mut model = Model::new(Cuda::new(0, Format::Bf16).unwrap(), SMALL);
     let logits = model.step(0..1024, 1024);
-    let (port, done) = (model.backend.port(&model.pages).unwrap(), AtomicBool::new(false));
+    let (port, done) = (model.backend.page_io(&model.pages).unwrap(), AtomicBool::new(false));
     let move_pages = |page: PageId| {
         for round in (0..100_000).take_while(|&round| round < 10 || !done.load(Ordering::Relaxed)) {
             let [mut out, mut back] = [(); 2].map(|()| port.allocate(port.page_bytes()).unwrap());
@@ -255,7 +257,7 @@ fn impossible_requests_are_errors_and_leave_the_card_usable() {
     let mut gpu = Cuda::new(0, Format::Bf16).unwrap();
     assert!(matches!(gpu.pages(SMALL.shape, 1 << 30), Err(Error::OutOfMemory { .. })));
     let too_wide = AttentionShape { head_dim: 512, ..SMALL.shape };
-    assert!(matches!(gpu.batch(SMALL.limits, too_wide), Err(Error::Unsupported(_))));
+    assert!(matches!(gpu.batch(SMALL.limits, &[KvGroup::full(too_wide)]), Err(Error::Unsupported(_))));
     assert!(Model::new(gpu, SMALL).step(0..3, 3).iter().all(|logit| logit.is_finite()));
 }
 

@@ -6,7 +6,7 @@ mod stored_bits;
 use quantized_conformance as conformance;
 use rekindle_kernels::cpu::{Cpu, Isa};
 use rekindle_kernels::cuda::Cuda;
-use rekindle_kernels::{Backend, Conversion, Format, Quant, Tensor};
+use rekindle_kernels::{Conversion, DeviceOps, Format, Quant, Tensor};
 
 fn on_every_path(check: fn(&mut Cpu)) {
     for isa in Isa::supported() {

@@ -1,6 +1,6 @@
 //! The decoder of Llama, Qwen2, Qwen3 and Mistral, written once for every back end.
 
-use rekindle_kernels::{Backend, Limits, Mask, Norm};
+use rekindle_kernels::{Backend, Limits, Mask, Norm, Rotary};
 
 use crate::layer::{Layer, Loader, Stream};
 use crate::{Checkpoint, DecoderConfig, Result};
@@ -12,7 +12,7 @@ pub struct Decoder<B: Backend> {
     head: Option<B::Matrix>,
     layers: Vec<Layer<B>>,
     final_norm: Norm<B>,
-    frequencies: B::Vector,
+    rotary: Rotary<B>,
     buffers: Buffers<B>,
     key_weights: Vec<Vec<u64>>,
 }
@@ -36,9 +36,11 @@ impl<B: Backend> Decoder<B> {
             // The largest tensors come first, so that their mappings are gone before the rest takes its memory.
             embedding: loader.linear("model.", &["embed_tokens"], false)?,
             head: (!config.tied_head).then(|| loader.linear("", &["lm_head"], false)).transpose()?,
-            layers: (0..config.attention.layers).map(|index| loader.layer("model.", index)).collect::<Result<_>>()?,
+            layers: (0..config.attention.layers)
+                .map(|index| loader.layer("model.", index, Mask::CAUSAL))
+                .collect::<Result<_>>()?,
             final_norm: loader.norm("model.", "norm")?,
-            frequencies: backend.vector(&config.rope.frequencies(config.attention.head_dim))?,
+            rotary: Rotary::plain(backend, &config.rope.frequencies(config.attention.head_dim))?,
             buffers: Buffers::new(backend, config, limits)?,
             key_weights: Vec::new(),
         })
@@ -59,16 +61,16 @@ impl<B: Backend> Decoder<B> {
         mut tap: impl FnMut(&mut B, usize, &B::Floats) -> rekindle_kernels::Result<()>,
     ) -> rekindle_kernels::Result<()> {
         let Buffers { angles, normed, qkv, gated, all_rows, output_rows, logits } = &mut self.buffers;
-        backend.embed(batch, &self.embedding, &mut all_rows.residual)?;
-        backend.angles(batch, &self.frequencies, angles)?;
+        backend.embed(batch, &self.embedding, 1.0, &mut all_rows.residual)?;
+        backend.angles(batch, &self.rotary, angles)?;
 
         for (index, layer) in self.layers.iter().enumerate() {
             tap(backend, index, &all_rows.residual)?;
             backend.rms_norm(&all_rows.residual, &layer.attention_norm, normed)?;
             backend.project(normed, &layer.qkv, qkv)?;
-            backend.rotate_and_store(batch, qkv, layer.head_norms.as_ref(), angles, pages, index)?;
-            backend.attend(batch, qkv, pages, index, Mask::CAUSAL, &mut all_rows.attended)?;
-            backend.weigh_keys(batch, qkv, pages, index, &mut self.key_weights)?;
+            backend.rotate_and_store(batch, &layer.attention, qkv, angles, pages)?;
+            backend.attend(batch, &layer.attention, qkv, pages, &mut all_rows.attended)?;
+            backend.weigh_keys(batch, &layer.attention, qkv, pages, &mut self.key_weights)?;
 
             // Once the last keys and values are stored, only the rows that need logits go on.
             let stream = if index + 1 < self.layers.len() {

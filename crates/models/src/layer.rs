@@ -1,6 +1,6 @@
 //! The layer that decoders and drafters are made of, and how its weights reach a device.
 
-use rekindle_kernels::{AttentionShape, Backend, HeadNorms, Norm};
+use rekindle_kernels::{AttentionLayer, AttentionShape, Backend, Gating, HeadNorms, Mask, Norm};
 
 use crate::weights::{Mapped, Weights};
 use crate::{DecoderConfig, Result};
@@ -8,7 +8,7 @@ use crate::{DecoderConfig, Result};
 pub(crate) struct Layer<B: Backend> {
     pub attention_norm: Norm<B>,
     pub qkv: B::Matrix,
-    pub head_norms: Option<HeadNorms<B>>,
+    pub attention: AttentionLayer<B>,
     output: B::Matrix,
     mlp_norm: Norm<B>,
     gate_up: B::GatedMatrix,
@@ -26,7 +26,7 @@ impl<B: Backend> Layer<B> {
     ) -> rekindle_kernels::Result<()> {
         backend.project_add(attended, &self.output, residual)?;
         backend.rms_norm(residual, &self.mlp_norm, normed)?;
-        backend.project_gated(normed, &self.gate_up, gated)?;
+        backend.project_gated(normed, &self.gate_up, Gating::Silu, gated)?;
         backend.project_add(gated, &self.down, residual)
     }
 }
@@ -63,19 +63,16 @@ pub(crate) struct Loader<'a, B> {
 }
 
 impl<B: Backend> Loader<'_, B> {
-    pub fn layer(&mut self, parent: &str, index: usize) -> Result<Layer<B>> {
+    pub fn layer(&mut self, parent: &str, index: usize, mask: Mask) -> Result<Layer<B>> {
         let layer = &format!("{parent}layers.{index}.");
         let (attention, mlp) = (&format!("{layer}self_attn."), &format!("{layer}mlp."));
-        let head_norms = if self.config.head_norms {
-            Some(HeadNorms { query: self.norm(attention, "q_norm")?, key: self.norm(attention, "k_norm")? })
-        } else {
-            None
-        };
+        let mut head_norm = |name| self.config.head_norms.then(|| self.norm(attention, name)).transpose();
+        let norms = HeadNorms { query: head_norm("q_norm")?, key: head_norm("k_norm")?, value: None };
         let (gate, up) = (self.weight(mlp, "gate_proj")?, self.weight(mlp, "up_proj")?);
         Ok(Layer {
             attention_norm: self.norm(layer, "input_layernorm")?,
             qkv: self.linear(attention, &["q_proj", "k_proj", "v_proj"], self.config.qkv_bias)?,
-            head_norms,
+            attention: AttentionLayer { norms, ..AttentionLayer::plain(index, self.config.attention.head_dim, mask) },
             output: self.linear(attention, &["o_proj"], self.config.output_bias)?,
             mlp_norm: self.norm(layer, "post_attention_layernorm")?,
             gate_up: self.backend.gated_matrix(gate.tensor(), up.tensor())?,

@@ -11,7 +11,7 @@ use rekindle_executor::Opened;
 use rekindle_kernels::reference::{Reference, selector_edge_cases, upload};
 use rekindle_kernels::sampling::NoiseKey;
 use rekindle_kernels::selection::{Blocks, Chain, Draw, Selection, Vocabulary};
-use rekindle_kernels::{Backend, Format, Tensor};
+use rekindle_kernels::{Backend, Format, SamplingOps, Tensor};
 pub use report::Results;
 use report::Row;
 

@@ -5,7 +5,7 @@ use rekindle_executor::{Executor, Member, Options, Placement, Run, Step};
 use rekindle_kernels::run::Lane;
 use rekindle_kernels::sampling::{NoiseKey, SampleBatch, SampleRow};
 use rekindle_kernels::selection::{Chain, Draw};
-use rekindle_kernels::{Batch, PAGE_TOKENS, PageId};
+use rekindle_kernels::{Batch, PAGE_TOKENS, PageId, Slots};
 use rekindle_models::Checkpoint;
 
 use crate::text::PASSAGES;
@@ -85,7 +85,7 @@ impl Stream {
 
     fn step(&self, tokens: &[u32], first_slot: usize) -> Step {
         let mut batch = Batch::default();
-        batch.outputs = batch.push(tokens, first_slot, &self.pages, None).collect();
+        batch.outputs = batch.push(tokens, [Slots::new(first_slot, &self.pages)]).collect();
         Step { features: batch.clone(), batch, ..Step::default() }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use rekindle_kernels::{HostMemory, PagePort};
+use rekindle_kernels::{HostMemory, PageIo};
 
 use super::shelf::SEAL_BYTES;
 use crate::lock;
@@ -11,7 +11,7 @@ use crate::lock;
 pub(super) const LOAD_BUFFERS: usize = 8;
 
 pub(super) struct Buffers {
-    port: Arc<dyn PagePort>,
+    port: Arc<dyn PageIo>,
     free: Mutex<Vec<HostMemory>>,
     /// A semaphore: a message in it is a load that holds a buffer.
     loads: (flume::Sender<()>, flume::Receiver<()>),
@@ -25,7 +25,7 @@ pub(super) struct Buffer {
 }
 
 impl Buffers {
-    pub fn new(port: Arc<dyn PagePort>) -> Arc<Self> {
+    pub fn new(port: Arc<dyn PageIo>) -> Arc<Self> {
         Arc::new(Self { port, free: Mutex::default(), loads: flume::bounded(LOAD_BUFFERS) })
     }
 

@@ -4,15 +4,15 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use rekindle_kernels::{Error, HostMemory, PageId, PagePort, Result};
+use rekindle_kernels::{Error, HostMemory, PageId, PageIo, Result};
 
 pub(super) struct CountingPort {
-    port: Arc<dyn PagePort>,
+    port: Arc<dyn PageIo>,
     faults: AtomicU64,
 }
 
 impl CountingPort {
-    pub fn new(port: Arc<dyn PagePort>) -> Arc<Self> {
+    pub fn new(port: Arc<dyn PageIo>) -> Arc<Self> {
         Arc::new(Self { port, faults: AtomicU64::new(0) })
     }
 
@@ -29,7 +29,7 @@ impl CountingPort {
     }
 }
 
-impl PagePort for CountingPort {
+impl PageIo for CountingPort {
     fn page_bytes(&self) -> usize {
         self.port.page_bytes()
     }

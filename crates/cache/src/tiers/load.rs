@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use flume::RecvTimeoutError;
-use rekindle_kernels::{PAGE_TOKENS, PageId, PagePort};
+use rekindle_kernels::{PAGE_TOKENS, PageId, PageIo};
 
 use super::buffers::LOAD_BUFFERS;
 use super::names::Entry;

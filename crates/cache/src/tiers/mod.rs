@@ -28,7 +28,7 @@ use host::HostTier;
 pub(crate) use load::Loading;
 use meter::{Meter, Traffic};
 pub use options::TierOptions;
-use rekindle_kernels::{PAGE_TOKENS, PageId, PagePort};
+use rekindle_kernels::{PAGE_TOKENS, PageId, PageIo};
 use save::Saver;
 pub(crate) use save::{Reason, Save};
 use shelf::Shelf;
@@ -148,7 +148,7 @@ pub struct LowerTiers {
 
 impl LowerTiers {
     /// The tiers for pages whose keys descend from `root`, or `None` if all are off.
-    pub fn new(port: Arc<dyn PagePort>, root: Key, storage: TierStores) -> Option<Self> {
+    pub fn new(port: Arc<dyn PageIo>, root: Key, storage: TierStores) -> Option<Self> {
         let port = CountingPort::new(port);
         let page_bytes = port.page_bytes();
         let host =

@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use flume::{RecvTimeoutError, SendTimeoutError};
-use rekindle_kernels::{PageId, PagePort};
+use rekindle_kernels::{PageId, PageIo};
 
 use super::buffers::Buffer;
 use super::shelf::{Shelf, seal};

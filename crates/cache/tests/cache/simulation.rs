@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rekindle_cache::{Hits, Key, LowerTiers, Owner, PageGroup, PageTable, TierStores};
-use rekindle_kernels::{Error, HostMemory, PAGE_TOKENS, PageId, PagePort, Result};
+use rekindle_kernels::{Error, HostMemory, PAGE_TOKENS, PageId, PageIo, Result};
 
 pub const PAGE_BYTES: usize = PAGE_TOKENS * size_of::<u64>();
 
@@ -22,7 +22,7 @@ impl Memory {
     }
 }
 
-impl PagePort for Memory {
+impl PageIo for Memory {
     fn page_bytes(&self) -> usize {
         PAGE_BYTES
     }

@@ -81,7 +81,7 @@ fn work(mut executor: Box<dyn EncoderExecutor>, inbox: Inbox<Vec<Task>>, stats: 
         };
         let mut stats = stats.lock().unwrap_or_else(PoisonError::into_inner);
         stats.passes += 1;
-        stats.rows += batch.spans.len() as u64;
+        stats.rows += batch.spans().len() as u64;
         stats.tokens += batch.tokens.len() as u64;
         stats.forward_time += start.elapsed();
         stats.device_time += device_time;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rekindle_executor::EncoderPlacement;
-use rekindle_kernels::{Batch, PAGE_TOKENS, PageId};
+use rekindle_kernels::{Batch, PAGE_TOKENS, PageId, Slots};
 
 use super::heads::Head;
 use crate::QuestionType;
@@ -48,14 +48,15 @@ impl Queue {
         for (index, task) in self.tasks.iter().enumerate() {
             for (row, head) in task.waiting().filter(|(_, head)| head.kind == kind) {
                 let tokens = [&head.tokens[..], &task.tail].concat();
-                let pages = batch.pages.len()..batch.pages.len() + tokens.len().div_ceil(PAGE_TOKENS);
+                let pages =
+                    batch.groups[0].pages.len()..batch.groups[0].pages.len() + tokens.len().div_ceil(PAGE_TOKENS);
                 if batch.tokens.len() + tokens.len() > room.tokens
                     || batch.outputs.len() + head.markers.len() > room.markers
                     || pages.end > room.pages
                 {
                     return Some(kind);
                 }
-                let rows = batch.push(&tokens, 0, &Vec::from_iter(pages.map(|page| page as PageId)), None);
+                let rows = batch.push(&tokens, [Slots::new(0, &Vec::from_iter(pages.map(|page| page as PageId)))]);
                 batch.outputs.extend(head.markers.iter().map(|marker| rows.start + marker));
                 self.packed.push((index, row));
             }

@@ -6,7 +6,7 @@ use std::iter;
 use std::time::Instant;
 
 use rekindle_cache::{Key, PageGroup, PageTable};
-use rekindle_kernels::{Batch, PageCopy, Span};
+use rekindle_kernels::{Batch, PageCopy, Slots, Span};
 
 use crate::sequence::Sequence;
 
@@ -42,7 +42,7 @@ impl DrafterPages {
         }
         let lacking = span.slots().end.saturating_sub(open.computed());
         if lacking > 0 {
-            features.push(iter::repeat_n(&0, lacking), open.computed(), open.pages(), None);
+            features.push(iter::repeat_n(&0, lacking), [Slots::new(open.computed(), open.pages())]);
             features.outputs.extend(span.rows.end - lacking..span.rows.end);
         }
     }

@@ -103,7 +103,7 @@ impl Scheduler {
             self.running.iter_mut().filter(|running| running.scheduled > 0)
         {
             sequence.push_rows(table, *scheduled, *ahead, step);
-            if let (Some(drafter), Some(span)) = (&mut self.drafter, step.batch.spans.last()) {
+            if let (Some(drafter), Some(span)) = (&mut self.drafter, step.batch.spans().last()) {
                 drafter.follow(draft_table, sequence, span, &mut step.features);
             }
         }

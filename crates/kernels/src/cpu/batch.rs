@@ -27,22 +27,22 @@ impl LoadedBatch {
     /// Also checks what keeps threads from writing to the same place.
     pub(super) fn load(&mut self, batch: &Batch) {
         self.batch.tokens.clone_from(&batch.tokens);
-        self.batch.spans.clone_from(&batch.spans);
-        self.batch.pages.clone_from(&batch.pages);
+        self.batch.groups.clone_from(&batch.groups);
+        let tables = &batch.groups[0];
         self.batch.outputs.clone_from(&batch.outputs);
         self.batch.probes.clone_from(&batch.probes);
-        self.distinct_pages.clone_from(&batch.pages);
+        self.distinct_pages.clone_from(&tables.pages);
         self.distinct_pages.sort_unstable();
         self.distinct_pages.dedup();
         self.positions.clear();
         self.by_page.clear();
-        for span in &batch.spans {
+        for span in &tables.spans {
             assert_eq!(span.rows.start, self.positions.len(), "the spans do not follow each other");
             self.positions.extend(span.positions());
             let mut row = span.rows.start;
             while row < span.rows.end {
                 let slot = span.first_slot + row - span.rows.start;
-                let (page, first_token) = (batch.table(span)[slot / PAGE_TOKENS], slot % PAGE_TOKENS);
+                let (page, first_token) = (tables.table(span)[slot / PAGE_TOKENS], slot % PAGE_TOKENS);
                 let end = span.rows.end.min(row + PAGE_TOKENS - first_token);
                 self.by_page.push(PageRows { rows: row..end, page, first_token });
                 row = end;

@@ -1,9 +1,11 @@
 //! The encoder's operations.
 
+use super::Cpu;
+use super::buffers::{Floats, Operand};
 use super::kernel::Kernel;
-use super::matmul::{add_to, multiply, project_gated};
+use super::matmul::{add_to, multiply};
+use super::matrix::Matrix;
 use super::rowwise::{self, NORM_GRAIN};
-use super::{Cpu, Floats, GatedMatrix, Matrix, Operand};
 use crate::{Activation, EncoderBackend, LayerNorm, Result};
 
 /// A layer norm is an RMS norm of the centred row, and a bias.
@@ -37,7 +39,7 @@ impl EncoderBackend for Cpu {
         x: &Operand,
         weights: &Matrix,
         activation: Activation,
-        _room: &mut Floats,
+        _scratch: &mut Floats,
         out: &mut Operand,
     ) -> Result<()> {
         out.reset(x.rows, weights.outputs);
@@ -54,11 +56,6 @@ impl EncoderBackend for Cpu {
             // SAFETY: each row and column of the product is finished once.
             kernel.write_inputs(&sums[..sums.len().min(weights.outputs - first)], first, unsafe { out.claim(row) });
         });
-        Ok(())
-    }
-
-    fn project_gelu_gated(&mut self, x: &Operand, weights: &GatedMatrix, out: &mut Operand) -> Result<()> {
-        project_gated(&*self.kernel, &mut self.pool, x, weights, Kernel::gate_gelu, out);
         Ok(())
     }
 }

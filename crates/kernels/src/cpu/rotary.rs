@@ -15,13 +15,16 @@ use crate::{Format, HeadNorms, Norm};
 /// A head's rows lie too far apart for the processor to foresee them.
 const ROWS_AHEAD: usize = 3;
 
-pub fn angles(pool: &mut Pool, batch: &LoadedBatch, frequencies: &[f32], out: &mut Floats) {
+pub fn angles(pool: &mut Pool, batch: &LoadedBatch, frequencies: &[f32], magnitudes: &[f32], out: &mut Floats) {
     out.reset(batch.positions.len(), 2 * frequencies.len());
     pool.run_rows(out.rows, 8, |row, _| {
         // SAFETY: each row is visited once.
         let (cosines, sines) = unsafe { out.claim(row, 0..out.width) }.split_at_mut(frequencies.len());
-        for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
+        for ((cosine, sine), (frequency, magnitude)) in
+            cosines.iter_mut().zip(sines).zip(frequencies.iter().zip(magnitudes))
+        {
             (*sine, *cosine) = sin_cos(batch.positions[row] as f32 * frequency);
+            (*sine, *cosine) = (*sine * magnitude, *cosine * magnitude);
         }
     });
 }
@@ -47,7 +50,7 @@ pub fn sin_cos(angle: f32) -> (f32, f32) {
 /// What is done to each query and key head of a layer.
 pub struct Rotation<'a> {
     pub kernel: &'a dyn Kernel,
-    pub norms: Option<&'a HeadNorms<Cpu>>,
+    pub norms: &'a HeadNorms<Cpu>,
     pub angles: &'a Floats,
 }
 
@@ -78,9 +81,9 @@ impl Rotation<'_> {
                 // SAFETY: each task has one head of one page, and each row is in one page.
                 let [queries, key, value] = parts.clone().map(|columns| unsafe { qkv.claim(row, columns) });
                 for query in queries.chunks_exact_mut(head_dim) {
-                    self.rotate(query, row, self.norms.map(|norms| &norms.query));
+                    self.rotate(query, row, self.norms.query.as_ref());
                 }
-                self.rotate(key, row, self.norms.map(|norms| &norms.key));
+                self.rotate(key, row, self.norms.key.as_ref());
                 if !value.iter().fold(true, |finite, x| finite & (x.abs() < limit)) {
                     value.fill(0.0);
                     key.fill(f32::NAN);

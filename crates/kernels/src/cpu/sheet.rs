@@ -2,7 +2,7 @@
 //! attention is two ordinary products. For the keys, a token is an output; for the values, it is an input.
 
 use super::layout::Layout;
-use crate::{PAGE_TOKENS, SheetMap};
+use crate::{KvTileMap, PAGE_TOKENS};
 
 /// The size of one of a sheet's matrices.
 #[derive(Clone, Copy)]
@@ -57,12 +57,12 @@ impl SheetLayout {
         sheet
     }
 
-    pub fn map(&self) -> SheetMap {
+    pub fn map(&self) -> KvTileMap {
         let (width, size) = (self.layout.panel_width(), self.layout.format.size());
         let index = |matrix: Extent, output: usize, input: usize| {
             output / width * matrix.panel_stride / size + self.layout.weight_index(output % width, input)
         };
-        SheetMap::new(self.head_dim, |token, dimension| {
+        KvTileMap::new(self.head_dim, |token, dimension| {
             (index(self.keys, token, dimension), self.keys.bytes() / size + index(self.values, dimension, token))
         })
     }

@@ -8,7 +8,7 @@ use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use super::memory::Region;
 use super::sheet::SheetLayout;
-use crate::{AttentionShape, HostMemory, PAGE_TOKENS, PageId, PagePort, Result};
+use crate::{AttentionShape, HostMemory, PAGE_TOKENS, PageId, PageIo, Result};
 
 pub struct Store {
     memory: Region,
@@ -64,7 +64,7 @@ impl Store {
     }
 }
 
-impl PagePort for Store {
+impl PageIo for Store {
     fn page_bytes(&self) -> usize {
         self.layers * self.layer_bytes()
     }

@@ -105,11 +105,11 @@ impl<'a> Layer<'a> {
         unsafe { self.stream.launch(kernel, grid, &[&pool[..], &arguments.concat()].concat()) }
     }
 
-    pub fn rotate_and_store(&self, norms: Option<&HeadNorms<Cuda>>, angles: &Rows) -> Result<()> {
+    pub fn rotate_and_store(&self, norms: &HeadNorms<Cuda>, angles: &Rows) -> Result<()> {
         let Self { batch, qkv, .. } = self;
         let AttentionShape { query_heads, kv_heads, head_dim, .. } = self.pool.layout.shape;
         assert_eq!((angles.count, angles.width), (qkv.count, head_dim));
-        let [query, key] = [norms.map(|norms| &norms.query), norms.map(|norms| &norms.key)].map(|norm| {
+        let [query, key] = [norms.query.as_ref(), norms.key.as_ref()].map(|norm| {
             assert!(norm.is_none_or(|norm| norm.gain.length == head_dim));
             (norm.map(|norm| &norm.gain.memory), norm.map_or(0.0, |norm| norm.epsilon))
         });

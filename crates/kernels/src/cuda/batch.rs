@@ -116,9 +116,13 @@ impl LoadedBatch {
 
     pub(super) fn load(&mut self, stream: &Stream, batch: &Batch, prefixes: &Prefixes) -> Result<()> {
         let mut next_row = 0;
-        for span in &batch.spans {
+        for span in batch.spans() {
             assert_eq!(span.rows.start, next_row, "spans follow one another");
-            assert_eq!(batch.table(span).len(), span.slots().end.div_ceil(PAGE_TOKENS), "a table covers its slots");
+            assert_eq!(
+                batch.groups[0].table(span).len(),
+                span.slots().end.div_ceil(PAGE_TOKENS),
+                "a table covers its slots"
+            );
             next_row = span.rows.end;
         }
         assert_eq!(next_row, batch.tokens.len(), "spans cover the tokens");
@@ -158,18 +162,18 @@ impl LoadedBatch {
             let room = extent.start(next) / 4 - staged.len();
             staged.extend(words.chain(iter::repeat(padding)).take(room));
         };
-        let mut places = batch.spans.iter().flat_map(|span| {
-            let page_of = |slot| batch.table(span)[slot / PAGE_TOKENS] as usize;
+        let mut places = batch.spans().iter().flat_map(|span| {
+            let page_of = |slot| batch.groups[0].table(span)[slot / PAGE_TOKENS] as usize;
             span.slots().map(move |slot| (page_of(slot) * PAGE_TOKENS + slot % PAGE_TOKENS) as u32)
         });
         append(&mut bytemuck::cast_slice(&schedule.works).iter().copied(), 0, Section::Merges);
         append(&mut bytemuck::cast_slice(&schedule.merges).iter().copied(), 0, Section::Tokens);
         append(&mut batch.tokens.iter().copied(), 0, Section::Positions);
-        append(&mut batch.spans.iter().flat_map(|span| span.positions()).map(|p| p as u32), 0, Section::Places);
+        append(&mut batch.spans().iter().flat_map(|span| span.positions()).map(|p| p as u32), 0, Section::Places);
         append(&mut places, NONE, Section::Outputs);
         append(&mut batch.outputs.iter().map(|&row| row as u32), 0, Section::Tables);
-        staged.extend(&batch.pages);
-        for (span, &lane) in batch.spans.iter().zip(&batch.lanes) {
+        staged.extend(&batch.groups[0].pages);
+        for (span, &lane) in batch.spans().iter().zip(&batch.lanes) {
             for (slot, row_in_span) in span.slots().zip(0..) {
                 let follower =
                     Follower { lane: lane as u32, row_in_span, slot: slot as u32, table: span.pages.start as u32 };
@@ -183,9 +187,9 @@ impl LoadedBatch {
         if batch.lanes.is_empty() {
             return Ok(());
         }
-        assert!(batch.lanes.len() == batch.spans.len() && batch.lanes.iter().all(|&lane| lanes.lane(lane).rows > 0));
+        assert!(batch.lanes.len() == batch.spans().len() && batch.lanes.iter().all(|&lane| lanes.lane(lane).rows > 0));
         let (rows, work_count) = (batch.tokens.len(), self.schedule.works.len());
-        let followers = self.memory.at(self.extent.start(Section::Tables) + 4 * batch.pages.len());
+        let followers = self.memory.at(self.extent.start(Section::Tables) + 4 * batch.groups[0].pages.len());
         let [works, tokens, positions, places, tables] =
             [Section::Works, Section::Tokens, Section::Positions, Section::Places, Section::Tables]
                 .map(|section| self.section(section));

@@ -6,7 +6,7 @@ use super::Cuda;
 use super::buffers::{Floats, Matrix, Operand, Rows};
 use super::memory::Memory;
 use super::module::{Kernel, Module};
-use super::product::{Gate, GatedMatrix, Operands, Size};
+use super::product::{Operands, Size};
 use super::rowwise::norm_grid;
 use super::stream::{Grid, Stream};
 use crate::{Activation, EncoderBackend, LayerNorm, Result};
@@ -68,26 +68,22 @@ impl EncoderBackend for Cuda {
         Operand(x): &Operand,
         weights: &Matrix,
         activation: Activation,
-        Floats(room): &mut Floats,
+        Floats(scratch): &mut Floats,
         Operand(out): &mut Operand,
     ) -> Result<()> {
         assert_eq!(x.width, weights.inputs);
-        room.prepare(x.count, weights.outputs);
+        scratch.prepare(x.count, weights.outputs);
         out.prepare(x.count, weights.outputs);
-        let size = Size { rows: x.count, inner: x.stride, outputs: room.stride };
-        let on = Operands { x: x.row(0), weights: &weights.memory, out: room.row(0) };
+        let size = Size { rows: x.count, inner: x.stride, outputs: scratch.stride };
+        let on = Operands { x: x.row(0), weights: &weights.memory, out: scratch.row(0) };
         let (bias, is_gelu) =
             (weights.bias.as_ref().map(|bias| &bias.memory), usize::from(activation == Activation::Gelu));
         let (kernel, grid) = (&self.encoder.activate, Grid::over(out.count, out.stride / 4));
         // SAFETY: the sizes were checked above, and a bias is padded as the outputs are.
         unsafe {
             self.products.multiply(&self.stream, size, on, None, false)?;
-            self.stream.launch(kernel, grid, &[&room.memory, &bias, &is_gelu, &out.width, &out.stride, &out.memory])
+            self.stream.launch(kernel, grid, &[&scratch.memory, &bias, &is_gelu, &out.width, &out.stride, &out.memory])
         }
-    }
-
-    fn project_gelu_gated(&mut self, x: &Operand, weights: &GatedMatrix, out: &mut Operand) -> Result<()> {
-        self.products.project_gated(&self.stream, &x.0, weights, Gate::Gelu, &mut out.0)
     }
 
     fn timed(&mut self, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<Duration> {

@@ -9,7 +9,7 @@ use super::compile::HEAD_DIMS;
 use super::memory::{Allocation, Memory, Pinned, Place};
 use super::schedule::Prefix;
 use super::stream::Stream;
-use crate::{AttentionShape, Format, HostMemory, PAGE_TOKENS, PackedKv, PageCopy, PageId, PagePort, Result, SheetMap};
+use crate::{AttentionShape, Format, HostMemory, KvTileMap, PAGE_TOKENS, PackedKv, PageCopy, PageId, PageIo, Result};
 
 /// The dimensions in a panel.
 const PANEL_WIDTH: usize = 64;
@@ -40,8 +40,8 @@ impl Layout {
         ((panel * PAGE_TOKENS + slot) * PANEL_WIDTH + column) * self.format.size()
     }
 
-    pub fn sheet_map(self) -> SheetMap {
-        SheetMap::new(self.shape.head_dim, |slot, dimension| {
+    pub fn sheet_map(self) -> KvTileMap {
+        KvTileMap::new(self.shape.head_dim, |slot, dimension| {
             let (key, size) = (self.offset_in_tile(slot, dimension), self.format.size());
             (key / size, (self.tile_bytes() + key) / size)
         })
@@ -87,7 +87,7 @@ impl Pool {
     }
 }
 
-impl PagePort for Pool {
+impl PageIo for Pool {
     fn page_bytes(&self) -> usize {
         self.layout.page_bytes()
     }

@@ -27,7 +27,7 @@ pub struct Question {
 impl Question {
     /// `group` query heads read each KV head.
     pub fn new(batch: &Batch, probe: &Probe, group: usize) -> Self {
-        let (span, Probe { rows, scored, .. }) = (&batch.spans[probe.span], probe);
+        let (span, Probe { rows, scored, .. }) = (&batch.spans()[probe.span], probe);
         assert!(span.packed.is_none() && span.rows.start <= rows.start && rows.end <= span.rows.end);
         assert!(!rows.is_empty() && !scored.is_empty(), "a probe asks for nothing");
         Self {

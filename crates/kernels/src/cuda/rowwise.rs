@@ -37,12 +37,26 @@ impl Rowwise {
         unsafe { stream.launch(&self.embed, grid, &[&tokens, &table.memory, &table.outputs, &out.stride, &out.memory]) }
     }
 
-    pub fn angles(&self, stream: &Stream, batch: &LoadedBatch, frequencies: &Vector, out: &mut Rows) -> Result<()> {
+    pub fn angles(
+        &self,
+        stream: &Stream,
+        batch: &LoadedBatch,
+        frequencies: &Vector,
+        magnitudes: &Vector,
+        out: &mut Rows,
+    ) -> Result<()> {
         let Vector { memory, length } = frequencies;
+        assert_eq!(*length, magnitudes.length);
         out.prepare(batch.extent.rows, 2 * length);
         let (grid, positions) = (Grid::over(out.count, *length), batch.section(Section::Positions));
         // SAFETY: the rows fit.
-        unsafe { stream.launch(&self.angles, grid, &[&positions, memory, length, &out.stride, &out.memory]) }
+        unsafe {
+            stream.launch(
+                &self.angles,
+                grid,
+                &[&positions, memory, &magnitudes.memory, length, &out.stride, &out.memory],
+            )
+        }
     }
 
     /// `x` and `out` have the same format.

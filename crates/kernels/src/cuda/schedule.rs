@@ -133,10 +133,10 @@ impl Schedule {
     pub fn plan(&mut self, batch: &Batch, mut prefix_of: impl FnMut(&Span) -> Prefix) {
         let group = self.group;
         let lines_of = |span: &Span| span.rows.len() * group as usize;
-        let wide = self.may_widen && batch.spans.iter().any(|span| lines_of(span) > NARROW_LINES);
+        let wide = self.may_widen && batch.spans().iter().any(|span| lines_of(span) > NARROW_LINES);
         let block_lines = NARROW_LINES << u8::from(wide);
         self.whole.clear();
-        for span in &batch.spans {
+        for span in batch.spans() {
             let prefix = prefix_of(span);
             self.whole.extend((0..lines_of(span)).step_by(block_lines).map(|first_line| Work {
                 packed: prefix.address,
@@ -243,7 +243,7 @@ mod tests {
         ) {
             let mut batch = Batch::default();
             for (rows, first_slot) in spans {
-                batch.push(&vec![0; rows], first_slot, &[0; 200], None);
+                batch.push(&vec![0; rows], [crate::Slots::new(first_slot, &[0; 200])]);
             }
             let shape = AttentionShape { layers: 1, query_heads: 2 * group, kv_heads: 2, head_dim: 64 };
             let mut schedule = Schedule::new(shape, 132, partials, true);
@@ -252,7 +252,7 @@ mod tests {
             let lines = tiles_by_line(&schedule);
             prop_assert_eq!(lines.len(), batch.tokens.len() * group);
             for ((row, _), tiles) in lines {
-                let span = batch.spans.iter().find(|span| span.rows.contains(&(row as usize))).unwrap();
+                let span = batch.spans().iter().find(|span| span.rows.contains(&(row as usize))).unwrap();
                 prop_assert_eq!(tiles, [packed_tiles, span.pages.len() as u32].map(|end| Vec::from_iter(0..end)));
             }
         }

@@ -3,8 +3,12 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::{Reference, dot, normalized};
-use crate::{AttentionShape, Format, HeadNorms, PAGE_TOKENS, PackedKv, PackedPrefix, PageCopy, PageId, Probe};
+use super::Reference;
+use super::math::{dot, rms_norm, softmax};
+use crate::{
+    AttentionLayer, AttentionShape, Format, PAGE_TOKENS, PackedKv, PackedPrefix, PageCopy, PageId, PositionScales,
+    Probe,
+};
 
 /// What one token leaves in one KV head.
 #[derive(Clone, Default)]
@@ -23,18 +27,39 @@ pub struct Pages {
     packed: HashMap<u32, Heads>,
 }
 
-/// Normalizes and rotates the query and key heads of one row.
-pub(super) fn rotate(qkv: &mut [f32], shape: AttentionShape, norms: Option<&HeadNorms<Reference>>, angles: &[f32]) {
+/// Normalizes the heads of one row, and rotates its queries and keys.
+pub(super) fn rotate(
+    qkv: &mut [f32],
+    shape: AttentionShape,
+    layer: &AttentionLayer<Reference>,
+    position: usize,
+    angles: &[f32],
+) {
+    assert_eq!(qkv.len(), if layer.stores_kv { shape.qkv_width() } else { shape.query_width() });
     let half = shape.head_dim / 2;
     let (cos, sin) = angles.split_at(half);
-    for (index, head) in qkv.chunks_mut(shape.head_dim).take(shape.query_heads + shape.kv_heads).enumerate() {
-        if let Some(norms) = norms {
-            let norm = if index < shape.query_heads { &norms.query } else { &norms.key };
-            head.copy_from_slice(&normalized(head, norm));
+    for (index, head) in qkv.chunks_mut(shape.head_dim).enumerate() {
+        let (is_query, is_value) = (index < shape.query_heads, index >= shape.query_heads + shape.kv_heads);
+        let norm = if is_query {
+            &layer.norms.query
+        } else if is_value {
+            &layer.norms.value
+        } else {
+            &layer.norms.key
+        };
+        if let Some(norm) = norm {
+            head.copy_from_slice(&rms_norm(head, &norm.gain, norm.epsilon));
+        }
+        if is_value {
+            continue;
         }
         for i in 0..half {
             let (u, v) = (head[i], head[i + half]);
             (head[i], head[i + half]) = (u * cos[i] - v * sin[i], v * cos[i] + u * sin[i]);
+        }
+        if let Some(PositionScales { step, factors }) = layer.query_scales.as_ref().filter(|_| is_query) {
+            let factor = factors[(position / step).min(factors.len() - 1)];
+            head.iter_mut().for_each(|x| *x *= factor);
         }
     }
 }
@@ -88,18 +113,20 @@ impl Pages {
         packed: Option<PackedPrefix>,
         table: &[PageId],
         visible: Range<usize>,
-        layer: usize,
+        layer: &AttentionLayer<Reference>,
     ) -> Vec<f32> {
         let AttentionShape { query_heads, kv_heads, head_dim, .. } = self.shape;
         let mut out = Vec::new();
         for (query_head, query) in qkv.chunks(head_dim).take(query_heads).enumerate() {
-            let head = layer * kv_heads + query_head / (query_heads / kv_heads);
+            let head = layer.layer * kv_heads + query_head / (query_heads / kv_heads);
             let prefix = packed.iter().flat_map(|prefix| &self.packed[&prefix.id][head]);
             let paged =
                 visible.clone().map(|slot| &self.pages[table[slot / PAGE_TOKENS] as usize][head][slot % PAGE_TOKENS]);
             let entries: Vec<&Entry> = prefix.chain(paged).collect();
 
-            let weights = softmax(query, &entries);
+            let mut logits = scores(query, &entries, layer);
+            logits.extend(layer.sinks.as_ref().map(|sinks| f64::from(sinks[query_head])));
+            let weights = softmax(&logits);
             let mixed = |i: usize| entries.iter().zip(&weights).map(|(e, w)| w * f64::from(e.value[i])).sum::<f64>();
             out.extend((0..head_dim).map(|i| mixed(i) as f32));
         }
@@ -113,7 +140,7 @@ impl Pages {
         slot: usize,
         table: &[PageId],
         probe: &Probe,
-        layer: usize,
+        layer: &AttentionLayer<Reference>,
         totals: &mut [u64],
     ) {
         let AttentionShape { query_heads, kv_heads, head_dim, .. } = self.shape;
@@ -122,9 +149,9 @@ impl Pages {
         for (query_head, query) in qkv.chunks(head_dim).take(query_heads).enumerate() {
             let head = query_head / (query_heads / kv_heads);
             let entry = |&key: &usize| {
-                &self.pages[table[key / PAGE_TOKENS] as usize][layer * kv_heads + head][key % PAGE_TOKENS]
+                &self.pages[table[key / PAGE_TOKENS] as usize][layer.layer * kv_heads + head][key % PAGE_TOKENS]
             };
-            let weights = softmax(query, &seen.iter().map(entry).collect::<Vec<_>>());
+            let weights = softmax(&scores(query, &seen.iter().map(entry).collect::<Vec<_>>(), layer));
             for (key, weight) in
                 seen.iter().zip(weights).filter(|(key, _)| probe.scored.contains(&(*key / PAGE_TOKENS)))
             {
@@ -135,9 +162,6 @@ impl Pages {
     }
 }
 
-fn softmax(query: &[f32], entries: &[&Entry]) -> Vec<f64> {
-    let scores: Vec<f64> = entries.iter().map(|entry| dot(query, &entry.key) / (query.len() as f64).sqrt()).collect();
-    let best = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let total: f64 = scores.iter().map(|score| (score - best).exp()).sum();
-    scores.iter().map(|score| (score - best).exp() / total).collect()
+fn scores(query: &[f32], entries: &[&Entry], layer: &AttentionLayer<Reference>) -> Vec<f64> {
+    entries.iter().map(|entry| dot(query, &entry.key) / f64::from(layer.score_divisor)).collect()
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::sampling::{Fault, NoiseKey};
 use crate::selection::{Blocks, CANDIDATES, Chain, Draw, TICKETS, Vocabulary};
-use crate::{AttentionShape, Backend, Batch, Limits, Result, Tensor};
+use crate::{AttentionShape, Backend, Batch, KvGroup, Limits, Result, Slots, Tensor};
 
 const WIDTH: usize = 2100;
 const DEPTH: usize = 5;
@@ -15,10 +15,10 @@ pub fn upload<B: Backend>(backend: &mut B, values: &[f32], width: usize) -> Resu
     let (rows, mut batch) = (values.len() / width, Batch::default());
     let (table, mut floats) = (backend.matrix(&[Tensor::from_f32(values, width)], None)?, backend.floats(rows, width)?);
     let numbers = Vec::from_iter(0..rows as u32);
-    batch.push(&numbers, 0, &numbers, None);
+    batch.push(&numbers, [Slots::new(0, &numbers)]);
     let shape = AttentionShape { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 64 };
-    let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, shape)?;
-    backend.run(&batch, &mut loaded, |backend, batch| backend.embed(batch, &table, &mut floats))?;
+    let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, &[KvGroup::full(shape)])?;
+    backend.run(&batch, &mut loaded, |backend, batch| backend.embed(batch, &table, 1.0, &mut floats))?;
     backend.wait()?;
     Ok(floats)
 }

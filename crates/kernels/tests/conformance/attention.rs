@@ -5,8 +5,8 @@ use std::ops::Range;
 use proptest::prelude::*;
 use rekindle_kernels::reference::Reference;
 use rekindle_kernels::{
-    AttentionShape, Backend, Batch, HeadNorms, Limits, Mask, Norm, PAGE_TOKENS, PackedKv, PackedPrefix, PageCopy,
-    PageId, PagePort, Probe,
+    AttentionLayer, AttentionShape, Backend, Batch, HeadNorms, KvGroup, Limits, Mask, Norm, PAGE_TOKENS, PackedKv,
+    PackedPrefix, PageCopy, PageId, PageIo, Probe, Rotary, Slots,
 };
 
 use super::{assert_close, bits, for_all, identity, matrix, random};
@@ -61,11 +61,10 @@ pub(super) fn sequences(rng: &mut fastrand::Rng, lengths: &[usize], packed: bool
 pub(super) struct Rig<'a, B: Backend> {
     pub backend: &'a mut B,
     shape: AttentionShape,
-    mask: Mask,
     tables: Vec<B::Matrix>,
     identity: B::Matrix,
-    frequencies: B::Vector,
-    norms: Option<HeadNorms<B>>,
+    rotary: Rotary<B>,
+    layers: Vec<AttentionLayer<B>>,
     pub pages: B::Pages,
     prefix: PackedPrefix,
     loaded: B::Batch,
@@ -90,8 +89,17 @@ impl<'a, B: Backend> Rig<'a, B> {
             matrix(backend, &values, shape.qkv_width())
         };
         let tables = (0..LAYERS).map(|_| table()).collect();
-        let mut norm = || Norm { gain: backend.vector(&random(rng, shape.head_dim, 2.0)).unwrap(), epsilon: 1e-3 };
-        let norms = case.norms.then(|| HeadNorms { query: norm(), key: norm() });
+        let gains = [(); 2].map(|()| random(rng, shape.head_dim, 2.0));
+        let layer = |index| {
+            let [query, key] = gains
+                .each_ref()
+                .map(|gain| case.norms.then(|| Norm { gain: backend.vector(gain).unwrap(), epsilon: 1e-3 }));
+            AttentionLayer {
+                norms: HeadNorms { query, key, value: None },
+                ..AttentionLayer::plain(index, shape.head_dim, mask)
+            }
+        };
+        let layers = (0..LAYERS).map(layer).collect();
         let half = shape.head_dim / 2;
         let frequencies: Vec<f32> = (0..half).map(|i| 1e4f32.powf(-(i as f32) / half as f32)).collect();
 
@@ -108,8 +116,8 @@ impl<'a, B: Backend> Rig<'a, B> {
 
         Self {
             identity: identity(backend, shape.query_width()),
-            frequencies: backend.vector(&frequencies).unwrap(),
-            loaded: backend.batch(LIMITS, shape).unwrap(),
+            rotary: Rotary::plain(backend, &frequencies).unwrap(),
+            loaded: backend.batch(LIMITS, &[KvGroup::full(shape)]).unwrap(),
             qkv: backend.floats(LIMITS.rows, shape.qkv_width()).unwrap(),
             angles: backend.floats(LIMITS.rows, shape.head_dim).unwrap(),
             attended: backend.operand(LIMITS.rows, shape.query_width()).unwrap(),
@@ -118,9 +126,8 @@ impl<'a, B: Backend> Rig<'a, B> {
             weights: Vec::new(),
             backend,
             shape,
-            mask,
             tables,
-            norms,
+            layers,
             pages,
             prefix,
         }
@@ -136,23 +143,20 @@ impl<'a, B: Backend> Rig<'a, B> {
         self.weights.clear();
         for (sequence, slots) in spans {
             let packed = sequence.packed.then_some(self.prefix);
-            let rows = batch.push(&sequence.tokens[slots.clone()], slots.start, &sequence.table, packed);
+            let rows = batch.push(
+                &sequence.tokens[slots.clone()],
+                [Slots { first_slot: slots.start, table: &sequence.table, packed }],
+            );
             batch.outputs.push(rows.end - 1);
         }
         let operations = |backend: &mut B, batch: &B::Batch| {
-            backend.angles(batch, &self.frequencies, &mut self.angles)?;
+            backend.angles(batch, &self.rotary, &mut self.angles)?;
             for (layer, result) in self.results.iter_mut().enumerate() {
-                backend.embed(batch, &self.tables[layer], &mut self.qkv)?;
-                backend.rotate_and_store(
-                    batch,
-                    &mut self.qkv,
-                    self.norms.as_ref(),
-                    &self.angles,
-                    &mut self.pages,
-                    layer,
-                )?;
-                backend.attend(batch, &self.qkv, &self.pages, layer, self.mask, &mut self.attended)?;
-                backend.weigh_keys(batch, &self.qkv, &self.pages, layer, &mut self.weights)?;
+                backend.embed(batch, &self.tables[layer], 1.0, &mut self.qkv)?;
+                let layer = &self.layers[layer];
+                backend.rotate_and_store(batch, layer, &mut self.qkv, &self.angles, &mut self.pages)?;
+                backend.attend(batch, layer, &self.qkv, &self.pages, &mut self.attended)?;
+                backend.weigh_keys(batch, layer, &self.qkv, &self.pages, &mut self.weights)?;
                 backend.project(&self.attended, &self.identity, result)?;
             }
             Ok(())
@@ -272,7 +276,7 @@ pub fn ported_pages_serve_as_the_originals<B: Backend>(backend: &mut B) {
         let [original, moved] = &mut sequences(rng, &[3 * PAGE_TOKENS; 2], false)[..] else { unreachable!() };
         moved.tokens.clone_from(&original.tokens);
         let kept = PAGE_TOKENS + tokens;
-        let read = |port: &dyn PagePort, page: PageId, tokens: usize| {
+        let read = |port: &dyn PageIo, page: PageId, tokens: usize| {
             let mut bytes = port.allocate(port.page_bytes()).unwrap();
             bytes.fill(0xA5);
             port.read(page, tokens, &mut bytes).unwrap();
@@ -280,7 +284,7 @@ pub fn ported_pages_serve_as_the_originals<B: Backend>(backend: &mut B) {
         };
 
         let mut rig = Rig::new(backend, case, Mask::CAUSAL);
-        let port = rig.backend.port(&rig.pages).unwrap();
+        let port = rig.backend.page_io(&rig.pages).unwrap();
         assert_eq!(port.page_bytes(), rig.backend.page_bytes(case.shape));
         let expected = rig.alone(original);
         drop(rig);
@@ -288,7 +292,7 @@ pub fn ported_pages_serve_as_the_originals<B: Backend>(backend: &mut B) {
         assert!(read(&*port, original.table[2], 0).iter().all(|&byte| byte == 0), "unused slots are not zeros");
 
         let mut rig = Rig::new(backend, case, Mask::CAUSAL);
-        let port = rig.backend.port(&rig.pages).unwrap();
+        let port = rig.backend.page_io(&rig.pages).unwrap();
         rig.soil_pages();
         rig.step(&[(original, 0..kept)]);
         // The step fills the page's later slots, which held NaN, while another thread reads the earlier ones.

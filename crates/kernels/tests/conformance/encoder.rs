@@ -2,7 +2,9 @@
 
 use proptest::prelude::*;
 use rekindle_kernels::reference::Reference;
-use rekindle_kernels::{Activation, AttentionShape, Batch, EncoderBackend, LayerNorm, Limits, PageId, Tensor};
+use rekindle_kernels::{
+    Activation, AttentionShape, Batch, EncoderBackend, Gating, KvGroup, LayerNorm, Limits, PageId, Slots, Tensor,
+};
 
 use super::{assert_close, bits, for_all, identity, matrix, random};
 
@@ -39,23 +41,23 @@ fn compute<B: EncoderBackend>(backend: &mut B, case: Case, tokens: &[u32]) -> [V
     let identity = identity(backend, outputs);
 
     let mut batch = Batch::default();
-    batch.push(tokens, 0, &(0..rows as PageId).collect::<Vec<_>>(), None);
+    batch.push(tokens, [Slots::new(0, &(0..rows as PageId).collect::<Vec<_>>())]);
     let shape = AttentionShape { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 64 };
-    let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, shape).unwrap();
+    let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, &[KvGroup::full(shape)]).unwrap();
     let [mut normed, mut activated] = [inputs, outputs].map(|width| backend.operand(rows, width).unwrap());
     let mut room = backend.floats(rows, outputs).unwrap();
     let mut results = [inputs, outputs, outputs, outputs].map(|width| backend.floats(rows, width).unwrap());
     let [x, gelu, relu, gated] = &mut results;
 
     let operations = |backend: &mut B, batch: &B::Batch| {
-        backend.embed(batch, &table, x)?;
+        backend.embed(batch, &table, 1.0, x)?;
         backend.layer_norm(x, &norm, &mut normed)?;
         backend.layer_norm_in_place(x, &norm)?;
         for (activation, result) in [(Activation::Gelu, gelu), (Activation::Relu, relu)] {
             backend.project_activated(&normed, &weights, activation, &mut room, &mut activated)?;
             backend.project(&activated, &identity, result)?;
         }
-        backend.project_gelu_gated(&normed, &gated_weights, &mut activated)?;
+        backend.project_gated(&normed, &gated_weights, Gating::Gelu, &mut activated)?;
         backend.project(&activated, &identity, gated)
     };
     backend.timed(|backend| backend.run(&batch, &mut loaded, operations)).unwrap();

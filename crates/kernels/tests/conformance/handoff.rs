@@ -1,7 +1,7 @@
 //! What a hand-off asks of a back end: KV in a plain order, and the weights of keys.
 
 use rekindle_kernels::reference::Reference;
-use rekindle_kernels::{Backend, DensePort, Encoding, Mask, PAGE_TOKENS, PackedKv, Probe, Tensor};
+use rekindle_kernels::{Backend, DenseKvIo, Encoding, Mask, PAGE_TOKENS, PackedKv, Probe, Tensor};
 
 use super::attention::{Rig, Sequence, assert_same_bits, cases, sequences};
 use super::{assert_close, for_all};
@@ -13,7 +13,7 @@ pub fn dense_kv_is_plain_and_serves_as_the_original<B: Backend>(backend: &mut B)
         moved.tokens.clone_from(&original.tokens);
         let mut rig = Rig::new(backend, case, Mask::CAUSAL);
         let expected = rig.alone(original);
-        let port = DensePort::new(rig.backend, &rig.pages, shape).unwrap();
+        let port = DenseKvIo::new(rig.backend, &rig.pages, shape).unwrap();
         let kv = port.read(&original.table, tokens).unwrap();
 
         rig.soil_pages();

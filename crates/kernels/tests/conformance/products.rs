@@ -3,7 +3,9 @@
 use half::{bf16, f16};
 use proptest::prelude::*;
 use rekindle_kernels::reference::Reference;
-use rekindle_kernels::{AttentionShape, Backend, Batch, Encoding, Format, Limits, Norm, PageId, Tensor};
+use rekindle_kernels::{
+    AttentionShape, Backend, Batch, Encoding, Format, Gating, KvGroup, Limits, Norm, PageId, Slots, Tensor,
+};
 
 use super::{assert_close, bits, for_all, identity, matrix, random};
 
@@ -63,10 +65,10 @@ fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32], wanted: &[us
     let identity = identity(backend, outputs);
 
     let mut batch = Batch::default();
-    batch.push(tokens, 0, &(0..rows as PageId).collect::<Vec<_>>(), None);
+    batch.push(tokens, [Slots::new(0, &(0..rows as PageId).collect::<Vec<_>>())]);
     batch.outputs = wanted.to_vec();
     let shape = AttentionShape { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 64 };
-    let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, shape).unwrap();
+    let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, &[KvGroup::full(shape)]).unwrap();
     let mut input = backend.floats(rows, inputs).unwrap();
     let [mut normed, mut picked] = [(); 2].map(|()| backend.operand(rows, inputs).unwrap());
     let mut gated = backend.operand(rows, outputs).unwrap();
@@ -75,15 +77,15 @@ fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32], wanted: &[us
     let [projected, added, gated_out, gathered] = &mut results;
 
     let operations = |backend: &mut B, batch: &B::Batch| {
-        backend.embed(batch, &input_table, &mut input)?;
-        backend.embed(batch, &residual_table, &mut residual)?;
+        backend.embed(batch, &input_table, 1.0, &mut input)?;
+        backend.embed(batch, &residual_table, 1.0, &mut residual)?;
         backend.rms_norm(&input, &norm, &mut normed)?;
         backend.gather_operand(batch, &normed, &mut picked)?;
         backend.gather(batch, &residual, gathered)?;
         backend.gather(batch, &residual, added)?;
         backend.project(&picked, &weights, projected)?;
         backend.project_add(&picked, &weights, added)?;
-        backend.project_gated(&picked, &gated_weights, &mut gated)?;
+        backend.project_gated(&picked, &gated_weights, Gating::Silu, &mut gated)?;
         backend.project(&gated, &identity, gated_out)
     };
     backend.run(&batch, &mut loaded, operations).unwrap();

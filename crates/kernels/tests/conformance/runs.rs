@@ -5,7 +5,7 @@ use rekindle_kernels::reference::{Reference, sample_row};
 use rekindle_kernels::run::{Lane, LaneChain, OPEN};
 use rekindle_kernels::sampling::{Pick, SampleBatch};
 use rekindle_kernels::selection::{Blocks, Chain, Draw, Vocabulary};
-use rekindle_kernels::{AttentionShape, Backend, Batch, Format, Limits, Tensor};
+use rekindle_kernels::{AttentionShape, Backend, Batch, Format, KvGroup, Limits, SamplingOps, Slots, Tensor};
 
 use super::sampling::{assert_agree, push_random_row};
 use super::{for_all, matrix, random};
@@ -55,17 +55,19 @@ pub fn a_run_equals_single_steps<B: Backend>(backend: &mut B) {
 
         let (table, mut out) = (matrix(backend, &logits, WIDTH), backend.floats(LIMITS.rows, WIDTH).unwrap());
         let shape = AttentionShape { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 64 };
-        let (mut loaded, mut selector) = (backend.batch(LIMITS, shape).unwrap(), backend.selector(vocabulary).unwrap());
+        let (mut loaded, mut selector) =
+            (backend.batch(LIMITS, &[KvGroup::full(shape)]).unwrap(), backend.selector(vocabulary).unwrap());
         backend.start_run(&lanes, &requests).unwrap();
         for step in 0..steps {
             let mut embed = |backend: &mut B, out: &mut B::Floats, spans: Vec<(usize, &[u32])>| {
                 let mut batch = Batch::default();
                 for (lane, tokens) in spans {
-                    let rows = batch.push(tokens, step * rows[lane], &[2 * lane as u32, 2 * lane as u32 + 1], None);
+                    let rows =
+                        batch.push(tokens, [Slots::new(step * rows[lane], &[2 * lane as u32, 2 * lane as u32 + 1])]);
                     batch.outputs.extend(rows);
                     batch.lanes.push(lane);
                 }
-                backend.run(&batch, &mut loaded, |backend, batch| backend.embed(batch, &table, out)).unwrap();
+                backend.run(&batch, &mut loaded, |backend, batch| backend.embed(batch, &table, 1.0, out)).unwrap();
             };
             if !chains.is_empty() {
                 embed(backend, &mut out, chains.iter().map(|own| (own.lane, &block[..])).collect());

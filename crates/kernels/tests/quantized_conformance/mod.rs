@@ -2,7 +2,9 @@
 
 use half::f16;
 use rekindle_kernels::reference::Reference;
-use rekindle_kernels::{AttentionShape, Backend, Batch, Encoding, Limits, Norm, PageId, Quant, Tensor};
+use rekindle_kernels::{
+    AttentionShape, Backend, Batch, Encoding, Gating, KvGroup, Limits, Norm, PageId, Quant, Slots, Tensor,
+};
 
 #[derive(Debug, Clone, Copy)]
 struct Case {
@@ -112,21 +114,21 @@ fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32]) -> [Vec<f32>
     let table = backend.matrix(&[table], None).unwrap();
 
     let mut batch = Batch::default();
-    batch.push(tokens, 0, &(0..rows as PageId).collect::<Vec<_>>(), None);
+    batch.push(tokens, [Slots::new(0, &(0..rows as PageId).collect::<Vec<_>>())]);
     let shape = AttentionShape { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 64 };
-    let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, shape).unwrap();
+    let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, &[KvGroup::full(shape)]).unwrap();
     let mut input = backend.floats(rows, inputs).unwrap();
     let [mut normed, mut gated] = [inputs, outputs].map(|width| backend.operand(rows, width).unwrap());
     let mut results = [inputs, outputs, outputs, outputs].map(|width| backend.floats(rows, width).unwrap());
     let [embedded, projected, added, gated_out] = &mut results;
     let operations = |backend: &mut B, batch: &B::Batch| {
-        backend.embed(batch, &table, embedded)?;
-        backend.embed(batch, &signs, &mut input)?;
+        backend.embed(batch, &table, 1.0, embedded)?;
+        backend.embed(batch, &signs, 1.0, &mut input)?;
         backend.rms_norm(&input, &norm, &mut normed)?;
         backend.project(&normed, &weights, projected)?;
         backend.project(&normed, &weights, added)?;
         backend.project_add(&normed, &weights, added)?;
-        backend.project_gated(&normed, &gated_weights, &mut gated)?;
+        backend.project_gated(&normed, &gated_weights, Gating::Silu, &mut gated)?;
         backend.project(&gated, &identity, gated_out)
     };
     backend.run(&batch, &mut loaded, operations).unwrap();

@@ -11,7 +11,7 @@ use checkpoint::{CONFIDENCE, MARKOV};
 pub use config::DrafterConfig;
 use rekindle_kernels::run::LaneChain;
 use rekindle_kernels::selection::{Chain, Drawn, Vocabulary};
-use rekindle_kernels::{Backend, Norm, Result, Tensor};
+use rekindle_kernels::{Backend, Norm, Result, Rotary, Tensor};
 
 use crate::Decoder;
 use crate::layer::{Layer, Loader, Stream};
@@ -34,7 +34,7 @@ pub struct Drafter<B: Backend> {
     final_norm: Norm<B>,
     /// `None` if the target's serves.
     head: Option<B::Matrix>,
-    frequencies: B::Vector,
+    rotary: Rotary<B>,
     selector: B::Selector,
     confidence: Option<Confidence<B>>,
     buffers: Buffers<B>,
@@ -76,13 +76,15 @@ impl<B: Backend> Drafter<B> {
         Ok(Self {
             fusers: fusers(&mut loader)?,
             feature_norm: loader.norm("", "hidden_norm")?,
-            layers: (0..attention.layers).map(|index| loader.layer("", index)).collect::<crate::Result<_>>()?,
+            layers: (0..attention.layers)
+                .map(|index| loader.layer("", index, config.masks[index]))
+                .collect::<crate::Result<_>>()?,
             final_norm: loader.norm("", "norm")?,
             head: config.has_own_head().then(|| loader.linear("", &["lm_head"], false)).transpose()?,
             confidence: has_confidence.then(|| Confidence::load(&mut loader, markov, block_rows)).transpose()?,
             selector: backend.selector(Vocabulary { tokens, shard_starts: &[], markov })?,
             identity: Norm::identity(backend, hidden)?,
-            frequencies: backend.vector(&backbone.rope.frequencies(attention.head_dim))?,
+            rotary: Rotary::plain(backend, &backbone.rope.frequencies(attention.head_dim))?,
             buffers: Buffers {
                 features: backend.floats(rows, hidden)?,
                 angles: backend.floats(rows, attention.head_dim)?,
@@ -111,11 +113,11 @@ impl<B: Backend> Drafter<B> {
     pub fn store_features(&mut self, backend: &mut B, batch: &B::Batch, pages: &mut B::Pages) -> Result<()> {
         let Buffers { features, angles, normed, qkv, stream, .. } = &mut self.buffers;
         backend.gather(batch, features, &mut stream.residual)?;
-        backend.angles(batch, &self.frequencies, angles)?;
+        backend.angles(batch, &self.rotary, angles)?;
         backend.rms_norm(&stream.residual, &self.feature_norm, normed)?;
-        for (index, layer) in self.layers.iter().enumerate() {
+        for layer in &self.layers {
             backend.project(normed, &layer.qkv, qkv)?;
-            backend.rotate_and_store(batch, qkv, layer.head_norms.as_ref(), angles, pages, index)?;
+            backend.rotate_and_store(batch, &layer.attention, qkv, angles, pages)?;
         }
         Ok(())
     }
@@ -129,13 +131,13 @@ impl<B: Backend> Drafter<B> {
         target: &Decoder<B>,
     ) -> Result<()> {
         let Buffers { angles, normed, qkv, gated, stream, logits, .. } = &mut self.buffers;
-        backend.embed(batch, target.embedding(), &mut stream.residual)?;
-        backend.angles(batch, &self.frequencies, angles)?;
-        for (index, (layer, &mask)) in self.layers.iter().zip(&self.config.masks).enumerate() {
+        backend.embed(batch, target.embedding(), 1.0, &mut stream.residual)?;
+        backend.angles(batch, &self.rotary, angles)?;
+        for layer in &self.layers {
             backend.rms_norm(&stream.residual, &layer.attention_norm, normed)?;
             backend.project(normed, &layer.qkv, qkv)?;
-            backend.rotate_and_store(batch, qkv, layer.head_norms.as_ref(), angles, pages, index)?;
-            backend.attend(batch, qkv, pages, index, mask, &mut stream.attended)?;
+            backend.rotate_and_store(batch, &layer.attention, qkv, angles, pages)?;
+            backend.attend(batch, &layer.attention, qkv, pages, &mut stream.attended)?;
             layer.finish(backend, stream, normed, gated)?;
         }
         backend.rms_norm(&stream.residual, &self.final_norm, normed)?;

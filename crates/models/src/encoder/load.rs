@@ -1,6 +1,6 @@
 //! Moves an encoder's tensors from the files to the device.
 
-use rekindle_kernels::{EncoderBackend, LayerNorm, Tensor};
+use rekindle_kernels::{EncoderBackend, LayerNorm, Rotary, Tensor};
 
 use super::config::Reach;
 use super::layout::Route;
@@ -24,9 +24,9 @@ impl<B: EncoderBackend> Loader<'_, B> {
         let routes = QuestionType::ALL.map(|kind| Route::new(family, kind));
         let distinct = if *family == EncoderFamily::Decision { &routes[..] } else { &routes[..1] };
         let embeddings = routes[0].embeddings;
-        let frequencies = config.rotaries.iter().map(|rotary| self.backend.vector(&rotary.frequencies));
+        let rotaries = config.rotaries.iter().map(|rotary| Rotary::plain(self.backend, &rotary.frequencies));
         Ok(Network {
-            frequencies: frequencies.collect::<Result<_, _>>()?,
+            rotaries: rotaries.collect::<Result<_, _>>()?,
             embedding: self.linear(&format!("{embeddings}.tok_embeddings."))?,
             embedding_norm: self.plain_norm(&format!("{embeddings}.norm."))?,
             stacks: distinct.iter().map(|route| self.stack(route)).collect::<Result<_>>()?,

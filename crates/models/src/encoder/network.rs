@@ -3,7 +3,7 @@
 //! A row is one span of a batch, and its markers are the batch's outputs. Keys and values pass through a pool of pages
 //! with one layer, which each layer overwrites, so attention is the decoder's with another mask.
 
-use rekindle_kernels::{Activation, EncoderBackend, LayerNorm, Limits, Mask, Result};
+use rekindle_kernels::{Activation, AttentionLayer, EncoderBackend, Gating, LayerNorm, Limits, Mask, Result, Rotary};
 
 use super::config::Reach;
 use super::load::Loader;
@@ -21,7 +21,7 @@ pub(super) struct Network<B: EncoderBackend> {
     pub embedding: B::Matrix,
     pub embedding_norm: LayerNorm<B>,
     /// By [`Reach`].
-    pub frequencies: Vec<B::Vector>,
+    pub rotaries: Vec<Rotary<B>>,
     /// One for each type of question, or one for all.
     pub stacks: Vec<Stack<B>>,
     /// By type of question. The type's embedding, which is added to every token, is the bias.
@@ -47,13 +47,14 @@ pub(super) struct Layer<B: EncoderBackend, Up> {
 }
 
 struct Buffers<B: EncoderBackend> {
+    head_dim: usize,
     /// By [`Reach`].
     angles: Vec<B::Floats>,
     normed: B::Operand,
     qkv: B::Floats,
     gated: B::Operand,
     wide: B::Operand,
-    wide_room: B::Floats,
+    wide_scratch: B::Floats,
     all_rows: Stream<B>,
     markers: Stream<B>,
     logits: B::Floats,
@@ -81,10 +82,10 @@ impl<B: EncoderBackend> Encoder<B> {
     ) -> Result<()> {
         let Self { weights, window, buffers } = self;
         let stack = &weights.stacks[kind as usize % weights.stacks.len()];
-        for (frequencies, angles) in weights.frequencies.iter().zip(&mut buffers.angles) {
-            backend.angles(batch, frequencies, angles)?;
+        for (rotary, angles) in weights.rotaries.iter().zip(&mut buffers.angles) {
+            backend.angles(batch, rotary, angles)?;
         }
-        backend.embed(batch, &weights.embedding, &mut buffers.all_rows.residual)?;
+        backend.embed(batch, &weights.embedding, 1.0, &mut buffers.all_rows.residual)?;
         backend.layer_norm(&buffers.all_rows.residual, &weights.embedding_norm, &mut buffers.normed)?;
         backend.layer_norm_in_place(&mut buffers.all_rows.residual, &weights.embedding_norm)?;
 
@@ -93,14 +94,14 @@ impl<B: EncoderBackend> Encoder<B> {
             buffers.attend(backend, layer, mask, batch, pages)?;
             let Buffers { all_rows, normed, gated, .. } = buffers;
             layer.prepare_mlp(backend, all_rows, normed)?;
-            backend.project_gelu_gated(normed, &layer.up, gated)?;
+            backend.project_gated(normed, &layer.up, Gating::Gelu, gated)?;
             backend.project_add(gated, &layer.down, &mut all_rows.residual)?;
         }
         backend.layer_norm_in_place(&mut buffers.all_rows.residual, &weights.final_norms[kind as usize])?;
 
         for (index, layer) in stack.head_layers.iter().enumerate() {
             buffers.attend(backend, layer, Mask::BIDIRECTIONAL, batch, pages)?;
-            let Buffers { all_rows, markers, normed, wide, wide_room, .. } = buffers;
+            let Buffers { all_rows, markers, normed, wide, wide_scratch, .. } = buffers;
             // After the last attention, only the markers go on.
             let stream = if index + 1 < stack.head_layers.len() {
                 all_rows
@@ -109,7 +110,7 @@ impl<B: EncoderBackend> Encoder<B> {
                 markers
             };
             layer.prepare_mlp(backend, stream, normed)?;
-            backend.project_activated(normed, &layer.up, Activation::Relu, wide_room, wide)?;
+            backend.project_activated(normed, &layer.up, Activation::Relu, wide_scratch, wide)?;
             backend.project_add(wide, &layer.down, &mut stream.residual)?;
         }
 
@@ -129,6 +130,7 @@ impl<B: EncoderBackend> Buffers<B> {
     fn new(backend: &mut B, config: &EncoderConfig, limits: Limits) -> Result<Self> {
         let (rows, hidden) = (limits.rows, config.hidden_size);
         Ok(Self {
+            head_dim: config.attention.head_dim,
             all_rows: Stream::new(backend, rows, hidden, config.attention)?,
             markers: Stream::new(backend, limits.outputs, hidden, config.attention)?,
             angles: config
@@ -140,7 +142,7 @@ impl<B: EncoderBackend> Buffers<B> {
             qkv: backend.floats(rows, config.attention.qkv_width())?,
             gated: backend.operand(rows, config.mlp_size)?,
             wide: backend.operand(rows, config.head_mlp_size())?,
-            wide_room: backend.floats(rows, config.head_mlp_size())?,
+            wide_scratch: backend.floats(rows, config.head_mlp_size())?,
             logits: backend.floats(limits.outputs, 1)?,
         })
     }
@@ -157,8 +159,9 @@ impl<B: EncoderBackend> Buffers<B> {
             backend.layer_norm(&self.all_rows.residual, norm, &mut self.normed)?;
         }
         backend.project(&self.normed, &layer.qkv, &mut self.qkv)?;
-        backend.rotate_and_store(batch, &mut self.qkv, None, &self.angles[layer.reach as usize], pages, 0)?;
-        backend.attend(batch, &self.qkv, pages, 0, mask, &mut self.all_rows.attended)
+        let attention = AttentionLayer::plain(0, self.head_dim, mask);
+        backend.rotate_and_store(batch, &attention, &mut self.qkv, &self.angles[layer.reach as usize], pages)?;
+        backend.attend(batch, &attention, &self.qkv, pages, &mut self.all_rows.attended)
     }
 }
 

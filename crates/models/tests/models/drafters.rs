@@ -5,7 +5,7 @@ use rekindle_kernels::cuda::Cuda;
 use rekindle_kernels::reference::Reference;
 use rekindle_kernels::sampling::NoiseKey;
 use rekindle_kernels::selection::{Chain, Draw};
-use rekindle_kernels::{Backend, Batch, Format, Limits};
+use rekindle_kernels::{Backend, Batch, Format, KvGroup, Limits, Slots};
 use rekindle_models::{Decoder, Drafter, DrafterCheckpoint};
 use serde::Deserialize;
 use serde_json::json;
@@ -34,10 +34,11 @@ fn check<B: Backend>(mut backend: B, layout: &str) {
     let mut drafter = Drafter::load(backend, &checkpoint, CHUNK, 1).unwrap();
     let shapes = [target.config().attention, config.backbone.attention];
     let [mut target_pages, mut pages] = shapes.map(|shape| backend.pages(shape, 2).unwrap());
-    let [mut reading, mut storing, mut drafting] = [0, 1, 1].map(|group| backend.batch(limits, shapes[group]).unwrap());
+    let [mut reading, mut storing, mut drafting] =
+        [0, 1, 1].map(|group| backend.batch(limits, &[KvGroup::full(shapes[group])]).unwrap());
     let batch = |tokens: &[u32], first_slot| {
         let mut batch = Batch::default();
-        batch.outputs = batch.push(tokens, first_slot, &[1, 0], None).collect();
+        batch.outputs = batch.push(tokens, [Slots::new(first_slot, &[1, 0])]).collect();
         batch
     };
 

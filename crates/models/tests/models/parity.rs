@@ -6,7 +6,7 @@ use std::path::Path;
 use rekindle_kernels::cpu::{Cpu, Isa};
 use rekindle_kernels::cuda::Cuda;
 use rekindle_kernels::reference::Reference;
-use rekindle_kernels::{Backend, Batch, Format, Limits, PAGE_TOKENS, PackedKv, PackedPrefix, PageId};
+use rekindle_kernels::{Backend, Batch, Format, KvGroup, Limits, PAGE_TOKENS, PackedKv, PackedPrefix, PageId, Slots};
 use rekindle_models::{Checkpoint, Decoder};
 use serde::Deserialize;
 
@@ -73,7 +73,7 @@ impl Case {
         let mut decoder = Decoder::load(backend, &self.checkpoint, limits).unwrap();
         let table: Vec<_> = (0..tokens.len().div_ceil(PAGE_TOKENS) as PageId).rev().collect();
         let mut pages = backend.pages(config.attention, table.len()).unwrap();
-        let mut loaded = backend.batch(limits, config.attention).unwrap();
+        let mut loaded = backend.batch(limits, &[KvGroup::full(config.attention)]).unwrap();
         // A packed prefix without keys changes nothing but the positions.
         let lengths = vec![0; config.attention.layers * config.attention.kv_heads];
         let empty = (gap > 0).then(|| backend.add_packed(&mut pages, &PackedKv { lengths, ..PackedKv::default() }));
@@ -84,7 +84,8 @@ impl Case {
         for (step, chunk) in prompt.chunks(CHUNK).chain(decoded.chunks(1)).enumerate() {
             let mut batch = Batch::default();
             let shift = empty.map(|id| PackedPrefix { id, positions: step * gap });
-            batch.outputs = batch.push(chunk, errors.len(), &table, shift).collect();
+            batch.outputs =
+                batch.push(chunk, [Slots { first_slot: errors.len(), table: &table, packed: shift }]).collect();
             backend.run(&batch, &mut loaded, |backend, batch| decoder.forward(backend, batch, &mut pages)).unwrap();
             for row in backend.read(decoder.logits(), chunk.len()).unwrap().chunks(config.vocab_size) {
                 let position = errors.len();

@@ -10,7 +10,9 @@ use std::fs;
 
 use blake3::Hasher;
 use rekindle_kernels::cpu::{Cpu, Isa};
-use rekindle_kernels::{AttentionShape, Backend, Batch, Conversion, Format, Limits, PAGE_TOKENS, PageId};
+use rekindle_kernels::{
+    AttentionShape, Batch, Conversion, DeviceOps, Format, KvGroup, KvStorage, Limits, PAGE_TOKENS, PageId, Slots,
+};
 use rekindle_models::{Checkpoint, Decoder, Drafter, DrafterCheckpoint, Llama3Scaling, Rope, RopeScaling};
 
 use crate::fixture::{self, FAMILIES};
@@ -48,18 +50,21 @@ fn cases() -> Vec<Case> {
 
 /// A group of pages, with the room for a batch that writes to them.
 struct Group {
-    pages: <Cpu as Backend>::Pages,
-    batch: <Cpu as Backend>::Batch,
+    pages: <Cpu as KvStorage>::Pages,
+    batch: <Cpu as DeviceOps>::Batch,
 }
 
 impl Group {
     fn new(cpu: &mut Cpu, shape: AttentionShape) -> Self {
-        Self { pages: cpu.pages(shape, PAGES.len()).unwrap(), batch: cpu.batch(LIMITS, shape).unwrap() }
+        Self {
+            pages: cpu.pages(shape, PAGES.len()).unwrap(),
+            batch: cpu.batch(LIMITS, &[KvGroup::full(shape)]).unwrap(),
+        }
     }
 
     /// Adds the pages' bytes as the lower cache tiers get them.
     fn hash_pages(&self, cpu: &mut Cpu, tokens: usize, hasher: &mut Hasher) {
-        let port = cpu.port(&self.pages).unwrap();
+        let port = cpu.page_io(&self.pages).unwrap();
         let mut bytes = vec![0; port.page_bytes()];
         for page in PAGES {
             port.read(page, PAGE_TOKENS.min(tokens - page as usize * PAGE_TOKENS), &mut bytes).unwrap();
@@ -81,7 +86,7 @@ fn run(cpu: &mut Cpu, case: &Case) -> blake3::Hash {
     for rows in STEPS {
         let tokens: Vec<u32> = (length..length + rows).map(|position| (position * 131 % 397) as u32).collect();
         let mut batch = Batch::default();
-        batch.outputs = batch.push(&tokens, length, &PAGES, None).collect();
+        batch.outputs = batch.push(&tokens, [Slots::new(length, &PAGES)]).collect();
         cpu.run(&batch, &mut target.batch, |cpu, batch| {
             decoder.forward_tapped(cpu, batch, &mut target.pages, |cpu, layer, residual| {
                 drafting.as_mut().map_or(Ok(()), |(drafter, _)| drafter.tap(cpu, layer, residual))

@@ -47,7 +47,10 @@ impl Pool {
     }
 
     fn store(&mut self, batch: &Batch, tokens: &[u32]) {
-        batch.spans.iter().for_each(|span| self.write(batch.table(span), span.first_slot, &tokens[span.rows.clone()]));
+        batch
+            .spans()
+            .iter()
+            .for_each(|span| self.write(batch.groups[0].table(span), span.first_slot, &tokens[span.rows.clone()]));
     }
 }
 
@@ -81,13 +84,16 @@ impl Fake {
     }
 
     pub fn step(&mut self, Step { batch, sampling, features, .. }: &Step) -> Vec<Pick> {
-        assert!(batch.spans.len().max(batch.outputs.len()) <= self.capacity.sequences);
+        assert!(batch.spans().len().max(batch.outputs.len()) <= self.capacity.sequences);
         assert!(batch.tokens.len() <= self.capacity.chunk + self.capacity.sequences);
         assert_eq!(batch.outputs.len(), sampling.rows.len());
         self.target.store(batch, &batch.tokens);
         self.drafter.store(features, &Vec::from_iter(features.outputs.iter().map(|&row| batch.tokens[row])));
-        let rows: Vec<_> =
-            batch.spans.iter().flat_map(|span| span.slots().map(|slot| (batch.table(span), slot))).collect();
+        let rows: Vec<_> = batch
+            .spans()
+            .iter()
+            .flat_map(|span| span.slots().map(|slot| (batch.groups[0].table(span), slot)))
+            .collect();
         batch
             .outputs
             .iter()

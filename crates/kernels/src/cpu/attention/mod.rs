@@ -206,7 +206,7 @@ impl Call<'_> {
             Some(length) => 0..length,
             None => {
                 let [first, last] = [queries.start, queries.end - 1].map(|query| self.locate(pass.task, query).0);
-                self.context.visible(&self.context.batch.spans[pass.task.span], first..last + 1)
+                self.context.visible(&self.context.batch.spans()[pass.task.span], first..last + 1)
             }
         };
         let within = |key: usize| key.saturating_sub(pass.segment.first).min(SEGMENT_TOKENS);

@@ -36,7 +36,7 @@ impl<'a> Context<'a> {
     /// The sheet of `head` in the page at `index` of the span's table.
     pub(super) fn sheet(&self, span: &Span, index: usize, head: usize) -> &[u8] {
         // SAFETY: `self` holds every page of the batch, and attention writes none.
-        unsafe { self.pages.store.sheets(self.batch.table(span)[index], self.layer, head..head + 1) }
+        unsafe { self.pages.store.sheets(self.batch.groups[0].table(span)[index], self.layer, head..head + 1) }
     }
 
     /// The query heads that read one KV head.
@@ -81,7 +81,7 @@ impl Task {
     }
 
     pub fn segment<'a>(&self, context: &'a Context, index: usize) -> Segment<'a> {
-        let (span, pages) = (&context.batch.spans[self.span], context.pages);
+        let (span, pages) = (&context.batch.spans()[self.span], context.pages);
         if let Some(prefix) = span.packed.filter(|_| index < self.packed_segments) {
             let (bytes, length) = pages.packed_sheets(prefix.id, context.layer, self.head);
             let mut sheets = bytes.chunks_exact(pages.sheet.bytes()).skip(index * SEGMENT_PAGES);
@@ -143,7 +143,7 @@ impl Plan {
         self.whole.clear();
         // By head first: the shares of the threads are then alike, and spans that share pages follow each other.
         for head in 0..context.pages.shape.kv_heads {
-            for (index, span) in context.batch.spans.iter().enumerate() {
+            for (index, span) in context.batch.spans().iter().enumerate() {
                 let packed = span.packed.map(|prefix| context.pages.packed_sheets(prefix.id, context.layer, head).1);
                 let packed_segments = packed.unwrap_or(0).div_ceil(SEGMENT_TOKENS);
                 for first in span.rows.clone().step_by(task_rows) {

@@ -17,7 +17,7 @@ const TASK_QUERIES: usize = 96;
 
 /// Appends the weights of each KV head to `out`.
 pub fn weigh(kernel: &dyn Kernel, pool: &mut Pool, context: &Context, probe: &Probe, qkv: &Floats, out: &mut Vec<u64>) {
-    let span = &context.batch.spans[probe.span];
+    let span = &context.batch.spans()[probe.span];
     assert!(span.packed.is_none() && span.rows.start <= probe.rows.start && probe.rows.end <= span.rows.end);
     let call = Call { kernel, context, probe, qkv, seen: probe.seen(span.pages.len()).collect() };
     let (start, queries) = (out.len(), probe.rows.len() * context.group());
@@ -70,7 +70,7 @@ impl Call<'_> {
 
     /// How many of the seen pages' slots do not lie after this query's own.
     fn visible(&self, query: usize) -> usize {
-        let span = &self.context.batch.spans[self.probe.span];
+        let span = &self.context.batch.spans()[self.probe.span];
         let slot = span.first_slot + self.row(query) - span.rows.start;
         match self.seen.binary_search(&(slot / PAGE_TOKENS)) {
             Ok(index) => index * PAGE_TOKENS + slot % PAGE_TOKENS + 1,
@@ -95,7 +95,7 @@ impl Call<'_> {
                 panels: sheet.keys.panels,
                 blocks: sheet.keys.blocks,
                 inputs: bytemuck::cast_slice(tile),
-                weights: self.context.sheet(&self.context.batch.spans[self.probe.span], depth, head),
+                weights: self.context.sheet(&self.context.batch.spans()[self.probe.span], depth, head),
                 panel_stride: sheet.keys.panel_stride,
                 sums: &mut scores[index * PAGE_TOKENS..],
                 sum_stride: self.seen.len() * PAGE_TOKENS,

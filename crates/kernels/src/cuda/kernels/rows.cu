@@ -13,11 +13,15 @@ KERNEL embed(const u32* tokens, const Element* table, u32 vocabulary, u32 stride
     if (column < stride) out[(u64)blockIdx.x * stride + column] = widen(table[token * stride + column]);
 }
 
-KERNEL angles(const u32* positions, const float* frequencies, u32 count, u32 stride, float* out) {
+KERNEL angles(const u32* positions, const float* frequencies, const float* magnitudes, u32 count, u32 stride, float* out) {
     take_turn();
     u32 column = grid_column();
     float* row = out + (u64)blockIdx.x * stride;
-    if (column < count) sincosf((float)positions[blockIdx.x] * frequencies[column], &row[count + column], &row[column]);
+    if (column >= count) return;
+    float sine, cosine;
+    sincosf((float)positions[blockIdx.x] * frequencies[column], &sine, &cosine);
+    row[column] = cosine * magnitudes[column];
+    row[count + column] = sine * magnitudes[column];
 }
 
 KERNEL gather(const u32* rows, const uint4* x, u32 row_count, u32 stride, uint4* out) {

@@ -3,7 +3,7 @@
 use std::env;
 
 use rekindle_kernels::cpu::Cpu;
-use rekindle_kernels::{Backend, Batch, Limits};
+use rekindle_kernels::{Batch, DeviceOps, KvGroup, KvStorage, Limits, Slots};
 use rekindle_models::{Checkpoint, Decoder, Result};
 
 use super::FILES;
@@ -18,8 +18,9 @@ fn start(bytes: &[u8]) -> Result<()> {
     let (mut cpu, shape) = (Cpu::new(checkpoint.stored_format(), Some(1))?, checkpoint.config().attention);
     let limits = Limits { rows: 1, outputs: 1, context: 1 };
     let mut decoder = Decoder::load(&mut cpu, &checkpoint, limits)?;
-    let (mut batch, mut loaded, mut pages) = (Batch::default(), cpu.batch(limits, shape)?, cpu.pages(shape, 1)?);
-    batch.outputs = batch.push(&[0], 0, &[0], None).collect();
+    let (mut batch, mut loaded, mut pages) =
+        (Batch::default(), cpu.batch(limits, &[KvGroup::full(shape)])?, cpu.pages(shape, 1)?);
+    batch.outputs = batch.push(&[0], [Slots::new(0, &[0])]).collect();
     Ok(cpu.run(&batch, &mut loaded, |cpu, batch| decoder.forward(cpu, batch, &mut pages))?)
 }
 

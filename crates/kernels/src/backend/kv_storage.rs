@@ -1,0 +1,32 @@
+//! The memory of the KV cache.
+
+use std::sync::Arc;
+
+use super::DeviceOps;
+use crate::{AttentionShape, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
+
+pub trait KvStorage: DeviceOps {
+    /// The page pool of one group, and its packed prefixes.
+    type Pages: Send;
+
+    /// The memory that one page takes, padding included.
+    fn page_bytes(&self, shape: AttentionShape) -> usize;
+    /// A pool for each of `shapes`, all in the same zeroed `slabs`. Host memory is taken only as it is first written.
+    fn shared_pages(&mut self, shapes: &[AttentionShape], slabs: Slabs) -> Result<Vec<Self::Pages>>;
+
+    /// A pool of `count` pages that has its memory to itself.
+    fn pages(&mut self, shape: AttentionShape, count: usize) -> Result<Self::Pages> {
+        let slabs = Slabs { count, bytes: self.page_bytes(shape) };
+        Ok(self.shared_pages(&[shape], slabs)?.remove(0))
+    }
+
+    /// The way in and out of `pages` for other threads. It keeps the pool's memory alive.
+    fn page_io(&mut self, pages: &Self::Pages) -> Result<Arc<dyn PageIo>>;
+    /// How the bytes that pass through [`PageIo`] are laid out.
+    fn tile_map(&self, shape: AttentionShape) -> Result<KvTileMap>;
+    /// Makes the copies one after another, so a later one may overwrite an earlier one's source.
+    fn copy_pages(&mut self, pages: &mut Self::Pages, copies: &[PageCopy]) -> Result<()>;
+    /// Stores a packed prefix beside the pages and returns its id.
+    fn add_packed(&mut self, pages: &mut Self::Pages, kv: &PackedKv) -> Result<u32>;
+    fn remove_packed(&mut self, pages: &mut Self::Pages, id: u32) -> Result<()>;
+}

@@ -1,0 +1,37 @@
+//! The operations that every model is written against, in one trait for each job.
+
+mod attention;
+mod device;
+mod experts;
+mod kv_storage;
+mod linear;
+mod rows;
+mod sampling;
+
+pub use attention::{AttentionLayer, AttentionOps, HeadNorms, PositionScales, Rotary};
+pub use device::{Ceilings, DeviceOps};
+pub use experts::{Expert, ExpertBiases, ExpertLayer, ExpertOps, ExpertShape};
+pub use kv_storage::KvStorage;
+pub use linear::LinearOps;
+pub use rows::{Branch, Gating, Norm, RowOps};
+pub use sampling::SamplingOps;
+
+/// Rises whenever a CPU kernel or a model's code changes a bit of a result or the layout of a page, so that cached
+/// pages are not reused. Every device's [`DeviceOps::arithmetic`] names it, since all of them run the same model code.
+pub(crate) const ARITHMETIC_VERSION: u32 = 1;
+
+/// A device that runs models in one [`Format`](crate::Format).
+///
+/// # Exactness
+/// The bits of an output row depend on that row's inputs alone, and under attention on the keys and values that it
+/// sees and on their slots. They never depend on the other rows or their number, on where a span starts or ends, on
+/// page ids, on what unseen slots hold, or on the thread count. A NaN reaches every output that depends on it, and
+/// no other.
+///
+/// # Buffers
+/// An operation sets the row count of the buffer that it writes, from the batch or from its input, and that count may
+/// be zero. Operations may run asynchronously, in the order of their calls. A wrong width or an index out of range is
+/// the caller's bug and may panic, but never touches memory out of bounds.
+pub trait Backend: RowOps + LinearOps + AttentionOps + ExpertOps + SamplingOps {}
+
+impl<B: RowOps + LinearOps + AttentionOps + ExpertOps + SamplingOps> Backend for B {}

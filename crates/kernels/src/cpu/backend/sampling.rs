@@ -1,0 +1,34 @@
+//! Sampling and drafting.
+
+use crate::cpu::buffers::Floats;
+use crate::cpu::selector::Selector;
+use crate::cpu::{Cpu, sampler};
+use crate::lanes::{Lanes, run_on_the_host};
+use crate::sampling::{Pick, SampleBatch};
+use crate::selection::{Blocks, Chain, Selection, Vocabulary};
+use crate::{Result, SamplingOps};
+
+impl SamplingOps for Cpu {
+    type Selector = Selector;
+
+    fn selector(&mut self, vocabulary: Vocabulary) -> Result<Selector> {
+        Selector::new(vocabulary)
+    }
+
+    fn sample(&mut self, logits: &Floats, requests: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()> {
+        sampler::sample(&*self.kernel, &mut self.pool, logits, requests, picks);
+        Ok(())
+    }
+
+    fn select(
+        &mut self,
+        selector: &mut Selector,
+        logits: &Floats,
+        blocks: &Blocks,
+        chains: &[Chain],
+    ) -> Result<Vec<Selection>> {
+        Ok(selector.select(&*self.kernel, &mut self.pool, logits, blocks, chains))
+    }
+
+    run_on_the_host!();
+}

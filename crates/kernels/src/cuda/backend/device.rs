@@ -1,0 +1,103 @@
+//! The device's memory, and how a step reaches it.
+
+use crate::backend::ARITHMETIC_VERSION;
+use crate::cuda::attention::Attention;
+use crate::cuda::batch::{LoadedBatch, Route};
+use crate::cuda::buffers::{Floats, Operand, Rows, Vector};
+use crate::cuda::card::Card;
+use crate::cuda::compile::{HEAD_DIMS, Unit};
+use crate::cuda::{Cuda, HOST_CODE_VERSION, measure};
+use crate::{Batch, Ceilings, DeviceOps, Error, Format, KvGroup, Limits, Result};
+
+impl DeviceOps for Cuda {
+    type Vector = Vector;
+    type Floats = Floats;
+    type Operand = Operand;
+    type Batch = LoadedBatch;
+
+    fn describe(&self) -> String {
+        self.stream.card.name.clone()
+    }
+
+    fn arithmetic(&self) -> String {
+        let mut sources = blake3::Hasher::new();
+        for unit in HEAD_DIMS
+            .map(|head_dim| Unit::Attention { head_dim })
+            .into_iter()
+            .chain([Unit::Rows, Unit::Sampling])
+            .chain(Unit::quantized(false))
+        {
+            sources.update(unit.fingerprint(self.target).as_bytes());
+        }
+        let (Card { name, libraries, .. }, sources) = (self.stream.card, sources.finalize().to_hex());
+        let version = format!("{ARITHMETIC_VERSION}.{HOST_CODE_VERSION}");
+        format!("cuda {version}, {}, {name}, {libraries}, kernels {sources:.32}", self.format())
+    }
+
+    fn format(&self) -> Format {
+        self.target.format
+    }
+
+    fn free_memory(&self) -> Result<usize> {
+        self.stream.card.free_memory()
+    }
+
+    fn measure_ceilings(&mut self) -> Result<Ceilings> {
+        measure::ceilings(&self.stream, self.module, &mut self.products, self.target.format)
+    }
+
+    fn vector(&mut self, values: &[f32]) -> Result<Vector> {
+        Vector::new(&self.stream, values)
+    }
+
+    fn floats(&mut self, rows: usize, width: usize) -> Result<Floats> {
+        Rows::new(&self.stream, rows, width, Format::F32).map(Floats)
+    }
+
+    fn operand(&mut self, rows: usize, width: usize) -> Result<Operand> {
+        Rows::new(&self.stream, rows, width, self.format()).map(Operand)
+    }
+
+    fn batch(&mut self, limits: Limits, groups: &[KvGroup]) -> Result<LoadedBatch> {
+        let &[KvGroup { shape, window: None }] = groups else {
+            return Err(Error::Unsupported("this back end has no kernel for several groups or windows".to_owned()));
+        };
+        LoadedBatch::new(&self.stream, limits, Attention::new(&self.stream, self.target, shape, limits)?)
+    }
+
+    fn run(
+        &mut self,
+        batch: &Batch,
+        loaded: &mut LoadedBatch,
+        operations: impl FnOnce(&mut Self, &LoadedBatch) -> Result<()>,
+    ) -> Result<()> {
+        loaded.load(&self.stream, batch, &self.prefixes)?;
+        loaded.follow(&self.stream, batch, &self.lanes)?;
+        let graph = match loaded.route() {
+            Route::Replay(graph) => return self.stream.replay(graph),
+            Route::Launch => operations(self, loaded).map(|()| None)?,
+            Route::Record => {
+                self.stream.begin_recording()?;
+                let graph = operations(self, loaded).and(self.stream.end_recording())?;
+                self.stream.replay(&graph)?;
+                Some(graph)
+            }
+        };
+        loaded.remember(graph);
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.stream.wait()
+    }
+
+    fn read(&mut self, x: &Floats, rows: usize) -> Result<Vec<f32>> {
+        let mut padded = vec![0f32; rows * x.0.stride];
+        self.stream.download(x.0.row(0), bytemuck::cast_slice_mut(&mut padded))?;
+        Ok(padded.chunks(x.0.stride).flat_map(|row| &row[..x.0.width]).copied().collect())
+    }
+
+    fn read_at(&mut self, x: &Floats, places: &[[u32; 2]]) -> Result<Vec<f32>> {
+        self.reader.read_at(&self.stream, &x.0, places)
+    }
+}

@@ -1,0 +1,51 @@
+//! Embeddings and linear layers.
+
+use crate::cuda::Cuda;
+use crate::cuda::batch::LoadedBatch;
+use crate::cuda::buffers::{Floats, Matrix, Operand};
+use crate::cuda::product::{Gate, GatedMatrix};
+use crate::{DeviceOps, Error, Gating, LinearOps, Result, Tensor};
+
+impl LinearOps for Cuda {
+    type Matrix = Matrix;
+    type GatedMatrix = GatedMatrix;
+
+    fn matrix(&mut self, parts: &[Tensor], bias: Option<&[f32]>) -> Result<Matrix> {
+        if parts[0].encoding.quant().is_some() {
+            return self.quantized.matrix(&self.stream, parts, bias);
+        }
+        Matrix::new(&self.stream, self.format(), &[parts], bias)
+    }
+
+    fn gated_matrix(&mut self, gate: Tensor, up: Tensor) -> Result<GatedMatrix> {
+        let matrix = match gate.encoding.quant() {
+            Some(_) => self.quantized.gated_matrix(&self.stream, gate, up)?,
+            None => Matrix::new(&self.stream, self.format(), &[&[gate], &[up]], None)?,
+        };
+        self.products.gated_matrix(&self.stream, matrix)
+    }
+
+    fn embed(&mut self, batch: &LoadedBatch, table: &Matrix, scale: f32, out: &mut Floats) -> Result<()> {
+        if scale != 1.0 {
+            return Err(Error::Unsupported("this back end has no kernel for scaled embeddings".to_owned()));
+        }
+        self.rowwise.embed(&self.stream, batch, table, &mut out.0)
+    }
+
+    fn project(&mut self, x: &Operand, weights: &Matrix, out: &mut Floats) -> Result<()> {
+        self.products.project(&self.stream, &x.0, weights, &mut out.0, false)
+    }
+
+    fn project_add(&mut self, x: &Operand, weights: &Matrix, out: &mut Floats) -> Result<()> {
+        self.products.project(&self.stream, &x.0, weights, &mut out.0, true)
+    }
+
+    fn project_gated(&mut self, x: &Operand, weights: &GatedMatrix, gating: Gating, out: &mut Operand) -> Result<()> {
+        let gate = match gating {
+            Gating::Silu => Gate::Silu,
+            Gating::Gelu => Gate::Gelu,
+            _ => return Err(Error::Unsupported("this back end has no kernel for this gating".to_owned())),
+        };
+        self.products.project_gated(&self.stream, &x.0, weights, gate, &mut out.0)
+    }
+}

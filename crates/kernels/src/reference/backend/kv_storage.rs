@@ -1,0 +1,46 @@
+//! The memory of the KV cache.
+
+use std::sync::Arc;
+
+use crate::reference::Reference;
+use crate::reference::attention::Pages;
+use crate::{AttentionShape, Error, KvStorage, KvTileMap, PAGE_TOKENS, PackedKv, PageCopy, PageIo, Result, Slabs};
+
+fn no_layout() -> Error {
+    Error::Unsupported("the reference's pages have no byte layout".to_owned())
+}
+
+impl KvStorage for Reference {
+    type Pages = Pages;
+
+    fn page_bytes(&self, shape: AttentionShape) -> usize {
+        PAGE_TOKENS * shape.token_bytes(self.format)
+    }
+
+    fn shared_pages(&mut self, shapes: &[AttentionShape], slabs: Slabs) -> Result<Vec<Pages>> {
+        let page_count = |shape| slabs.count * slabs.pages_per_slab(self.page_bytes(shape));
+        Ok(shapes.iter().map(|&shape| Pages::new(shape, self.format, page_count(shape))).collect())
+    }
+
+    fn page_io(&mut self, _pages: &Pages) -> Result<Arc<dyn PageIo>> {
+        Err(no_layout())
+    }
+
+    fn tile_map(&self, _shape: AttentionShape) -> Result<KvTileMap> {
+        Err(no_layout())
+    }
+
+    fn copy_pages(&mut self, pages: &mut Pages, copies: &[PageCopy]) -> Result<()> {
+        copies.iter().for_each(|copy| pages.copy(copy));
+        Ok(())
+    }
+
+    fn add_packed(&mut self, pages: &mut Pages, kv: &PackedKv) -> Result<u32> {
+        Ok(pages.add_packed(kv))
+    }
+
+    fn remove_packed(&mut self, pages: &mut Pages, id: u32) -> Result<()> {
+        pages.remove_packed(id);
+        Ok(())
+    }
+}
