@@ -241,10 +241,10 @@ FAMILIES = {
         tokenizer="gemma4",
         wrapper=gemma4_wrapper(32),
     ),
-    # Layers 3 and 4 read the KV of layers 2 and 1.
+    # Layers 3 and 4 read the KV of layers 1 and 2.
     "gemma4-e2b": Family(
         "gemma4_text",
-        shape(5, 64, 2, 1, 32, head_dim=64) | GEMMA_4 | GEMMA_4_E2B | layer_types("wfwwf") | {"sliding_window": 45},
+        shape(5, 64, 2, 1, 32, head_dim=64) | GEMMA_4 | GEMMA_4_E2B | layer_types("wwfwf") | {"sliding_window": 45},
         tokenizer="gemma4",
         wrapper=gemma4_wrapper(64, audio=True),
         unused={
@@ -335,3 +335,33 @@ FAMILIES = {
         no_gguf=NO_WINDOW,
     ),
 }
+
+
+@dataclass
+class Quantized:
+    """A file from llama.cpp's quantizer, made from an entry above with other sizes."""
+
+    family: str
+    preset: str
+    config: Config = field(default_factory=dict)
+    # The types of single tensors, by a part of their names.
+    types: dict[str, str] = field(default_factory=dict)
+
+
+# The K types need rows of 256.
+WIDE = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "num_experts": 4} | TIED
+
+QUANTIZED = [
+    Quantized("granitemoe", "Q8_0"),
+    Quantized("gemma4-e2b", "Q4_0"),
+    Quantized("gemma4-experts", "Q4_K_M", WIDE),
+    Quantized("gpt_oss-mxfp4", "MXFP4_MOE"),
+    # As in unsloth's dynamic files, matrices that are multiplied together differ in type.
+    Quantized(
+        "qwen3_moe",
+        "Q4_K_M",
+        WIDE,
+        {"0.ffn_gate_exps": "iq4_xs", "0.ffn_up_exps": "q5_k", "0.ffn_down_exps": "iq4_nl", "0.attn_k": "iq3_s"}
+        | {"1.ffn_gate_exps": "q3_k", "1.ffn_up_exps": "q3_k", "1.attn_q": "iq4_xs", "1.attn_v": "q2_k"},
+    ),
+]

@@ -111,14 +111,17 @@ def router_margin(model: Any, tokens: torch.Tensor) -> float:
     return margin.least
 
 
-def write_family(family: Family, folder: Path) -> str:
-    """Returns a line on how sensitive the fixture is."""
+def prepare(family: Family, folder: Path) -> tuple[dict[str, Any], torch.Tensor]:
+    """Starts `folder` afresh with the tokenizer. Returns the text model's config, and the passage's tokens."""
     shutil.rmtree(folder, ignore_errors=True)
     tokenizer = write_tokenizer(family.tokenizer, folder)
-    tokens = torch.tensor(tokenizer.encode(PASSAGE))
-    config = family.config | {
-        f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")
-    }
+    ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+    return family.config | ids, torch.tensor(tokenizer.encode(PASSAGE))
+
+
+def write_family(family: Family, folder: Path) -> str:
+    """Returns a line on how sensitive the fixture is."""
+    config, tokens = prepare(family, folder)
     for seed in itertools.count():
         torch.manual_seed(seed)
         weights = write_model(family, config, folder).state_dict()
