@@ -10,7 +10,7 @@ use cudarc::cublaslt::sys::{
 };
 
 use super::memory::Memory;
-use super::product::{Operands, Size};
+use super::operands::{Operands, Size};
 use super::stream::Stream;
 use crate::{Error, Format, Result};
 

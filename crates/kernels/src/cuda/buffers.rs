@@ -1,9 +1,8 @@
-//! Rows and matrices on the card. Their widths are padded with zeros, so that products have no ragged edge.
+//! Rows and vectors on the card. Their widths are padded with zeros, so that products have no ragged edge.
 
 use half::{bf16, f16};
 
 use super::memory::{Memory, Place};
-use super::quant::Quantized;
 use super::stream::Stream;
 use crate::{Encoding, Format, Result, Tensor};
 
@@ -75,39 +74,8 @@ impl Vector {
     }
 }
 
-/// Row-major weights, padded in both directions.
-pub struct Matrix {
-    pub(super) memory: Memory,
-    pub(super) bias: Option<Vector>,
-    pub(super) inputs: usize,
-    /// Of one block.
-    pub(super) outputs: usize,
-    /// If the weights are quantized, `memory` holds them only during a product of many rows.
-    pub(super) quantized: Option<Quantized>,
-}
-
-impl Matrix {
-    /// Stacks the parts of each block, and then the equally large blocks, each padded by itself.
-    pub(super) fn new(stream: &Stream, format: Format, blocks: &[&[Tensor]], bias: Option<&[f32]>) -> Result<Self> {
-        let height = |block: &[Tensor]| block.iter().map(|part| part.rows).sum::<usize>();
-        let (inputs, outputs) = (blocks[0][0].columns, height(blocks[0]));
-        assert!(bias.is_none_or(|bias| bias.len() == outputs) && blocks.iter().all(|block| height(block) == outputs));
-        let row_bytes = padded_width(inputs) * format.size();
-        let memory = stream.zeroed(blocks.len() * padded_width(outputs) * row_bytes, "weights")?;
-        for (index, block) in blocks.iter().enumerate() {
-            let mut row = index * padded_width(outputs);
-            for part in *block {
-                assert!(part.columns == inputs && part.encoding.quant().is_none());
-                upload_rows(stream, *part, format, &memory, row * row_bytes)?;
-                row += part.rows;
-            }
-        }
-        let bias = bias.map(|bias| Vector::new(stream, bias)).transpose()?;
-        Ok(Self { memory, bias, inputs, outputs, quantized: None })
-    }
-}
-
-fn upload_rows(stream: &Stream, tensor: Tensor, format: Format, to: &Memory, mut offset: usize) -> Result<()> {
+/// Writes the rows of `tensor` from `offset` on, in `format` and padded.
+pub fn upload_rows(stream: &Stream, tensor: Tensor, format: Format, to: &Memory, mut offset: usize) -> Result<()> {
     let stride = padded_width(tensor.columns);
     if tensor.encoding == Encoding::Float(format) && stride == tensor.columns {
         return stream.upload(tensor.bytes, to.at(offset));

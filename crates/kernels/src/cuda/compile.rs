@@ -9,7 +9,8 @@ use cudarc::nvrtc::result::{self, NvrtcError};
 use cudarc::nvrtc::sys;
 
 use super::card::missing;
-use super::quant::{self, Form};
+use super::quant;
+use super::quant::form::{Form, byte_factor};
 use super::{sampler, schedule, selector, streamed};
 use crate::run::MAX_LANE_ROWS;
 use crate::sampling::{MAX_TOP_LOGPROBS, NOISE_RANGE};
@@ -110,7 +111,7 @@ impl Unit {
             Self::Quantized(Form { bits, scaling, small_scales }) => format!(
                 "{format} {loaders} -DBITS={bits} -DSCALING={scaling} -DSMALL_SCALES={small_scales} \
                  -DBYTE_FACTOR={} -DMAX_BLOCK_TILES={} -DEXPANDING_WARPS={}",
-                quant::byte_factor(target.format),
+                byte_factor(target.format),
                 quant::MAX_BLOCK_TILES,
                 quant::EXPANDING_WARPS
             ),

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use super::Cuda;
-use super::buffers::{Floats, Matrix, Operand, Rows};
+use super::buffers::{Floats, Operand, Rows};
+use super::matrix::Matrix;
 use super::memory::Memory;
 use super::module::{Kernel, Module};
-use super::product::{Operands, Size};
+use super::operands::{Operands, Size};
 use super::rowwise::norm_grid;
 use super::stream::{Grid, Stream};
 use crate::{Activation, EncoderBackend, LayerNorm, Result};

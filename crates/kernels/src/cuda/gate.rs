@@ -1,8 +1,9 @@
 //! Hopper's gated product for many rows. See gate_hopper.cu.
 
-use super::buffers::{Matrix, Rows};
+use super::buffers::Rows;
+use super::gating::KernelGating;
+use super::matrix::Matrix;
 use super::module::{Kernel, Module};
-use super::product::Gate;
 use super::stream::{Argument, ByValue, Grid, Stream};
 use super::tensor_map::TensorMap;
 use crate::Result;
@@ -23,7 +24,7 @@ impl GatedProduct {
     }
 
     /// `matrix` holds gates and then ups, and `out` has been prepared for the rows of `x`.
-    pub fn run(&self, stream: &Stream, x: &Rows, matrix: &Matrix, gate: Gate, out: &Rows) -> Result<()> {
+    pub fn run(&self, stream: &Stream, x: &Rows, matrix: &Matrix, gating: KernelGating, out: &Rows) -> Result<()> {
         let (rows, inner) = (x.count, x.stride);
         let map = |place, rows| {
             TensorMap::new(stream, stream.address(place, 2 * rows * inner), [rows, inner], [SIDE, 1]).map(ByValue)
@@ -33,8 +34,8 @@ impl GatedProduct {
         let band = (BAND_BYTES / (2 * SIDE * x.row_bytes)).max(1);
         let grid = Grid { blocks: [2 * pairs, 1, 1], threads: THREADS, shared_bytes: STAGES * STAGE_BYTES + 1024 };
         let arguments: [&dyn Argument; _] =
-            [&weights, &inputs, &out.memory, &rows, &inner, &out.width, &out.stride, &band, &STAGES, &(gate as usize)];
-        // SAFETY: `address` checked the inputs, and `out` has room for their rows.
+            [&weights, &inputs, &out.memory, &rows, &inner, &out.width, &out.stride, &band, &STAGES, &ByValue(gating)];
+        // SAFETY: `address` checked the inputs, and `out` is large enough for their rows.
         unsafe { stream.launch(&self.0, grid, &arguments) }
     }
 }

@@ -6,10 +6,11 @@
 use std::collections::HashMap;
 
 use super::blas::{Algorithm, Problem, WORKSPACE_BYTES};
-use super::measure::Noise;
 use super::memory::Memory;
 use super::module::Module;
-use super::product::{Multiplier, Operands, Size};
+use super::multiplier::Multiplier;
+use super::noise::Noise;
+use super::operands::{Operands, Size};
 use super::stream::Stream;
 use crate::{Format, Result};
 

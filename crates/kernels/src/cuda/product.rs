@@ -1,13 +1,16 @@
 //! The three products of a model, sent to the kernel that suits their format and row count.
 
-use super::buffers::{Matrix, Rows, padded_width};
-use super::card::Card;
+use super::buffers::{Rows, padded_width};
 use super::gate::GatedProduct;
-use super::memory::{Memory, Place};
+use super::gating::KernelGating;
+use super::matrix::Matrix;
+use super::memory::Memory;
 use super::module::{Kernel, Module};
+use super::multiplier::Multiplier;
+use super::operands::{Operands, Size};
 use super::plans::Plans;
-use super::stream::{Grid, Stream};
-use super::streamed::{Epilogue, StreamedProduct};
+use super::stream::{ByValue, Grid, Stream};
+use super::streamed::Epilogue;
 use crate::{Format, Result};
 
 /// Up to here the engine's own kernel is the faster one.
@@ -17,63 +20,11 @@ const MANY_ROWS: usize = 128;
 /// How many rows' gates and ups are held in f32 at once, when they are not combined as they are made.
 const GATED_ROWS: usize = 4096;
 
-/// The padded size of `out = x Wᵀ`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Size {
-    pub rows: usize,
-    pub inner: usize,
-    pub outputs: usize,
-}
-
-#[derive(Clone, Copy)]
-pub struct Operands<'a> {
-    pub x: Place<'a>,
-    pub weights: &'a Memory,
-    pub out: Place<'a>,
-}
-
-/// What is applied to the gates. Kernels take it as `is_gelu`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Gate {
-    Silu = 0,
-    Gelu = 1,
-}
-
 /// The gates, and below them the ups.
 pub struct GatedMatrix {
     matrix: Matrix,
-    /// Room for the products of [`GATED_ROWS`] rows, shared by all layers.
+    /// Scratch for the products of [`GATED_ROWS`] rows, shared by all layers.
     products: Memory,
-}
-
-/// The engine's own product, which defines the bits.
-pub enum Multiplier {
-    /// The kernels whose blocks compute squares of 64 and of 128.
-    Plain([Kernel; 2]),
-    TensorCores(StreamedProduct),
-}
-
-impl Size {
-    fn fills(self, card: &Card) -> bool {
-        self.rows > 64 && self.outputs.div_ceil(128) * self.rows.div_ceil(128) >= card.processors
-    }
-}
-
-impl Multiplier {
-    /// # Safety
-    /// The operands have this size.
-    pub unsafe fn run(&self, stream: &Stream, size: Size, on: Operands, add: bool) -> Result<()> {
-        match self {
-            Self::Plain([small, large]) => {
-                let (Size { rows, inner, outputs }, add) = (size, usize::from(add));
-                let (kernel, side) = if size.fills(stream.card) { (large, 128) } else { (small, 64) };
-                let grid = Grid::new([outputs.div_ceil(side), rows.div_ceil(side), 1], 256);
-                // SAFETY: the caller vouches for the buffers.
-                unsafe { stream.launch(kernel, grid, &[&on.x, on.weights, &on.out, &rows, &inner, &outputs, &add]) }
-            }
-            Self::TensorCores(own) => own.run(stream, size, on, Epilogue::plain(add, None)),
-        }
-    }
 }
 
 pub struct Products {
@@ -87,10 +38,7 @@ pub struct Products {
 
 impl Products {
     pub fn new(stream: &Stream, module: Module, format: Format) -> Result<Self> {
-        let multiplier = match format {
-            Format::F32 => Multiplier::Plain([module.kernel("product_f32_64")?, module.kernel("product_f32_128")?]),
-            Format::F16 | Format::Bf16 => Multiplier::TensorCores(StreamedProduct::new(module)?),
-        };
+        let multiplier = Multiplier::new(module, format)?;
         let (add_bias, apply_gate) = (module.kernel("add_bias")?, module.kernel("apply_gate")?);
         let gated_product = (module.hopper && format != Format::F32).then(|| GatedProduct::new(module)).transpose()?;
         let library = Plans::new(stream, module, format)?;
@@ -115,7 +63,7 @@ impl Products {
         let bias = matrix.bias.as_ref().map(|bias| &bias.memory);
         let epilogue = if add { Epilogue::Add { bias } } else { Epilogue::Store { bias } };
         if let Some(quantized) = &matrix.quantized
-            && quantized.multiply_or_expand(stream, x, matrix, out, epilogue)?
+            && quantized.multiply_or_expand(stream, x, out, epilogue)?
         {
             return Ok(());
         }
@@ -130,20 +78,20 @@ impl Products {
         stream: &Stream,
         x: &Rows,
         gated: &GatedMatrix,
-        gate: Gate,
+        gating: KernelGating,
         out: &mut Rows,
     ) -> Result<()> {
         let GatedMatrix { matrix, products } = gated;
         assert_eq!(x.width, matrix.inputs);
         out.prepare(x.count, matrix.outputs);
-        assert!(gate == Gate::Silu || matrix.quantized.is_none(), "quantized products gate with SiLU only");
+        let epilogue = Epilogue::Gate { width: out.width, gating };
         if let Some(quantized) = &matrix.quantized
-            && quantized.multiply_or_expand(stream, x, matrix, out, Epilogue::Gate { width: out.width })?
+            && quantized.multiply_or_expand(stream, x, out, epilogue)?
         {
             return Ok(());
         }
         if let Some(fused) = self.gated_product.as_ref().filter(|_| x.count > MANY_ROWS) {
-            return fused.run(stream, x, matrix, gate, out);
+            return fused.run(stream, x, matrix, gating, out);
         }
         for first in (0..x.count).step_by(GATED_ROWS) {
             let size = Size { rows: GATED_ROWS.min(x.count - first), inner: x.stride, outputs: 2 * out.stride };
@@ -151,8 +99,8 @@ impl Products {
             // SAFETY: the sizes were checked above, and `products` was made for this matrix.
             unsafe {
                 match &self.multiplier {
-                    Multiplier::TensorCores(own) if size.rows <= FEW_ROWS && gate == Gate::Silu => {
-                        own.run(stream, size, on, Epilogue::Gate { width: out.width })?;
+                    Multiplier::TensorCores(own) if size.rows <= FEW_ROWS => {
+                        own.run(stream, size, on, epilogue)?;
                     }
                     _ => {
                         self.multiply(stream, size, Operands { out: products.start(), ..on }, None, false)?;
@@ -160,7 +108,7 @@ impl Products {
                         stream.launch(
                             &self.apply_gate,
                             grid,
-                            &[products, &(gate as usize), &out.width, &out.stride, &on.out],
+                            &[products, &ByValue(gating), &out.width, &out.stride, &on.out],
                         )?;
                     }
                 }

@@ -1,7 +1,8 @@
 //! The operations that treat each row by itself.
 
 use super::batch::{LoadedBatch, Section};
-use super::buffers::{Matrix, Rows, Vector};
+use super::buffers::{Rows, Vector};
+use super::matrix::Matrix;
 use super::module::{Kernel, Module};
 use super::stream::{Grid, Stream};
 use crate::{Error, Result};

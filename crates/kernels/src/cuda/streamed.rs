@@ -2,9 +2,10 @@
 
 use super::card::Card;
 use super::compile::MAX_STAGES;
+use super::gating::KernelGating;
 use super::memory::Memory;
 use super::module::{Kernel, Module};
-use super::product::{Operands, Size};
+use super::operands::{Operands, Size};
 use super::stream::{ByValue, Grid, Stream};
 use super::tensor_map::TensorMap;
 use crate::Result;
@@ -37,6 +38,7 @@ struct Product {
     stages: u32,
     stage_bytes: u32,
     epilogue: u32,
+    gating: KernelGating,
 }
 
 /// What becomes of the sums.
@@ -51,12 +53,22 @@ pub enum Epilogue<'a> {
     /// The first half of the outputs are gates and the second their ups. `width` of them are not padding.
     Gate {
         width: usize,
+        gating: KernelGating,
     },
 }
 
 impl<'a> Epilogue<'a> {
     pub fn plain(add: bool, bias: Option<&'a Memory>) -> Self {
         if add { Self::Add { bias } } else { Self::Store { bias } }
+    }
+
+    /// Its number in streaming.cu, and what it applies.
+    pub fn parts(self) -> (u32, Option<&'a Memory>, KernelGating) {
+        match self {
+            Self::Store { bias } => (0, bias, KernelGating::default()),
+            Self::Add { bias } => (1, bias, KernelGating::default()),
+            Self::Gate { gating, .. } => (2, None, gating),
+        }
     }
 }
 
@@ -88,7 +100,7 @@ impl Blocking {
         let stage_bytes = (panels * (boxes * box_rows + x_rows) * ROW_BYTES).next_multiple_of(SWIZZLE_BYTES);
         // The ring is aligned, and the last stage's boxes are read as if they were whole.
         let spare_bytes = SWIZZLE_BYTES + (MAX_BOX_ROWS - box_rows).max(8 * tiles - x_rows) * ROW_BYTES;
-        // A ring takes all the room: where two fit, a product's blocks pair up and leave other multiprocessors idle.
+        // A ring takes all shared memory: where two fit, a product's blocks pair up and leave other multiprocessors idle.
         let stages = ((card.shared_bytes - spare_bytes) / stage_bytes).min(inner.div_ceil(64 * panels)).min(MAX_STAGES);
         let shared_bytes = stages * stage_bytes + spare_bytes;
         Self { tiles, x_rows, boxes, box_rows, panels, stages, stage_bytes, shared_bytes }
@@ -114,10 +126,10 @@ impl StreamedProduct {
     pub fn run(&self, stream: &Stream, size: Size, on: Operands, epilogue: Epilogue) -> Result<()> {
         let Size { rows, inner, outputs } = size;
         assert!(inner.is_multiple_of(64) && outputs.is_multiple_of(64));
-        let (code, bias, width, out_bytes) = match epilogue {
-            Epilogue::Store { bias } => (0, bias, outputs, 4 * rows * outputs),
-            Epilogue::Add { bias } => (1, bias, outputs, 4 * rows * outputs),
-            Epilogue::Gate { width } => (2, None, width.min(outputs / 2), rows * outputs),
+        let (code, bias, gating) = epilogue.parts();
+        let (width, out_bytes) = match epilogue {
+            Epilogue::Gate { width, .. } => (width.min(outputs / 2), rows * outputs),
+            _ => (outputs, 4 * rows * outputs),
         };
         let blocking = Blocking::new(stream.card, self.hopper, size, matches!(epilogue, Epilogue::Gate { .. }));
         let Blocking { tiles, x_rows, boxes, box_rows, panels, stages, stage_bytes, shared_bytes } = blocking;
@@ -135,6 +147,7 @@ impl StreamedProduct {
             stages: stages as u32,
             stage_bytes: stage_bytes as u32,
             epilogue: code,
+            gating,
         };
         let map = |address, rows, box_rows| match self.hopper {
             true => TensorMap::new(stream, address, [rows, inner], [box_rows, panels]),

@@ -2,8 +2,9 @@
 
 use crate::cuda::Cuda;
 use crate::cuda::batch::LoadedBatch;
-use crate::cuda::buffers::{Floats, Matrix, Operand};
-use crate::cuda::product::{Gate, GatedMatrix};
+use crate::cuda::buffers::{Floats, Operand};
+use crate::cuda::matrix::Matrix;
+use crate::cuda::product::GatedMatrix;
 use crate::{DeviceOps, Error, Gating, LinearOps, Result, Tensor};
 
 impl LinearOps for Cuda {
@@ -12,14 +13,16 @@ impl LinearOps for Cuda {
 
     fn matrix(&mut self, parts: &[Tensor], bias: Option<&[f32]>) -> Result<Matrix> {
         if parts[0].encoding.quant().is_some() {
-            return self.quantized.matrix(&self.stream, parts, bias);
+            return Matrix::from_quantized(&self.stream, self.quantized.matrix(&self.stream, parts)?, bias);
         }
         Matrix::new(&self.stream, self.format(), &[parts], bias)
     }
 
     fn gated_matrix(&mut self, gate: Tensor, up: Tensor) -> Result<GatedMatrix> {
         let matrix = match gate.encoding.quant() {
-            Some(_) => self.quantized.gated_matrix(&self.stream, gate, up)?,
+            Some(_) => {
+                Matrix::from_quantized(&self.stream, self.quantized.gated_matrix(&self.stream, gate, up)?, None)?
+            }
             None => Matrix::new(&self.stream, self.format(), &[&[gate], &[up]], None)?,
         };
         self.products.gated_matrix(&self.stream, matrix)
@@ -41,11 +44,6 @@ impl LinearOps for Cuda {
     }
 
     fn project_gated(&mut self, x: &Operand, weights: &GatedMatrix, gating: Gating, out: &mut Operand) -> Result<()> {
-        let gate = match gating {
-            Gating::Silu => Gate::Silu,
-            Gating::Gelu => Gate::Gelu,
-            _ => return Err(Error::Unsupported("this back end has no kernel for this gating".to_owned())),
-        };
-        self.products.project_gated(&self.stream, &x.0, weights, gate, &mut out.0)
+        self.products.project_gated(&self.stream, &x.0, weights, gating.into(), &mut out.0)
     }
 }

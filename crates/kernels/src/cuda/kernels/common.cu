@@ -78,14 +78,38 @@ DEVICE float warp_sum(float x) {
     return x;
 }
 
-DEVICE float gated(float gate, float up) {
+DEVICE float gelu(float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); }
+
+// x * sigmoid(z)
+DEVICE float times_sigmoid(float x, float z) {
 #if defined(FORMAT_F32)
-    return gate / (1.0f + expf(-gate)) * up;
+    return x / (1.0f + expf(-z));
 #else
     // These approximations err by far less than the rounding to 16 bits that follows.
-    return __fdividef(gate, 1.0f + __expf(-gate)) * up;
+    return __fdividef(x, 1.0f + __expf(-z));
 #endif
 }
 
-DEVICE float gelu(float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); }
-DEVICE float gated(float gate, float up, bool is_gelu) { return is_gelu ? gelu(gate) * up : gated(gate, up); }
+// Mirrors `KernelGating` in gating.rs.
+struct Gating {
+    enum Kind : u32 { SILU, GELU, GELU_TANH, CLAMPED_SWIGLU } kind;
+    float alpha, limit;
+};
+
+DEVICE float gated(float gate, float up, const Gating& gating) {
+    if (gating.kind == Gating::SILU) return times_sigmoid(gate, gate) * up;
+    if (gating.kind == Gating::GELU) return gelu(gate) * up;
+    if (gating.kind == Gating::GELU_TANH) return times_sigmoid(gate, gate * fmaf(0.07135481627f, gate * gate, 1.5957691216f)) * up;
+    // Unlike `fminf`, these comparisons keep a NaN.
+    gate = gate > gating.limit ? gating.limit : gate;
+    up = up > gating.limit ? gating.limit : up < -gating.limit ? -gating.limit : up;
+    return times_sigmoid(gate, gating.alpha * gate) * (up + 1.0f);
+}
+
+// Calls `use` with a function of a gate and its up whose kind is fixed, so that an unrolled loop has no branches.
+template <class Use> DEVICE void with_gating(const Gating& gating, Use use) {
+    if (gating.kind == Gating::SILU) use([](float gate, float up) { return gated(gate, up, {Gating::SILU}); });
+    else if (gating.kind == Gating::GELU) use([](float gate, float up) { return gated(gate, up, {Gating::GELU}); });
+    else if (gating.kind == Gating::GELU_TANH) use([](float gate, float up) { return gated(gate, up, {Gating::GELU_TANH}); });
+    else use([&](float gate, float up) { return gated(gate, up, {Gating::CLAMPED_SWIGLU, gating.alpha, gating.limit}); });
+}

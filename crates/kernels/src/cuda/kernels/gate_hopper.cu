@@ -10,7 +10,8 @@ constexpr u32 BOX_BYTES = 2 * 64 * SIDE;
 constexpr u32 MULTIPLYING_WARPS = 8;
 
 struct GatedTiles {
-    u32 rows, inner, width, stride, band, is_gelu;
+    u32 rows, inner, width, stride, band;
+    Gating gating;
 
     static DEVICE u32 side() { return blockIdx.x % 2; }
     static DEVICE u32 memory(const Ring& ring) { return swizzled_memory() + ring.stage * 3 * BOX_BYTES; }
@@ -70,13 +71,14 @@ struct GatedTiles {
     }
 
     // A lane has two columns in every eight. Neighbours trade them, so that each stores four that adjoin.
-    template <bool GELU> DEVICE void store(const float (&sums)[128], u32 first_row, u32 first_column, Element* out) const {
+    template <class Gated>
+    DEVICE void store(const float (&sums)[128], Gated gated, u32 first_row, u32 first_column, Element* out) const {
         const u32 lane = threadIdx.x % 32;
         const bool odd = lane % 2;
         UNROLL for (u32 i = 0; i < 16; i++) {
             const float* gates = sums + i / 2 * 8 + i % 2 * 2;
-            const float2 left = {gated(gates[0], gates[64], GELU), gated(gates[1], gates[65], GELU)};
-            const float2 right = {gated(gates[4], gates[68], GELU), gated(gates[5], gates[69], GELU)};
+            const float2 left = {gated(gates[0], gates[64]), gated(gates[1], gates[65])};
+            const float2 right = {gated(gates[4], gates[68]), gated(gates[5], gates[69])};
             const float a = __shfl_xor_sync(WHOLE_WARP, odd ? left.x : right.x, 1);
             const float b = __shfl_xor_sync(WHOLE_WARP, odd ? left.y : right.y, 1);
             const float4 four = odd ? float4{a, b, right.x, right.y} : float4{left.x, left.y, a, b};
@@ -99,8 +101,7 @@ struct GatedTiles {
             }
             await_products<0>(sums);
             release_to_pair(previous);
-            if (is_gelu) store<true>(sums, first_row, first_column, out);
-            else store<false>(sums, first_row, first_column, out);
+            with_gating(gating, [&](auto gated) { store(sums, gated, first_row, first_column, out); });
         });
     }
 };
@@ -109,9 +110,9 @@ DEVICE void meet_pair() { asm volatile("barrier.cluster.arrive; barrier.cluster.
 
 KERNEL __cluster_dims__(2, 1, 1) __launch_bounds__(32 * MULTIPLYING_WARPS + 32, 1) gated_product(
         const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap x, Element* out, u32 rows, u32 inner,
-        u32 width, u32 stride, u32 band, u32 stages, u32 is_gelu) {
+        u32 width, u32 stride, u32 band, u32 stages, const Gating gating) {
     __shared__ u64 barriers[2 * MAX_STAGES];
-    const GatedTiles tiles = {rows, inner, width, stride, band, is_gelu};
+    const GatedTiles tiles = {rows, inner, width, stride, band, gating};
     const Ring ring = {shared_address(barriers), stages};
     const u32 team = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
     ring.prepare(1, 2 * MULTIPLYING_WARPS);

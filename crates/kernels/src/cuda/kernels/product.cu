@@ -18,6 +18,7 @@ struct Product {
     u32 stages, stage_bytes;
     // Under GATE the first box holds gates and the second their ups.
     Epilogue epilogue;
+    Gating gating;
 
     DEVICE u32 stride() const { return epilogue == GATE ? outputs / 2 : outputs; }
 };
@@ -127,12 +128,18 @@ template <u32 TILES, u32 BOXES> struct Stages {
         await_earlier_kernels();
         if (p.epilogue == ADD) each_output([&](u32 box, u32 i, u32, u64 index) { residuals[box][i] = ((float*)p.out)[index]; });
         sum(sums, ring);
+        if (BOXES == 2 && p.epilogue == GATE) {
+            return with_gating(p.gating, [&](auto gated) {
+                each_output([&](u32 box, u32 i, u32, u64 index) {
+                    if (box == 0) ((Element*)p.out)[index] = narrow(gated(sums[0][i], sums[BOXES - 1][i]));
+                });
+            });
+        }
         each_output([&](u32 box, u32 i, u32, u64 index) {
             float result = sums[box][i];
             if (p.epilogue == ADD) result += residuals[box][i];
             if (p.bias) result += biases[box][i];
-            if (p.epilogue != GATE) ((float*)p.out)[index] = result;
-            else if (box == 0) ((Element*)p.out)[index] = narrow(gated(result, sums[BOXES - 1][i]));
+            ((float*)p.out)[index] = result;
         });
     }
 };

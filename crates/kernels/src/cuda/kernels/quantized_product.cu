@@ -14,6 +14,7 @@ struct Product {
     u32 block_tiles, x_rows;
     u32 stages, stage_bytes;
     Epilogue epilogue;
+    Gating gating;
 };
 
 // A stage holds a box of x, and then for each tile a span of two chunks.
@@ -139,12 +140,18 @@ template <u32 TILES> struct Stages {
         await_earlier_kernels();
         if (p.epilogue == ADD) each_output([&](u32 i, u32, u64 index) { residuals[i] = ((float*)p.out)[index]; });
         sum(sums, ring);
+        if (p.epilogue == GATE) {
+            return with_gating(p.gating, [&](auto gated) {
+                each_output([&](u32 i, u32, u64 index) {
+                    if (i / 2 % 2 == 0) ((Element*)p.out)[index] = narrow(gated(sums[i], sums[i | 2]));
+                });
+            });
+        }
         each_output([&](u32 i, u32, u64 index) {
             float result = sums[i];
             if (p.epilogue == ADD) result += residuals[i];
             if (p.bias) result += biases[i / 2 % 2];
-            if (p.epilogue != GATE) ((float*)p.out)[index] = result;
-            else if (i / 2 % 2 == 0) ((Element*)p.out)[index] = narrow(gated(result, sums[i | 2]));
+            ((float*)p.out)[index] = result;
         });
     }
 };

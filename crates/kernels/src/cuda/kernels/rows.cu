@@ -70,12 +70,12 @@ KERNEL add_bias(const float* bias, u32 stride, float* out) {
 }
 
 // A row of `products` holds `stride` gates and then `stride` ups.
-KERNEL apply_gate(const float* products, u32 is_gelu, u32 width, u32 stride, Element* out) {
+KERNEL apply_gate(const float* products, const Gating gating, u32 width, u32 stride, Element* out) {
     take_turn();
     u32 column = 4 * grid_column();
     if (column >= width) return;
     const float* gates = products + (u64)blockIdx.x * 2 * stride + column;
     float4 g = *(const float4*)gates, u = *(const float4*)(gates + stride);
-    float4 result = {gated(g.x, u.x, is_gelu), gated(g.y, u.y, is_gelu), gated(g.z, u.z, is_gelu), gated(g.w, u.w, is_gelu)};
+    float4 result = {gated(g.x, u.x, gating), gated(g.y, u.y, gating), gated(g.z, u.z, gating), gated(g.w, u.w, gating)};
     store_four(out + (u64)blockIdx.x * stride + column, zero_past(result, column, width));
 }

@@ -1,17 +1,17 @@
 //! Matrices that stay quantized on the card. See quantized.cu.
 //!
-//! Few rows are multiplied as the weights are read. For many, the matrix is first expanded into room that all matrices
+//! Few rows are multiplied as the weights are read. For many, the matrix is first expanded into a buffer that all matrices
 //! share, and then multiplied like any other. Both give the same bits.
 
+pub mod form;
 mod pack;
 mod product;
 
 use pack::{CHUNK_COLUMNS, Packed, pack};
-pub use pack::{Form, byte_factor};
 pub use product::MAX_BLOCK_TILES;
-use product::StreamedProduct;
+use product::{StreamedProduct, Weights};
 
-use super::buffers::{Matrix, Rows, Vector, padded_width};
+use super::buffers::{Rows, padded_width};
 use super::compile::{Target, Unit};
 use super::memory::{Memory, Place};
 use super::module::{Kernel, Module};
@@ -26,17 +26,6 @@ const FEW_ROWS: usize = 256;
 /// A matrix with more outputs is a head. It is too large to expand, and has few rows as a rule.
 const MAX_EXPANDED_OUTPUTS: usize = 16_384;
 
-/// See quantized.cu.
-#[repr(C)]
-struct Weights {
-    tiles: u64,
-    first: u32,
-    outputs: u32,
-    inner: u32,
-    ups: u32,
-    tile_count: u32,
-}
-
 /// Outputs of a matrix that have one block type.
 struct Segment {
     memory: Memory,
@@ -49,8 +38,13 @@ struct Segment {
     fence: Kernel,
 }
 
-/// The weights of a [`Matrix`] whose own memory is the shared room.
+/// The weights of a quantized matrix.
 pub struct Quantized {
+    /// Where they are expanded for a product of many rows. Other matrices use it too.
+    pub expanded: Memory,
+    pub inputs: usize,
+    /// Of the gates, if the matrix is gated.
+    pub outputs: usize,
     segments: Vec<Segment>,
     inner: usize,
     /// The padded height of the gates, or 0 if the matrix is not gated.
@@ -58,18 +52,18 @@ pub struct Quantized {
     expands: bool,
 }
 
-/// Makes quantized matrices, and keeps the room in which they are expanded.
+/// Makes quantized matrices, and keeps the buffer in which they are expanded.
 pub struct QuantizedLoader {
     target: Target,
-    room: Option<Memory>,
+    expanded: Option<Memory>,
 }
 
 impl QuantizedLoader {
     pub fn new(target: Target) -> Self {
-        Self { target, room: None }
+        Self { target, expanded: None }
     }
 
-    pub fn matrix(&mut self, stream: &Stream, parts: &[Tensor], bias: Option<&[f32]>) -> Result<Matrix> {
+    pub fn matrix(&mut self, stream: &Stream, parts: &[Tensor]) -> Result<Quantized> {
         let (inputs, mut outputs, mut segments) = (parts[0].columns, 0, Vec::new());
         assert!(parts.iter().all(|part| part.columns == inputs), "the parts differ in width");
         for parts in parts.chunk_by(|a, b| a.encoding == b.encoding) {
@@ -80,15 +74,11 @@ impl QuantizedLoader {
             segments.push(self.segment(stream, &packed, outputs, rows.len())?);
             outputs += rows.len();
         }
-        assert!(bias.is_none_or(|bias| bias.len() == outputs), "the bias has another width");
-        let quantized =
-            Quantized { segments, inner: padded_width(inputs), ups: 0, expands: outputs <= MAX_EXPANDED_OUTPUTS };
-        let bias = bias.map(|bias| Vector::new(stream, bias)).transpose()?;
-        Ok(Matrix { bias, ..self.with_room(stream, quantized, inputs, outputs)? })
+        self.assemble(stream, segments, [inputs, outputs], 0)
     }
 
     /// The gates, and below them the ups.
-    pub fn gated_matrix(&mut self, stream: &Stream, gate: Tensor, up: Tensor) -> Result<Matrix> {
+    pub fn gated_matrix(&mut self, stream: &Stream, gate: Tensor, up: Tensor) -> Result<Quantized> {
         assert!((gate.encoding, gate.rows, gate.columns) == (up.encoding, up.rows, up.columns), "gate and up differ");
         let (inputs, outputs) = (gate.columns, gate.rows);
         let packed = pack(quant_of(&gate)?, self.format()?, [outputs.div_ceil(8), inputs], |row| {
@@ -96,8 +86,7 @@ impl QuantizedLoader {
             (output < outputs).then(|| [gate, up][row / 8 % 2].slice(output..output + 1).bytes)
         });
         let segments = vec![self.segment(stream, &packed, 0, outputs)?];
-        let quantized = Quantized { segments, inner: padded_width(inputs), ups: padded_width(outputs), expands: true };
-        self.with_room(stream, quantized, inputs, outputs)
+        self.assemble(stream, segments, [inputs, outputs], padded_width(outputs))
     }
 
     fn format(&self) -> Result<Format> {
@@ -124,14 +113,21 @@ impl QuantizedLoader {
         })
     }
 
-    fn with_room(&mut self, stream: &Stream, quantized: Quantized, inputs: usize, outputs: usize) -> Result<Matrix> {
-        let bytes = if quantized.expands { 2 * (padded_width(outputs) + quantized.ups) * quantized.inner } else { 0 };
-        let memory = match self.room.take() {
-            Some(room) if room.bytes() >= bytes => room,
+    fn assemble(
+        &mut self,
+        stream: &Stream,
+        segments: Vec<Segment>,
+        [inputs, outputs]: [usize; 2],
+        ups: usize,
+    ) -> Result<Quantized> {
+        let (inner, expands) = (padded_width(inputs), ups > 0 || outputs <= MAX_EXPANDED_OUTPUTS);
+        let bytes = if expands { 2 * (padded_width(outputs) + ups) * inner } else { 0 };
+        let expanded = match self.expanded.take() {
+            Some(memory) if memory.bytes() >= bytes => memory,
             _ => stream.zeroed(bytes, "expanded weights")?,
         };
-        self.room = Some(memory.clone());
-        Ok(Matrix { memory, bias: None, inputs, outputs, quantized: Some(quantized) })
+        self.expanded = Some(expanded.clone());
+        Ok(Quantized { expanded, inputs, outputs, segments, inner, ups, expands })
     }
 }
 
@@ -144,19 +140,12 @@ fn quant_of(tensor: &Tensor) -> Result<Quant> {
 }
 
 impl Quantized {
-    /// Does the product for few rows, and says so. For many it expands the weights into the matrix's memory instead.
+    /// Does the product for few rows, and says so. For many it only expands the weights.
     /// `out` has been prepared for the rows of `x`.
-    pub fn multiply_or_expand(
-        &self,
-        stream: &Stream,
-        x: &Rows,
-        matrix: &Matrix,
-        out: &Rows,
-        epilogue: Epilogue,
-    ) -> Result<bool> {
-        assert!(x.stride == self.inner && (out.count, out.width) == (x.count, matrix.outputs));
+    pub fn multiply_or_expand(&self, stream: &Stream, x: &Rows, out: &Rows, epilogue: Epilogue) -> Result<bool> {
+        assert!(x.stride == self.inner && (out.count, out.width) == (x.count, self.outputs));
         if self.expands && x.count > FEW_ROWS {
-            return self.expand(stream, &matrix.memory).map(|()| false);
+            return self.expand(stream).map(|()| false);
         }
         for segment in &self.segments {
             segment.product.run(stream, x, self.weights(stream, segment), out, epilogue)?;
@@ -174,14 +163,14 @@ impl Quantized {
         })
     }
 
-    fn expand(&self, stream: &Stream, room: &Memory) -> Result<()> {
+    fn expand(&self, stream: &Stream) -> Result<()> {
         for segment in &self.segments {
             let grid = Grid::new(
                 [self.inner.div_ceil(CHUNK_COLUMNS * EXPANDING_WARPS), segment.tiles, 1],
                 32 * EXPANDING_WARPS,
             );
-            // SAFETY: the room was made for this matrix or a larger one.
-            unsafe { stream.launch(&segment.expand, grid, &[&self.weights(stream, segment), room]) }?;
+            // SAFETY: the buffer was made for this matrix or a larger one.
+            unsafe { stream.launch(&segment.expand, grid, &[&self.weights(stream, segment), &self.expanded]) }?;
         }
         // SAFETY: the kernel does nothing.
         unsafe { stream.launch(&self.segments[0].fence, Grid::new([1; 3], 32), &[]) }

@@ -15,6 +15,7 @@ use std::thread;
 
 use half::bf16;
 
+use super::form::{Form, byte_factor};
 use crate::Format;
 use crate::cuda::buffers::encode;
 use crate::quant::{BLOCK, Block, Quant, Scaling, pack_codes, pieces};
@@ -23,27 +24,6 @@ pub const CHUNK_COLUMNS: usize = 128;
 pub const SPAN_COLUMNS: usize = 2 * CHUNK_COLUMNS;
 const LARGEST_BF16_POWER: f32 = (1u128 << 127) as f32;
 const CHUNK_BLOCKS: usize = CHUNK_COLUMNS / BLOCK;
-
-/// What the kernels tell apart. A K type's factors are multiplied into its scales.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Form {
-    pub bits: usize,
-    /// Its name in quantized.cu.
-    pub scaling: &'static str,
-    /// Whether the scales also hold bf16's largest power of two. They can if the weights are below about 4.
-    pub small_scales: bool,
-}
-
-impl Form {
-    pub fn of(quant: Quant, small_scales: bool) -> Self {
-        let scaling = match quant.scaling() {
-            Scaling::Centered | Scaling::Factor | Scaling::Power => "CENTERED",
-            Scaling::Offset | Scaling::Nested | Scaling::NestedHalves => "OFFSET",
-            Scaling::Halves => "HALVES",
-        };
-        Self { bits: quant.bits(), scaling, small_scales }
-    }
-}
 
 pub struct Packed {
     pub form: Form,
@@ -58,11 +38,6 @@ fn scale_count(quant: Quant) -> usize {
 
 fn chunk_bytes(quant: Quant) -> usize {
     256 * quant.bits() + 128 * scale_count(quant)
-}
-
-/// A byte in the low bits of an element, times the format's largest power of two, is its value divided by this.
-pub fn byte_factor(format: Format) -> f32 {
-    if format == Format::Bf16 { 64.0 } else { 512.0 }
 }
 
 /// `source` gives the bytes of each row of the tiles. Rows without any, and the columns past theirs, become zeros.

@@ -1,11 +1,11 @@
 //! Launches the product of quantized weights for few rows. See quantized_product.cu.
 
-use super::Weights;
 use super::pack::SPAN_COLUMNS;
 use crate::Result;
 use crate::cuda::buffers::Rows;
 use crate::cuda::card::Card;
 use crate::cuda::compile::MAX_STAGES;
+use crate::cuda::gating::KernelGating;
 use crate::cuda::module::{Kernel, Module};
 use crate::cuda::stream::{ByValue, Grid, Stream};
 use crate::cuda::streamed::{Epilogue, ROW_BYTES, SWIZZLE_BYTES, loaders};
@@ -15,6 +15,17 @@ use crate::cuda::tensor_map::TensorMap;
 pub const MAX_BLOCK_TILES: usize = 2 * TEAM;
 const TEAM: usize = 4;
 const PANELS: usize = SPAN_COLUMNS / 64;
+
+/// See quantized.cu.
+#[repr(C)]
+pub struct Weights {
+    pub tiles: u64,
+    pub first: u32,
+    pub outputs: u32,
+    pub inner: u32,
+    pub ups: u32,
+    pub tile_count: u32,
+}
 
 /// See quantized_product.cu.
 #[repr(C)]
@@ -29,6 +40,7 @@ struct Product {
     stages: u32,
     stage_bytes: u32,
     epilogue: u32,
+    gating: KernelGating,
 }
 
 /// How a product is divided among blocks, and laid out in their shared memory.
@@ -68,11 +80,11 @@ impl StreamedProduct {
         let x_rows = if self.hopper && rows < 8 { rows } else { 8 * row_tiles };
         let bytes =
             |tiles: usize| (PANELS * x_rows * ROW_BYTES + tiles * self.span_bytes).next_multiple_of(SWIZZLE_BYTES);
-        let room = |tiles| ((card.shared_bytes - SWIZZLE_BYTES) / bytes(tiles)).min(MAX_STAGES);
+        let most_stages = |tiles| ((card.shared_bytes - SWIZZLE_BYTES) / bytes(tiles)).min(MAX_STAGES);
         // A small matrix takes only the multiprocessors that can hold it. The next product starts on the others.
-        let least_tiles = if self.hopper && room(TEAM) >= spans { TEAM } else { 1 };
+        let least_tiles = if self.hopper && most_stages(TEAM) >= spans { TEAM } else { 1 };
         let block_tiles = share(row_tiles).clamp(least_tiles, most_tiles);
-        let (stages, stage_bytes) = (room(block_tiles).min(spans), bytes(block_tiles));
+        let (stages, stage_bytes) = (most_stages(block_tiles).min(spans), bytes(block_tiles));
         // Where two blocks fit, those that start early pair up and leave other multiprocessors idle.
         let least_bytes = if self.hopper { card.shared_bytes / 2 + SWIZZLE_BYTES } else { 0 };
         let shared_bytes = least_bytes.max(stages * stage_bytes + SWIZZLE_BYTES);
@@ -80,7 +92,7 @@ impl StreamedProduct {
     }
 
     /// `out` has been prepared for the rows of `x`, which are as long as those of the `weights`.
-    pub(super) fn run(
+    pub fn run(
         &self,
         stream: &Stream,
         x: &Rows,
@@ -94,11 +106,7 @@ impl StreamedProduct {
         }
         let Blocking { row_tiles, x_rows, block_tiles, stages, stage_bytes, shared_bytes } =
             self.blocking(stream.card, rows, tiles, x.stride.div_ceil(SPAN_COLUMNS));
-        let (epilogue, bias) = match epilogue {
-            Epilogue::Store { bias } => (0, bias),
-            Epilogue::Add { bias } => (1, bias),
-            Epilogue::Gate { .. } => (2, None),
-        };
+        let (epilogue, bias, gating) = epilogue.parts();
         let product = Product {
             x: stream.address(x.row(0), rows * x.row_bytes),
             bias: bias.map_or(0, |bias| stream.address(bias.start(), 4 * out.width)),
@@ -110,6 +118,7 @@ impl StreamedProduct {
             stages: stages as u32,
             stage_bytes: stage_bytes as u32,
             epilogue,
+            gating,
         };
         let map = match self.hopper {
             true => TensorMap::new(stream, product.x, [rows, x.stride], [x_rows, PANELS])?,
