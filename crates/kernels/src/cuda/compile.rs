@@ -10,7 +10,7 @@ use cudarc::nvrtc::sys;
 
 use super::card::missing;
 use super::quant;
-use super::quant::form::{Form, byte_factor};
+use super::quant::form::Form;
 use super::{sampler, schedule, selector, streamed};
 use crate::run::MAX_LANE_ROWS;
 use crate::sampling::{MAX_TOP_LOGPROBS, NOISE_RANGE};
@@ -108,10 +108,9 @@ impl Unit {
         let loaders = format!("-DLOADERS={}", streamed::loaders(target.hopper));
         let own = match self {
             Self::Rows => format!("{format} {loaders}"),
-            Self::Quantized(Form { bits, scaling, small_scales }) => format!(
-                "{format} {loaders} -DBITS={bits} -DSCALING={scaling} -DSMALL_SCALES={small_scales} \
-                 -DBYTE_FACTOR={} -DMAX_BLOCK_TILES={} -DEXPANDING_WARPS={}",
-                byte_factor(target.format),
+            Self::Quantized(form) => format!(
+                "{format} {loaders} {} -DMAX_BLOCK_TILES={} -DEXPANDING_WARPS={}",
+                form.defines(target.format),
                 quant::MAX_BLOCK_TILES,
                 quant::EXPANDING_WARPS
             ),

@@ -17,7 +17,7 @@ struct Product {
     Gating gating;
 };
 
-// A stage holds a box of x, and then for each tile a span of two chunks.
+// A stage holds a box of x, and then for each tile a span of two chunks. Zeros fill a short last span.
 template <u32 TILES> struct Stages {
     static constexpr u32 PANELS = 2 * CHUNK_COLUMNS / 64, SPAN_BYTES = 2 * CHUNK_BYTES;
     typedef float Sums[4 * TILES];
@@ -29,6 +29,7 @@ template <u32 TILES> struct Stages {
     DEVICE u32 x_at(u32 stage, u32 panel) const { return memory + stage * p.stage_bytes + panel * p.x_rows * ROW_BYTES; }
     DEVICE u32 span_at(u32 stage, u32 tile) const { return x_at(stage, PANELS) + tile * SPAN_BYTES; }
     DEVICE u32 spans() const { return w.chunks() / 2; }
+    DEVICE u32 bytes_in(u32 span) const { return min(SPAN_BYTES, w.tile_bytes() - span * SPAN_BYTES); }
     // Blocks of the same tiles are neighbours, so that they find them in L2.
     DEVICE u32 first_row() const { return blockIdx.x * 8 * TILES; }
     DEVICE u32 first_tile() const { return blockIdx.y * p.block_tiles; }
@@ -43,10 +44,16 @@ template <u32 TILES> struct Stages {
             pace.await(span * bytes / 1024);
             ring.await_free();
             ring.fill_with(bytes);
-            ROLLED for (u32 tile = 0; tile < tiles(); tile++) {
+            const auto copy = [&](u32 to, const char* from, u32 length, u64 policy) {
                 asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                             ::"r"(span_at(ring.stage, tile)), "l"(w.at(first_tile() + tile, 2 * span)), "n"(SPAN_BYTES),
-                               "r"(ring.full()), "l"(policy) : "memory");
+                             ::"r"(to), "l"(from), "r"(length), "r"(ring.full()), "l"(policy) : "memory");
+            };
+            const u32 present = bytes_in(span);
+            ROLLED for (u32 tile = 0; tile < tiles(); tile++) {
+                copy(span_at(ring.stage, tile), w.at(first_tile() + tile, 2 * span), present, policy);
+            }
+            ROLLED for (u32 tile = 0; present < SPAN_BYTES && tile < tiles(); tile++) {
+                copy(span_at(ring.stage, tile) + present, w.zeros(), SPAN_BYTES - present, EVICT_NORMALLY);
             }
         }
     }
@@ -72,7 +79,8 @@ template <u32 TILES> struct Stages {
         ROLLED for (u32 span = 0; span < spans(); span++, ring.advance()) {
             ring.await_free();
             for (u32 at = threadIdx.x % LOADERS * 16; at < tiles() * SPAN_BYTES; at += LOADERS * 16) {
-                copy_async(span_at(ring.stage, 0) + at, w.at(first_tile() + at / SPAN_BYTES, 2 * span) + at % SPAN_BYTES);
+                const char* from = w.at(first_tile() + at / SPAN_BYTES, 2 * span) + at % SPAN_BYTES;
+                copy_async(span_at(ring.stage, 0) + at, from, at % SPAN_BYTES < bytes_in(span));
             }
             copy_box<PANELS>(x_at(ring.stage, 0), p.x_rows, p.x, p.rows, w.inner, first_row(), span);
             ring.fill_when_copied();

@@ -7,7 +7,8 @@ pub mod form;
 mod pack;
 mod product;
 
-use pack::{CHUNK_COLUMNS, Packed, pack};
+use form::CHUNK_COLUMNS;
+use pack::{Packed, pack};
 pub use product::MAX_BLOCK_TILES;
 use product::{StreamedProduct, Weights};
 
@@ -70,7 +71,7 @@ impl QuantizedLoader {
             let rows: Vec<_> =
                 parts.iter().flat_map(|part| (0..part.rows).map(|row| part.slice(row..row + 1).bytes)).collect();
             let size = [rows.len().div_ceil(16), inputs];
-            let packed = pack(quant_of(&parts[0])?, self.format()?, size, |row| rows.get(row).copied());
+            let packed = pack(quant_of(&parts[0]), self.format()?, size, |row| rows.get(row).copied());
             segments.push(self.segment(stream, &packed, outputs, rows.len())?);
             outputs += rows.len();
         }
@@ -81,7 +82,7 @@ impl QuantizedLoader {
     pub fn gated_matrix(&mut self, stream: &Stream, gate: Tensor, up: Tensor) -> Result<Quantized> {
         assert!((gate.encoding, gate.rows, gate.columns) == (up.encoding, up.rows, up.columns), "gate and up differ");
         let (inputs, outputs) = (gate.columns, gate.rows);
-        let packed = pack(quant_of(&gate)?, self.format()?, [outputs.div_ceil(8), inputs], |row| {
+        let packed = pack(quant_of(&gate), self.format()?, [outputs.div_ceil(8), inputs], |row| {
             let output = row / 16 * 8 + row % 8;
             (output < outputs).then(|| [gate, up][row / 8 % 2].slice(output..output + 1).bytes)
         });
@@ -131,12 +132,8 @@ impl QuantizedLoader {
     }
 }
 
-fn quant_of(tensor: &Tensor) -> Result<Quant> {
-    let quant = tensor.encoding.quant().expect("floats are not stacked with quantized weights");
-    if quant.table().is_some() || quant.bits() < 4 {
-        return Err(Error::Unsupported(format!("the GPU has no kernels for {quant}")));
-    }
-    Ok(quant)
+fn quant_of(tensor: &Tensor) -> Quant {
+    tensor.encoding.quant().expect("floats are not stacked with quantized weights")
 }
 
 impl Quantized {

@@ -1,6 +1,6 @@
 //! Launches the product of quantized weights for few rows. See quantized_product.cu.
 
-use super::pack::SPAN_COLUMNS;
+use super::form::SPAN_COLUMNS;
 use crate::Result;
 use crate::cuda::buffers::Rows;
 use crate::cuda::card::Card;
