@@ -132,8 +132,10 @@ impl Unit {
         };
         let Target { architecture, hopper, .. } = target;
         let (suffix, hopper) = (if hopper { "a" } else { "" }, u8::from(hopper));
+        // Without `-default-device`, older versions of NVRTC take a generic lambda for a host function.
         format!(
-            "-arch=sm_{architecture}{suffix} -std=c++17 -fmad=false -DHOPPER={hopper} -DMAX_STAGES={MAX_STAGES} {own}"
+            "-arch=sm_{architecture}{suffix} -std=c++17 -default-device -fmad=false -DHOPPER={hopper} \
+             -DMAX_STAGES={MAX_STAGES} {own}"
         )
         .split(' ')
         .map(str::to_owned)
