@@ -5,38 +5,24 @@
 use anyhow::{Result, ensure};
 use rekindle_engine::{Engine, Options, Request};
 use rekindle_models::Checkpoint;
-use serde::Serialize;
+use serde_json::json;
 
-use crate::method::{self, BOOTSTRAP};
-use crate::report::{Chart, Line, Lines, Report, Subject, Table};
+use crate::method::{self, bracketed, mean, mean_interval};
+use crate::report::{Line, Lines, Report, Row, Subject, Table};
 
-/// How the text is cut.
-#[derive(Clone, Copy)]
-pub struct Plan {
-    /// Tokens in a chunk. Its first half is only context.
-    pub context: usize,
-    pub most_chunks: Option<usize>,
-}
-
-#[derive(Serialize)]
-pub struct Results {
-    #[serde(flatten)]
-    subject: Subject,
+/// The first half of each chunk of `context` tokens is not scored.
+pub fn run(
+    checkpoint: &Checkpoint,
+    options: &Options,
+    text: &str,
     context: usize,
-    scored_tokens: usize,
-    perplexity: f64,
-    /// From resampling whole chunks. It says how the figure depends on the text, not how two formats differ on it.
-    interval_95: Option<[f64; 2]>,
-    /// Each chunk's mean negative log-probability.
-    chunk_losses: Vec<f64>,
-}
-
-pub fn run(checkpoint: &Checkpoint, options: &Options, text: &str, plan: Plan) -> Result<Results> {
-    let (tokenizer, context) = (checkpoint.tokenizer()?, plan.context);
+    most_chunks: Option<usize>,
+) -> Result<Report> {
+    let tokenizer = checkpoint.tokenizer()?;
     let opening = tokenizer.leading_tokens()?;
     // A file's last line break is no part of its text.
     let tokens = [opening.clone(), tokenizer.encode_text(text.strip_suffix('\n').unwrap_or(text))?].concat();
-    let count = (tokens.len() / context).min(plan.most_chunks.unwrap_or(usize::MAX));
+    let count = (tokens.len() / context).min(most_chunks.unwrap_or(usize::MAX));
     ensure!(
         count > 0,
         "the text has {} tokens, and a chunk takes {context}; lengthen it or lower --chunk-tokens",
@@ -54,53 +40,32 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, text: &str, plan: Plan) -
         chunk_losses.push(-scored.iter().map(|token| f64::from(token.chosen)).sum::<f64>() / scored.len() as f64);
         eprintln!("chunk {} of {count}: {:.4} so far", chunk_losses.len(), perplexity(&chunk_losses));
     }
-    Ok(Results {
-        subject: Subject::new(engine.model()),
-        context,
-        scored_tokens: count * (context - 1 - context / 2),
-        perplexity: perplexity(&chunk_losses),
-        interval_95: BOOTSTRAP.interval(std::slice::from_ref(&chunk_losses), |losses| perplexity(&losses)),
-        chunk_losses,
-    })
+    Ok(report(Subject::new(engine.model()), context, &chunk_losses))
 }
 
 fn perplexity(losses: &[f64]) -> f64 {
-    (losses.iter().sum::<f64>() / losses.len() as f64).exp()
+    mean(losses).exp()
 }
 
-impl Report for Results {
-    const NAME: &str = "perplexity";
-
-    fn subject(&self) -> &Subject {
-        &self.subject
-    }
-
-    fn table(&self) -> Table {
-        let row = vec![
-            format!("{} of {} tokens", self.chunk_losses.len(), self.context),
-            self.scored_tokens.to_string(),
-            format!("{:.4}", self.perplexity),
-            self.interval_95.map_or(String::new(), |[low, high]| format!("{low:.2} to {high:.2}")),
-        ];
-        Table {
-            headings: ["chunks", "scored tokens", "perplexity", "95% interval"].map(String::from).into(),
-            rows: vec![row],
-        }
-    }
-
-    fn notes(&self) -> Vec<String> {
-        vec!["Lower is better. Compare only figures for the same text, chunks and tokenizer.".to_owned()]
-    }
-
-    fn chart(&self) -> impl Chart {
-        // The axis is logarithmic, and has a tick at each point.
-        let total = self.chunk_losses.len();
-        let counts = (1..=total).filter(|&count| count == total || (count.is_power_of_two() && 3 * count <= 2 * total));
-        let points = counts.map(|count| (count as f64, perplexity(&self.chunk_losses[..count]))).collect();
-        Lines {
-            x_axis: "chunks read",
-            y_axis: "perplexity",
-            lines: vec![Line { name: self.subject.model.clone(), points }],
-        }
-    }
+/// `losses` has each chunk's mean negative log-probability.
+fn report(subject: Subject, context: usize, losses: &[f64]) -> Report {
+    let (chunks, scored_tokens) = (losses.len(), losses.len() * (context - 1 - context / 2));
+    // It says how the figure depends on the text, not how two formats differ on it.
+    let interval = mean_interval(losses).map(|ends| ends.map(f64::exp));
+    let figures = json!({
+        "context": context,
+        "scored_tokens": scored_tokens,
+        "perplexity": perplexity(losses),
+        "interval_95": interval,
+        "chunk_losses": losses,
+    });
+    let row = Row::new("chunks", format!("{chunks} of {context} tokens"))
+        .cell("scored tokens", scored_tokens)
+        .cell("perplexity", format!("{:.4}{}", perplexity(losses), bracketed(interval)));
+    let notes = vec!["Lower is better. Compare only figures for the same text, chunks and tokenizer.".to_owned()];
+    // The axis is logarithmic, and has a tick at each point.
+    let counts = (1..=chunks).filter(|&count| count == chunks || (count.is_power_of_two() && 3 * count <= 2 * chunks));
+    let points = counts.map(|count| (count as f64, perplexity(&losses[..count]))).collect();
+    let lines = vec![Line { name: subject.model.clone(), points }];
+    Report::new(subject, figures, Table::of([row]), notes, Lines { x_axis: "chunks read", y_axis: "perplexity", lines })
 }

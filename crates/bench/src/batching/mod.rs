@@ -4,7 +4,6 @@
 mod numerics;
 mod peer;
 mod report;
-mod results;
 mod workload;
 
 use std::cell::RefCell;
@@ -17,13 +16,12 @@ pub use peer::PeerSource;
 use rekindle_decide::{Answer, Decider, EncoderEngine, EncoderStats, Job, QuestionType};
 use rekindle_engine::Options;
 use rekindle_kernels::Format;
-pub use results::Results;
-use results::{Memory, Performance, PointResult};
+use report::{Clock, Measured, Results};
 pub use workload::Point;
 use workload::{Calls, Workload};
 
-use crate::method::{self, BOOTSTRAP, PeakMemory, Schedule, Side};
-use crate::report::Subject;
+use crate::method::{self, PeakMemory, Schedule, Side, Times};
+use crate::report::{Report, Subject};
 
 /// The rows in a batch of Decision-1.0's own runtime.
 const SMALL_BATCH: usize = 8;
@@ -40,7 +38,7 @@ pub struct Plan {
 }
 
 /// `load` gives the model under these options.
-pub fn run(load: impl Fn(&Options) -> Result<Decider>, options: &Options, plan: Plan) -> Result<Results> {
+pub fn run(load: impl Fn(&Options) -> Result<Decider>, options: &Options, plan: Plan) -> Result<Report> {
     let options = method::without_lower_tiers(options);
     let decider = load(&options)?;
     let points = if plan.points.is_empty() { Point::defaults(&decider) } else { plan.points };
@@ -55,33 +53,28 @@ pub fn run(load: impl Fn(&Options) -> Result<Decider>, options: &Options, plan: 
         measured.push(measure(&decider, workload, plan.schedule, peer.as_mut(), &numerics)?);
     }
     let flops_per_second = rate_before.max(peak.leaving_out(matrix_rate)?);
-    measured
-        .iter_mut()
-        .for_each(|result| result.judge(&subject(&decider), decider.encoder().is_some(), flops_per_second));
-    let device_bytes = decider.encoder().and_then(|encoder| encoder.placement().device_bytes);
-    let memory = Memory { peak_resident_bytes: peak.bytes(), device_bytes };
+    let peak_bytes = peak.bytes();
 
-    let mut numerics = numerics.into_inner();
-    let against_f32 = check_types(&decider, &options, plan.checked_questions, &mut numerics)?;
-    Ok(Results {
-        subject: subject(&decider),
-        complete_input_tokens: decider.context_length(),
+    let mut against_alone = numerics.into_inner();
+    let against_f32 = check_types(&decider, &options, plan.checked_questions, &mut against_alone)?;
+    let results = Results {
+        context_length: decider.context_length(),
         peer: peer.map(|peer| peer.description()),
-        performance: Performance { bootstrap: BOOTSTRAP, numerics, points: measured },
+        points: measured,
+        against_alone,
         against_f32,
         flops_per_second,
-        memory,
-    })
+        peak_bytes,
+        device_bytes: decider.encoder().and_then(|encoder| encoder.placement().device_bytes),
+    };
+    Ok(results.report(subject(&decider)))
 }
 
 fn subject(decider: &Decider) -> Subject {
-    let chat = decider.engine().map(|engine| Subject::new(engine.model()));
-    let placement = decider.encoder().map(EncoderEngine::placement);
-    chat.unwrap_or_else(|| Subject {
-        weights: placement.map(|placement| placement.format.to_string()),
-        device: placement.map(|placement| placement.device.to_string()),
-        ..Subject::named(decider.name(), decider.runs_on())
-    })
+    match decider.encoder().map(EncoderEngine::placement) {
+        Some(placement) => Subject::named(decider.name(), decider.runs_on()).placed(placement.format, placement.device),
+        None => Subject::new(decider.engine().expect("it is a chat model if it is no encoder").model()),
+    }
 }
 
 /// The device's ceiling, in operations a second.
@@ -103,7 +96,7 @@ fn measure(
     schedule: Schedule,
     mut peer: Option<&mut Peer>,
     numerics: &RefCell<Numerics>,
-) -> Result<PointResult> {
+) -> Result<Measured> {
     let point = workload.point;
     eprintln!("{point}: asking each question alone");
     let alone = workload.in_calls_of(1).run(decider)?;
@@ -125,19 +118,30 @@ fn measure(
         Ok(time)
     };
     let ours = ["batches of 8", "packed"].into_iter().zip(&modes).zip(&counters);
-    let ours = ours.map(|((name, calls), counters)| Side { name, run: Box::new(move || timed(calls, counters)) });
+    let ours = ours.map(|((name, calls), counters)| -> Side { (name, Box::new(move || timed(calls, counters))) });
     let peer = peer.map(RefCell::new);
-    let mut sides: Vec<Side> = ours.chain(peer.iter().flat_map(|peer| Peer::sides(peer, decider, workload))).collect();
-    let timings = schedule.run(&point.to_string(), &mut sides)?;
-    let names: Vec<String> = sides.iter().map(|side| side.name.to_owned()).collect();
-    drop(sides);
+    let sides = ours.chain(peer.iter().flat_map(|peer| Peer::sides(peer, decider, workload)));
+    let mut times = schedule.run(&point.to_string(), sides.collect())?;
 
+    let fastest_peer = times.drain(modes.len()..).min_by(|a, b| a.p50().total_cmp(&b.p50()));
+    let inner_clock = |clock: fn(&EncoderStats) -> Duration| {
+        let [in_eights, packed] = [0, 1].map(|mode| {
+            let elapsed = |[before, after]: &[EncoderStats; 2]| 1e3 * (clock(after) - clock(before)).as_secs_f64();
+            Times { ms: counters[mode].borrow().iter().map(elapsed).collect(), ..times[mode].clone() }
+        });
+        decider.encoder().map(|_| Clock { in_eights, packed })
+    };
     let jobs = workload.jobs(decider, "")?;
-    let tokens = jobs.iter().map(Job::input_tokens).sum();
-    let mut result =
-        PointResult::new(point, tokens, flops(decider, &jobs), &timings, counters.map(RefCell::into_inner));
-    result.compare_with_peer(&timings, &names, peer_error);
-    Ok(result)
+    Ok(Measured {
+        name: point.to_string(),
+        input_tokens: jobs.iter().map(Job::input_tokens).sum(),
+        flops: flops(decider, &jobs),
+        whole_call: Clock { in_eights: times[0].clone(), packed: times[1].clone() },
+        forward_on_host: inner_clock(|stats| stats.forward_time),
+        forward_on_device: inner_clock(|stats| stats.device_time),
+        peer: fastest_peer,
+        peer_logit_error: peer_error,
+    })
 }
 
 /// Asks questions of every type alone and packed. For an encoder in 16 bits, it also compares them with f32's answers.

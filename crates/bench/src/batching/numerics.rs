@@ -37,6 +37,16 @@ fn ranking(answer: &Answer) -> Vec<usize> {
 }
 
 impl Numerics {
+    pub fn describe(&self, other: &str) -> String {
+        let Self { rows, changed_rows, max_logit_error, max_probability_error, by_type, .. } = self;
+        let flips: Vec<_> = by_type.iter().map(|(name, of)| format!("{name} {} of {}", of.flips, of.rows)).collect();
+        format!(
+            "Against {other}: {changed_rows} of {rows} answers differ, logits by at most {max_logit_error:.1e} and \
+             probabilities by {max_probability_error:.1e}. Flips: {}.",
+            flips.join(", ")
+        )
+    }
+
     pub fn compare(&mut self, kind: QuestionType, answers: &[Answer], expected: &[Answer]) {
         assert_eq!(answers.len(), expected.len(), "both answer the same questions");
         let of_type = self.by_type.entry(kind.name()).or_default();

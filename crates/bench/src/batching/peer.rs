@@ -1,12 +1,10 @@
 //! Another engine, given the very tokens that Rekindle runs.
 
 use std::cell::RefCell;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use rekindle_decide::{Answer, Decider, Job, Prompt};
-use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -51,7 +49,7 @@ impl Peer {
 
     pub fn description(&self) -> String {
         match self {
-            Self::Server(client) => format!("the server of {} at {}", client.model.id, client.address()),
+            Self::Server(client) => client.describe(),
             Self::Command { identity, .. } => format!("{}: {}", identity.name, identity.description),
         }
     }
@@ -71,9 +69,8 @@ impl Peer {
             Self::Server(_) => &[("peer, in turn", false), ("peer, at once", true)],
             Self::Command { .. } => &[("peer", true)],
         };
-        let side = |&(name, at_once): &(&'static str, bool)| Side {
-            name,
-            run: Box::new(move || peer.borrow_mut().time(decider, workload, at_once)),
+        let side = |&(name, at_once): &(&'static str, bool)| -> Side {
+            (name, Box::new(move || peer.borrow_mut().time(decider, workload, at_once)))
         };
         ways.iter().map(side).collect()
     }
@@ -91,10 +88,7 @@ impl Peer {
         let (first, rest) = prompts.split_at(if at_once { 1 } else { prompts.len() });
         let start = Instant::now();
         first.iter().try_for_each(|prompt| complete(client, prompt))?;
-        thread::scope(|scope| {
-            let requests: Vec<_> = rest.iter().map(|prompt| scope.spawn(|| complete(client, prompt))).collect();
-            requests.into_iter().try_for_each(|request| request.join().expect("a request does not panic"))
-        })?;
+        http::at_once(rest, |prompt| complete(client, prompt))?;
         Ok(start.elapsed())
     }
 }
@@ -111,8 +105,7 @@ fn decide(process: &mut JsonLines, decider: &Decider, workload: &Workload) -> Re
 
 /// Asks for one greedy token, which is the least that a server must do to answer.
 fn complete(client: &Client, prompt: &Prompt) -> Result<()> {
-    let body = json!({"model": client.model.id, "prompt": prompt.tokens, "max_tokens": 1, "temperature": 0});
-    let reply: Value = http::answer(client.request(Method::POST, "/v1/completions").json(&body))?;
+    let reply: Value = http::answer(client.completion(&prompt.tokens, 1, json!({})))?;
     let (read, sent) = (&reply["usage"]["prompt_tokens"], prompt.tokens.len());
     ensure!(*read == sent, "{} read {read} tokens instead of {sent}; it must take token ids", client.address());
     Ok(())

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use rekindle_engine::{Device, Draft, Drafting, Model, Options, Stats};
+use rekindle_engine::{Device, Draft, Drafting, Model, Options, Stats, Tier, TierOptions};
 use serde::Serialize;
 
 use super::requests::{Requests, Sharing};
@@ -27,6 +27,10 @@ pub(super) enum Arrival {
     /// Once all of them have run before, so that there are replies to draft from.
     AgainInTurn,
     AgainTogether,
+    /// Together, once their documents have been read and the device tier has been emptied.
+    AfterEviction,
+    /// Together, at a newly loaded engine, once another has read their documents.
+    AfterRestart,
 }
 
 /// What must be seen, besides cached tokens if there is sharing and none if there is not.
@@ -41,6 +45,8 @@ pub(super) enum Evidence {
     /// The back end describes itself otherwise than in any earlier run.
     OtherThreads,
     Preempted,
+    /// This tier supplied at least so many tokens.
+    Served(Tier, usize),
     /// Some steps did not wait for the host.
     LaterSteps,
     Accepted,
@@ -55,6 +61,9 @@ pub(super) struct Counters {
     pub steps: u64,
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
+    pub host_tokens: usize,
+    pub disk_tokens: usize,
+    pub remote_tokens: usize,
     pub generated_tokens: u64,
     pub preemptions: u64,
     pub later_steps: u64,
@@ -68,6 +77,9 @@ impl Counters {
             steps: after.steps - before.steps,
             prompt_tokens: after.prompt_tokens - before.prompt_tokens,
             cached_tokens: (after.cached_tokens.total() - before.cached_tokens.total()) as u64,
+            host_tokens: after.cached_tokens.host - before.cached_tokens.host,
+            disk_tokens: after.cached_tokens.disk - before.cached_tokens.disk,
+            remote_tokens: after.cached_tokens.remote - before.cached_tokens.remote,
             generated_tokens: after.generated_tokens - before.generated_tokens,
             preemptions: after.preemptions - before.preemptions,
             later_steps: after.later_steps - before.later_steps,
@@ -77,8 +89,16 @@ impl Counters {
     }
 }
 
-/// The baseline comes first, and the plain batched run second. `base` runs single steps, and drafts nothing.
-pub(super) fn all(model: &Model, base: &Options, draft: &Draft, threads: usize, requests: &Requests) -> Vec<Condition> {
+/// The baseline comes first, and the plain batched run second. `base` runs single steps, and drafts nothing. `asked`
+/// has the drafts and the lower tiers that are to be checked.
+pub(super) fn all(
+    model: &Model,
+    base: &Options,
+    asked: &Options,
+    threads: usize,
+    requests: &Requests,
+) -> Vec<Condition> {
+    let draft = &asked.draft;
     let placement = &model.placement;
     let plain = |name: &str, arrival, sharing, evidence| Condition {
         name: name.into(),
@@ -115,6 +135,26 @@ pub(super) fn all(model: &Model, base: &Options, draft: &Draft, threads: usize, 
     let options = Options { steps: NonZeroUsize::new(8), ..base.clone() };
     conditions.push(reloaded("8 steps a call".into(), options, Evidence::LaterSteps));
 
+    // A back end may pad its pages, and a tier keeps an index beside them.
+    let budget = 2 * requests.pages() * placement.page_bytes;
+    let no_tiers = TierOptions { always_load: true, ..TierOptions::default() };
+    let host = TierOptions { host_bytes: Some(budget), ..no_tiers.clone() };
+    let disk =
+        TierOptions { disk_bytes: Some(budget as u64), directory: asked.tiers.directory.clone(), ..no_tiers.clone() };
+    let mut lower_tiers = vec![
+        ("from the host tier", Tier::Host, host, Arrival::AfterEviction),
+        ("from disk, restarted", Tier::Disk, disk, Arrival::AfterRestart),
+    ];
+    if asked.tiers.remote.is_some() {
+        let remote = TierOptions { remote: asked.tiers.remote.clone(), ..no_tiers };
+        lower_tiers.push(("from remote, restarted", Tier::Remote, remote, Arrival::AfterRestart));
+    }
+    for (name, tier, tiers, arrival) in lower_tiers {
+        let evidence = Evidence::Served(tier, requests.prompts[0].document);
+        let condition = reloaded(name.into(), Options { tiers, ..base.clone() }, evidence);
+        conditions.push(Condition { arrival, sharing: Sharing::Cached, ..condition });
+    }
+
     let drafts = |source: &str, drafting, evidence, [alone, together]: [Arrival; 2]| {
         let first = reloaded(format!("{source} drafts"), Options { draft: draft.clone(), ..base.clone() }, evidence);
         let batched = plain(&format!("{source} drafts, batched"), together, Sharing::Cold, evidence);
@@ -148,6 +188,9 @@ impl Evidence {
                 Self::OtherChunks => seen.steps != earlier[1].1.steps,
                 Self::OtherThreads => earlier.iter().all(|&(other, _)| other != hardware),
                 Self::Preempted => seen.preemptions > 0,
+                Self::Served(Tier::Host, tokens) => seen.host_tokens >= tokens,
+                Self::Served(Tier::Disk, tokens) => seen.disk_tokens >= tokens,
+                Self::Served(_, tokens) => seen.remote_tokens >= tokens,
                 Self::LaterSteps => seen.later_steps > 0,
                 Self::Accepted => seen.accepted_tokens > 0,
                 Self::ModelDrafts => seen.model_drafts > 0,

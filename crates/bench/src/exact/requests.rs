@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use rekindle_engine::{Model, Request, Sampling};
 use rekindle_kernels::PAGE_TOKENS;
 
+use crate::http::fresh_salt;
 use crate::text::{self, Passages, QUESTIONS};
 
 /// The most pages that a prompt fills.
@@ -17,10 +18,18 @@ pub(super) enum Sharing {
     Cached,
 }
 
+pub(super) struct Prompt {
+    pub tokens: Vec<u32>,
+    /// The tokens before its question.
+    pub document: usize,
+}
+
 pub(super) struct Requests {
     /// The first is the longest, and one token short of filling its last page.
-    pub prompts: Vec<Vec<u32>>,
+    pub prompts: Vec<Prompt>,
     pub tokens: usize,
+    /// New in each run, so that a remote store holds nothing for it yet.
+    shared_salt: String,
 }
 
 impl Requests {
@@ -38,9 +47,10 @@ impl Requests {
             let length = longest - index * 83 % (longest - 1);
             let mut question = text::encode(model, QUESTIONS[index % QUESTIONS.len()])?;
             question.truncate(length / 2);
-            Ok([passages.prompt(index, length - question.len()), question].concat())
+            let document = length - question.len();
+            Ok(Prompt { tokens: [passages.prompt(index, document), question].concat(), document })
         };
-        Ok(Self { prompts: (0..prompts).map(prompt).collect::<Result<_>>()?, tokens })
+        Ok(Self { prompts: (0..prompts).map(prompt).collect::<Result<_>>()?, tokens, shared_salt: fresh_salt() })
     }
 
     /// The prompt's index, and whether it is sampled with a seed.
@@ -52,6 +62,21 @@ impl Requests {
         2 * self.prompts.len()
     }
 
+    /// Requests that only read each prompt's document, as an earlier question about it would have.
+    pub fn documents(&self) -> impl Iterator<Item = Request> {
+        let read = |prompt: &Prompt| Request::new(prompt.tokens[..prompt.document].to_vec());
+        self.prompts.iter().map(move |prompt| Request {
+            max_tokens: Some(0),
+            cache_salt: Some(self.shared_salt.clone()),
+            ..read(prompt)
+        })
+    }
+
+    /// The pages of all requests together, and one more for each document's end.
+    pub fn pages(&self) -> usize {
+        self.prompts.iter().map(|prompt| 2 * (prompt.tokens.len() + self.tokens).div_ceil(PAGE_TOKENS) + 1).sum()
+    }
+
     pub fn all(&self, sharing: Sharing) -> Vec<Request> {
         let request = |index| {
             let (prompt, seeded) = Self::identify(index);
@@ -61,8 +86,8 @@ impl Requests {
                 sampling: if seeded { sampled } else { Sampling::default() },
                 ignore_eos: true,
                 logprobs: Some(TOP_LOGPROBS),
-                cache_salt: (sharing == Sharing::Cold).then(|| index.to_string()),
-                ..Request::new(self.prompts[prompt].clone())
+                cache_salt: Some(if sharing == Sharing::Cold { index.to_string() } else { self.shared_salt.clone() }),
+                ..Request::new(self.prompts[prompt].tokens.clone())
             }
         };
         (0..self.count()).map(request).collect()
@@ -71,7 +96,7 @@ impl Requests {
     /// A cache that any one request fits, and that the first two fill with their prompts. When their replies reach a
     /// new page, one of them must be preempted.
     pub fn pages_that_force_preemption(&self) -> usize {
-        let longest = self.prompts[0].len();
+        let longest = self.prompts[0].tokens.len();
         (2 * longest.div_ceil(PAGE_TOKENS)).max((longest + self.tokens).div_ceil(PAGE_TOKENS))
     }
 }

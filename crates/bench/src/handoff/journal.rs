@@ -9,9 +9,9 @@ use rekindle_engine::Engine;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::task::Document;
+use super::conditions::Condition;
+use super::task::{Document, Plan};
 use super::trial::Trial;
-use super::{Condition, Plan};
 use crate::report::Subject;
 
 #[derive(Serialize, Deserialize)]

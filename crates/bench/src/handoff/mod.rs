@@ -9,39 +9,21 @@ mod squad;
 mod task;
 mod trial;
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 pub use conditions::Condition;
 use journal::Journal;
 use rekindle_engine::{Engine, Options};
 use rekindle_handoff::{Agent, Reading, Source};
 use rekindle_models::Checkpoint;
-pub use results::Results;
 use task::Family;
+pub use task::Plan;
 use trial::Bench;
 
-use crate::method::{PeakMemory, empty_cache, without_lower_tiers};
-
-pub struct Plan {
-    pub planted: bool,
-    pub squad_files: Vec<PathBuf>,
-    pub documents: usize,
-    /// The least that a document has.
-    pub tokens: usize,
-    /// For each document.
-    pub questions: usize,
-    pub answer_tokens: usize,
-    pub seed: u64,
-    pub conditions: Vec<Condition>,
-    /// Where each finished trial is noted.
-    pub journal: Option<PathBuf>,
-    /// Whether the trials that the journal already has count.
-    pub resume: bool,
-}
+use crate::method::{empty_cache, without_lower_tiers};
+use crate::report::{Report, Subject};
 
 /// Without a `receiver`, the sender's model is both.
-pub fn run(sender: &Checkpoint, receiver: Option<&Checkpoint>, options: &Options, plan: &Plan) -> Result<Results> {
+pub fn run(sender: &Checkpoint, receiver: Option<&Checkpoint>, options: &Options, plan: &Plan) -> Result<Report> {
     let tokenizer = sender.tokenizer()?;
     let mut families = Vec::from_iter(plan.planted.then(|| planted::family(&tokenizer, plan)).transpose()?);
     for path in &plan.squad_files {
@@ -71,5 +53,6 @@ pub fn run(sender: &Checkpoint, receiver: Option<&Checkpoint>, options: &Options
             }
         }
     }
-    Ok(Results::new([sending.model(), receiving.model()], plan, &families, &trials, PeakMemory::default().bytes()))
+    let summaries = results::summarize([sending.model(), receiving.model()], plan, &families, &trials);
+    report::report(Subject::new(sending.model()), plan.seed, &families, &summaries)
 }

@@ -3,8 +3,7 @@
 use anyhow::{Result, ensure};
 use rekindle_models::Tokenizer;
 
-use super::Plan;
-use super::task::{Document, Family, Question};
+use super::task::{Document, Family, Plan, Question};
 
 /// Paragraphs on unrelated subjects, one to a line, written for this benchmark by a language model.
 const FILLER: &str = include_str!("filler.txt");

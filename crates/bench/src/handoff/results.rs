@@ -3,39 +3,17 @@
 use rekindle_engine::Model;
 use serde::Serialize;
 
-use super::Plan;
 use super::conditions::{Condition, IN_MEMORY, TEXT, WHOLE_KV};
-use super::task::Family;
+use super::task::{Family, Plan};
 use super::trial::{Answer, Payload, Trial};
-use crate::method::{BOOTSTRAP, Bootstrap, percentile};
-use crate::report::Subject;
-
-#[derive(Serialize)]
-pub struct Results {
-    #[serde(flatten)]
-    pub(super) subject: Subject,
-    seed: u64,
-    bootstrap: Bootstrap,
-    pub(super) peak_memory_bytes: Option<u64>,
-    pub(super) families: Vec<Sample>,
-    pub(super) rows: Vec<Summary>,
-}
-
-#[derive(Serialize)]
-pub(super) struct Sample {
-    pub family: String,
-    pub documents: usize,
-    pub questions: usize,
-    pub fewest_tokens: usize,
-    pub most_tokens: usize,
-}
+use crate::method::{self, Ratio, share_interval};
 
 #[derive(Serialize)]
 pub(super) struct Summary {
     #[serde(flatten)]
-    pub row: Row,
+    pub row: CsvRow,
     /// Its quality over that of the whole KV, or else of the whole text.
-    pub relative_quality: Option<Paired>,
+    pub relative_quality: Option<Ratio>,
     /// The whole KV's payload over its own.
     pub times_smaller: Option<f64>,
     #[serde(flatten)]
@@ -46,7 +24,7 @@ pub(super) struct Summary {
 
 /// A line of `handoff.csv`.
 #[derive(Clone, Serialize)]
-pub(super) struct Row {
+pub(super) struct CsvRow {
     pub family: String,
     pub pair: String,
     pub condition: String,
@@ -70,105 +48,58 @@ pub(super) struct Row {
 
 #[derive(Serialize)]
 pub(super) struct AgainstText {
-    pub first_token_speedup: Paired,
+    pub first_token_speedup: Ratio,
     /// The time of packing over that of the first token from the text.
-    pub packing_prefills: Paired,
+    pub packing_prefills: Ratio,
     /// Over a slower link, the text gives the first token sooner.
     pub break_even_bits_per_second: Option<f64>,
 }
 
-/// A ratio, with its 95% interval from drawing whole documents for both sides at once.
-#[derive(Serialize)]
-pub(super) struct Paired {
-    pub ratio: f64,
-    pub interval: Option<[f64; 2]>,
-}
-
-type Measure = fn(&[&Trial]) -> f64;
-
-impl Paired {
-    fn new((top, of_top): (&[&Trial], Measure), (bottom, of_bottom): (&[&Trial], Measure)) -> Self {
-        let ratio = |pairs: Vec<(&Trial, &Trial)>| {
-            let (top, bottom): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
-            of_top(&top) / of_bottom(&bottom)
-        };
-        let pairs: Vec<_> = top.iter().copied().zip(bottom.iter().copied()).collect();
-        let interval = BOOTSTRAP.interval(std::slice::from_ref(&pairs), ratio);
-        Self { ratio: ratio(pairs), interval: interval.filter(|ends| ends.iter().all(|end| end.is_finite())) }
-    }
-}
-
 fn mean(trials: &[&Trial], value: impl Fn(&Answer) -> f64) -> f64 {
-    let answers = || trials.iter().flat_map(|trial| &trial.answers);
-    answers().map(value).sum::<f64>() / answers().count() as f64
+    method::mean(&Vec::from_iter(trials.iter().flat_map(|trial| &trial.answers).map(value)))
 }
 
 fn median(trials: &[&Trial], value: impl Fn(&Payload) -> f64) -> f64 {
-    percentile(&trials.iter().flat_map(|trial| &trial.payloads).map(value).collect::<Vec<_>>(), 50.0)
+    method::median(&Vec::from_iter(trials.iter().flat_map(|trial| &trial.payloads).map(value)))
 }
+
+type Measure = fn(&[&Trial]) -> f64;
 
 const QUALITY: Measure = |trials| mean(trials, |answer| answer.right.into());
 const BYTES: Measure = |trials| median(trials, |payload| payload.bytes as f64);
 const FIRST_TOKEN: Measure = |trials| median(trials, |payload| payload.first_token_ms);
 const PACKING: Measure = |trials| median(trials, |payload| payload.packing_ms);
 
-impl Results {
-    /// `trials` are in the order of the families, then of their documents, and then of the conditions.
-    pub(super) fn new(
-        models: [&Model; 2],
-        plan: &Plan,
-        families: &[Family],
-        trials: &[Trial],
-        peak_memory_bytes: Option<u64>,
-    ) -> Self {
-        let name = |model: &Model| {
-            format!(
-                "{}-{}",
-                model.name.trim_end_matches('/').rsplit('/').next().unwrap_or_default(),
-                model.storage.name
-            )
-        };
-        let (pair, conditions) = (models.map(name).join("->"), &plan.conditions);
-        let mut rows = Vec::new();
-        for (family, trials) in families.iter().zip(trials.chunks(plan.documents * conditions.len())) {
-            let of = |index: usize| trials.iter().skip(index).step_by(conditions.len()).collect::<Vec<_>>();
-            let named = |name: &str| conditions.iter().position(|condition| condition.name == name).map(of);
-            let (text, whole_kv) = (named(TEXT), named(WHOLE_KV).or_else(|| named(IN_MEMORY)));
-            for (index, condition) in conditions.iter().enumerate() {
-                let row = Row::new(&family.name, &pair, condition, &of(index));
-                rows.push(Summary::new(row, condition, &of(index), text.as_deref(), whole_kv.as_deref()));
-            }
-        }
-        let families = families.iter().map(Sample::new).collect();
-        Self {
-            subject: Subject::new(models[0]),
-            seed: plan.seed,
-            bootstrap: BOOTSTRAP,
-            peak_memory_bytes,
-            families,
-            rows,
-        }
-    }
+/// The questions on one document are not independent, so intervals count documents.
+fn by_document(trials: &[&Trial], measure: Measure) -> Vec<f64> {
+    trials.chunks(1).map(measure).collect()
 }
 
-impl Sample {
-    fn new(Family { name, documents }: &Family) -> Self {
-        let lengths = || documents.iter().map(|document| document.tokens);
-        Self {
-            family: name.clone(),
-            documents: documents.len(),
-            questions: documents.iter().map(|document| document.questions.len()).sum(),
-            fewest_tokens: lengths().min().unwrap_or(0),
-            most_tokens: lengths().max().unwrap_or(0),
+/// `trials` are in the order of the families, then of their documents, and then of the conditions.
+pub(super) fn summarize(models: [&Model; 2], plan: &Plan, families: &[Family], trials: &[Trial]) -> Vec<Summary> {
+    let name = |model: &Model| {
+        let last_part = model.name.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+        format!("{last_part}-{}", model.storage.name)
+    };
+    let (pair, conditions) = (models.map(name).join("->"), &plan.conditions);
+    let mut summaries = Vec::new();
+    for (family, trials) in families.iter().zip(trials.chunks(plan.documents * conditions.len())) {
+        let of = |index: usize| trials.iter().skip(index).step_by(conditions.len()).collect::<Vec<_>>();
+        let named = |name: &str| conditions.iter().position(|condition| condition.name == name).map(of);
+        let (text, whole_kv) = (named(TEXT), named(WHOLE_KV).or_else(|| named(IN_MEMORY)));
+        for (index, condition) in conditions.iter().enumerate() {
+            let row = CsvRow::new(&family.name, &pair, condition, &of(index));
+            summaries.push(Summary::new(row, condition, &of(index), text.as_deref(), whole_kv.as_deref()));
         }
     }
+    summaries
 }
 
-impl Row {
+impl CsvRow {
     fn new(family: &str, pair: &str, condition: &Condition, trials: &[&Trial]) -> Self {
         let n: usize = trials.iter().map(|trial| trial.answers.len()).sum();
         let questions_a_payload = n as f64 / trials.iter().map(|trial| trial.payloads.len()).sum::<usize>() as f64;
-        let interval = BOOTSTRAP.interval(&[trials.to_vec()], |drawn| QUALITY(&drawn));
+        let interval = share_interval(&by_document(trials, QUALITY), n / trials.len());
         Self {
             family: family.to_owned(),
             pair: pair.to_owned(),
@@ -195,7 +126,7 @@ impl Row {
 
 impl Summary {
     fn new(
-        row: Row,
+        row: CsvRow,
         condition: &Condition,
         own: &[&Trial],
         text: Option<&[&Trial]>,
@@ -203,9 +134,10 @@ impl Summary {
     ) -> Self {
         let against_text = |text| {
             let (more_bytes, seconds_saved) = (BYTES(own) - BYTES(text), (FIRST_TOKEN(text) - FIRST_TOKEN(own)) / 1e3);
+            let from_text = by_document(text, FIRST_TOKEN);
             AgainstText {
-                first_token_speedup: Paired::new((text, FIRST_TOKEN), (own, FIRST_TOKEN)),
-                packing_prefills: Paired::new((own, PACKING), (text, FIRST_TOKEN)),
+                first_token_speedup: Ratio::of_times(&from_text, &by_document(own, FIRST_TOKEN)),
+                packing_prefills: Ratio::of_times(&by_document(own, PACKING), &from_text),
                 break_even_bits_per_second: (condition.sends_kv() && seconds_saved > 0.0)
                     .then(|| 8.0 * more_bytes / seconds_saved),
             }
@@ -219,7 +151,7 @@ impl Summary {
             relative_quality: whole_kv
                 .or(text)
                 .filter(|whole| QUALITY(whole) > 0.0)
-                .map(|whole| Paired::new((own, QUALITY), (whole, QUALITY))),
+                .map(|whole| Ratio::of_scores(&by_document(own, QUALITY), &by_document(whole, QUALITY))),
             times_smaller: whole_kv.filter(|_| condition.sends_kv()).map(|whole| BYTES(whole) / BYTES(own)),
             against_text: text.map(against_text),
             differing_answers: text.filter(|_| lossless).map(differing),

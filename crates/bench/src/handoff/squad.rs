@@ -7,8 +7,7 @@ use anyhow::{Context, Result, ensure};
 use rekindle_models::Tokenizer;
 use serde::Deserialize;
 
-use super::Plan;
-use super::task::{Document, Family, Question};
+use super::task::{Document, Family, Plan, Question};
 
 #[derive(Deserialize)]
 struct File {

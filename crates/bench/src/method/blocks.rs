@@ -3,30 +3,15 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use serde::Serialize;
+use serde_json::{Value, json};
 
-use super::{BOOTSTRAP, percentile};
+use super::statistics::{Ratio, median, percentile};
 
-/// One of the things compared, already warmed up.
-pub struct Side<'a> {
-    pub name: &'a str,
-    /// Does the work once, checks its output, and returns the time that counts.
-    pub run: Box<dyn FnMut() -> Result<Duration> + 'a>,
-}
+/// Does some work once, checks its output, and returns the time that counts.
+pub type Timer<'a> = Box<dyn FnMut() -> Result<Duration> + 'a>;
 
-/// Whether a block ran the sides as listed or backwards.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Order {
-    AB,
-    BA,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Block {
-    pub order: Order,
-    /// For each side as listed, the seconds of its repetitions.
-    pub seconds: Vec<Vec<f64>>,
-}
+/// One of the things compared, by its name. It is already warmed up.
+pub type Side<'a> = (&'a str, Timer<'a>);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Schedule {
@@ -44,81 +29,64 @@ impl Schedule {
         self.blocks.next_multiple_of(2) * self.repetitions
     }
 
-    pub(crate) fn run(&self, label: &str, sides: &mut [Side]) -> Result<Timings> {
+    /// Even blocks run the sides as listed, and odd ones backwards. Returns the times of each side.
+    pub(crate) fn run(&self, label: &str, mut sides: Vec<Side>) -> Result<Vec<Times>> {
         let start = Instant::now();
-        let mut blocks = Vec::new();
-        for pairs in 1..=self.blocks.div_ceil(2) as u32 {
-            for order in [Order::AB, Order::BA] {
-                let block = self.run_block(order, sides)?;
-                let medians = sides.iter().zip(&block.seconds);
-                let medians: Vec<_> = medians
-                    .map(|(side, seconds)| format!("{} {:.1} ms", side.name, 1e3 * percentile(seconds, 50.0)))
-                    .collect();
-                blocks.push(block);
-                eprintln!("{label}, block {}: {}", blocks.len(), medians.join(", "));
+        let empty = |(name, _): &Side| Times { name: name.to_string(), ms: Vec::new(), repetitions: self.repetitions };
+        let mut times = Vec::from_iter(sides.iter().map(empty));
+        for block in 1..=self.blocks.next_multiple_of(2) as u32 {
+            let ends_pair = block.is_multiple_of(2);
+            for turn in 0..sides.len() {
+                let side = if ends_pair { sides.len() - 1 - turn } else { turn };
+                for _ in 0..self.repetitions {
+                    times[side].ms.push(1e3 * (sides[side].1)()?.as_secs_f64());
+                }
             }
-            if start.elapsed() / pairs * (pairs + 1) > self.time_limit {
+            let latest = |side: &Times| format!("{} {:.1} ms", side.name, side.by_block()[block as usize - 1]);
+            eprintln!("{label}, block {block}: {}", Vec::from_iter(times.iter().map(latest)).join(", "));
+            if ends_pair && start.elapsed() / block * (block + 2) > self.time_limit {
                 break;
             }
         }
-        Ok(Timings { blocks })
-    }
-
-    fn run_block(&self, order: Order, sides: &mut [Side]) -> Result<Block> {
-        let mut seconds = vec![Vec::new(); sides.len()];
-        let mut turns: Vec<_> = sides.iter_mut().zip(&mut seconds).collect();
-        if order == Order::BA {
-            turns.reverse();
-        }
-        for (side, seconds) in turns {
-            for _ in 0..self.repetitions {
-                seconds.push((side.run)()?.as_secs_f64());
-            }
-        }
-        Ok(Block { order, seconds })
+        Ok(times)
     }
 }
 
-/// The blocks of one comparison.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Timings {
-    pub blocks: Vec<Block>,
+/// The times of one side of a comparison.
+#[derive(Debug, Clone)]
+pub struct Times {
+    pub name: String,
+    /// In the order in which they were taken.
+    pub ms: Vec<f64>,
+    pub repetitions: usize,
 }
 
-/// The number of blocks in each order.
-#[derive(Serialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub struct OrderStrata {
-    ab: usize,
-    ba: usize,
-}
-
-impl Timings {
-    pub fn sides(&self) -> usize {
-        self.blocks.first().map_or(0, |block| block.seconds.len())
+impl Times {
+    pub fn blocks(&self) -> usize {
+        self.ms.len() / self.repetitions
     }
 
-    /// All of one side's times, in the order in which they were taken.
-    pub fn seconds(&self, side: usize) -> Vec<f64> {
-        self.blocks.iter().flat_map(|block| &block.seconds[side]).copied().collect()
+    /// The number of blocks in each order.
+    pub fn order_strata(&self) -> Value {
+        json!({ "AB": self.blocks() / 2, "BA": self.blocks() / 2 })
     }
 
-    pub fn percentile(&self, side: usize, percent: f64) -> f64 {
-        percentile(&self.seconds(side), percent)
+    /// The median of each block. Runs within a block are not independent, so intervals count blocks.
+    pub fn by_block(&self) -> Vec<f64> {
+        self.ms.chunks(self.repetitions).map(median).collect()
     }
 
-    /// One side's median time over another's, and its 95% interval.
-    pub fn ratio(&self, top: usize, bottom: usize) -> (f64, Option<[f64; 2]>) {
-        let ratio = |timings: &Self| timings.percentile(top, 50.0) / timings.percentile(bottom, 50.0);
-        (ratio(self), BOOTSTRAP.over_blocks(self, ratio))
+    pub fn p50(&self) -> f64 {
+        median(&self.ms)
     }
 
-    pub fn order_strata(&self) -> OrderStrata {
-        OrderStrata { ab: self.in_order(Order::AB).len(), ba: self.in_order(Order::BA).len() }
+    pub fn p95(&self) -> f64 {
+        percentile(&self.ms, 95.0)
     }
 
-    pub(super) fn in_order(&self, order: Order) -> Vec<&Block> {
-        self.blocks.iter().filter(|block| block.order == order).collect()
+    /// How many times as long this side took as `other` did in the same blocks.
+    pub fn over(&self, other: &Self) -> Ratio {
+        Ratio::of_times(&self.by_block(), &other.by_block())
     }
 }
 
@@ -128,29 +96,28 @@ mod tests {
 
     use super::*;
 
-    /// The turns taken, and timings in which each run took as many seconds as there had been runs.
-    fn run(schedule: Schedule) -> (String, Timings) {
+    /// The turns taken, and times in which each run took as many seconds as there had been runs.
+    fn run(schedule: Schedule) -> (String, Vec<Times>) {
         let turns = RefCell::new(String::new());
-        let side = |name| {
+        let side = |name| -> Side {
             let turns = &turns;
             let run = move || {
                 turns.borrow_mut().push_str(name);
                 Ok(Duration::from_secs(turns.borrow().len() as u64))
             };
-            Side { name, run: Box::new(run) }
+            (name, Box::new(run))
         };
-        let timings = schedule.run("test", &mut [side("a"), side("b")]).unwrap();
-        (turns.into_inner(), timings)
+        let times = schedule.run("test", vec![side("a"), side("b")]).unwrap();
+        (turns.into_inner(), times)
     }
 
     #[test]
     fn blocks_alternate_and_times_stay_with_their_side() {
         let schedule = Schedule { blocks: 3, repetitions: 2, time_limit: Duration::MAX };
-        let (turns, timings) = run(schedule);
+        let (turns, times) = run(schedule);
         assert_eq!(turns, "aabbbbaaaabbbbaa");
-        assert_eq!(timings.seconds(0), [1.0, 2.0, 7.0, 8.0, 9.0, 10.0, 15.0, 16.0]);
-        assert_eq!(timings.in_order(Order::BA)[0].seconds, [[7.0, 8.0], [5.0, 6.0]]);
-        assert_eq!(timings.seconds(1).len(), schedule.runs());
+        assert_eq!(times[0].by_block(), [1500.0, 7500.0, 9500.0, 15_500.0]);
+        assert_eq!(times[1].ms.len(), schedule.runs());
     }
 
     #[test]

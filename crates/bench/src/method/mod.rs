@@ -7,14 +7,14 @@ mod output;
 mod statistics;
 
 use anyhow::{Result, ensure};
-pub use blocks::{OrderStrata, Schedule, Side, Timings};
-pub use ceilings::{Bound, Ceilings, Cost, Goal};
+pub use blocks::{Schedule, Side, Timer, Times};
+pub use ceilings::{Ceilings, Cost};
 pub use memory::PeakMemory;
 pub use output::{Difference, Output};
-use rekindle_engine::{Engine, Options, TierOptions};
+use rekindle_engine::{Completion, Engine, Options, Request, TierOptions};
 use rekindle_kernels::Format;
 use rekindle_kernels::cpu::Cpu;
-pub use statistics::{BOOTSTRAP, Bootstrap, percentile};
+pub use statistics::{Ratio, bracketed, mean, mean_interval, median, percentile, share_interval};
 
 /// With a lower tier on, an emptied cache would not be cold, and the user's own cache would fill with test prompts.
 pub(crate) fn without_lower_tiers(options: &Options) -> Options {
@@ -24,6 +24,11 @@ pub(crate) fn without_lower_tiers(options: &Options) -> Options {
 pub(crate) fn empty_cache(engine: &Engine) -> Result<()> {
     ensure!(engine.reset_cache()?, "the cache cannot be emptied while requests are running");
     Ok(())
+}
+
+/// Submits `requests` together, and waits for all of them.
+pub(crate) fn complete_all(engine: &Engine, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Completion>> {
+    engine.submit_all(requests.into_iter().collect())?.into_iter().map(|stream| Ok(stream.wait()?)).collect()
 }
 
 /// The threads on which the CPU back end runs under `options`.

@@ -7,10 +7,10 @@ use serde::Serialize;
 
 /// A token is its id, or its spelling where a server gives no more.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Output<T = u32>(Vec<Picked<T>>);
+pub struct Output<T = u32>(Vec<Generated<T>>);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-struct Picked<T> {
+struct Generated<T> {
     token: T,
     /// The token's own log-probability, then the likeliest tokens with theirs.
     logprob_bits: Vec<(T, u64)>,
@@ -43,7 +43,8 @@ impl<T: Eq> Output<T> {
     }
 
     pub fn push(&mut self, token: T, logprobs: impl Iterator<Item = (T, f64)>) {
-        self.0.push(Picked { token, logprob_bits: logprobs.map(|(token, value)| (token, value.to_bits())).collect() });
+        self.0
+            .push(Generated { token, logprob_bits: logprobs.map(|(token, value)| (token, value.to_bits())).collect() });
     }
 
     pub fn tokens(&self) -> usize {
@@ -75,12 +76,12 @@ mod tests {
 
     use super::*;
 
-    fn output(picks: &[(u32, f32, f32)]) -> Output {
+    fn output(tokens: &[(u32, f32, f32)]) -> Output {
         let token = |&(id, chosen, other): &(u32, f32, f32)| {
             let logprobs = Some(Logprobs { chosen, top: vec![(9, other)], rank: None });
             Token { id, text: String::new(), logprobs }
         };
-        Output::new(&picks.iter().map(token).collect::<Vec<_>>())
+        Output::new(&tokens.iter().map(token).collect::<Vec<_>>())
     }
 
     #[test]

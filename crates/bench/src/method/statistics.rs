@@ -1,8 +1,14 @@
-//! Percentiles, and intervals by a bootstrap over whole blocks.
+//! Percentiles, and 95% intervals that keep their coverage with the few samples that a benchmark can afford.
+//!
+//! The intervals are Student's. A percentile bootstrap needs no distribution, but from four blocks it covers the truth
+//! only about two times in three.
+
+use std::fmt;
 
 use serde::Serialize;
 
-use super::blocks::{Order, Timings};
+/// With fewer samples an interval is too wide to say anything, so there is none.
+const MIN_SAMPLES: usize = 4;
 
 /// Interpolates linearly between the two nearest ranks, as NumPy does by default. `values` is not empty.
 pub fn percentile(values: &[f64], percent: f64) -> f64 {
@@ -13,56 +19,86 @@ pub fn percentile(values: &[f64], percent: f64) -> f64 {
     below + (above - below) * rank.fract()
 }
 
-#[derive(Debug, Clone, Copy, Serialize)]
-pub struct Bootstrap {
-    pub replicates: usize,
-    pub seed: u64,
+pub fn median(values: &[f64]) -> f64 {
+    percentile(values, 50.0)
 }
 
-/// The one that all reports use, so that the same timings always give the same interval.
-pub const BOOTSTRAP: Bootstrap = Bootstrap { replicates: 2000, seed: 1 };
+pub fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
 
-impl Bootstrap {
-    /// The 95% percentile interval of `statistic`, drawing whole blocks with replacement within each order.
-    pub fn over_blocks(&self, timings: &Timings, statistic: impl Fn(&Timings) -> f64) -> Option<[f64; 2]> {
-        let strata = [Order::AB, Order::BA].map(|order| timings.in_order(order));
-        self.interval(&strata, |drawn| statistic(&Timings { blocks: drawn.into_iter().cloned().collect() }))
+/// The squared standard error of the mean.
+fn variance_of_mean(values: &[f64]) -> f64 {
+    let (center, count) = (mean(values), values.len() as f64);
+    values.iter().map(|value| (value - center).powi(2)).sum::<f64>() / (count - 1.0) / count
+}
+
+/// The 97.5% quantile of Student's t for the mean of so many samples, by its Cornish-Fisher expansion around the normal
+/// quantile. From four samples on it is right to 0.2%.
+fn t_quantile(samples: usize) -> Option<f64> {
+    const TERMS: [f64; 5] = [1.959_964, 2.372_271, 2.822_499, 2.555_850, 1.589_534];
+    (samples >= MIN_SAMPLES).then(|| TERMS.iter().rev().fold(0.0, |sum, term| sum / (samples - 1) as f64 + term))
+}
+
+/// The 95% interval of the mean of independent `values`.
+pub fn mean_interval(values: &[f64]) -> Option<[f64; 2]> {
+    let margin = t_quantile(values.len())? * variance_of_mean(values).sqrt();
+    margin.is_finite().then(|| [mean(values) - margin, mean(values) + margin])
+}
+
+/// The 95% interval of a share of successes, from the `shares` in independent groups of `group_size` trials each.
+///
+/// It is Wilson's interval, for as many independent trials as would give the variance that the groups show. Unlike
+/// that of a mean, it keeps a width when every trial has the same outcome.
+pub fn share_interval(shares: &[f64], group_size: usize) -> Option<[f64; 2]> {
+    let (t, share) = (t_quantile(shares.len())?, mean(shares));
+    let trials = (share * (1.0 - share) / variance_of_mean(shares)).min((shares.len() * group_size) as f64);
+    let prior = t * t / trials;
+    let margin = (prior * share * (1.0 - share) + prior * prior / 4.0).sqrt();
+    Some([-margin, margin].map(|offset| ((share + prior / 2.0 + offset) / (1.0 + prior)).clamp(0.0, 1.0)))
+}
+
+/// A ratio from independent pairs of measurements, and its 95% interval.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Ratio {
+    pub ratio: f64,
+    #[serde(rename = "ratio_percentile95")]
+    pub interval: Option<[f64; 2]>,
+}
+
+impl Ratio {
+    /// The geometric mean of the pairs' own ratios. Whatever slows both sides of a pair alike cancels out.
+    pub fn of_times(top: &[f64], bottom: &[f64]) -> Self {
+        let logarithms = Vec::from_iter(top.iter().zip(bottom).map(|(top, bottom)| (top / bottom).ln()));
+        Self { ratio: mean(&logarithms).exp(), interval: mean_interval(&logarithms).map(|ends| ends.map(f64::exp)) }
     }
 
-    /// The 95% percentile interval of `statistic`, drawing from each stratum as many units as it has. There is none if
-    /// a stratum has fewer than two units, since it would then claim a certainty that nothing measured.
-    pub fn interval<T: Clone>(&self, strata: &[Vec<T>], statistic: impl Fn(Vec<T>) -> f64) -> Option<[f64; 2]> {
-        if strata.iter().any(|units| units.len() < 2) {
-            return None;
-        }
-        let mut random = fastrand::Rng::with_seed(self.seed);
-        let mut replicate = || {
-            let mut drawn = Vec::new();
-            for units in strata {
-                drawn.extend((0..units.len()).map(|_| units[random.usize(..units.len())].clone()));
-            }
-            statistic(drawn)
-        };
-        let values: Vec<f64> = (0..self.replicates).map(|_| replicate()).collect();
-        Some([2.5, 97.5].map(|percent| percentile(&values, percent)))
+    /// The ratio of two means, for scores that may be zero. The interval is the delta method's. Pairs that all have
+    /// the same ratio show nothing of its spread, and give none.
+    pub fn of_scores(top: &[f64], bottom: &[f64]) -> Self {
+        let (scale, ratio) = (mean(bottom), mean(top) / mean(bottom));
+        let linearized = top.iter().zip(bottom).map(|(top, bottom)| ratio + (top - ratio * bottom) / scale);
+        let interval = mean_interval(&Vec::from_iter(linearized)).filter(|[low, high]| high - low > 1e-9);
+        Self { ratio, interval: interval.map(|[low, high]| [low.max(0.0), high]) }
     }
+}
+
+impl fmt::Display for Ratio {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.2}×{}", self.ratio, bracketed(self.interval))
+    }
+}
+
+/// An interval as it follows its figure in a report.
+pub fn bracketed(interval: Option<[f64; 2]>) -> String {
+    interval.map(|[low, high]| format!(" ({low:.2}–{high:.2})")).unwrap_or_default()
 }
 
 #[cfg(test)]
 mod tests {
+    use fastrand::Rng;
+
     use super::*;
-    use crate::method::blocks::Block;
-
-    /// Alternating blocks with one run of each side.
-    fn timings(pairs: &[(f64, f64)]) -> Timings {
-        let orders = [Order::AB, Order::BA].into_iter().cycle();
-        let block = |(&(a, b), order)| Block { order, seconds: vec![vec![a], vec![b]] };
-        Timings { blocks: pairs.iter().zip(orders).map(block).collect() }
-    }
-
-    fn ratio(timings: &Timings) -> f64 {
-        timings.percentile(0, 50.0) / timings.percentile(1, 50.0)
-    }
 
     #[test]
     fn percentiles_interpolate_between_ranks() {
@@ -70,47 +106,86 @@ mod tests {
         for (percent, expected) in [(0.0, 15.0), (40.0, 29.0), (50.0, 35.0), (95.0, 48.0), (100.0, 50.0)] {
             assert!((percentile(&values, percent) - expected).abs() < 1e-12, "p{percent}");
         }
-        assert_eq!(percentile(&[4.0, 1.0, 2.0, 3.0], 50.0), 2.5);
+        assert_eq!(median(&[4.0, 1.0, 2.0, 3.0]), 2.5);
         assert_eq!(percentile(&[7.0], 95.0), 7.0);
     }
 
     #[test]
-    fn the_interval_is_that_of_all_possible_draws() {
-        let pairs = [(10.0, 5.1), (13.0, 6.0), (11.5, 4.2), (12.2, 7.3), (9.1, 5.6), (15.0, 6.6)];
-        let median = |mut values: Vec<f64>| {
-            values.sort_by(f64::total_cmp);
-            (values[2] + values[3]) / 2.0
-        };
-        // Each of six draws picks one of the three blocks of its order.
-        let mut all: Vec<f64> = (0..3_usize.pow(6))
-            .map(|code| {
-                let (a, b) = (0..6).map(|draw| pairs[code / 3_usize.pow(draw) % 3 * 2 + draw as usize % 2]).unzip();
-                median(a) / median(b)
-            })
-            .collect();
-        all.sort_by(f64::total_cmp);
-        let at = |share: f64| all[(share * all.len() as f64) as usize];
-
-        let [low, high] = BOOTSTRAP.over_blocks(&timings(&pairs), ratio).unwrap();
-        assert!((at(0.015)..=at(0.035)).contains(&low), "{low}");
-        assert!((at(0.965)..=at(0.985)).contains(&high), "{high}");
-        assert_eq!(BOOTSTRAP.over_blocks(&timings(&pairs), ratio), Some([low, high]));
+    fn quantiles_are_those_of_the_t_table() {
+        for (degrees, expected) in [(3, 3.182), (5, 2.571), (9, 2.262), (30, 2.042), (120, 1.980)] {
+            assert!((t_quantile(degrees + 1).unwrap() / expected - 1.0).abs() < 0.002, "{degrees}");
+        }
+        assert_eq!(t_quantile(3), None);
     }
 
     #[test]
     fn drift_that_both_sides_share_does_not_widen_the_interval() {
-        let drifting = timings(&[(2.0, 1.0), (8.0, 4.0), (32.0, 16.0), (4.0, 2.0), (16.0, 8.0), (1.0, 0.5)]);
-        assert_eq!(BOOTSTRAP.over_blocks(&drifting, ratio), Some([2.0, 2.0]));
+        let ratio = Ratio::of_times(&[2.0, 8.0, 32.0, 4.0], &[1.0, 4.0, 16.0, 2.0]);
+        assert_eq!(ratio.to_string(), "2.00× (2.00–2.00)");
+    }
+
+    /// The share of simulated runs with an interval in which that interval holds `truth`.
+    fn coverage(truth: f64, mut run: impl FnMut(&mut Rng) -> Option<[f64; 2]>) -> f64 {
+        let mut rng = Rng::with_seed(1);
+        let intervals = (0..10_000).filter_map(|_| run(&mut rng));
+        mean(&Vec::from_iter(intervals.map(|[low, high]| f64::from((low..=high).contains(&truth)))))
+    }
+
+    fn gaussian(rng: &mut Rng) -> f64 {
+        (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (std::f64::consts::TAU * rng.f64()).cos()
+    }
+
+    /// One side takes 1.5 times as long as the other, on a machine whose speed drifts from block to block. The side
+    /// that goes first in a block is slowed by `order_effect`.
+    fn timing_coverage(blocks: usize, order_effect: f64, noise: fn(&mut Rng) -> f64) -> f64 {
+        coverage(1.5, |rng| {
+            let block = |index: usize| {
+                let drift = (0.3 * gaussian(rng)).exp();
+                let mut time = |side: usize| drift * noise(rng) * if index % 2 == side { order_effect } else { 1.0 };
+                (1.5 * time(0), time(1))
+            };
+            let (top, bottom): (Vec<_>, Vec<_>) = (0..blocks).map(block).unzip();
+            Ratio::of_times(&top, &bottom).interval
+        })
     }
 
     #[test]
-    fn every_draw_keeps_the_balance_of_orders() {
-        let by_order = timings(&[(1.0, 1.0), (5.0, 1.0), (1.0, 1.0), (5.0, 1.0)]);
-        assert_eq!(BOOTSTRAP.over_blocks(&by_order, ratio), Some([3.0, 3.0]));
+    fn intervals_of_times_cover_95_percent() {
+        let jitter = |rng: &mut Rng| 1.0 + 0.05 * gaussian(rng);
+        let stalls = |rng: &mut Rng| 1.0 + 0.02 * gaussian(rng) + if rng.f64() < 0.1 { rng.f64() } else { 0.0 };
+        for blocks in [4, 6, 10, 40] {
+            let covered = timing_coverage(blocks, 1.0, jitter);
+            assert!((0.94..0.96).contains(&covered), "{blocks} blocks: {covered}");
+            for covered in [timing_coverage(blocks, 1.05, jitter), timing_coverage(blocks, 1.0, stalls)] {
+                assert!(covered > 0.94, "{blocks} blocks: {covered}");
+            }
+        }
+    }
+
+    /// Each document's share of right answers from two methods. Documents differ in difficulty around `quality`, and
+    /// the second method loses a fifth of the first one's right answers.
+    fn scores(rng: &mut Rng, documents: usize, questions: usize, quality: f64) -> (Vec<f64>, Vec<f64>) {
+        let document = |_| {
+            let chance = quality + (2.0 * rng.f64() - 1.0) * quality.min(1.0 - quality) / 2.0;
+            let right = (0..questions).filter(|_| rng.f64() < chance).count();
+            let kept = (0..right).filter(|_| rng.f64() < 0.8).count();
+            (right as f64 / questions as f64, kept as f64 / questions as f64)
+        };
+        (0..documents).map(document).unzip()
     }
 
     #[test]
-    fn one_block_of_each_order_gives_no_interval() {
-        assert_eq!(BOOTSTRAP.over_blocks(&timings(&[(2.0, 1.0), (3.0, 1.0)]), ratio), None);
+    fn intervals_of_scores_cover_about_95_percent() {
+        for (documents, questions) in [(4, 5), (10, 5), (20, 15)] {
+            for quality in [0.5, 0.95] {
+                let share =
+                    coverage(quality, |rng| share_interval(&scores(rng, documents, questions, quality).0, questions));
+                let ratio = coverage(0.8, |rng| {
+                    let (whole, lossy) = scores(rng, documents, questions, quality);
+                    Ratio::of_scores(&lossy, &whole).interval
+                });
+                assert!(share > 0.94 && ratio > 0.92, "{documents} documents at {quality}: {share} and {ratio}");
+            }
+        }
     }
 }

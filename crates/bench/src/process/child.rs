@@ -1,12 +1,20 @@
 //! A child process that does not outlive the run.
 
+use std::env;
 use std::process::{self, ChildStdin, ChildStdout, Command};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, Signal, System};
 
-use super::interrupt::leftovers;
+use super::interrupt::{kill, leftovers, lock};
+
+/// Rekindle keeps its weights and KV in huge pages. With this setting glibc's `malloc` asks for them too, so that a
+/// peer has equal memory. A value of the user's own comes later in the list, and so wins.
+pub(crate) fn with_huge_pages(command: &mut Command) -> &mut Command {
+    let own = env::var("GLIBC_TUNABLES").map(|tunables| format!(":{tunables}")).unwrap_or_default();
+    command.env("GLIBC_TUNABLES", format!("glibc.malloc.hugetlb=1{own}"))
+}
 
 /// Is killed when dropped.
 pub(crate) struct Child(Arc<Mutex<process::Child>>);
@@ -56,15 +64,4 @@ impl Drop for Child {
     fn drop(&mut self) {
         self.kill();
     }
-}
-
-pub(super) fn kill(child: &Mutex<process::Child>) {
-    let mut child = lock(child);
-    // These fail only for a process that has ended already.
-    let _ = child.kill();
-    let _ = child.wait();
-}
-
-fn lock(child: &Mutex<process::Child>) -> MutexGuard<'_, process::Child> {
-    child.lock().unwrap_or_else(PoisonError::into_inner)
 }

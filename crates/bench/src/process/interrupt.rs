@@ -8,8 +8,6 @@ use std::{process, thread};
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::child;
-
 /// What the run would leave behind if it ended now.
 pub(super) struct Leftovers {
     pub children: Vec<Weak<Mutex<process::Child>>>,
@@ -19,7 +17,18 @@ pub(super) struct Leftovers {
 /// Hold it while making a child or a folder, so that no signal finds one unlisted.
 pub(super) fn leftovers() -> MutexGuard<'static, Leftovers> {
     static LEFTOVERS: Mutex<Leftovers> = Mutex::new(Leftovers { children: Vec::new(), folders: Vec::new() });
-    LEFTOVERS.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&LEFTOVERS)
+}
+
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(super) fn kill(child: &Mutex<process::Child>) {
+    let mut child = lock(child);
+    // These fail only for a process that has ended already.
+    let _ = child.kill();
+    let _ = child.wait();
 }
 
 /// From now on, SIGINT and SIGTERM kill the benchmarks' children, remove their temporary folders, and end this process
@@ -40,7 +49,7 @@ pub fn clean_up_on_signals() -> io::Result<()> {
 fn clean_up_and_exit(status: i32) {
     // Both locks are kept to the end, so other threads start nothing new, and report no faults that this causes.
     let (leftovers, mut stderr) = (leftovers(), io::stderr().lock());
-    leftovers.children.iter().filter_map(Weak::upgrade).for_each(|child| child::kill(&child));
+    leftovers.children.iter().filter_map(Weak::upgrade).for_each(|child| kill(&child));
     // The signal may have ended the reader of standard error too, so a failed write is no reason to stop.
     let _ = writeln!(stderr, "interrupted, so there is no report");
     // An engine's threads would write into a folder while it is being removed. Becoming a shell ends them first.

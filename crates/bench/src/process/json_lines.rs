@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::Child;
+use super::child::{Child, with_huge_pages};
 
 /// No answer that is expected comes near this.
 const MAX_LINE_BYTES: u64 = 1 << 20;
@@ -34,7 +34,7 @@ impl CommandLine {
     }
 
     pub(crate) fn start(&self) -> Result<(JsonLines, Identity)> {
-        let mut process = JsonLines::spawn(Command::new(&self.program).args(&self.arguments))?;
+        let mut process = JsonLines::spawn(with_huge_pages(Command::new(&self.program).args(&self.arguments)))?;
         let identity = process.ask(json!({ "work": "describe" }))?;
         Ok((process, identity))
     }

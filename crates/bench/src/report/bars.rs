@@ -7,7 +7,7 @@ use plotters::style::text_anchor::HPos;
 use super::chart::{Chart, FONT, colour, draw, label};
 
 const BAR_HEIGHT: u32 = 20;
-/// The room for the groups' names.
+/// The width of the groups' names.
 const LEFT: i32 = 190;
 
 pub struct Bars {

@@ -6,7 +6,7 @@ use plotters::prelude::*;
 use super::chart::{Chart, FONT, colour, draw};
 
 const HEIGHT: u32 = 460;
-/// The room for the vertical axis.
+/// The width of the vertical axis.
 const LEFT: i32 = 90;
 
 pub struct Lines {

@@ -8,7 +8,7 @@ use super::chart::{Chart, FONT, colour, draw};
 
 const PANEL_HEIGHT: u32 = 420;
 const LEGEND_HEIGHT: u32 = 30;
-/// The room for the vertical axis.
+/// The width of the vertical axis.
 const LEFT: i32 = 70;
 const LABEL_WIDTH: i32 = 24;
 const LABEL_HEIGHT: i32 = 12;

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::findings::{Check, Outcome};
 use super::server::{Server, parse};
+use crate::http::with;
 use crate::text::{PASSAGES, QUESTIONS};
 
 pub const CHAT: &str = "/v1/chat/completions";
@@ -160,16 +161,6 @@ fn said(parts: &[Value]) -> Value {
         logprobs.extend(choice["logprobs"]["content"].as_array().into_iter().flatten().cloned());
     }
     json!(replies)
-}
-
-/// The fields of `body`, and over them those of `more`.
-pub fn with(body: &Value, more: Value) -> Value {
-    [body, &more]
-        .into_iter()
-        .filter_map(Value::as_object)
-        .flatten()
-        .map(|(name, value)| (name, value.clone()))
-        .collect()
 }
 
 pub fn bytes(body: &Value) -> Vec<u8> {

@@ -7,9 +7,10 @@ use std::thread;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::cases::{CHAT, CONTEXTS, Cases, ContextCase, bytes, chat, context_id, with};
+use super::cases::{CHAT, CONTEXTS, Cases, ContextCase, bytes, chat, context_id};
 use super::findings::{Check, Findings, Outcome};
 use super::server::Server;
+use crate::http::with;
 
 /// With the stream that keeps a context busy, these fill the default queue of 1,024.
 const WIDE_STREAMS: usize = 7;

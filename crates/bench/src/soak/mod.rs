@@ -13,7 +13,6 @@ mod server;
 mod user;
 
 use std::env;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -21,20 +20,18 @@ use cases::Cases;
 use findings::Findings;
 use life::End;
 use rekindle_engine::PAGE_TOKENS;
-pub use report::Results;
+use report::Results;
 use server::{START_LIMIT, Server};
 use user::User;
 
 use crate::process::ScratchFolder;
-use crate::report::Subject;
+use crate::report::{Report, Subject};
 
 /// The device tier holds so many of the longest request. Each lower tier is twice the one above it.
 const REQUESTS_THAT_FIT: usize = 4;
 const LEAST_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Plan {
-    /// Rekindle's own binary.
-    pub program: PathBuf,
     /// The options of `rekindle serve` that choose the model and place it.
     pub model_arguments: Vec<String>,
     pub duration: Duration,
@@ -43,11 +40,12 @@ pub struct Plan {
 }
 
 /// A broken promise is a result, which the report's verdict turns into an error.
-pub fn run(plan: &Plan) -> Result<Results> {
+pub fn run(plan: &Plan) -> Result<Report> {
     let folder = ScratchFolder::new("rekindle-soak-", &env::temp_dir())?;
     eprintln!("asking an idle server");
-    let idle =
-        Server::start(plan, folder.path(), &["--cache-host=0", "--cache-disk=0"].map(String::from), START_LIMIT)?;
+    let serve =
+        |cache: &[String], patience| Server::start(folder.path(), &[&plan.model_arguments, cache].concat(), patience);
+    let idle = serve(&["--cache-host=0", "--cache-disk=0"].map(String::from), START_LIMIT)?;
     let (status, cases) = (idle.status()?, Cases::answered_by(&idle).context("an idle server failed")?);
     drop(idle);
 
@@ -62,7 +60,7 @@ pub fn run(plan: &Plan) -> Result<Results> {
     let mut users = Vec::from_iter((0..plan.clients).map(|_| User::new(&cases, seeds.u64(..))));
     let (mut lives, mut probe_steps) = (Vec::new(), None);
     for end in [End::Killed, End::Drained] {
-        let server = Server::start(plan, folder.path(), &cache, patience)?;
+        let server = serve(&cache, patience)?;
         users.iter().for_each(|user| user.audit(&server, &findings, "contexts found after the kill"));
         let (half, then) = (plan.duration / 2, if end == End::Killed { "kill -9" } else { "the last checks" });
         eprintln!("{} clients on {pages} pages for {half:?}, then {then}", plan.clients);
@@ -75,8 +73,7 @@ pub fn run(plan: &Plan) -> Result<Results> {
         }
         findings.record("clean logs", server.check_log());
     }
-    Ok(Results {
-        subject: Subject::named(&status.model, &status.runs_on),
+    let results = Results {
         clients: plan.clients,
         seconds: start.elapsed().as_secs_f64(),
         device_pages: pages,
@@ -84,5 +81,6 @@ pub fn run(plan: &Plan) -> Result<Results> {
         tally: findings.tally(),
         probe_steps,
         lives,
-    })
+    };
+    Ok(results.report(Subject::named(&status.model, &status.runs_on)))
 }

@@ -1,45 +1,35 @@
 //! The results of a soak.
 
-use anyhow::{Result, bail, ensure};
 use serde::Serialize;
+use serde_json::json;
 
 use super::crowding::MAX_PROBE_STEPS;
 use super::findings::{Check, Tally};
 use super::life::Life;
 use super::memory::PARTS;
-use crate::report::{Bars, Chart, Report, Series, Subject, Table, megabytes};
+use crate::report::{Bars, Report, Row, Series, Subject, Table, megabytes};
 
 const LIVES: [&str; 2] = ["before the kill", "after the restart"];
 
 #[derive(Serialize)]
 pub struct Results {
-    #[serde(flatten)]
-    pub(super) subject: Subject,
-    pub(super) clients: usize,
-    pub(super) seconds: f64,
-    pub(super) device_pages: usize,
+    pub clients: usize,
+    pub seconds: f64,
+    pub device_pages: usize,
     /// What counted as a hang.
-    pub(super) patience_seconds: f64,
+    pub patience_seconds: f64,
     #[serde(flatten)]
-    pub(super) tally: Tally,
+    pub tally: Tally,
     /// The most steps that a one-token request took among greedy clients.
-    pub(super) probe_steps: Option<u64>,
-    pub(super) lives: Vec<Life>,
+    pub probe_steps: Option<u64>,
+    pub lives: Vec<Life>,
 }
 
-impl Report for Results {
-    const NAME: &str = "soak";
-
-    fn subject(&self) -> &Subject {
-        &self.subject
-    }
-
-    fn table(&self) -> Table {
-        let row = |check: Check| {
-            let faults = self.tally.faults.get(&check).map_or(0, |faults| faults.count);
-            vec![check.promise().to_owned(), faults.to_string()]
-        };
-        Table { headings: ["check", "faults"].map(String::from).into(), rows: Check::ALL.map(row).into() }
+impl Results {
+    pub fn report(&self, subject: Subject) -> Report {
+        let faults = |check| self.tally.faults.get(&check).map_or(0, |faults| faults.count);
+        let table = Table::of(Check::ALL.map(|check| Row::new("check", check.promise()).cell("faults", faults(check))));
+        Report { failure: self.failure(), ..Report::new(subject, json!(self), table, self.notes(), self.chart()) }
     }
 
     fn notes(&self) -> Vec<String> {
@@ -62,21 +52,20 @@ impl Report for Results {
         }));
         notes
             .extend(tally.faults.values().flat_map(|faults| &faults.examples).map(|fault| format!("Fault in {fault}")));
-        notes.push(format!("Verdict: {}.", if self.verdict().is_ok() { "passed" } else { "failed" }));
+        notes.push(format!("Verdict: {}.", if self.failure().is_none() { "passed" } else { "failed" }));
         notes
     }
 
-    /// An error that names the first fault, or else what the soak was too short to show.
-    fn verdict(&self) -> Result<()> {
+    /// The first fault, or else what the soak was too short to show.
+    fn failure(&self) -> Option<String> {
         if let Some((check, faults)) = self.tally.faults.first_key_value() {
-            bail!("the check \"{}\" failed, in {}", check.promise(), faults.examples[0]);
+            return Some(format!("the check \"{}\" failed, in {}", check.promise(), faults.examples[0]));
         }
-        let missing = self.tally.not_exercised();
-        ensure!(missing.is_empty(), "there were no {}; raise --seconds or --clients", missing.join(" and no "));
-        Ok(())
+        let missing = self.tally.not_exercised().join(" and no ");
+        (!missing.is_empty()).then(|| format!("there were no {missing}; raise --seconds or --clients"))
     }
 
-    fn chart(&self) -> impl Chart {
+    fn chart(&self) -> Bars {
         let series = |(when, life): (&&str, &Life)| {
             let bars =
                 life.memory.levels().into_iter().map(|bytes| Some((bytes as f64 / 1e6, megabytes(bytes as f64))));

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rekindle_server::STEPS_HEADER;
 use reqwest::blocking::Response;
 use reqwest::header::HeaderMap;
@@ -18,7 +18,6 @@ use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::Plan;
 use super::findings::{Check, Outcome, Trouble};
 use crate::http::{Client, Endpoint, fresh_salt};
 use crate::process::Child;
@@ -70,16 +69,17 @@ pub struct Server {
 }
 
 impl Server {
-    /// Starts a server whose cache and contexts lie in `folder`, and waits until it listens.
-    pub fn start(plan: &Plan, folder: &Path, cache_arguments: &[String], patience: Duration) -> Result<Self> {
+    /// Starts this program as a server whose cache and contexts lie in `folder`, and waits until it listens.
+    pub fn start(folder: &Path, arguments: &[String], patience: Duration) -> Result<Self> {
         let (key, log) = (fresh_salt(), folder.join(format!("{}.log", fresh_salt())));
-        let mut command = Command::new(&plan.program);
+        let mut command =
+            Command::new(env::current_exe().context("cannot find this program's file, to start a server from it")?);
         // The user's own settings might name a shared store, which the soak's resets would empty.
         let is_setting = |name: &OsString| name.as_encoded_bytes().starts_with(b"REKINDLE_");
         for name in env::vars_os().map(|(name, _)| name).filter(is_setting) {
             command.env_remove(name);
         }
-        command.args(["serve", "--host=127.0.0.1", "--port=0"]).args(&plan.model_arguments).args(cache_arguments);
+        command.args(["serve", "--host=127.0.0.1", "--port=0"]).args(arguments);
         command.arg("--cache-dir").arg(folder.join("cache")).arg("--context-dir").arg(folder.join("contexts"));
         command.env("REKINDLE_API_KEY", &key).stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?);
         let process = Child::spawn(&mut command)?;

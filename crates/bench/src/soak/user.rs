@@ -6,9 +6,10 @@ use fastrand::Rng;
 use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
 
-use super::cases::{CHAT, CONTEXTS, Case, Cases, ContextCase, DECIDE, IMPORT, bytes, context_id, with};
+use super::cases::{CHAT, CONTEXTS, Case, Cases, ContextCase, DECIDE, IMPORT, bytes, context_id};
 use super::findings::{Check, Findings, Outcome};
 use super::server::{Server, answered};
+use crate::http::with;
 
 /// Each has its own copy of every document in the cache.
 const TENANTS: usize = 3;
@@ -43,7 +44,7 @@ impl<'a> User<'a> {
             0..30 => ("chats", self.chat(server, &self.cases.chats)),
             30..33 => ("wide chats", self.chat(server, &self.cases.wide_chats)),
             33..36 => ("unread streams", self.leave_unread(server)),
-            36..48 => ("decisions", self.pick(&self.cases.decisions).check(server, self.tenant())),
+            36..48 => ("decisions", self.choose(&self.cases.decisions).check(server, self.tenant())),
             48..72 => self.use_contexts(server),
             72..86 => ("disconnects", self.disconnect(server)),
             86..98 => ("malformed requests", self.misbehave(server)),
@@ -65,7 +66,7 @@ impl<'a> User<'a> {
         }
     }
 
-    fn pick<T>(&mut self, all: &'a [T]) -> &'a T {
+    fn choose<T>(&mut self, all: &'a [T]) -> &'a T {
         &all[self.rng.usize(..all.len())]
     }
 
@@ -78,11 +79,11 @@ impl<'a> User<'a> {
     }
 
     fn chat(&mut self, server: &Server, cases: &'a [Case]) -> Outcome {
-        self.pick(cases).check(server, with(&self.tenant(), json!({"stream": self.rng.bool()})))
+        self.choose(cases).check(server, with(&self.tenant(), json!({"stream": self.rng.bool()})))
     }
 
     fn leave_unread(&mut self, server: &Server) -> Outcome {
-        let body = with(&self.pick(&self.cases.wide_chats).body, json!({"stream": true, "top_logprobs": 20}));
+        let body = with(&self.choose(&self.cases.wide_chats).body, json!({"stream": true, "top_logprobs": 20}));
         self.unread = Some(server.leave_unread(CHAT, &bytes(&body))?);
         Ok(())
     }
@@ -104,7 +105,7 @@ impl<'a> User<'a> {
     }
 
     fn store(&mut self, server: &Server, route: &str) -> Outcome {
-        let case = self.pick(&self.cases.contexts);
+        let case = self.choose(&self.cases.contexts);
         let body = if route == IMPORT { case.file.clone() } else { bytes(&with(&case.creation, self.tenant())) };
         let held = Held { id: context_id(&server.call(Method::POST, route, body)?)?, case };
         *(if self.kept.is_none() { &mut self.kept } else { &mut self.passing }) = Some(held);
@@ -120,14 +121,14 @@ impl<'a> User<'a> {
 
     /// Leaves in the middle of a request, right after it, or in the middle of its answer.
     fn disconnect(&mut self, server: &Server) -> Outcome {
-        let context = self.pick(&self.cases.contexts);
+        let context = self.choose(&self.cases.contexts);
         let post = |case: &Case, more| server.raw_request(case.route, &bytes(&with(&case.body, more)));
         // Nobody learns the id of a context whose client has left, so it has to expire.
         let (request, listen) = match self.rng.u32(..6) {
             0 => (server.raw_request(&format!("{IMPORT}?ttl=1"), &context.file), 0),
             1 => (server.raw_request(CONTEXTS, &bytes(&with(&context.creation, json!({"ttl": 1})))), 0),
-            2 => (post(self.pick(&self.cases.decisions), self.tenant()), 0),
-            _ => (post(self.pick(&self.cases.chats), json!({"stream": true})), self.rng.u64(..1500)),
+            2 => (post(self.choose(&self.cases.decisions), self.tenant()), 0),
+            _ => (post(self.choose(&self.cases.chats), json!({"stream": true})), self.rng.u64(..1500)),
         };
         let cut_short = listen == 0 && self.rng.bool();
         server.hang_up(&request[..if cut_short { self.rng.usize(..request.len()) } else { request.len() }], listen)?;
@@ -135,7 +136,7 @@ impl<'a> User<'a> {
     }
 
     fn misbehave(&mut self, server: &Server) -> Outcome {
-        let (chat, context) = (&self.pick(&self.cases.chats).body, self.pick(&self.cases.contexts));
+        let (chat, context) = (&self.choose(&self.cases.chats).body, self.choose(&self.cases.contexts));
         let (route, body) = match self.rng.u32(..11) {
             0 => (CHAT, bytes(chat)[..self.rng.usize(..100)].to_vec()),
             1 => (CHAT, Vec::from_iter((0..200).map(|_| self.rng.u8(..)))),

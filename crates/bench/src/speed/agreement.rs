@@ -7,7 +7,7 @@ use super::peer::Peer;
 use crate::text;
 
 const TOKENS: usize = 8;
-/// Engines round differently, so either may pick a runner-up whose log-probability is closer than this to the best.
+/// Engines round differently, so either may choose a runner-up whose log-probability is closer than this to the best.
 const CLEAR_LEAD: f32 = 0.5;
 
 /// The number of tokens on which both agree: those before the first close call. `None` if the peer gives no output.

@@ -1,14 +1,12 @@
 //! Workloads over HTTP, the same for Rekindle and for a peer.
 
-use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use reqwest::Method;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::Workload;
+use super::workload::Workload;
 use crate::http::{self, Client};
 use crate::text::Passages;
 
@@ -37,18 +35,9 @@ struct PromptDetails {
 
 /// Exactly `tokens` greedy tokens after `prompt`, none of which may have been cached.
 pub(super) fn complete(client: &Client, prompt: &[u32], tokens: usize) -> Result<String> {
-    let body = json!({
-        "model": client.model.id,
-        "prompt": prompt,
-        "max_tokens": tokens,
-        "temperature": 0,
-        "ignore_eos": true,
-        // The first is vLLM's way to avoid the cache, and the second is llama-server's.
-        "cache_salt": http::fresh_salt(),
-        "cache_prompt": false,
-    });
-    let Reply { choices: (choice,), usage } =
-        http::answer(client.request(Method::POST, "/v1/completions").json(&body))?;
+    // The salt is vLLM's way to avoid the cache, and the switch is llama-server's.
+    let more = json!({ "ignore_eos": true, "cache_salt": http::fresh_salt(), "cache_prompt": false });
+    let Reply { choices: (choice,), usage } = http::answer(client.completion(prompt, tokens, more))?;
     let (server, read, written, sent) = (client.address(), usage.prompt_tokens, usage.completion_tokens, prompt.len());
     ensure!(
         (read, written) == (sent, tokens),
@@ -65,9 +54,6 @@ pub(super) fn serve(client: &Client, workload: Workload, passages: &Passages) ->
     let (prompt, reply) = workload.lengths();
     let prompts: Vec<_> = (0..workload.streams()).map(|stream| passages.prompt(stream, prompt)).collect();
     let start = Instant::now();
-    let texts = thread::scope(|scope| {
-        let requests: Vec<_> = prompts.iter().map(|prompt| scope.spawn(|| complete(client, prompt, reply))).collect();
-        requests.into_iter().map(|request| request.join().expect("a request does not panic")).collect::<Result<_>>()
-    })?;
+    let texts = http::at_once(&prompts, |prompt| complete(client, prompt, reply))?;
     Ok((start.elapsed(), texts))
 }

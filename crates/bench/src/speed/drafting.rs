@@ -9,7 +9,7 @@ use rekindle_models::Conversation;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::method::{self, Goal, Output, Schedule, Side};
+use crate::method::{self, Output, Ratio, Schedule, Side, complete_all};
 use crate::text::{self, PASSAGES};
 
 const PASSAGE_WORDS: usize = 200;
@@ -33,10 +33,9 @@ pub(super) struct Comparison {
     pub blocks: usize,
     pub on: Timed,
     pub off: Timed,
-    /// The median time without drafting over that with it.
-    pub ratio: f64,
-    pub ratio_percentile95: Option<[f64; 2]>,
-    pub goal: Option<Goal>,
+    /// The time without drafting over that with it.
+    #[serde(flatten)]
+    pub ratio: Ratio,
 }
 
 #[derive(Serialize)]
@@ -60,8 +59,8 @@ pub(super) fn measure(engine: &Engine, schedule: Schedule) -> Result<Vec<Compari
     let open = |task| Ok(Request { max_tokens: Some(open_tokens), ..asking(model, task)? });
     let open: Vec<_> = TASKS.into_iter().map(open).collect::<Result<_>>()?;
 
-    let cases = [("copy", &[copy][..], 5.0), ("open-ended", &open[..1], 0.97), ("8 open-ended", &open[..], 0.97)];
-    cases.into_iter().map(|(name, requests, goal)| compare(engine, schedule, name, requests, goal)).collect()
+    let cases = [("copy", &[copy][..]), ("open-ended", &open[..1]), ("8 open-ended", &open[..])];
+    cases.into_iter().map(|(name, requests)| compare(engine, schedule, name, requests)).collect()
 }
 
 fn asking(model: &Model, question: &str) -> Result<Request> {
@@ -73,9 +72,9 @@ fn asking(model: &Model, question: &str) -> Result<Request> {
     Ok(Request { ignore_eos: true, logprobs: Some(0), ..Request::new(prompt) })
 }
 
-fn compare(engine: &Engine, schedule: Schedule, name: &str, requests: &[Request], target: f64) -> Result<Comparison> {
+fn compare(engine: &Engine, schedule: Schedule, name: &str, requests: &[Request]) -> Result<Comparison> {
     let (first_outputs, steps) = (OnceCell::<Vec<Output>>::new(), [Cell::new(0), Cell::new(0)]);
-    let side = |name, drafting, index: usize| {
+    let side = |name, drafting, index: usize| -> Side {
         let (first_outputs, steps) = (&first_outputs, &steps[index]);
         let run = move || {
             let (time, outputs) = run(engine, requests, drafting, steps)?;
@@ -85,25 +84,22 @@ fn compare(engine: &Engine, schedule: Schedule, name: &str, requests: &[Request]
             }
             Ok(time)
         };
-        Side { name, run: Box::new(run) }
+        (name, Box::new(run))
     };
-    let mut sides = [side("drafting on", Drafting::Adaptive, 0), side("drafting off", Drafting::Off, 1)];
-    let on_cpu = engine.model().placement.device == Device::Cpu;
-    if !on_cpu {
+    let mut sides = vec![side("drafting on", Drafting::Adaptive, 0), side("drafting off", Drafting::Off, 1)];
+    if engine.model().placement.device != Device::Cpu {
         // A GPU records a graph for each new shape of step.
-        sides.iter_mut().try_for_each(|side| (0..2).try_for_each(|_| (side.run)().map(drop)))?;
+        sides.iter_mut().try_for_each(|(_, run)| (0..2).try_for_each(|_| run().map(drop)))?;
     }
-    let timings = schedule.run(name, &mut sides)?;
+    let times = schedule.run(name, sides)?;
 
     let tokens = first_outputs.get().into_iter().flatten().map(Output::tokens).sum();
     let [on, off] = [0, 1].map(|side| {
-        let [p50, p95] = [50.0, 95.0].map(|percent| timings.percentile(side, percent));
-        Timed { p50_ms: 1e3 * p50, p95_ms: 1e3 * p95, tokens_per_second: tokens as f64 / p50, steps: steps[side].get() }
+        let (p50_ms, p95_ms) = (times[side].p50(), times[side].p95());
+        Timed { p50_ms, p95_ms, tokens_per_second: 1e3 * tokens as f64 / p50_ms, steps: steps[side].get() }
     });
-    let (ratio, ratio_percentile95) = timings.ratio(1, 0);
-    let (name, streams, blocks) = (name.to_owned(), requests.len(), timings.blocks.len());
-    let goal = on_cpu.then_some(Goal::at_least(target, ratio));
-    Ok(Comparison { name, streams, tokens, blocks, on, off, ratio, ratio_percentile95, goal })
+    let (name, streams, blocks) = (name.to_owned(), requests.len(), times[0].blocks());
+    Ok(Comparison { name, streams, tokens, blocks, on, off, ratio: times[1].over(&times[0]) })
 }
 
 /// Times the replies with their prompts cached, and with no earlier reply to draft from.
@@ -113,22 +109,12 @@ fn run(
     drafting: Drafting,
     steps: &Cell<u64>,
 ) -> Result<(Duration, Vec<Output>)> {
-    let all = |limit: fn(Option<usize>) -> Option<usize>| -> Result<Vec<Output>> {
-        let requests = requests.iter().map(|request| Request {
-            drafting,
-            max_tokens: limit(request.max_tokens),
-            ..request.clone()
-        });
-        engine
-            .submit_all(requests.collect())?
-            .into_iter()
-            .map(|stream| Ok(Output::new(&stream.wait()?.tokens)))
-            .collect()
-    };
+    let requests = || requests.iter().map(|request| Request { drafting, ..request.clone() });
     method::empty_cache(engine)?;
-    all(|_| Some(0))?;
+    complete_all(engine, requests().map(|request| Request { max_tokens: Some(0), ..request }))?;
     let (start, before) = (Instant::now(), engine.stats().steps);
-    let outputs = all(|limit| limit)?;
+    let completions = complete_all(engine, requests())?;
+    let elapsed = start.elapsed();
     steps.set(engine.stats().steps - before);
-    Ok((start.elapsed(), outputs))
+    Ok((elapsed, completions.iter().map(|completion| Output::new(&completion.tokens)).collect()))
 }

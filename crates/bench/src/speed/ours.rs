@@ -8,9 +8,9 @@ use anyhow::{Result, bail, ensure};
 use rekindle_engine::{Completion, Engine, Event, Request, Stream};
 
 use super::completions::{complete, serve};
-use super::{Timer, Workload};
+use super::workload::Workload;
 use crate::http::{Client, Loopback};
-use crate::method::{Output, empty_cache};
+use crate::method::{Output, Timer, complete_all, empty_cache};
 use crate::text::Passages;
 
 pub(super) struct Ours<'a> {
@@ -80,9 +80,7 @@ impl<'a> Ours<'a> {
 
     fn prepare_to_decode(&mut self, workload: Workload) -> Result<()> {
         let read = |stream| Request { max_tokens: Some(0), ..self.request(workload, stream) };
-        for stream in self.engine.submit_all((0..workload.streams()).map(read).collect())? {
-            stream.wait()?;
-        }
+        complete_all(self.engine, (0..workload.streams()).map(read))?;
         // A single stream is alone anyway, so its first timed reply serves.
         for stream in 0..workload.streams().min(self.passages.count()) {
             if workload.streams() > 1 && !self.alone.contains_key(&(stream, workload.lengths())) {

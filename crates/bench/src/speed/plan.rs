@@ -4,14 +4,14 @@ use anyhow::{Result, ensure};
 use rekindle_engine::Model;
 use rekindle_kernels::PAGE_TOKENS;
 
-use super::Workload;
+use super::workload::Workload;
 
 const LENGTHS: [usize; 2] = [512, 4096];
 const DEPTH: usize = 4096;
 const STREAMS: [usize; 7] = [1, 2, 4, 8, 16, 32, 64];
 const STREAM_PROMPT: usize = 64;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Kind {
     Prefill,
     Decode,
@@ -34,13 +34,13 @@ pub struct Plan {
 
 /// What a workload must fit into.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Room {
+pub(super) struct Limits {
     context: usize,
     pages: usize,
     sequences: usize,
 }
 
-impl Room {
+impl Limits {
     pub fn of(model: &Model) -> Self {
         let capacity = model.placement.capacity;
         Self { context: model.context_length(), pages: capacity.pages, sequences: capacity.sequences }
@@ -76,9 +76,9 @@ impl Room {
 
 impl Plan {
     /// In an order that lets each depth reuse what the longest prefill has read.
-    pub(super) fn workloads(&self, room: Room, over_http: bool) -> Result<Vec<Workload>> {
+    pub(super) fn workloads(&self, limits: Limits, over_http: bool) -> Result<Vec<Workload>> {
         let tokens = self.tokens;
-        let longest_depth = room.longest_before(tokens + 2);
+        let longest_depth = limits.longest_before(tokens + 2);
         let prompt = self.stream_prompt.unwrap_or(STREAM_PROMPT.min(longest_depth.max(1)));
         let at_depth = |depth| Workload::Decode { streams: 1, depth, tokens };
         let together = |streams| match over_http {
@@ -91,16 +91,17 @@ impl Plan {
             sizes.into_iter().filter(move |_| self.kinds.contains(&kind))
         };
 
-        let lengths = LENGTHS.map(|length| length.min(room.context - 1)).into();
+        let lengths = LENGTHS.map(|length| length.min(limits.context - 1)).into();
         // One stream stays even if it does not fit, so that the user hears why.
-        let streams = STREAMS.into_iter().filter(|&count| count == 1 || room.check(together(count)).is_ok()).collect();
+        let streams =
+            STREAMS.into_iter().filter(|&count| count == 1 || limits.check(together(count)).is_ok()).collect();
         let all = (sizes(Kind::Prefill, &self.lengths, lengths).map(|tokens| Workload::Prefill { tokens }))
             .chain(sizes(Kind::Decode, &[], vec![0]).map(at_depth))
             .chain(sizes(Kind::Depth, &self.depths, vec![DEPTH.min(longest_depth)]).map(at_depth))
             .chain(sizes(Kind::Streams, &self.streams, streams).map(together));
         let mut workloads = Vec::new();
         for workload in all {
-            room.check(workload)?;
+            limits.check(workload)?;
             if !workloads.contains(&workload) {
                 workloads.push(workload);
             }
@@ -119,12 +120,12 @@ mod tests {
     }
 
     fn names(plan: &Plan, context: usize, pages: usize) -> Result<Vec<String>> {
-        let room = Room { context: context.min(pages * PAGE_TOKENS), pages, sequences: 64 };
-        Ok(plan.workloads(room, false)?.iter().map(Workload::to_string).collect())
+        let limits = Limits { context: context.min(pages * PAGE_TOKENS), pages, sequences: 64 };
+        Ok(plan.workloads(limits, false)?.iter().map(Workload::to_string).collect())
     }
 
     #[test]
-    fn defaults_are_whole_when_there_is_room() {
+    fn defaults_are_whole_when_they_fit() {
         let names = names(&defaults(), 8192, 1000).unwrap();
         assert_eq!(names[..5], ["prefill 512", "prefill 4096", "decode", "decode at depth 4096", "decode at depth 64"]);
         assert_eq!(names.last().unwrap(), "64 streams at depth 64");

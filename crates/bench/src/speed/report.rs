@@ -1,51 +1,168 @@
-//! The results of `bench speed`, for people.
+//! The report of `bench speed`, worked out from the times.
 
-use std::iter::repeat;
+use rekindle_engine::{Device, Model};
+use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::drafting::{Comparison, Timed};
-use super::results::{Compared, Memory, PeerIdentity, Point, Results, Speed};
-use crate::method::{Ceilings, Goal};
-use crate::report::{Bars, Chart, Report, Series, Subject, Table, megabytes};
+use super::workload::Workload;
+use crate::http::with;
+use crate::method::{Ceilings, Cost, Ratio, Times};
+use crate::report::{Bars, Report, Row, Series, Subject, Table, megabytes};
 
-impl Report for Results {
-    const NAME: &str = "speed";
+#[derive(Serialize)]
+pub(super) struct Results {
+    pub peers: Vec<PeerIdentity>,
+    pub ceilings: Ceilings,
+    pub load: Load,
+    pub memory: Memory,
+    pub replies_checked: usize,
+    pub points: Vec<Point>,
+    pub drafting: Vec<Comparison>,
+}
 
-    fn subject(&self) -> &Subject {
-        &self.subject
+#[derive(Serialize)]
+pub(super) struct PeerIdentity {
+    pub name: String,
+    pub description: String,
+    pub agreed_tokens: Option<usize>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Load {
+    pub seconds: f64,
+}
+
+#[derive(Serialize)]
+pub(super) struct Memory {
+    /// Of the host, less `leftover_kv_bytes`.
+    peak_bytes: Option<u64>,
+    weight_bytes: u64,
+    /// In use by the largest workload.
+    kv_bytes: u64,
+    /// Host memory that held nothing but the cached KV of earlier runs.
+    leftover_kv_bytes: u64,
+}
+
+impl Memory {
+    pub fn new(model: &Model, peak: Option<u64>, peak_of_load: Option<u64>, in_use: usize, touched: usize) -> Self {
+        let placement = &model.placement;
+        let leftover = if placement.device == Device::Cpu { touched.saturating_sub(in_use) } else { 0 };
+        let [kv_bytes, leftover_kv_bytes] = [in_use, leftover].map(|pages| (pages * placement.page_bytes) as u64);
+        // A peak reached while loading owes nothing to the cache.
+        let peak_bytes = peak.map(|peak| peak.saturating_sub(leftover_kv_bytes).max(peak_of_load.unwrap_or(0)));
+        Self { peak_bytes, weight_bytes: model.storage.bytes as u64, kv_bytes, leftover_kv_bytes }
     }
 
-    fn table(&self) -> Table {
-        let mut headings = vec!["work", "blocks", "p50 ms", "p95 ms", "tokens/s", "of ceiling"];
-        for peer in &self.peers {
-            headings.extend([peer.name.as_str(), "ratio", "95% interval", "goal"]);
+    fn describe(&self) -> String {
+        let peak = self.peak_bytes.map_or("unknown".into(), |peak| megabytes(peak as f64));
+        let [weights, kv] = [self.weight_bytes, self.kv_bytes].map(|bytes| megabytes(bytes as f64));
+        format!("Peak host memory: {peak}, with weights of {weights} and KV of {kv}.")
+    }
+}
+
+#[derive(Serialize)]
+pub(super) struct Point {
+    name: String,
+    #[serde(flatten)]
+    workload: Workload,
+    blocks: usize,
+    order_strata: Value,
+    ceiling: Value,
+    rekindle: Speed,
+    /// Those that did this work.
+    peers: Vec<Speed>,
+}
+
+#[derive(Serialize)]
+struct Speed {
+    name: String,
+    p50_ms: f64,
+    p95_ms: f64,
+    tokens_per_second: f64,
+    ceiling_share: f64,
+    samples_ms: Vec<f64>,
+    /// A peer's time over Rekindle's.
+    #[serde(flatten)]
+    ratio: Option<Ratio>,
+}
+
+impl Point {
+    /// `times` has Rekindle's, and then the peers'.
+    pub fn new(workload: Workload, times: &[Times], cost: Cost, ceilings: &Ceilings) -> Self {
+        let (ours, tokens, (least_seconds, bound)) =
+            (&times[0], workload.tokens() as f64, ceilings.least_seconds(cost));
+        let speed = |side: &Times, ratio| Speed {
+            name: side.name.clone(),
+            p50_ms: side.p50(),
+            p95_ms: side.p95(),
+            tokens_per_second: 1e3 * tokens / side.p50(),
+            ceiling_share: 1e3 * least_seconds / side.p50(),
+            samples_ms: side.ms.clone(),
+            ratio,
+        };
+        Self {
+            name: workload.to_string(),
+            workload,
+            blocks: ours.blocks(),
+            order_strata: ours.order_strata(),
+            ceiling: with(&json!(cost), json!({ "bound": bound, "tokens_per_second": tokens / least_seconds })),
+            rekindle: speed(ours, None),
+            peers: times[1..].iter().map(|peer| speed(peer, Some(peer.over(ours)))).collect(),
         }
-        let all = self
-            .points
-            .iter()
-            .map(|point| cells(point, &self.peers))
-            .chain(self.drafting.iter().flat_map(drafting_cells));
-        let rows =
-            all.map(|cells| cells.into_iter().chain(repeat(String::new())).take(headings.len()).collect()).collect();
-        Table { headings: headings.into_iter().map(String::from).collect(), rows }
+    }
+
+    fn row(&self) -> Row {
+        let ours = &self.rekindle;
+        let row = timed_row(&self.name, self.blocks, [ours.p50_ms, ours.p95_ms, ours.tokens_per_second]);
+        self.peers.iter().fold(row.percent("of ceiling", Some(ours.ceiling_share)), |row, peer| {
+            row.number(&peer.name, peer.tokens_per_second, 1).optional(&format!("to {}", peer.name), peer.ratio)
+        })
+    }
+}
+
+fn timed_row(name: &str, blocks: usize, [p50_ms, p95_ms, tokens_per_second]: [f64; 3]) -> Row {
+    let row = Row::new("work", name).cell("blocks", blocks);
+    row.number("p50 ms", p50_ms, 1).number("p95 ms", p95_ms, 1).number("tokens/s", tokens_per_second, 1)
+}
+
+fn drafting_rows(Comparison { name, blocks, on, off, .. }: &Comparison) -> [Row; 2] {
+    [("off", off), ("on", on)].map(|(state, &Timed { p50_ms, p95_ms, tokens_per_second, .. })| {
+        timed_row(&format!("{name}, drafting {state}"), *blocks, [p50_ms, p95_ms, tokens_per_second])
+    })
+}
+
+impl Results {
+    pub fn report(&self, subject: Subject) -> Report {
+        let rows = self.points.iter().map(Point::row).chain(self.drafting.iter().flat_map(drafting_rows));
+        Report::new(subject, json!(self), Table::of(rows), self.notes(), self.chart())
     }
 
     fn notes(&self) -> Vec<String> {
-        let mut notes = vec![
-            describe_ceilings(&self.ceilings),
-            format!("Load: {:.2} s{}.", self.load.seconds, judged(self.load.goal, |limit| format!("{limit} s"))),
-            describe_memory(&self.memory),
-        ];
+        let mut notes =
+            vec![self.ceilings.describe(), format!("Load: {:.2} s.", self.load.seconds), self.memory.describe()];
         if self.replies_checked > 0 {
             notes.push(format!("Outputs: all {} replies equal those of the same request alone.", self.replies_checked));
         }
-        notes.extend(self.drafting.iter().map(describe_drafting));
-        notes.extend(self.peers.iter().map(describe_peer));
+        notes.extend(self.drafting.iter().map(|Comparison { name, tokens, on, ratio, .. }| {
+            format!("Drafting, {name}: {ratio}, with the same {tokens} tokens in {} steps.", on.steps)
+        }));
+        notes.extend(self.peers.iter().map(|PeerIdentity { name, description, agreed_tokens }| {
+            let agreement = match agreed_tokens {
+                None => "It gives no output to compare.".into(),
+                Some(0) => {
+                    "Its output was not compared, because the first token is a close call or not plain text.".into()
+                }
+                Some(tokens) => format!("Its first {tokens} greedy tokens agree with Rekindle's."),
+            };
+            format!("{name}, in tokens/s: {description}. {agreement}")
+        }));
         notes
     }
 
-    fn chart(&self) -> impl Chart {
+    fn chart(&self) -> Bars {
         if self.points.is_empty() {
-            let bar = |one: &Comparison| Some((one.ratio, format!("{:.1} tokens/s", one.on.tokens_per_second)));
+            let bar = |one: &Comparison| Some((one.ratio.ratio, format!("{:.1} tokens/s", one.on.tokens_per_second)));
             let series = vec![Series { name: "Rekindle".into(), bars: self.drafting.iter().map(bar).collect() }];
             let groups = self.drafting.iter().map(|one| one.name.clone()).collect();
             return Bars { axis: "times as fast as without drafting", full_scale: 1.0, groups, series };
@@ -54,78 +171,15 @@ impl Report for Results {
             let bar = |speed: &Speed| (100.0 * speed.ceiling_share, format!("{:.1} tokens/s", speed.tokens_per_second));
             Series { name: name.into(), bars: self.points.iter().map(|point| side(point).map(bar)).collect() }
         };
-        let ours = series("Rekindle", &|point| Some(&point.rekindle));
-        let theirs = self.peers.iter().map(|peer| series(&peer.name, &|point| Some(&point.against(peer)?.speed)));
+        let theirs = self
+            .peers
+            .iter()
+            .map(|PeerIdentity { name, .. }| series(name, &|point| point.peers.iter().find(|peer| peer.name == *name)));
         Bars {
             axis: "% of the ceiling measured in this run",
             full_scale: 100.0,
             groups: self.points.iter().map(|point| point.name.clone()).collect(),
-            series: [ours].into_iter().chain(theirs).collect(),
+            series: [series("Rekindle", &|point| Some(&point.rekindle))].into_iter().chain(theirs).collect(),
         }
     }
-}
-
-fn cells(point: &Point, peers: &[PeerIdentity]) -> Vec<String> {
-    let Point { name, blocks, rekindle: ours, .. } = point;
-    let own = [
-        name.clone(),
-        blocks.to_string(),
-        format!("{:.1}", ours.p50_ms),
-        format!("{:.1}", ours.p95_ms),
-        format!("{:.1}", ours.tokens_per_second),
-        format!("{:.0}%{}", 100.0 * ours.ceiling_share, judged(point.goal, |share| format!("{:.0}%", 100.0 * share))),
-    ];
-    let compared = peers.iter().flat_map(|peer| point.against(peer).map(compared_cells).unwrap_or_default());
-    own.into_iter().chain(compared).collect()
-}
-
-fn compared_cells(Compared { speed, ratio, ratio_percentile95, goal, .. }: &Compared) -> [String; 4] {
-    let verdict = goal.map(|goal| {
-        let by_ceiling = goal.met && *ratio < goal.target;
-        format!("{}× {}{}", goal.target, goal.verdict(), if by_ceiling { " by ceiling" } else { "" })
-    });
-    [
-        format!("{:.1}", speed.tokens_per_second),
-        format!("{ratio:.2}×"),
-        ratio_percentile95.map(|[low, high]| format!("{low:.2}–{high:.2}")).unwrap_or_default(),
-        verdict.unwrap_or_default(),
-    ]
-}
-
-fn drafting_cells(Comparison { name, blocks, on, off, .. }: &Comparison) -> [Vec<String>; 2] {
-    [("off", off), ("on", on)].map(|(state, Timed { p50_ms, p95_ms, tokens_per_second, .. })| {
-        let figures = [p50_ms, p95_ms, tokens_per_second].map(|figure| format!("{figure:.1}"));
-        [format!("{name}, drafting {state}"), blocks.to_string()].into_iter().chain(figures).collect()
-    })
-}
-
-fn describe_drafting(Comparison { name, tokens, on, ratio, ratio_percentile95, goal, .. }: &Comparison) -> String {
-    let interval = ratio_percentile95.map(|[low, high]| format!(", {low:.2}–{high:.2}")).unwrap_or_default();
-    let goal = judged(*goal, |target| format!("{target}×"));
-    format!("Drafting, {name}: {ratio:.2}×{interval}{goal}, with the same {tokens} tokens in {} steps.", on.steps)
-}
-
-fn judged(goal: Option<Goal>, show: impl Fn(f64) -> String) -> String {
-    goal.map(|goal| format!(" (goal of {} {})", show(goal.target), goal.verdict())).unwrap_or_default()
-}
-
-fn describe_ceilings(ceilings: &Ceilings) -> String {
-    let (read, products) = (ceilings.read_bytes_per_second / 1e9, ceilings.flops_per_second / 1e9);
-    let copy = ceilings.host_to_device_bytes_per_second.map(|rate| format!(", host to device {:.1} GB/s", rate / 1e9));
-    format!("Ceilings: reading {read:.1} GB/s, products {products:.0} GFLOP/s{}.", copy.unwrap_or_default())
-}
-
-fn describe_memory(memory: &Memory) -> String {
-    let peak = memory.peak_bytes.map_or("unknown".into(), |peak| megabytes(peak as f64));
-    let [weights, kv] = [memory.weight_bytes, memory.kv_bytes].map(|bytes| megabytes(bytes as f64));
-    format!("Peak host memory: {peak}{}, with weights of {weights} and KV of {kv}.", judged(memory.goal, megabytes))
-}
-
-fn describe_peer(peer: &PeerIdentity) -> String {
-    let agreement = match peer.agreed_tokens {
-        None => "It gives no output to compare.".into(),
-        Some(0) => "Its output was not compared, because the first token is a close call or not plain text.".into(),
-        Some(tokens) => format!("Its first {tokens} greedy tokens agree with Rekindle's."),
-    };
-    format!("{}, in tokens/s: {}. {agreement}", peer.name, peer.description)
 }

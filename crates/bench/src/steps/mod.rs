@@ -1,25 +1,23 @@
 //! `bench steps`: what one call to the executor costs with 1, 2, 4 and 8 steps of one stream in it.
 
-mod report;
 mod stream;
+mod sweep;
 
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use rekindle_engine::{Device, Draft, Options};
+use rekindle_engine::{Draft, Options};
 use rekindle_models::Checkpoint;
-pub use report::Results;
-use report::{Sweep, Times};
+use serde_json::json;
 use stream::Stream;
+use sweep::{LONGEST, Rounds, STEPS, Sweep};
 
-use crate::method::{self, percentile};
-use crate::report::Subject;
+use crate::http::with;
+use crate::method::{self, median};
+use crate::report::{Lines, Report, Subject, Table};
 
-const STEPS: [usize; 4] = [1, 2, 4, 8];
 /// The tokens that a round verifies, the last known one included.
 const VERIFIED: usize = 8;
-/// The steps of a call in which the device hardly waits, so that their mean stands for one step's time on it.
-const LONGEST: usize = 16;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Plan {
@@ -48,16 +46,12 @@ impl Call {
     }
 }
 
-pub fn run(checkpoint: &Checkpoint, options: &Options, plan: Plan) -> Result<Results> {
+pub fn run(checkpoint: &Checkpoint, options: &Options, plan: Plan) -> Result<Report> {
     let options = method::without_lower_tiers(options);
     let mut stream = Stream::load(checkpoint, &Options { draft: Draft::Off, ..options.clone() }, plan.depth)?;
     let placement = stream.placement().clone();
-    let on_gpu = placement.device != Device::Cpu;
-    let subject = Subject {
-        weights: Some(checkpoint.storage(placement.format).name),
-        device: Some(placement.device.to_string()),
-        ..Subject::named(checkpoint.name(), &placement.description)
-    };
+    let subject = Subject::named(checkpoint.name(), &placement.description)
+        .placed(checkpoint.storage(placement.format).name, placement.device);
     let expected = stream.decode_singly(LONGEST * VERIFIED)?;
     let check = |tokens: Vec<u32>| {
         ensure!(expected.starts_with(&tokens), "the tokens {tokens:?} are not those of single steps");
@@ -67,8 +61,8 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: Plan) -> Result<Res
     let runs = || STEPS.into_iter().chain([LONGEST]).map(Call::Run);
     let calls = Vec::from_iter(runs().chain([Call::Step(1), Call::Step(VERIFIED)]));
     let times = interleave(plan, &calls, |call| check(call.make(&mut stream, 1, &expected)?))?;
-    let plain = Sweep::new(1, &times, on_gpu);
-    let ordinary_ms = [2, 1].map(|from_end| percentile(&times[times.len() - from_end].concat(), 50.0));
+    let plain = Sweep::new("plain", 1, &times);
+    let [decode_ms, verify_ms] = [2, 1].map(|from_end| median(&times[times.len() - from_end].concat()));
 
     drop(stream);
     let mut drafter = None;
@@ -77,16 +71,25 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: Plan) -> Result<Res
         let rows = VERIFIED.min(1 + stream.drafted_tokens());
         let times =
             interleave(plan, &Vec::from_iter(runs()), |call| check(call.make(&mut stream, rows, &expected)?))?;
-        drafter = Some(Sweep::new(rows, &times, on_gpu));
+        drafter = Some(Sweep::new("drafter", rows, &times));
     }
-    Ok(Results::new(subject, plan, plain, drafter, ordinary_ms))
+
+    let Plan { depth, calls, .. } = plan;
+    let figures = json!({ "depth": depth, "calls": calls, "drafter": drafter, "decode_1_ms": decode_ms, "verify_8_ms": verify_ms });
+    let (sweeps, ratio) = (|| [&plain].into_iter().chain(&drafter), verify_ms / decode_ms);
+    let mut notes =
+        vec![format!("Verifying {VERIFIED} tokens: {verify_ms:.3} ms, or {ratio:.3} steps of {decode_ms:.3}.")];
+    notes.extend(sweeps().map(Sweep::note));
+    notes.push(format!("Outputs: after {depth} tokens, every call gave the tokens of single steps."));
+    let chart = Lines { x_axis: "steps in a call", y_axis: "ms", lines: sweeps().map(Sweep::line).collect() };
+    Ok(Report::new(subject, with(&figures, json!(plain)), Table::of(sweeps().flat_map(Sweep::rows)), notes, chart))
 }
 
-/// Times each of `calls` in every round, after a warm-up. Odd rounds take them backwards.
-fn interleave(plan: Plan, calls: &[Call], mut make: impl FnMut(Call) -> Result<()>) -> Result<Vec<Times>> {
+/// Rounds each of `calls` in every round, after a warm-up. Odd rounds take them backwards.
+fn interleave(plan: Plan, calls: &[Call], mut make: impl FnMut(Call) -> Result<()>) -> Result<Vec<Rounds>> {
     calls.repeat(2).into_iter().try_for_each(&mut make)?;
     let cases = calls.len();
-    let mut times = vec![Times::new(); cases];
+    let mut times = vec![Rounds::new(); cases];
     for round in 0..plan.rounds {
         eprintln!("round {} of {}", round + 1, plan.rounds);
         for case in (0..cases).map(|turn| if round % 2 == 0 { turn } else { cases - 1 - turn }) {

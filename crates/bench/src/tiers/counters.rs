@@ -1,6 +1,6 @@
 //! A server's cache counters, and what their rise over one request says about the tier that served it.
 
-use super::Mode;
+use super::plan::Mode;
 
 /// vLLM's smallest, for a server that does not state its own.
 const DEFAULT_BLOCK: f64 = 16.0;

@@ -9,8 +9,8 @@ use rekindle_engine::{Engine, Options, TierOptions};
 use rekindle_kernels::PAGE_TOKENS;
 use rekindle_models::Checkpoint;
 
+use super::plan::{Mode, Plan};
 use super::probe::Probe;
-use super::{Mode, Plan};
 use crate::http::Loopback;
 use crate::process::ScratchFolder;
 
@@ -40,12 +40,12 @@ impl<'a> Site<'a> {
         let (config, format) = (checkpoint.config(), options.format.unwrap_or(checkpoint.stored_format()));
         let page_bytes = PAGE_TOKENS * config.attention.token_bytes(format);
         // A back end may pad its pages.
-        let room = |pages: usize| pages * page_bytes / 4 * 5 + SPARE_BYTES;
+        let budget = |pages: usize| pages * page_bytes / 4 * 5 + SPARE_BYTES;
         let lengths = plan.lengths_within(config.context_length)?;
         let pages = || lengths.iter().map(|length| (length + plan.tokens).div_ceil(PAGE_TOKENS) + 2);
         // The device and the host hold one prompt at a time. The disk holds all of them until the restart.
-        let one_prompt = room(pages().max().unwrap_or(0));
-        let all_prompts = room(plan.prompts_per_length() * pages().sum::<usize>()) as u64;
+        let one_prompt = budget(pages().max().unwrap_or(0));
+        let all_prompts = budget(plan.prompts_per_length() * pages().sum::<usize>()) as u64;
 
         let mut options = options.clone();
         options.cache_bytes.get_or_insert(one_prompt);

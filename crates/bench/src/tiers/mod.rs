@@ -5,7 +5,6 @@ mod local;
 mod plan;
 mod probe;
 mod report;
-mod results;
 mod trials;
 
 use anyhow::Result;
@@ -14,17 +13,16 @@ pub use plan::{Mode, Plan};
 use probe::Probe;
 use rekindle_engine::{Device, Options};
 use rekindle_models::Checkpoint;
-pub use results::Results;
-use results::Setup;
+use report::Setup;
 use trials::Readers;
 
-use crate::Endpoint;
+use crate::http::Endpoint;
 use crate::method::{Ceilings, PeakMemory};
-use crate::report::Subject;
+use crate::report::{Report, Subject};
 
 /// Measures engines in this process. One writes all the plan's tiers and serves from the host and the device; the disk
 /// and the remote store each serve a newly loaded engine that has no other tier.
-pub fn run(checkpoint: &Checkpoint, options: &Options, plan: &Plan) -> Result<Results> {
+pub fn run(checkpoint: &Checkpoint, options: &Options, plan: &Plan) -> Result<Report> {
     let (site, lower) = (Site::new(checkpoint, options, plan)?, plan.lower_tiers());
     let keeper = site.start(&lower)?;
     let without_tiers = (plan.has(Mode::ColdNoTiers) && !lower.is_empty()).then(|| site.start(&[])).transpose()?;
@@ -51,17 +49,17 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: &Plan) -> Result<Re
         trials.iter_mut().try_for_each(|trials| trials.restore(&restarted.probe, tier))?;
     }
     let copy_rate = ceilings.host_to_device_bytes_per_second;
-    let setup = Setup { promises_exact: true, on_cpu, token_bytes, copy_rate, peak_bytes: peak.bytes() };
-    Ok(Results::new(subject, plan, setup, trials))
+    let setup = Setup { promises_exact: true, token_bytes, copy_rate, peak_bytes: peak.bytes() };
+    Ok(report::report(subject, plan, setup, &trials))
 }
 
 /// Measures a running server. Only its nearest lower tier can be made to serve, so the plan has at most one.
-pub fn run_against(endpoint: &Endpoint, plan: &Plan) -> Result<Results> {
+pub fn run_against(endpoint: &Endpoint, plan: &Plan) -> Result<Report> {
     let probe = Probe::connect(endpoint, plan.tokens)?;
     let next_tier = plan.lower_tiers().first().copied();
     let trials = Readers { plan, keeper: &probe, settle: &|| Ok(()), next_tier, without_tiers: None }.read()?;
     let model = &probe.client.model;
     let subject = Subject::named(&model.id, &format!("the server at {}", probe.client.address()));
     let setup = Setup { promises_exact: model.owned_by.as_deref() == Some("rekindle"), ..Setup::default() };
-    Ok(Results::new(subject, plan, setup, trials))
+    Ok(report::report(subject, plan, setup, &trials))
 }

@@ -8,11 +8,13 @@ use serde::Serialize;
 const LENGTHS: [usize; 7] = [1024, 2048, 4096, 8192, 16384, 32768, 65536];
 
 /// The state that a request finds its prompt in.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
+    /// Measured in any case, because it fills the tiers
     Cold,
     /// Cold, on an engine that has no lower tiers to write.
+    #[value(skip)]
     ColdNoTiers,
     Device,
     Host,
@@ -71,19 +73,19 @@ impl Plan {
 
     /// The lengths for a context of `context` tokens, shortest first. There is at least one.
     pub(super) fn lengths_within(&self, context: usize) -> Result<Vec<usize>> {
-        let room = context.saturating_sub(self.tokens);
+        let longest_prompt = context.saturating_sub(self.tokens);
         let mut lengths = self.lengths.clone();
         if lengths.is_empty() {
-            lengths.extend(LENGTHS.into_iter().filter(|&length| length <= room));
+            lengths.extend(LENGTHS.into_iter().filter(|&length| length <= longest_prompt));
         }
         if lengths.is_empty() {
-            lengths.push(room.max(1));
+            lengths.push(longest_prompt.max(1));
         }
         lengths.sort_unstable();
         lengths.dedup();
         let (longest, reply) = (lengths[lengths.len() - 1], self.tokens);
         ensure!(
-            longest <= room,
+            longest <= longest_prompt,
             "a prompt of {longest} tokens and a reply of {reply} exceed the context of {context}; ask for fewer"
         );
         Ok(lengths)

@@ -10,8 +10,8 @@ use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::Mode;
 use super::counters::{Counters, EXTERNAL, Metrics};
+use super::plan::Mode;
 use crate::http::{self, Client, Endpoint};
 use crate::method::{Difference, Output};
 use crate::text::PASSAGES;
@@ -132,16 +132,8 @@ impl Probe {
 
     /// The times to the first token and to the end, and the reply.
     fn stream(&self, prompt: &Prompt) -> Result<(Duration, Duration, Output<String>)> {
-        let request = self.client.request(Method::POST, "/v1/completions").json(&json!({
-            "model": self.client.model.id,
-            "prompt": prompt.tokens,
-            "cache_salt": prompt.salt,
-            "max_tokens": self.tokens,
-            "temperature": 0,
-            "ignore_eos": true,
-            "logprobs": TOP_LOGPROBS,
-            "stream": true,
-        }));
+        let more = json!({ "cache_salt": prompt.salt, "ignore_eos": true, "logprobs": TOP_LOGPROBS, "stream": true });
+        let request = self.client.completion(&prompt.tokens, self.tokens, more);
         let (start, mut first_token, mut output) = (Instant::now(), None, Output::empty());
         for line in BufReader::new(http::send(request)?).lines() {
             let line = line?;

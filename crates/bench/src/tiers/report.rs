@@ -1,86 +1,145 @@
-//! The results of `bench tiers`, for people.
+//! The report of `bench tiers`, worked out from the samples.
 
-use anyhow::{Result, bail};
+use std::collections::BTreeMap;
 
-use super::Mode;
-use super::results::{Measured, Results, Slowdown, Summary, Writes};
-use crate::report::{Chart, Line, Lines, Report, Subject, Table, megabytes};
+use serde::Serialize;
+use serde_json::json;
 
-impl Report for Results {
-    const NAME: &str = "tiers";
+use super::counters::MIXED;
+use super::plan::{Mode, Plan};
+use super::probe::Sample;
+use super::trials::Trials;
+use crate::http::with;
+use crate::method::{mean, median, percentile};
+use crate::report::{Line, Lines, Report, Row, Subject, Table, megabytes, peak_memory_note};
 
-    fn subject(&self) -> &Subject {
-        &self.subject
-    }
+/// What is known of the server besides its samples.
+#[derive(Default)]
+pub(super) struct Setup {
+    /// Only Rekindle does, so a difference fails no other server.
+    pub promises_exact: bool,
+    pub token_bytes: Option<usize>,
+    pub copy_rate: Option<f64>,
+    pub peak_bytes: Option<u64>,
+}
 
-    fn table(&self) -> Table {
-        let headings =
-            ["tier", "tokens", "KV", "p50 ms", "p95 ms", "speed-up", "observed", "verified", "identical", "goal"];
-        let rows = self.modes().into_iter().flat_map(|Measured { mode, by_length, .. }| {
-            by_length.iter().map(|(&length, summary)| cells(*mode, length, summary))
-        });
-        Table { headings: headings.map(String::from).into(), rows: rows.collect() }
-    }
+#[derive(Serialize)]
+struct Measured<'a> {
+    mode: Mode,
+    reps: usize,
+    by_length: BTreeMap<usize, Summary>,
+    raw: BTreeMap<usize, &'a [Sample]>,
+}
 
-    fn notes(&self) -> Vec<String> {
-        let mut notes = vec!["Times are to the first token, over HTTP.".to_owned()];
-        notes.extend(self.writes.iter().flat_map(describe_writes));
-        notes.extend(self.setup.copy_rate.map(|rate| {
-            format!("Host to device: {:.1} GB/s. The host tier's goal is 1.15 × (KV ÷ that rate) + 12 ms.", rate / 1e9)
-        }));
-        notes.extend(self.setup.peak_bytes.map(|bytes| format!("Peak host memory: {}.", megabytes(bytes as f64))));
-        notes.push(match self.first_difference() {
-            None => format!("Outputs: every reply of {} tokens equals the cold run's in every bit.", self.reply_tokens),
-            Some(difference) => format!("Outputs: {difference}."),
-        });
-        notes
-    }
+#[derive(Serialize)]
+struct Summary {
+    n: usize,
+    ttft_p50: f64,
+    ttft_p95: f64,
+    ttft_mean: f64,
+    ttft_min: f64,
+    ttft_max: f64,
+    tier_observed: &'static str,
+    verified_frac: f64,
+    identical_frac: f64,
+    kv_bytes: Option<usize>,
+    /// The cold median over this one.
+    speedup: f64,
+}
 
-    /// An error if Rekindle's replies differed. Other servers do not promise that they will not.
-    fn verdict(&self) -> Result<()> {
-        match self.first_difference() {
-            Some(difference) if self.setup.promises_exact => bail!("not exact: {difference}"),
-            _ => Ok(()),
+/// `trials` has one entry for each length, and at least one.
+pub(super) fn report(subject: Subject, plan: &Plan, setup: Setup, trials: &[Trials]) -> Report {
+    let modes = Vec::from_iter(trials[0].samples.keys().map(|&mode| Measured::new(mode, trials, setup.token_bytes)));
+    let difference = modes.iter().find_map(Measured::first_difference);
+    let write_costs = BTreeMap::from_iter(trials.iter().filter_map(|trials| Some((trials.length, trials.write_cost?))));
+    let headline = modes.iter().find(|measured| measured.mode.is_lower_tier()).unwrap_or(&modes[modes.len() - 1]);
+    let figures = json!({
+        "exact": difference.is_none(),
+        "kv_bytes_per_token": setup.token_bytes,
+        "host_to_device_bytes_per_second": setup.copy_rate,
+        "peak_bytes": setup.peak_bytes,
+        "reply_tokens": plan.tokens,
+        "other_modes": Vec::from_iter(modes.iter().filter(|other| other.mode != headline.mode)),
+        "writes": (!write_costs.is_empty()).then(|| json!({ "tiers": plan.lower_tiers(), "by_length": write_costs })),
+    });
+
+    let written = Vec::from_iter(plan.lower_tiers().iter().map(Mode::to_string)).join(", ");
+    let mut notes = vec!["Times are to the first token, over HTTP.".to_owned()];
+    notes.extend(write_costs.iter().map(|(length, cost)| {
+        format!("Writing tiers ({written}), a cold request of {length} tokens takes {cost} as long.")
+    }));
+    notes.extend(setup.copy_rate.map(|rate| format!("Host to device: {:.1} GB/s.", rate / 1e9)));
+    notes.extend(peak_memory_note(setup.peak_bytes));
+    let same = format!("every reply of {} tokens equals the cold run's in every bit", plan.tokens);
+    notes.push(format!("Outputs: {}.", difference.as_ref().unwrap_or(&same)));
+
+    let lines = modes.iter().filter(|measured| measured.mode != Mode::ColdNoTiers).map(Measured::line).collect();
+    let chart = Lines { x_axis: "prompt tokens", y_axis: "median ms to the first token", lines };
+    let table = Table::of(modes.iter().flat_map(Measured::rows));
+    let failure = difference.filter(|_| setup.promises_exact).map(|difference| format!("not exact: {difference}"));
+    Report { failure, ..Report::new(subject, with(&figures, json!(headline)), table, notes, chart) }
+}
+
+impl<'a> Measured<'a> {
+    fn new(mode: Mode, trials: &'a [Trials], token_bytes: Option<usize>) -> Self {
+        Self {
+            mode,
+            reps: trials[0].samples[&mode].len(),
+            by_length: trials.iter().map(|trials| (trials.length, Summary::new(mode, trials, token_bytes))).collect(),
+            raw: trials.iter().map(|trials| (trials.length, &trials.samples[&mode][..])).collect(),
         }
     }
 
-    fn chart(&self) -> impl Chart {
-        let line = |Measured { mode, by_length, .. }: &Measured| Line {
-            name: mode.to_string(),
-            points: by_length.iter().map(|(&length, summary)| (length as f64, 1e3 * summary.ttft_p50)).collect(),
-        };
-        let drawn = self.modes().into_iter().filter(|measured| measured.mode != Mode::ColdNoTiers);
-        Lines { x_axis: "prompt tokens", y_axis: "median ms to the first token", lines: drawn.map(line).collect() }
+    fn first_difference(&self) -> Option<String> {
+        self.raw.iter().find_map(|(length, samples)| {
+            let (mode, difference) = (self.mode, samples.iter().find_map(|sample| sample.difference)?);
+            Some(format!("at {length} tokens, a reply in mode \"{mode}\" differs from the cold run's: {difference}"))
+        })
+    }
+
+    fn rows(&self) -> impl Iterator<Item = Row> {
+        let (count, is_compared) =
+            (|share: f64| format!("{:.0} of {}", share * self.reps as f64, self.reps), self.mode != Mode::Cold);
+        self.by_length.iter().map(move |(length, summary)| {
+            Row::new("tier", self.mode)
+                .cell("tokens", length)
+                .optional("KV", summary.kv_bytes.map(|bytes| megabytes(bytes as f64)))
+                .number("p50 ms", 1e3 * summary.ttft_p50, 1)
+                .number("p95 ms", 1e3 * summary.ttft_p95, 1)
+                .optional("speed-up", is_compared.then(|| format!("{:.1}×", summary.speedup)))
+                .cell("observed", summary.tier_observed)
+                .cell("verified", count(summary.verified_frac))
+                .optional("identical", is_compared.then(|| count(summary.identical_frac)))
+        })
+    }
+
+    fn line(&self) -> Line {
+        let points = self.by_length.iter().map(|(&length, summary)| (length as f64, 1e3 * summary.ttft_p50));
+        Line { name: self.mode.to_string(), points: points.collect() }
     }
 }
 
-fn cells(mode: Mode, length: usize, summary: &Summary) -> Vec<String> {
-    let count = |share: f64| format!("{:.0} of {}", share * summary.n as f64, summary.n);
-    let unless_cold = |cell: String| if mode == Mode::Cold { String::new() } else { cell };
-    let bound = summary.ttft_goal.map(|goal| format!("{:.1} ms {}", 1e3 * goal.target, goal.verdict()));
-    let speedup = summary.speedup_goal.map(|goal| format!("{}× {}", goal.target, goal.verdict()));
-    vec![
-        mode.to_string(),
-        length.to_string(),
-        summary.kv_bytes.map(|bytes| megabytes(bytes as f64)).unwrap_or_default(),
-        format!("{:.1}", 1e3 * summary.ttft_p50),
-        format!("{:.1}", 1e3 * summary.ttft_p95),
-        unless_cold(format!("{:.1}×", summary.speedup)),
-        summary.tier_observed.into(),
-        count(summary.verified_frac),
-        unless_cold(count(summary.identical_frac)),
-        bound.or(speedup).unwrap_or_default(),
-    ]
-}
-
-fn describe_writes(writes: &Writes) -> impl Iterator<Item = String> {
-    let tiers = writes.tiers.iter().map(Mode::to_string).collect::<Vec<_>>().join(", ");
-    let percent = |ratio: f64| format!("{:+.1}%", 100.0 * (ratio - 1.0));
-    writes.by_length.iter().map(move |(length, Slowdown { ratio, ratio_percentile95, goal })| {
-        let interval =
-            ratio_percentile95.map(|[low, high]| format!(", 95% interval {} to {}", percent(low), percent(high)));
-        let goal = goal.map(|goal| format!(" (goal of {} {})", percent(goal.target), goal.verdict()));
-        let [interval, goal] = [interval, goal].map(Option::unwrap_or_default);
-        format!("Writing tiers ({tiers}), a cold request of {length} tokens takes {}{interval}{goal}.", percent(*ratio))
-    })
+impl Summary {
+    fn new(mode: Mode, trials: &Trials, token_bytes: Option<usize>) -> Self {
+        let first_tokens = |mode| Vec::from_iter(trials.samples[&mode].iter().map(|sample| sample.ttft_s));
+        let (samples, times) = (&trials.samples[&mode], first_tokens(mode));
+        let share = |test: fn(&Sample) -> bool| {
+            samples.iter().filter(|sample| test(sample)).count() as f64 / times.len() as f64
+        };
+        let [ttft_min, ttft_p50, ttft_p95, ttft_max] = [0.0, 50.0, 95.0, 100.0].map(|rank| percentile(&times, rank));
+        let agreed = samples.iter().all(|sample| sample.tier_observed == samples[0].tier_observed);
+        Self {
+            n: samples.len(),
+            ttft_p50,
+            ttft_p95,
+            ttft_mean: mean(&times),
+            ttft_min,
+            ttft_max,
+            tier_observed: if agreed { samples[0].tier_observed } else { MIXED },
+            verified_frac: share(|sample| sample.verified),
+            identical_frac: share(|sample| sample.difference.is_none()),
+            kv_bytes: token_bytes.map(|bytes| bytes * trials.length),
+            speedup: median(&first_tokens(Mode::Cold)) / ttft_p50,
+        }
+    }
 }

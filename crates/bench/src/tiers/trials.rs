@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::plan::{Mode, Plan};
 use super::probe::{Probe, Prompt, Sample};
-use super::{Mode, Plan};
-use crate::method::{Schedule, Side, Timings};
+use crate::method::{Ratio, Schedule, Side};
 
 /// Enough to pass through every kind of step and copy.
 const WARM_UP_TOKENS: usize = 130;
@@ -18,8 +18,8 @@ pub(super) struct Trials {
     prompts: Vec<Prompt>,
     /// One for each prompt.
     pub samples: BTreeMap<Mode, Vec<Sample>>,
-    /// The whole cold requests: those that wrote the tiers, and those that did not if there were any.
-    pub cold: Timings,
+    /// The time of a whole cold request that writes the tiers, over that of one that does not.
+    pub write_cost: Option<Ratio>,
 }
 
 /// The servers that are up while prompts are read for the first time.
@@ -59,10 +59,10 @@ impl Readers<'_> {
             sides.push(side("with no tiers", &prompts, &mut unkept, read));
         }
         let schedule = Schedule { blocks: prompts.len(), repetitions: 1, time_limit: Duration::MAX };
-        let cold = schedule.run(&format!("{length} tokens"), &mut sides)?;
-        drop(sides);
+        let cold = schedule.run(&format!("{length} tokens"), sides)?;
+        let write_cost = cold.get(1).map(|without_tiers| cold[0].over(without_tiers));
 
-        let mut trials = Trials { length, prompts, samples: BTreeMap::new(), cold };
+        let mut trials = Trials { length, prompts, samples: BTreeMap::new(), write_cost };
         kept.into_iter().chain(unkept).for_each(|(mode, sample)| trials.record(mode, sample));
         Ok(trials)
     }
@@ -96,7 +96,7 @@ fn side<'a>(
         samples.extend(taken);
         Ok(time)
     };
-    Side { name, run: Box::new(run) }
+    (name, Box::new(run))
 }
 
 fn from_empty_device(probe: &Probe, prompt: &Prompt, mode: Mode) -> Result<Sample> {

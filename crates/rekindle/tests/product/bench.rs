@@ -85,8 +85,8 @@ fn speed_follows_the_protocol_of_a_peer_command() {
     let (prefill, decode) = (&report["points"][0], &report["points"][1]);
     let peer = &prefill["peers"][0];
     assert_eq!(peer["tokens_per_second"], 16.0);
-    let ours = prefill["rekindle"]["p50_ms"].as_f64().unwrap();
-    assert!((peer["ratio"].as_f64().unwrap() * ours - 500.0).abs() < 1e-6);
+    let ours = prefill["rekindle"]["samples_ms"].as_array().unwrap().iter().map(|ms| ms.as_f64().unwrap());
+    assert!((peer["ratio"].as_f64().unwrap() * ours.product::<f64>().powf(0.25) - 500.0).abs() < 1e-6);
     assert!(peer["ratio_percentile95"].is_array() && decode["peers"] == json!([]));
 
     let requests = fs::read_to_string(bench.0.path("requests")).unwrap();
@@ -96,7 +96,7 @@ fn speed_follows_the_protocol_of_a_peer_command() {
 }
 
 #[test]
-fn speed_pairs_both_kinds_of_llama_bench_in_one_run() {
+fn speed_pairs_both_kinds_of_llama_bench_and_gives_them_huge_pages() {
     let bench = Bench::new();
     let link = |target: String, name| symlink(target, bench.0.path(name)).unwrap();
     link(format!("{}/tests/peers/llama-bench", env!("CARGO_MANIFEST_DIR")), "peer");
@@ -112,14 +112,26 @@ fn speed_pairs_both_kinds_of_llama_bench_in_one_run() {
     }
     let sizes = |log| {
         let calls = fs::read_to_string(bench.0.path(log)).unwrap();
-        Vec::from_iter(calls.lines().map(|call| call.split_once(" -r ").unwrap().0.to_owned()))
+        let arguments = calls.lines().map(|call| call.strip_prefix("glibc.malloc.hugetlb=1 ").unwrap());
+        Vec::from_iter(arguments.map(|call| call.split_once(" -r ").unwrap().0.to_owned()))
     };
-    let [prefill, depth] = ["-p 40 -n 0", "-p 0 -n 0 -gp 50,2"].map(|test| format!("-m same {test} -t 1 -fa 1 -rtr 1"));
+    let [prefill, depth] =
+        ["-p 40 -n 0", "-p 0 -n 0 -gp 50,2"].map(|test| format!("-m same {test} -t 1 -fa 1 -rtr 1 --mmap 0"));
     assert_eq!(sizes("ik-calls"), [prefill.clone(), prefill, depth.clone(), depth]);
     assert_eq!(
         sizes("calls"),
-        ["-m same -p 32,40,40 -n 0,0,0 -d 0 -t 1 -fa 1", "-m same -p 0,0,0 -n 1,2,2 -d 50 -t 1 -fa 1"]
+        [
+            "-m same -p 32,40,40 -n 0,0,0 -d 0 -t 1 -fa 1 --load-mode none",
+            "-m same -p 0,0,0 -n 1,2,2 -d 50 -t 1 -fa 1 --load-mode none"
+        ]
     );
+    let mapped = bench
+        .command("llama")
+        .args(format!("bench speed {arguments} same").split(' '))
+        .arg("--llama-bench-args=-lm mmap")
+        .output()
+        .unwrap();
+    assert!(mapped.status.success() && sizes("calls")[2].ends_with("-t 1 -lm mmap"), "the user's own load mode stays");
     bench.assert_refused("speed", &format!("{arguments} other"), 1, "give both engines the same weights");
 }
 
@@ -154,9 +166,10 @@ fn exact_brings_every_condition_about() {
     let conditions = &report["conditions"];
     let names = ["alone, cold", "batched", "cached", "batched and cached", "chunks of 7", "chunks of 50"];
     let drafts = ["suffix drafts", "suffix drafts, batched", "model drafts", "model drafts, batched"];
-    let others = ["2 threads", "3 threads", "preempted", "8 steps a call"];
+    let others =
+        ["2 threads", "3 threads", "preempted", "8 steps a call", "from the host tier", "from disk, restarted"];
     assert_eq!(column(conditions, "name"), [&names[..], &others, &drafts, &["model drafts, 8 rounds a call"]].concat());
-    assert_eq!(column(conditions, "identical"), [8; 15]);
+    assert_eq!(column(conditions, "identical"), [8; 17]);
     assert!(conditions[8]["preemptions"].as_u64() > Some(0));
 }
 

@@ -230,7 +230,7 @@ fn bench_batching_reports_its_points_clocks_and_checks() {
     assert_eq!(points.len(), 8);
     assert_eq!(points["choice-l1024-q1"]["input_tokens"], 1024);
     for clock in ["predict_wall_ms", "synchronized_forward_wall_ms", "device_forward_ms"] {
-        assert!(points["multicontext-choice-32"]["clocks"][clock]["p95"]["ratio_percentile95"].is_array(), "{clock}");
+        assert!(points["multicontext-choice-32"]["clocks"][clock]["p50"]["ratio_percentile95"].is_array(), "{clock}");
     }
     let (numerics, rounded) = (&report["performance"]["numerics"], &report["against_f32"]);
     assert!(numerics["changed_rows"] == 0 && numerics["by_type"]["score"]["rows"] == 3, "{numerics}");

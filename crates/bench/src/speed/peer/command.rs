@@ -7,9 +7,10 @@ use rekindle_engine::Model;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Peer, Setting};
+use super::contract::{Peer, Setting};
+use crate::method::Timer;
 use crate::process::{CommandLine, Identity, JsonLines};
-use crate::speed::{Timer, Workload};
+use crate::speed::workload::Workload;
 
 pub struct PeerCommand {
     process: JsonLines,

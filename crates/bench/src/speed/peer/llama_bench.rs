@@ -1,28 +1,60 @@
-//! llama.cpp's `llama-bench`.
-//!
-//! One process serves all the blocks of a workload, so that the model is loaded and a depth is read only once. It is
-//! given the same test many times over, and is suspended between them while Rekindle has its turn.
+//! The `llama-bench` of llama.cpp, and that of ik_llama.cpp.
 
 use std::iter;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
 use rekindle_engine::{Device, Model};
 use serde::Deserialize;
 use sysinfo::Signal;
 
-use super::gguf::{GgufTimer, Test, sizes};
-use super::{Peer, Setting};
-use crate::process::JsonLines;
-use crate::speed::{Timer, Workload};
+use super::contract::{Peer, Setting};
+use crate::method::Timer;
+use crate::process::{JsonLines, with_huge_pages};
+use crate::speed::workload::Workload;
+
+/// The spellings of the option that makes a build read its weights instead of mapping them, newest first, and the
+/// value for that. Mapped weights would lie in the page cache, which has no huge pages for them.
+const READ_WEIGHTS: [([&str; 2], &str); 2] = [(["--load-mode", "-lm"], "none"), (["--mmap", "-mmp"], "0")];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Flavour {
+    LlamaCpp,
+    IkLlamaCpp,
+}
+
+/// A program that times a GGUF file.
+#[derive(Clone)]
+pub struct GgufTimer {
+    pub flavour: Flavour,
+    pub program: PathBuf,
+    pub gguf: PathBuf,
+    /// Further arguments, such as `-fa 0`.
+    pub settings: Vec<String>,
+}
 
 pub struct LlamaBench {
     timer: GgufTimer,
-    latest: Option<Test>,
+    /// Known after the first test.
+    build: String,
 }
 
-/// The part of a line of `--output jsonl` that is used.
+/// A test's prompt tokens, generated tokens and depth.
+type Sizes = [usize; 3];
+
+/// The part of a test's JSON report that both programs give.
+#[derive(Deserialize)]
+struct Test {
+    build_commit: String,
+    model_type: String,
+    model_size: u64,
+    avg_ns: u64,
+}
+
+/// The part of a line of llama.cpp's `--output jsonl` that is used.
 #[derive(Deserialize)]
 struct Line {
     #[serde(flatten)]
@@ -33,17 +65,68 @@ struct Line {
     n_depth: usize,
 }
 
+/// `None` if `llama-bench` cannot do this work.
+fn sizes(workload: Workload) -> Option<Sizes> {
+    match workload {
+        Workload::Prefill { tokens } => Some([tokens, 0, 0]),
+        Workload::Decode { streams: 1, depth, tokens } => Some([0, tokens, depth]),
+        Workload::Decode { .. } | Workload::Serve { .. } => None,
+    }
+}
+
 impl LlamaBench {
     pub fn new(timer: &GgufTimer) -> Result<Self> {
-        Ok(Self { timer: timer.checked()?, latest: None })
+        ensure!(timer.gguf.is_file(), "there is no GGUF file at {}", timer.gguf.display());
+        let help = Command::new(&timer.program).arg("--help").output();
+        let help = help.with_context(|| format!("cannot run {}", timer.program.display()))?;
+        let (help, mut timer) = (String::from_utf8_lossy(&help.stdout), timer.clone());
+        if let Some((spellings, value)) = READ_WEIGHTS.iter().find(|([name, _], _)| help.contains(name))
+            && !timer.settings.iter().any(|setting| spellings.contains(&setting.as_str()))
+        {
+            timer.settings.extend([spellings[0], value].map(String::from));
+        }
+        Ok(Self { timer, build: String::new() })
     }
 
-    fn command(&self, warm_up: [usize; 3], timed: [usize; 3], setting: Setting) -> Command {
+    /// Runs each test that `tests` lists once, where Rekindle runs.
+    fn command(&self, tests: &str, setting: Setting) -> Command {
+        let mut command = Command::new(&self.timer.program);
+        with_huge_pages(&mut command).arg("-m").arg(&self.timer.gguf).args(tests.split(' '));
+        command.args(["-t", &setting.threads.to_string()]).args(&self.timer.settings).args(["-r", "1"]);
+        if setting.model.placement.device == Device::Cpu {
+            command.args(["-ngl", "0"]);
+        }
+        command
+    }
+
+    /// The test's time. It refuses other weights, as far as their size shows it: a file may or may not repeat a tied
+    /// head.
+    fn accept(&mut self, test: Test, model: &Model) -> Result<Duration> {
+        let (gguf, storage) = (&self.timer.gguf, &model.storage);
+        let is_near = |bytes: usize| (test.model_size as f64 / bytes as f64 - 1.0).abs() < 0.02;
+        ensure!(
+            is_near(storage.bytes) || is_near(storage.bytes + storage.embedding_bytes),
+            "{} holds {} ({}), but {} has {} in {}; give both engines the same weights",
+            gguf.display(),
+            ByteSize(test.model_size),
+            test.model_type,
+            model.name,
+            ByteSize(storage.bytes as u64),
+            storage.name
+        );
+        ensure!(test.avg_ns > 0, "{} reported a time of zero", self.timer.program.display());
+        self.build = format!(", build {}, {}", test.build_commit, test.model_type);
+        Ok(Duration::from_nanos(test.avg_ns))
+    }
+
+    /// One process of llama.cpp serves all the blocks of a workload, so that the model is loaded and a depth is read
+    /// only once. It is given the same test many times over, and is suspended between them while Rekindle has its turn.
+    fn start_suspended<'a>(&'a mut self, warm_up: Sizes, timed: Sizes, setting: Setting<'a>) -> Result<Timer<'a>> {
         let list = |size: usize| {
             let tests = iter::once(warm_up).chain(iter::repeat_n(timed, setting.schedule.runs()));
             tests.map(|test| test[size].to_string()).collect::<Vec<_>>().join(",")
         };
-        let mut command = self.timer.command(&["-p", &list(0), "-n", &list(1), "-d", &timed[2].to_string()], setting);
+        let mut command = self.command(&format!("-p {} -n {} -d {}", list(0), list(1), timed[2]), setting);
         // The delay comes before each test's clock starts, and is when the process is suspended.
         command.args(["--delay", "1", "-o", "jsonl"]);
         if setting.model.placement.device == Device::Cpu {
@@ -51,48 +134,63 @@ impl LlamaBench {
             // Its own warm-up reads the whole prompt before every test. That for decoding is one token, and stays.
             command.args((timed[0] > 0).then_some("--no-warmup"));
         }
-        command
+        let mut process = JsonLines::spawn(&mut command)?;
+        self.accept(next_test(&mut process, warm_up, setting.threads)?, setting.model)?;
+        Ok(Box::new(move || {
+            let resumed = Instant::now();
+            signal(&process, Signal::Continue)?;
+            let time = self.accept(next_test(&mut process, timed, setting.threads)?, setting.model)?;
+            ensure!(time <= resumed.elapsed(), "llama-bench's clock ran while it was suspended; use a quieter machine");
+            Ok(time)
+        }))
+    }
+
+    /// ik_llama.cpp cannot wait between tests, so each run is a process. That touches the weights with one token before
+    /// its clock starts.
+    fn run_once(&mut self, [prompt, generated, depth]: Sizes, setting: Setting) -> Result<Duration> {
+        let test = match depth {
+            0 => format!("-p {prompt} -n {generated}"),
+            _ => format!("-p 0 -n 0 -gp {depth},{generated}"),
+        };
+        let program = self.timer.program.display();
+        let output = self.command(&test, setting).args(["-o", "json"]).stderr(std::io::stderr()).output();
+        let output = output.with_context(|| format!("cannot run {program}"))?;
+        ensure!(output.status.success(), "{program} failed; see its messages above");
+        let [test]: [Test; 1] =
+            serde_json::from_slice(&output.stdout).with_context(|| format!("{program} did not report one test"))?;
+        self.accept(test, setting.model)
     }
 }
 
 impl Peer for LlamaBench {
     fn name(&self) -> &str {
-        "llama.cpp"
+        match self.timer.flavour {
+            Flavour::LlamaCpp => "llama.cpp",
+            Flavour::IkLlamaCpp => "ik_llama.cpp",
+        }
     }
 
     fn description(&self) -> String {
-        self.timer.describe(self.latest.as_ref())
-    }
-
-    fn continuation(&mut self, _: &[u32], _: usize, _: &Model) -> Result<Option<String>> {
-        Ok(None)
+        format!("llama-bench {}{}", self.timer.settings.join(" "), self.build)
     }
 
     fn prepare<'a>(&'a mut self, workload: Workload, setting: Setting<'a>) -> Result<Option<Timer<'a>>> {
-        let (Some(warm_up), Some(timed)) = (sizes(workload.warm_up(setting.model)), sizes(workload)) else {
+        let Some((warm_up, timed)) = sizes(workload.warm_up(setting.model)).zip(sizes(workload)) else {
             return Ok(None);
         };
-        let mut process = JsonLines::spawn(&mut self.command(warm_up, timed, setting))?;
-        let test = next_test(&mut process, warm_up, setting.threads)?;
-        self.timer.check_weights(&test, setting.model)?;
-        self.latest = Some(test);
-        Ok(Some(Box::new(move || {
-            let resumed = Instant::now();
-            signal(&process, Signal::Continue)?;
-            let time = Duration::from_nanos(next_test(&mut process, timed, setting.threads)?.avg_ns);
-            ensure!(time <= resumed.elapsed(), "llama-bench's clock ran while it was suspended; use a quieter machine");
-            Ok(time)
-        })))
+        Ok(Some(match self.timer.flavour {
+            Flavour::LlamaCpp => self.start_suspended(warm_up, timed, setting)?,
+            Flavour::IkLlamaCpp => Box::new(move || self.run_once(timed, setting)),
+        }))
     }
 }
 
 /// Waits for the test under way, and suspends the process.
-fn next_test(process: &mut JsonLines, sizes: [usize; 3], threads: usize) -> Result<Test> {
+fn next_test(process: &mut JsonLines, sizes: Sizes, threads: usize) -> Result<Test> {
     let Line { test, n_threads, n_prompt, n_gen, n_depth } = process.read()?;
     signal(process, Signal::Stop)?;
     let (asked, ran) = ((sizes, threads), ([n_prompt, n_gen, n_depth], n_threads));
     ensure!(ran == asked, "llama-bench ran ([prompt, generated, depth], threads) = {ran:?} instead of {asked:?}");
-    ensure!(test.avg_ns > 0, "llama-bench reported a time of zero");
     Ok(test)
 }
 

@@ -3,10 +3,11 @@
 use anyhow::Result;
 use rekindle_engine::Model;
 
-use super::{Peer, Setting};
+use super::contract::{Peer, Setting};
 use crate::http::Client;
+use crate::method::Timer;
 use crate::speed::completions::{complete, serve};
-use crate::speed::{Timer, Workload};
+use crate::speed::workload::Workload;
 
 pub(super) struct Server(pub Client);
 
@@ -16,7 +17,7 @@ impl Peer for Server {
     }
 
     fn description(&self) -> String {
-        format!("the server of {} at {}", self.0.model.id, self.0.address())
+        self.0.describe()
     }
 
     fn continuation(&mut self, prompt: &[u32], tokens: usize, _: &Model) -> Result<Option<String>> {

@@ -34,7 +34,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    args.report.prepare::<batching::Results>(&Inputs::of_model(&args.model).and(peer_files(&args.peer_command)))?;
     let command = CommandLine::new(&args.peer_command).map(PeerSource::Command);
     let plan = Plan {
         points: args.points,
@@ -42,6 +41,7 @@ pub fn run(args: Args) -> Result<()> {
         schedule: args.schedule.schedule(),
         peer: command.or(args.server.endpoint().map(PeerSource::Server)),
     };
-    let results = batching::run(|options| args.model.load_decider(options), &args.model.options(), plan)?;
-    args.report.publish(&results)
+    let inputs = Inputs::of_model(&args.model).and(peer_files(&args.peer_command));
+    let load = |options: &_| args.model.load_decider(options);
+    args.report.publish("batching", &inputs, || batching::run(load, &args.model.options(), plan))
 }

@@ -8,7 +8,7 @@ use super::report::ReportArgs;
 use crate::cli::model_args::ModelArgs;
 use crate::cli::overwrite::Inputs;
 
-/// Check that batching, caching, chunking, threads and preemption change no bit of any reply
+/// Check that batching, caching, chunking, threads, preemption, drafts and restarts change no bit of any reply
 #[derive(clap::Args)]
 pub struct Args {
     /// Prompts, each of which is run greedily and with a seed
@@ -23,8 +23,6 @@ pub struct Args {
     model: ModelArgs,
 }
 
-pub fn run(args: Args) -> Result<()> {
-    args.report.prepare::<exact::Results>(&Inputs::of_model(&args.model))?;
-    let results = exact::run(&args.model.open()?, &args.model.options(), args.prompts, args.tokens)?;
-    args.report.publish(&results)
+pub fn run(Args { prompts, tokens, report, model }: Args) -> Result<()> {
+    report.publish("exact", &Inputs::of_model(&model), || exact::run(&model.open()?, &model.options(), prompts, tokens))
 }

@@ -67,14 +67,14 @@ pub fn run(args: Args) -> Result<()> {
     let inputs = Inputs::of_model(&args.model).and(&args.squad);
     let inputs = args.receiver.as_deref().into_iter().fold(inputs, Inputs::and_model);
     inputs.protect(&Vec::from_iter(in_folder("handoff.csv").into_iter().chain(journal.clone())))?;
-    args.report.prepare::<handoff::Results>(&inputs)?;
     let Args { documents, document_tokens: tokens, questions, answer_tokens, seed, resume, .. } = args;
     let (planted, squad_files) = (!args.no_planted, args.squad);
     let plan =
         Plan { planted, squad_files, documents, tokens, questions, answer_tokens, seed, conditions, journal, resume };
-    let receiver = args.receiver.map(|receiver| args.model.open_other(&receiver)).transpose()?;
-    let results = handoff::run(&args.model.open()?, receiver.as_ref(), &args.model.options(), &plan)?;
-    args.report.publish_with(&results, |folder| results.save_csv(folder))
+    args.report.publish("handoff", &inputs, || {
+        let receiver = args.receiver.map(|receiver| args.model.open_other(&receiver)).transpose()?;
+        handoff::run(&args.model.open()?, receiver.as_ref(), &args.model.options(), &plan)
+    })
 }
 
 fn choose(names: &[String], other_receiver: bool) -> Result<Vec<Condition>> {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use rekindle_bench::perplexity::{self, Plan};
+use rekindle_bench::perplexity;
 
 use super::options::{MAX_TOKENS, count};
 use super::report::ReportArgs;
@@ -32,10 +32,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    args.report.prepare::<perplexity::Results>(&Inputs::of_model(&args.model).and([&args.text]))?;
-    let (text, plan) = (
-        input::read_document(&args.text, args.encoding)?,
-        Plan { context: args.chunk_tokens, most_chunks: args.chunks },
-    );
-    args.report.publish(&perplexity::run(&args.model.open()?, &args.model.options(), &text, plan)?)
+    args.report.publish("perplexity", &Inputs::of_model(&args.model).and([&args.text]), || {
+        let text = input::read_document(&args.text, args.encoding)?;
+        perplexity::run(&args.model.open()?, &args.model.options(), &text, args.chunk_tokens, args.chunks)
+    })
 }

@@ -27,26 +27,25 @@ impl ReportArgs {
         self.out.as_deref().filter(|out| !is_dash(out))
     }
 
+    /// Runs the benchmark of this `name`, and prints and saves its report. It tries each even if the other fails, and
+    /// the run's verdict comes before both errors.
+    pub fn publish(&self, name: &str, inputs: &Inputs, benchmark: impl FnOnce() -> Result<Report>) -> Result<()> {
+        self.check_folder(name, inputs)?;
+        let report = benchmark()?;
+        let save =
+            |folder| replace_files(folder, |staging| report.save(staging, name)).with_context(|| cannot_write(folder));
+        let saved = self.folder().map_or(Ok(()), save);
+        let as_json = self.json || self.out.as_deref().is_some_and(is_dash);
+        let printed = stdio::print(if as_json { report.json() } else { report.summary() });
+        report.verdict().and(saved).and(printed)
+    }
+
     /// Comes before the run, so that a wrong path costs neither an input nor the results.
-    pub fn prepare<R: Report>(&self, inputs: &Inputs) -> Result<()> {
+    fn check_folder(&self, name: &str, inputs: &Inputs) -> Result<()> {
         let Some(folder) = self.folder() else { return Ok(inputs.protect(&[])?) };
-        inputs.protect(&R::paths(folder))?;
+        inputs.protect(&Report::paths(folder, name))?;
         fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
         staging_folder(folder).map(drop).with_context(|| cannot_write(folder))
-    }
-
-    pub fn publish(&self, report: &impl Report) -> Result<()> {
-        self.publish_with(report, |_| Ok(()))
-    }
-
-    /// Prints and saves the report, and tries each even if the other fails. The run's verdict comes before both errors.
-    /// `save_more` adds files to the folder that it is given.
-    pub fn publish_with(&self, report: &impl Report, save_more: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-        let save = |staging: &Path| report.save(staging).and_then(|()| save_more(staging));
-        let saved = self.folder().map(|folder| replace_files(folder, save).with_context(|| cannot_write(folder)));
-        let as_json = self.json || self.out.as_deref().is_some_and(is_dash);
-        let printed = stdio::print(if as_json { report.json()? } else { report.summary() });
-        report.verdict().and(saved.unwrap_or(Ok(()))).and(printed)
     }
 }
 

@@ -29,8 +29,7 @@ pub struct Args {
 }
 
 pub fn run(Args { vocabulary, rank, calls, device, report }: Args) -> Result<()> {
-    report.prepare::<selector::Results>(&Inputs::default())?;
     let options = Options { device: device.device, threads: device.threads().try_into().ok(), ..Options::default() };
-    let results = selector::run(&options, Plan { vocabulary, rank, replays: calls })?;
-    report.publish(&results)
+    report
+        .publish("selector", &Inputs::default(), || selector::run(&options, Plan { vocabulary, rank, replays: calls }))
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rekindle_bench::soak::{self, Plan};
 
 use super::options::count;
@@ -32,11 +32,10 @@ pub struct Args {
 }
 
 pub fn run(Args { seconds, clients, seed, report, model }: Args) -> Result<()> {
-    report.prepare::<soak::Results>(&Inputs::of_model(&model))?;
-    // Any download happens here, where its progress shows.
-    model.open()?;
-    let program = std::env::current_exe().context("cannot find this program's file, to start a server from it")?;
-    let (duration, model_arguments) = (Duration::from_secs(seconds as u64), model.server_arguments());
-    let results = soak::run(&Plan { program, model_arguments, duration, clients, seed })?;
-    report.publish(&results)
+    report.publish("soak", &Inputs::of_model(&model), || {
+        // Any download happens here, where its progress shows.
+        model.open()?;
+        let (duration, model_arguments) = (Duration::from_secs(seconds as u64), model.server_arguments());
+        soak::run(&Plan { model_arguments, duration, clients, seed })
+    })
 }

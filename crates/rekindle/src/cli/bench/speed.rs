@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::{ArgGroup, ValueEnum};
 use rekindle_bench::CommandLine;
-use rekindle_bench::speed::{self, GgufTimer, Kind, PeerSource, Plan};
+use rekindle_bench::speed::{self, Flavour, GgufTimer, Kind, PeerSource, Plan};
 
 use super::options::{MAX_TOKENS, ScheduleArgs, ServerArgs, count, peer_files};
 use super::report::ReportArgs;
@@ -20,7 +20,7 @@ use crate::cli::wrong_call::WrongCall;
 pub struct Args {
     /// What to time [default: all; with no peer but --url, streams]
     #[arg(long, value_delimiter = ',', value_name = "WORK")]
-    only: Vec<Work>,
+    only: Vec<Kind>,
     /// Prompt lengths for prefill [default: 512,4096]
     #[arg(long, value_delimiter = ',', value_name = "TOKENS", value_parser = count(1, MAX_TOKENS))]
     lengths: Vec<usize>,
@@ -44,15 +44,6 @@ pub struct Args {
     report: ReportArgs,
     #[command(flatten)]
     model: ModelArgs,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Work {
-    Prefill,
-    Decode,
-    Depth,
-    Streams,
-    Drafting,
 }
 
 #[derive(clap::Args)]
@@ -87,30 +78,21 @@ struct PeerArgs {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    if matches!(args.only[..], [Work::Drafting]) && args.model.options().draft == Draft::Off {
+    if matches!(args.only[..], [Kind::Drafting]) && args.model.options().draft == Draft::Off {
         bail!(WrongCall("--only drafting has nothing to time with --draft off".to_owned()));
     }
-    args.report.prepare::<speed::Results>(
-        &Inputs::of_model(&args.model).and(&args.peer.gguf).and(peer_files(&args.peer.peer_command)),
-    )?;
+    let inputs = Inputs::of_model(&args.model).and(&args.peer.gguf).and(peer_files(&args.peer.peer_command));
     let peers = args.peer.sources();
     let (plan, schedule) = (args.plan(&peers), args.schedule.schedule());
-    let results = speed::run(&args.model.open()?, &args.model.options(), &plan, schedule, &peers)?;
-    args.report.publish(&results)
+    args.report
+        .publish("speed", &inputs, || speed::run(&args.model.open()?, &args.model.options(), &plan, schedule, &peers))
 }
 
 impl Args {
     fn plan(&self, peers: &[PeerSource]) -> Plan {
-        let default = if matches!(peers, [PeerSource::Server(_)]) { &[Work::Streams] } else { Work::value_variants() };
-        let kind = |work: &Work| match work {
-            Work::Prefill => Kind::Prefill,
-            Work::Decode => Kind::Decode,
-            Work::Depth => Kind::Depth,
-            Work::Streams => Kind::Streams,
-            Work::Drafting => Kind::Drafting,
-        };
+        let default = if matches!(peers, [PeerSource::Server(_)]) { &[Kind::Streams] } else { Kind::value_variants() };
         Plan {
-            kinds: if self.only.is_empty() { default } else { &self.only }.iter().map(kind).collect(),
+            kinds: if self.only.is_empty() { default } else { &self.only }.to_vec(),
             lengths: self.lengths.clone(),
             depths: self.depths.clone(),
             streams: self.streams.clone(),
@@ -122,13 +104,18 @@ impl Args {
 
 impl PeerArgs {
     fn sources(&self) -> Vec<PeerSource> {
-        let timer = |program: &Option<PathBuf>, settings: &str| {
+        let timer = |flavour, program: &Option<PathBuf>, settings: &str| {
             let settings = settings.split_whitespace().map(String::from).collect();
-            Some(GgufTimer { program: program.clone()?, gguf: self.gguf.clone()?, settings })
+            Some(PeerSource::LlamaBench(GgufTimer {
+                flavour,
+                program: program.clone()?,
+                gguf: self.gguf.clone()?,
+                settings,
+            }))
         };
         let sources = [
-            timer(&self.llama_bench, &self.llama_bench_args).map(PeerSource::LlamaBench),
-            timer(&self.ik_llama_bench, &self.ik_llama_bench_args).map(PeerSource::IkLlamaBench),
+            timer(Flavour::LlamaCpp, &self.llama_bench, &self.llama_bench_args),
+            timer(Flavour::IkLlamaCpp, &self.ik_llama_bench, &self.ik_llama_bench_args),
             self.server.endpoint().map(PeerSource::Server),
             CommandLine::new(&self.peer_command).map(PeerSource::Command),
         ];

@@ -27,6 +27,6 @@ pub struct Args {
 }
 
 pub fn run(Args { depth, rounds, calls, report, model }: Args) -> Result<()> {
-    report.prepare::<steps::Results>(&Inputs::of_model(&model))?;
-    report.publish(&steps::run(&model.open()?, &model.options(), Plan { depth, rounds, calls })?)
+    let plan = Plan { depth, rounds, calls };
+    report.publish("steps", &Inputs::of_model(&model), || steps::run(&model.open()?, &model.options(), plan))
 }

@@ -16,7 +16,7 @@ use crate::cli::wrong_call::WrongCall;
 pub struct Args {
     /// The tiers to serve from [default: all that are on; with --url, device,host]
     #[arg(long, value_delimiter = ',', value_name = "TIER")]
-    tiers: Vec<Tier>,
+    tiers: Vec<Mode>,
     /// Prompt lengths [default: the powers of two from 1024 to 65536 that fit the context]
     #[arg(long, value_delimiter = ',', value_name = "TOKENS", value_parser = count(2, MAX_TOKENS))]
     lengths: Vec<usize>,
@@ -37,38 +37,19 @@ pub struct Args {
     model: ModelArgs,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Tier {
-    /// Measured in any case, because it fills the tiers
-    Cold,
-    Device,
-    Host,
-    Disk,
-    Remote,
-}
-
 pub fn run(args: Args) -> Result<()> {
     let options = args.model.options();
     let modes = args.modes(&options.tiers)?;
     let plan = Plan { modes, lengths: args.lengths.clone(), repetitions: args.prompts, tokens: args.tokens };
-    args.report.prepare::<tiers::Results>(&Inputs::of_model(&args.model))?;
-    let results = match args.server.endpoint() {
-        Some(endpoint) => tiers::run_against(&endpoint, &plan)?,
-        None => tiers::run(&args.model.open()?, &options, &plan)?,
-    };
-    args.report.publish(&results)
+    args.report.publish("tiers", &Inputs::of_model(&args.model), || match args.server.endpoint() {
+        Some(endpoint) => tiers::run_against(&endpoint, &plan),
+        None => tiers::run(&args.model.open()?, &options, &plan),
+    })
 }
 
 impl Args {
     fn modes(&self, options: &TierOptions) -> Result<Vec<Mode>, WrongCall> {
-        let mode = |tier: &Tier| match tier {
-            Tier::Cold => Mode::Cold,
-            Tier::Device => Mode::Device,
-            Tier::Host => Mode::Host,
-            Tier::Disk => Mode::Disk,
-            Tier::Remote => Mode::Remote,
-        };
-        let mut modes: Vec<Mode> = self.tiers.iter().map(mode).collect();
+        let mut modes = self.tiers.clone();
         if self.server.url.is_some() {
             return match modes.iter().filter(|mode| mode.is_lower_tier()).count() {
                 _ if modes.is_empty() => Ok(vec![Mode::Device, Mode::Host]),
@@ -88,7 +69,7 @@ impl Args {
             return Err(WrongCall(format!("the {off} tier is off; set --cache-{off}, or leave it out of --tiers")));
         }
         if modes.is_empty() {
-            modes.extend(Tier::value_variants().iter().map(mode).filter(is_on));
+            modes.extend(Mode::value_variants().iter().copied().filter(is_on));
         }
         modes.extend((!self.no_write_cost).then_some(Mode::ColdNoTiers));
         Ok(modes)

@@ -1,16 +1,20 @@
 //! The client through which Rekindle's server and any other are measured.
 
-mod loopback;
-
 use std::io::Read;
+use std::net::Ipv4Addr;
 use std::time::Duration;
+use std::{future, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-pub(crate) use loopback::Loopback;
+use rekindle_engine::Engine;
+use rekindle_server::{Config, Server};
 use reqwest::blocking::{RequestBuilder, Response};
 use reqwest::{Method, Url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::runtime::Runtime;
 
 /// Long prompts on a CPU take many minutes.
 const TIMEOUT: Duration = Duration::from_hours(1);
@@ -67,6 +71,16 @@ impl Client {
         self.endpoint.url.origin().ascii_serialization()
     }
 
+    pub fn describe(&self) -> String {
+        format!("the server of {} at {}", self.model.id, self.address())
+    }
+
+    /// A request for `tokens` greedy tokens after `prompt`, with the fields of `more` besides.
+    pub fn completion(&self, prompt: &[u32], tokens: usize, more: Value) -> RequestBuilder {
+        let body = json!({ "model": self.model.id, "prompt": prompt, "max_tokens": tokens, "temperature": 0 });
+        self.request(Method::POST, "/v1/completions").json(&with(&body, more))
+    }
+
     pub fn request(&self, method: Method, route: &str) -> RequestBuilder {
         let root = self.endpoint.url.as_str().trim_end_matches('/').trim_end_matches("/v1");
         let request = self.http.request(method, format!("{root}{route}"));
@@ -75,6 +89,43 @@ impl Client {
             None => request,
         }
     }
+}
+
+/// Rekindle's own server inside this process, so that it is measured through the same client as any other. It serves
+/// until it is dropped.
+pub(crate) struct Loopback {
+    pub endpoint: Endpoint,
+    _runtime: Runtime,
+}
+
+impl Loopback {
+    pub fn start(engine: &Engine) -> Result<Self> {
+        let runtime = Runtime::new()?;
+        let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?;
+        // The key keeps other users of the machine out of the measurement.
+        let (url, api_key) = (format!("http://{}", listener.local_addr()?).parse()?, Some(fresh_salt()));
+        let server = Server::new(engine.clone(), Config { api_key: api_key.clone(), ..Config::default() })?;
+        runtime.spawn(server.run(listener, future::pending()));
+        Ok(Self { endpoint: Endpoint { url, api_key }, _runtime: runtime })
+    }
+}
+
+/// The fields of `body`, and over them those of `more`.
+pub(crate) fn with(body: &Value, more: Value) -> Value {
+    [body, &more]
+        .into_iter()
+        .filter_map(Value::as_object)
+        .flatten()
+        .map(|(name, value)| (name, value.clone()))
+        .collect()
+}
+
+/// Sends a request for each of `items`, all at once.
+pub(crate) fn at_once<T: Sync, R: Send>(items: &[T], send: impl Fn(&T) -> Result<R> + Sync) -> Result<Vec<R>> {
+    thread::scope(|scope| {
+        let requests = Vec::from_iter(items.iter().map(|item| scope.spawn(|| send(item))));
+        requests.into_iter().map(|request| request.join().expect("a request does not panic")).collect()
+    })
 }
 
 /// A `cache_salt` that no request has had.

@@ -1,7 +1,6 @@
 //! `bench selector`: the last stage of a drafter on random weights, checked against the plain reference and timed.
 
-mod report;
-
+use std::collections::BTreeMap;
 use std::thread;
 use std::time::Instant;
 
@@ -12,11 +11,11 @@ use rekindle_kernels::reference::{Reference, selector_edge_cases, upload};
 use rekindle_kernels::sampling::NoiseKey;
 use rekindle_kernels::selection::{Blocks, Chain, Draw, Selection, Vocabulary};
 use rekindle_kernels::{Backend, Format, SamplingOps, Tensor};
-pub use report::Results;
-use report::Row;
+use serde::Serialize;
+use serde_json::json;
 
-use crate::method::{Goal, percentile};
-use crate::report::Subject;
+use crate::method::{median, percentile};
+use crate::report::{Bars, Report, Row, Series, Subject, Table};
 
 const BATCHES: usize = 4;
 const DEPTHS: [usize; 2] = [4, 5];
@@ -30,14 +29,27 @@ pub struct Plan {
     pub replays: usize,
 }
 
-pub fn run(options: &Options, plan: Plan) -> Result<Results> {
+#[derive(Serialize)]
+struct Measured {
+    batch: usize,
+    depth: usize,
+    sampled_rows: usize,
+    exact_position_checks: usize,
+    graph_replays: usize,
+    selector_median_ms: f64,
+    selector_p95_ms: f64,
+    /// Counting one reading of the Markov matrix for each position.
+    bandwidth_share: f64,
+}
+
+pub fn run(options: &Options, plan: Plan) -> Result<Report> {
     match rekindle_executor::open(options, Format::Bf16)? {
         Opened::Cpu(cpu) => measure(*cpu, Device::Cpu, plan),
         Opened::Cuda(ordinal, gpu) => measure(*gpu, Device::Cuda(ordinal), plan),
     }
 }
 
-fn measure<B: Backend>(mut backend: B, device: Device, plan: Plan) -> Result<Results> {
+fn measure<B: Backend>(mut backend: B, device: Device, plan: Plan) -> Result<Report> {
     let (Plan { vocabulary: width, rank, replays }, rng) = (plan, &mut fastrand::Rng::with_seed(4104));
     let [w1, w2] = [(); 2].map(|()| normal(rng, width * rank, 1.0 / 8.0));
     let (values, tokens) = (normal(rng, BATCHES * BLOCK_ROWS * width, 1.0), Vec::from_iter(0..width as u32));
@@ -67,9 +79,8 @@ fn measure<B: Backend>(mut backend: B, device: Device, plan: Plan) -> Result<Res
             select(ANCHORS[0], round).map(|_| 1e3 * start.elapsed().as_secs_f64())
         };
         let times: Vec<f64> = (1..=replays as u64).map(&mut time).collect::<Result<_, _>>()?;
-        let median = percentile(&times, 50.0);
-        let has_goal = device != Device::Cpu && (width, rank, depth) == (129_280, 256, 5);
-        rows.push(Row {
+        let median = median(&times);
+        rows.push(Measured {
             batch,
             depth,
             sampled_rows: (0..batch).filter(|&row| is_sampled(row)).count(),
@@ -78,19 +89,44 @@ fn measure<B: Backend>(mut backend: B, device: Device, plan: Plan) -> Result<Res
             selector_median_ms: median,
             selector_p95_ms: percentile(&times, 95.0),
             bandwidth_share: (depth * 2 * width * rank) as f64 / read_bytes_per_second / (median / 1e3),
-            goal: has_goal.then(|| Goal::at_most(0.2, median)),
         });
     }
     let subject = Subject::named(&format!("A Markov head of rank {rank} over {width} tokens"), &backend.describe());
-    let subject = Subject { device: Some(device.to_string()), ..subject };
-    Ok(Results {
-        subject,
-        vocabulary: width,
-        rank,
-        read_bytes_per_second,
-        rows,
-        edges: selector_edge_cases(&mut backend)?,
-    })
+    let edges = selector_edge_cases(&mut backend)?;
+    Ok(report(subject.placed(Format::Bf16, device), plan, read_bytes_per_second, &rows, &edges))
+}
+
+fn report(subject: Subject, plan: Plan, bandwidth: f64, rows: &[Measured], edges: &BTreeMap<&str, bool>) -> Report {
+    let figures = json!({
+        "vocabulary": plan.vocabulary,
+        "rank": plan.rank,
+        "read_bytes_per_second": bandwidth,
+        "rows": rows,
+        "edges": edges,
+    });
+    let name = |row: &Measured| format!("{} × {}, {} sampled", row.batch, row.depth, row.sampled_rows);
+    let table = Table::of(rows.iter().map(|row| {
+        Row::new("batch × depth", name(row))
+            .number("p50 ms", row.selector_median_ms, 3)
+            .number("p95 ms", row.selector_p95_ms, 3)
+            .percent("of bandwidth", Some(row.bandwidth_share))
+    }));
+    let failed = Vec::from_iter(edges.iter().filter(|(_, passed)| !**passed).map(|(name, _)| *name));
+    let failure = (!failed.is_empty()).then(|| format!("these edge cases failed: {}", failed.join(", ")));
+    let checks: usize = rows.iter().map(|row| row.exact_position_checks).sum();
+    let notes = vec![
+        format!("Ceiling: reading {:.1} GB/s.", bandwidth / 1e9),
+        format!("Outputs: all {checks} checked positions equal the plain reference's."),
+        format!("Verdict: {}.", failure.as_deref().unwrap_or("all five edge cases pass")),
+    ];
+    let bar = |row: &Measured| Some((100.0 * row.bandwidth_share, format!("{:.3} ms", row.selector_median_ms)));
+    let chart = Bars {
+        axis: "% of the read bandwidth measured in this run",
+        full_scale: 100.0,
+        groups: rows.iter().map(name).collect(),
+        series: vec![Series { name: "Rekindle".into(), bars: rows.iter().map(bar).collect() }],
+    };
+    Report { failure, ..Report::new(subject, figures, table, notes, chart) }
 }
 
 fn chain(row: usize, sampled: bool, anchor: u32, round: u64) -> Chain {
