@@ -1,159 +1,155 @@
-//! Launches the kernels that write keys and values, and those that attend to them.
+//! Launches the kernels that write keys and values, attend to them, and weigh them for probes.
 
 use std::f32::consts::LOG2_E;
 
-use super::Cuda;
-use super::batch::{LoadedBatch, Section};
-use super::buffers::Rows;
-use super::compile::{HEAD_DIMS, Target, Unit};
+use super::batch::LoadedBatch;
+use super::buffers::{Rows, Vector};
+use super::extent::Section;
+use super::group::LoadedGroup;
 use super::memory::Memory;
-use super::module::{Kernel, Module};
-use super::pages::{Layout, Pool};
-use super::schedule::{Blocks, EARLY_SEGMENT};
-use super::stream::{Argument, Grid, Stream};
-use crate::{AttentionShape, Error, Format, HeadNorms, Limits, Mask, PAGE_TOKENS, Result};
+use super::pages::{PagePool, PoolLayer};
+use super::probe::DeviceProbe;
+use super::schedule::WARP_LINES;
+use super::stream::{Argument, ByValue, Grid, Stream};
+use crate::{AttentionLayer, AttentionShape, DeviceOps, HeadNorms, Result};
 
-/// The most dimensions of the output that one block computes.
-const MAX_SLICE: usize = 128;
-/// Enough to split a question of a hundred tokens over a context of 64k.
-const MAX_PARTIALS: usize = 1 << 15;
-const ROTATION_WARPS: usize = 8;
+/// In a block that rotates heads or weighs keys.
+const WARPS: usize = 8;
 
-/// The kernels for one shape, and room for the results of segments that are computed apart.
-pub struct Attention {
-    pub layout: Layout,
-    pub partial_count: usize,
-    partials: Memory,
-    rotate_and_store: Kernel,
-    pub weigh_keys: Kernel,
-    pub follow_batch: Kernel,
-    attend: Kernel,
-    /// Hopper's kernels for brief and for wide blocks.
-    brief: Option<Kernel>,
-    pipelined: Option<Kernel>,
-    /// In f32 no line is split.
-    merge: Option<Kernel>,
+/// See `Attention` in kv.cu.
+#[repr(C)]
+struct AttentionArguments {
+    pool: PoolLayer,
+    works: u64,
+    tables: u64,
+    qkv: u64,
+    sinks: u64,
+    out: u64,
+    partials: u64,
+    stride: u32,
+    out_stride: u32,
+    behind: u32,
+    ahead: u32,
+    early_tiles: u32,
+    stages: u32,
+    scale: f32,
 }
 
-impl Attention {
-    pub fn new(stream: &Stream, target: Target, shape: AttentionShape, limits: Limits) -> Result<Self> {
-        let layout = Layout { shape, format: target.format };
-        let head_dim = layout.head_dim();
-        if !HEAD_DIMS.contains(&head_dim) {
-            let [.., widest] = HEAD_DIMS;
-            let message =
-                format!("the GPU runs heads up to a width of {widest}, not {}; use --device cpu", shape.head_dim);
-            return Err(Error::Unsupported(message));
-        }
-        let module = Module::load(stream.card, Unit::Attention { head_dim }, target)?;
-        let (attend, merge, partial_count) = match target.format {
-            Format::F32 => (module.kernel("attend_f32")?, None, 0),
-            Format::F16 | Format::Bf16 => {
-                let count = MAX_PARTIALS.min(limits.rows * limits.context.div_ceil(PAGE_TOKENS));
-                (module.staged_kernel("attend")?, Some(module.kernel("merge")?), count)
-            }
-        };
-        let bytes = partial_count * shape.kv_heads * 4 * (head_dim + 4);
-        let partials = Memory::uninitialized(stream.card, bytes, "attention")?;
-        let on_hopper = |name, exists: bool| {
-            (exists && target.hopper && merge.is_some()).then(|| module.staged_kernel(name)).transpose()
-        };
-        Ok(Self {
-            layout,
-            partial_count,
-            partials,
-            rotate_and_store: module.kernel("rotate_and_store")?,
-            weigh_keys: module.kernel("weigh_keys")?,
-            follow_batch: module.kernel("follow_batch")?,
-            attend,
-            brief: on_hopper("attend_briefly", head_dim <= MAX_SLICE)?,
-            pipelined: on_hopper("attend_pipelined", true)?,
-            merge,
-        })
-    }
-
-    pub fn may_widen(&self) -> bool {
-        self.merge.is_some()
-    }
+/// One layer, for the rows of one batch.
+pub struct LayerStep<'a, B: DeviceOps> {
+    stream: &'a Stream,
+    batch: &'a LoadedBatch,
+    group: &'a LoadedGroup,
+    layer: &'a AttentionLayer<B>,
+    pool: &'a PagePool,
+    qkv: &'a Rows,
 }
 
-/// One layer of a pool, for the rows of one batch.
-pub struct Layer<'a> {
-    pub stream: &'a Stream,
-    pub batch: &'a LoadedBatch,
-    pub pool: &'a Pool,
-    layer: usize,
-    pub qkv: &'a Rows,
-}
-
-impl<'a> Layer<'a> {
-    pub fn new(stream: &'a Stream, batch: &'a LoadedBatch, pool: &'a Pool, layer: usize, qkv: &'a Rows) -> Self {
-        assert!(pool.layout == batch.attention.layout && layer < pool.layout.shape.layers);
-        assert_eq!((qkv.count, qkv.width), (batch.extent.rows, pool.layout.shape.qkv_width()));
-        Self { stream, batch, pool, layer, qkv }
+impl<'a, B: DeviceOps<Vector = Vector>> LayerStep<'a, B> {
+    pub fn new(
+        stream: &'a Stream,
+        batch: &'a LoadedBatch,
+        layer: &'a AttentionLayer<B>,
+        pool: &'a PagePool,
+        qkv: &'a Rows,
+    ) -> Self {
+        let (group, shape) = (&batch.groups[layer.group], pool.layout.shape);
+        assert!(pool.layout == group.layout && layer.layer < shape.layers, "the pool is that of the layer's group");
+        assert_eq!(qkv.count, batch.extent.rows);
+        assert!(qkv.width == shape.qkv_width() || (!layer.stores_kv && qkv.width == shape.query_width()));
+        assert!(layer.score_divisor > 0.0, "kernels take the highest score before they scale it");
+        Self { stream, batch, group, layer, pool, qkv }
     }
 
-    /// Launches a kernel whose parameters start with `POOL_PARAMETERS`.
-    ///
-    /// # Safety
-    /// As for [`Stream::launch`].
-    pub unsafe fn launch(&self, kernel: &Kernel, grid: Grid, arguments: &[&[&dyn Argument]]) -> Result<()> {
-        let Pool { memory, count, layout, .. } = self.pool;
-        let AttentionShape { layers, query_heads, kv_heads, head_dim } = &layout.shape;
-        let pool: [&dyn Argument; _] = [memory, count, layers, &self.layer, query_heads, kv_heads, head_dim];
-        // SAFETY: the pool is described as it was allocated, and the kernels check page ids.
-        unsafe { self.stream.launch(kernel, grid, &[&pool[..], &arguments.concat()].concat()) }
+    fn pool_layer(&self) -> PoolLayer {
+        self.pool.layer(self.stream, self.layer.layer)
     }
 
-    pub fn rotate_and_store(&self, norms: &HeadNorms<Cuda>, angles: &Rows) -> Result<()> {
-        let Self { batch, qkv, .. } = self;
+    /// Turns `q·k` into an exponent of two.
+    fn scale(&self) -> f32 {
+        LOG2_E / self.layer.score_divisor
+    }
+
+    pub fn rotate_and_store(&self, angles: &Rows) -> Result<()> {
+        let Self { stream, batch, layer, qkv, .. } = self;
         let AttentionShape { query_heads, kv_heads, head_dim, .. } = self.pool.layout.shape;
         assert_eq!((angles.count, angles.width), (qkv.count, head_dim));
-        let [query, key] = [norms.query.as_ref(), norms.key.as_ref()].map(|norm| {
+        let HeadNorms { query, key, value } = &layer.norms;
+        let [query, key, value] = [query, key, value].map(Option::as_ref).map(|norm| {
             assert!(norm.is_none_or(|norm| norm.gain.length == head_dim));
             (norm.map(|norm| &norm.gain.memory), norm.map_or(0.0, |norm| norm.epsilon))
         });
-        let grid = Grid::new([qkv.count, (query_heads + kv_heads).div_ceil(ROTATION_WARPS), 1], 32 * ROTATION_WARPS);
-        let rows: [&dyn Argument; _] =
-            [&batch.section(Section::Places), &qkv.memory, &qkv.stride, &angles.memory, &angles.stride];
-        // SAFETY: the rows and widths were checked.
-        unsafe { self.launch(&batch.attention.rotate_and_store, grid, &[&rows, &[&query.0, &query.1, &key.0, &key.1]]) }
+        let (scales, step, last) = layer.query_scales.as_ref().map_or((None, 1, 0), |scales| {
+            assert!(scales.step > 0 && scales.factors.length > 0);
+            (Some(&scales.factors.memory), scales.step.min(u32::MAX as usize), scales.factors.length - 1)
+        });
+        let heads = query_heads + if layer.stores_kv { kv_heads } else { 0 };
+        let (places, positions) = (batch.section(Section::Places(layer.group)), batch.section(Section::Positions));
+        let arguments: [&[&dyn Argument]; _] = [
+            &[&ByValue(self.pool_layer()), &heads, &places, &positions],
+            &[&qkv.memory, &qkv.stride, &angles.memory, &angles.stride],
+            &[&query.0, &query.1, &key.0, &key.1, &value.0, &value.1, &scales, &step, &last],
+        ];
+        let grid = Grid::new([qkv.count, heads.div_ceil(WARPS), 1], 32 * WARPS);
+        // SAFETY: the rows and widths were checked, and the kernel checks page ids.
+        unsafe { stream.launch(&self.group.kernels.rotate_and_store, grid, &arguments.concat()) }
     }
 
-    pub fn attend(&self, mask: Mask, out: &mut Rows) -> Result<()> {
-        let Self { stream, batch, qkv, .. } = self;
-        let Attention { layout, partials, attend, brief, pipelined, merge, .. } = &batch.attention;
-        let AttentionShape { query_heads, kv_heads, head_dim, .. } = layout.shape;
-        out.prepare(qkv.count, layout.shape.query_width());
-        let (extent, scale) = (batch.extent, LOG2_E / (head_dim as f32).sqrt());
-        let (works, tables) = (batch.section(Section::Works), batch.section(Section::Tables));
-        let (behind, ahead) = (mask.behind as usize, mask.ahead as usize);
-        let common: [&dyn Argument; _] =
-            [&works, &tables, &qkv.memory, &qkv.stride, &behind, &ahead, &scale, &out.memory, &out.stride];
-        let Some(merge) = merge else {
-            // SAFETY: the batch's works lie within its rows and tables.
-            return unsafe { self.launch(attend, Grid::new([kv_heads, extent.works, 1], 256), &[&common]) };
-        };
-
-        let slices = layout.head_dim().div_ceil(MAX_SLICE);
-        let stage_bytes = layout.tile_bytes() + layout.tile_bytes() / slices;
-        let (attend, threads, most_stages, query_bytes) = match (extent.blocks, brief, pipelined) {
-            (Blocks::Brief, Some(brief), _) => (brief, 128, EARLY_SEGMENT as usize, 0),
-            // Two of these fit on a multiprocessor.
-            (Blocks::Brief | Blocks::Narrow, ..) => (attend, 128, 3, 0),
-            (Blocks::Wide, _, Some(pipelined)) => (pipelined, 384, 5, 2 * layout.tile_bytes()),
-            (Blocks::Wide, _, None) => (attend, 256, 3, 0),
-        };
-        let fixed_bytes = query_bytes + 1024;
-        let stages = ((stream.card.shared_bytes - fixed_bytes) / stage_bytes).min(most_stages);
-        let shared_bytes = stages * stage_bytes + fixed_bytes;
-        let grid = Grid { blocks: [kv_heads, extent.works, slices], threads, shared_bytes };
-        let (merges, group) = (batch.section(Section::Merges), query_heads / kv_heads);
-        // SAFETY: the batch's works and merges lie within its rows, its tables and the partial results.
+    pub fn attend(&self, out: &mut Rows) -> Result<()> {
+        let Self { stream, batch, group, layer, qkv, .. } = self;
+        let (shape, extent) = (group.layout.shape, batch.extent.groups[layer.group]);
+        out.prepare(qkv.count, shape.query_width());
+        assert!(layer.sinks.as_ref().is_none_or(|sinks| sinks.length == shape.query_heads));
+        let attend = group.kernels.attend(extent.blocks);
+        let address = |memory: &Memory| stream.address(memory.start(), 0);
+        let arguments = ByValue(AttentionArguments {
+            pool: self.pool_layer(),
+            works: stream.address(batch.section(Section::Works(layer.group)), 0),
+            tables: stream.address(batch.section(Section::Tables), 0),
+            qkv: address(&qkv.memory),
+            sinks: layer.sinks.as_ref().map_or(0, |sinks| address(&sinks.memory)),
+            out: address(&out.memory),
+            partials: address(&batch.partials),
+            stride: qkv.stride as u32,
+            out_stride: out.stride as u32,
+            behind: layer.mask.behind.min(group.schedule.reach.behind),
+            ahead: layer.mask.ahead,
+            early_tiles: group.schedule.reach.early_tiles,
+            stages: attend.block.stages as u32,
+            scale: self.scale(),
+        });
+        let (threads, shared_bytes) = (attend.block.threads, attend.block.shared_bytes());
+        let grid = Grid { blocks: [shape.kv_heads * attend.block.shares, extent.works, 1], threads, shared_bytes };
+        // SAFETY: the batch's works and merges lie within its rows, its tables and the partial results, and the kernels
+        // check page ids.
         unsafe {
-            self.launch(attend, grid, &[&common, &[partials, &stages]])?;
-            let grid = Grid::new([extent.merges, kv_heads, 1], layout.head_dim());
-            stream.launch(merge, grid, &[&merges, partials, &group, &head_dim, &out.memory, &out.stride])
+            stream.launch(&attend.kernel, grid, &[&arguments])?;
+            let Some(merge) = &group.kernels.merge else { return Ok(()) };
+            let grid = Grid::new([extent.merges, shape.kv_heads, 1], group.layout.head_dim());
+            stream.launch(merge, grid, &[&arguments, &batch.section(Section::Merges(layer.group))])
         }
+    }
+
+    /// Appends the weights of each KV head to each probe's list.
+    pub fn weigh_keys(&self, out: &mut Vec<Vec<u64>>) -> Result<()> {
+        assert_eq!(self.group.probes.len(), self.batch.probe_count, "a group with a window cannot be probed");
+        out.resize(self.group.probes.len(), Vec::new());
+        self.group.probes.iter().zip(out).try_for_each(|(&probe, out)| self.weigh_keys_for(probe, out))
+    }
+
+    fn weigh_keys_for(&self, probe: DeviceProbe, out: &mut Vec<u64>) -> Result<()> {
+        let Self { stream, batch, qkv, .. } = self;
+        let kv_heads = self.pool.layout.shape.kv_heads;
+        let mut words = vec![0u64; kv_heads * probe.scored_slots()];
+        let memory = stream.zeroed(size_of_val(&words[..]), "the weights of keys")?;
+        let grid = Grid::new([probe.lines().div_ceil(WARPS * WARP_LINES), kv_heads, 1], 32 * WARPS);
+        let (pool, tables) = (ByValue(self.pool_layer()), batch.section(Section::Tables));
+        let arguments: [&dyn Argument; _] =
+            [&pool, &ByValue(probe), &tables, &qkv.memory, &qkv.stride, &self.scale(), &memory];
+        // SAFETY: the probe's rows lie in a span whose table covers them, and `memory` has a word for each result.
+        unsafe { stream.launch(&self.group.kernels.weigh_keys, grid, &arguments) }?;
+        stream.download(memory.start(), bytemuck::cast_slice_mut(&mut words))?;
+        out.extend(words);
+        Ok(())
     }
 }

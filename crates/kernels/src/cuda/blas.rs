@@ -12,31 +12,11 @@ use cudarc::cublaslt::sys::{
 use super::memory::Memory;
 use super::operands::{Operands, Size};
 use super::stream::Stream;
-use crate::{Error, Format, Result};
+use crate::{Format, Result};
 
 /// Too little for partial sums, and enough for the counters that some kernels keep.
 pub const WORKSPACE_BYTES: usize = 1024;
 const CANDIDATES: usize = 8;
-
-impl From<CublasError> for Error {
-    fn from(error: CublasError) -> Self {
-        Self::Device(format!("cuBLASLt reported {:?}", error.0))
-    }
-}
-
-pub struct Handle(sys::cublasLtHandle_t);
-
-// SAFETY: cuBLASLt lets threads share a handle.
-unsafe impl Send for Handle {}
-// SAFETY: as above.
-unsafe impl Sync for Handle {}
-
-impl Handle {
-    /// For the card that is bound to this thread.
-    pub fn new() -> Result<Self> {
-        Ok(Self(result::create_handle()?))
-    }
-}
 
 /// One of the library's kernels, with its settings.
 pub type Algorithm = sys::cublasLtMatmulAlgo_t;

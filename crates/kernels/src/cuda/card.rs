@@ -4,11 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
-use cudarc::driver::{CudaContext, DriverError};
-use cudarc::{cublaslt, driver};
+use cudarc::driver::{self, CudaContext, DriverError};
 
-use super::blas::Handle;
-use super::compile;
+use super::libraries::{BlasHandle, blas_version, nvrtc_version};
 use crate::{Error, Result};
 
 /// Whether an NVIDIA driver is installed and sees a GPU.
@@ -45,19 +43,11 @@ impl From<DriverError> for Error {
     }
 }
 
-/// Says how to get a library that the driver does not bring. `package` is its name on PyPI.
-pub fn missing(library: &str, package: &str) -> Error {
-    Error::Unavailable(format!(
-        "the GPU back end needs {library} from CUDA 12 or 13; install the CUDA toolkit, or run `pip install {package}` \
-         and add its nvidia/cu13/lib folder to LD_LIBRARY_PATH"
-    ))
-}
-
 /// One GPU. It stays open until the process ends, since closing cuBLASLt waits for the whole device, and that would
 /// break a graph that another back end is recording.
 pub struct Card {
     context: Arc<CudaContext>,
-    pub blas: Handle,
+    pub blas: BlasHandle,
     pub name: String,
     /// The compute capability times ten.
     pub architecture: u32,
@@ -84,7 +74,7 @@ impl Card {
         if ordinal > last {
             return Err(Error::Unavailable(format!("there is no GPU cuda:{ordinal}; the last one is cuda:{last}")));
         }
-        let (nvrtc, blas) = (compile::nvrtc_version()?, blas_version()?);
+        let (nvrtc, blas) = (nvrtc_version()?, blas_version()?);
         let (driver, needed) = (driver_major_version()?, nvrtc.0.max(blas as i32 / 10_000));
         if driver < needed {
             return Err(Error::Unavailable(format!(
@@ -102,7 +92,7 @@ impl Card {
         }
         let attribute = |attribute| context.attribute(attribute).map(|value| value as usize);
         Ok(Self {
-            blas: Handle::new()?,
+            blas: BlasHandle::new()?,
             name,
             architecture: (10 * major + minor) as u32,
             processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
@@ -122,12 +112,6 @@ impl Card {
         self.bind()?;
         Ok(driver::result::mem_get_info()?.0)
     }
-}
-
-fn blas_version() -> Result<usize> {
-    // SAFETY: loading the library runs only its own initializers, and it is called only if it is present.
-    let version = unsafe { cublaslt::sys::is_culib_present().then(|| cublaslt::sys::cublasLtGetVersion()) };
-    version.filter(|&version| version >= 120_000).ok_or_else(|| missing("cuBLASLt", "nvidia-cublas"))
 }
 
 fn driver_major_version() -> Result<i32> {

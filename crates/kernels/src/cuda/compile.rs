@@ -5,22 +5,15 @@ use std::io::Write;
 use std::path::Path;
 use std::{fs, io};
 
-use cudarc::nvrtc::result::{self, NvrtcError};
-use cudarc::nvrtc::sys;
+use cudarc::nvrtc::{result, sys};
 
-use super::card::missing;
-use super::quant;
+use super::defines::{self, MAX_STAGES};
+use super::libraries::nvrtc_version;
 use super::quant::form::Form;
-use super::{sampler, schedule, selector, streamed};
 use crate::run::MAX_LANE_ROWS;
 use crate::sampling::{MAX_TOP_LOGPROBS, NOISE_RANGE};
 use crate::selection::{MAX_CHAINS, MAX_RANK, TILE};
 use crate::{Error, Format, Quant, Result};
-
-/// The most stages in a kernel's ring of shared memory.
-pub const MAX_STAGES: usize = 16;
-/// The widths to which heads are padded.
-pub const HEAD_DIMS: [usize; 3] = [64, 128, 256];
 
 /// What machine code is made for.
 #[derive(Debug, Clone, Copy)]
@@ -82,16 +75,27 @@ impl Unit {
                 "gate_hopper.cu"
             ),
             (Self::Attention { .. }, Format::F32) => {
-                sources!("common.cu", "kv.cu", "attention_f32.cu", "probe.cu", "lane.cu", "follow_batch.cu")
+                sources!(
+                    "common.cu",
+                    "kv.cu",
+                    "rotate.cu",
+                    "attention_f32.cu",
+                    "probe.cu",
+                    "lane.cu",
+                    "follow_batch.cu"
+                )
             }
             (Self::Attention { .. }, _) => {
                 sources!(
                     "common.cu",
                     "kv.cu",
+                    "rotate.cu",
                     "tensor_core.cu",
                     "warp_group.cu",
                     "attention_tiles.cu",
+                    "attention_feed.cu",
                     "attention.cu",
+                    "attention_wide.cu",
                     "attention_brief.cu",
                     "attention_hopper.cu",
                     "probe.cu",
@@ -104,30 +108,32 @@ impl Unit {
 
     fn options(self, target: Target) -> Vec<String> {
         let format = format!("-DFORMAT_{}", target.format.to_string().to_uppercase());
-        let faults = format!("-DNOT_FINITE={}u -DNOTHING_ALLOWED={}u", sampler::NOT_FINITE, sampler::NOTHING_ALLOWED);
-        let loaders = format!("-DLOADERS={}", streamed::loaders(target.hopper));
+        let faults = format!("-DNOT_FINITE={}u -DNOTHING_ALLOWED={}u", defines::NOT_FINITE, defines::NOTHING_ALLOWED);
+        let loaders = format!("-DLOADERS={}", defines::loaders(target.hopper));
         let own = match self {
             Self::Rows => format!("{format} {loaders}"),
             Self::Quantized(form) => format!(
                 "{format} {loaders} {} -DMAX_BLOCK_TILES={} -DEXPANDING_WARPS={}",
                 form.defines(target.format),
-                quant::MAX_BLOCK_TILES,
-                quant::EXPANDING_WARPS
+                defines::MAX_BLOCK_TILES,
+                defines::EXPANDING_WARPS
             ),
             Self::Sampling => format!(
                 "-DFORMAT_F32 -DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS} -DNOISE_RANGE={NOISE_RANGE:?}f {faults} \
                  -DMAX_LANE_ROWS={MAX_LANE_ROWS} -DMAX_PARTS={}",
-                sampler::MAX_PARTS
+                defines::MAX_PARTS
             ),
             Self::Selection => format!(
                 "-DFORMAT_BF16 -DMAX_RANK={MAX_RANK} -DMAX_CHAINS={MAX_CHAINS} -DTILE={TILE} -DTHREADS={} {faults}",
-                selector::THREADS
+                defines::SELECTOR_THREADS
             ),
             Self::Attention { head_dim } => format!(
-                "{format} -DHEAD_DIM={head_dim}u -DEARLY_TILES={} -DEARLY_SEGMENT={} -DLATE_SEGMENT={}",
-                schedule::EARLY_TILES,
-                schedule::EARLY_SEGMENT,
-                schedule::LATE_SEGMENT
+                "{format} -DHEAD_DIM={head_dim}u -DEARLY_SEGMENT={} -DLATE_SEGMENT={} -DBRIEF_TILES={} \
+                 -DMAX_TILE_STAGE_HEAD_DIM={}",
+                defines::early_segment(head_dim),
+                defines::LATE_SEGMENT,
+                defines::BRIEF_TILES,
+                defines::MAX_TILE_STAGE_HEAD_DIM
             ),
         };
         let Target { architecture, hopper, .. } = target;
@@ -181,23 +187,6 @@ impl Unit {
     }
 }
 
-impl From<NvrtcError> for Error {
-    fn from(error: NvrtcError) -> Self {
-        Self::Unavailable(format!("NVRTC failed with {:?}", error.0))
-    }
-}
-
-pub fn nvrtc_version() -> Result<(i32, i32)> {
-    let (mut major, mut minor) = (0, 0);
-    // SAFETY: loading the library runs only its own initializers, and it is called only if it is present.
-    unsafe {
-        if sys::is_culib_present() {
-            sys::nvrtcVersion(&mut major, &mut minor).result()?;
-        }
-    }
-    if major < 12 { Err(missing("NVRTC", "nvidia-cuda-nvrtc")) } else { Ok((major, minor)) }
-}
-
 /// A file starts with the hash of the rest, because the driver trusts the code that it is given.
 fn cached(folder: &Path, name: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
     let stored = fs::read(folder.join(name)).unwrap_or_default();
@@ -225,7 +214,7 @@ mod tests {
     use super::*;
 
     fn assert_everything_compiles(architecture: u32) {
-        let attention = HEAD_DIMS.map(|head_dim| Unit::Attention { head_dim });
+        let attention = defines::HEAD_DIMS.map(|head_dim| Unit::Attention { head_dim });
         let by_format =
             Format::ALL.into_iter().flat_map(|f| attention.into_iter().chain([Unit::Rows]).map(move |u| (u, f)));
         let quantized = [Format::Bf16, Format::F16].into_iter().enumerate().flat_map(|(first, format)| {

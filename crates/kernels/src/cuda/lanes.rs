@@ -32,16 +32,16 @@ pub struct Lanes {
 }
 
 impl Lanes {
-    /// With room for steps of `rows` rows.
+    /// For steps of `rows` rows.
     pub fn new(stream: &Stream, rows: usize) -> Result<Self> {
-        let room = |bytes| stream.zeroed(rows * bytes, "a run");
+        let per_row = |bytes| stream.zeroed(rows * bytes, "a run");
         Ok(Self {
             planned: Vec::new(),
             steps: 0,
-            progress: room(size_of::<DeviceLane>())?,
-            tokens: room(4 * MAX_LANE_ROWS)?,
-            picks: room(4)?,
-            tests: room(size_of::<Drawn>())?,
+            progress: per_row(size_of::<DeviceLane>())?,
+            tokens: per_row(4 * MAX_LANE_ROWS)?,
+            picks: per_row(4)?,
+            tests: per_row(size_of::<Drawn>())?,
         })
     }
 
@@ -61,9 +61,14 @@ impl Lanes {
         stream.upload(bytemuck::cast_slice(&initial), self.progress.start())
     }
 
-    /// Checks that the lane of this number has room for the step that is being queued.
+    /// Checks that the lane of this number can take the step that is being queued.
     pub fn lane(&self, index: usize) -> Lane {
         self.planned[index].assert_fits(self.steps + 1);
         self.planned[index]
+    }
+
+    /// How far the lane of this number may be behind its plan: in each step, only its first row is sure to count.
+    pub fn max_lag(&self, index: usize) -> usize {
+        self.steps * (self.lane(index).rows - 1)
     }
 }

@@ -16,7 +16,7 @@ fn allocation_error(error: DriverError, what: &'static str, bytes: usize) -> Err
     }
 }
 
-/// Device memory. Clones share it, which lets graphs and ports keep alive what they use.
+/// Device memory. Clones share it, which lets graphs and page I/O keep alive what they use.
 #[derive(Clone)]
 pub struct Memory(Arc<Allocation>);
 

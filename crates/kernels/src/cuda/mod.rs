@@ -4,16 +4,22 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod attention_kernels;
 mod backend;
 mod batch;
 mod blas;
 mod buffers;
 mod card;
 mod compile;
+mod defines;
+mod device;
 mod encoder;
+mod extent;
 mod gate;
 mod gating;
+mod group;
 mod lanes;
+mod libraries;
 mod matrix;
 mod measure;
 mod memory;
@@ -21,6 +27,8 @@ mod module;
 mod multiplier;
 mod noise;
 mod operands;
+mod packed;
+mod page_layout;
 mod pages;
 mod plans;
 mod probe;
@@ -35,71 +43,5 @@ mod stream;
 mod streamed;
 mod tensor_map;
 
-use card::Card;
 pub use card::has_gpu;
-use compile::{Target, Unit};
-use encoder::EncoderKernels;
-use lanes::Lanes;
-use module::Module;
-use pages::{Layout, Prefixes};
-use product::Products;
-use quant::QuantizedLoader;
-use read_at::Reader;
-use rowwise::Rowwise;
-use sampler::Sampler;
-use stream::Stream;
-
-use crate::{AttentionShape, Format, Result};
-
-/// Raise it when this back end's host code changes the bits of results or the layout of pages. Changes to the kernels
-/// show in the hash of their sources, and changes to the models in `ARITHMETIC_VERSION`.
-const HOST_CODE_VERSION: u32 = 2;
-
-pub struct Cuda {
-    stream: Stream,
-    target: Target,
-    module: Module,
-    rowwise: Rowwise,
-    products: Products,
-    quantized: QuantizedLoader,
-    sampler: Sampler,
-    lanes: Lanes,
-    reader: Reader,
-    encoder: EncoderKernels,
-    prefixes: Prefixes,
-}
-
-impl Cuda {
-    /// Opens the GPU of this number, with the fastest kernels that it can run.
-    pub fn new(ordinal: usize, format: Format) -> Result<Self> {
-        let card = Card::get(ordinal)?;
-        Self::on(card, format, card.architecture == 90)
-    }
-
-    /// Uses the kernels written for Ampere even on Hopper, so that one card can test both sets.
-    pub fn with_ampere_kernels(ordinal: usize, format: Format) -> Result<Self> {
-        Self::on(Card::get(ordinal)?, format, false)
-    }
-
-    fn on(card: &'static Card, format: Format, hopper: bool) -> Result<Self> {
-        let (stream, target) = (Stream::new(card)?, Target { architecture: card.architecture, hopper, format });
-        let module = Module::load(card, Unit::Rows, target)?;
-        Ok(Self {
-            rowwise: Rowwise::new(module)?,
-            products: Products::new(&stream, module, format)?,
-            quantized: QuantizedLoader::new(target),
-            sampler: Sampler::new(&stream, Module::load(card, Unit::Sampling, target)?)?,
-            lanes: Lanes::new(&stream, 1)?,
-            reader: Reader::new(&stream, module)?,
-            encoder: EncoderKernels::new(&stream, module)?,
-            prefixes: Prefixes::default(),
-            stream,
-            target,
-            module,
-        })
-    }
-
-    fn layout(&self, shape: AttentionShape) -> Layout {
-        Layout { shape, format: self.target.format }
-    }
-}
+pub use device::Cuda;

@@ -108,7 +108,15 @@ impl Products {
                         stream.launch(
                             &self.apply_gate,
                             grid,
-                            &[products, &ByValue(gating), &out.width, &out.stride, &on.out],
+                            &[
+                                products,
+                                &products.at(4 * out.stride),
+                                &(2 * out.stride),
+                                &ByValue(gating),
+                                &out.width,
+                                &out.stride,
+                                &on.out,
+                            ],
                         )?;
                     }
                 }

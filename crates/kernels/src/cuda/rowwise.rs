@@ -1,11 +1,13 @@
 //! The operations that treat each row by itself.
 
-use super::batch::{LoadedBatch, Section};
+use super::batch::LoadedBatch;
 use super::buffers::{Rows, Vector};
+use super::extent::Section;
+use super::gating::KernelGating;
 use super::matrix::Matrix;
 use super::module::{Kernel, Module};
-use super::stream::{Grid, Stream};
-use crate::{Error, Result};
+use super::stream::{Argument, ByValue, Grid, Stream};
+use crate::{Branch, DeviceOps, Error, Gating, Norm, Result};
 
 /// The values that a thread of the norm keeps in registers.
 const NORM_SHARE: usize = 16;
@@ -16,6 +18,9 @@ pub struct Rowwise {
     angles: Kernel,
     gather: Kernel,
     rms_norm: Kernel,
+    add_branch: Kernel,
+    gate: Kernel,
+    soft_cap: Kernel,
 }
 
 impl Rowwise {
@@ -25,17 +30,33 @@ impl Rowwise {
             angles: module.kernel("angles")?,
             gather: module.kernel("gather")?,
             rms_norm: module.kernel("rms_norm")?,
+            add_branch: module.kernel("add_branch")?,
+            gate: module.kernel("apply_gate")?,
+            soft_cap: module.kernel("soft_cap")?,
         })
     }
 
-    pub fn embed(&self, stream: &Stream, batch: &LoadedBatch, table: &Matrix, out: &mut Rows) -> Result<()> {
+    pub fn embed(
+        &self,
+        stream: &Stream,
+        batch: &LoadedBatch,
+        table: &Matrix,
+        scale: f32,
+        out: &mut Rows,
+    ) -> Result<()> {
         out.prepare(batch.extent.rows, table.inputs);
         let (grid, tokens) = (Grid::over(out.count, out.stride), batch.section(Section::Tokens));
         if let Some(quantized) = &table.quantized {
-            return quantized.embed(stream, tokens, table.outputs, out);
+            return quantized.embed(stream, tokens, table.outputs, scale, out);
         }
         // SAFETY: the rows fit, and the kernel checks the tokens.
-        unsafe { stream.launch(&self.embed, grid, &[&tokens, &table.memory, &table.outputs, &out.stride, &out.memory]) }
+        unsafe {
+            stream.launch(
+                &self.embed,
+                grid,
+                &[&tokens, &table.memory, &table.outputs, &scale, &out.stride, &out.memory],
+            )
+        }
     }
 
     pub fn angles(
@@ -69,14 +90,55 @@ impl Rowwise {
         unsafe { stream.launch(&self.gather, grid, &[&rows, &x.memory, &x.capacity(), &pieces, &out.memory]) }
     }
 
-    pub fn rms_norm(&self, stream: &Stream, x: &Rows, gain: &Vector, epsilon: f32, out: &mut Rows) -> Result<()> {
-        assert_eq!(gain.length, x.width);
-        out.prepare(x.count, x.width);
-        let grid = norm_grid(x)?;
-        // SAFETY: the rows fit, and the gain is padded as they are.
-        unsafe {
-            stream.launch(&self.rms_norm, grid, &[&x.memory, &gain.memory, &epsilon, &x.width, &x.stride, &out.memory])
+    /// Without `out`, the rows of `x` are overwritten.
+    pub fn rms_norm<B: DeviceOps<Vector = Vector>>(
+        &self,
+        stream: &Stream,
+        x: &Rows,
+        norm: &Norm<B>,
+        mut out: Option<&mut Rows>,
+    ) -> Result<()> {
+        assert_eq!(norm.gain.length, x.width);
+        if let Some(out) = &mut out {
+            out.prepare(x.count, x.width);
         }
+        let out = out.map(|out| &out.memory);
+        let arguments: [&dyn Argument; _] = [&x.memory, &norm.gain.memory, &norm.epsilon, &x.width, &x.stride, &out];
+        // SAFETY: the rows fit, and the gain is padded as they are.
+        unsafe { stream.launch(&self.rms_norm, norm_grid(x)?, &arguments) }
+    }
+
+    pub fn add_branch<B: DeviceOps<Vector = Vector>>(
+        &self,
+        stream: &Stream,
+        x: &Rows,
+        branch: &Branch<B>,
+        residual: &mut Rows,
+    ) -> Result<()> {
+        let (norm, Branch { weight, scale, .. }) = (branch.norm.as_ref(), branch);
+        assert!(norm.is_none_or(|norm| norm.gain.length == x.width));
+        residual.prepare(x.count, x.width);
+        let (gain, epsilon) = (norm.map(|norm| &norm.gain.memory), norm.map_or(0.0, |norm| norm.epsilon));
+        let arguments: [&dyn Argument; _] =
+            [&x.memory, &gain, &epsilon, weight, scale, &x.width, &x.stride, &residual.memory];
+        // SAFETY: the rows fit, and the gain is padded as they are.
+        unsafe { stream.launch(&self.add_branch, norm_grid(x)?, &arguments) }
+    }
+
+    pub fn gate(&self, stream: &Stream, gates: &Rows, ups: &Rows, gating: Gating, out: &mut Rows) -> Result<()> {
+        assert_eq!((gates.count, gates.width), (ups.count, ups.width));
+        out.prepare(gates.count, gates.width);
+        let gating = ByValue(KernelGating::from(gating));
+        let arguments: [&dyn Argument; _] =
+            [&gates.memory, &ups.memory, &gates.stride, &gating, &out.width, &out.stride, &out.memory];
+        // SAFETY: all three have the same shape.
+        unsafe { stream.launch(&self.gate, Grid::over(out.count, out.stride / 4), &arguments) }
+    }
+
+    pub fn soft_cap(&self, stream: &Stream, x: &mut Rows, cap: f32) -> Result<()> {
+        let grid = Grid::over(x.count, x.stride / 4);
+        // SAFETY: the grid covers the rows and no more.
+        unsafe { stream.launch(&self.soft_cap, grid, &[&x.memory, &cap, &x.width, &x.stride]) }
     }
 }
 

@@ -3,21 +3,16 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::buffers::{Rows, padded_rows};
+use super::defines::{MAX_PARTS, NONE, NOT_FINITE, NOTHING_ALLOWED};
 use super::lanes::Lanes;
 use super::memory::{Memory, Pinned};
 use super::module::{Kernel, Module};
-use super::schedule::NONE;
 use super::stream::{Argument, ByValue, Grid, Stream};
 use crate::Result;
 use crate::run::{Gained, Lane, MAX_STEPS};
 use crate::sampling::{Adjustment, Fault, Logprobs, MAX_TOP_LOGPROBS, Penalty, Pick, Picked, SampleBatch, SampleRow};
 use crate::selection::Drawn;
 
-/// What the kernel reports in place of a token.
-pub const NOT_FINITE: u32 = u32::MAX;
-pub const NOTHING_ALLOWED: u32 = u32::MAX - 1;
-/// The most blocks that survey one row.
-pub const MAX_PARTS: usize = 32;
 const SURVEY_BYTES: usize = 16 * MAX_PARTS;
 const THREADS: usize = 1024;
 const ADJUSTMENT_WORDS: usize = size_of::<Adjustment>() / 4;
@@ -195,7 +190,7 @@ impl Sampler {
         bytemuck::cast_slice(&self.shared[self.outcomes_at + step * bytes..][..bytes])
     }
 
-    /// Writes the requests where the card reads them, and makes room for the outcomes of `steps` steps.
+    /// Writes the requests where the card reads them, and allocates for the outcomes of `steps` steps.
     fn load(&mut self, stream: &Stream, requests: &[Request], batch: &SampleBatch, steps: usize) -> Result<()> {
         let sections: [&[u8]; _] = [
             bytemuck::cast_slice(requests),

@@ -7,6 +7,7 @@ use half::bf16;
 
 use super::buffers::{Rows, padded_width};
 use super::compile::{Target, Unit};
+use super::defines::SELECTOR_THREADS;
 use super::lanes::Lanes;
 use super::memory::{Memory, Pinned};
 use super::module::{Kernel, Module};
@@ -15,9 +16,6 @@ use super::stream::{Argument, ByValue, Graph, Grid, Stream};
 use crate::run::LaneChain;
 use crate::selection::{Blocks, CANDIDATES, Chain, Draw, Drawn, MAX_CHAINS, MAX_DEPTH, Selection, TILE, Vocabulary};
 use crate::{Result, Tensor};
-
-/// Of a block, which takes a tile.
-pub const THREADS: usize = TILE / 2;
 
 /// See select.cu.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -93,7 +91,7 @@ impl Selector {
             let memory = Memory::uninitialized(stream.card, bytes.len(), "weights")?;
             stream.upload(bytes, memory.start()).map(|()| memory)
         };
-        let room = |bytes| stream.zeroed(bytes, "the selector");
+        let zeroed = |bytes| stream.zeroed(bytes, "the selector");
         let kernel = |power| module.kernel(&format!("select_{}", 1 << power));
         let selector = Self {
             kernels: (0..=MAX_CHAINS.ilog2()).map(kernel).collect::<Result<_>>()?,
@@ -108,10 +106,10 @@ impl Selector {
             embeddings: constant(bytemuck::cast_slice(&embeddings))?,
             tiles: constant(bytemuck::cast_slice(&bounds))?,
             tokens: constant(bytemuck::cast_slice(vocabulary.tokens))?,
-            chains: room(MAX_CHAINS * size_of::<DeviceChain>())?,
-            previous: room(MAX_CHAINS * 4)?,
-            candidates: room(MAX_CHAINS * tiles.len() * CANDIDATES * 4)?,
-            tiles_done: room(4)?,
+            chains: zeroed(MAX_CHAINS * size_of::<DeviceChain>())?,
+            previous: zeroed(MAX_CHAINS * 4)?,
+            candidates: zeroed(MAX_CHAINS * tiles.len() * CANDIDATES * 4)?,
+            tiles_done: zeroed(4)?,
             drawn: Pinned::zeroed(stream.card, MAX_CHAINS * MAX_DEPTH * size_of::<Drawn>())?,
         };
         stream.wait().map(|()| selector)
@@ -153,7 +151,7 @@ impl Selector {
         self.replay(stream, logits, blocks, count)?;
         let drawn = ByValue(self.drawn.address());
         let arguments: [&dyn Argument; _] = [&lanes.progress, &owners, &self.chains, &drawn, &depth, &lanes.tests];
-        // SAFETY: no lane takes more tokens than its chain has drawn, and each has room for them.
+        // SAFETY: no lane takes more tokens than its chain has drawn, and each can hold them.
         unsafe { stream.launch(&self.take_drafts, Grid::new([count, 1, 1], 512), &arguments) }
     }
 
@@ -186,7 +184,7 @@ impl Selector {
             let sizes = [self.rank, embeddings, logits.stride, count, blocks.rows, first_row, index, depth];
             let call = ByValue(Call { addresses, sizes: sizes.map(|size| size as u32) });
             // SAFETY: the buffers were made for the most chains and positions, and `replay` has checked the logits.
-            unsafe { stream.launch(kernel, Grid::new([self.tile_count, 1, 1], THREADS), &[&call]) }?;
+            unsafe { stream.launch(kernel, Grid::new([self.tile_count, 1, 1], SELECTOR_THREADS), &[&call]) }?;
         }
         Ok(())
     }

@@ -83,9 +83,13 @@ impl Stream {
 
     pub fn zeroed(&self, bytes: usize, what: &'static str) -> Result<Memory> {
         let memory = Memory::uninitialized(self.card, bytes, what)?;
-        // SAFETY: the range is the allocation.
-        unsafe { result::memset_d8_async(memory.start().address(bytes), 0, bytes, self.raw()?) }?;
+        self.zero(memory.start(), bytes)?;
         Ok(memory)
+    }
+
+    pub fn zero(&self, place: Place, bytes: usize) -> Result<()> {
+        // SAFETY: `address` checks the range.
+        Ok(unsafe { result::memset_d8_async(self.address(place, bytes), 0, bytes, self.raw()?) }?)
     }
 
     /// The driver reads ordinary memory before this returns. Pinned memory must stay unchanged until the next `wait`.

@@ -1,7 +1,7 @@
 //! The engine's own product on tensor cores. It is built for few rows, and defines the bits for any number.
 
 use super::card::Card;
-use super::compile::MAX_STAGES;
+use super::defines::{MAX_STAGES, loaders};
 use super::gating::KernelGating;
 use super::memory::Memory;
 use super::module::{Kernel, Module};
@@ -9,11 +9,6 @@ use super::operands::{Operands, Size};
 use super::stream::{ByValue, Grid, Stream};
 use super::tensor_map::TensorMap;
 use crate::Result;
-
-/// The threads of a block that only load.
-pub fn loaders(hopper: bool) -> usize {
-    if hopper { 64 } else { 128 }
-}
 
 const MULTIPLIERS: usize = 128;
 const MAX_BOX_ROWS: usize = 64;

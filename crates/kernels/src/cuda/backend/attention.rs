@@ -1,11 +1,11 @@
 //! Rotary embeddings and paged attention.
 
-use crate::cuda::Cuda;
-use crate::cuda::attention::Layer;
+use crate::cuda::attention::LayerStep;
 use crate::cuda::batch::LoadedBatch;
 use crate::cuda::buffers::{Floats, Operand};
+use crate::cuda::device::Cuda;
 use crate::cuda::pages::Pages;
-use crate::{AttentionLayer, AttentionOps, Error, Result, Rotary};
+use crate::{AttentionLayer, AttentionOps, Result, Rotary};
 
 impl AttentionOps for Cuda {
     fn angles(&mut self, batch: &LoadedBatch, rotary: &Rotary<Self>, out: &mut Floats) -> Result<()> {
@@ -20,10 +20,7 @@ impl AttentionOps for Cuda {
         angles: &Floats,
         pages: &mut Pages,
     ) -> Result<()> {
-        if !layer.stores_kv || layer.norms.value.is_some() || layer.query_scales.is_some() {
-            return Err(Error::Unsupported("this back end has no kernel for this attention layer".to_owned()));
-        }
-        Layer::new(&self.stream, batch, &pages.pool, layer.layer, &qkv.0).rotate_and_store(&layer.norms, &angles.0)
+        LayerStep::new(&self.stream, batch, layer, &pages.pool, &qkv.0).rotate_and_store(&angles.0)
     }
 
     fn attend(
@@ -34,10 +31,7 @@ impl AttentionOps for Cuda {
         pages: &Pages,
         out: &mut Operand,
     ) -> Result<()> {
-        if layer.sinks.is_some() || layer.score_divisor != (pages.pool.layout.shape.head_dim as f32).sqrt() {
-            return Err(Error::Unsupported("this back end has no kernel for this attention layer".to_owned()));
-        }
-        Layer::new(&self.stream, batch, &pages.pool, layer.layer, &qkv.0).attend(layer.mask, &mut out.0)
+        LayerStep::new(&self.stream, batch, layer, &pages.pool, &qkv.0).attend(&mut out.0)
     }
 
     fn weigh_keys(
@@ -48,8 +42,6 @@ impl AttentionOps for Cuda {
         pages: &Pages,
         out: &mut Vec<Vec<u64>>,
     ) -> Result<()> {
-        out.resize(batch.questions.len(), Vec::new());
-        let layer = Layer::new(&self.stream, batch, &pages.pool, layer.layer, &qkv.0);
-        batch.questions.iter().zip(out).try_for_each(|(&question, out)| layer.weigh_keys(question, out))
+        LayerStep::new(&self.stream, batch, layer, &pages.pool, &qkv.0).weigh_keys(out)
     }
 }

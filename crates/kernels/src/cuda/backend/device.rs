@@ -1,13 +1,18 @@
 //! The device's memory, and how a step reaches it.
 
 use crate::backend::ARITHMETIC_VERSION;
-use crate::cuda::attention::Attention;
 use crate::cuda::batch::{LoadedBatch, Route};
 use crate::cuda::buffers::{Floats, Operand, Rows, Vector};
 use crate::cuda::card::Card;
-use crate::cuda::compile::{HEAD_DIMS, Unit};
-use crate::cuda::{Cuda, HOST_CODE_VERSION, measure};
-use crate::{Batch, Ceilings, DeviceOps, Error, Format, KvGroup, Limits, Result};
+use crate::cuda::compile::Unit;
+use crate::cuda::defines::HEAD_DIMS;
+use crate::cuda::device::Cuda;
+use crate::cuda::measure;
+use crate::{Batch, Ceilings, DeviceOps, Format, KvGroup, Limits, Result};
+
+/// Raise it when this back end's host code changes the bits of results or the layout of pages. Changes to the kernels
+/// show in the hash of their sources, and changes to the models in `ARITHMETIC_VERSION`.
+const HOST_CODE_VERSION: u32 = 3;
 
 impl DeviceOps for Cuda {
     type Vector = Vector;
@@ -59,10 +64,7 @@ impl DeviceOps for Cuda {
     }
 
     fn batch(&mut self, limits: Limits, groups: &[KvGroup]) -> Result<LoadedBatch> {
-        let &[KvGroup { shape, window: None }] = groups else {
-            return Err(Error::Unsupported("this back end has no kernel for several groups or windows".to_owned()));
-        };
-        LoadedBatch::new(&self.stream, limits, Attention::new(&self.stream, self.target, shape, limits)?)
+        LoadedBatch::new(&self.stream, self.target, limits, groups)
     }
 
     fn run(
@@ -71,8 +73,7 @@ impl DeviceOps for Cuda {
         loaded: &mut LoadedBatch,
         operations: impl FnOnce(&mut Self, &LoadedBatch) -> Result<()>,
     ) -> Result<()> {
-        loaded.load(&self.stream, batch, &self.prefixes)?;
-        loaded.follow(&self.stream, batch, &self.lanes)?;
+        loaded.load(&self.stream, batch, &self.prefixes, &self.lanes)?;
         let graph = match loaded.route() {
             Route::Replay(graph) => return self.stream.replay(graph),
             Route::Launch => operations(self, loaded).map(|()| None)?,

@@ -1,7 +1,7 @@
 //! Mixtures of experts.
 
-use crate::cuda::Cuda;
 use crate::cuda::buffers::{Floats, Operand};
+use crate::cuda::device::Cuda;
 use crate::{Error, ExpertLayer, ExpertOps, ExpertShape, Result};
 
 impl ExpertOps for Cuda {

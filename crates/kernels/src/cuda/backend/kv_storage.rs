@@ -2,22 +2,26 @@
 
 use std::sync::Arc;
 
-use crate::cuda::Cuda;
+use crate::cuda::device::Cuda;
+use crate::cuda::page_layout::PageLayout;
 use crate::cuda::pages::Pages;
-use crate::{AttentionShape, Error, KvStorage, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
+use crate::{AttentionShape, KvStorage, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
+
+impl Cuda {
+    fn page_layout(&self, shape: AttentionShape) -> PageLayout {
+        PageLayout { shape, format: self.target.format }
+    }
+}
 
 impl KvStorage for Cuda {
     type Pages = Pages;
 
     fn page_bytes(&self, shape: AttentionShape) -> usize {
-        self.layout(shape).page_bytes()
+        self.page_layout(shape).page_bytes()
     }
 
     fn shared_pages(&mut self, shapes: &[AttentionShape], slabs: Slabs) -> Result<Vec<Pages>> {
-        let &[shape] = shapes else {
-            return Err(Error::Unsupported("this back end has no kernel for shared slabs".to_owned()));
-        };
-        Ok(vec![Pages::new(&self.stream, self.layout(shape), slabs.count)?])
+        Pages::shared(&self.stream, &Vec::from_iter(shapes.iter().map(|&shape| self.page_layout(shape))), slabs)
     }
 
     fn page_io(&mut self, pages: &Pages) -> Result<Arc<dyn PageIo>> {
@@ -25,7 +29,7 @@ impl KvStorage for Cuda {
     }
 
     fn tile_map(&self, shape: AttentionShape) -> Result<KvTileMap> {
-        Ok(self.layout(shape).sheet_map())
+        Ok(self.page_layout(shape).tile_map())
     }
 
     fn copy_pages(&mut self, pages: &mut Pages, copies: &[PageCopy]) -> Result<()> {

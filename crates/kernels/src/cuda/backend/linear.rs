@@ -1,11 +1,11 @@
 //! Embeddings and linear layers.
 
-use crate::cuda::Cuda;
 use crate::cuda::batch::LoadedBatch;
 use crate::cuda::buffers::{Floats, Operand};
+use crate::cuda::device::Cuda;
 use crate::cuda::matrix::Matrix;
 use crate::cuda::product::GatedMatrix;
-use crate::{DeviceOps, Error, Gating, LinearOps, Result, Tensor};
+use crate::{DeviceOps, Gating, LinearOps, Result, Tensor};
 
 impl LinearOps for Cuda {
     type Matrix = Matrix;
@@ -29,10 +29,7 @@ impl LinearOps for Cuda {
     }
 
     fn embed(&mut self, batch: &LoadedBatch, table: &Matrix, scale: f32, out: &mut Floats) -> Result<()> {
-        if scale != 1.0 {
-            return Err(Error::Unsupported("this back end has no kernel for scaled embeddings".to_owned()));
-        }
-        self.rowwise.embed(&self.stream, batch, table, &mut out.0)
+        self.rowwise.embed(&self.stream, batch, table, scale, &mut out.0)
     }
 
     fn project(&mut self, x: &Operand, weights: &Matrix, out: &mut Floats) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod attention;
 mod device;
+mod encoder;
 mod experts;
 mod kv_storage;
 mod linear;

@@ -1,7 +1,7 @@
 //! Sampling and drafting.
 
-use crate::cuda::Cuda;
 use crate::cuda::buffers::Floats;
+use crate::cuda::device::Cuda;
 use crate::cuda::selector::Selector;
 use crate::run::{Gained, Lane, LaneChain};
 use crate::sampling::{Pick, SampleBatch};

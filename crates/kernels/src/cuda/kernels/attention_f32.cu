@@ -8,23 +8,22 @@ DEVICE float across_line(float x, Combine combine) {
     return x;
 }
 
-KERNEL __launch_bounds__(256) attend_f32(POOL_PARAMETERS, const Work* works, const u32* tables, const float* qkv, u32 stride,
-                                         u32 behind, u32 ahead, float scale, float* out, u32 out_stride) {
+KERNEL __launch_bounds__(256) attend_f32(const __grid_constant__ Attention attention) {
     constexpr u32 PANELS = HEAD_DIM / 64;
     // By line: a panel of queries, later the weights. By slot: a panel of keys, later of values.
     __shared__ __align__(16) float left[64][68], right[64][68];
-    const Pool pool = POOL;
-    const Work work = works[blockIdx.y];
+    const PoolLayer& pool = attention.pool;
+    const Work work = attention.works[blockIdx.y];
     take_turn();
     if (work.lines == 0) return;
-    const u32 kv_head = blockIdx.x, own_line = threadIdx.x / 16 * 4, lane = threadIdx.x % 16;
+    const u32 kv_head = blockIdx.x, own_line = threadIdx.x / 16 * 4, lane = threadIdx.x % 16, head_dim = pool.head_dim;
     // Lines beyond the work's repeat its last.
     auto span_line = [&](u32 line) { return work.first_line + min(line, work.lines - 1); };
+    auto head_of = [&](u32 line) { return kv_head * pool.group() + span_line(line) % pool.group(); };
     auto offset = [&](u32 line, u32 row_stride) {
-        const u32 head = kv_head * pool.group() + span_line(line) % pool.group();
-        return (u64)(work.first_row + span_line(line) / pool.group()) * row_stride + head * head_dim;
+        return (u64)(work.first_row + span_line(line) / pool.group()) * row_stride + head_of(line) * head_dim;
     };
-    auto seen_by = [&](u32 line) { return visible(work.first_slot + span_line(line) / pool.group(), work.length, behind, ahead); };
+    auto seen_by = [&](u32 line) { return attention.visible(work.first_slot + span_line(line) / pool.group(), work.length); };
     auto load_right = [&](const float* tile, u32 panel) {
         UNROLL for (u32 slot = own_line; slot < own_line + 4; slot++) {
             *(float4*)&right[slot][4 * lane] = *(const float4*)(tile + tile_index(slot, 64 * panel + 4 * lane));
@@ -35,16 +34,18 @@ KERNEL __launch_bounds__(256) attend_f32(POOL_PARAMETERS, const Work* works, con
     uint2 seen[4];
     float best[4], totals[4] = {}, sums[4][4 * PANELS] = {};
     UNROLL for (u32 i = 0; i < 4; i++) {
-        queries[i] = qkv + offset(own_line + i, stride), seen[i] = seen_by(own_line + i), best[i] = -INFINITY;
+        queries[i] = attention.qkv + offset(own_line + i, attention.stride), seen[i] = seen_by(own_line + i), best[i] = -INFINITY;
     }
-    const uint2 packed = work.packed ? work.packed[layer * kv_heads + kv_head] : uint2{};
-    const u32 packed_tiles = (packed.y + 63) / 64, first_page = seen_by(0).x / 64, end_page = (seen_by(63).y + 63) / 64;
+    const uint2 packed = work.packed ? work.packed[pool.layer * pool.kv_heads + kv_head] : uint2{};
+    const u32 packed_tiles = (packed.y + 63) / 64, end_page = (seen_by(63).y + 63) / 64;
+    // Pages behind the first line's window need not exist.
+    const u32 first_page = seen_by(0).x / 64;
 
     for (u32 step = 0; step < packed_tiles + end_page - first_page; step++) {
         const bool is_packed = step < packed_tiles;
         const u32 tile = is_packed ? step : first_page + step - packed_tiles;
-        const float* keys =
-            is_packed ? (const float*)work.packed + ((u64)packed.x + tile) * 2 * TILE : pool.keys(tables[work.table + tile], kv_head);
+        const float* keys = is_packed ? (const float*)work.packed + ((u64)packed.x + tile) * 2 * TILE
+                                      : pool.keys(attention.tables[work.table + tile], kv_head);
 
         float scores[4][4] = {};
         for (u32 panel = 0; panel < PANELS; panel++) {
@@ -75,7 +76,7 @@ KERNEL __launch_bounds__(256) attend_f32(POOL_PARAMETERS, const Work* works, con
             float highest = best[i], total = 0;
             UNROLL for (u32 j = 0; j < 4; j++) {
                 const u32 slot = 64 * tile + 16 * j + lane;
-                scores[i][j] = range.x <= slot && slot < range.y ? scores[i][j] * scale : -INFINITY;
+                scores[i][j] = range.x <= slot && slot < range.y ? scores[i][j] * attention.scale : -INFINITY;
                 highest = fmaxf(highest, scores[i][j]);
             }
             highest = across_line(highest, [](float a, float b) { return fmaxf(a, b); });
@@ -107,10 +108,12 @@ KERNEL __launch_bounds__(256) attend_f32(POOL_PARAMETERS, const Work* works, con
     }
 
     UNROLL for (u32 i = 0; i < 4; i++) {
+        // A sink far above the scores makes the total infinite, and the output rightly zero.
+        const float total = totals[i] + exp2f(attention.sink(head_of(own_line + i)) - best[i]);
         UNROLL for (u32 d = 0; d < 4 * PANELS; d++) {
             const u32 dimension = d / 4 * 64 + 4 * lane + d % 4;
             if (own_line + i >= work.lines || dimension >= head_dim) continue;
-            out[offset(own_line + i, out_stride) + dimension] = sums[i][d] / totals[i] + 0.0f;
+            attention.out[offset(own_line + i, attention.out_stride) + dimension] = sums[i][d] / total + 0.0f;
         }
     }
 }

@@ -8,20 +8,20 @@
     " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"      \
     " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
 
+DEVICE void fence_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
 // The queries lie in shared memory: NVRTC 13.0 overwrites a register operand that lives on through the loop.
-DEVICE void start_scoring(float (&scores)[32], u32 queries, u32 keys) {
-    pin(scores);
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    UNROLL for (u32 k = 0; k < HEAD_DIM / 16; k++) {
+template <u32 WIDTH> DEVICE void start_scoring(float (&scores)[32], u32 queries, u32 keys, bool adds = false) {
+    UNROLL for (u32 k = 0; k < WIDTH / 16; k++) {
         const u32 offset = k / 4 * 2 * PANEL + k % 4 * 32;
         asm volatile("{ .reg .pred adds; setp.ne.u32 adds, %34, 0; " PTX_PRODUCT "%32, %33, adds, 1, 1, 0, 0; }"
-                     : THIRTY_TWO(scores, 0) : "l"(descriptor(queries, offset)), "l"(descriptor(keys, offset)), "r"(k));
+                     : THIRTY_TWO(scores, 0) : "l"(descriptor(queries, offset)), "l"(descriptor(keys, offset)), "r"(k ? 1 : (u32)adds));
     }
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-DEVICE void start_adding_values(float (&sums)[SLICE / 2], const u32 (&weights)[4][4], u32 values) {
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+// To the sums of one slice.
+DEVICE void start_adding_values(float* sums, const u32 (&weights)[4][4], u32 values) {
     UNROLL for (u32 k = 0; k < 4; k++) {
         UNROLL for (u32 panel = 0; panel < SLICE / 64; panel++) {
             float* part = sums + 32 * panel;
@@ -30,29 +30,49 @@ DEVICE void start_adding_values(float (&sums)[SLICE / 2], const u32 (&weights)[4
                          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor(values, panel * 2 * PANEL + k * 16 * 128)));
         }
     }
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Keeps the rounding out from among the asynchronous instructions.
+DEVICE void round_weights(const float (&scores)[32], u32 (&weights)[4][4]) {
+    narrow_weights(scores, weights);
+    UNROLL for (u32 i = 0; i < 16; i++) asm volatile("" : "+r"(weights[i / 4][i % 4])::"memory");
 }
 
 // Lays the 64 queries of four warps out as a tile.
-DEVICE void share_queries(const Block& block, const float* qkv, u32 stride, u32 tile, u32 team) {
-    u32 queries[HEAD_DIM / 16][4];
-    block.load_queries(qkv, stride, queries);
-    UNROLL for (u32 i = 0; i < HEAD_DIM / 4; i++) {
-        const u32 address = tile + 2 * tile_index(block.own_line(i % 2) % 64, i / 2 * 8 + block.pair());
-        asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(queries[i / 4][i % 4]) : "memory");
+DEVICE void share_queries(const Block& block, u32 tile, u32 team) {
+    constexpr u32 AT_ONCE = HEAD_DIM < 256 ? HEAD_DIM : 256;
+    ROLLED for (u32 first = 0; first < HEAD_DIM; first += AT_ONCE) {
+        u32 queries[AT_ONCE / 16][4];
+        block.load_queries(queries, first);
+        UNROLL for (u32 i = 0; i < AT_ONCE / 4; i++) {
+            const u32 address = tile + 2 * (64 * first + tile_index(block.own_line(i % 2) % 64, i / 2 * 8 + block.pair()));
+            asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(queries[i / 4][i % 4]) : "memory");
+        }
     }
     asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + team) : "memory");
 }
 
-DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, float scale, Softmax<SLICE>& result) {
-    auto keys_in = [&](const Ring& place) { return swizzled_memory() + place.stage * STAGE_BYTES; };
+#if HEAD_DIM <= MAX_TILE_STAGE_HEAD_DIM
+
+// A block computes one slice of the output, since registers hold the sums of a segment and those of the result.
+constexpr u32 BLOCK_WIDTH = SLICE, STAGE_BYTES = TileFeeder::STAGE_BYTES;
+typedef TileFeeder Feeder;
+
+DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<BLOCK_WIDTH>& result) {
+    const float scale = block.attention.scale;
     Softmax<SLICE> segment;
     float scores[32] = {}, fades[2];
     u32 weights[4][4];
-    auto round_weights = [&] {
-        narrow_weights(scores, weights);
-        UNROLL for (u32 i = 0; i < 16; i++) asm volatile("" : "+r"(weights[i / 4][i % 4])::"memory");
-        pin(segment.sums);
+    auto score = [&] {
+        pin(scores);
+        fence_products();
+        start_scoring<HEAD_DIM>(scores, queries, Feeder::keys_in(ring.stage));
+        commit_products();
+    };
+    auto add_values_in = [&](const Ring& place) {
+        fence_products();
+        start_adding_values(segment.sums, weights, Feeder::values_in(place.stage));
+        commit_products();
     };
     Ring following = ring;
     auto await_tile = [&](u32 i) {
@@ -60,18 +80,19 @@ DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, float sc
         following.advance();
     };
     await_tile(0);
-    start_scoring(scores, queries, keys_in(ring));
+    score();
     await_products<0>(scores);
     block.hide_unseen(scores, 0);
     segment.weigh(scores, scale, fades);
     await_tile(1);
-    round_weights();
+    round_weights(scores, weights);
+    pin(segment.sums);
 
     for (u32 i = 1; i < block.count; i++) {
         const Ring previous = ring;
         ring.advance();
-        start_scoring(scores, queries, keys_in(ring));
-        start_adding_values(segment.sums, weights, keys_in(previous) + 2 * TILE);
+        score();
+        add_values_in(previous);
         const bool folds_now = block.starts_segment(i);
         Fold folds[2];
         if (folds_now) result.begin_fold(segment, folds);
@@ -85,37 +106,139 @@ DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, float sc
         previous.release();
         if (folds_now) result.finish_fold(segment, folds);
         else segment.fade(fades);
-        round_weights();
+        round_weights(scores, weights);
+        pin(segment.sums);
     }
-    start_adding_values(segment.sums, weights, keys_in(ring) + 2 * TILE);
+    add_values_in(ring);
     await_products<0>(segment.sums);
     result.fold(segment);
 }
 
-// Two teams of four warps take 64 lines each. A third feeds them, and gives them most of its registers.
-KERNEL __launch_bounds__(384, 1) attend_pipelined(ATTENTION_PARAMETERS) {
+#else
+
+// A block computes two slices of the output. Registers hold the sums of a segment, and local memory those of the result.
+constexpr u32 BLOCK_WIDTH = 2 * SLICE, STAGE_BYTES = SLICE_BYTES;
+typedef SliceFeeder<2> Feeder;
+
+// The sums of the segments so far.
+struct ParkedSums {
+    float4* fours;
+    bool is_empty = true;
+
+    DEVICE void fold_into(float (&sums)[BLOCK_WIDTH / 2], const Fold (&folds)[2]) const {
+        UNROLL for (u32 i = 0; i < BLOCK_WIDTH / 8; i++) {
+            const float4 parked = is_empty ? float4{} : fours[i];
+            float* s = sums + 4 * i;
+            s[0] = folds[0](parked.x, s[0]), s[1] = folds[0](parked.y, s[1]), s[2] = folds[1](parked.z, s[2]), s[3] = folds[1](parked.w, s[3]);
+        }
+    }
+
+    DEVICE void take(float (&sums)[BLOCK_WIDTH / 2]) {
+        UNROLL for (u32 i = 0; i < BLOCK_WIDTH / 8; i++) fours[i] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+        UNROLL for (u32 i = 0; i < BLOCK_WIDTH / 2; i++) sums[i] = 0;
+        is_empty = false;
+    }
+};
+
+// `segment` ends as the result.
+DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<BLOCK_WIDTH>& segment) {
+    // An offset that the compiler cannot know to be zero keeps this array out of registers.
+    float4 local[BLOCK_WIDTH / 8];
+    ParkedSums parked = {local + blockIdx.z};
+    Totals result;
+    Fold folds[2];
+    float scores[32] = {}, fades[2];
+    u32 weights[4][4];
+    Ring oldest = ring;
+    auto next_slice = [&] {
+        ring.await_full();
+        const u32 slice = swizzled_memory() + ring.stage * STAGE_BYTES;
+        ring.advance();
+        return slice;
+    };
+    auto release_slice = [&] { oldest.release(), oldest.advance(); };
+    // The last slice is left running.
+    auto score = [&] {
+        pin(scores);
+        ROLLED for (u32 slice = 0; slice < Feeder::KEY_SLICES; slice++) {
+            const u32 keys = next_slice();
+            fence_products();
+            start_scoring<SLICE>(scores, queries + slice * SLICE_BYTES, keys, slice > 0);
+            commit_products();
+            if (slice == 0) continue;
+            asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+            release_slice();
+        }
+    };
+    auto add_values = [&] {
+        const u32 first = next_slice(), second = next_slice();
+        fence_products();
+        start_adding_values(segment.sums, weights, first);
+        start_adding_values(segment.sums + SLICE / 2, weights, second);
+        commit_products();
+    };
+    score();
+    await_products<0>(scores);
+    release_slice();
+    block.hide_unseen(scores, 0);
+    segment.weigh(scores, block.attention.scale, fades);
+    round_weights(scores, weights);
+    pin(segment.sums);
+
+    for (u32 i = 1; i < block.count; i++) {
+        score();
+        add_values();
+        const bool folds_now = block.starts_segment(i);
+        if (folds_now) result.begin_fold(segment, folds);
+        await_products<1>(scores);
+        release_slice();
+        block.hide_unseen(scores, i);
+        segment.weigh(scores, block.attention.scale, fades);
+        pin(scores);
+        // Standing here, this loop keeps the assembler from moving the next wait above the softmax.
+        if (i + 1 < block.count) ring.await_full();
+        await_products<0>(segment.sums);
+        release_slice(), release_slice();
+        if (folds_now) parked.fold_into(segment.sums, folds), parked.take(segment.sums);
+        else segment.fade(fades);
+        round_weights(scores, weights);
+        pin(segment.sums);
+    }
+    add_values();
+    await_products<0>(segment.sums);
+    result.begin_fold(segment, folds);
+    parked.fold_into(segment.sums, folds);
+    (Totals&)segment = result;
+}
+
+#endif
+
+// Two teams of four warps take 64 lines each. A third feeds them, and gives them most of its registers. The blocks that
+// share a head's output are neighbours, so that they find each other's keys in L2.
+KERNEL __launch_bounds__(384, 1) attend_pipelined(const __grid_constant__ Attention attention) {
+    constexpr u32 SHARES = HEAD_DIM / BLOCK_WIDTH;
     __shared__ u64 barriers[2 * MAX_STAGES];
     admit_next_kernel();
-    if (works[blockIdx.y].lines == 0) return;
-    const Block block(POOL, works[blockIdx.y], behind, ahead);
+    if (Block::is_padding(attention)) return;
+    const Block block(attention, blockIdx.x / SHARES, threadIdx.x / 32 * 16);
+    const u32 first_dimension = blockIdx.x % SHARES * BLOCK_WIDTH;
     const u32 team = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0), busy_teams = (block.work.lines + 63) / 64;
-    const Ring ring = {shared_address(barriers), stages};
+    const Ring ring = {shared_address(barriers), attention.stages};
     ring.prepare(1, 128 * busy_teams);
     await_earlier_kernels();
 
     if (team == 2) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-        Feeder feeder = {block, tables, ring};
-        feeder.look_up();
-        if (threadIdx.x == 256) feeder.feed_until(block.count);
+        Feeder feeder = {block, ring, first_dimension / SLICE};
+        if (threadIdx.x == 256) feeder.feed_until(NONE);
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         if (team >= busy_teams) return;
-        const u32 queries = swizzled_memory() + stages * STAGE_BYTES + team * 2 * TILE;
-        share_queries(block, qkv, stride, queries, team);
-        Softmax<SLICE> result;
-        if (block.count > 0) attend_to_tiles(block, ring, queries, scale, result);
-        block.store(result, blockIdx.z * SLICE, out, out_stride, partials);
+        const u32 queries = swizzled_memory() + attention.stages * STAGE_BYTES + team * 2 * TILE;
+        share_queries(block, queries, team);
+        Softmax<BLOCK_WIDTH> result;
+        if (block.count > 0) attend_to_tiles(block, ring, queries, result);
+        block.store<SLICE>(result, first_dimension, block.sinks());
     }
 }
 

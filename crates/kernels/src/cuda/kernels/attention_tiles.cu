@@ -1,4 +1,4 @@
-// What the attention kernels share: a block's place in the batch, its supply of tiles, and the softmax.
+// What the attention kernels share: a block's place in the batch, and the softmax.
 //
 // Tiles are grouped into segments by their absolute index. Each segment has an online softmax of its own, and segments
 // are folded into the result first to last. A block that takes all of a line's segments folds them itself; blocks that
@@ -7,12 +7,8 @@
 //
 // Each warp holds 16 lines, as the fragments of `mma`: element `i` of a thread's fragment is of its line `i / 2 % 2`.
 
-// A block computes at most 128 dimensions of the output, which is what fits in registers.
-constexpr u32 SLICE = HEAD_DIM < 128 ? HEAD_DIM : 128;
 // A partial result is HEAD_DIM sums, the best score and the sum of weights.
 constexpr u32 PARTIAL = HEAD_DIM + 4;
-// A stage holds a tile of keys, and the block's slice of their values.
-constexpr u32 STAGE_BYTES = 2 * (TILE + 64 * SLICE);
 
 DEVICE float power_of_two(float x) {
     float power;
@@ -35,6 +31,13 @@ struct Fold {
     DEVICE float operator()(float result, float segment) const { return fmaf(segment, share, result * fade); }
 };
 
+// What turns a line's sums into its output. Its sink is folded in last, as a segment with no value.
+DEVICE float reciprocal_of(float best, float weight, float sink) {
+    if (sink == -INFINITY) return 1.0f / weight;
+    const Fold fold = Fold::of(best, sink);
+    return fold.fade / fold(weight, 1.0f);
+}
+
 // Adding zero drops the sign of a zero, which an unseen segment could flip.
 DEVICE float normalized(float sum, float reciprocal) { return fmaf(sum, reciprocal, 0.0f); }
 
@@ -48,9 +51,9 @@ DEVICE float top_score(const float (&scores)[32], u32 line) {
     return fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, 2));
 }
 
-// A softmax in progress on a thread's two lines, with the sums of WIDTH dimensions.
-template <u32 WIDTH> struct Softmax {
-    float best[2] = {-INFINITY, -INFINITY}, weight[2] = {}, sums[WIDTH / 2] = {};
+// The denominators of a softmax in progress on a thread's two lines.
+struct Totals {
+    float best[2] = {-INFINITY, -INFINITY}, weight[2] = {};
 
     // Turns a tile's scores into the weights of its values, and gives the factors by which the sums must fade.
     DEVICE void weigh(float (&scores)[32], float scale, float (&fades)[2]) {
@@ -70,12 +73,8 @@ template <u32 WIDTH> struct Softmax {
         }
     }
 
-    DEVICE void fade(const float (&fades)[2]) {
-        UNROLL for (u32 i = 0; i < WIDTH / 2; i++) sums[i] *= fades[i / 2 % 2];
-    }
-
     // Takes over all of a segment but its sums. Its weight is spread over a line's four threads; a result's is whole.
-    DEVICE void begin_fold(Softmax& segment, Fold (&folds)[2]) {
+    DEVICE void begin_fold(Totals& segment, Fold (&folds)[2]) {
         UNROLL for (u32 line = 0; line < 2; line++) {
             float whole = segment.weight[line];
             whole += __shfl_xor_sync(WHOLE_WARP, whole, 1);
@@ -84,6 +83,15 @@ template <u32 WIDTH> struct Softmax {
             weight[line] = folds[line](weight[line], whole);
             segment.best[line] = -INFINITY, segment.weight[line] = 0;
         }
+    }
+};
+
+// The same, with the sums of WIDTH dimensions.
+template <u32 WIDTH> struct Softmax : Totals {
+    float sums[WIDTH / 2] = {};
+
+    DEVICE void fade(const float (&fades)[2]) {
+        UNROLL for (u32 i = 0; i < WIDTH / 2; i++) sums[i] *= fades[i / 2 % 2];
     }
 
     DEVICE void finish_fold(Softmax& segment, const Fold (&folds)[2]) {
@@ -102,57 +110,67 @@ DEVICE void narrow_weights(const float (&wide)[32], u32 (&weights)[4][4]) {
     UNROLL for (u32 i = 0; i < 16; i++) weights[i / 4][i % 4] = narrow_pair(wide[2 * i], wide[2 * i + 1]);
 }
 
-#define ATTENTION_PARAMETERS                                                                                       \
-    POOL_PARAMETERS, const Work *works, const u32 *tables, const float *qkv, u32 stride, u32 behind, u32 ahead,    \
-    float scale, Element *out, u32 out_stride, float *partials, u32 stages
-
 // One work and one KV head. It reads `count` tiles: `packed_count` of the packed prefix, then those of the page table.
 struct Block {
-    const Pool pool;
+    const Attention& attention;
     const Work work;
+    const u32 kv_head;
     // The first of this warp's lines.
     const u32 warp_line;
     uint2 packed, seen[2];
     u32 packed_count, paged_begin, count;
 
-    DEVICE Block(const Pool& pool, const Work& work, u32 behind, u32 ahead, u32 warp_line = threadIdx.x / 32 * 16)
-        : pool(pool), work(work), warp_line(warp_line) {
-        auto seen_by = [&](u32 line) { return visible(work.first_slot + row_of(line), work.length, behind, ahead); };
-        packed = work.packed ? work.packed[pool.layer * pool.kv_heads + kv_head()] : uint2{};
+    DEVICE Block(const Attention& attention, u32 kv_head, u32 warp_line)
+        : attention(attention), work(attention.works[blockIdx.y]), kv_head(kv_head), warp_line(warp_line) {
+        auto seen_by = [&](u32 line) { return attention.visible(work.first_slot + row_of(line), work.length); };
+        packed = work.packed ? work.packed[attention.pool.layer * attention.pool.kv_heads + kv_head] : uint2{};
         const u32 packed_end = min(work.packed_end, (packed.y + 63) / 64);
         const u32 paged_end = min(work.paged_end, (seen_by(NONE).y + 63) / 64);
         packed_count = packed_end - min(packed_end, work.packed_begin);
+        // Pages behind the first line's window need not exist.
         paged_begin = max(work.paged_begin, seen_by(0).x / 64);
         count = packed_count + paged_end - min(paged_end, paged_begin);
         seen[0] = seen_by(own_line(0)), seen[1] = seen_by(own_line(1));
     }
 
-    static DEVICE u32 kv_head() { return blockIdx.x; }
+    // A grid's first block is never padding, so its kernel does wait for its turn.
+    static DEVICE bool is_padding(const Attention& attention) { return attention.works[blockIdx.y].lines == 0; }
     // The first of the two columns that a thread has in every eight.
     static DEVICE u32 pair() { return threadIdx.x % 4 * 2; }
 
+    DEVICE u32 group() const { return attention.pool.group(); }
     DEVICE u32 own_line(u32 which) const { return warp_line + threadIdx.x % 32 / 4 + 8 * which; }
-    DEVICE u32 row_of(u32 line) const { return (work.first_line + min(line, work.lines - 1)) / pool.group(); }
+    DEVICE u32 row_of(u32 line) const { return (work.first_line + min(line, work.lines - 1)) / group(); }
+    DEVICE u32 head_of(u32 line) const { return kv_head * group() + (work.first_line + line) % group(); }
     DEVICE u64 start_of(u32 line, u32 stride) const {
-        const u32 head = kv_head() * pool.group() + (work.first_line + line) % pool.group();
-        return (u64)(work.first_row + row_of(line)) * stride + head * pool.head_dim;
+        return (u64)(work.first_row + row_of(line)) * stride + head_of(line) * attention.pool.head_dim;
     }
+    DEVICE float2 sinks() const { return {attention.sink(head_of(own_line(0))), attention.sink(head_of(own_line(1)))}; }
+
     DEVICE u32 tile(u32 i) const { return i < packed_count ? work.packed_begin + i : paged_begin + i - packed_count; }
     // How many of its first tiles this step does not write.
     DEVICE u32 settled() const { return packed_count + max(work.first_slot / 64, paged_begin) - paged_begin; }
     DEVICE bool starts_segment(u32 i) const {
-        return i == packed_count || (tile(i) < EARLY_TILES ? tile(i) % EARLY_SEGMENT : tile(i) % LATE_SEGMENT) == 0;
+        return i == packed_count || (tile(i) < attention.early_tiles ? tile(i) % EARLY_SEGMENT : tile(i) % LATE_SEGMENT) == 0;
+    }
+    // Feeders read a tile's page id a step before they need its keys, so that nothing waits for it.
+    DEVICE u32 page(u32 i) const { return packed_count <= i && i < count ? attention.tables[work.table + tile(i)] : 0; }
+    DEVICE const Element* keys(u32 i, u32 page) const {
+        if (i >= packed_count) return attention.pool.keys(page, kv_head);
+        return (const Element*)work.packed + ((u64)packed.x + tile(i)) * 2 * TILE;
     }
 
-    DEVICE void load_queries(const float* qkv, u32 stride, u32 (&queries)[HEAD_DIM / 16][4]) const {
-        const float* starts[2] = {qkv + start_of(own_line(0), stride), qkv + start_of(own_line(1), stride)};
-        float2 loaded[HEAD_DIM / 4];
-        UNROLL for (u32 i = 0; i < HEAD_DIM / 4; i++) {
-            const u32 dimension = i / 2 * 8 + pair();
-            const bool present = own_line(i % 2) < work.lines && dimension < pool.head_dim;
+    // The left operands of STEPS products, of 16 dimensions each.
+    template <u32 STEPS> DEVICE void load_queries(u32 (&queries)[STEPS][4], u32 first_dimension = 0) const {
+        const float* starts[2];
+        UNROLL for (u32 i = 0; i < 2; i++) starts[i] = attention.qkv + start_of(own_line(i), attention.stride);
+        float2 loaded[4 * STEPS];
+        UNROLL for (u32 i = 0; i < 4 * STEPS; i++) {
+            const u32 dimension = first_dimension + i / 2 * 8 + pair();
+            const bool present = own_line(i % 2) < work.lines && dimension < attention.pool.head_dim;
             loaded[i] = present ? *(const float2*)(starts[i % 2] + dimension) : float2{};
         }
-        UNROLL for (u32 i = 0; i < HEAD_DIM / 4; i++) queries[i / 4][i % 4] = narrow_pair(loaded[i].x, loaded[i].y);
+        UNROLL for (u32 i = 0; i < 4 * STEPS; i++) queries[i / 4][i % 4] = narrow_pair(loaded[i].x, loaded[i].y);
     }
 
     DEVICE void hide_unseen(float (&scores)[32], u32 i) const {
@@ -166,68 +184,26 @@ struct Block {
         }
     }
 
-    template <u32 WIDTH>
-    DEVICE void store(const Softmax<WIDTH>& result, u32 first_dimension, Element* out, u32 stride, float* partials) const {
+    // The sums are those of RUN dimensions in every 128, from `first_dimension` on.
+    template <u32 RUN, u32 WIDTH> DEVICE void store(const Softmax<WIDTH>& result, u32 first_dimension, float2 sinks) const {
+        auto offset = [](u32 n) { return 8 * n / RUN * 128 + 8 * n % RUN; };
         UNROLL for (u32 which = 0; which < 2; which++) {
             const u32 line = own_line(which), first = first_dimension + pair();
             const float* sums = result.sums + 2 * which;
             if (line >= work.lines) continue;
             if (work.partial == NONE) {
-                Element* to = out + start_of(line, stride);
-                float reciprocal = 1.0f / result.weight[which];
+                Element* to = attention.out + start_of(line, attention.out_stride);
+                const float reciprocal = reciprocal_of(result.best[which], result.weight[which], which ? sinks.y : sinks.x);
                 UNROLL for (u32 n = 0; n < WIDTH / 8; n++) {
                     u32 both = narrow_pair(normalized(sums[4 * n], reciprocal), normalized(sums[4 * n + 1], reciprocal));
-                    if (first + 8 * n < pool.head_dim) *(u32*)(to + first + 8 * n) = both;
+                    if (first + offset(n) < attention.pool.head_dim) *(u32*)(to + first + offset(n)) = both;
                 }
             } else {
-                float* to = partials + ((u64)(work.partial + line * work.partial_step) * pool.kv_heads + kv_head()) * PARTIAL;
-                UNROLL for (u32 n = 0; n < WIDTH / 8; n++) *(float2*)(to + first + 8 * n) = {sums[4 * n], sums[4 * n + 1]};
+                const u64 partial = work.partial + line * work.partial_step;
+                float* to = attention.partials + (partial * attention.pool.kv_heads + kv_head) * PARTIAL;
+                UNROLL for (u32 n = 0; n < WIDTH / 8; n++) *(float2*)(to + first + offset(n)) = {sums[4 * n], sums[4 * n + 1]};
                 if (first == 0) *(float2*)(to + HEAD_DIM) = {result.best[which], result.weight[which]};
             }
         }
-    }
-};
-
-// Brings a block's tiles into the ring. On Hopper one thread does that, and otherwise all of them.
-struct Feeder {
-    const Block& block;
-    const u32* tables;
-    Ring ring;
-    u32 next = 0, page = 0;
-
-    // The page id is read a step early, so that nothing waits for it.
-    DEVICE void look_up() {
-        if (block.packed_count <= next && next < block.count) page = tables[block.work.table + block.tile(next)];
-    }
-
-    DEVICE void feed_until(u32 end) {
-        ROLLED while (next < min(end, block.count)) feed();
-    }
-
-    DEVICE void feed() {
-        const Element* packed = (const Element*)block.work.packed + ((u64)block.packed.x + block.tile(next)) * 2 * TILE;
-        const Element* keys = next < block.packed_count ? packed : block.pool.keys(page, block.kv_head());
-        const u32 stage = swizzled_memory() + ring.stage * STAGE_BYTES;
-        ring.await_free();
-#if HOPPER
-        ring.fill_with(STAGE_BYTES);
-#endif
-        copy(stage, keys, 2 * TILE);
-        copy(stage + 2 * TILE, keys + TILE + blockIdx.z * 64 * SLICE, 2 * 64 * SLICE);
-#if !HOPPER
-        ring.fill_when_copied();
-#endif
-        ring.advance();
-        next++;
-        look_up();
-    }
-
-    DEVICE void copy(u32 to, const Element* from, u32 bytes) const {
-#if HOPPER
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                     ::"r"(to), "l"(from), "r"(bytes), "r"(ring.full()) : "memory");
-#else
-        for (u32 byte = 16 * threadIdx.x; byte < bytes; byte += 16 * blockDim.x) copy_async(to + byte, from + byte / 2);
-#endif
     }
 };

@@ -1,13 +1,5 @@
 // The encoder's operations on one row at a time, `blockIdx.x`.
 
-// Every thread of the block gets the sum. `sums` is shared, and serves one call.
-DEVICE float block_sum(float x, float* sums) {
-    x = warp_sum(x);
-    if (threadIdx.x % 32 == 0) sums[threadIdx.x / 32] = x;
-    __syncthreads();
-    return warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? sums[threadIdx.x % 32] : 0.0f);
-}
-
 // Writes to `out`, or back to `x` if that is null. As in `rms_norm`, each thread keeps 16 values in registers.
 KERNEL __launch_bounds__(1024)
     layer_norm(float* x, const float* gain, const float* bias, float epsilon, u32 width, u32 stride, Element* out) {
@@ -54,7 +46,7 @@ KERNEL activate(const float* products, const float* bias, u32 is_gelu, u32 width
     store_four(out + at, zero_past({apply(p.x + b.x), apply(p.y + b.y), apply(p.z + b.z), apply(p.w + b.w)}, column, width));
 }
 
-// Notes the card's time in nanoseconds, once all earlier kernels have ended.
+// Records the card's time in nanoseconds, once all earlier kernels have ended.
 KERNEL stamp(u64* time) {
     take_turn();
     u64 now;

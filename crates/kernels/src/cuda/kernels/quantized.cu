@@ -181,7 +181,7 @@ KERNEL expand(const Weights w, Element* out) {
 KERNEL fence() {}
 
 // Four lanes for each chunk of the row `blockIdx.x`. Tokens that belong to other segments are left to those.
-KERNEL embed(const Weights w, const u32* tokens, u32 vocabulary, float* out) {
+KERNEL embed(const Weights w, const u32* tokens, u32 vocabulary, float scale, float* out) {
     take_turn();
     const u32 output = checked(tokens[blockIdx.x], vocabulary) - w.first, index = blockIdx.y * blockDim.x + threadIdx.x;
     if (output >= w.outputs || index / 4 >= w.chunks()) return;
@@ -193,7 +193,8 @@ KERNEL embed(const Weights w, const u32* tokens, u32 vocabulary, float* out) {
         UNROLL for (u32 i = 0; i < 2; i++) {
             const u32 column = index / 4 * CHUNK_COLUMNS + 16 * step + 8 * i + index % 4 * 2;
             const u32 pair = output / 8 % 2 ? weights[2 * i + 1] : weights[2 * i];
-            if (column < w.inner) *(float2*)(out + (u64)blockIdx.x * w.inner + column) = {widen((Element)pair), widen((Element)(pair >> 16))};
+            const float2 scaled = {widen((Element)pair) * scale, widen((Element)(pair >> 16)) * scale};
+            if (column < w.inner) *(float2*)(out + (u64)blockIdx.x * w.inner + column) = scaled;
         }
     }
 }

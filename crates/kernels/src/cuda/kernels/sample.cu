@@ -278,7 +278,7 @@ DEVICE void report_logprobs(Row row, u64 first, u64 total, u32 token, u32 count,
     }
 }
 
-// Notes this row's pick. The last of the lane's rows to do so takes those that count.
+// Records this row's pick. The last of the lane's rows to do so takes those that count.
 DEVICE void advance(Lane& lane, u32 token, u32* picks, Outcome* outcomes) {
     picks[blockIdx.x] = token;
     __threadfence();

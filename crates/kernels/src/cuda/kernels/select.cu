@@ -167,7 +167,7 @@ template <u32 CHAINS> DEVICE void select(const Call& call) {
             u32 keys[GROUP][TILE];
             u32 merged[GROUP * TEAM][32];
         } sorted;  // NVRTC 12.6 and earlier refuse a struct without a name here.
-    } room;
+    } scratch;
     __shared__ bool is_last;
     const u32 thread = threadIdx.x, lane = thread % 32, team = thread / 32 / TEAM, eights = call.rank / 8;
     const bool leads = thread / 32 % TEAM == 0;
@@ -183,7 +183,7 @@ template <u32 CHAINS> DEVICE void select(const Call& call) {
     for (u32 i = thread; i < CHAINS * call.rank; i += THREADS) {
         const u32 chain = i / call.rank, source = min(chain, call.chain_count - 1), k = i % call.rank;
         const u32 previous = call.index ? __ldcg(call.previous + source) : call.chains[source].anchor;
-        ((float*)room.embeddings[chain])[k] = widen(call.embeddings[(u64)checked(previous, call.embedding_count) * call.rank + k]);
+        ((float*)scratch.embeddings[chain])[k] = widen(call.embeddings[(u64)checked(previous, call.embedding_count) * call.rank + k]);
     }
     __syncthreads();
 
@@ -191,7 +191,7 @@ template <u32 CHAINS> DEVICE void select(const Call& call) {
     ROLLED for (u32 first = 0; first < eights; first += IN_FLIGHT) {
         UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) {
             UNROLL for (u32 chain = 0; chain < CHAINS; chain++) {
-                const float4* e = room.embeddings[chain] + 2 * (first + i);
+                const float4* e = scratch.embeddings[chain] + 2 * (first + i);
                 UNROLL for (u32 own = 0; own < OWN; own++) {
                     const uint4 w = loaded[i][own];
                     sums[chain][own] = add_four(add_four(sums[chain][own], e[0], w.x, w.y), e[1], w.z, w.w);
@@ -212,12 +212,12 @@ template <u32 CHAINS> DEVICE void select(const Call& call) {
     UNROLL for (u32 first = 0; first < CHAINS; first += GROUP) {
         __syncthreads();
         UNROLL for (u32 i = 0; i < GROUP && first + i < CHAINS; i++) {
-            UNROLL for (u32 own = 0; own < OWN; own++) room.sorted.keys[i][own * THREADS + thread] = sort_falling(keys[first + i][own]);
+            UNROLL for (u32 own = 0; own < OWN; own++) scratch.sorted.keys[i][own * THREADS + thread] = sort_falling(keys[first + i][own]);
         }
         __syncthreads();
         const bool active = first + team < call.chain_count;
-        auto read = [&](u32 list, u32 at) { return room.sorted.keys[team][32 * list + at]; };
-        const u32 best = merge_lists<TILE / 32 / TEAM>(TILE / 32, active, room.sorted.merged, read);
+        auto read = [&](u32 list, u32 at) { return scratch.sorted.keys[team][32 * list + at]; };
+        const u32 best = merge_lists<TILE / 32 / TEAM>(TILE / 32, active, scratch.sorted.merged, read);
         if (active && leads) call.candidates[((u64)(first + team) * gridDim.x + blockIdx.x) * 32 + lane] = best;
     }
 
@@ -231,7 +231,7 @@ template <u32 CHAINS> DEVICE void select(const Call& call) {
     for (u32 chain = team; chain - team < call.chain_count; chain += GROUP) {
         const bool active = chain < call.chain_count;
         // Equal values stand in the order of their columns, so a candidate's place in these lists can break ties.
-        const u32 best = merge_lists<16>(gridDim.x, active, room.sorted.merged, [&](u32 list, u32 at) {
+        const u32 best = merge_lists<16>(gridDim.x, active, scratch.sorted.merged, [&](u32 list, u32 at) {
             const u32 key = __ldcg(call.candidates + (chain * gridDim.x + list) * 32 + at);
             return key ? key_of(key >> 16, 32 * list + at) : 0;
         });

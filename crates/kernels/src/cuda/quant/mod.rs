@@ -9,19 +9,17 @@ mod product;
 
 use form::CHUNK_COLUMNS;
 use pack::{Packed, pack};
-pub use product::MAX_BLOCK_TILES;
 use product::{StreamedProduct, Weights};
 
 use super::buffers::{Rows, padded_width};
 use super::compile::{Target, Unit};
+use super::defines::EXPANDING_WARPS;
 use super::memory::{Memory, Place};
 use super::module::{Kernel, Module};
 use super::stream::{ByValue, Grid, Stream};
 use super::streamed::Epilogue;
 use crate::{Error, Format, Quant, Result, Tensor};
 
-/// In a block that expands, each for a chunk.
-pub const EXPANDING_WARPS: usize = 4;
 /// Each 64 rows pass over the weights once more. Expanding takes about as long as four such passes.
 const FEW_ROWS: usize = 256;
 /// A matrix with more outputs is a head. It is too large to expand, and has few rows as a rule.
@@ -151,12 +149,16 @@ impl Quantized {
     }
 
     /// Looks up `out.count` of the `tokens`, which are below `vocabulary`.
-    pub fn embed(&self, stream: &Stream, tokens: Place, vocabulary: usize, out: &Rows) -> Result<()> {
+    pub fn embed(&self, stream: &Stream, tokens: Place, vocabulary: usize, scale: f32, out: &Rows) -> Result<()> {
         assert_eq!(out.stride, self.inner);
         let grid = Grid::over(out.count, 4 * self.inner.div_ceil(CHUNK_COLUMNS));
         // SAFETY: the rows fit, and the kernel checks the tokens.
         self.segments.iter().try_for_each(|segment| unsafe {
-            stream.launch(&segment.embed, grid, &[&self.weights(stream, segment), &tokens, &vocabulary, &out.memory])
+            stream.launch(
+                &segment.embed,
+                grid,
+                &[&self.weights(stream, segment), &tokens, &vocabulary, &scale, &out.memory],
+            )
         })
     }
 

@@ -4,15 +4,13 @@ use super::form::SPAN_COLUMNS;
 use crate::Result;
 use crate::cuda::buffers::Rows;
 use crate::cuda::card::Card;
-use crate::cuda::compile::MAX_STAGES;
+use crate::cuda::defines::{MAX_BLOCK_TILES, MAX_STAGES, loaders};
 use crate::cuda::gating::KernelGating;
 use crate::cuda::module::{Kernel, Module};
 use crate::cuda::stream::{ByValue, Grid, Stream};
-use crate::cuda::streamed::{Epilogue, ROW_BYTES, SWIZZLE_BYTES, loaders};
+use crate::cuda::streamed::{Epilogue, ROW_BYTES, SWIZZLE_BYTES};
 use crate::cuda::tensor_map::TensorMap;
 
-/// Each takes a warp, and warps come in teams.
-pub const MAX_BLOCK_TILES: usize = 2 * TEAM;
 const TEAM: usize = 4;
 const PANELS: usize = SPAN_COLUMNS / 64;
 

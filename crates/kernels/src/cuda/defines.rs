@@ -1,0 +1,41 @@
+//! The constants on which host code and kernels agree. Kernels are compiled with most of them as macros.
+
+use crate::selection::TILE;
+
+/// In place of an index. See common.cu.
+pub const NONE: u32 = u32::MAX;
+/// The most stages in a kernel's ring of shared memory.
+pub const MAX_STAGES: usize = 16;
+
+/// The widths to which heads are padded.
+pub const HEAD_DIMS: [usize; 4] = [64, 128, 256, 512];
+/// Up to this width, the ring of Hopper's prefill kernel holds whole tiles of keys. Wider ones pass in slices.
+pub const MAX_TILE_STAGE_HEAD_DIM: usize = 256;
+/// The most tiles that the attention kernel for few streams takes, each with a warp.
+pub const BRIEF_TILES: usize = 4;
+/// The tiles in a segment of attention, deep in a context.
+pub const LATE_SEGMENT: u32 = 16;
+
+/// The tiles in a segment of attention, early in a context. Where keys pass in slices, prefill folds each segment into
+/// sums that lie in memory, so segments are longer.
+pub fn early_segment(head_dim: usize) -> u32 {
+    if head_dim <= MAX_TILE_STAGE_HEAD_DIM { 4 } else { 8 }
+}
+
+/// What the sampler reports in place of a token.
+pub const NOT_FINITE: u32 = u32::MAX;
+pub const NOTHING_ALLOWED: u32 = u32::MAX - 1;
+/// The most blocks that survey one row of logits.
+pub const MAX_PARTS: usize = 32;
+/// Of a block of the selector, which takes a tile.
+pub const SELECTOR_THREADS: usize = TILE / 2;
+
+/// The most tiles of quantized weights in a block. Each takes a warp, and warps come in teams of four.
+pub const MAX_BLOCK_TILES: usize = 8;
+/// In a block that expands quantized weights, each for a chunk.
+pub const EXPANDING_WARPS: usize = 4;
+
+/// The threads of a product's block that only load.
+pub fn loaders(hopper: bool) -> usize {
+    if hopper { 64 } else { 128 }
+}

@@ -1,0 +1,71 @@
+// Normalizes and rotates the heads of a row, and writes its keys and values to their page.
+
+// A lane's share of a head: element `32 * p + lane` of each half. Elements past the head's width are zero.
+struct Head {
+    static constexpr u32 PAIRS = HEAD_DIM / 64;
+    float x[PAIRS][2] = {};
+
+    DEVICE Head(const float* from, u32 half) {
+        UNROLL for (u32 i = 0; i < 2 * PAIRS; i++) {
+            const u32 pair = i / 2 * 32 + threadIdx.x % 32;
+            if (from && pair < half) x[i / 2][i % 2] = from[pair + i % 2 * half];
+        }
+    }
+
+    DEVICE void normalize(const Head& gains, float epsilon, u32 head_dim) {
+        float squares = 0;
+        UNROLL for (u32 i = 0; i < 2 * PAIRS; i++) squares = fmaf(x[i / 2][i % 2], x[i / 2][i % 2], squares);
+        const float scale = 1.0f / sqrtf(warp_sum(squares) / head_dim + epsilon);
+        UNROLL for (u32 i = 0; i < 2 * PAIRS; i++) x[i / 2][i % 2] = x[i / 2][i % 2] * scale * gains.x[i / 2][i % 2];
+    }
+
+    // `angles` has cosines in its first half, and sines in its second.
+    DEVICE void rotate(const Head& angles) {
+        UNROLL for (u32 p = 0; p < PAIRS; p++) {
+            const float a = x[p][0], b = x[p][1], cosine = angles.x[p][0], sine = angles.x[p][1];
+            x[p][0] = a * cosine - b * sine, x[p][1] = b * cosine + a * sine;
+        }
+    }
+
+    template <typename Visit> DEVICE void for_each(u32 half, Visit visit) {
+        UNROLL for (u32 i = 0; i < 2 * PAIRS; i++) {
+            const u32 pair = i / 2 * 32 + threadIdx.x % 32;
+            if (pair < half) visit(pair + i % 2 * half, x[i / 2][i % 2]);
+        }
+    }
+};
+
+// A warp takes one of a row's first `heads`: a query head, or a KV head's key and value. `places` holds
+// page * 64 + slot, or NONE for padding. Gains and query scales may be null.
+KERNEL rotate_and_store(const PoolLayer pool, u32 heads, const u32* places, const u32* positions, float* qkv, u32 stride,
+                        const float* angles, u32 angle_stride, const float* query_gain, float query_epsilon,
+                        const float* key_gain, float key_epsilon, const float* value_gain, float value_epsilon,
+                        const float* query_scales, u32 scale_step, u32 last_scale) {
+    admit_next_kernel();
+    const u32 head = (blockIdx.y * blockDim.x + threadIdx.x) / 32, half = pool.head_dim / 2, place = places[blockIdx.x];
+    const bool is_key = head >= pool.query_heads;
+    const float* gain = is_key ? key_gain : query_gain;
+    const Head gains(gain, half), value_gains(is_key ? value_gain : nullptr, half);
+    const float query_scale = query_scales ? query_scales[min(positions[blockIdx.x] / scale_step, last_scale)] : 1.0f;
+    const bool has_work = head < heads && place != NONE;
+    Element* keys = has_work && is_key ? pool.keys(place / 64, head - pool.query_heads) : nullptr;
+    await_earlier_kernels();
+    if (!has_work) return;
+
+    float* start = qkv + (u64)blockIdx.x * stride + head * pool.head_dim;
+    Head own(start, half), value(is_key ? start + pool.kv_heads * pool.head_dim : nullptr, half);
+    const Head turns(angles + (u64)blockIdx.x * angle_stride, half);
+    if (gain) own.normalize(gains, is_key ? key_epsilon : query_epsilon, pool.head_dim);
+    own.rotate(turns);
+    if (!is_key) return own.for_each(half, [&](u32 dimension, float x) { start[dimension] = x * query_scale; });
+
+    if (value_gain) value.normalize(value_gains, value_epsilon, pool.head_dim);
+    bool damaged = false;
+    value.for_each(half, [&](u32 dimension, float x) {
+        const bool is_finite = isfinite(widen(narrow(x)));
+        keys[TILE + tile_index(place % 64, dimension)] = narrow(is_finite ? x : 0.0f);
+        damaged |= !is_finite;
+    });
+    damaged = __any_sync(WHOLE_WARP, damaged);
+    own.for_each(half, [&](u32 dimension, float x) { keys[tile_index(place % 64, dimension)] = narrow(damaged ? NAN : x); });
+}
