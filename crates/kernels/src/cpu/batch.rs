@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Batch, PAGE_TOKENS, PageId};
+use crate::{Batch, GroupTables, KvGroup, Mask, PAGE_TOKENS, PageId, Probe};
 
 /// Rows that follow each other within one page.
 pub(super) struct PageRows {
@@ -15,31 +15,58 @@ pub(super) struct PageRows {
 /// A [`Batch`], and what follows from it for each row. It grows to the largest batch, and is then reused.
 #[derive(Default)]
 pub struct LoadedBatch {
-    pub(super) batch: Batch,
+    pub(super) tokens: Vec<u32>,
     pub(super) positions: Vec<usize>,
-    /// Every row is in exactly one, and no two have the same page.
-    pub(super) by_page: Vec<PageRows>,
-    /// The pages of all spans, each once.
-    pub(super) distinct_pages: Vec<PageId>,
+    pub(super) outputs: Vec<usize>,
+    pub(super) probes: Vec<Probe>,
+    pub(super) groups: Vec<LoadedGroup>,
+}
+
+#[derive(Default)]
+pub(super) struct LoadedGroup {
+    pub tables: GroupTables,
+    pub window: Option<usize>,
+    /// Every row is in exactly one. Their pages rise.
+    pub by_page: Vec<PageRows>,
+    /// The pages that any row may see, rising.
+    pub visible_pages: Vec<PageId>,
 }
 
 impl LoadedBatch {
-    /// Also checks what keeps threads from writing to the same place.
+    pub(super) fn new(groups: &[KvGroup]) -> Self {
+        let groups = groups.iter().map(|group| LoadedGroup { window: group.window, ..LoadedGroup::default() });
+        Self { groups: groups.collect(), ..Self::default() }
+    }
+
     pub(super) fn load(&mut self, batch: &Batch) {
-        self.batch.tokens.clone_from(&batch.tokens);
-        self.batch.groups.clone_from(&batch.groups);
-        let tables = &batch.groups[0];
-        self.batch.outputs.clone_from(&batch.outputs);
-        self.batch.probes.clone_from(&batch.probes);
-        self.distinct_pages.clone_from(&tables.pages);
-        self.distinct_pages.sort_unstable();
-        self.distinct_pages.dedup();
+        self.tokens.clone_from(&batch.tokens);
+        self.outputs.clone_from(&batch.outputs);
+        self.probes.clone_from(&batch.probes);
         self.positions.clear();
+        self.positions.extend(batch.spans().iter().flat_map(|span| span.positions()));
+        for (index, group) in self.groups.iter_mut().enumerate() {
+            group.load(batch.groups.get(index).unwrap_or(&GroupTables::default()), batch.tokens.len());
+        }
+    }
+}
+
+impl LoadedGroup {
+    /// `mask`, cut to the group's window.
+    pub fn within_window(&self, mask: Mask) -> Mask {
+        Mask { behind: mask.behind.min(self.window.map_or(Mask::CAUSAL, Mask::sliding).behind), ..mask }
+    }
+
+    /// Also checks what keeps threads from writing to the same place.
+    fn load(&mut self, tables: &GroupTables, tokens: usize) {
+        self.tables.spans.clone_from(&tables.spans);
+        self.tables.pages.clone_from(&tables.pages);
         self.by_page.clear();
+        self.visible_pages.clear();
+        let mut row = 0;
         for span in &tables.spans {
-            assert_eq!(span.rows.start, self.positions.len(), "the spans do not follow each other");
-            self.positions.extend(span.positions());
-            let mut row = span.rows.start;
+            assert_eq!(span.rows.start, row, "the spans do not follow each other");
+            let first_seen = self.within_window(Mask::CAUSAL).visible(span.first_slot, span.slots().end).start;
+            self.visible_pages.extend(&tables.table(span)[first_seen / PAGE_TOKENS..]);
             while row < span.rows.end {
                 let slot = span.first_slot + row - span.rows.start;
                 let (page, first_token) = (tables.table(span)[slot / PAGE_TOKENS], slot % PAGE_TOKENS);
@@ -48,7 +75,9 @@ impl LoadedBatch {
                 row = end;
             }
         }
-        assert_eq!(self.positions.len(), batch.tokens.len(), "the spans do not cover the tokens");
+        assert_eq!(row, tokens, "the spans do not cover the tokens");
+        self.visible_pages.sort_unstable();
+        self.visible_pages.dedup();
         self.by_page.sort_unstable_by_key(|rows| rows.page);
         assert!(self.by_page.is_sorted_by(|a, b| a.page < b.page), "a page is written twice in one step");
     }

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use super::layout::{LINE, Layout};
+use super::layout::{LINE, PanelLayout};
 use super::memory::Region;
 use super::simd::prefetch;
 use crate::Result;
@@ -66,13 +66,13 @@ pub struct Operand {
     blocks: usize,
     /// Where a quantized product keeps the rows as integers. It takes no memory until one does.
     pub(super) rounded: Mutex<Region>,
-    pub(super) layout: Layout,
+    pub(super) layout: PanelLayout,
     pub(super) rows: usize,
     pub(super) width: usize,
 }
 
 impl Operand {
-    pub(super) fn new(layout: Layout, capacity: usize, width: usize) -> Result<Self> {
+    pub(super) fn new(layout: PanelLayout, capacity: usize, width: usize) -> Result<Self> {
         let blocks = layout.blocks(width);
         let bytes = capacity.div_ceil(layout.tile_rows).saturating_mul(blocks).saturating_mul(layout.tile_bytes(1));
         let rounded = Mutex::new(Region::new(super::quant::rounded_bytes(capacity, width), "activations")?);
@@ -105,12 +105,16 @@ impl Operand {
         OperandRow { start, layout: &self.layout, width: self.width, memory: PhantomData }
     }
 
-    pub(super) fn copy_row(&mut self, to: usize, source: &Self, from: usize) {
-        assert!(from < source.rows && self.layout == source.layout, "out of an operand's bounds");
+    /// # Safety
+    /// Nothing else reads or writes the row `to` meanwhile.
+    pub(super) unsafe fn copy_row(&self, to: usize, source: &Self, from: usize) {
+        assert!(to < self.rows && from < source.rows && self.width == source.width, "out of an operand's bounds");
+        assert!(self.layout == source.layout, "the operand belongs to another back end");
         let [to, from] = [to, from].map(|row| self.layout.row_offset(row, self.blocks));
         for block in 0..self.blocks {
             let [to, from] = [to, from].map(|row| row + self.layout.tile_bytes(block));
-            self.memory.get_mut::<u8>(to..to + LINE).copy_from_slice(source.memory.get(from..from + LINE));
+            // SAFETY: the caller's promise.
+            unsafe { self.memory.claim::<u8>(to..to + LINE) }.copy_from_slice(source.memory.get(from..from + LINE));
         }
     }
 }
@@ -118,7 +122,7 @@ impl Operand {
 /// The right to write one row of a product's inputs. It is no slice, since other rows' lines lie between its own.
 pub struct OperandRow<'a> {
     start: *mut u8,
-    layout: &'a Layout,
+    layout: &'a PanelLayout,
     width: usize,
     memory: PhantomData<&'a mut [u8]>,
 }
@@ -126,14 +130,18 @@ pub struct OperandRow<'a> {
 impl<'a> OperandRow<'a> {
     /// One row of `tile`, from its first block on, that has room for `width` inputs.
     #[inline]
-    pub fn in_tile(layout: &'a Layout, tile: &'a mut [f32], row: usize, width: usize) -> Self {
+    pub fn in_tile(layout: &'a PanelLayout, tile: &'a mut [f32], row: usize, width: usize) -> Self {
         assert!(row < layout.tile_rows && layout.tile_bytes(layout.blocks(width)) <= size_of_val(tile));
         Self { start: tile.as_mut_ptr().cast::<u8>().wrapping_add(row * LINE), layout, width, memory: PhantomData }
     }
 
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
     /// The row's first line, after checking that `columns` may be written where `layout` puts them.
     #[inline(always)]
-    pub fn start(&self, layout: &Layout, columns: Range<usize>) -> *mut u8 {
+    pub fn start(&self, layout: &PanelLayout, columns: Range<usize>) -> *mut u8 {
         assert!(columns.start <= columns.end && columns.end <= self.width, "out of an operand's bounds");
         assert!(self.layout == layout, "the operand belongs to another back end");
         self.start

@@ -3,9 +3,9 @@
 use super::Cpu;
 use super::buffers::{Floats, Operand};
 use super::kernel::Kernel;
-use super::matmul::{add_to, multiply};
+use super::matmul::add_to;
 use super::matrix::Matrix;
-use super::rowwise::{self, NORM_GRAIN};
+use super::rowwise;
 use crate::{Activation, EncoderBackend, LayerNorm, Result};
 
 /// A layer norm is an RMS norm of the centred row, and a bias.
@@ -27,10 +27,7 @@ impl EncoderBackend for Cpu {
     }
 
     fn layer_norm_in_place(&mut self, x: &mut Floats, norm: &LayerNorm<Self>) -> Result<()> {
-        self.pool.run_rows(x.rows, NORM_GRAIN, |row, _| {
-            // SAFETY: each row is visited once.
-            normalize(&*self.kernel, unsafe { x.claim(row, 0..x.width) }, norm);
-        });
+        rowwise::in_place(&mut self.pool, x, |row| normalize(&*self.kernel, row, norm));
         Ok(())
     }
 
@@ -44,7 +41,7 @@ impl EncoderBackend for Cpu {
     ) -> Result<()> {
         out.reset(x.rows, weights.outputs);
         let (kernel, out) = (&*self.kernel, &*out);
-        multiply(kernel, &mut self.pool, x, &weights.panels, &|row, first, sums| {
+        weights.panels.multiply(kernel, &mut self.pool, x, &|row, first, sums| {
             if let Some(bias) = &weights.bias {
                 add_to(sums, &bias[first..]);
             }

@@ -42,36 +42,37 @@ impl Groups {
         Self { panels, count: threads * panels.div_ceil(threads).div_ceil(STREAMS), shape: Shape::Spread { threads } }
     }
 
-    pub fn get(self, index: usize) -> Group {
+    /// The group at `index`, in this `matrix` of a stack.
+    pub fn get(self, matrix: usize, index: usize) -> Group {
+        let earlier = matrix * self.panels;
         match self.shape {
             Shape::Adjacent { grain } => {
                 let grains = part(self.panels / grain, self.count, index);
-                Group { first: grains.start * grain, count: grains.len() * grain, step: 1 }
+                Group { first: earlier + grains.start * grain, count: grains.len() * grain, step: 1 }
             }
             Shape::Spread { threads } => {
                 let step = self.count / threads;
                 let share = part(self.panels, threads, index / step);
                 let first = share.start + index % step;
-                Group { first, count: (share.end - first).div_ceil(step), step }
+                Group { first: earlier + first, count: (share.end - first).div_ceil(step), step }
             }
         }
     }
 }
 
 impl Group {
-    /// The first panel and block that the thread probably reads after `slab`, in panels of `blocks` blocks. After the
-    /// last group, that panel lies past the matrix.
-    pub fn after(self, slab: &Range<usize>, blocks: usize) -> (usize, usize) {
-        if slab.end < blocks {
-            return (self.first, slab.end);
-        }
-        (self.first + if self.step == 1 { self.count } else { 1 }, 0)
-    }
-
-    /// Cuts a row's `sums` into those of adjacent panels, each with the first of its outputs.
-    pub fn runs(self, sums: &mut [f32], panel_width: usize) -> impl Iterator<Item = (usize, &mut [f32])> {
+    /// Cuts a row's `sums` into those of adjacent panels, each with the first of its outputs. The matrix starts
+    /// after `earlier` panels.
+    pub fn runs(
+        self,
+        earlier: usize,
+        sums: &mut [f32],
+        panel_width: usize,
+    ) -> impl Iterator<Item = (usize, &mut [f32])> {
         let panels = if self.step == 1 { self.count } else { 1 };
-        (self.first * panel_width..).step_by(self.step * panel_width).zip(sums.chunks_mut(panels * panel_width))
+        ((self.first - earlier) * panel_width..)
+            .step_by(self.step * panel_width)
+            .zip(sums.chunks_mut(panels * panel_width))
     }
 }
 
@@ -93,7 +94,7 @@ mod tests {
     fn every_panel_is_in_one_group_and_no_group_is_empty() {
         for (panels, threads) in (1..150).flat_map(|panels| [1, 2, 3, 7, 64].map(|threads| (panels, threads))) {
             for groups in [Groups::adjacent(2 * panels, 2, threads), Groups::spread(panels, threads)] {
-                let all = Vec::from_iter((0..groups.count).map(|index| groups.get(index)));
+                let all = Vec::from_iter((0..groups.count).map(|index| groups.get(0, index)));
                 assert!(all.iter().all(|group| group.count > 0));
                 let members = |group: &Group| (group.first..).step_by(group.step).take(group.count);
                 let mut taken = Vec::from_iter(all.iter().flat_map(members));

@@ -25,11 +25,11 @@ pub fn free_memory() -> usize {
     let own = sysinfo::Pid::from_u32(std::process::id());
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, ProcessRefreshKind::nothing());
     let groups = [system.process(own).and_then(|process| process.cgroup_limits()), system.cgroup_limits()];
-    groups.iter().flatten().map(room_in).fold(system.available_memory(), u64::min) as usize
+    groups.iter().flatten().map(free_in).fold(system.available_memory(), u64::min) as usize
 }
 
 /// A group's own figure for free memory counts cached files as used, such as the checkpoint that was just read.
-fn room_in(group: &CGroupLimits) -> u64 {
+fn free_in(group: &CGroupLimits) -> u64 {
     group.total_memory.saturating_sub(group.rss)
 }
 
@@ -38,7 +38,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_group_that_is_full_of_cached_files_has_room() {
-        assert_eq!(room_in(&CGroupLimits { total_memory: 16 << 30, rss: 1 << 30, ..Default::default() }), 15 << 30);
+    fn a_group_that_is_full_of_cached_files_has_free_memory() {
+        assert_eq!(free_in(&CGroupLimits { total_memory: 16 << 30, rss: 1 << 30, ..Default::default() }), 15 << 30);
     }
 }

@@ -1,95 +1,54 @@
 //! The kernel that is chosen at run time: everything that depends on the instruction set and the format.
 
-use std::fmt;
-
 use super::buffers::OperandRow;
-use super::layout::Layout;
+use super::isa::Isa;
+use super::layout::PanelLayout;
 use super::product::{PlainF32, Product, WidenedBf16, WidenedF16};
 #[cfg(target_arch = "x86_64")]
 use super::simd::{Avx2, Avx512, Avx512Bf16};
 use super::simd::{Portable, Simd};
 use super::tile::{self, Tile};
-use super::{gelu, selector, vector_ops};
-use crate::Format;
+use super::vector_ops::{self, Softmax};
+use super::{activations, markov};
+use crate::{Format, Gating};
 
-/// A set of kernels. The bits of results differ from one to another.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Isa {
-    /// AVX-512 with the bf16 dot product. For other formats it is the same as [`Isa::Avx512`].
-    Avx512Bf16,
-    Avx512,
-    /// With FMA and F16C.
-    Avx2,
-    Portable,
-}
-
-impl Isa {
-    /// Those that this processor can run, the fastest first. The portable one is always among them.
-    pub fn supported() -> Vec<Self> {
-        let all = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Portable];
-        all.into_iter().filter(|isa| isa.kernel(Format::Bf16).is_some()).collect()
-    }
-
-    /// `None` if the processor lacks the instructions.
-    pub(super) fn kernel(self, format: Format) -> Option<Box<dyn Kernel>> {
-        fn widening<S: Simd>(simd: S, format: Format) -> Box<dyn Kernel> {
-            match format {
-                Format::F32 => Box::new(PlainF32(simd)),
-                Format::F16 => Box::new(WidenedF16(simd)),
-                Format::Bf16 => Box::new(WidenedBf16(simd)),
-            }
-        }
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512Bf16 => Avx512Bf16::detect()
-                .map(|pairs| if format == Format::Bf16 { Box::new(pairs) } else { widening(pairs.base(), format) }),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => Avx512::detect().map(|simd| widening(simd, format)),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => Avx2::detect().map(|simd| widening(simd, format)),
-            #[cfg(not(target_arch = "x86_64"))]
-            Self::Avx512Bf16 | Self::Avx512 | Self::Avx2 => None,
-            Self::Portable => Some(widening(Portable, format)),
+/// `None` if the processor lacks the instructions.
+pub fn choose(isa: Isa, format: Format) -> Option<Box<dyn Kernel>> {
+    fn widening<S: Simd>(simd: S, format: Format) -> Box<dyn Kernel> {
+        match format {
+            Format::F32 => Box::new(PlainF32(simd)),
+            Format::F16 => Box::new(WidenedF16(simd)),
+            Format::Bf16 => Box::new(WidenedBf16(simd)),
         }
     }
-}
-
-impl fmt::Display for Isa {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Avx512Bf16 => "AVX-512 BF16",
-            Self::Avx512 => "AVX-512",
-            Self::Avx2 => "AVX2",
-            Self::Portable => "portable",
-        })
+    match isa {
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512Bf16 => Avx512Bf16::detect()
+            .map(|pairs| if format == Format::Bf16 { Box::new(pairs) } else { widening(pairs.base(), format) }),
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512 => Avx512::detect().map(|simd| widening(simd, format)),
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx2 => Avx2::detect().map(|simd| widening(simd, format)),
+        #[cfg(not(target_arch = "x86_64"))]
+        Isa::Avx512Bf16 | Isa::Avx512 | Isa::Avx2 => None,
+        Isa::Portable => Some(widening(Portable, format)),
     }
-}
-
-/// What normalizes a softmax over some keys: their highest score, and the sum of their weights relative to it.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct Softmax {
-    pub max: f32,
-    pub sum: f32,
-}
-
-impl Softmax {
-    /// Over no keys. Its maximum is finite, so that subtracting it never gives `∞ − ∞`.
-    pub const EMPTY: Self = Self { max: f32::MIN, sum: 0.0 };
 }
 
 /// The inner loops. They know nothing of threads or cache blocking.
 pub trait Kernel: Send + Sync {
-    fn layout(&self) -> Layout;
+    fn layout(&self) -> PanelLayout;
     fn multiply(&self, tile: &mut Tile);
     /// Writes `values` to a row of a product's inputs, from `column` on.
     fn write_inputs(&self, values: &[f32], column: usize, row: OperandRow);
 
     fn rms_norm(&self, x: &mut [f32], gain: &[f32], epsilon: f32);
-    /// Turns panels of sums, each a vector of gates and a vector of ups, into `silu(gate) × up` in the first half.
-    fn gate(&self, sums: &mut [f32]);
-    /// The same with GELU in place of SiLU.
-    fn gate_gelu(&self, sums: &mut [f32]);
+    /// `sums += weight × terms`
+    fn add_scaled(&self, sums: &mut [f32], weight: f32, terms: &[f32]);
+    /// Turns panels of sums, each a vector of gates and a vector of ups, into their gated values in the first half.
+    fn gate(&self, gating: Gating, sums: &mut [f32]);
+    /// `x = cap × tanh(x / cap)`
+    fn soft_cap(&self, x: &mut [f32], cap: f32);
     /// Applies GELU to whole vectors.
     fn gelu(&self, sums: &mut [f32]);
     /// Writes the weights `2^((score − max) × scale)` of whole grains of scores. Scores of −∞ change no other result.
@@ -103,7 +62,7 @@ pub trait Kernel: Send + Sync {
     fn sum_exp(&self, values: &[f32], max: f32) -> f32;
     /// Replaces whole vectors of values by `exp(value − max)`, and returns their sum.
     fn exponentiate(&self, values: &mut [f32]) -> f32;
-    /// See [`selector::markov_bias`].
+    /// See [`markov::biases`].
     fn markov_bias(&self, panel: &[f32], embedding: &[f32], out: &mut [f32]);
     /// Reads `values` as fast as memory allows, and returns their sum. They fill whole pages.
     fn stream(&self, values: &[f32]) -> f32;
@@ -122,7 +81,7 @@ macro_rules! vectorized {
 }
 
 impl<P: Product> Kernel for P {
-    fn layout(&self) -> Layout {
+    fn layout(&self) -> PanelLayout {
         P::LAYOUT
     }
 
@@ -138,16 +97,20 @@ impl<P: Product> Kernel for P {
         vectorized!(self, vector_ops::rms_norm(self.simd(), x, gain, epsilon))
     }
 
-    fn gate(&self, sums: &mut [f32]) {
-        vectorized!(self, vector_ops::gate(self.simd(), sums))
+    fn add_scaled(&self, sums: &mut [f32], weight: f32, terms: &[f32]) {
+        vectorized!(self, sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += weight * term))
     }
 
-    fn gate_gelu(&self, sums: &mut [f32]) {
-        vectorized!(self, gelu::gate(self.simd(), sums))
+    fn gate(&self, gating: Gating, sums: &mut [f32]) {
+        vectorized!(self, activations::gate(self.simd(), gating, sums))
+    }
+
+    fn soft_cap(&self, x: &mut [f32], cap: f32) {
+        vectorized!(self, activations::soft_cap(self.simd(), x, cap))
     }
 
     fn gelu(&self, sums: &mut [f32]) {
-        vectorized!(self, gelu::activate(self.simd(), sums))
+        vectorized!(self, activations::apply_gelu(self.simd(), sums))
     }
 
     fn softmax(&self, scores: &[f32], scale: f32, weights: OperandRow) -> Softmax {
@@ -171,7 +134,7 @@ impl<P: Product> Kernel for P {
     }
 
     fn markov_bias(&self, panel: &[f32], embedding: &[f32], out: &mut [f32]) {
-        vectorized!(self, selector::markov_bias(self.simd(), panel, embedding, out))
+        vectorized!(self, markov::biases(self.simd(), panel, embedding, out))
     }
 
     fn stream(&self, values: &[f32]) -> f32 {

@@ -30,14 +30,14 @@ pub enum Order {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Layout {
+pub struct PanelLayout {
     pub format: Format,
     pub order: Order,
     pub lanes: usize,
     pub tile_rows: usize,
 }
 
-impl Layout {
+impl PanelLayout {
     /// Outputs in a panel.
     pub const fn panel_width(&self) -> usize {
         2 * self.lanes
@@ -147,14 +147,14 @@ impl Layout {
         }
     }
 
-    /// `values` as elements of this format, in `room` if they have to be rounded. It is at least as long.
-    pub fn encode<'a>(&self, values: &'a [f32], room: &'a mut [f32]) -> &'a [u8] {
+    /// `values` as elements of this format, in `staging` if they have to be rounded. It is at least as long.
+    pub fn encode<'a>(&self, values: &'a [f32], staging: &'a mut [f32]) -> &'a [u8] {
         let count = values.len();
         match self.format {
             Format::F32 => return bytemuck::cast_slice(values),
-            Format::F16 => bytemuck::cast_slice_mut::<f32, f16>(room)[..count].convert_from_f32_slice(values),
-            Format::Bf16 => bytemuck::cast_slice_mut::<f32, bf16>(room)[..count].convert_from_f32_slice(values),
+            Format::F16 => bytemuck::cast_slice_mut::<f32, f16>(staging)[..count].convert_from_f32_slice(values),
+            Format::Bf16 => bytemuck::cast_slice_mut::<f32, bf16>(staging)[..count].convert_from_f32_slice(values),
         }
-        &bytemuck::cast_slice(room)[..2 * count]
+        &bytemuck::cast_slice(staging)[..2 * count]
     }
 }

@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::host::free_memory;
-use super::kernel::{Isa, Kernel};
+use super::isa::Isa;
+use super::kernel::Kernel;
 use super::memory::Region;
-use super::pool::Pool;
-use crate::{Ceilings, Result};
+use super::thread_pool::ThreadPool;
+use crate::{Ceilings, Quant, Result};
 
 /// Several times the largest caches.
 const STREAMED_BYTES: usize = 1 << 30;
@@ -18,7 +19,7 @@ const TASK_BYTES: usize = 1 << 20;
 const MEASURING: Duration = Duration::from_millis(350);
 
 /// The matrix rate is that of the `integers` kernels, if there are any in use.
-pub fn ceilings(kernel: &dyn Kernel, integers: Option<Isa>, pool: &mut Pool) -> Result<Ceilings> {
+pub fn ceilings(kernel: &dyn Kernel, integers: Option<Isa>, pool: &mut ThreadPool) -> Result<Ceilings> {
     let tasks = STREAMED_BYTES.min(free_memory() / 2).div_ceil(TASK_BYTES);
     let memory = Region::new(tasks * TASK_BYTES, "measuring the memory's speed")?;
     let part = |task: usize| task * TASK_BYTES / 4..(task + 1) * TASK_BYTES / 4;
@@ -31,7 +32,7 @@ pub fn ceilings(kernel: &dyn Kernel, integers: Option<Isa>, pool: &mut Pool) -> 
     });
 
     let multiply = |turns| match integers {
-        Some(isa) => super::quant::multiply_in_registers(isa, turns),
+        Some(isa) => super::quant::choose(isa, Quant::Q8_0).multiply_in_registers(turns),
         None => kernel.multiply_in_registers(turns),
     };
     let matrix_rate = best_rate(|| {

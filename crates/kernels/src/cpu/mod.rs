@@ -5,22 +5,28 @@
 
 #![allow(unsafe_code)]
 
+mod activations;
 mod attention;
 mod backend;
 mod batch;
 mod buffers;
 mod encoder;
-mod gelu;
+mod experts;
+mod float_panels;
 mod groups;
 mod host;
+mod isa;
 mod kernel;
+mod kv_tile;
 mod layout;
+mod markov;
 mod matmul;
 mod matrix;
 mod measure;
 mod memory;
+mod packer;
+mod page_store;
 mod pages;
-mod pool;
 mod prefetch;
 mod product;
 mod quant;
@@ -28,20 +34,20 @@ mod rotary;
 mod rowwise;
 mod sampler;
 mod selector;
-mod sheet;
 mod simd;
-mod store;
+mod tasks;
+mod thread_pool;
 mod tile;
 mod vector_ops;
 
 use attention::Attention;
 pub use host::free_memory;
-pub use kernel::Isa;
+pub use isa::Isa;
 use kernel::Kernel;
-use matrix::Packer;
 use memory::Arena;
-use pool::Pool;
+use packer::Packer;
 pub use rotary::sin_cos;
+use thread_pool::ThreadPool;
 
 use crate::lanes::Lanes;
 use crate::{Error, Format, Result};
@@ -53,7 +59,7 @@ const MAX_THREADS: usize = 1024;
 pub struct Cpu {
     isa: Isa,
     kernel: Box<dyn Kernel>,
-    pool: Pool,
+    pool: ThreadPool,
     arena: Arena,
     attention: Attention,
     /// Whether any matrix is quantized, so that the integer instructions set the ceiling.
@@ -69,7 +75,7 @@ impl Cpu {
     }
 
     pub fn with_isa(isa: Isa, format: Format, threads: Option<usize>) -> Result<Self> {
-        let kernel = isa.kernel(format).ok_or_else(|| {
+        let kernel = kernel::choose(isa, format).ok_or_else(|| {
             Error::Unavailable(format!(
                 "this processor cannot run the {isa} kernels; its best are {}",
                 Isa::supported()[0]
@@ -83,7 +89,7 @@ impl Cpu {
         Ok(Self {
             isa,
             kernel,
-            pool: Pool::new(threads)?,
+            pool: ThreadPool::new(threads)?,
             arena: Arena::default(),
             attention: Attention::default(),
             quantized: false,

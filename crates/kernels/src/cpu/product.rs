@@ -1,6 +1,6 @@
 //! How each number format is multiplied on an instruction set.
 
-use super::layout::{Layout, Order};
+use super::layout::{Order, PanelLayout};
 use super::simd::Simd;
 use crate::Format;
 
@@ -11,8 +11,12 @@ pub trait Product: Copy + Send + Sync + 'static {
     type Simd: Simd;
     const FORMAT: Format;
     const ORDER: Order;
-    const LAYOUT: Layout =
-        Layout { format: Self::FORMAT, order: Self::ORDER, lanes: Self::Simd::LANES, tile_rows: Self::Simd::TILE_ROWS };
+    const LAYOUT: PanelLayout = PanelLayout {
+        format: Self::FORMAT,
+        order: Self::ORDER,
+        lanes: Self::Simd::LANES,
+        tile_rows: Self::Simd::TILE_ROWS,
+    };
 
     fn simd(self) -> Self::Simd;
 

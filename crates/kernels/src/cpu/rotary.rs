@@ -4,27 +4,26 @@ use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
 
 use half::{bf16, f16};
 
-use super::Cpu;
 use super::batch::{LoadedBatch, PageRows};
 use super::buffers::Floats;
 use super::kernel::Kernel;
 use super::pages::Pages;
-use super::pool::Pool;
-use crate::{Format, HeadNorms, Norm};
+use super::thread_pool::ThreadPool;
+use crate::{AttentionLayer, DeviceOps, Format, Norm, PositionScales};
 
 /// A head's rows lie too far apart for the processor to foresee them.
 const ROWS_AHEAD: usize = 3;
+/// The rows in a task of a layer that has only queries. Fewer are not worth another thread.
+const QUERY_GRAIN: usize = 8;
 
-pub fn angles(pool: &mut Pool, batch: &LoadedBatch, frequencies: &[f32], magnitudes: &[f32], out: &mut Floats) {
+pub fn angles(pool: &mut ThreadPool, batch: &LoadedBatch, frequencies: &[f32], magnitudes: &[f32], out: &mut Floats) {
     out.reset(batch.positions.len(), 2 * frequencies.len());
     pool.run_rows(out.rows, 8, |row, _| {
         // SAFETY: each row is visited once.
         let (cosines, sines) = unsafe { out.claim(row, 0..out.width) }.split_at_mut(frequencies.len());
-        for ((cosine, sine), (frequency, magnitude)) in
-            cosines.iter_mut().zip(sines).zip(frequencies.iter().zip(magnitudes))
-        {
-            (*sine, *cosine) = sin_cos(batch.positions[row] as f32 * frequency);
-            (*sine, *cosine) = (*sine * magnitude, *cosine * magnitude);
+        for (pair, (cosine, sine)) in cosines.iter_mut().zip(sines).enumerate() {
+            let turned = sin_cos(batch.positions[row] as f32 * frequencies[pair]);
+            (*sine, *cosine) = (turned.0 * magnitudes[pair], turned.1 * magnitudes[pair]);
         }
     });
 }
@@ -47,31 +46,32 @@ pub fn sin_cos(angle: f32) -> (f32, f32) {
     }
 }
 
-/// What is done to each query and key head of a layer.
-pub struct Rotation<'a> {
+/// What is done to each head of a layer.
+pub struct Rotation<'a, B: DeviceOps> {
     pub kernel: &'a dyn Kernel,
-    pub norms: &'a HeadNorms<Cpu>,
+    pub layer: &'a AttentionLayer<B>,
     pub angles: &'a Floats,
 }
 
-impl Rotation<'_> {
-    pub fn rotate_and_store(
-        &self,
-        pool: &mut Pool,
-        batch: &LoadedBatch,
-        qkv: &mut Floats,
-        pages: &mut Pages,
-        layer: usize,
-    ) {
-        let (shape, by_page, limit) = (pages.shape, &batch.by_page, overflow_threshold(pages.sheet.layout.format));
-        assert!(qkv.width == shape.qkv_width() && self.angles.width == shape.head_dim, "the rows have another width");
+impl<B: DeviceOps<Vector = Vec<f32>>> Rotation<'_, B> {
+    pub fn rotate_and_store(&self, pool: &mut ThreadPool, batch: &LoadedBatch, qkv: &mut Floats, pages: &mut Pages) {
+        let (layer, shape, limit) = (self.layer, pages.shape, overflow_threshold(pages.kv_tile.layout.format));
+        let width = if layer.stores_kv { shape.qkv_width() } else { shape.query_width() };
+        assert!(qkv.width == width && self.angles.width == shape.head_dim, "the rows have another width");
+        if !layer.stores_kv {
+            // SAFETY: each row is visited once.
+            let rotate = |row| self.rotate_queries(unsafe { qkv.claim(row, 0..width) }, row, batch.positions[row]);
+            return pool.run_rows(qkv.rows, QUERY_GRAIN, |row, _| rotate(row));
+        }
+
         let (head_dim, group_width) = (shape.head_dim, shape.query_width() / shape.kv_heads);
-        let _owned: Vec<_> = by_page.iter().map(|rows| pages.store.own(rows.page)).collect();
+        let by_page = &batch.groups[layer.group].by_page;
+        let _owned = pages.store.own(by_page.iter().map(|rows| rows.page));
         pool.run(shape.kv_heads * by_page.len(), |task, scratch| {
             let (head, PageRows { rows, page, first_token }) = (task / by_page.len(), &by_page[task % by_page.len()]);
-            let [room] = scratch.split([head_dim]);
+            let [staging] = scratch.split([head_dim]);
             // SAFETY: the page is owned, no page is listed twice, and each task has one head of one.
-            let sheet = unsafe { pages.store.claim_sheets(*page, layer, head..head + 1) };
+            let kv_tile = unsafe { pages.store.claim_kv_tiles(*page, layer.layer, head..head + 1) };
             let parts = [(0, group_width), (shape.query_width(), head_dim), (qkv.width - shape.kv_width(), head_dim)];
             let parts = parts.map(|(start, width)| start + head * width..start + (head + 1) * width);
             for (token, row) in (*first_token..).zip(rows.clone()) {
@@ -80,23 +80,37 @@ impl Rotation<'_> {
                 }
                 // SAFETY: each task has one head of one page, and each row is in one page.
                 let [queries, key, value] = parts.clone().map(|columns| unsafe { qkv.claim(row, columns) });
-                for query in queries.chunks_exact_mut(head_dim) {
-                    self.rotate(query, row, self.norms.query.as_ref());
-                }
-                self.rotate(key, row, self.norms.key.as_ref());
+                self.rotate_queries(queries, row, batch.positions[row]);
+                self.normalize(key, &layer.norms.key);
+                self.rotate(key, row);
+                self.normalize(value, &layer.norms.value);
                 if !value.iter().fold(true, |finite, x| finite & (x.abs() < limit)) {
                     value.fill(0.0);
                     key.fill(f32::NAN);
                 }
-                pages.sheet.store(sheet, token, key, value, room);
+                pages.kv_tile.store(kv_tile, token, key, value, staging);
             }
         });
     }
 
-    fn rotate(&self, head: &mut [f32], row: usize, norm: Option<&Norm<Cpu>>) {
+    fn rotate_queries(&self, queries: &mut [f32], row: usize, position: usize) {
+        for query in queries.chunks_exact_mut(self.angles.width) {
+            self.normalize(query, &self.layer.norms.query);
+            self.rotate(query, row);
+        }
+        if let Some(PositionScales { step, factors }) = &self.layer.query_scales {
+            let factor = factors[(position / step).min(factors.len() - 1)];
+            queries.iter_mut().for_each(|x| *x *= factor);
+        }
+    }
+
+    fn normalize(&self, head: &mut [f32], norm: &Option<Norm<B>>) {
         if let Some(norm) = norm {
             self.kernel.rms_norm(head, &norm.gain, norm.epsilon);
         }
+    }
+
+    fn rotate(&self, head: &mut [f32], row: usize) {
         let (cosines, sines) = self.angles.row(row).split_at(head.len() / 2);
         let (firsts, seconds) = head.split_at_mut(cosines.len());
         for ((first, second), (cosine, sine)) in firsts.iter_mut().zip(seconds).zip(cosines.iter().zip(sines)) {

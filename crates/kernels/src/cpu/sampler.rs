@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use super::buffers::Floats;
 use super::kernel::Kernel;
 use super::memory::Scratch;
-use super::pool::Pool;
+use super::thread_pool::ThreadPool;
 use crate::sampling::{
     Fault, Logprobs, NOISE_RANGE, Pick, Picked, SampleBatch, SampleRow, discount, gumbel, ratio_noise, weight,
 };
@@ -36,7 +36,13 @@ impl Candidate {
 }
 
 /// Replaces the contents of `picks` with one for each row.
-pub fn sample(kernel: &dyn Kernel, pool: &mut Pool, logits: &Floats, requests: &SampleBatch, picks: &mut Vec<Pick>) {
+pub fn sample(
+    kernel: &dyn Kernel,
+    pool: &mut ThreadPool,
+    logits: &Floats,
+    requests: &SampleBatch,
+    picks: &mut Vec<Pick>,
+) {
     picks.resize(requests.rows.len(), Err(Fault::NotFinite));
     let picks = Mutex::new(picks);
     pool.run(requests.rows.len(), |index, scratch| {
@@ -55,19 +61,23 @@ fn sample_row(
     if !logits.iter().fold(true, |legal, &logit| legal & (logit < f32::INFINITY)) {
         return Err(Fault::NotFinite);
     }
-    let [adjusted, room] = scratch.split([logits.len(), 2 * logits.len()]);
-    let room = bytemuck::cast_slice_mut(room);
+    let [adjusted, candidates] = scratch.split([logits.len(), 2 * logits.len()]);
+    let candidates = bytemuck::cast_slice_mut(candidates);
     let token = match row.forced {
         Some(token) => token,
-        None => {
-            draw(kernel, adjust(logits, row, batch, adjusted), row, row.draft.map(|index| &batch.drafts[index]), room)?
-        }
+        None => draw(
+            kernel,
+            adjust(logits, row, batch, adjusted),
+            row,
+            row.draft.map(|index| &batch.drafts[index]),
+            candidates,
+        )?,
     };
     let logprobs = row.logprobs.map(|count| {
         let best = kernel.max(logits);
         let log_total = kernel.sum_exp(logits, best).ln();
         let logprob = |logit: f32| logit - best - log_total;
-        let top = best_of(logits, count, f32::NEG_INFINITY, room);
+        let top = best_of(logits, count, f32::NEG_INFINITY, candidates);
         top.sort_unstable_by(Candidate::rank);
         let top = top.iter().map(|candidate| (candidate.token, logprob(candidate.logit))).collect();
         Logprobs { chosen: logprob(logits[token as usize]), top, rank: None }
@@ -75,24 +85,24 @@ fn sample_row(
     Ok(Picked { token, logprobs })
 }
 
-/// The logits after the row's adjustments and mask, in `room` if they change.
-fn adjust<'a>(logits: &'a [f32], row: &SampleRow, batch: &SampleBatch, room: &'a mut [f32]) -> &'a [f32] {
+/// The logits after the row's adjustments and mask, in `adjusted` if they change.
+fn adjust<'a>(logits: &'a [f32], row: &SampleRow, batch: &SampleBatch, adjusted: &'a mut [f32]) -> &'a [f32] {
     if row.adjustments.is_empty() && row.mask.is_none() {
         return logits;
     }
-    room.copy_from_slice(logits);
+    adjusted.copy_from_slice(logits);
     for adjustment in &batch.adjustments[row.adjustments.clone()] {
-        let logit = &mut room[adjustment.token as usize];
+        let logit = &mut adjusted[adjustment.token as usize];
         *logit = adjustment.apply(*logit);
     }
     if let Some(start) = row.mask {
-        for (logits, word) in room.chunks_mut(32).zip(&batch.masks[start..][..logits.len().div_ceil(32)]) {
+        for (logits, word) in adjusted.chunks_mut(32).zip(&batch.masks[start..][..logits.len().div_ceil(32)]) {
             for (bit, logit) in logits.iter_mut().enumerate() {
                 *logit = if word & (1 << bit) == 0 { f32::NEG_INFINITY } else { *logit };
             }
         }
     }
-    room
+    adjusted
 }
 
 fn draw(
@@ -100,10 +110,10 @@ fn draw(
     logits: &[f32],
     row: &SampleRow,
     draft: Option<&Drawn>,
-    room: &mut [Candidate],
+    candidates: &mut [Candidate],
 ) -> Result<u32, Fault> {
     let best = kernel.max(logits);
-    let first = *best_of(logits, 1, best.max(f32::MIN), room).first().ok_or(Fault::NothingAllowed)?;
+    let first = *best_of(logits, 1, best.max(f32::MIN), candidates).first().ok_or(Fault::NothingAllowed)?;
     if row.temperature == 0.0 {
         return Ok(first.token);
     }
@@ -112,7 +122,7 @@ fn draw(
     let least_score = if row.top_p < 1.0 { WEIGHTLESS } else { (row.min_p.ln() - 0.01).max(-NOISE_RANGE) };
     let least_logit = (best + least_score * row.temperature).next_down().max(f32::MIN);
     let top_k = if row.top_k == 0 { logits.len() } else { row.top_k as usize };
-    let mut kept = &mut *best_of(logits, top_k, least_logit, room);
+    let mut kept = &mut *best_of(logits, top_k, least_logit, candidates);
     if row.top_p < 1.0 {
         kept = nucleus(kept, row.top_p, score);
     }
@@ -137,8 +147,8 @@ fn luckiest(scored: impl Iterator<Item = (u32, f32)>, row: &SampleRow) -> Option
     best.filter(|(_, score)| score.is_finite()).map(|(token, _)| token)
 }
 
-/// The best `count` tokens among those whose logit is at least `least`, in no order. `room` can hold every token.
-fn best_of<'a>(logits: &[f32], count: usize, mut least: f32, room: &'a mut [Candidate]) -> &'a mut [Candidate] {
+/// The best `count` tokens among those whose logit is at least `least`, in no order. `candidates` can hold every token.
+fn best_of<'a>(logits: &[f32], count: usize, mut least: f32, candidates: &'a mut [Candidate]) -> &'a mut [Candidate] {
     if count == 0 {
         return &mut [];
     }
@@ -148,19 +158,19 @@ fn best_of<'a>(logits: &[f32], count: usize, mut least: f32, room: &'a mut [Cand
             continue;
         }
         for (token, &logit) in (index * CHUNK..).zip(chunk) {
-            room[found] = Candidate { token: token as u32, logit };
+            candidates[found] = Candidate { token: token as u32, logit };
             found += usize::from(logit >= least);
         }
         if found / 2 >= count {
             // A later token loses a tie, so it has to be better than the worst one kept.
-            least = room[..found].select_nth_unstable_by(count - 1, Candidate::rank).1.logit.next_up();
+            least = candidates[..found].select_nth_unstable_by(count - 1, Candidate::rank).1.logit.next_up();
             found = count;
         }
     }
     if found > count {
-        room[..found].select_nth_unstable_by(count - 1, Candidate::rank);
+        candidates[..found].select_nth_unstable_by(count - 1, Candidate::rank);
     }
-    &mut room[..found.min(count)]
+    &mut candidates[..found.min(count)]
 }
 
 /// The shortest head of the ranking whose weights reach `top_p` times the sum of all, in no order.

@@ -7,16 +7,11 @@ use half::bf16;
 
 use super::buffers::Floats;
 use super::kernel::Kernel;
+use super::markov::{PANEL, WORDS};
 use super::memory::Region;
-use super::pool::Pool;
-use super::simd::{Simd, prefetch};
+use super::thread_pool::ThreadPool;
 use crate::Result;
 use crate::selection::{Blocks, CANDIDATES, Chain, Selection, TILE, Vocabulary};
-
-/// The columns whose sums stay in registers.
-pub const PANEL: usize = 64;
-/// For each element of the rank, a panel has this many words. Word `i` holds the columns `i` and `i + WORDS`.
-const WORDS: usize = PANEL / 2;
 
 pub struct Selector {
     tokens: Vec<u32>,
@@ -48,7 +43,7 @@ impl Selector {
     pub(super) fn select(
         &self,
         kernel: &dyn Kernel,
-        pool: &mut Pool,
+        pool: &mut ThreadPool,
         logits: &Floats,
         blocks: &Blocks,
         chains: &[Chain],
@@ -75,7 +70,7 @@ impl Selector {
     fn best_keys(
         &self,
         kernel: &dyn Kernel,
-        pool: &mut Pool,
+        pool: &mut ThreadPool,
         rows: &[&[f32]],
         embeddings: &[Vec<f32>],
     ) -> Vec<Vec<u64>> {
@@ -120,26 +115,4 @@ fn key_of(x: f32, column: usize) -> u64 {
 fn value_of(key: u64) -> f32 {
     let bits = (key >> 32) as u32;
     f32::from_bits(if bits >> 31 == 0 { !bits } else { bits ^ 1 << 31 })
-}
-
-/// The dot products of `embedding` with a panel's columns. A product of two bf16 is exact, fused or not.
-#[inline(always)]
-pub fn markov_bias<S: Simd>(simd: S, panel: &[f32], embedding: &[f32], out: &mut [f32]) {
-    let mut sums = [[simd.splat(0.0); 2]; WORDS / 4];
-    let sums = &mut sums[..WORDS / S::LANES];
-    for (words, &element) in panel.chunks_exact(WORDS).zip(embedding) {
-        for line in [0, WORDS / 2] {
-            prefetch(words.as_ptr().wrapping_add(16 * WORDS + line).cast());
-        }
-        let element = simd.splat(element);
-        for ([low, high], words) in sums.iter_mut().zip(words.chunks_exact(S::LANES)) {
-            let pairs = simd.load(words);
-            *low = simd.mul_add(element, simd.shift_left(pairs, 16), *low);
-            *high = simd.mul_add(element, simd.high_half(pairs), *high);
-        }
-    }
-    for (index, &[low, high]) in sums.iter().enumerate() {
-        simd.store(low, &mut out[index * S::LANES..]);
-        simd.store(high, &mut out[WORDS + index * S::LANES..]);
-    }
 }

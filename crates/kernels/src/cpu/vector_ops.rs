@@ -4,10 +4,22 @@ use std::f32::consts::LOG2_E;
 use std::hint::black_box;
 
 use super::buffers::OperandRow;
-use super::kernel::Softmax;
-use super::layout::{LINE, Layout};
+use super::layout::{LINE, PanelLayout};
 use super::product::Product;
 use super::simd::{MAX_LANES, Simd, prefetch};
+
+/// What normalizes a softmax over some keys: their highest score, and the sum of their weights relative to it.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Softmax {
+    pub max: f32,
+    pub sum: f32,
+}
+
+impl Softmax {
+    /// Over no keys. Its maximum is finite, so that subtracting it never gives `∞ − ∞`.
+    pub const EMPTY: Self = Self { max: f32::MIN, sum: 0.0 };
+}
 
 /// Independent chains that hide the latency of a reduction.
 const CHAINS: usize = 4;
@@ -98,16 +110,6 @@ pub fn rms_norm<S: Simd>(simd: S, x: &mut [f32], gain: &[f32], epsilon: f32) {
 }
 
 #[inline(always)]
-pub fn gate<S: Simd>(simd: S, sums: &mut [f32]) {
-    for panel in 0..sums.len() / (2 * S::LANES) {
-        let (gate, up) = (simd.load(&sums[2 * panel * S::LANES..]), simd.load(&sums[(2 * panel + 1) * S::LANES..]));
-        let decay = simd.exp2(simd.min(simd.splat(128.0), simd.mul(gate, simd.splat(-LOG2_E))));
-        let silu = simd.div(gate, simd.add(simd.splat(1.0), decay));
-        simd.store(simd.mul(silu, up), &mut sums[panel * S::LANES..]);
-    }
-}
-
-#[inline(always)]
 pub fn write_inputs<P: Product>(product: P, mut values: &[f32], mut column: usize, row: OperandRow) {
     let (simd, layout) = (product.simd(), P::LAYOUT);
     let start = row.start(&layout, column..column + values.len());
@@ -131,7 +133,7 @@ pub fn write_inputs<P: Product>(product: P, mut values: &[f32], mut column: usiz
 }
 
 /// A softmax takes multiples of this many scores. They are whole panels and whole blocks, and divide a page.
-pub const fn softmax_grain(layout: &Layout) -> usize {
+pub const fn softmax_grain(layout: &PanelLayout) -> usize {
     CHAINS * layout.lanes
 }
 

@@ -15,14 +15,14 @@ use plan::{MAX_PARTIALS, Plan, SEGMENT_TOKENS, Segment, Task, covering};
 pub use probe::weigh;
 
 use super::buffers::{Floats, Operand, OperandRow};
-use super::kernel::{Kernel, Softmax};
-use super::layout::{LINE, Layout};
+use super::kernel::Kernel;
+use super::kv_tile::KvTileLayout;
+use super::layout::{LINE, PanelLayout};
 use super::memory::{Region, Scratch};
-use super::pool::Pool;
 use super::prefetch::Lookahead;
-use super::sheet::SheetLayout;
+use super::thread_pool::ThreadPool;
 use super::tile::Tile;
-use super::vector_ops::softmax_grain;
+use super::vector_ops::{Softmax, softmax_grain};
 use crate::{PAGE_TOKENS, Result};
 
 /// What attention keeps between calls, so that it allocates nothing.
@@ -36,24 +36,24 @@ impl Attention {
     pub fn run(
         &mut self,
         kernel: &dyn Kernel,
-        pool: &mut Pool,
+        pool: &mut ThreadPool,
         context: &Context,
         qkv: &Floats,
         out: &mut Operand,
     ) -> Result<()> {
-        let (shape, sheet) = (context.pages.shape, context.pages.sheet);
-        assert!(sheet.layout == kernel.layout(), "the pages belong to another back end");
-        assert_eq!(qkv.width, shape.qkv_width(), "the rows have another width");
-        out.reset(context.batch.tokens.len(), shape.query_width());
+        let (shape, kv_tile) = (context.pages.shape, context.pages.kv_tile);
+        assert!(kv_tile.layout == kernel.layout(), "the pages belong to another back end");
+        assert_eq!(qkv.width, context.width, "the rows have another width");
+        out.reset(context.rows, shape.query_width());
         let call = Call {
             kernel,
             context,
             qkv,
             out,
-            sheet,
-            layout: sheet.layout,
-            scale: LOG2_E / (shape.head_dim as f32).sqrt(),
-            value_width: sheet.values.panels * sheet.layout.panel_width(),
+            kv_tile,
+            layout: kv_tile.layout,
+            scale: LOG2_E / context.score_divisor,
+            value_width: kv_tile.values.panels * kv_tile.layout.panel_width(),
         };
 
         let (stride, bytes) = (call.state_width(), MAX_PARTIALS * call.state_width() * size_of::<f32>());
@@ -67,20 +67,22 @@ impl Attention {
 
         pool.run(tasks.len(), |index, scratch| {
             let (task, queries) = (&tasks[index], tasks[index].queries(context));
-            let (states, mut room) = call.room(queries, scratch);
+            let (states, mut scratch) = call.scratch(queries, scratch);
             if let Some(first) = task.partials {
                 // SAFETY: the plan gives each part of a split task its own partial results.
                 let states = unsafe { partials.claim(first * stride..(first + queries) * stride) };
-                call.attend(task, tasks.get(index + 1), states, &mut room);
+                call.start(task, None, states);
+                call.attend(task, tasks.get(index + 1), states, &mut scratch);
             } else {
-                call.attend(task, tasks.get(index + 1), states, &mut room);
+                call.start(task, context.sinks, states);
+                call.attend(task, tasks.get(index + 1), states, &mut scratch);
                 call.finish(task, states);
             }
         });
         pool.run(split.len(), |index, scratch| {
             let (task, queries) = (&split[index], split[index].queries(context));
             let [states] = scratch.split([queries * stride]);
-            call.clear(states);
+            call.start(task, context.sinks, states);
             let first = task.partials.expect("a split task has partial results");
             let parts: &[f32] = partials.get(first * stride..(first + queries * task.segments.len()) * stride);
             for segment in parts.chunks_exact(queries * stride) {
@@ -101,8 +103,8 @@ struct Call<'a> {
     context: &'a Context<'a>,
     qkv: &'a Floats,
     out: &'a Operand,
-    sheet: SheetLayout,
-    layout: Layout,
+    kv_tile: KvTileLayout,
+    layout: PanelLayout,
     /// Turns a score into a power of two.
     scale: f32,
     /// A head's values, padded to whole panels.
@@ -110,7 +112,7 @@ struct Call<'a> {
 }
 
 /// A task's working memory. All but the queries is for one tile over one segment.
-struct Room<'a> {
+struct TaskScratch<'a> {
     queries: &'a mut [f32],
     scores: &'a mut [f32],
     weights: &'a mut [f32],
@@ -138,9 +140,16 @@ impl Call<'_> {
         (&mut bytemuck::cast_slice_mut(softmax)[0], values)
     }
 
-    fn clear(&self, states: &mut [f32]) {
+    /// Empties the states, but for the `sinks`: each is a first key that has no value.
+    fn start(&self, task: &Task, sinks: Option<&[f32]>, states: &mut [f32]) {
         states.fill(0.0);
-        states.chunks_exact_mut(self.state_width()).for_each(|state| *self.parts_of(state).0 = Softmax::EMPTY);
+        let group = self.context.group();
+        for (query, state) in states.chunks_exact_mut(self.state_width()).enumerate() {
+            *self.parts_of(state).0 = sinks.map_or(Softmax::EMPTY, |sinks| Softmax {
+                max: sinks[task.head * group + query % group] * self.context.score_divisor,
+                sum: 1.0,
+            });
+        }
     }
 
     /// The length, in f32, of a tile of inputs that is `blocks` long.
@@ -149,17 +158,17 @@ impl Call<'_> {
     }
 
     /// States and working memory for a task with this many queries.
-    fn room<'s>(&self, queries: usize, scratch: &'s mut Scratch) -> (&'s mut [f32], Room<'s>) {
+    fn scratch<'s>(&self, queries: usize, scratch: &'s mut Scratch) -> (&'s mut [f32], TaskScratch<'s>) {
         let rows = self.layout.tile_rows;
         let [states, queries, scores, weights, softmaxes, values] = scratch.split([
             queries * self.state_width(),
-            queries.div_ceil(rows) * self.tile_length(self.sheet.keys.blocks),
+            queries.div_ceil(rows) * self.tile_length(self.kv_tile.keys.blocks),
             rows * SEGMENT_TOKENS,
             self.tile_length(self.layout.blocks(SEGMENT_TOKENS)),
             rows * 2,
             rows * self.value_width,
         ]);
-        (states, Room { queries, scores, weights, softmaxes: bytemuck::cast_slice_mut(softmaxes), values })
+        (states, TaskScratch { queries, scores, weights, softmaxes: bytemuck::cast_slice_mut(softmaxes), values })
     }
 
     /// The row of a task's query, and its columns there.
@@ -169,20 +178,19 @@ impl Call<'_> {
         (task.rows.start + query / group, column..column + head_dim)
     }
 
-    /// Computes the states of `task`. The task that probably comes `after` it is prefetched at its end.
-    fn attend(&self, task: &Task, after: Option<&Task>, states: &mut [f32], room: &mut Room) {
+    /// Adds the keys of `task` to its states. The task that probably comes `after` it is prefetched at its end.
+    fn attend(&self, task: &Task, after: Option<&Task>, states: &mut [f32], scratch: &mut TaskScratch) {
         let (count, tile_rows) = (task.queries(self.context), self.layout.tile_rows);
-        room.queries.fill(0.0);
-        for (index, tile) in room.queries.chunks_exact_mut(self.tile_length(self.sheet.keys.blocks)).enumerate() {
+        scratch.queries.fill(0.0);
+        for (index, tile) in scratch.queries.chunks_exact_mut(self.tile_length(self.kv_tile.keys.blocks)).enumerate() {
             for query in index * tile_rows..count.min((index + 1) * tile_rows) {
                 let (row, columns) = self.locate(task, query);
                 let to = OperandRow::in_tile(&self.layout, tile, query - index * tile_rows, columns.len());
                 self.kernel.write_inputs(&self.qkv.row(row)[columns], 0, to);
             }
         }
-        self.clear(states);
 
-        let lookaheads = [self.sheet.keys, self.sheet.values].map(|matrix| {
+        let lookaheads = [self.kv_tile.keys, self.kv_tile.values].map(|matrix| {
             Lookahead::new([count, tile_rows], matrix.panels, matrix.panel_stride, self.layout.panel_bytes(1))
         });
         let mut segment = task.segment(self.context, task.segments.start);
@@ -194,7 +202,7 @@ impl Call<'_> {
             };
             for (tile, states) in states.chunks_mut(tile_rows * self.state_width()).enumerate() {
                 let queries = tile * tile_rows..count.min((tile + 1) * tile_rows);
-                self.pass(&Pass { task, queries, segment: &segment, next: &next, lookaheads }, states, room);
+                self.pass(&Pass { task, queries, segment: &segment, next: &next, lookaheads }, states, scratch);
             }
             segment = next;
         }
@@ -206,14 +214,14 @@ impl Call<'_> {
             Some(length) => 0..length,
             None => {
                 let [first, last] = [queries.start, queries.end - 1].map(|query| self.locate(pass.task, query).0);
-                self.context.visible(&self.context.batch.spans()[pass.task.span], first..last + 1)
+                self.context.visible(&self.context.tables.spans[pass.task.span], first..last + 1)
             }
         };
         let within = |key: usize| key.saturating_sub(pass.segment.first).min(SEGMENT_TOKENS);
         within(keys.start)..within(keys.end)
     }
 
-    fn pass(&self, pass: &Pass, states: &mut [f32], room: &mut Room) {
+    fn pass(&self, pass: &Pass, states: &mut [f32], scratch: &mut TaskScratch) {
         let seen = self.visible(pass, pass.queries.clone());
         if seen.is_empty() {
             return;
@@ -221,14 +229,14 @@ impl Call<'_> {
         let (grain, rows) = (softmax_grain(&self.layout), pass.queries.len());
         let seen = covering(&seen, grain);
         let seen = seen.start * grain..seen.end * grain;
-        let SheetLayout { keys, values, .. } = self.sheet;
-        let sheet = |page: usize| pass.segment.sheets[page].expect("a task sees what its tiles see");
+        let KvTileLayout { keys, values, .. } = self.kv_tile;
+        let kv_tile = |page: usize| pass.segment.kv_tiles[page].expect("a task sees what its tiles see");
         // For a page, the tokens that are seen, and how many are seen before them.
         let within = |page: usize| {
             let [start, end] = [seen.start.max(page * PAGE_TOKENS), seen.end.min((page + 1) * PAGE_TOKENS)];
             (start - page * PAGE_TOKENS..end - page * PAGE_TOKENS, start - seen.start)
         };
-        let queries = &room.queries[pass.queries.start / self.layout.tile_rows * self.tile_length(keys.blocks)..];
+        let queries = &scratch.queries[pass.queries.start / self.layout.tile_rows * self.tile_length(keys.blocks)..];
         let [per_panel, per_block] = [self.layout.panel_width(), self.layout.block_inputs()].map(usize::ilog2);
 
         for page in covering(&seen, PAGE_TOKENS) {
@@ -238,41 +246,41 @@ impl Call<'_> {
                 panels: tokens.len() >> per_panel,
                 blocks: keys.blocks,
                 inputs: bytemuck::cast_slice(queries),
-                weights: &sheet(page)[(tokens.start >> per_panel) * keys.panel_stride..],
+                weights: &kv_tile(page)[(tokens.start >> per_panel) * keys.panel_stride..],
                 panel_stride: keys.panel_stride,
-                sums: &mut room.scores[earlier..],
+                sums: &mut scratch.scores[earlier..],
                 sum_stride: SEGMENT_TOKENS,
                 resume: false,
-                prefetch: pass.lookaheads[0].share(&pass.queries, Some(&sheet(page)[keys.bytes()..]), keys.blocks),
+                prefetch: pass.lookaheads[0].share(&pass.queries, Some(&kv_tile(page)[keys.bytes()..]), keys.blocks),
             });
         }
-        self.weigh(pass, seen.clone(), room);
+        self.weigh(pass, seen.clone(), scratch);
         for page in covering(&seen, PAGE_TOKENS) {
             let (tokens, earlier) = within(page);
             self.kernel.multiply(&mut Tile {
                 rows,
                 panels: values.panels,
                 blocks: tokens.len() >> per_block,
-                inputs: bytemuck::cast_slice(&room.weights[self.tile_length(earlier >> per_block)..]),
-                weights: &sheet(page)[keys.bytes() + self.layout.panel_bytes(tokens.start >> per_block)..],
+                inputs: bytemuck::cast_slice(&scratch.weights[self.tile_length(earlier >> per_block)..]),
+                weights: &kv_tile(page)[keys.bytes() + self.layout.panel_bytes(tokens.start >> per_block)..],
                 panel_stride: values.panel_stride,
-                sums: room.values,
+                sums: scratch.values,
                 sum_stride: self.value_width,
                 resume: earlier > 0,
-                prefetch: pass.lookaheads[1].share(&pass.queries, pass.next.sheets[page], values.blocks),
+                prefetch: pass.lookaheads[1].share(&pass.queries, pass.next.kv_tiles[page], values.blocks),
             });
         }
-        let parts = room.softmaxes.iter().copied().zip(room.values.chunks_exact(self.value_width));
+        let parts = scratch.softmaxes.iter().copied().zip(scratch.values.chunks_exact(self.value_width));
         for (state, part) in states.chunks_exact_mut(self.state_width()).zip(parts) {
             self.kernel.merge(self.scale, self.parts_of(state), part);
         }
     }
 
     /// Turns the scores of these `keys` of the segment into weights.
-    fn weigh(&self, pass: &Pass, keys: Range<usize>, room: &mut Room) {
+    fn weigh(&self, pass: &Pass, keys: Range<usize>, scratch: &mut TaskScratch) {
         let Range { start, end } = pass.queries;
         let all_seen = [start, end - 1].iter().all(|&query| self.visible(pass, query..query + 1) == keys);
-        for (row, scores) in room.scores.chunks_exact_mut(SEGMENT_TOKENS).take(end - start).enumerate() {
+        for (row, scores) in scratch.scores.chunks_exact_mut(SEGMENT_TOKENS).take(end - start).enumerate() {
             let scores = &mut scores[..keys.len()];
             if !all_seen {
                 let seen = self.visible(pass, start + row..start + row + 1);
@@ -280,8 +288,8 @@ impl Call<'_> {
                 scores[..first].fill(f32::NEG_INFINITY);
                 scores[last..].fill(f32::NEG_INFINITY);
             }
-            let weights = OperandRow::in_tile(&self.layout, room.weights, row, keys.len());
-            room.softmaxes[row] = self.kernel.softmax(scores, self.scale, weights);
+            let weights = OperandRow::in_tile(&self.layout, scratch.weights, row, keys.len());
+            scratch.softmaxes[row] = self.kernel.softmax(scores, self.scale, weights);
         }
     }
 

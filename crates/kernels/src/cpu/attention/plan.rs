@@ -5,7 +5,7 @@ use std::sync::RwLockReadGuard;
 
 use super::super::batch::LoadedBatch;
 use super::super::pages::Pages;
-use crate::{Batch, Mask, PAGE_TOKENS, Span};
+use crate::{AttentionLayer, DeviceOps, GroupTables, Mask, PAGE_TOKENS, Span};
 
 /// The pages in a *segment*: the keys that share one softmax maximum. Segments are fixed by position.
 pub const SEGMENT_PAGES: usize = 4;
@@ -20,23 +20,46 @@ pub const MAX_PARTIALS: usize = 1 << 16;
 
 /// What one call of attention reads.
 pub struct Context<'a> {
-    pub batch: &'a Batch,
+    pub rows: usize,
+    /// Those of the layer's group.
+    pub tables: &'a GroupTables,
     pub pages: &'a Pages,
     pub layer: usize,
     pub mask: Mask,
+    pub score_divisor: f32,
+    pub sinks: Option<&'a [f32]>,
+    /// That of the rows that hold the queries.
+    pub width: usize,
     _held: Vec<RwLockReadGuard<'a, ()>>,
 }
 
 impl<'a> Context<'a> {
-    pub fn new(loaded: &'a LoadedBatch, pages: &'a Pages, layer: usize, mask: Mask) -> Self {
-        let held = loaded.distinct_pages.iter().map(|&page| pages.store.share(page)).collect();
-        Self { batch: &loaded.batch, pages, layer, mask, _held: held }
+    /// It locks only the pages within the group's window, and `mask` is cut to that.
+    pub fn new<B: DeviceOps<Vector = Vec<f32>>>(
+        batch: &'a LoadedBatch,
+        pages: &'a Pages,
+        layer: &'a AttentionLayer<B>,
+        mask: Mask,
+    ) -> Self {
+        let group = &batch.groups[layer.group];
+        Self {
+            rows: batch.tokens.len(),
+            tables: &group.tables,
+            pages,
+            layer: layer.layer,
+            mask: group.within_window(mask),
+            score_divisor: layer.score_divisor,
+            sinks: layer.sinks.as_deref(),
+            width: if layer.stores_kv { pages.shape.qkv_width() } else { pages.shape.query_width() },
+            _held: pages.store.share(group.visible_pages.iter().copied()),
+        }
     }
 
-    /// The sheet of `head` in the page at `index` of the span's table.
-    pub(super) fn sheet(&self, span: &Span, index: usize, head: usize) -> &[u8] {
-        // SAFETY: `self` holds every page of the batch, and attention writes none.
-        unsafe { self.pages.store.sheets(self.batch.groups[0].table(span)[index], self.layer, head..head + 1) }
+    /// The KV tile of `head` in the page at `index` of the span's table.
+    pub(super) fn kv_tile(&self, span: &Span, index: usize, head: usize) -> &[u8] {
+        assert!(index >= self.mask.visible(span.first_slot, 0).start / PAGE_TOKENS, "a page lies behind the window");
+        // SAFETY: `self` holds every page that the mask lets a row see, and attention writes none.
+        unsafe { self.pages.store.kv_tiles(self.tables.table(span)[index], self.layer, head..head + 1) }
     }
 
     /// The query heads that read one KV head.
@@ -68,7 +91,7 @@ pub struct Task {
 #[derive(Default)]
 pub struct Segment<'a> {
     /// `None` where the task sees nothing.
-    pub sheets: [Option<&'a [u8]>; SEGMENT_PAGES],
+    pub kv_tiles: [Option<&'a [u8]>; SEGMENT_PAGES],
     /// The slot of its first key, or in a packed prefix that key's index.
     pub first: usize,
     /// The length of the packed prefix, if it lies in one.
@@ -81,21 +104,21 @@ impl Task {
     }
 
     pub fn segment<'a>(&self, context: &'a Context, index: usize) -> Segment<'a> {
-        let (span, pages) = (&context.batch.spans()[self.span], context.pages);
+        let (span, pages) = (&context.tables.spans[self.span], context.pages);
         if let Some(prefix) = span.packed.filter(|_| index < self.packed_segments) {
-            let (bytes, length) = pages.packed_sheets(prefix.id, context.layer, self.head);
-            let mut sheets = bytes.chunks_exact(pages.sheet.bytes()).skip(index * SEGMENT_PAGES);
-            let sheets = std::array::from_fn(|_| sheets.next());
-            return Segment { sheets, first: index * SEGMENT_TOKENS, packed: Some(length) };
+            let (bytes, length) = pages.packed_kv_tiles(prefix.id, context.layer, self.head);
+            let mut kv_tiles = bytes.chunks_exact(pages.kv_tile.bytes()).skip(index * SEGMENT_PAGES);
+            let kv_tiles = std::array::from_fn(|_| kv_tiles.next());
+            return Segment { kv_tiles, first: index * SEGMENT_TOKENS, packed: Some(length) };
         }
         let slots = context.visible(span, self.rows.clone());
         let index = slots.start / SEGMENT_TOKENS + index - self.packed_segments;
-        let sheets = std::array::from_fn(|offset| {
+        let kv_tiles = std::array::from_fn(|offset| {
             let page = index * SEGMENT_PAGES + offset;
             let seen = covering(&slots, PAGE_TOKENS).contains(&page);
-            seen.then(|| context.sheet(span, page, self.head))
+            seen.then(|| context.kv_tile(span, page, self.head))
         });
-        Segment { sheets, first: index * SEGMENT_TOKENS, packed: None }
+        Segment { kv_tiles, first: index * SEGMENT_TOKENS, packed: None }
     }
 }
 
@@ -143,8 +166,8 @@ impl Plan {
         self.whole.clear();
         // By head first: the shares of the threads are then alike, and spans that share pages follow each other.
         for head in 0..context.pages.shape.kv_heads {
-            for (index, span) in context.batch.spans().iter().enumerate() {
-                let packed = span.packed.map(|prefix| context.pages.packed_sheets(prefix.id, context.layer, head).1);
+            for (index, span) in context.tables.spans.iter().enumerate() {
+                let packed = span.packed.map(|prefix| context.pages.packed_kv_tiles(prefix.id, context.layer, head).1);
                 let packed_segments = packed.unwrap_or(0).div_ceil(SEGMENT_TOKENS);
                 for first in span.rows.clone().step_by(task_rows) {
                     let rows = first..span.rows.end.min(first + task_rows);

@@ -6,8 +6,8 @@ use std::sync::{Mutex, PoisonError};
 use super::super::buffers::{Floats, OperandRow};
 use super::super::kernel::Kernel;
 use super::super::memory::Scratch;
-use super::super::pool::Pool;
 use super::super::prefetch::Prefetch;
+use super::super::thread_pool::ThreadPool;
 use super::super::tile::Tile;
 use super::Context;
 use crate::{PAGE_TOKENS, Probe};
@@ -16,8 +16,15 @@ use crate::{PAGE_TOKENS, Probe};
 const TASK_QUERIES: usize = 96;
 
 /// Appends the weights of each KV head to `out`.
-pub fn weigh(kernel: &dyn Kernel, pool: &mut Pool, context: &Context, probe: &Probe, qkv: &Floats, out: &mut Vec<u64>) {
-    let span = &context.batch.spans()[probe.span];
+pub fn weigh(
+    kernel: &dyn Kernel,
+    pool: &mut ThreadPool,
+    context: &Context,
+    probe: &Probe,
+    qkv: &Floats,
+    out: &mut Vec<u64>,
+) {
+    let span = &context.tables.spans[probe.span];
     assert!(span.packed.is_none() && span.rows.start <= probe.rows.start && probe.rows.end <= span.rows.end);
     let call = Call { kernel, context, probe, qkv, seen: probe.seen(span.pages.len()).collect() };
     let (start, queries) = (out.len(), probe.rows.len() * context.group());
@@ -42,10 +49,13 @@ struct Call<'a> {
 
 impl Call<'_> {
     fn weigh(&self, head: usize, queries: Range<usize>, scratch: &mut Scratch) -> Vec<u32> {
-        let (sheet, head_dim) = (self.context.pages.sheet, self.context.pages.shape.head_dim);
-        let (tile_rows, width) = (sheet.layout.tile_rows, self.seen.len() * PAGE_TOKENS);
-        let [tile, scaled, scores] =
-            scratch.split([sheet.layout.tile_bytes(sheet.keys.blocks) / size_of::<f32>(), head_dim, tile_rows * width]);
+        let (kv_tile, head_dim) = (self.context.pages.kv_tile, self.context.pages.shape.head_dim);
+        let (tile_rows, width) = (kv_tile.layout.tile_rows, self.seen.len() * PAGE_TOKENS);
+        let [tile, scaled, scores] = scratch.split([
+            kv_tile.layout.tile_bytes(kv_tile.keys.blocks) / size_of::<f32>(),
+            head_dim,
+            tile_rows * width,
+        ]);
         let mut sums = vec![0; self.probe.slots()];
         let first_scored = self.seen.partition_point(|&depth| depth < self.probe.scored.start) * PAGE_TOKENS;
 
@@ -70,7 +80,7 @@ impl Call<'_> {
 
     /// How many of the seen pages' slots do not lie after this query's own.
     fn visible(&self, query: usize) -> usize {
-        let span = &self.context.batch.spans()[self.probe.span];
+        let span = &self.context.tables.spans[self.probe.span];
         let slot = span.first_slot + self.row(query) - span.rows.start;
         match self.seen.binary_search(&(slot / PAGE_TOKENS)) {
             Ok(index) => index * PAGE_TOKENS + slot % PAGE_TOKENS + 1,
@@ -80,23 +90,23 @@ impl Call<'_> {
 
     /// Multiplies one tile of queries with the keys that they see.
     fn score(&self, head: usize, queries: Range<usize>, tile: &mut [f32], scaled: &mut [f32], scores: &mut [f32]) {
-        let (sheet, group, head_dim) = (self.context.pages.sheet, self.context.group(), scaled.len());
-        let scale = (head_dim as f32).sqrt().recip();
+        let (kv_tile, group, head_dim) = (self.context.pages.kv_tile, self.context.group(), scaled.len());
+        let scale = self.context.score_divisor.recip();
         tile.fill(0.0);
         for (index, query) in queries.clone().enumerate() {
             let values = &self.qkv.row(self.row(query))[(head * group + query % group) * head_dim..];
             scaled.iter_mut().zip(values).for_each(|(scaled, value)| *scaled = value * scale);
-            self.kernel.write_inputs(scaled, 0, OperandRow::in_tile(&sheet.layout, tile, index, head_dim));
+            self.kernel.write_inputs(scaled, 0, OperandRow::in_tile(&kv_tile.layout, tile, index, head_dim));
         }
         let pages = &self.seen[..self.visible(queries.end - 1).div_ceil(PAGE_TOKENS)];
         for (index, &depth) in pages.iter().enumerate() {
             self.kernel.multiply(&mut Tile {
                 rows: queries.len(),
-                panels: sheet.keys.panels,
-                blocks: sheet.keys.blocks,
+                panels: kv_tile.keys.panels,
+                blocks: kv_tile.keys.blocks,
                 inputs: bytemuck::cast_slice(tile),
-                weights: self.context.sheet(&self.context.batch.spans()[self.probe.span], depth, head),
-                panel_stride: sheet.keys.panel_stride,
+                weights: self.context.kv_tile(&self.context.tables.spans[self.probe.span], depth, head),
+                panel_stride: kv_tile.keys.panel_stride,
                 sums: &mut scores[index * PAGE_TOKENS..],
                 sum_stride: self.seen.len() * PAGE_TOKENS,
                 resume: false,

@@ -6,7 +6,7 @@ use crate::cpu::buffers::{Floats, Operand};
 use crate::cpu::pages::Pages;
 use crate::cpu::rotary::Rotation;
 use crate::cpu::{Cpu, attention, rotary};
-use crate::{AttentionLayer, AttentionOps, Error, Mask, Result, Rotary};
+use crate::{AttentionLayer, AttentionOps, Mask, Result, Rotary};
 
 impl AttentionOps for Cpu {
     fn angles(&mut self, batch: &LoadedBatch, rotary: &Rotary<Self>, out: &mut Floats) -> Result<()> {
@@ -22,11 +22,7 @@ impl AttentionOps for Cpu {
         angles: &Floats,
         pages: &mut Pages,
     ) -> Result<()> {
-        if !layer.stores_kv || layer.norms.value.is_some() || layer.query_scales.is_some() {
-            return Err(Error::Unsupported("this back end has no kernel for this attention layer".to_owned()));
-        }
-        let rotation = Rotation { kernel: &*self.kernel, norms: &layer.norms, angles };
-        rotation.rotate_and_store(&mut self.pool, batch, qkv, pages, layer.layer);
+        Rotation { kernel: &*self.kernel, layer, angles }.rotate_and_store(&mut self.pool, batch, qkv, pages);
         Ok(())
     }
 
@@ -38,16 +34,7 @@ impl AttentionOps for Cpu {
         pages: &Pages,
         out: &mut Operand,
     ) -> Result<()> {
-        if layer.sinks.is_some() || layer.score_divisor != (pages.shape.head_dim as f32).sqrt() {
-            return Err(Error::Unsupported("this back end has no kernel for this attention layer".to_owned()));
-        }
-        self.attention.run(
-            &*self.kernel,
-            &mut self.pool,
-            &Context::new(batch, pages, layer.layer, layer.mask),
-            qkv,
-            out,
-        )
+        self.attention.run(&*self.kernel, &mut self.pool, &Context::new(batch, pages, layer, layer.mask), qkv, out)
     }
 
     fn weigh_keys(
@@ -58,9 +45,9 @@ impl AttentionOps for Cpu {
         pages: &Pages,
         out: &mut Vec<Vec<u64>>,
     ) -> Result<()> {
-        out.resize(batch.batch.probes.len(), Vec::new());
-        for (probe, out) in batch.batch.probes.iter().zip(out) {
-            let context = Context::new(batch, pages, layer.layer, Mask::CAUSAL);
+        out.resize(batch.probes.len(), Vec::new());
+        for (probe, out) in batch.probes.iter().zip(out) {
+            let context = Context::new(batch, pages, layer, Mask::CAUSAL);
             attention::weigh(&*self.kernel, &mut self.pool, &context, probe, qkv, out);
         }
         Ok(())

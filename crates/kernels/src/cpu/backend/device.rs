@@ -4,7 +4,7 @@ use crate::backend::ARITHMETIC_VERSION;
 use crate::cpu::batch::LoadedBatch;
 use crate::cpu::buffers::{Floats, Operand};
 use crate::cpu::{Cpu, host, measure};
-use crate::{Batch, Ceilings, DeviceOps, Error, Format, KvGroup, Limits, Result};
+use crate::{Batch, Ceilings, DeviceOps, Format, KvGroup, Limits, Result};
 
 impl DeviceOps for Cpu {
     type Vector = Vec<f32>;
@@ -46,10 +46,7 @@ impl DeviceOps for Cpu {
     }
 
     fn batch(&mut self, _: Limits, groups: &[KvGroup]) -> Result<LoadedBatch> {
-        if !matches!(groups, [KvGroup { window: None, .. }]) {
-            return Err(Error::Unsupported("this back end has no kernel for several groups or windows".to_owned()));
-        }
-        Ok(LoadedBatch::default())
+        Ok(LoadedBatch::new(groups))
     }
 
     fn run(

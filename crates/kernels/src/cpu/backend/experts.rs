@@ -2,25 +2,36 @@
 
 use crate::cpu::Cpu;
 use crate::cpu::buffers::{Floats, Operand};
-use crate::{Error, ExpertLayer, ExpertOps, ExpertShape, Result};
+use crate::cpu::experts::{ExpertScratch, Experts};
+use crate::{ExpertLayer, ExpertOps, ExpertShape, Result};
 
 impl ExpertOps for Cpu {
-    type Experts = ();
-    type ExpertScratch = ();
+    type Experts = Experts;
+    type ExpertScratch = ExpertScratch;
 
-    fn experts(&mut self, _: ExpertLayer) -> Result<()> {
-        Err(Error::Unsupported("this back end has no kernel for experts".to_owned()))
+    fn experts(&mut self, layer: ExpertLayer) -> Result<Experts> {
+        Experts::pack(&mut self.packer(), layer)
     }
 
-    fn expert_scratch(&mut self, _: usize, _: ExpertShape) -> Result<()> {
-        Err(Error::Unsupported("this back end has no kernel for experts".to_owned()))
+    fn expert_scratch(&mut self, rows: usize, shape: ExpertShape) -> Result<ExpertScratch> {
+        ExpertScratch::new(self.kernel.layout(), rows, shape)
     }
 
-    fn apply_experts(&mut self, _: &Operand, _: &Floats, _: &(), _: &mut (), _: bool, _: &mut Floats) -> Result<()> {
-        Err(Error::Unsupported("this back end has no kernel for experts".to_owned()))
+    fn apply_experts(
+        &mut self,
+        x: &Operand,
+        router_logits: &Floats,
+        experts: &Experts,
+        scratch: &mut ExpertScratch,
+        accumulate: bool,
+        out: &mut Floats,
+    ) -> Result<()> {
+        experts.run(&*self.kernel, &mut self.pool, x, router_logits, scratch);
+        scratch.sum(&*self.kernel, &mut self.pool, x.rows, accumulate, out);
+        Ok(())
     }
 
-    fn experts_read(&mut self, _: &()) -> Result<u64> {
-        Err(Error::Unsupported("this back end has no kernel for experts".to_owned()))
+    fn experts_read(&mut self, scratch: &ExpertScratch) -> Result<u64> {
+        Ok(scratch.experts_read)
     }
 }

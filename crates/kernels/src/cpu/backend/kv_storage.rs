@@ -3,23 +3,23 @@
 use std::sync::Arc;
 
 use crate::cpu::Cpu;
+use crate::cpu::kv_tile::KvTileLayout;
+use crate::cpu::page_store::{PageStore, SlabMemory};
 use crate::cpu::pages::Pages;
-use crate::cpu::sheet::SheetLayout;
-use crate::cpu::store::Store;
-use crate::{AttentionShape, Error, KvStorage, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
+use crate::{AttentionShape, KvStorage, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
 
 impl KvStorage for Cpu {
     type Pages = Pages;
 
     fn page_bytes(&self, shape: AttentionShape) -> usize {
-        Store::page_bytes(SheetLayout::new(self.kernel.layout(), shape.head_dim), shape)
+        PageStore::page_bytes(KvTileLayout::new(self.kernel.layout(), shape.head_dim), shape)
     }
 
     fn shared_pages(&mut self, shapes: &[AttentionShape], slabs: Slabs) -> Result<Vec<Pages>> {
-        let &[shape] = shapes else {
-            return Err(Error::Unsupported("this back end has no kernel for shared slabs".to_owned()));
-        };
-        Ok(vec![Pages::new(SheetLayout::new(self.kernel.layout(), shape.head_dim), shape, slabs.count)?])
+        let (layout, memory) = (self.kernel.layout(), Arc::new(SlabMemory::new(slabs)?));
+        let pool =
+            |&shape: &AttentionShape| Pages::new(KvTileLayout::new(layout, shape.head_dim), shape, memory.clone());
+        Ok(shapes.iter().map(pool).collect())
     }
 
     fn page_io(&mut self, pages: &Pages) -> Result<Arc<dyn PageIo>> {
@@ -27,7 +27,7 @@ impl KvStorage for Cpu {
     }
 
     fn tile_map(&self, shape: AttentionShape) -> Result<KvTileMap> {
-        Ok(SheetLayout::new(self.kernel.layout(), shape.head_dim).map())
+        Ok(KvTileLayout::new(self.kernel.layout(), shape.head_dim).map())
     }
 
     fn copy_pages(&mut self, pages: &mut Pages, copies: &[PageCopy]) -> Result<()> {

@@ -2,28 +2,24 @@
 
 use crate::cpu::batch::LoadedBatch;
 use crate::cpu::buffers::{Floats, Operand};
-use crate::cpu::kernel::Kernel;
 use crate::cpu::matrix::{GatedMatrix, Matrix};
 use crate::cpu::{Cpu, matmul, rowwise};
-use crate::{Error, Gating, LinearOps, Result, Tensor};
+use crate::{Gating, LinearOps, Result, Tensor};
 
 impl LinearOps for Cpu {
     type Matrix = Matrix;
     type GatedMatrix = GatedMatrix;
 
     fn matrix(&mut self, parts: &[Tensor], bias: Option<&[f32]>) -> Result<Matrix> {
-        Matrix::pack(self.packer(), parts, bias)
+        Matrix::pack(&mut self.packer(), parts, bias)
     }
 
     fn gated_matrix(&mut self, gate: Tensor, up: Tensor) -> Result<GatedMatrix> {
-        GatedMatrix::pack(self.packer(), gate, up)
+        GatedMatrix::pack(&mut self.packer(), &[[gate, up]])
     }
 
     fn embed(&mut self, batch: &LoadedBatch, table: &Matrix, scale: f32, out: &mut Floats) -> Result<()> {
-        if scale != 1.0 {
-            return Err(Error::Unsupported("this back end has no kernel for scaled embeddings".to_owned()));
-        }
-        rowwise::embed(&mut self.pool, &batch.batch.tokens, table, out);
+        rowwise::embed(&mut self.pool, &batch.tokens, table, scale, out);
         Ok(())
     }
 
@@ -38,12 +34,7 @@ impl LinearOps for Cpu {
     }
 
     fn project_gated(&mut self, x: &Operand, weights: &GatedMatrix, gating: Gating, out: &mut Operand) -> Result<()> {
-        let gate = match gating {
-            Gating::Silu => Kernel::gate,
-            Gating::Gelu => Kernel::gate_gelu,
-            _ => return Err(Error::Unsupported("this back end has no kernel for this gating".to_owned())),
-        };
-        matmul::project_gated(&*self.kernel, &mut self.pool, x, weights, gate, out);
+        matmul::project_gated(&*self.kernel, &mut self.pool, x, weights, gating, out);
         Ok(())
     }
 }

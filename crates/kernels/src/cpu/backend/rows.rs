@@ -3,7 +3,7 @@
 use crate::cpu::batch::LoadedBatch;
 use crate::cpu::buffers::{Floats, Operand};
 use crate::cpu::{Cpu, rowwise};
-use crate::{Branch, Error, Gating, Norm, Result, RowOps};
+use crate::{Branch, Gating, Norm, Result, RowOps};
 
 impl RowOps for Cpu {
     fn rms_norm(&mut self, x: &Floats, norm: &Norm<Self>, out: &mut Operand) -> Result<()> {
@@ -12,29 +12,33 @@ impl RowOps for Cpu {
         Ok(())
     }
 
-    fn rms_norm_in_place(&mut self, _: &mut Floats, _: &Norm<Self>) -> Result<()> {
-        Err(Error::Unsupported("this back end has no kernel for norms in place".to_owned()))
+    fn rms_norm_in_place(&mut self, x: &mut Floats, norm: &Norm<Self>) -> Result<()> {
+        rowwise::in_place(&mut self.pool, x, |row| self.kernel.rms_norm(row, &norm.gain, norm.epsilon));
+        Ok(())
     }
 
-    fn add_branch(&mut self, _: &Floats, _: &Branch<Self>, _: &mut Floats) -> Result<()> {
-        Err(Error::Unsupported("this back end has no kernel for scaled branches".to_owned()))
+    fn add_branch(&mut self, x: &Floats, branch: &Branch<Self>, stream: &mut Floats) -> Result<()> {
+        rowwise::add_branch(&*self.kernel, &mut self.pool, x, branch, stream);
+        Ok(())
     }
 
-    fn gate(&mut self, _: &Floats, _: &Floats, _: Gating, _: &mut Operand) -> Result<()> {
-        Err(Error::Unsupported("this back end has no kernel for gating rows".to_owned()))
+    fn gate(&mut self, gates: &Floats, ups: &Floats, gating: Gating, out: &mut Operand) -> Result<()> {
+        rowwise::gate(&*self.kernel, &mut self.pool, [gates, ups], gating, out);
+        Ok(())
     }
 
-    fn soft_cap(&mut self, _: &mut Floats, _: f32) -> Result<()> {
-        Err(Error::Unsupported("this back end has no kernel for capped logits".to_owned()))
+    fn soft_cap(&mut self, x: &mut Floats, cap: f32) -> Result<()> {
+        rowwise::in_place(&mut self.pool, x, |row| self.kernel.soft_cap(row, cap));
+        Ok(())
     }
 
     fn gather(&mut self, batch: &LoadedBatch, x: &Floats, out: &mut Floats) -> Result<()> {
-        rowwise::gather(&batch.batch.outputs, x, out);
+        rowwise::gather(&batch.outputs, x, out);
         Ok(())
     }
 
     fn gather_operand(&mut self, batch: &LoadedBatch, x: &Operand, out: &mut Operand) -> Result<()> {
-        rowwise::gather_operand(&batch.batch.outputs, x, out);
+        rowwise::gather_operand(&batch.outputs, x, out);
         Ok(())
     }
 }

@@ -36,6 +36,11 @@ pub struct InputBlock {
     pub starts: [u32; 2],
 }
 
+/// The bytes that an operand of this size takes once it is rounded.
+pub fn rounded_bytes(rows: usize, width: usize) -> usize {
+    rows.saturating_mul(width / BLOCK).saturating_mul(size_of::<InputBlock>())
+}
+
 impl InputBlock {
     /// The sum of the inputs that share one of a block's offsets.
     #[inline(always)]

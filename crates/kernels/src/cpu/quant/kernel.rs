@@ -4,13 +4,13 @@ use std::hint::black_box;
 
 use super::dot::Dot;
 use super::inputs::InputBlock;
-use super::layout::Layout;
+use super::layout::BlockLayout;
 use super::tile::{self, Tile};
 use super::weights::{Scheme, Unpacked};
 #[cfg(target_arch = "x86_64")]
 use super::x86::Vnni;
 use crate::cpu::buffers::Operand;
-use crate::cpu::kernel::Isa;
+use crate::cpu::isa::Isa;
 use crate::cpu::layout::{LINE, Order};
 #[cfg(target_arch = "x86_64")]
 use crate::cpu::simd::Avx2;
@@ -19,7 +19,7 @@ use crate::quant::{BLOCK, Quant};
 
 /// The inner loops. They know nothing of threads or cache blocking.
 pub trait IntegerKernel: Send + Sync {
-    fn layout(&self) -> Layout;
+    fn layout(&self) -> BlockLayout;
     fn tile_rows(&self) -> usize;
 
     /// Writes a row of a tensor, which is `blocks` long, as one of a panel's outputs.
@@ -61,7 +61,7 @@ pub fn choose(isa: Isa, quant: Quant) -> Box<dyn IntegerKernel> {
 struct Typed<D, const QUANT: usize>(D);
 
 impl<D: Dot, const QUANT: usize> IntegerKernel for Typed<D, QUANT> {
-    fn layout(&self) -> Layout {
+    fn layout(&self) -> BlockLayout {
         Scheme::<D, QUANT>::LAYOUT
     }
 

@@ -24,7 +24,7 @@ pub const fn input_at(step: usize, byte: usize) -> usize {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Layout {
+pub struct BlockLayout {
     pub quant: Quant,
     pub lanes: usize,
 }
@@ -32,7 +32,7 @@ pub struct Layout {
 impl Quant {
     /// The memory that a row of `columns` weights takes on the CPU back end.
     pub const fn row_bytes_on_cpu(self, columns: usize) -> usize {
-        let layout = Layout { quant: self, lanes: 1 };
+        let layout = BlockLayout { quant: self, lanes: 1 };
         layout.panel_bytes(columns / BLOCK) / layout.panel_width()
     }
 }
@@ -45,7 +45,7 @@ pub struct Places {
     pub codes: usize,
 }
 
-impl Layout {
+impl BlockLayout {
     /// Outputs in a panel.
     pub const fn panel_width(self) -> usize {
         2 * self.lanes

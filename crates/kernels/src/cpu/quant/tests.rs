@@ -8,7 +8,7 @@ use super::layout::input_at;
 use super::tile::Tile;
 use super::weights::Unpacked;
 use crate::cpu::buffers::Operand;
-use crate::cpu::kernel::Isa;
+use crate::cpu::isa::Isa;
 use crate::cpu::memory::Region;
 use crate::cpu::prefetch::Prefetch;
 use crate::quant::{BLOCK, Quant, Scaling};
@@ -63,7 +63,7 @@ fn pressing_inputs(rng: &mut fastrand::Rng) -> [f32; BLOCK] {
 fn every_kernel_gives_the_exact_integer_sums() {
     let rng = &mut fastrand::Rng::with_seed(0);
     for (isa, quant) in Isa::supported().into_iter().flat_map(|isa| Quant::ALL.map(|quant| (isa, quant))) {
-        let (kernel, floats) = (choose(isa, quant), isa.kernel(Format::F32).unwrap());
+        let (kernel, floats) = (choose(isa, quant), crate::cpu::kernel::choose(isa, Format::F32).unwrap());
         let (layout, width) = (kernel.layout(), kernel.layout().panel_width());
         println!("{isa}, {quant}: {} lanes", layout.lanes);
         for case in 0..96 {
@@ -121,7 +121,7 @@ fn inputs_round_to_the_nearest_step_alike_for_every_kernel() {
     for (isa, quant) in
         Isa::supported().into_iter().flat_map(|isa| [Quant::Q8_0, Quant::Q4_K].map(|quant| (isa, quant)))
     {
-        let (kernel, floats) = (choose(isa, quant), isa.kernel(Format::F32).unwrap());
+        let (kernel, floats) = (choose(isa, quant), crate::cpu::kernel::choose(isa, Format::F32).unwrap());
         let mut x = Operand::new(floats.layout(), 1, BLOCK).unwrap();
         x.reset(1, BLOCK);
         for _ in 0..1000 {

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use super::dot::{Dot, Vector};
 use super::inputs::center;
-use super::layout::{Layout, STEPS};
+use super::layout::{BlockLayout, STEPS};
 use crate::cpu::simd::Simd;
 use crate::quant::{Piece, Pieces, Quant, Scaling, pieces};
 
@@ -14,7 +14,7 @@ pub struct Scheme<D, const QUANT: usize>(PhantomData<D>);
 
 impl<D: Dot, const QUANT: usize> Scheme<D, QUANT> {
     pub const QUANT: Quant = Quant::ALL[QUANT];
-    pub const LAYOUT: Layout = Layout { quant: Self::QUANT, lanes: D::LANES };
+    pub const LAYOUT: BlockLayout = BlockLayout { quant: Self::QUANT, lanes: D::LANES };
     pub const PIECES: Pieces = pieces(Self::QUANT.bits());
     /// The type's table, with its levels made unsigned.
     const TABLE: Option<[u8; 16]> = match Self::QUANT.table() {
@@ -151,12 +151,12 @@ impl<'a, D: Dot, const QUANT: usize> Weights<'a, D, QUANT> for Packed<'a> {
 pub struct Unpacked<'a>(&'a [u8]);
 
 impl Unpacked<'_> {
-    pub const fn block_bytes(layout: Layout) -> usize {
+    pub const fn block_bytes(layout: BlockLayout) -> usize {
         2 * (Self::first_factors(layout) + 2 * layout.quant.scaling().has_halves() as usize) * layout.unit()
     }
 
     /// The pair that holds the first half's factors.
-    const fn first_factors(layout: Layout) -> usize {
+    const fn first_factors(layout: BlockLayout) -> usize {
         STEPS + 1 + layout.quant.scaling().offsets()
     }
 

@@ -45,13 +45,13 @@ struct Shared {
 // SAFETY: `job` is written only while no worker is in a job and none can join, and is read only from within one.
 unsafe impl Sync for Shared {}
 
-pub struct Pool {
+pub struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     scratch: Scratch,
 }
 
-impl Pool {
+impl ThreadPool {
     /// The calling thread counts as one of `threads`.
     pub fn new(threads: usize) -> Result<Self> {
         let shared = Arc::new(Shared {
@@ -117,7 +117,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.stop.store(true, Release);
         for worker in self.workers.drain(..) {
@@ -186,7 +186,7 @@ mod tests {
 
     use super::*;
 
-    fn assert_each_task_runs_once(pool: &mut Pool, tasks: usize) {
+    fn assert_each_task_runs_once(pool: &mut ThreadPool, tasks: usize) {
         let counts: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
         pool.run(tasks, |task, _| _ = counts[task].fetch_add(1, Relaxed));
         assert!(counts.iter().all(|count| count.load(Relaxed) == 1), "{counts:?}");
@@ -195,14 +195,14 @@ mod tests {
     #[test]
     fn every_task_runs_exactly_once() {
         for threads in [1, 2, 5] {
-            let mut pool = Pool::new(threads).unwrap();
+            let mut pool = ThreadPool::new(threads).unwrap();
             (0..2000).for_each(|job| assert_each_task_runs_once(&mut pool, job % 41));
         }
     }
 
     #[test]
     fn parked_workers_wake_for_a_job() {
-        let mut pool = Pool::new(3).unwrap();
+        let mut pool = ThreadPool::new(3).unwrap();
         thread::sleep(100 * SPIN);
         let (all, threads) = (Barrier::new(3), Mutex::new(std::collections::HashSet::new()));
         pool.run(3, |_, _| {
@@ -214,7 +214,7 @@ mod tests {
 
     #[test]
     fn a_panic_on_any_thread_reaches_the_caller_and_the_pool_goes_on() {
-        let mut pool = Pool::new(2).unwrap();
+        let mut pool = ThreadPool::new(2).unwrap();
         for failing in 0..2 {
             let both = Barrier::new(2);
             let job = |task, _: &mut Scratch| {

@@ -1,10 +1,10 @@
-//! For each layer and KV head, a page holds one *sheet*: its keys and its values as two packed matrices, so that
+//! For each layer and KV head, a page holds one *KV tile*: its keys and its values as two packed matrices, so that
 //! attention is two ordinary products. For the keys, a token is an output; for the values, it is an input.
 
-use super::layout::Layout;
+use super::layout::PanelLayout;
 use crate::{KvTileMap, PAGE_TOKENS};
 
-/// The size of one of a sheet's matrices.
+/// The size of one of a KV tile's matrices.
 #[derive(Clone, Copy)]
 pub struct Extent {
     pub panels: usize,
@@ -13,7 +13,7 @@ pub struct Extent {
 }
 
 impl Extent {
-    fn new(layout: &Layout, outputs: usize, inputs: usize) -> Self {
+    fn new(layout: &PanelLayout, outputs: usize, inputs: usize) -> Self {
         let blocks = layout.blocks(inputs);
         Self { panels: outputs.div_ceil(layout.panel_width()), blocks, panel_stride: layout.panel_bytes(blocks) }
     }
@@ -24,15 +24,15 @@ impl Extent {
 }
 
 #[derive(Clone, Copy)]
-pub struct SheetLayout {
-    pub layout: Layout,
+pub struct KvTileLayout {
+    pub layout: PanelLayout,
     pub keys: Extent,
     pub values: Extent,
     head_dim: usize,
 }
 
-impl SheetLayout {
-    pub fn new(layout: Layout, head_dim: usize) -> Self {
+impl KvTileLayout {
+    pub fn new(layout: PanelLayout, head_dim: usize) -> Self {
         let (keys, values) = (Extent::new(&layout, PAGE_TOKENS, head_dim), Extent::new(&layout, head_dim, PAGE_TOKENS));
         Self { layout, keys, values, head_dim }
     }
@@ -41,20 +41,20 @@ impl SheetLayout {
         self.keys.bytes() + self.values.bytes()
     }
 
-    /// Stores one token's key and value. `room` is as long as they are.
-    pub fn store(&self, sheet: &mut [u8], token: usize, key: &[f32], value: &[f32], room: &mut [f32]) {
-        self.put_key(sheet, token, self.layout.encode(key, room));
-        self.put_value(sheet, token, self.layout.encode(value, room));
+    /// Stores one token's key and value. `staging` is as long as they are.
+    pub fn store(&self, kv_tile: &mut [u8], token: usize, key: &[f32], value: &[f32], staging: &mut [f32]) {
+        self.put_key(kv_tile, token, self.layout.encode(key, staging));
+        self.put_value(kv_tile, token, self.layout.encode(value, staging));
     }
 
-    /// A sheet in which the bits of the first `tokens` slots are set, and no others.
+    /// A KV tile in which the bits of the first `tokens` slots are set, and no others.
     pub fn mask(&self, tokens: usize) -> Vec<u8> {
-        let (mut sheet, ones) = (vec![0; self.bytes()], vec![u8::MAX; self.head_dim * self.layout.format.size()]);
+        let (mut kv_tile, ones) = (vec![0; self.bytes()], vec![u8::MAX; self.head_dim * self.layout.format.size()]);
         for token in 0..tokens {
-            self.put_key(&mut sheet, token, &ones);
-            self.put_value(&mut sheet, token, &ones);
+            self.put_key(&mut kv_tile, token, &ones);
+            self.put_value(&mut kv_tile, token, &ones);
         }
-        sheet
+        kv_tile
     }
 
     pub fn map(&self) -> KvTileMap {
@@ -67,13 +67,13 @@ impl SheetLayout {
         })
     }
 
-    fn put_key(&self, sheet: &mut [u8], token: usize, elements: &[u8]) {
+    fn put_key(&self, kv_tile: &mut [u8], token: usize, elements: &[u8]) {
         let width = self.layout.panel_width();
-        self.layout.put_output(&mut sheet[token / width * self.keys.panel_stride..], token % width, elements);
+        self.layout.put_output(&mut kv_tile[token / width * self.keys.panel_stride..], token % width, elements);
     }
 
-    fn put_value(&self, sheet: &mut [u8], token: usize, elements: &[u8]) {
-        let panels = sheet[self.keys.bytes()..].chunks_exact_mut(self.values.panel_stride);
+    fn put_value(&self, kv_tile: &mut [u8], token: usize, elements: &[u8]) {
+        let panels = kv_tile[self.keys.bytes()..].chunks_exact_mut(self.values.panel_stride);
         for (panel, elements) in panels.zip(elements.chunks(self.layout.panel_width() * self.layout.format.size())) {
             self.layout.put_input(panel, token, elements);
         }

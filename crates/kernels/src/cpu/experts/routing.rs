@@ -1,0 +1,125 @@
+//! Chooses each row's experts, and sorts the rows by expert.
+
+use crate::ExpertShape;
+use crate::Result;
+use crate::cpu::buffers::Floats;
+use crate::cpu::kernel::Kernel;
+use crate::cpu::memory::Region;
+use crate::cpu::simd::MAX_LANES;
+use crate::cpu::tasks::Assignment;
+use crate::cpu::thread_pool::ThreadPool;
+
+/// The rows in a task. Fewer are not worth another thread.
+const GRAIN: usize = 32;
+
+/// One row's way through one of its experts.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Route {
+    pub weight: f32,
+    expert: u32,
+    /// Its row among those that are sorted by expert.
+    pub place: u32,
+}
+
+pub struct Router {
+    pub renormalize: bool,
+    pub scales: Vec<f32>,
+}
+
+impl Router {
+    /// Fills `routes`, the best first. `powers` is whole vectors long. A NaN or +∞ makes the weights NaN.
+    fn choose(&self, kernel: &dyn Kernel, logits: &[f32], powers: &mut [f32], routes: &mut [Route]) {
+        for (expert, &logit) in logits.iter().enumerate() {
+            // Until the softmax, a route's weight is its logit. Only a higher one overtakes it, so ties keep their order.
+            let mut rank = expert.min(routes.len());
+            while rank > 0 && logit > routes[rank - 1].weight {
+                rank -= 1;
+                if rank + 1 < routes.len() {
+                    routes[rank + 1] = routes[rank];
+                }
+            }
+            if let Some(route) = routes.get_mut(rank) {
+                *route = Route { weight: logit, expert: expert as u32, place: 0 };
+            }
+        }
+        powers[..logits.len()].copy_from_slice(logits);
+        powers[logits.len()..].fill(f32::NEG_INFINITY);
+        let mut total = kernel.exponentiate(powers);
+        if self.renormalize && !total.is_nan() {
+            total = routes.iter().map(|route| powers[route.expert as usize]).sum();
+        }
+        for route in routes {
+            route.weight = powers[route.expert as usize] / total * self.scales[route.expert as usize];
+        }
+    }
+}
+
+/// The routes of one layer's rows.
+pub struct Routing {
+    shape: ExpertShape,
+    /// `top_k` for each row.
+    routes: Region,
+    /// For each expert, its number of rows, and then its next free place.
+    counters: Vec<usize>,
+    /// The places of each expert that has rows.
+    pub assignments: Vec<Assignment>,
+    /// For each place, its row and its expert. Those between two experts' places are unused.
+    pub rows: Vec<usize>,
+    pub experts: Vec<usize>,
+}
+
+impl Routing {
+    pub fn new(rows: usize, shape: ExpertShape) -> Result<Self> {
+        let routes = Region::new(rows.saturating_mul(shape.top_k * size_of::<Route>()), "activations")?;
+        Ok(Self {
+            shape,
+            routes,
+            counters: vec![0; shape.count],
+            assignments: Vec::new(),
+            rows: Vec::new(),
+            experts: Vec::new(),
+        })
+    }
+
+    /// The most places that `rows` rows take, when each expert's start a tile.
+    pub fn most_places(rows: usize, shape: ExpertShape, tile_rows: usize) -> usize {
+        let routes = rows.saturating_mul(shape.top_k);
+        routes.saturating_add(shape.count.min(routes) * (tile_rows - 1))
+    }
+
+    pub fn of(&self, row: usize) -> &[Route] {
+        self.routes.get(row * self.shape.top_k..(row + 1) * self.shape.top_k)
+    }
+
+    pub fn route(&mut self, kernel: &dyn Kernel, pool: &mut ThreadPool, router: &Router, logits: &Floats) {
+        let ExpertShape { count, top_k, .. } = self.shape;
+        assert_eq!(logits.width, count, "the router has another width");
+        pool.run_rows(logits.rows, GRAIN, |row, scratch| {
+            let [powers] = scratch.split([count.next_multiple_of(MAX_LANES)]);
+            // SAFETY: each row is visited once.
+            router
+                .choose(kernel, logits.row(row), powers, unsafe { self.routes.claim(row * top_k..(row + 1) * top_k) });
+        });
+
+        let routes: &mut [Route] = self.routes.get_mut(0..logits.rows * top_k);
+        self.counters.fill(0);
+        routes.iter().for_each(|route| self.counters[route.expert as usize] += 1);
+        self.assignments.clear();
+        self.experts.clear();
+        for (expert, counter) in self.counters.iter_mut().enumerate().filter(|(_, rows)| **rows > 0) {
+            let first = self.experts.len().next_multiple_of(kernel.layout().tile_rows);
+            let rows = first..first + std::mem::replace(counter, first);
+            self.experts.resize(rows.end, expert);
+            self.assignments.push(Assignment { matrix: expert, rows });
+        }
+        self.rows.resize(self.experts.len(), 0);
+        for (row, routes) in routes.chunks_exact_mut(top_k).enumerate() {
+            for route in routes {
+                let place = &mut self.counters[route.expert as usize];
+                (route.place, self.rows[*place]) = (*place as u32, row);
+                *place += 1;
+            }
+        }
+    }
+}
