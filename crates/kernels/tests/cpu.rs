@@ -1,6 +1,7 @@
 //! The CPU back end, on every instruction set that this processor has and in every format.
 
 mod conformance;
+mod inputs;
 mod stored_bits;
 
 use rekindle_kernels::cpu::{Cpu, Isa};
@@ -91,9 +92,9 @@ fn run_layer(mut cpu: Cpu) -> Outcome {
         picks.append(&mut picked);
         bits.update(bytemuck::cast_slice(&cpu.read(&x, slots.len()).unwrap()));
     }
-    let (port, mut bytes) = (cpu.page_io(&pages).unwrap(), vec![0; cpu.page_bytes(shape)]);
+    let (io, mut bytes) = (cpu.page_io(&pages).unwrap(), vec![0; cpu.page_bytes(shape)]);
     for page in page_table {
-        port.read(page, PAGE_TOKENS, &mut bytes).unwrap();
+        io.read(page, PAGE_TOKENS, &mut bytes).unwrap();
         bits.update(&bytes);
     }
     assert!(picks.iter().all(Result::is_ok), "a row is not finite");
@@ -102,18 +103,26 @@ fn run_layer(mut cpu: Cpu) -> Outcome {
 
 #[test]
 fn the_arithmetic_version_rises_when_bits_change() {
-    let hash = |(isa, format)| {
-        let cpu = Cpu::with_isa(isa, format, Some(2)).unwrap();
-        (cpu.arithmetic(), run_layer(cpu).bits)
+    let hashes = |(isa, format)| {
+        let mut cpu = Cpu::with_isa(isa, format, Some(2)).unwrap();
+        let label = cpu.arithmetic();
+        [
+            (format!("{label}, row operations"), conformance::rows::row_bits(&mut cpu)),
+            (format!("{label}, windows and sinks"), conformance::layers::layer_bits(&mut cpu)),
+            (label, run_layer(cpu).bits),
+        ]
     };
-    let hashes: Vec<_> = kernels().map(hash).collect();
+    let hashes: Vec<_> = kernels().flat_map(hashes).collect();
     stored_bits::assert_stored("crates/kernels/tests/cpu_bits.txt", include_str!("cpu_bits.txt"), &hashes);
 }
 
 #[test]
 fn the_thread_count_changes_no_bit() {
     for (isa, format) in kernels() {
-        let with_threads = |threads| run_layer(Cpu::with_isa(isa, format, Some(threads)).unwrap());
+        let with_threads = |threads| {
+            let mut cpu = Cpu::with_isa(isa, format, Some(threads)).unwrap();
+            (conformance::layers::layer_bits(&mut cpu), run_layer(cpu))
+        };
         let expected = with_threads(1);
         for threads in [2, 3, 16] {
             assert!(with_threads(threads) == expected, "{threads} threads differ from one");

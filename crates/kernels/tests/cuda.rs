@@ -1,6 +1,7 @@
 //! The CUDA back end. Run the tests that need a GPU with `cargo test --release -- --ignored`.
 
 mod conformance;
+mod inputs;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};

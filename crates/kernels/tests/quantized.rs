@@ -1,5 +1,6 @@
 //! Quantized weights: rounding to them, and their products on every CPU path and on a GPU.
 
+mod inputs;
 mod quantized_conformance;
 mod stored_bits;
 
@@ -30,30 +31,29 @@ fn nan_stays_in_its_row() {
     on_every_path(conformance::nan_stays_in_its_row);
 }
 
-fn assert_conforms(mut gpu: Cuda) {
-    conformance::products_match_the_reference(&mut gpu);
-    conformance::products_are_the_same_for_any_rows(&mut gpu);
-    conformance::nan_stays_in_its_row(&mut gpu);
-    conformance::outliers_change_only_their_own_outputs(&mut gpu);
+/// Defines a module with a test for each check, so that each can be run by its name.
+macro_rules! on_a_gpu {
+    ($name:ident: $backend:expr) => {
+        on_a_gpu!($name: $backend, products_match_the_reference, products_are_the_same_for_any_rows, nan_stays_in_its_row,
+            outliers_change_only_their_own_outputs);
+    };
+    ($name:ident: $backend:expr, $($check:ident),+) => {
+        mod $name {
+            use super::*;
+            $(
+                #[test]
+                #[ignore = "needs an NVIDIA GPU"]
+                fn $check() {
+                    conformance::$check(&mut $backend.unwrap());
+                }
+            )+
+        }
+    };
 }
 
-#[test]
-#[ignore = "needs an NVIDIA GPU"]
-fn a_gpu_conforms_in_bf16() {
-    assert_conforms(Cuda::new(0, Format::Bf16).unwrap());
-}
-
-#[test]
-#[ignore = "needs an NVIDIA GPU"]
-fn a_gpu_conforms_in_f16() {
-    assert_conforms(Cuda::new(0, Format::F16).unwrap());
-}
-
-#[test]
-#[ignore = "needs an NVIDIA GPU"]
-fn a_gpu_conforms_with_the_ampere_kernels() {
-    assert_conforms(Cuda::with_ampere_kernels(0, Format::Bf16).unwrap());
-}
+on_a_gpu!(gpu_bf16: Cuda::new(0, Format::Bf16));
+on_a_gpu!(gpu_f16: Cuda::new(0, Format::F16));
+on_a_gpu!(gpu_ampere: Cuda::with_ampere_kernels(0, Format::Bf16));
 
 #[test]
 fn the_thread_count_changes_no_bit() {

@@ -2,11 +2,10 @@
 
 use proptest::prelude::*;
 use rekindle_kernels::reference::Reference;
-use rekindle_kernels::{
-    Activation, AttentionShape, Batch, EncoderBackend, Gating, KvGroup, LayerNorm, Limits, PageId, Slots, Tensor,
-};
+use rekindle_kernels::{Activation, EncoderBackend, Gating, LayerNorm, Tensor};
 
 use super::{assert_close, bits, for_all, identity, matrix, random};
+use crate::inputs::{batch_buffer, batch_of};
 
 #[derive(Debug, Clone, Copy)]
 struct Case {
@@ -40,12 +39,9 @@ fn compute<B: EncoderBackend>(backend: &mut B, case: Case, tokens: &[u32]) -> [V
     let gated_weights = backend.gated_matrix(first, second).unwrap();
     let identity = identity(backend, outputs);
 
-    let mut batch = Batch::default();
-    batch.push(tokens, [Slots::new(0, &(0..rows as PageId).collect::<Vec<_>>())]);
-    let shape = AttentionShape { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 64 };
-    let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, &[KvGroup::full(shape)]).unwrap();
+    let (batch, mut loaded) = (batch_of(tokens), batch_buffer(backend, rows));
     let [mut normed, mut activated] = [inputs, outputs].map(|width| backend.operand(rows, width).unwrap());
-    let mut room = backend.floats(rows, outputs).unwrap();
+    let mut scratch = backend.floats(rows, outputs).unwrap();
     let mut results = [inputs, outputs, outputs, outputs].map(|width| backend.floats(rows, width).unwrap());
     let [x, gelu, relu, gated] = &mut results;
 
@@ -54,7 +50,7 @@ fn compute<B: EncoderBackend>(backend: &mut B, case: Case, tokens: &[u32]) -> [V
         backend.layer_norm(x, &norm, &mut normed)?;
         backend.layer_norm_in_place(x, &norm)?;
         for (activation, result) in [(Activation::Gelu, gelu), (Activation::Relu, relu)] {
-            backend.project_activated(&normed, &weights, activation, &mut room, &mut activated)?;
+            backend.project_activated(&normed, &weights, activation, &mut scratch, &mut activated)?;
             backend.project(&activated, &identity, result)?;
         }
         backend.project_gated(&normed, &gated_weights, Gating::Gelu, &mut activated)?;

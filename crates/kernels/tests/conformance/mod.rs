@@ -3,7 +3,9 @@
 pub mod attention;
 pub mod encoder;
 pub mod handoff;
+pub mod layers;
 pub mod products;
+pub mod rows;
 pub mod runs;
 pub mod sampling;
 pub mod selection;
@@ -13,7 +15,9 @@ use std::cell::RefCell;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use rekindle_kernels::reference::upload;
-use rekindle_kernels::{Backend, Format, Tensor};
+use rekindle_kernels::{Backend, Format};
+
+use crate::inputs::{matrix, random};
 
 /// Calls the macro `$define` with the path of every check, so that no back end can leave one out.
 macro_rules! with_every_check {
@@ -22,11 +26,21 @@ macro_rules! with_every_check {
             $($backend =>)?
             products::products_match_the_reference,
             products::products_are_the_same_for_any_rows,
+            rows::row_operations_match_the_reference,
+            rows::row_operations_are_the_same_for_any_rows,
+            rows::gates_and_the_cap_are_right_at_any_size,
             attention::attention_matches_the_reference,
             attention::attention_is_the_same_however_it_is_batched,
             attention::copied_pages_serve_as_the_originals,
             attention::ported_pages_serve_as_the_originals,
             attention::nan_stays_with_the_rows_that_see_it,
+            layers::windows_need_no_pages_behind_them,
+            layers::groups_share_slabs,
+            layers::sinks_join_the_softmax,
+            layers::heads_are_normalized_and_scaled,
+            layers::layers_read_the_kv_of_others,
+            layers::heads_of_256_conform,
+            layers::heads_of_512_conform,
             handoff::dense_kv_is_plain_and_serves_as_the_original,
             handoff::key_weights_match_the_reference_in_any_steps,
             sampling::sampling_matches_the_reference,
@@ -54,15 +68,6 @@ fn for_all<B, S: Strategy>(backend: &mut B, cases: u32, strategy: S, check: impl
     if let Err(failure) = outcome {
         panic!("{failure}");
     }
-}
-
-/// Values spread evenly over `-scale..scale`.
-fn random(rng: &mut fastrand::Rng, count: usize, scale: f32) -> Vec<f32> {
-    (0..count).map(|_| (2.0 * rng.f32() - 1.0) * scale).collect()
-}
-
-fn matrix<B: Backend>(backend: &mut B, values: &[f32], columns: usize) -> B::Matrix {
-    backend.matrix(&[Tensor::from_f32(values, columns)], None).unwrap()
 }
 
 /// Rows of `values`, which must be exact in the back end's format.

@@ -3,11 +3,10 @@
 use half::{bf16, f16};
 use proptest::prelude::*;
 use rekindle_kernels::reference::Reference;
-use rekindle_kernels::{
-    AttentionShape, Backend, Batch, Encoding, Format, Gating, KvGroup, Limits, Norm, PageId, Slots, Tensor,
-};
+use rekindle_kernels::{Backend, Batch, Encoding, Format, Norm, Tensor};
 
 use super::{assert_close, bits, for_all, identity, matrix, random};
+use crate::inputs::{GATINGS, batch_buffer, batch_of};
 
 #[derive(Debug, Clone, Copy)]
 struct Case {
@@ -64,11 +63,8 @@ fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32], wanted: &[us
     let gated_weights = backend.gated_matrix(tensor(&first[1..]), tensor(&second[1..])).unwrap();
     let identity = identity(backend, outputs);
 
-    let mut batch = Batch::default();
-    batch.push(tokens, [Slots::new(0, &(0..rows as PageId).collect::<Vec<_>>())]);
-    batch.outputs = wanted.to_vec();
-    let shape = AttentionShape { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 64 };
-    let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, &[KvGroup::full(shape)]).unwrap();
+    let batch = Batch { outputs: wanted.to_vec(), ..batch_of(tokens) };
+    let mut loaded = batch_buffer(backend, rows);
     let mut input = backend.floats(rows, inputs).unwrap();
     let [mut normed, mut picked] = [(); 2].map(|()| backend.operand(rows, inputs).unwrap());
     let mut gated = backend.operand(rows, outputs).unwrap();
@@ -85,7 +81,7 @@ fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32], wanted: &[us
         backend.gather(batch, &residual, added)?;
         backend.project(&picked, &weights, projected)?;
         backend.project_add(&picked, &weights, added)?;
-        backend.project_gated(&picked, &gated_weights, Gating::Silu, &mut gated)?;
+        backend.project_gated(&picked, &gated_weights, GATINGS[case.seed as usize % GATINGS.len()], &mut gated)?;
         backend.project(&gated, &identity, gated_out)
     };
     backend.run(&batch, &mut loaded, operations).unwrap();

@@ -1,10 +1,9 @@
 //! What every back end must do with quantized weights. Each check takes a back end of any format.
 
-use half::f16;
 use rekindle_kernels::reference::Reference;
-use rekindle_kernels::{
-    AttentionShape, Backend, Batch, Encoding, Gating, KvGroup, Limits, Norm, PageId, Quant, Slots, Tensor,
-};
+use rekindle_kernels::{Backend, Encoding, Gating, Norm, Quant, Tensor};
+
+use crate::inputs::{GATINGS, batch_buffer, batch_of, quantized_weights};
 
 #[derive(Debug, Clone, Copy)]
 struct Case {
@@ -17,6 +16,7 @@ struct Case {
     spoiled: Option<usize>,
     /// Whether each matrix ends in weights far above 1.
     outliers: bool,
+    gating: Gating,
 }
 
 /// The types whose results share a stored hash.
@@ -32,6 +32,7 @@ fn cases() -> impl Iterator<Item = Case> {
         outputs: 90,
         spoiled: None,
         outliers: false,
+        gating: Gating::Silu,
     });
     TYPE_SETS.into_iter().flat_map(cases_of).chain(uneven)
 }
@@ -49,52 +50,20 @@ fn cases_of(quants: &[Quant]) -> impl Iterator<Item = Case> {
             outputs,
             spoiled: None,
             outliers: false,
+            gating: Gating::Silu,
         })
     })
-}
-
-/// Random bytes, but for scales that keep a row's length near 1.
-fn stored(rng: &mut fastrand::Rng, quant: Quant, rows: usize, columns: usize, outliers: bool) -> Vec<u8> {
-    let (places, typical): (&[usize], f32) = match quant {
-        Quant::Q8_0 => (&[0], 70.0),
-        Quant::Q4_0 | Quant::Q5_0 => (&[0], 7.0),
-        Quant::Q4_1 | Quant::Q5_1 => (&[0, 2], 14.0),
-        Quant::Q4_K | Quant::Q5_K => (&[0, 2], 500.0),
-        Quant::Q6_K => (&[208], 1400.0),
-        Quant::IQ4_NL => (&[0], 70.0),
-        Quant::IQ4_XS => (&[0], 1300.0),
-        Quant::MXFP4 => (&[0], 6.0),
-        Quant::Q3_K => (&[108], 43.0),
-        Quant::Q2_K => (&[80, 82], 19.0),
-        Quant::IQ3_S => (&[0], 140.0),
-    };
-    let put_scale = |to: &mut [u8], scale: f32| match quant {
-        Quant::MXFP4 => to[0] = (scale.to_bits() >> 23) as u8 + 1,
-        _ => to[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes()),
-    };
-    let mut bytes: Vec<u8> = (0..Encoding::Quantized(quant).bytes(rows * columns)).map(|_| rng.u8(..)).collect();
-    for group in bytes.chunks_mut(quant.group_bytes()) {
-        for &at in places {
-            let scale = (4.0 * rng.f32() - 2.0) / typical / (columns as f32).sqrt();
-            put_scale(&mut group[at..], scale);
-        }
-    }
-    if outliers {
-        let at = bytes.len() - quant.group_bytes() + places[0];
-        put_scale(&mut bytes[at..], 20.0 / typical);
-    }
-    bytes
 }
 
 const RESULTS: [&str; 4] = ["embed", "project", "project_add", "project_gated"];
 
 /// The [`RESULTS`] for a batch of `tokens`. Token `t` has the same inputs in any batch.
 fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32]) -> [Vec<f32>; 4] {
-    let Case { quants: [quant, other], rows, inputs, outputs, spoiled, outliers } = case;
+    let Case { quants: [quant, other], rows, inputs, outputs, spoiled, outliers, gating } = case;
     let rng = &mut fastrand::Rng::with_seed(outputs as u64);
     let split = outputs / 3;
     let shapes = [(quant, split), (other, outputs - split), (quant, outputs), (quant, outputs), (quant, rows)];
-    let bytes = shapes.map(|(quant, rows)| stored(rng, quant, rows, inputs, outliers));
+    let bytes = shapes.map(|(quant, rows)| quantized_weights(rng, quant, rows, inputs, outliers));
     let [first, second, gate, up, table] = std::array::from_fn(|index| {
         let (quant, rows) = shapes[index];
         Tensor { encoding: Encoding::Quantized(quant), rows, columns: inputs, bytes: &bytes[index] }
@@ -113,10 +82,7 @@ fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32]) -> [Vec<f32>
         .map(|(values, width)| backend.matrix(&[Tensor::from_f32(values, width)], None).unwrap());
     let table = backend.matrix(&[table], None).unwrap();
 
-    let mut batch = Batch::default();
-    batch.push(tokens, [Slots::new(0, &(0..rows as PageId).collect::<Vec<_>>())]);
-    let shape = AttentionShape { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 64 };
-    let mut loaded = backend.batch(Limits { rows, outputs: rows, context: rows }, &[KvGroup::full(shape)]).unwrap();
+    let (batch, mut loaded) = (batch_of(tokens), batch_buffer(backend, rows));
     let mut input = backend.floats(rows, inputs).unwrap();
     let [mut normed, mut gated] = [inputs, outputs].map(|width| backend.operand(rows, width).unwrap());
     let mut results = [inputs, outputs, outputs, outputs].map(|width| backend.floats(rows, width).unwrap());
@@ -128,7 +94,7 @@ fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32]) -> [Vec<f32>
         backend.project(&normed, &weights, projected)?;
         backend.project(&normed, &weights, added)?;
         backend.project_add(&normed, &weights, added)?;
-        backend.project_gated(&normed, &gated_weights, Gating::Silu, &mut gated)?;
+        backend.project_gated(&normed, &gated_weights, gating, &mut gated)?;
         backend.project(&gated, &identity, gated_out)
     };
     backend.run(&batch, &mut loaded, operations).unwrap();
@@ -144,7 +110,8 @@ fn as_bits(values: &[f32]) -> &[u32] {
 }
 
 pub fn products_match_the_reference<B: Backend>(backend: &mut B) {
-    for case in cases() {
+    for (case, gating) in cases().zip(GATINGS.into_iter().cycle()) {
+        let case = Case { gating, ..case };
         let expected = compute_all(&mut Reference::new(backend.format()), case);
         for ((what, actual), expected) in RESULTS.iter().zip(compute_all(backend, case)).zip(expected) {
             // Inputs of 8 bits are off by about 1% of their size, and a large up multiplies the error of its gate.
@@ -177,6 +144,7 @@ pub fn products_are_the_same_for_any_rows<B: Backend>(backend: &mut B) {
         outputs: 650,
         spoiled: None,
         outliers: false,
+        gating: Gating::Silu,
     });
     for case in cases().chain(tall) {
         let whole = compute_all(backend, case);

@@ -19,7 +19,7 @@ pub fn assert_stored(file: &str, stored: &str, hashes: &[(String, blake3::Hash)]
     assert!(
         changed.is_empty(),
         "These results have other bits than {file} stores for their version, so cached pages would still match and \
-         change replies. Undo the change, or raise ARITHMETIC_VERSION in crates/kernels/src/backend.rs.\n{}",
+         change replies. Undo the change, or raise ARITHMETIC_VERSION in crates/kernels/src/backend/mod.rs.\n{}",
         changed.join("\n")
     );
     assert!(

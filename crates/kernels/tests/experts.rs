@@ -1,0 +1,76 @@
+//! Mixtures of experts, on every CPU kernel and on a GPU. A test's path is its back end, its weights and its check, such
+//! as `gpu_bf16::quantized::match_the_reference`.
+
+mod expert_conformance;
+mod inputs;
+mod stored_bits;
+
+use expert_conformance as conformance;
+use rekindle_kernels::cpu::{Cpu, Isa};
+use rekindle_kernels::cuda::Cuda;
+use rekindle_kernels::{DeviceOps, Format};
+
+/// Every kernel of this processor for these formats, each once.
+fn cpus(formats: &[Format], threads: usize) -> impl Iterator<Item = Cpu> {
+    let all = Isa::supported().into_iter().flat_map(move |isa| formats.iter().map(move |&format| (isa, format)));
+    all.filter(|&(isa, format)| isa != Isa::Avx512Bf16 || format == Format::Bf16)
+        .inspect(|(isa, format)| println!("{isa}, {format}"))
+        .map(move |(isa, format)| Cpu::with_isa(isa, format, Some(threads)).unwrap())
+}
+
+/// Defines a module with every check, on each of these back ends and for each of these lists of cases.
+macro_rules! checks {
+    ($(#[$ignored:meta])? $name:ident: $($cases:ident on $backends:expr),+) => {
+        checks!(@module $name, [$(#[$ignored])?], $($cases on $backends),+);
+    };
+    (@module $name:ident, $ignored:tt, $($cases:ident on $backends:expr),+) => {
+        mod $name {$(
+            mod $cases {
+                use crate::*;
+
+                checks!(@test $ignored, match_the_reference, $cases, $backends);
+                checks!(@test $ignored, are_the_same_for_any_rows, $cases, $backends);
+                checks!(@test $ignored, are_counted_when_they_have_rows, $cases, $backends);
+            }
+        )+}
+    };
+    (@test [$(#[$ignored:meta])?], $check:ident, $cases:ident, $backends:expr) => {
+        #[test]
+        $(#[$ignored])?
+        fn $check() {
+            for mut backend in $backends {
+                conformance::$cases().into_iter().for_each(|case| conformance::$check(&mut backend, case));
+            }
+        }
+    };
+}
+
+macro_rules! on_a_gpu {
+    ($name:ident: $backend:expr, $($cases:ident),+) => {
+        checks!(#[ignore = "needs an NVIDIA GPU"] $name: $($cases on [$backend.unwrap()]),+);
+    };
+}
+
+checks!(cpu: floats on cpus(&Format::ALL, 2), quantized on cpus(&[Format::Bf16], 2), mixed on cpus(&Format::ALL, 2));
+on_a_gpu!(gpu_bf16: Cuda::new(0, Format::Bf16), floats, quantized, mixed);
+on_a_gpu!(gpu_f16: Cuda::new(0, Format::F16), floats, quantized, mixed);
+on_a_gpu!(gpu_f32: Cuda::new(0, Format::F32), floats);
+on_a_gpu!(gpu_ampere: Cuda::with_ampere_kernels(0, Format::Bf16), floats, quantized);
+
+#[test]
+fn the_thread_count_changes_no_bit() {
+    let cases = [&conformance::floats()[..5], &conformance::quantized()[..4]].concat();
+    let with_threads =
+        |threads| Vec::from_iter(cpus(&[Format::Bf16], threads).map(|mut cpu| conformance::bits(&mut cpu, &cases)));
+    let expected = with_threads(1);
+    assert!([3, 16].into_iter().all(|threads| with_threads(threads) == expected));
+}
+
+#[test]
+fn the_arithmetic_version_rises_when_bits_change() {
+    // Each block type's products have their own stored bits.
+    let cases = [&conformance::floats()[..5], &conformance::quantized()[..1], &conformance::mixed()].concat();
+    let hashes =
+        Vec::from_iter(cpus(&Format::ALL, 2).map(|mut cpu| (cpu.arithmetic(), conformance::bits(&mut cpu, &cases))));
+    stored_bits::assert_stored("crates/kernels/tests/expert_bits.txt", include_str!("expert_bits.txt"), &hashes);
+}
