@@ -1,6 +1,7 @@
 //! The CUDA back end. Run the tests that need a GPU with `cargo test --release -- --ignored`.
 
 mod conformance;
+mod cuda_attention;
 mod inputs;
 
 use std::ops::Range;
@@ -8,7 +9,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use rekindle_kernels::cuda::{self, Cuda};
-use rekindle_kernels::reference::Reference;
 use rekindle_kernels::{
     AttentionLayer, AttentionShape, Backend, Batch, Conversion, DeviceOps, Error, Format, Gating, KvGroup, KvStorage,
     Limits, Mask, Norm, PAGE_TOKENS, PageId, Quant, Rotary, Slots, Tensor,
@@ -33,8 +33,20 @@ macro_rules! for_each_back_end {
 
             #[test]
             #[ignore = "needs an NVIDIA GPU"]
-            fn the_widest_heads_match_the_reference() {
-                super::the_widest_heads_match_the_reference($backend.unwrap());
+            fn deep_groups_give_the_same_bits_in_any_steps() {
+                cuda_attention::deep_groups_give_the_same_bits_in_any_steps(&mut $backend.unwrap());
+            }
+
+            #[test]
+            #[ignore = "needs an NVIDIA GPU"]
+            fn windows_follow_a_sequence_that_lags() {
+                cuda_attention::windows_follow_a_sequence_that_lags(&mut $backend.unwrap());
+            }
+
+            #[test]
+            #[ignore = "needs an NVIDIA GPU"]
+            fn wide_heads_take_probes_and_packed_prefixes() {
+                cuda_attention::wide_heads_take_probes_and_packed_prefixes(&mut $backend.unwrap());
             }
 
             #[test]
@@ -176,17 +188,6 @@ impl<B: Backend> Model<B> {
     }
 }
 
-fn the_widest_heads_match_the_reference(gpu: Cuda) {
-    let sizes = Sizes { shape: AttentionShape { head_dim: 256, ..SMALL.shape }, ..SMALL };
-    let tolerance = if gpu.format() == Format::F32 { 1e-3 } else { 0.15 };
-    let (mut oracle, mut model) = (Model::new(Reference::new(gpu.format()), sizes), Model::new(gpu, sizes));
-    for slots in [0..330, 330..331, 331..339] {
-        let (actual, expected) = (model.step(slots.clone(), slots.len()), oracle.step(slots.clone(), slots.len()));
-        let wrong = actual.iter().zip(&expected).find(|&(a, b)| a.is_nan() || (a - b).abs() > tolerance);
-        assert_eq!(wrong, None, "in the slots {slots:?}");
-    }
-}
-
 fn a_long_context_gives_the_same_bits_in_any_steps(gpu: Cuda) {
     let mut model = Model::new(gpu, SMALL);
     for first in (0..SMALL.limits.context).step_by(2048) {
@@ -228,16 +229,16 @@ fn quantized_rows_have_the_same_bits_whether_or_not_the_matrices_are_expanded() 
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn other_threads_use_the_port_while_graphs_are_recorded() {
+fn other_threads_use_page_io_while_graphs_are_recorded() {
     let mut model = Model::new(Cuda::new(0, Format::Bf16).unwrap(), SMALL);
     let logits = model.step(0..1024, 1024);
-    let (port, done) = (model.backend.page_io(&model.pages).unwrap(), AtomicBool::new(false));
+    let (io, done) = (model.backend.page_io(&model.pages).unwrap(), AtomicBool::new(false));
     let move_pages = |page: PageId| {
         for round in (0..100_000).take_while(|&round| round < 10 || !done.load(Ordering::Relaxed)) {
-            let [mut out, mut back] = [(); 2].map(|()| port.allocate(port.page_bytes()).unwrap());
+            let [mut out, mut back] = [(); 2].map(|()| io.allocate(io.page_bytes()).unwrap());
             out.fill(round as u8);
-            port.write(page, &out).unwrap();
-            port.read(page, PAGE_TOKENS, &mut back).unwrap();
+            io.write(page, &out).unwrap();
+            io.read(page, PAGE_TOKENS, &mut back).unwrap();
             assert!(**out == **back, "a page changed on its way");
         }
     };
@@ -257,7 +258,7 @@ fn other_threads_use_the_port_while_graphs_are_recorded() {
 fn impossible_requests_are_errors_and_leave_the_card_usable() {
     let mut gpu = Cuda::new(0, Format::Bf16).unwrap();
     assert!(matches!(gpu.pages(SMALL.shape, 1 << 30), Err(Error::OutOfMemory { .. })));
-    let too_wide = AttentionShape { head_dim: 512, ..SMALL.shape };
+    let too_wide = AttentionShape { head_dim: 514, ..SMALL.shape };
     assert!(matches!(gpu.batch(SMALL.limits, &[KvGroup::full(too_wide)]), Err(Error::Unsupported(_))));
     assert!(Model::new(gpu, SMALL).step(0..3, 3).iter().all(|logit| logit.is_finite()));
 }

@@ -81,13 +81,13 @@ fn identity<B: Backend>(backend: &mut B, width: usize) -> B::Matrix {
     matrix(backend, &values, width)
 }
 
-fn bits(values: &[f32]) -> Vec<u32> {
+pub fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| value.to_bits()).collect()
 }
 
 /// Allows for operands rounded to `format`, relative to the largest expected value.
 #[track_caller]
-fn assert_close(what: &str, format: Format, actual: &[f32], expected: &[f32]) {
+pub fn assert_close(what: &str, format: Format, actual: &[f32], expected: &[f32]) {
     let relative = match format {
         Format::F32 => 1e-4,
         Format::F16 => 4e-3,
