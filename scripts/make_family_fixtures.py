@@ -129,6 +129,8 @@ def write_family(family: Family, folder: Path) -> str:
         if (margin := router_margin(model, tokens)) >= LEAST_ROUTER_MARGIN:
             break
     write_expected(folder / "expected.json", model, tokens)
+    # Fine-tuned models come with the config as transformers saves it, which spells much of it otherwise.
+    AutoConfig.from_pretrained(folder).to_json_file(folder / "config-resaved.json")
     if "short_factor" in (config.get("rope_scaling") or {}):
         # LongRoPE has another table for a context that is no longer than the original one.
         write_expected(folder / "expected-short.json", model, tokens[: config["original_max_position_embeddings"]])
