@@ -28,6 +28,7 @@ pub use decoder::Decoder;
 pub use drafter::{Drafted, Drafter, DrafterCheckpoint, DrafterConfig};
 pub use encoder::{Encoder, EncoderCheckpoint, EncoderConfig, EncoderFamily, LayaSettings, QuestionType, RowTokens};
 pub use error::{Error, Result};
+pub use gguf::local_path;
 pub use hub::DownloadProgress;
 pub use processor::Processor;
 pub use rope::{Llama3Scaling, Rope, RopeScaling};

@@ -27,6 +27,24 @@ pub enum Weights {
     Q4,
 }
 
+impl Weights {
+    pub(crate) fn conversion(self) -> Conversion {
+        match self {
+            Self::Q8 => Conversion::Q8,
+            Self::Q4 => Conversion::Q4,
+            Self::F32 | Self::F16 | Self::Bf16 => Conversion::Float(self.kv_format()),
+        }
+    }
+
+    pub(crate) fn kv_format(self) -> Format {
+        match self {
+            Self::F32 => Format::F32,
+            Self::F16 => Format::F16,
+            Self::Bf16 | Self::Q8 | Self::Q4 => Format::Bf16,
+        }
+    }
+}
+
 /// Settings for loading a model. Make one with [`Model::loader`].
 #[derive(Clone)]
 #[must_use]
@@ -88,14 +106,7 @@ impl Loader {
 
     /// Converts the weights at load. By default they stay as stored.
     pub fn weights(mut self, weights: Weights) -> Self {
-        let (conversion, format) = match weights {
-            Weights::F32 => (Conversion::Float(Format::F32), Format::F32),
-            Weights::F16 => (Conversion::Float(Format::F16), Format::F16),
-            Weights::Bf16 => (Conversion::Float(Format::Bf16), Format::Bf16),
-            Weights::Q8 => (Conversion::Q8, Format::Bf16),
-            Weights::Q4 => (Conversion::Q4, Format::Bf16),
-        };
-        (self.conversion, self.options.format) = (Some(conversion), Some(format));
+        (self.conversion, self.options.format) = (Some(weights.conversion()), Some(weights.kv_format()));
         self
     }
 

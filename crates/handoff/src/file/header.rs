@@ -29,7 +29,7 @@ pub enum SourceKind {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct KvHeader {
-    /// The sender's name for its model, which is only for people.
+    /// The sender's name for its model, which is only a hint: the fingerprint decides.
     pub model: String,
     /// Of the weights, their config and any conversion, in hexadecimal.
     pub fingerprint: String,
@@ -80,7 +80,7 @@ impl KvHeader {
         self.layers * self.kv_heads
     }
 
-    pub(crate) fn format(&self) -> Result<Format> {
+    pub fn format(&self) -> Result<Format> {
         let format = Format::ALL.into_iter().find(|&format| dtype(format) == self.dtype);
         format.ok_or_else(|| Error::damaged(format!("it claims KV in {}", self.dtype)))
     }

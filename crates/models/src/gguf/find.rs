@@ -27,6 +27,22 @@ pub(crate) fn find(model: &str, progress: Option<Arc<dyn DownloadProgress>>) -> 
     }
 }
 
+/// Where a model already lies on this machine: its own path, or its folder or GGUF file in the Hugging Face cache.
+/// Neither this nor opening the result makes a request.
+pub fn local_path(model: &str) -> Option<PathBuf> {
+    if Path::new(model).exists() {
+        return Some(model.into());
+    }
+    let (name, tag) = model.split_once(':').unwrap_or((model, ""));
+    hub_owner(name)?;
+    let snapshot = Snapshot::new(name, None);
+    let cached = snapshot.cached_files();
+    if tag.is_empty() && cached.iter().any(|file| file.ends_with(".safetensors")) {
+        return Some(snapshot.cached(CONFIG)?.parent()?.to_owned());
+    }
+    snapshot.cached(choose(&cached, tag).ok()?)
+}
+
 fn find_tagged(snapshot: &Snapshot, tag: &str) -> Result<PathBuf> {
     if let Ok(file) = choose(&snapshot.cached_files(), tag) {
         return fetch(snapshot, file);

@@ -15,6 +15,7 @@ use std::mem;
 use std::path::Path;
 
 pub(crate) use find::find;
+pub use find::local_path;
 use header::{Header, TensorInfo};
 use locate::parts;
 pub(crate) use vocabulary::Vocabulary;

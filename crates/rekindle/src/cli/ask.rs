@@ -31,7 +31,7 @@ pub struct Args {
     model: ModelArgs,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
     let generation = args.reply.generation()?;
     if args.questions.is_empty() && input::is_dash(&args.source) {
         bail!(WrongCall("standard input holds the document, so give the questions as arguments".to_owned()));
@@ -41,13 +41,22 @@ pub fn run(args: Args) -> Result<()> {
     }
     let questions_on_stdin = args.questions.is_empty().then_some(Path::new("-"));
     Inputs::of_model(&args.model).and([&args.source]).and(questions_on_stdin).protect(&[])?;
-    let (source, model) = (input::read(&args.source, args.encoding)?, args.model.load_model()?);
+    let source = input::read(&args.source, args.encoding)?;
+    let kv = if let Input::Context(file) = &source { file.0.describe().kv } else { None };
+    if let Some(kv) = &kv {
+        args.model.default_to_sender(kv);
+        Inputs::of_model(&args.model).protect(&[])?;
+    }
+    let model = args.model.load_model()?;
     let document = match source {
         Input::Text(text) => model.document(&text)?,
         Input::Context(file) => model.unpack(&file)?,
     };
-    if document.falls_back_to_text() {
-        stdio::message("The context file's KV is for other weights, so its text is read instead.");
+    if let Some(kv) = kv.filter(|_| document.falls_back_to_text()) {
+        let sender = kv.model.escape_debug();
+        stdio::message(format_args!(
+            "The context file's KV is for other weights ({sender}), so its text is read instead."
+        ));
     }
     let answer = |question: &str| output::print(document.ask(question, &generation)?, args.reply.json).map(drop);
 

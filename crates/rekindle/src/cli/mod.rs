@@ -19,6 +19,7 @@ mod overwrite;
 mod pack;
 mod progress;
 mod reply_args;
+mod sender;
 mod serve;
 mod stdio;
 mod store_args;

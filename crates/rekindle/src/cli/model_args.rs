@@ -6,19 +6,19 @@ use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use rekindle_decide::{Decider, EncoderEngine};
 use rekindle_engine::{Engine, Options, TierOptions};
+use rekindle_handoff::KvHeader;
 use rekindle_models::{Checkpoint, EncoderCheckpoint};
 
-use super::progress;
 use super::store_args::StoreArgs;
 use super::values::{self, Choices, one_of};
+use super::{progress, sender};
 use crate::{DEFAULT_MODEL, Device, Draft, Loader, Model, Verify, Weights};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
-    /// A Hugging Face name, a folder, a GGUF file, or a GGUF on Hugging Face as in owner/name:Q4_K_M
-    #[arg(short, long, env = "REKINDLE_MODEL", default_value = DEFAULT_MODEL)]
-    model: String,
+    #[arg(short, long, env = "REKINDLE_MODEL", help = model_help())]
+    model: Option<String>,
     #[command(flatten)]
     device: DeviceArgs,
     /// Convert the weights at load [default: as stored]
@@ -62,6 +62,13 @@ impl DeviceArgs {
     }
 }
 
+fn model_help() -> String {
+    format!(
+        "A Hugging Face name, a folder, a GGUF file, or a GGUF on Hugging Face as in owner/name:Q4_K_M \
+         [default: a context file's own model if it is on this machine, or else {DEFAULT_MODEL}]"
+    )
+}
+
 const RULES: Choices<Verify> = &[
     ("exact", Verify::Exact, "Never changes a reply"),
     ("rejection", Verify::Rejection, "Keeps the distribution, but not a seed's tokens"),
@@ -75,15 +82,28 @@ const FORMATS: Choices<Weights> = &[
 ];
 
 impl ModelArgs {
+    fn model(&self) -> &str {
+        self.model.as_deref().unwrap_or(DEFAULT_MODEL)
+    }
+
+    /// Unless a model was chosen, takes the one that can use this KV, in the same format unless another was chosen.
+    pub fn default_to_sender(&mut self, kv: &KvHeader) {
+        if self.model.is_none()
+            && let Some(sender) = sender::find(kv, self.stores.options().hash_directory().as_deref())
+        {
+            (self.model, self.weights) = (Some(sender.path), self.weights.or(sender.weights));
+        }
+    }
+
     /// The names or paths of the model and of its drafter.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         let is_drafter = !["off", "suffix"].contains(&self.draft.as_str());
-        [self.model.as_str()].into_iter().chain(is_drafter.then_some(self.draft.as_str()))
+        [self.model()].into_iter().chain(is_drafter.then_some(self.draft.as_str()))
     }
 
     /// Finds the model's files, downloading them if need be.
     pub fn open(&self) -> anyhow::Result<Checkpoint> {
-        self.open_other(&self.model)
+        self.open_other(self.model())
     }
 
     /// The same for another `model` than the one that the options name.
@@ -93,14 +113,15 @@ impl ModelArgs {
 
     /// Loads a chat model or a decision encoder.
     pub fn load_decider(&self, options: &Options) -> anyhow::Result<Decider> {
-        let (loader, spinner) = (self.downloader(&self.model), || progress::spinner(format!("Loading {}", self.model)));
+        let (loader, spinner) =
+            (self.downloader(self.model()), || progress::spinner(format!("Loading {}", self.model())));
         match loader.open() {
             Ok(checkpoint) => {
                 let _spinner = spinner();
                 Ok(Engine::load(&checkpoint, options)?.into())
             }
             Err(refusal) => {
-                let checkpoint = Arc::new(EncoderCheckpoint::open(&self.model, loader.progress)?.ok_or(refusal)?);
+                let checkpoint = Arc::new(EncoderCheckpoint::open(self.model(), loader.progress)?.ok_or(refusal)?);
                 let _spinner = spinner();
                 Ok(EncoderEngine::load(checkpoint, options)?.into())
             }
@@ -113,14 +134,14 @@ impl ModelArgs {
     }
 
     pub fn options(&self) -> Options {
-        self.loader(&self.model).options
+        self.loader(self.model()).options
     }
 
     /// What a server needs to run the same model in the same way. It leaves out the cache.
     pub fn server_arguments(&self) -> Vec<String> {
         let weights = FORMATS.iter().find(|format| Some(format.1) == self.weights);
         [
-            format!("--model={}", self.model),
+            format!("--model={}", self.model()),
             format!("--device={}", self.device.device),
             format!("--draft={}", self.draft),
         ]

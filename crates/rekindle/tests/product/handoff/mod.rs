@@ -4,6 +4,7 @@ mod commands;
 mod damage;
 mod kv;
 mod released;
+mod sender;
 mod text;
 
 use std::ops::ControlFlow;

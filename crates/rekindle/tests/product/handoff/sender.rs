@@ -1,0 +1,97 @@
+//! `ask` on a context file with no `-m`.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::process::Command;
+use std::sync::mpsc;
+use std::thread;
+
+use crate::support::{Desk, Outcome, document, edit_tensor, fixture, said};
+
+const SNAPSHOT: &str = ".cache/huggingface/hub/models--some--model/snapshots/0123abcd";
+
+/// A desk with `some/model` in its Hugging Face cache, as a checkpoint and as a GGUF file.
+fn desk() -> Desk {
+    let desk = Desk::new();
+    desk.save("document.txt", document(10));
+    let snapshot = desk.path(SNAPSHOT);
+    fs::create_dir_all(&snapshot).unwrap();
+    fs::create_dir(snapshot.join("../../refs")).unwrap();
+    fs::write(snapshot.join("../../refs/main"), "0123abcd").unwrap();
+    for file in fs::read_dir(fixture("qwen3")).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), snapshot.join(file.file_name())).unwrap();
+    }
+    fs::copy(fixture("gguf/qwen3-Q4_K_M.gguf"), snapshot.join("model-Q4_K_M.gguf")).unwrap();
+    desk
+}
+
+fn pack(desk: &Desk, choice: &[&str]) {
+    desk.run(&[&["pack", "document.txt", "-o", "a.ctx", "--json"], choice].concat()).objects();
+}
+
+fn asking(desk: &Desk, more: &[&str]) -> Command {
+    let common = ["ask", "a.ctx", "Why?", "--json", "--logprobs", "--max-tokens=4", "--cache-disk=0"];
+    let mut command = desk.command(&[&common, more].concat());
+    command.env_remove("REKINDLE_MODEL");
+    command
+}
+
+fn ask(desk: &Desk, more: &[&str]) -> Outcome {
+    Outcome::of(&mut asking(desk, more), "")
+}
+
+#[test]
+fn a_file_is_answered_by_its_own_model_in_its_own_format() {
+    let (desk, folder) = (desk(), fixture("llama"));
+    for choice in [
+        &["-m", "some/model"][..],
+        &["-m", "some/model", "--weights=q8"],
+        &["-m", "some/model", "--weights=f32"],
+        &["-m", "some/model:Q4_K_M"],
+        &["-m", "some/model:Q4_K_M", "--weights=bf16"],
+        &["-m", &folder, "--weights=q4"],
+    ] {
+        pack(&desk, choice);
+        let [found, chosen] = [&[], choice].map(|more| ask(&desk, more).objects().remove(0));
+        assert_eq!(said(&found), said(&chosen), "{choice:?}");
+        assert!(found["cached_tokens"].as_u64() > Some(100), "{choice:?}: {found}");
+    }
+    for other in [&["--weights=f32"], &["--model=some/model"]] {
+        let outcome = ask(&desk, other);
+        assert!(outcome.objects()[0]["cached_tokens"] == 0 && outcome.stderr.contains("its text is read instead"));
+    }
+}
+
+#[test]
+fn other_weights_under_the_files_name_are_not_used() {
+    let desk = desk();
+    for name in ["some/model", SNAPSHOT] {
+        pack(&desk, &["-m", name]);
+        edit_tensor(&desk.path(SNAPSHOT), "model.norm.weight", |bytes| bytes[0] ^= 1);
+        // The default model is next, and this desk has neither that nor a network.
+        ask(&desk, &[]).assert_refused(1, &[rekindle::DEFAULT_MODEL]);
+    }
+}
+
+#[test]
+fn nothing_is_downloaded_because_a_file_names_it() {
+    let desk = desk();
+    pack(&desk, &["-m", "some/model"]);
+    let (hub, (sender, requests)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+    let endpoint = format!("http://{}", hub.local_addr().unwrap());
+    thread::spawn(move || {
+        for mut connection in hub.incoming().take(50).map(Result::unwrap) {
+            let lines = BufReader::new(&connection).lines().map(Result::unwrap);
+            sender.send(lines.take_while(|line| !line.is_empty()).collect::<String>()).unwrap();
+            write!(connection, "HTTP/1.1 404 Not Found\r\nconnection: close\r\n\r\n").unwrap();
+        }
+    });
+    let online = || Outcome::of(asking(&desk, &[]).env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &endpoint), "");
+    assert_eq!((online().objects().len(), requests.try_iter().count()), (1, 0));
+
+    fs::remove_file(desk.path(SNAPSHOT).join("tokenizer.json")).unwrap();
+    online().assert_refused(1, &[rekindle::DEFAULT_MODEL]);
+    let requests = Vec::from_iter(requests.try_iter());
+    assert!(!requests.is_empty() && requests.iter().all(|head| head.contains(rekindle::DEFAULT_MODEL)), "{requests:?}");
+}
