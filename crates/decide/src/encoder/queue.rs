@@ -44,6 +44,7 @@ impl Queue {
         self.packed.clear();
         batch.clear();
         batch.recurs = true;
+        batch.groups.resize_with(1, Default::default);
         let kind = self.tasks.first()?.waiting().next()?.1.kind;
         for (index, task) in self.tasks.iter().enumerate() {
             for (row, head) in task.waiting().filter(|(_, head)| head.kind == kind) {
