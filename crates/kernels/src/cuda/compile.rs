@@ -13,7 +13,7 @@ use super::quant::form::Form;
 use crate::run::MAX_LANE_ROWS;
 use crate::sampling::{MAX_TOP_LOGPROBS, NOISE_RANGE};
 use crate::selection::{MAX_CHAINS, MAX_RANK, TILE};
-use crate::{Error, Format, Quant, Result};
+use crate::{Error, ExpertShape, Format, Quant, Result};
 
 /// What machine code is made for.
 #[derive(Debug, Clone, Copy)]
@@ -31,13 +31,35 @@ pub enum Unit {
     Rows,
     Sampling,
     Selection,
-    Attention { head_dim: usize },
+    Attention {
+        head_dim: usize,
+    },
     Quantized(Form),
+    /// What all experts need, whatever the type of their weights.
+    Routing,
+    /// The experts' products on tensor cores, for quantized weights or for floats.
+    GroupedProduct(Option<Form>),
 }
 
 macro_rules! sources {
     ($($file:literal),*) => {
         concat!($("#line 1 \"", $file, "\"\n", include_str!(concat!("kernels/", $file))),*)
+    };
+}
+
+macro_rules! grouped_product_sources {
+    ($weights:literal) => {
+        sources!(
+            "common.cu",
+            "tensor_core.cu",
+            "warp_group.cu",
+            "wide_steps.cu",
+            "streaming.cu",
+            $weights,
+            "routing.cu",
+            "grouped_work.cu",
+            "grouped_product.cu"
+        )
     };
 }
 
@@ -62,6 +84,9 @@ impl Unit {
                 "quantized.cu",
                 "quantized_product.cu"
             ),
+            (Self::Routing, _) => sources!("common.cu", "routing.cu", "experts.cu"),
+            (Self::GroupedProduct(Some(_)), _) => grouped_product_sources!("quantized.cu"),
+            (Self::GroupedProduct(None), _) => grouped_product_sources!("float_tiles.cu"),
             (Self::Rows, _) => sources!(
                 "common.cu",
                 "rows.cu",
@@ -110,13 +135,24 @@ impl Unit {
         let format = format!("-DFORMAT_{}", target.format.to_string().to_uppercase());
         let faults = format!("-DNOT_FINITE={}u -DNOTHING_ALLOWED={}u", defines::NOT_FINITE, defines::NOTHING_ALLOWED);
         let loaders = format!("-DLOADERS={}", defines::loaders(target.hopper));
+        let experts = format!("-DMAX_EXPERTS={} -DMAX_TOP_K={}", ExpertShape::MAX_COUNT, ExpertShape::MAX_TOP_K);
+        let weights =
+            |form: Form| format!("{} -DEXPANDING_WARPS={}", form.defines(target.format), defines::EXPANDING_WARPS);
         let own = match self {
             Self::Rows => format!("{format} {loaders}"),
-            Self::Quantized(form) => format!(
-                "{format} {loaders} {} -DMAX_BLOCK_TILES={} -DEXPANDING_WARPS={}",
-                form.defines(target.format),
-                defines::MAX_BLOCK_TILES,
-                defines::EXPANDING_WARPS
+            Self::Quantized(form) => {
+                format!("{format} {loaders} {} -DMAX_BLOCK_TILES={}", weights(form), defines::MAX_BLOCK_TILES)
+            }
+            Self::Routing => format!("{format} {experts}"),
+            Self::GroupedProduct(form) => format!(
+                "{format} {experts} -DGROUPED_TILES={} -DLOADERS={} -DSELF_ROUTED_ROWS={} -DROW_GRANULE={} \
+                 -DMAX_SLICE_ROWS={}{}",
+                defines::GROUPED_TILES,
+                defines::GROUPED_LOADERS,
+                defines::SELF_ROUTED_ROWS,
+                defines::ROW_GRANULE,
+                defines::max_slice_rows(target.hopper),
+                form.map_or(String::new(), |form| format!(" {}", weights(form)))
             ),
             Self::Sampling => format!(
                 "-DFORMAT_F32 -DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS} -DNOISE_RANGE={NOISE_RANGE:?}f {faults} \

@@ -39,3 +39,17 @@ pub const EXPANDING_WARPS: usize = 4;
 pub fn loaders(hopper: bool) -> usize {
     if hopper { 64 } else { 128 }
 }
+
+/// The warps of an experts' product that multiply, each one tile of 16 rows of weights.
+pub const GROUPED_TILES: usize = 12;
+/// The threads that load for them.
+pub const GROUPED_LOADERS: usize = 128;
+/// Up to this many rows, the experts' products route for themselves.
+pub const SELF_ROUTED_ROWS: usize = 16;
+/// For more, the rows that a block multiplies at once are a multiple of this.
+pub const ROW_GRANULE: usize = 32;
+
+/// The most rows of one expert that a block multiplies at once. Their sums fill its registers.
+pub fn max_slice_rows(hopper: bool) -> usize {
+    if hopper { 192 } else { 128 }
+}

@@ -3,6 +3,7 @@
 use super::card::Card;
 use super::compile::{Target, Unit};
 use super::encoder::EncoderKernels;
+use super::experts::LiveRows;
 use super::lanes::Lanes;
 use super::module::Module;
 use super::packed::PackedPrefixes;
@@ -21,6 +22,7 @@ pub struct Cuda {
     pub(super) rowwise: Rowwise,
     pub(super) products: Products,
     pub(super) quantized: QuantizedLoader,
+    pub(super) live_rows: LiveRows,
     pub(super) sampler: Sampler,
     pub(super) lanes: Lanes,
     pub(super) reader: Reader,
@@ -47,6 +49,7 @@ impl Cuda {
             rowwise: Rowwise::new(module)?,
             products: Products::new(&stream, module, format)?,
             quantized: QuantizedLoader::new(target),
+            live_rows: LiveRows::new(&stream)?,
             sampler: Sampler::new(&stream, Module::load(card, Unit::Sampling, target)?)?,
             lanes: Lanes::new(&stream, 1)?,
             reader: Reader::new(&stream, module)?,

@@ -14,6 +14,7 @@ mod compile;
 mod defines;
 mod device;
 mod encoder;
+mod experts;
 mod extent;
 mod gate;
 mod gating;

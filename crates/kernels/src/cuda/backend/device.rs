@@ -29,7 +29,7 @@ impl DeviceOps for Cuda {
         for unit in HEAD_DIMS
             .map(|head_dim| Unit::Attention { head_dim })
             .into_iter()
-            .chain([Unit::Rows, Unit::Sampling])
+            .chain([Unit::Rows, Unit::Sampling, Unit::Routing, Unit::GroupedProduct(None)])
             .chain(Unit::quantized(false))
         {
             sources.update(unit.fingerprint(self.target).as_bytes());
@@ -74,18 +74,10 @@ impl DeviceOps for Cuda {
         operations: impl FnOnce(&mut Self, &LoadedBatch) -> Result<()>,
     ) -> Result<()> {
         loaded.load(&self.stream, batch, &self.prefixes, &self.lanes)?;
-        let graph = match loaded.route() {
-            Route::Replay(graph) => return self.stream.replay(graph),
-            Route::Launch => operations(self, loaded).map(|()| None)?,
-            Route::Record => {
-                self.stream.begin_recording()?;
-                let graph = operations(self, loaded).and(self.stream.end_recording())?;
-                self.stream.replay(&graph)?;
-                Some(graph)
-            }
-        };
-        loaded.remember(graph);
-        Ok(())
+        self.live_rows.begin_step(&self.stream, batch)?;
+        let outcome = self.launch_or_replay(loaded, operations);
+        self.live_rows.end_step();
+        outcome
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -100,5 +92,26 @@ impl DeviceOps for Cuda {
 
     fn read_at(&mut self, x: &Floats, places: &[[u32; 2]]) -> Result<Vec<f32>> {
         self.reader.read_at(&self.stream, &x.0, places)
+    }
+}
+
+impl Cuda {
+    fn launch_or_replay(
+        &mut self,
+        loaded: &mut LoadedBatch,
+        operations: impl FnOnce(&mut Self, &LoadedBatch) -> Result<()>,
+    ) -> Result<()> {
+        let graph = match loaded.route() {
+            Route::Replay(graph) => return self.stream.replay(graph),
+            Route::Launch => operations(self, loaded).map(|()| None)?,
+            Route::Record => {
+                self.stream.begin_recording()?;
+                let graph = operations(self, loaded).and(self.stream.end_recording())?;
+                self.stream.replay(&graph)?;
+                Some(graph)
+            }
+        };
+        loaded.remember(graph);
+        Ok(())
     }
 }

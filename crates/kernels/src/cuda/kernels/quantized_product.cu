@@ -44,16 +44,12 @@ template <u32 TILES> struct Stages {
             pace.await(span * bytes / 1024);
             ring.await_free();
             ring.fill_with(bytes);
-            const auto copy = [&](u32 to, const char* from, u32 length, u64 policy) {
-                asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                             ::"r"(to), "l"(from), "r"(length), "r"(ring.full()), "l"(policy) : "memory");
-            };
             const u32 present = bytes_in(span);
             ROLLED for (u32 tile = 0; tile < tiles(); tile++) {
-                copy(span_at(ring.stage, tile), w.at(first_tile() + tile, 2 * span), present, policy);
+                copy_bytes(span_at(ring.stage, tile), w.at(first_tile() + tile, 2 * span), present, ring, policy);
             }
             ROLLED for (u32 tile = 0; present < SPAN_BYTES && tile < tiles(); tile++) {
-                copy(span_at(ring.stage, tile) + present, w.zeros(), SPAN_BYTES - present, EVICT_NORMALLY);
+                copy_bytes(span_at(ring.stage, tile) + present, w.zeros(), SPAN_BYTES - present, ring, EVICT_NORMALLY);
             }
         }
     }

@@ -7,6 +7,9 @@ enum Epilogue : u32 { STORE, ADD, GATE };
 // Of a row's 64 columns in one panel.
 constexpr u32 ROW_BYTES = 128;
 
+// Where a row's piece of 16 bytes lies in its panel.
+DEVICE u32 swizzled(u32 row, u32 piece) { return ROW_BYTES * row + 16 * (piece ^ row % 8); }
+
 // How Hopper's copy engine finds a box of a matrix.
 struct alignas(64) TensorMap {
     u64 opaque[16];
@@ -18,6 +21,11 @@ DEVICE void copy_box(u32 to, const TensorMap& map, u32 row, u32 panel, const Rin
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1, {%2, %3, %4}], [%5], %6;"
                  ::"r"(to), "l"(&map), "r"(0), "r"(row), "r"(panel), "r"(ring.full()), "l"(policy) : "memory");
+}
+
+DEVICE void copy_bytes(u32 to, const char* from, u32 bytes, const Ring& ring, u64 policy) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"(ring.full()), "l"(policy) : "memory");
 }
 
 // True in one lane of a warp. Unlike a test of the lane's number, it lets the compiler issue copies without a loop.
@@ -68,9 +76,6 @@ DEVICE void load_rows(Ring ring, const TensorMap& map, u32 first_row, u32 rows, 
 }
 
 #else
-
-// Where a row's piece of 16 bytes lies in its panel.
-DEVICE u32 swizzled(u32 row, u32 piece) { return ROW_BYTES * row + 16 * (piece ^ row % 8); }
 
 // All loaders call this. What lies outside the matrix becomes zeros.
 template <u32 PANELS> DEVICE void copy_box(u32 to, u32 box_rows, const Element* matrix, u32 rows, u32 inner, u32 first, u32 box) {

@@ -4,7 +4,7 @@
 //! share, and then multiplied like any other. Both give the same bits.
 
 pub mod form;
-mod pack;
+pub mod pack;
 mod product;
 
 use form::CHUNK_COLUMNS;
@@ -69,7 +69,7 @@ impl QuantizedLoader {
             let rows: Vec<_> =
                 parts.iter().flat_map(|part| (0..part.rows).map(|row| part.slice(row..row + 1).bytes)).collect();
             let size = [rows.len().div_ceil(16), inputs];
-            let packed = pack(quant_of(&parts[0]), self.format()?, size, |row| rows.get(row).copied());
+            let packed = pack(quant_of(&parts[0]), widened_format(self.target)?, size, |row| rows.get(row).copied());
             segments.push(self.segment(stream, &packed, outputs, rows.len())?);
             outputs += rows.len();
         }
@@ -80,19 +80,12 @@ impl QuantizedLoader {
     pub fn gated_matrix(&mut self, stream: &Stream, gate: Tensor, up: Tensor) -> Result<Quantized> {
         assert!((gate.encoding, gate.rows, gate.columns) == (up.encoding, up.rows, up.columns), "gate and up differ");
         let (inputs, outputs) = (gate.columns, gate.rows);
-        let packed = pack(quant_of(&gate), self.format()?, [outputs.div_ceil(8), inputs], |row| {
+        let packed = pack(quant_of(&gate), widened_format(self.target)?, [outputs.div_ceil(8), inputs], |row| {
             let output = row / 16 * 8 + row % 8;
             (output < outputs).then(|| [gate, up][row / 8 % 2].slice(output..output + 1).bytes)
         });
         let segments = vec![self.segment(stream, &packed, 0, outputs)?];
         self.assemble(stream, segments, [inputs, outputs], padded_width(outputs))
-    }
-
-    fn format(&self) -> Result<Format> {
-        if self.target.format == Format::F32 {
-            return Err(Error::Unsupported("the GPU multiplies quantized weights in bf16 or f16, not in f32".into()));
-        }
-        Ok(self.target.format)
     }
 
     fn segment(&self, stream: &Stream, packed: &Packed, first: usize, outputs: usize) -> Result<Segment> {
@@ -128,6 +121,14 @@ impl QuantizedLoader {
         self.expanded = Some(expanded.clone());
         Ok(Quantized { expanded, inputs, outputs, segments, inner, ups, expands })
     }
+}
+
+/// The format that quantized weights are widened to.
+pub fn widened_format(target: Target) -> Result<Format> {
+    if target.format == Format::F32 {
+        return Err(Error::Unsupported("the GPU multiplies quantized weights in bf16 or f16, not in f32".into()));
+    }
+    Ok(target.format)
 }
 
 fn quant_of(tensor: &Tensor) -> Quant {
