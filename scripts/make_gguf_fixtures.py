@@ -69,7 +69,7 @@ def write_blocks() -> None:
             stored = rng.integers(0, 256, length * max(1, 64 // size), dtype=np.uint8)
             if np.isfinite(values := gguf.dequantize(stored, kind)).all():
                 break
-        blocks[name] = {"bytes": stored.tolist(), "bits": values.view(np.uint32).tolist()}
+        blocks[name] = {"id": kind.value, "bytes": stored.tolist(), "bits": values.view(np.uint32).tolist()}
 
     # What random bytes miss: every exponent of MXFP4, and every point of IQ3_S's grid. Hashes keep the file small.
     exponents = np.array([[exponent, *range(0, 256, 17)] for exponent in range(256)], dtype=np.uint8)

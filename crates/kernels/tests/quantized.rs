@@ -7,7 +7,7 @@ mod stored_bits;
 use quantized_conformance as conformance;
 use rekindle_kernels::cpu::{Cpu, Isa};
 use rekindle_kernels::cuda::Cuda;
-use rekindle_kernels::{Conversion, DeviceOps, Format, Quant, Tensor};
+use rekindle_kernels::{Conversion, DeviceOps, Encoding, Format, Quant, Tensor};
 
 fn on_every_path(check: fn(&mut Cpu)) {
     for isa in Isa::supported() {
@@ -29,6 +29,22 @@ fn products_are_the_same_for_any_rows() {
 #[test]
 fn nan_stays_in_its_row() {
     on_every_path(conformance::nan_stays_in_its_row);
+}
+
+#[test]
+fn mxfp4_keeps_its_whole_range() {
+    on_every_path(conformance::mxfp4_keeps_its_whole_range);
+}
+
+#[test]
+fn four_bit_tables_keep_their_size_in_memory() {
+    let sizes = |quant: Quant, columns| {
+        [Encoding::Quantized(quant).bytes(columns), quant.row_bytes_on_cpu(columns), quant.row_bytes_on_gpu(columns)]
+    };
+    assert_eq!(sizes(Quant::MXFP4, 2880), [1530; 3]);
+    assert_eq!(sizes(Quant::IQ4_NL, 704), [396; 3]);
+    // Its six-bit factors become bytes on the CPU, and scales of 16 bits on the GPU.
+    assert_eq!(sizes(Quant::IQ4_XS, 256), [136, 138, 144]);
 }
 
 /// Defines a module with a test for each check, so that each can be run by its name.
@@ -54,6 +70,7 @@ macro_rules! on_a_gpu {
 on_a_gpu!(gpu_bf16: Cuda::new(0, Format::Bf16));
 on_a_gpu!(gpu_f16: Cuda::new(0, Format::F16));
 on_a_gpu!(gpu_ampere: Cuda::with_ampere_kernels(0, Format::Bf16));
+on_a_gpu!(gpu_range: Cuda::new(0, Format::Bf16), mxfp4_keeps_its_whole_range);
 
 #[test]
 fn the_thread_count_changes_no_bit() {

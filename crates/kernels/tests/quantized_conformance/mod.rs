@@ -187,6 +187,37 @@ pub fn outliers_change_only_their_own_outputs<B: Backend>(backend: &mut B) {
     }
 }
 
+/// MXFP4's scales reach far past those of f16, in both directions. The back end's format has the range of f32.
+pub fn mxfp4_keeps_its_whole_range<B: Backend>(backend: &mut B) {
+    const WIDTH: usize = 32;
+    // Each row has one exponent, and the weights 1 and −0.5 times its power of two, which sum to half of that power.
+    // A GPU takes another path for a matrix that has only small weights.
+    for exponents in [Vec::from_iter(16..=128u8), Vec::from_iter(16..=250)] {
+        let mut bytes = vec![0; 17 * exponents.len()];
+        for (block, &exponent) in bytes.chunks_mut(17).zip(&exponents) {
+            block[..2].copy_from_slice(&[exponent, 0x92]);
+        }
+        let (encoding, outputs) = (Encoding::Quantized(Quant::MXFP4), exponents.len());
+        let weights = Tensor { encoding, rows: outputs, columns: WIDTH, bytes: &bytes };
+        let [weights, ones] =
+            [weights, Tensor::from_f32(&[1.0; WIDTH], WIDTH)].map(|tensor| backend.matrix(&[tensor], None).unwrap());
+        let norm = Norm { gain: backend.vector(&[1.0; WIDTH]).unwrap(), epsilon: 0.0 };
+        let (batch, mut loaded) = (batch_of(&[0]), batch_buffer(backend, 1));
+        let [mut input, mut out] = [WIDTH, outputs].map(|width| backend.floats(1, width).unwrap());
+        let mut normed = backend.operand(1, WIDTH).unwrap();
+        let operations = |backend: &mut B, batch: &B::Batch| {
+            backend.embed(batch, &ones, 1.0, &mut input)?;
+            backend.rms_norm(&input, &norm, &mut normed)?;
+            backend.project(&normed, &weights, &mut out)
+        };
+        backend.run(&batch, &mut loaded, operations).unwrap();
+        for (sum, exponent) in backend.read(&out, 1).unwrap().into_iter().zip(exponents) {
+            let ratio = f64::from(sum) / 2f64.powi(i32::from(exponent) - 128);
+            assert!((ratio - 1.0).abs() < 1e-4, "the exponent {exponent} gives {ratio} times its sum");
+        }
+    }
+}
+
 /// A hash of the results of these types' cases.
 pub fn bits<B: Backend>(backend: &mut B, quants: &[Quant]) -> blake3::Hash {
     let results: Vec<f32> = cases_of(quants).flat_map(|case| compute_all(backend, case)).flatten().collect();

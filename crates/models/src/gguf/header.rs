@@ -281,3 +281,17 @@ fn encoding(kind: u32) -> Result<Encoding, String> {
         _ => return Err(OTHERS.iter().find(|other| other.0 == kind).map_or(kind.to_string(), |other| other.1.into())),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn block_types_have_the_ids_of_the_gguf_package() {
+        let blocks: Value = serde_json::from_str(include_str!("../../../../tests/fixtures/gguf/blocks.json")).unwrap();
+        for quant in Quant::ALL {
+            let id = blocks[quant.to_string()]["id"].as_u64().unwrap();
+            assert_eq!(encoding(id as u32), Ok(Encoding::Quantized(quant)));
+        }
+    }
+}
