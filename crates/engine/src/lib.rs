@@ -35,5 +35,6 @@ pub use rekindle_cache::{Change, Hits, Key, Owner, RemoteUrl, TextKeys, Tier, Ti
 pub use rekindle_executor::{Device, Draft, Options, Verify};
 pub use rekindle_kernels::PAGE_TOKENS;
 pub use rekindle_kernels::sampling::{Logprobs, MAX_TOP_LOGPROBS};
+pub use rekindle_models::{ReasoningParser, Separated};
 pub use request::{Request, Sampling};
 pub use thread::{Inbox, WorkerThread};

@@ -6,7 +6,9 @@ use std::sync::OnceLock;
 
 use rekindle_executor::Placement;
 use rekindle_kernels::PAGE_TOKENS;
-use rekindle_models::{ChatTemplate, Checkpoint, DecoderConfig, Storage, Tokenizer};
+use rekindle_models::{
+    ChatTemplate, Checkpoint, DecoderConfig, ReasoningFormat, ReasoningParser, SamplingDefaults, Storage, Tokenizer,
+};
 
 use crate::grammar::Compiler;
 use crate::{Error, Result};
@@ -79,6 +81,26 @@ impl Model {
                 ),
             )
         })
+    }
+
+    /// How its replies in a chat set their reasoning apart.
+    pub fn reasoning(&self) -> ReasoningFormat {
+        self.chat_template.as_ref().map_or(ReasoningFormat::None, ChatTemplate::reasoning)
+    }
+
+    /// Separates the reasoning from the answer in the reply to a `prompt` that the chat template made.
+    pub fn reasoning_parser(&self, prompt: &[u32]) -> ReasoningParser {
+        ReasoningParser::new(self.reasoning(), self.reasoning().thinking_after(&self.tokenizer, prompt))
+    }
+
+    /// What the checkpoint recommends. A [`Request`](crate::Request) does not follow it unless its caller does.
+    pub fn sampling_defaults(&self) -> SamplingDefaults {
+        self.checkpoint.processor().sampling_defaults()
+    }
+
+    /// The tokens that no reply may have.
+    pub(crate) fn suppressed_tokens(&self) -> &[u32] {
+        self.checkpoint.processor().suppressed_tokens()
     }
 
     /// The most tokens that a prompt and its reply may have together: the model's context, or the whole KV cache if

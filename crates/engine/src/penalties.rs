@@ -28,6 +28,12 @@ impl Penalties {
         penalties
     }
 
+    /// Rules out `tokens`, whatever their bias. Unlike a mask, this needs no work from the host between steps.
+    pub fn suppressing(mut self, tokens: &[u32]) -> Self {
+        tokens.iter().for_each(|&token| self.entry(token).bias = f32::NEG_INFINITY);
+        self
+    }
+
     pub fn adjustments(&self) -> &[Adjustment] {
         &self.adjustments
     }

@@ -70,7 +70,7 @@ impl Reply {
                 logprobs: request.logprobs,
                 ..SampleRow::default()
             },
-            penalties: Penalties::new(sampling, request.text()),
+            penalties: Penalties::new(sampling, request.text()).suppressing(model.suppressed_tokens()),
             filter: TokenFilter::new(&request, &model.stop_tokens, model.config.vocab_size),
             draft_grammar: request.grammar.as_ref().filter(|_| request.drafting != Drafting::Off).cloned(),
             grammar: request.grammar,
@@ -247,7 +247,11 @@ impl Reply {
         let stops = eos || own_stop_token || grammar_ended;
         let last = stops || self.generated == self.max_tokens;
         let bytes = if hidden { &[] } else { tokenizer.token_bytes(token) };
-        let (text, stop_string) = self.text.push(bytes, last, self.generated > self.min_tokens);
+        let (mut text, stop_string) = self.text.push(bytes, last, self.generated > self.min_tokens);
+        // Text that was held back must not pass a marker, where reasoning would turn into the answer.
+        if stop_string.is_none() && self.model.reasoning().is_marker(token) {
+            text += &self.text.flush();
+        }
         self.send(Ok(Event::Token(Token { id: token, text, logprobs })));
 
         let stop_reason = stop_string.map(StopReason::String).or(own_stop_token.then_some(StopReason::Token(token)));

@@ -41,6 +41,11 @@ impl TextStream {
         (self.held.drain(..certain).collect(), stop.map(|(_, index)| index))
     }
 
+    /// Gives up the text that is held because a stop string may start in it.
+    pub fn flush(&mut self) -> String {
+        std::mem::take(&mut self.held)
+    }
+
     fn start_of_possible_stop(&self) -> usize {
         let may_grow_into_a_stop = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[start..]));
         self.held.char_indices().map(|(start, _)| start).find(may_grow_into_a_stop).unwrap_or(self.held.len())

@@ -1,15 +1,13 @@
 //! One side of a hand-off: a running model, and the way from conversations to its tokens.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use rekindle_engine::{CachedText, Engine, Model, Owner, Prefix, Request, TextKeys};
-use rekindle_models::{Conversation, Frame, Seam};
+use rekindle_models::{Conversation, ENABLE_THINKING, Frame, Seam};
+use serde_json::{Map, Value};
 
 use crate::{Description, FileText, Result, Source};
-
-/// Llama 3.2's template puts today's date before a document, which would then be read again every day. This is the date
-/// that Llama 3.1's template gives.
-const FIXED_DATE: &str = "26 Jul 2024";
 
 type Arrange = dyn Fn(Conversation) -> Result<Conversation> + Send + Sync;
 
@@ -19,11 +17,15 @@ pub struct Agent {
     pub(crate) engine: Engine,
     pub(crate) cache_salt: Option<String>,
     arrange: Arc<Arrange>,
+    /// For the chat template, beside those of each question.
+    variables: Map<String, Value>,
+    /// False only to find what ordinary conversations have cached, since those have today's date.
+    has_fixed_date: bool,
 }
 
 impl Agent {
     pub fn new(engine: Engine) -> Self {
-        Self { engine, cache_salt: None, arrange: Arc::new(Ok) }
+        Self { engine, cache_salt: None, arrange: Arc::new(Ok), variables: Map::new(), has_fixed_date: true }
     }
 
     /// Passes every conversation through `arrange` before the template, as a server does to spell out tools.
@@ -46,8 +48,34 @@ impl Agent {
         Self { engine: self.engine.reusing(prefix), ..self.clone() }
     }
 
+    /// The same agent with `variables` for the chat template, if they change the opening of `source`. SmolLM3's
+    /// `enable_thinking` and gpt-oss's `reasoning_effort` do, since both stand in the system prompt.
+    pub(crate) fn if_opening_changes(&self, source: &Source, variables: &Map<String, Value>) -> Result<Option<Self>> {
+        let other = Self { variables: variables.clone(), ..self.clone() };
+        Ok((!variables.is_empty() && !self.opens_like(&other, source)?).then_some(other))
+    }
+
+    fn opens_like(&self, other: &Self, source: &Source) -> Result<bool> {
+        let frame = |agent: &Self| agent.frame(&without_document_text(source), "", source.asking("?"));
+        Ok(frame(self)?.has_same_head(&frame(other)?))
+    }
+
     /// The keys of the pages that ordinary prompts under this agent's salt may have cached of a text.
-    pub fn text_keys(&self, FileText { source, checksum }: &FileText) -> Vec<TextKeys> {
+    pub fn text_keys(&self, text: &FileText) -> Vec<TextKeys> {
+        let mut distinct = vec![self.clone()];
+        let dates: &[bool] = if matches!(text.source, Source::Document(_)) { &[true] } else { &[true, false] };
+        for &has_fixed_date in dates {
+            for variables in [Map::new(), thinking(true)] {
+                let other = Self { variables, has_fixed_date, ..self.clone() };
+                if distinct.iter().all(|known| known.opens_like(&other, &text.source).is_ok_and(|is_same| !is_same)) {
+                    distinct.push(other);
+                }
+            }
+        }
+        distinct.iter().flat_map(|agent| agent.opening_keys(text)).collect()
+    }
+
+    fn opening_keys(&self, FileText { source, checksum }: &FileText) -> Vec<TextKeys> {
         // No prompt can have held a text that this model cannot render or fit.
         let Ok(tokens) = self.opening(source) else { return Vec::new() };
         let common = match source.preamble() {
@@ -113,23 +141,16 @@ impl Agent {
     fn tokenize_whole(&self, source: &Source) -> Result<Vec<u32>> {
         let what = if matches!(source, Source::Document(_)) { "the document" } else { "the conversation" };
         self.model().check_text_fits(what, &source.to_text())?;
-        let mut later = source.asking("?");
-        if matches!(source, Source::Document(_)) {
-            later.variables.insert("date_string".to_owned(), FIXED_DATE.into());
-        }
-        let tokens = self.frame(source, "", later)?.context(&self.model().tokenizer, "")?;
+        let tokens = self.frame(source, "", source.asking("?"))?.context(&self.model().tokenizer, "")?;
         self.model().check_fits(what, tokens.len())?;
         Ok(tokens)
     }
 
     /// The tokens that follow the opening of `source`: an `addition` to a document, and the `later` turns.
     pub(crate) fn continuation(&self, source: &Source, addition: &str, later: Conversation) -> Result<Vec<u32>> {
-        let text = serde_json::Value::from(later.messages.as_slice()).to_string();
+        let text = Value::from(later.messages.as_slice()).to_string();
         self.model().check_text_fits("the question", &text)?;
-        // A document's text lies before the seam, so it need not be rendered again.
-        let blank = Source::Document(String::new());
-        let source = if matches!(source, Source::Document(_)) { &blank } else { source };
-        Ok(self.frame(source, addition, later)?.question(&self.model().tokenizer, "")?)
+        Ok(self.frame(&without_document_text(source), addition, later)?.question(&self.model().tokenizer, "")?)
     }
 
     /// What follows a document's opening when the user gives `instruction` in place of a question.
@@ -143,7 +164,9 @@ impl Agent {
         Request { cache_salt: self.cache_salt.clone(), ..Request::new(prompt) }
     }
 
-    fn frame(&self, source: &Source, addition: &str, later: Conversation) -> Result<Frame> {
+    fn frame(&self, source: &Source, addition: &str, mut later: Conversation) -> Result<Frame> {
+        later.variables.extend(self.variables.clone());
+        later.has_fixed_date = self.has_fixed_date;
         let seam = Seam::default();
         let conversation = (self.arrange)(source.followed_by(&seam, addition, later)?)?;
         Ok(self.model().chat_template()?.cut(&self.model().tokenizer, &conversation, &seam)?)
@@ -151,6 +174,18 @@ impl Agent {
 }
 
 /// Keeps a reasoning model from spending a summary's budget on its thoughts.
-pub(crate) fn without_thinking() -> serde_json::Map<String, serde_json::Value> {
-    [("enable_thinking".to_owned(), false.into())].into_iter().collect()
+pub(crate) fn without_thinking() -> Map<String, Value> {
+    thinking(false)
+}
+
+fn thinking(enabled: bool) -> Map<String, Value> {
+    Map::from_iter([(ENABLE_THINKING.to_owned(), enabled.into())])
+}
+
+/// The template treats every document alike, so its text need not be rendered again.
+fn without_document_text(source: &Source) -> Cow<'_, Source> {
+    match source {
+        Source::Document(_) => Cow::Owned(Source::Document(String::new())),
+        Source::Conversation(_) => Cow::Borrowed(source),
+    }
 }

@@ -21,6 +21,7 @@ pub struct Context {
     digest: Option<Arc<Digest>>,
     kv_bytes: usize,
     kv_unused: bool,
+    owner: Option<Arc<Owner>>,
 }
 
 /// A context and some turns after it.
@@ -44,7 +45,7 @@ impl Context {
     /// A context that is read with the first question.
     pub fn of(agent: &Agent, source: Source) -> Result<Self> {
         let (tokens, agent, source) = (agent.opening(&source)?.into(), agent.clone(), Arc::new(source));
-        Ok(Self { agent, source, prefix: None, tokens, digest: None, kv_bytes: 0, kv_unused: false })
+        Ok(Self { agent, source, prefix: None, tokens, digest: None, kv_bytes: 0, kv_unused: false, owner: None })
     }
 
     /// Uses the file's KV if it is for this agent's weights, and otherwise its text.
@@ -59,7 +60,16 @@ impl Context {
             let kv::Received { prefix, to_recompute, bytes } = kv::receive(agent, file, header)?;
             let (agent, source) = (agent.clone(), Arc::new(source.unwrap_or(Source::Document(String::new()))));
             let (prefix, tokens) = (Some(prefix), to_recompute.into());
-            return Ok(Self { agent, source, prefix, tokens, digest: None, kv_bytes: bytes, kv_unused: false });
+            return Ok(Self {
+                agent,
+                source,
+                prefix,
+                tokens,
+                digest: None,
+                kv_bytes: bytes,
+                kv_unused: false,
+                owner: None,
+            });
         }
         let (theirs, ours) = (header.model.escape_debug(), &agent.model().name);
         let source = source.ok_or_else(|| {
@@ -75,7 +85,7 @@ impl Context {
     /// each of its requests for as long as that needs the context's KV.
     pub fn owned_by(&self, owner: Arc<Owner>) -> Self {
         let prefix = self.prefix.clone().unwrap_or_else(Prefix::empty).owned_by(owner.clone());
-        Self { agent: self.agent.owned_by(owner), prefix: Some(prefix), ..self.clone() }
+        Self { agent: self.agent.owned_by(owner.clone()), prefix: Some(prefix), owner: Some(owner), ..self.clone() }
     }
 
     pub fn source(&self) -> &Source {
@@ -114,6 +124,23 @@ impl Context {
         Prompt { prefix: self.prefix.clone(), tokens, shared_tokens, fetched_bytes: 0 }
     }
 
+    /// The same under the template's `variables`. If they change what precedes the text, its KV is of no use, and the
+    /// text is read again.
+    fn opening_with(&self, variables: &Map<String, Value>) -> Result<Prompt> {
+        let Some(agent) = self.agent.if_opening_changes(&self.source, variables)? else { return Ok(self.opening()) };
+        if *self.source == Source::Document(String::new()) {
+            let names = variables.keys().map(String::as_str).collect::<Vec<_>>().join(" or ");
+            let reason = format!(
+                "has no text, and its KV cannot serve with this {names}, which the model's template writes before the \
+                 text; leave that out, or pack the context with its text"
+            );
+            return Err(Error::invalid("context", reason));
+        }
+        let tokens = agent.opening(&self.source)?;
+        let prefix = self.owner.clone().map(|owner| Prefix::empty().owned_by(owner));
+        Ok(Prompt { prefix, shared_tokens: tokens.len(), tokens, fetched_bytes: 0 })
+    }
+
     pub fn ask(&self, question: &str) -> Result<Prompt> {
         self.ask_with(question, Map::new())
     }
@@ -131,7 +158,7 @@ impl Context {
 
     /// The prompt for the `later` turns. With a digest, this waits for the model to choose passages, under `cache_salt`.
     pub fn continued(&self, later: Conversation, cache_salt: Option<String>) -> Result<Prompt> {
-        let mut prompt = self.opening();
+        let mut prompt = self.opening_with(&later.variables)?;
         let mut addition = String::new();
         if let Some(digest) = &self.digest {
             let last_turn = later.messages.iter().rfind(|message| message["role"] == "user");
@@ -139,8 +166,9 @@ impl Context {
             (addition, prompt.fetched_bytes) = digest.fetch(&self.agent.salted(cache_salt), &self.tokens, question)?;
         }
         let rest = self.agent.continuation(&self.source, &addition, later)?;
-        self.agent.model().check_fits("the document with this question", self.positions() + rest.len())?;
         prompt.tokens.extend(rest);
+        let positions = prompt.prefix.as_ref().map_or(0, Prefix::positions) + prompt.tokens.len();
+        self.agent.model().check_fits("the document with this question", positions)?;
         Ok(prompt)
     }
 }

@@ -8,9 +8,9 @@ use serde::Deserialize;
 use crate::gguf::Vocabulary;
 use crate::json::{Settings, read_text};
 use crate::source::Source;
-use crate::stop_tokens::END_OF_INFILL;
+use crate::stop_tokens::{END_OF_INFILL, OFTEN_UNNAMED, end_of_turn};
 use crate::tokenizer::{NAMED_TOKENS, named_token};
-use crate::{ChatTemplate, Error, Result, Tokenizer};
+use crate::{ChatTemplate, Error, Result, SamplingDefaults, Tokenizer};
 
 /// What turns text and conversations into a model's tokens, and says where its replies end.
 #[derive(Debug, Clone)]
@@ -22,6 +22,8 @@ pub struct Processor {
     stop_ids: Vec<u32>,
     /// Those and the ones that the tokenizer has to look up.
     stop_tokens: OnceLock<Vec<u32>>,
+    suppressed_tokens: Vec<u32>,
+    generation_config: Settings,
     tokenizer_config: Settings,
     tokenizer_source: TokenizerSource,
     template_file: Option<PathBuf>,
@@ -59,23 +61,29 @@ impl Processor {
     /// Fetches the files, so call it before the weights are fetched. `model_config` is the whole of `config.json`.
     pub(crate) fn open(model: &str, source: &Source, model_config: &Settings, vocab_size: usize) -> Result<Self> {
         let tokenizer_file = source.required("tokenizer.json")?;
-        let tokenizer_config = read_tokenizer_config(source)?;
+        let mut tokenizer_config = read_tokenizer_config(source)?;
         let generation_config = read_settings(source.optional("generation_config.json")?)?;
         let stop_ids = read_stop_ids(&generation_config, model_config)?;
-        if let Some(id) = stop_ids.iter().find(|&&id| id as usize >= vocab_size) {
-            let problem = format!("eos_token_id {id} is outside the vocabulary");
-            return Err(Error::Mismatched { model: model.to_owned(), problem });
-        }
+        check_in_vocabulary(model, "eos_token_id", &stop_ids, vocab_size)?;
         // transformers saves a model's templates either all in the tokenizer's config or all in files.
         let template_file =
             source.optional_if(tokenizer_config.value("chat_template").is_none(), "chat_template.jinja")?;
         let tool_template_file =
             source.optional_if(template_file.is_some(), "additional_chat_templates/tool_use.jinja")?;
+        // An older multimodal checkpoint, such as Mistral Small 3.1, may have its template only in this file.
+        if template_file.is_none() && tokenizer_config.value("chat_template").is_none() {
+            let is_multimodal = model_config.mentions("text_config");
+            let legacy = read_settings(source.optional_if(is_multimodal, "chat_template.json")?)?;
+            tokenizer_config = tokenizer_config
+                .with(legacy.get::<String>("chat_template")?.map(|text| ("chat_template".into(), text.into())));
+        }
 
         Ok(Self {
             model: model.to_owned(),
             vocab_size,
             stop_ids,
+            suppressed_tokens: read_suppressed_tokens(model, &generation_config, vocab_size)?,
+            generation_config,
             stop_tokens: OnceLock::new(),
             tokenizer_config,
             tokenizer_source: TokenizerSource::File(tokenizer_file),
@@ -86,10 +94,13 @@ impl Processor {
     }
 
     pub(crate) fn from_gguf(model: &str, vocabulary: Vocabulary, vocab_size: usize) -> Result<Self> {
+        let generation_config = vocabulary.generation_config()?;
         Ok(Self {
             model: model.to_owned(),
             vocab_size,
             stop_ids: vocabulary.stop_tokens()?,
+            suppressed_tokens: read_suppressed_tokens(model, &generation_config, vocab_size)?,
+            generation_config,
             stop_tokens: OnceLock::new(),
             tokenizer_config: vocabulary.config()?,
             tokenizer_source: TokenizerSource::Gguf(Arc::new(vocabulary)),
@@ -99,8 +110,18 @@ impl Processor {
         })
     }
 
+    /// Each call warns of the values that it cannot use.
+    pub fn sampling_defaults(&self) -> SamplingDefaults {
+        SamplingDefaults::read(&self.generation_config)
+    }
+
+    /// The tokens that the model must never generate, such as those with which Gemma 4 closes an image.
+    pub fn suppressed_tokens(&self) -> &[u32] {
+        &self.suppressed_tokens
+    }
+
     /// The tokens that end a reply: the `eos_token_id`s of `generation_config.json` or else of the config, the
-    /// tokenizer's `eos_token`, and the tokens that end an infill. The first call may load the tokenizer.
+    /// tokenizer's `eos_token`, and the tokens that end a turn or an infill. The first call may load the tokenizer.
     pub fn stop_tokens(&self) -> &[u32] {
         self.stop_tokens.get_or_init(|| {
             let mut stops = self.stop_ids.clone();
@@ -109,8 +130,10 @@ impl Processor {
                 && let Ok(tokenizer) = self.tokenizer()
             {
                 let eos = named_token(&self.tokenizer_config, "eos_token").and_then(|eos| tokenizer.token_id(eos));
-                let infill_spellings = END_OF_INFILL.iter().flat_map(|(_, spellings)| *spellings);
-                for id in eos.into_iter().chain(infill_spellings.filter_map(|text| tokenizer.added_token_id(text))) {
+                let mut turn_spellings = end_of_turn(|spelling| tokenizer.added_token_id(spelling).is_some());
+                turn_spellings.retain(|spelling| OFTEN_UNNAMED.contains(spelling));
+                let spellings = turn_spellings.iter().chain(END_OF_INFILL.iter().flat_map(|(_, spellings)| *spellings));
+                for id in eos.into_iter().chain(spellings.filter_map(|text| tokenizer.added_token_id(text))) {
                     if !stops.contains(&id) {
                         stops.push(id);
                     }
@@ -170,7 +193,8 @@ fn read_tokenizer_config(source: &Source) -> Result<Settings> {
 }
 
 fn read_stop_ids(generation_config: &Settings, model_config: &Settings) -> Result<Vec<u32>> {
-    for settings in [generation_config, model_config] {
+    let text_config = model_config.section("text_config")?.unwrap_or_default();
+    for settings in [generation_config, model_config, &text_config] {
         match settings.get("eos_token_id")? {
             Some(TokenIds::One(id)) => return Ok(vec![id]),
             Some(TokenIds::Several(ids)) if !ids.is_empty() => return Ok(ids),
@@ -178,4 +202,19 @@ fn read_stop_ids(generation_config: &Settings, model_config: &Settings) -> Resul
         }
     }
     Ok(Vec::new())
+}
+
+fn read_suppressed_tokens(model: &str, generation_config: &Settings, vocab_size: usize) -> Result<Vec<u32>> {
+    let ids: Vec<u32> = generation_config.get("suppress_tokens")?.unwrap_or_default();
+    check_in_vocabulary(model, "suppress_tokens", &ids, vocab_size)?;
+    Ok(ids)
+}
+
+fn check_in_vocabulary(model: &str, key: &str, ids: &[u32], vocab_size: usize) -> Result<()> {
+    match ids.iter().find(|&&id| id as usize >= vocab_size) {
+        Some(id) => {
+            Err(Error::Mismatched { model: model.to_owned(), problem: format!("{key} {id} is outside the vocabulary") })
+        }
+        None => Ok(()),
+    }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rekindle_engine::Engine;
 use rekindle_handoff::ContextStore;
+use rekindle_models::SamplingDefaults;
 
 use crate::Config;
 use crate::chat::Dialect;
@@ -17,6 +18,7 @@ use crate::workers::{MAX_WORKERS, Workers};
 pub struct ChatService {
     pub engine: Engine,
     pub dialect: Dialect,
+    pub sampling_defaults: SamplingDefaults,
     pub metrics: Metrics,
     pub contexts: Arc<Contexts>,
     pub service: Arc<Service>,
@@ -32,6 +34,7 @@ impl ChatService {
         Ok(Self {
             metrics: Metrics::new(&engine, &contexts, &service.model_name),
             waiting_workers: Workers::new(MAX_WORKERS),
+            sampling_defaults: sampling_defaults(&engine, config),
             dialect,
             contexts,
             service,
@@ -56,4 +59,13 @@ impl ChatService {
         let chat = self.clone();
         self.waiting_workers.run(move || work(&chat)).await
     }
+}
+
+/// Logs them, since they change what a request means.
+fn sampling_defaults(engine: &Engine, config: &Config) -> SamplingDefaults {
+    let defaults = config.uses_generation_config.then(|| engine.model().sampling_defaults()).unwrap_or_default();
+    if defaults != SamplingDefaults::default() {
+        tracing::info!("requests default to the model's {defaults}; --generation-config none turns that off");
+    }
+    defaults
 }

@@ -27,6 +27,8 @@ pub struct Config {
     pub context_dir: PathBuf,
     /// The most bytes that they may take. The default is none.
     pub context_bytes: u64,
+    /// Whether a request that leaves out a sampling setting gets the checkpoint's own, in place of OpenAI's default.
+    pub uses_generation_config: bool,
     /// The temperatures of typed decisions.
     pub calibration: Calibration,
     /// Whether a decision averages over orders of the options, unless its request says otherwise.
@@ -47,6 +49,7 @@ impl Default for Config {
             max_queue: 1024,
             context_dir: PathBuf::new(),
             context_bytes: 0,
+            uses_generation_config: true,
             calibration: Calibration::default(),
             rotations: false,
         }

@@ -14,6 +14,7 @@ mod contexts;
 mod error;
 mod events;
 mod generation;
+mod media;
 mod metrics;
 mod routes;
 mod service;

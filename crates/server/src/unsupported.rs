@@ -9,6 +9,7 @@ use serde_json::value::RawValue;
 use self::Route::{Chat, Context, Decision, Text, Tokenize, WrittenContext};
 use crate::body::JsonBody;
 use crate::error::{ApiError, Result};
+use crate::media::{MEDIA_FIELDS, TEXT_ONLY};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Route {
@@ -60,6 +61,9 @@ const TABLE: &[Unsupported] = &[
     refuse(&["suffix"], BOTH, "is not supported; spell the model's infill tokens in a raw prompt"),
     refuse(&["web_search_options"], BOTH, "is not supported; offer a search function in tools"),
     refuse(&["audio"], BOTH, "is not supported, since the model writes only text"),
+    refuse(&["audio"], &[Tokenize, Decision, Context], TEXT_ONLY),
+    refuse(MEDIA_FIELDS, &[Chat, Text, Tokenize, Decision, Context], TEXT_ONLY),
+    refuse(&["assets"], &[Chat, Text, Tokenize, Context], TEXT_ONLY),
     Unsupported {
         neutral: &[r#"["text"]"#],
         ..refuse(&["modalities"], BOTH, "must be [\"text\"], since the model writes only text")

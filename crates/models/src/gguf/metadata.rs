@@ -10,11 +10,10 @@ const UNSCALED_ROPE: &str = "a model whose rope scaling is llama3, or none";
 const STANDARD_MODEL: &str = "a file without this option, or llama.cpp";
 
 /// Keys outside the architecture's own that transform the weights, the activations or the logits.
-const TRANSFORMS: [(&str, &str); 4] = [
+const TRANSFORMS: [(&str, &str); 3] = [
     ("prism.hadamard.", "a file whose weights are not rotated by a Hadamard transform"),
     ("xielu.", "a model whose activation is silu"),
     ("adapter.", "a model with the adapter merged into its weights"),
-    ("tokenizer.ggml.suppress_tokens", "a model that suppresses no tokens"),
 ];
 
 /// Hyperparameters that the config is read from.

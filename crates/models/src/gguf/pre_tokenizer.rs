@@ -5,15 +5,20 @@ use serde_json::{Value, json};
 use crate::Result;
 use crate::json::Settings;
 
-const SUPPORTED: &str = "a model with the tokenizer of Llama, Mistral, Qwen or SmolLM, or its safetensors checkpoint";
+const SUPPORTED: &str = "a model of a supported family, or its safetensors checkpoint";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Split {
+    /// Text is not cut. Spaces become `▁`, and a character that the vocabulary lacks becomes its bytes.
     SentencePiece,
+    Gpt2,
+    Gpt4o,
     Llama3,
     Qwen2,
     SmolLm,
     Tekken,
+    /// The same, with digits in groups of three from the right.
+    TekkenThousands,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -21,6 +26,10 @@ pub struct PreTokenizer {
     pub split: Split,
     /// Whether a word that is in the vocabulary is one token, whatever the merges would make of it.
     pub ignores_merges: bool,
+    /// Gemma 4's kind of SentencePiece, whose merges are listed instead of following from scores.
+    pub is_gemma4: bool,
+    /// Whether a control token takes the blank space after it, as Phi-3's do.
+    pub controls_strip_right: bool,
     pub adds_bos: bool,
     pub normalizes_nfc: bool,
     adds_space_prefix: bool,
@@ -29,10 +38,17 @@ pub struct PreTokenizer {
 impl PreTokenizer {
     pub fn read(settings: &Settings) -> Result<Self> {
         let name = settings.get("tokenizer.ggml.pre")?.unwrap_or("default");
-        let (split, ignores_merges) = match settings.require("tokenizer.ggml.model")? {
-            "llama" => (Split::SentencePiece, false),
+        let (model, architecture) = (settings.require("tokenizer.ggml.model")?, settings.get("general.architecture")?);
+        let (split, ignores_merges) = match model {
+            "llama" | "gemma4" => (Split::SentencePiece, false),
             "gpt2" => match name {
                 "default" => return Err(settings.unsupported("a BPE tokenizer without a name", "a newer conversion")),
+                // The converter names a tokenizer by its tokens for one sample. These two get the name of another,
+                // from which their tokenizer.json differs on other texts.
+                "smaug-bpe" if architecture == Some("smollm3") => (Split::Llama3, true),
+                "refact" if matches!(architecture, Some("granite" | "granitemoe")) => (Split::Gpt2, false),
+                "gpt-2" | "phi-2" => (Split::Gpt2, false),
+                "gpt-4o" | "llama4" => (Split::Gpt4o, true),
                 "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "falcon-h1" | "midm-2.0" | "jina-v5-nano"
                 | "lfm2" => (Split::Llama3, true),
                 "smaug-bpe" | "dbrx" => (Split::Llama3, false),
@@ -42,41 +58,55 @@ impl PreTokenizer {
                     (Split::SmolLm, false)
                 }
                 "tekken" | "pixtral" => (Split::Tekken, true),
+                "tekken-num3" => (Split::TekkenThousands, true),
                 _ => return Err(settings.unsupported("tokenizer.ggml.pre", SUPPORTED)),
             },
             _ => return Err(settings.unsupported("tokenizer.ggml.model", SUPPORTED)),
         };
         refuse_unimplemented(settings, split)?;
-        // In llama.cpp, the byte-level tokenizers that ignore merges are also those that add BOS by default.
-        let adds_bos = split == Split::SentencePiece || ignores_merges;
+        // What llama.cpp does if the file does not say.
+        let adds_bos = match split {
+            Split::SentencePiece | Split::Tekken | Split::TekkenThousands => true,
+            Split::Llama3 => !matches!(name, "smaug-bpe" | "dbrx"),
+            Split::Gpt2 | Split::Gpt4o | Split::Qwen2 | Split::SmolLm => false,
+        };
+        let is_gemma4 = model == "gemma4";
         // Qwen's files from before the key existed do not say that their tokenizer normalizes.
         let is_qwen = split == Split::Qwen2 && matches!(name, "qwen2" | "deepseek-r1-qwen");
         Ok(Self {
             split,
             ignores_merges,
-            adds_bos: settings.get("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos),
+            is_gemma4,
+            controls_strip_right: split == Split::SentencePiece && architecture == Some("phi3"),
+            // Gemma 4 needs its BOS, although its first files say otherwise.
+            adds_bos: is_gemma4 || settings.get("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos),
             normalizes_nfc: settings.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(is_qwen),
-            adds_space_prefix: settings.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
+            adds_space_prefix: settings.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(!is_gemma4),
         })
     }
 
     /// The pre-tokenizer and the decoder, as the family's own `tokenizer.json` has them.
     pub fn stages(self) -> (Value, Value) {
-        const WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+";
+        const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+        const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
         const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
         const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
         let split = |words: &str, number: &str, after_signs: &str| {
             let pattern = format!(r"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[{after_signs}]*|\s*[\r\n]+|\s+(?!\S)|\s+");
             json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
         };
+        let words = format!(r"{CONTRACTION}|{LEAD}\p{{L}}+");
+        let cased_words = |ending: &str| format!("{LEAD}{UPPER}*{LOWER}+{ending}|{LEAD}{UPPER}+{LOWER}*{ending}");
         let first = match self.split {
-            Split::Llama3 => split(WORDS, r"\p{N}{1,3}", r"\r\n"),
-            Split::Qwen2 => split(WORDS, r"\p{N}", r"\r\n"),
-            Split::Tekken => {
-                let lead = r"[^\r\n\p{L}\p{N}]?";
-                split(&format!("{lead}{UPPER}*{LOWER}+|{lead}{UPPER}+{LOWER}*"), r"\p{N}", r"\r\n/")
+            Split::Gpt2 => None,
+            Split::Gpt4o => Some(split(&cased_words(&format!("{CONTRACTION}?")), r"\p{N}{1,3}", r"\r\n/")),
+            Split::Llama3 => Some(split(&words, r"\p{N}{1,3}", r"\r\n")),
+            Split::Qwen2 => Some(split(&words, r"\p{N}", r"\r\n")),
+            Split::Tekken => Some(split(&cased_words(""), r"\p{N}", r"\r\n/")),
+            Split::TekkenThousands => {
+                Some(split(&cased_words(""), r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}", r"\r\n/"))
             }
-            Split::SmolLm => json!({"type": "Digits", "individual_digits": true}),
+            Split::SmolLm => Some(json!({"type": "Digits", "individual_digits": true})),
             Split::SentencePiece => {
                 // A space is added only where there is none, which suits the templates of both Llama 2 and Mistral.
                 let scheme = if self.adds_space_prefix { "always" } else { "never" };
@@ -84,10 +114,11 @@ impl PreTokenizer {
                 return (spaces.clone(), json!({"type": "Sequence", "decoders": [{"type": "ByteFallback"}, spaces]}));
             }
         };
-        let use_regex = self.split == Split::SmolLm;
+        let use_regex = matches!(self.split, Split::Gpt2 | Split::SmolLm);
         let bytes =
             json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex});
-        (json!({"type": "Sequence", "pretokenizers": [first, bytes]}), bytes)
+        let stages: Vec<&Value> = first.iter().chain([&bytes]).collect();
+        (json!({"type": "Sequence", "pretokenizers": stages}), bytes)
     }
 }
 

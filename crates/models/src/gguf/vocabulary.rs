@@ -8,8 +8,9 @@ use serde_json::{Map, Value, json};
 
 use super::header::{Header, List};
 use super::pre_tokenizer::{PreTokenizer, Split};
+use crate::generation_config::GGUF_KEYS;
 use crate::json::Settings;
-use crate::stop_tokens::{END_OF_INFILL, END_OF_TURN};
+use crate::stop_tokens::{END_OF_INFILL, end_of_turn};
 use crate::{Result, Tokenizer};
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
@@ -68,25 +69,36 @@ impl Vocabulary {
         Ok(Settings::new(self.settings.path(), fields))
     }
 
+    /// The sampling defaults and the suppressed tokens, under the keys of `generation_config.json`.
+    pub fn generation_config(&self) -> Result<Settings> {
+        const SUPPRESSED: &str = "tokenizer.ggml.suppress_tokens";
+        let renamed = |&(key, in_file): &(&str, &str)| Some((key.to_owned(), self.settings.value(in_file)?.clone()));
+        let mut fields: Map<_, _> = GGUF_KEYS.iter().filter_map(renamed).collect();
+        if self.settings.mentions(SUPPRESSED) {
+            let ids = self.lists.get(SUPPRESSED).filter(|list| list.length <= self.size()).and_then(List::numbers);
+            let ids = ids.ok_or_else(|| self.settings.damaged(format!("{SUPPRESSED} is not a list of token ids")))?;
+            fields.insert("suppress_tokens".to_owned(), ids.map(|id| id as i64).collect());
+        }
+        Ok(Settings::new(self.settings.path(), fields))
+    }
+
     /// The tokens that llama.cpp takes for the end of generation.
     pub fn stop_tokens(&self) -> Result<Vec<u32>> {
         let tokens = self.tokens()?;
         let mut named = vec![self.named("eos")?, self.named("eot")?, self.named("eom")?];
-        let mut spellings = END_OF_TURN.to_vec();
+        let mut spellings = end_of_turn(|wanted| tokens.iter().any(|&(spelling, _)| spelling == wanted));
         for (name, known_spellings) in END_OF_INFILL {
             match self.named(name)? {
                 None => spellings.extend(known_spellings),
                 id => named.push(id),
             }
         }
-        // In the harmony format, `<|end|>` only separates the messages of one reply.
-        if tokens.iter().any(|(spelling, _)| ["<|return|>", "<|flush|>"].contains(spelling)) {
-            spellings.retain(|&spelling| spelling != "<|end|>");
-        }
         let stops = |&(id, &(spelling, kind)): &(usize, &(&str, Kind))| {
             // A vocabulary may have `</s>` as an ordinary piece of HTML, but never a token in `<|` and `|>`.
             let is_marker = kind != Kind::Normal || spelling.starts_with("<|");
-            named.contains(&Some(id)) || (is_marker && spellings.contains(&spelling))
+            // A converter may name harmony's `<|end|>` as the end of a turn.
+            let is_named = named.contains(&Some(id)) && spelling != "<|end|>";
+            is_named || (is_marker && spellings.contains(&spelling))
         };
         Ok(tokens.iter().enumerate().filter(stops).map(|(id, _)| id as u32).collect())
     }
@@ -102,14 +114,17 @@ impl Vocabulary {
                 return Err(self.settings.damaged(format!("{TOKENS} holds {spelling:.80?} twice")));
             }
             if is_added(kind) {
+                let strips =
+                    self.pre_tokenizer.controls_strip_right && !["<unk>", "<s>", "<|endoftext|>"].contains(&spelling);
                 added.push(json!({
                     "id": id, "content": spelling, "special": kind == Kind::Control,
-                    "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+                    "single_word": false, "lstrip": false, "rstrip": strips, "normalized": false,
                 }));
             }
         }
         let is_pieces = self.pre_tokenizer.split == Split::SentencePiece;
-        let merges = if is_pieces { self.merges_by_score(&tokens, &ids)? } else { self.listed_merges(&ids)? };
+        let has_scores = is_pieces && !self.pre_tokenizer.is_gemma4;
+        let merges = if has_scores { self.merges_by_score(&tokens, &ids)? } else { self.listed_merges(&ids)? };
         let unknown = self.named("unknown")?.filter(|_| is_pieces).map(|id| tokens[id].0);
         let (pre_tokenizer, decoder) = self.pre_tokenizer.stages();
         let definition = json!({
@@ -149,11 +164,16 @@ impl Vocabulary {
     fn tokens(&self) -> Result<Vec<(&str, Kind)>> {
         let spellings = self.strings(TOKENS, MAX_TOKENS)?;
         let kinds = self.for_each_token("tokenizer.ggml.token_type")?;
+        let end_of_turn = end_of_turn(|wanted| spellings.contains(&wanted));
         let kind = |spelling: &str, kind: f64| match kind as i32 {
             _ if spelling.is_empty() => Kind::Unused,
             2 | 3 => Kind::Control,
             // Some converters leave these ordinary, and users' text could then end a turn.
-            4 if END_OF_TURN.contains(&spelling) => Kind::Control,
+            4 if end_of_turn.contains(&spelling) => Kind::Control,
+            // These are special in Gemma 4's checkpoint. The converter changes that so that llama.cpp prints them.
+            4 if self.pre_tokenizer.is_gemma4 && (spelling.starts_with("<|") || spelling.ends_with("|>")) => {
+                Kind::Control
+            }
             4 => Kind::Added,
             5 => Kind::Unused,
             6 => Kind::Byte,

@@ -23,7 +23,7 @@ impl fmt::Display for Seam {
     }
 }
 
-/// A rendered conversation, before and after a [`Seam`]. Any date in it is fixed.
+/// A rendered conversation, before and after a [`Seam`].
 #[derive(Clone)]
 pub struct Frame {
     head: String,
@@ -54,6 +54,11 @@ impl ChatTemplate {
 }
 
 impl Frame {
+    /// Whether both have the same text before their seams.
+    pub fn has_same_head(&self, other: &Self) -> bool {
+        self.head == other.head
+    }
+
     /// The template's head and the user's text up to the question, tokenized alone.
     pub fn context(&self, tokenizer: &Tokenizer, before_question: &str) -> Result<Vec<u32>> {
         self.marks.encode(tokenizer, &[&self.head, before_question].concat())

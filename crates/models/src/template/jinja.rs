@@ -24,11 +24,25 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     environment.add_function("raise_exception", |reason: String| -> Result<Value, Error> {
         Err(Error::from(ErrorKind::InvalidOperation).with_source(Refusal(reason)))
     });
-    environment.add_function("strftime_now", |format: &str| {
-        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
-            .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
-    });
+    environment.add_function("strftime_now", |format: &str| strftime(format, &jiff::ZonedDateTime::now()));
     Ok(environment)
+}
+
+/// The variables that take today's date out of a prompt, whichever way its template asks for it.
+///
+/// Stored contexts start with these dates, so changing one has them read again.
+pub(super) fn fixed_date() -> [(&'static str, Value); 2] {
+    // Later than the knowledge cutoffs that templates print beside it.
+    let now = |format: &str| {
+        let day = jiff::civil::date(2026, 1, 1).to_zoned_datetime(jiff::tz::TimeZone::UTC);
+        strftime(format, &day.expect("every day exists in UTC"))
+    };
+    // Llama 3.2 takes this variable in place of today. The date is the one that Llama 3.1's template gives.
+    [("date_string", "26 Jul 2024".into()), ("strftime_now", Value::from_function(now))]
+}
+
+fn strftime(format: &str, time: &jiff::ZonedDateTime) -> Result<String, Error> {
+    jiff::fmt::strtime::format(format, time).map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
 }
 
 /// Rewrites what only Python's Jinja understands. It reads every line ending as `\n`, and transformers adds the

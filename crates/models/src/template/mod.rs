@@ -13,10 +13,12 @@ use serde_json::{Map, Value, json};
 pub use self::frame::{Frame, Seam};
 pub use self::tojson::python_json;
 use crate::tokenizer::Marks;
-use crate::{Error, Result, Tokenizer};
+use crate::{Error, ReasoningFormat, Result, Tokenizer};
 
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
+/// The variable with which a request turns reasoning on or off.
+pub const ENABLE_THINKING: &str = "enable_thinking";
 
 /// What a template renders. All of it is users' text, which never becomes a special token.
 #[derive(Debug, Clone)]
@@ -27,12 +29,14 @@ pub struct Conversation {
     pub variables: Map<String, Value>,
     /// Whether to end with the start of the assistant's turn.
     pub add_generation_prompt: bool,
+    /// Gives the template a date that never changes, so that the tokens, and with them their KV, outlast the day.
+    pub has_fixed_date: bool,
 }
 
 impl Conversation {
     /// A conversation without tools, for the assistant to answer.
     pub fn new(messages: Vec<Value>) -> Self {
-        Self { messages, tools: Vec::new(), variables: Map::new(), add_generation_prompt: true }
+        Self { messages, tools: Vec::new(), variables: Map::new(), add_generation_prompt: true, has_fixed_date: false }
     }
 }
 
@@ -41,6 +45,9 @@ pub struct ChatTemplate {
     source: String,
     environment: Environment<'static>,
     marks: Arc<Marks>,
+    reasoning: ReasoningFormat,
+    /// Follows the generation prompt when thinking is off, if the template has no switch of its own. It is marked.
+    answer_prefix: String,
 }
 
 impl ChatTemplate {
@@ -63,9 +70,17 @@ impl ChatTemplate {
         for (name, spelling) in tokenizer.named_tokens() {
             environment.add_global(*name, marks.mark_source(spelling));
         }
-        let template = Self { source: tool_use.to_owned(), environment, marks };
+        let reasoning = ReasoningFormat::detect(&[default, tool_use].concat(), tokenizer);
+        let mut template =
+            Self { source: tool_use.to_owned(), environment, marks, reasoning, answer_prefix: String::new() };
         template.refuse_assembled_tokens()?;
+        template.probe_thinking_switch();
         Ok(template)
+    }
+
+    /// How the model's replies set their reasoning apart.
+    pub fn reasoning(&self) -> ReasoningFormat {
+        self.reasoning
     }
 
     /// The Jinja source. Where a model has a separate template for tools, it is that one.
@@ -85,7 +100,7 @@ impl ChatTemplate {
     }
 
     fn render_marked(&self, conversation: &Conversation) -> Result<String> {
-        let Conversation { messages, tools, variables, add_generation_prompt } = conversation;
+        let Conversation { messages, tools, variables, add_generation_prompt, has_fixed_date } = conversation;
         let plain = |value| jinja::value(value, &str::to_owned);
         let messages = messages.iter().map(|message| match message["role"].as_str() {
             Some("assistant") => jinja::value(message, &|text| self.marks.mark_tags(text)),
@@ -97,17 +112,41 @@ impl ChatTemplate {
             ("tools", if tools.is_empty() { none() } else { tools.iter().map(plain).collect() }),
             ("add_generation_prompt", (*add_generation_prompt).into()),
         ];
-        let variables = variables.iter().map(|(name, value)| (name.as_str(), plain(value)));
-        let context = minijinja::Value::from_pairs([("documents", none())].into_iter().chain(variables).chain(fixed));
+        let date = has_fixed_date.then(jinja::fixed_date).into_iter().flatten();
+        let skips_reasoning = *add_generation_prompt && variables.get(ENABLE_THINKING).is_some_and(|on| on == false);
+        // The harmony format knows no such effort. `enable_thinking` is what turns its reasoning off.
+        let is_harmony = matches!(self.reasoning, ReasoningFormat::Harmony(_));
+        let is_usable =
+            |&(name, value): &(&String, &Value)| !(is_harmony && name == "reasoning_effort" && value == "none");
+        let variables = variables.iter().filter(is_usable).map(|(name, value)| (name.as_str(), plain(value)));
+        let context = [("documents", none())].into_iter().chain(variables).chain(date).chain(fixed);
+        let context = minijinja::Value::from_pairs(context);
 
         let template = self.environment.get_template(if tools.is_empty() { DEFAULT } else { TOOL_USE });
         match template.and_then(|template| template.render(context)) {
+            Ok(rendered) if skips_reasoning => Ok(self.marks.settle(rendered + &self.answer_prefix)),
             Ok(rendered) => Ok(self.marks.settle(rendered)),
             Err(error) => Err(match jinja::refusal(&error) {
                 Some(reason) => Error::TemplateRefused(jinja::one_line(reason, &self.marks)),
                 None => Error::TemplateFailed(jinja::describe(&error, &self.marks)),
             }),
         }
+    }
+
+    /// Finds out what `enable_thinking` does in this template, and makes up for what it does not do.
+    fn probe_thinking_switch(&mut self) {
+        const MESSAGE: &str = "probe-message";
+        let [on, off] = [true, false].map(|enabled| {
+            let variables = Map::from_iter([(ENABLE_THINKING.to_owned(), enabled.into())]);
+            let conversation = Conversation::new(vec![json!({"role": "user", "content": MESSAGE})]);
+            self.render(&Conversation { variables, has_fixed_date: true, ..conversation }).unwrap_or_default()
+        });
+        // SmolLM3 and Gemma 4 write the switch into the system prompt, which a document's KV then depends on. With
+        // thinking off unless it is asked for, questions, decisions and summaries all share that KV.
+        if on.split(MESSAGE).next() != off.split(MESSAGE).next() {
+            self.environment.add_global(ENABLE_THINKING, false);
+        }
+        self.answer_prefix = self.marks.mark_source(&self.reasoning.answer_prefix(&off));
     }
 
     /// A control token that a template puts together from parts has no mark, and would reach the model as text.

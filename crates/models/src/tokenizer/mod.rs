@@ -22,6 +22,9 @@ use crate::{Error, Result};
 /// The special tokens that `tokenizer_config.json` names, and that templates know by these names.
 pub(crate) const NAMED_TOKENS: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
 
+/// The last token of Gemma 3's tokenizer. Its models that read no images have no embedding for it.
+const IMAGE_PLACEHOLDER: &str = "<image_soft_token>";
+
 /// A model's tokenizer. Clones share one copy.
 #[derive(Clone)]
 pub struct Tokenizer(Arc<Inner>);
@@ -175,7 +178,10 @@ impl Tokenizer {
 
     /// Refuses a tokenizer that has tokens beyond the `rows` of its `model`'s embedding.
     pub(crate) fn check_fits(&self, model: &str, rows: usize) -> Result<()> {
-        if self.vocab_size() <= rows {
+        let only_the_placeholder_is_beyond = self.vocab_size() == rows + 1
+            && self.token_id(IMAGE_PLACEHOLDER) == Some(rows as u32)
+            && self.is_special(rows as u32);
+        if self.vocab_size() <= rows || only_the_placeholder_is_beyond {
             return Ok(());
         }
         let problem = format!("tokenizer.json has {} tokens, but vocab_size is {rows}", self.vocab_size());

@@ -36,6 +36,9 @@ pub struct Args {
     /// The name that replies and metrics give the model [default: its own]
     #[arg(long, env = "REKINDLE_SERVED_MODEL_NAME", value_name = "NAME")]
     served_model_name: Option<String>,
+    /// Where the sampling settings come from that a request leaves out
+    #[arg(long, env = "REKINDLE_GENERATION_CONFIG", value_name = "SOURCE", default_value = "auto")]
+    generation_config: GenerationConfig,
     /// The largest request body
     #[arg(long, env = "REKINDLE_MAX_BODY", value_name = "SIZE")]
     #[arg(value_parser = values::size, default_value_t = ByteSize(Config::default().max_body_bytes as u64))]
@@ -72,6 +75,15 @@ pub struct Args {
     decisions: DecisionArgs,
     #[command(flatten)]
     model: ModelArgs,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum GenerationConfig {
+    /// The model's generation_config.json or GGUF file
+    Auto,
+    /// OpenAI's defaults: temperature 1, and no filter or penalty
+    #[value(alias = "vllm")]
+    None,
 }
 
 fn origin(text: &str) -> Result<String, &'static str> {
@@ -143,6 +155,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         max_queue: args.max_queue,
         context_bytes: args.context_storage.as_u64(),
         context_dir,
+        uses_generation_config: args.generation_config == GenerationConfig::Auto,
         calibration,
         rotations: args.decisions.rotations,
     };

@@ -85,11 +85,11 @@ impl Choice for ChatChoice {
         match event {
             Event::Reading(_) | Event::PromptLogprobs(_) => {}
             Event::Token(token) => {
-                self.parser.push(&token.text, false, &mut self.pieces);
+                self.parser.push(token.id, &token.text, &mut self.pieces);
                 self.logprobs.extend(token.logprobs.map(|logprobs| (token.id, logprobs)));
             }
             Event::Finished(finish) => {
-                self.parser.push("", true, &mut self.pieces);
+                self.parser.finish(&mut self.pieces);
                 let called_tools = finish.reason == FinishReason::Stop && self.parser.called_tools();
                 self.finish_reason = Some(if called_tools { "tool_calls" } else { finish_reason(finish.reason) });
             }

@@ -1,133 +1,154 @@
-//! How a model writes tool calls and reasoning, found by trying its chat template.
+//! What a model's chat template can express, found by trying it, and conversations rewritten to suit that.
+
+use std::mem::take;
 
 use rekindle_engine::Model;
-use rekindle_models::{ChatTemplate, Conversation, Tokenizer};
-use serde_json::json;
+use rekindle_models::{ChatTemplate, Conversation, Marker};
+use serde_json::{Value, json};
 
-pub const THINK_OPEN: &str = "<think>";
-pub const THINK_CLOSE: &str = "</think>";
-pub const CALL_OPEN: &str = "<tool_call>";
-pub const CALL_CLOSE: &str = "</tool_call>";
+use super::call_format::{CALL_CLOSE, CALL_OPEN, CallFormat};
+use super::messages::{Message, Role, as_json, read_messages};
+use super::tool_prompt;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum CallFormat {
-    /// `<tool_call>{"name": …, "arguments": {…}}</tool_call>`, anywhere in a reply.
-    Hermes,
-    /// A reply that is `{"name": …, "parameters": {…}}`.
-    Llama,
-}
+/// The special tokens with which Granite 3, Gemma 4, Mistral and Phi-4-mini start a call in a format of their own.
+const OTHER_CALL_TOKENS: [&str; 3] = ["<|tool_call|>", "<|tool_call>", "[TOOL_CALLS]"];
+/// In a system message, it makes SmolLM3's template leave out all that it would add there, the tools included.
+const SYSTEM_OVERRIDE: &str = "/system_override";
 
-impl CallFormat {
-    /// A call's JSON up to its arguments.
-    pub fn head(self, name: &str) -> String {
-        let key = match self {
-            Self::Hermes => "arguments",
-            Self::Llama => "parameters",
-        };
-        format!(r#"{{"name": {}, "{key}": "#, json!(name))
-    }
-}
-
-/// Whether a reply starts with a reasoning block.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Thinking {
-    Never,
-    Possible,
-    /// The prompt has opened it.
-    Begun,
-    /// The prompt ends in the middle of its text.
-    Continued,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ToolSupport {
+    /// The template describes tools, and writes earlier calls and their results.
+    Full(CallFormat),
+    /// The template describes tools and asks for Hermes' format, but drops earlier calls. SmolLM3's does.
+    DescribesOnly,
+    /// The template ignores tools, or has a format that the server cannot read. The tool prompt stands in.
+    None,
 }
 
 #[derive(Clone, Copy)]
 pub struct Dialect {
-    /// The format in which the template itself writes calls, if it takes tools and that is a known one.
-    pub native_calls: Option<CallFormat>,
-    pub takes_system_message: bool,
-    reasons: bool,
-    special_call_markers: bool,
-    special_think_markers: bool,
+    tools: ToolSupport,
+    takes_system_message: bool,
+    drops_later_system_messages: bool,
+    /// The engine leaves special tokens out of the text unless it is told to keep them.
+    pub has_special_call_tags: bool,
+    /// Under the tool prompt, it would start a call that the client could only get as garbled content.
+    pub other_call_token: Option<u32>,
 }
 
 impl Dialect {
     pub fn of(model: &Model) -> Self {
-        let (template, tokenizer) = (model.chat_template().ok(), &model.tokenizer);
-        let any_special = |markers: [&str; 2]| markers.iter().any(|text| special_token(tokenizer, text).is_some());
+        let template = model.chat_template().ok();
+        let special_token = |spelling| Marker::new(spelling, &model.tokenizer).special_token;
+        let tools = template.map_or(ToolSupport::None, tool_support);
+        let shows_system_message = |roles: &[&str]| template.and_then(|template| shows_system_message(template, roles));
         Self {
-            native_calls: template.and_then(native_calls),
-            takes_system_message: template.is_some_and(takes_system_message),
-            reasons: tokenizer.token_id(THINK_CLOSE).is_some()
-                || template.is_some_and(|template| {
-                    [THINK_OPEN, THINK_CLOSE].iter().any(|text| template.source().contains(text))
-                }),
-            special_call_markers: any_special([CALL_OPEN, CALL_CLOSE]),
-            special_think_markers: any_special([THINK_OPEN, THINK_CLOSE]),
+            tools,
+            takes_system_message: shows_system_message(&["system", "user"]) == Some(true),
+            drops_later_system_messages: shows_system_message(&["user", "assistant", "system", "user"]) == Some(false),
+            has_special_call_tags: [CALL_OPEN, CALL_CLOSE].into_iter().any(|tag| special_token(tag).is_some()),
+            other_call_token: OTHER_CALL_TOKENS
+                .into_iter()
+                .find_map(special_token)
+                .filter(|_| tools == ToolSupport::None),
         }
+    }
+
+    /// Whether the model is asked for calls in the format that it was trained on.
+    pub fn has_native_calls(&self) -> bool {
+        self.tools != ToolSupport::None
     }
 
     /// The tool prompt asks for Hermes' format.
     pub fn call_format(&self) -> CallFormat {
-        self.native_calls.unwrap_or(CallFormat::Hermes)
+        match self.tools {
+            ToolSupport::Full(format) => format,
+            ToolSupport::DescribesOnly | ToolSupport::None => CallFormat::Hermes,
+        }
     }
 
-    /// Whether a reply reasons after `prompt` and then `prefill`, and the part of `prefill` that is already its answer.
-    pub fn after_prefill<'a>(&self, prompt: &str, prefill: &'a str) -> (Thinking, &'a str) {
-        let thinking = self.thinking_after(prompt);
-        let thought = prefill.trim_start().strip_prefix(THINK_OPEN).filter(|_| self.reasons);
-        match (prefill.split_once(THINK_CLOSE), thought) {
-            (Some((_, answer)), _) if thought.is_some() || thinking == Thinking::Begun => {
-                (Thinking::Never, answer.trim_start())
+    /// Puts `messages` and `tools` into `conversation`, in a form that the template does not drop or refuse.
+    pub fn arrange(&self, mut messages: Vec<Message>, tools: &[Value], conversation: Conversation) -> Conversation {
+        if self.drops_later_system_messages {
+            messages = one_system_message(messages);
+        }
+        let overrides_system = |first: &Message| first.role == Role::System && first.content.contains(SYSTEM_OVERRIDE);
+        let (messages, tools) = match self.tools {
+            ToolSupport::Full(CallFormat::Hermes) => (messages, tools.to_vec()),
+            ToolSupport::Full(CallFormat::Llama) => (one_call_each(messages), tools.to_vec()),
+            ToolSupport::DescribesOnly if !messages.first().is_some_and(overrides_system) => {
+                (tool_prompt::spell_out_calls(messages, tool_prompt::as_trained), tools.to_vec())
             }
-            (_, Some(thought)) if thought.trim().is_empty() => (Thinking::Begun, ""),
-            (_, Some(_)) => (Thinking::Continued, ""),
-            _ if prefill.trim().is_empty() => (thinking, ""),
-            _ => (Thinking::Never, prefill),
-        }
+            ToolSupport::DescribesOnly | ToolSupport::None => {
+                let messages = tool_prompt::spell_out_calls(messages, Value::to_string);
+                (tool_prompt::describe_tools(messages, tools, self.takes_system_message), Vec::new())
+            }
+        };
+        Conversation { messages: as_json(messages), tools, ..conversation }
     }
 
-    fn thinking_after(&self, prompt: &str) -> Thinking {
-        match prompt.trim_end() {
-            _ if !self.reasons => Thinking::Never,
-            prompt if prompt.ends_with(THINK_OPEN) => Thinking::Begun,
-            prompt if prompt.ends_with(THINK_CLOSE) => Thinking::Never,
-            _ => Thinking::Possible,
-        }
-    }
-
-    /// Whether the reply's parser needs markers that the engine hides unless it is told to keep special tokens.
-    pub fn has_special_markers(&self, may_call: bool, thinking: Thinking) -> bool {
-        (may_call && self.special_call_markers) || (thinking != Thinking::Never && self.special_think_markers)
+    /// The same for a conversation that starts with a stored context, which may have come from anywhere.
+    pub fn arrange_stored(&self, mut conversation: Conversation) -> rekindle_handoff::Result<Conversation> {
+        let unusable = |reason| rekindle_handoff::Error::invalid("messages", format!("cannot be used: {reason}"));
+        let (messages, tools) = (take(&mut conversation.messages), take(&mut conversation.tools));
+        let messages = serde_json::from_value(messages.into()).map_err(|error| unusable(error.to_string()))?;
+        let messages = read_messages(messages).map_err(|error| unusable(error.into_message()))?;
+        Ok(self.arrange(messages, &tools, conversation))
     }
 }
 
-pub fn special_token(tokenizer: &Tokenizer, spelling: &str) -> Option<u32> {
-    tokenizer.token_id(spelling).filter(|&id| tokenizer.is_special(id))
-}
-
-fn native_calls(template: &ChatTemplate) -> Option<CallFormat> {
+fn tool_support(template: &ChatTemplate) -> ToolSupport {
     let parameters =
         json!({"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]});
     let function = json!({"name": "probe", "description": "probe-description", "parameters": parameters});
-    let call = json!({"id": "probe0000", "type": "function", "function": {"name": "probe", "arguments": {"x": "y"}}});
+    let call = json!({"id": "probe0000", "type": "function", "function": {"name": "probe", "arguments": {"x": "probe-argument"}}});
     let messages = vec![
         json!({"role": "user", "content": "Hello"}),
         json!({"role": "assistant", "content": "", "tool_calls": [call]}),
         json!({"role": "tool", "tool_call_id": "probe0000", "content": "probe-result"}),
     ];
     let tools = vec![json!({"type": "function", "function": function})];
-    let rendered = template.render(&Conversation { tools, ..Conversation::new(messages) }).ok()?;
+    let rendered = template.render(&Conversation { tools, ..Conversation::new(messages) }).unwrap_or_default();
 
     let dense = |text: &str| text.split_whitespace().collect::<String>();
     let has = |text: &str| dense(&rendered).contains(&dense(text));
-    [(CallFormat::Hermes, CALL_OPEN), (CallFormat::Llama, "")]
+    let written_format = [(CallFormat::Hermes, CALL_OPEN), (CallFormat::Llama, "")]
         .into_iter()
-        .find(|(format, tag)| has(&format!(r#"{tag}{}{{"x""#, format.head("probe"))))
-        .filter(|_| has("probe-description") && has("probe-result"))
-        .map(|(format, _)| format)
+        .find(|(format, tag)| has(&format!(r#"{tag}{}{{"x""#, format.head("probe"))));
+    match written_format {
+        _ if !has("probe-description") => ToolSupport::None,
+        Some((format, _)) if has("probe-result") => ToolSupport::Full(format),
+        None if !has("probe-argument") && has(&format!(r#"{CALL_OPEN}{{"name":"#)) => ToolSupport::DescribesOnly,
+        _ => ToolSupport::None,
+    }
 }
 
-fn takes_system_message(template: &ChatTemplate) -> bool {
-    let messages =
-        vec![json!({"role": "system", "content": "probe-system"}), json!({"role": "user", "content": "Hello"})];
-    template.render(&Conversation::new(messages)).is_ok_and(|rendered| rendered.contains("probe-system"))
+/// Whether the system message among messages of these `roles` reaches the prompt. `None` if the template refuses them.
+fn shows_system_message(template: &ChatTemplate, roles: &[&str]) -> Option<bool> {
+    let messages = roles.iter().map(|role| json!({"role": role, "content": format!("probe-{role}")})).collect();
+    template.render(&Conversation::new(messages)).ok().map(|rendered| rendered.contains("probe-system"))
+}
+
+/// Joins the system messages at the start, and makes any later one the user's.
+fn one_system_message(messages: Vec<Message>) -> Vec<Message> {
+    let mut arranged: Vec<Message> = Vec::new();
+    for message in messages {
+        match &mut arranged[..] {
+            _ if message.role != Role::System => arranged.push(message),
+            [] => arranged.push(message),
+            [first] if first.role == Role::System => first.content.extend(["\n\n", &message.content]),
+            _ => arranged.push(Message { role: Role::User, ..message }),
+        }
+    }
+    arranged
+}
+
+/// Llama's templates refuse a message with several calls.
+fn one_call_each(messages: Vec<Message>) -> Vec<Message> {
+    let split = |mut message: Message| {
+        let later = message.tool_calls.split_off(message.tool_calls.len().min(1));
+        let alone = |call| Message { role: Role::Assistant, tool_calls: vec![call], ..Message::default() };
+        std::iter::once(message).chain(later.into_iter().map(alone))
+    };
+    messages.into_iter().flat_map(split).collect()
 }

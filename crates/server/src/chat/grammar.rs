@@ -1,10 +1,10 @@
 //! The grammar of a whole reply: reasoning, then tool calls or a constrained answer.
 
 use rekindle_engine::{Error, Grammar, GrammarBuilder, JsonOptions, Model};
-use rekindle_models::Tokenizer;
+use rekindle_models::{Harmony, Marker, ReasoningFormat, Tags, Thinking};
 use serde_json::{Value, json};
 
-use super::dialect::{CALL_CLOSE, CALL_OPEN, CallFormat, THINK_CLOSE, THINK_OPEN, Thinking, special_token};
+use super::call_format::{CALL_CLOSE, CALL_OPEN, CallFormat};
 use super::tools::{Function, Tools};
 use crate::error::{ApiError, Result};
 use crate::generation::{Constraint, blame};
@@ -68,7 +68,7 @@ impl ReplyGrammar<'_> {
         let mut builder = GrammarBuilder::new(model);
         let answer = self.answer.map(|answer| answer.add_to(&mut builder)).transpose().map_err(Failure::Refused)?;
         let calls = self.calls(&mut builder, enforced)?;
-        let (rules, start) = self.rules(&calls, answer, &model.tokenizer);
+        let (rules, start) = self.rules(&calls, answer, model);
         rules.iter().try_for_each(|(name, body)| builder.define(name, body)).map_err(Failure::Whole)?;
         builder.compile(&start).map_err(Failure::Whole)
     }
@@ -95,19 +95,9 @@ impl ReplyGrammar<'_> {
     }
 
     /// The rules around the `calls` and the `answer`, and the expression for a whole reply.
-    fn rules(
-        &self,
-        calls: &[String],
-        answer: Option<String>,
-        tokenizer: &Tokenizer,
-    ) -> (Vec<(String, String)>, String) {
-        let marker = |text| special_token(tokenizer, text).map_or_else(|| literal(text), |id| format!("<[{id}]>"));
-        // Any text, up to and including a marker.
-        let until = |rule, text| {
-            let lazy = if special_token(tokenizer, text).is_some() { "" } else { "[lazy]" };
-            (format!("{rule}{lazy}"), format!("TEXT {}", marker(text)))
-        };
-        let mut rules = vec![("TEXT".to_owned(), "/(?s:.*)/".to_owned()), until("thought", THINK_CLOSE)];
+    fn rules(&self, calls: &[String], answer: Option<String>, model: &Model) -> (Vec<(String, String)>, String) {
+        let marker = |spelling| Marker::new(spelling, &model.tokenizer);
+        let mut rules = vec![("TEXT".to_owned(), "/(?s:.*)/".to_owned())];
 
         let free_text = !self.tools.required && answer.is_none();
         let mut ways = Vec::from_iter(answer);
@@ -117,9 +107,9 @@ impl ReplyGrammar<'_> {
         match self.format {
             _ if calls.is_empty() => {}
             CallFormat::Hermes => {
-                rules.push(("call".to_owned(), format!(r#""\n" json_call "\n" {}"#, marker(CALL_CLOSE))));
-                rules.push(until("lead", CALL_OPEN));
-                let open = marker(CALL_OPEN);
+                rules.push(("call".to_owned(), format!(r#""\n" json_call "\n" {}"#, expression(marker(CALL_CLOSE)))));
+                rules.push(text_until("lead", marker(CALL_OPEN)));
+                let open = expression(marker(CALL_OPEN));
                 ways.push(match (free_text, self.tools.parallel) {
                     (true, true) => "(lead call)* TEXT".to_owned(),
                     (true, false) => "lead call | TEXT".to_owned(),
@@ -128,24 +118,49 @@ impl ReplyGrammar<'_> {
                 });
             }
             CallFormat::Llama => {
-                let tag = special_token(tokenizer, PYTHON_TAG).map(|id| format!("<[{id}]>? ")).unwrap_or_default();
+                let tag = marker(PYTHON_TAG).special_token.map(|id| format!("<[{id}]>? ")).unwrap_or_default();
                 ways.push(format!("{tag}json_call"));
                 ways.extend(free_text.then(|| r"/\s*[^{\s](?s:.*)/".to_owned()));
             }
         }
 
-        let open = marker(THINK_OPEN);
-        // Free text would compete with the gap and a spelled-out marker for the same characters, and covers both anyway.
-        let gap = if free_text { "" } else { r"/\n{1,2}/?" };
-        let reasoning = match self.thinking {
-            Thinking::Begun | Thinking::Continued => format!("thought {gap}"),
-            Thinking::Possible if !free_text || special_token(tokenizer, THINK_OPEN).is_some() => {
-                format!("({open} thought {gap})?")
-            }
-            Thinking::Possible | Thinking::Never => String::new(),
-        };
+        let reasoning = self.reasoning(model.reasoning(), free_text, &mut rules);
         (rules, format!("{reasoning} ({})", ways.join(" | ")))
     }
+
+    /// The expression for all that precedes the answer, whose `rules` it adds. Reasoning is never constrained.
+    fn reasoning(&self, format: ReasoningFormat, free_text: bool, rules: &mut Vec<(String, String)>) -> String {
+        match format {
+            _ if self.thinking == Thinking::Never => String::new(),
+            ReasoningFormat::None => String::new(),
+            ReasoningFormat::Tags(Tags { open, close, .. }) => {
+                rules.push(text_until("thought", close));
+                // Free text would compete with the gap and a spelled-out marker for the same characters, and covers
+                // both anyway.
+                let gap = if free_text { "" } else { r"/\n{1,2}/?" };
+                match self.thinking {
+                    Thinking::Possible if free_text && open.special_token.is_none() => String::new(),
+                    Thinking::Possible => format!("({} thought {gap})?", expression(open)),
+                    _ => format!("thought {gap}"),
+                }
+            }
+            ReasoningFormat::Harmony(Harmony { start, channel, message, end, .. }) => {
+                rules.push(text_until("thought", end));
+                let [start, channel, message] = [start, channel, message].map(expression);
+                format!(r#"{channel} ("analysis" {message} thought {start} "assistant" {channel})? "final" {message}"#)
+            }
+        }
+    }
+}
+
+fn expression(marker: Marker) -> String {
+    marker.special_token.map_or_else(|| literal(marker.spelling), |id| format!("<[{id}]>"))
+}
+
+/// The rule `name` for any text, up to and including `marker`.
+fn text_until(name: &str, marker: Marker) -> (String, String) {
+    let lazy = if marker.special_token.is_some() { "" } else { "[lazy]" };
+    (format!("{name}{lazy}"), format!("TEXT {}", expression(marker)))
 }
 
 /// A tool takes the parameters that it lists and no others, unless its schema says more about that.

@@ -1,10 +1,14 @@
 //! OpenAI's messages, checked and put in the form that chat templates expect.
 
+use std::collections::BTreeMap;
+
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::body::ShapeLimit;
 use crate::error::{ApiError, Result};
+use crate::media::{TEXT_ONLY, is_media_key};
 use crate::wire::{Object, TextOr};
 
 const MAX_MESSAGES: usize = 16_384;
@@ -19,14 +23,21 @@ pub struct WireMessage {
     reasoning_content: Option<String>,
     tool_calls: Option<Vec<WireCall>>,
     tool_call_id: Option<String>,
+    /// Ollama's.
+    images: Option<Vec<IgnoredAny>>,
+    /// OpenAI's reference to an earlier spoken reply.
+    audio: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
 #[serde(expecting = "a content part object")]
 struct Part {
-    r#type: String,
+    r#type: Option<String>,
     text: Option<String>,
     refusal: Option<String>,
+    /// vLLM takes media under their key alone, without a `type`.
+    #[serde(flatten)]
+    others: BTreeMap<String, Option<IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
@@ -90,6 +101,10 @@ pub fn read_messages(messages: Vec<WireMessage>) -> Result<Vec<Message>> {
     messages.into_iter().enumerate().map(|(index, message)| message.read(index, &mut limit)).collect()
 }
 
+pub fn as_json(messages: Vec<Message>) -> Vec<Value> {
+    messages.into_iter().map(|message| json!(message)).collect()
+}
+
 impl WireMessage {
     fn read(self, index: usize, limit: &mut ShapeLimit) -> Result<Message> {
         let invalid = |field: &str, reason: &str| ApiError::invalid(format!("messages[{index}].{field}"), reason);
@@ -100,16 +115,15 @@ impl WireMessage {
             "tool" => Role::Tool,
             _ => return Err(invalid("role", "must be system, developer, user, assistant or tool")),
         };
+        let media = [("images", self.images.is_some_and(|images| !images.is_empty())), ("audio", self.audio.is_some())];
+        if let Some((field, _)) = media.into_iter().find(|&(_, is_there)| is_there) {
+            return Err(invalid(field, TEXT_ONLY));
+        }
         let content = match self.content {
             Some(TextOr::Text(text)) => text,
             Some(TextOr::Other(parts)) => {
-                let text = |(at, part): (usize, Part)| match (part.r#type.as_str(), part.text.or(part.refusal)) {
-                    ("text" | "refusal", Some(text)) => Ok(text),
-                    ("text" | "refusal", None) => Err(invalid(&format!("content[{at}].text"), "is required")),
-                    (kind, _) => Err(invalid(
-                        &format!("content[{at}].type"),
-                        &format!("is {kind:?}, but the model reads only text"),
-                    )),
+                let text = |(at, part): (usize, Part)| {
+                    part.text().map_err(|(field, reason)| invalid(&format!("content[{at}].{field}"), &reason))
                 };
                 parts.into_iter().enumerate().map(text).collect::<Result<Vec<_>>>()?.join("\n")
             }
@@ -128,6 +142,19 @@ impl WireMessage {
         }
         let Self { name, reasoning_content, tool_call_id, .. } = self;
         Ok(Message { role, content, name, reasoning_content, tool_calls, tool_call_id })
+    }
+}
+
+impl Part {
+    /// Its text, or the field at fault and the reason.
+    fn text(self) -> Result<String, (String, String)> {
+        let media = self.others.into_iter().find(|(key, value)| value.is_some() && is_media_key(key));
+        match (self.r#type.as_deref(), media) {
+            (Some("text" | "refusal") | None, Some((key, _))) => Err((key, TEXT_ONLY.into())),
+            (Some("text" | "refusal"), None) => self.text.or(self.refusal).ok_or(("text".into(), "is required".into())),
+            (Some(kind), _) => Err(("type".into(), format!("is {kind:?}, but the model reads only text"))),
+            (None, None) => Err(("type".into(), "is required".into())),
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Conversations: from OpenAI's messages and tools to a prompt and a grammar, and from the reply back to a message.
 
+mod call_format;
 mod choice;
 mod dialect;
 mod grammar;

@@ -1,8 +1,10 @@
 //! How the reply to a chat request is constrained, and how it is split into reasoning, content and tool calls.
 
-use rekindle_engine::{Grammar, Model};
+use rekindle_engine::{Grammar, Model, ReasoningParser};
+use rekindle_models::Marker;
 
-use super::dialect::{CALL_CLOSE, CALL_OPEN, CallFormat, Dialect, special_token};
+use super::call_format::{CALL_CLOSE, CALL_OPEN, CallFormat};
+use super::dialect::Dialect;
 use super::grammar::ReplyGrammar;
 use super::parser::{CallParser, ReplyParser};
 use super::prompt::Chat;
@@ -17,6 +19,8 @@ pub struct ReplyPlan {
     pub parser: ReplyParser,
     /// The parser looks for markers that are special tokens, so the engine must keep those in the text.
     pub needs_special_tokens: bool,
+    /// A token that the reply should not have, because it starts a call in a format that the parser cannot read.
+    pub unwanted_token: Option<u32>,
 }
 
 impl ReplyPlan {
@@ -36,9 +40,10 @@ impl ReplyPlan {
         Ok(Self {
             grammar: grammar.transpose()?,
             grammar_field: reply.field(),
-            needs_special_tokens: dialect.has_special_markers(callable.is_some(), thinking),
+            needs_special_tokens: callable.is_some() && dialect.has_special_call_tags,
+            unwanted_token: dialect.other_call_token.filter(|_| callable.is_some()),
             parser: ReplyParser::new(
-                thinking,
+                ReasoningParser::new(model.reasoning(), thinking),
                 callable.map(|callable| CallParser::new(callable).within(begun_call.unwrap_or_default())),
             ),
         })
@@ -55,7 +60,7 @@ fn begun_call(prefill: &str, format: CallFormat) -> Option<&str> {
 
 /// The grammar of the rest of a reply, so that it matches together with what the client wrote of it.
 fn after_prefill(reply: &ReplyGrammar, model: &Model, prefill: &str, begun_call: Option<&str>) -> Result<Grammar> {
-    let opening = special_token(&model.tokenizer, CALL_OPEN);
+    let opening = Marker::new(CALL_OPEN, &model.tokenizer).special_token;
     let (token, text, field) = match begun_call {
         Some(call) => match call.strip_prefix(CALL_OPEN).filter(|_| opening.is_some()) {
             Some(rest) => (opening, rest, "tools"),

@@ -2,9 +2,10 @@
 
 use std::mem::take;
 
+use rekindle_models::python_json;
 use serde_json::Value;
 
-use super::dialect::{CALL_CLOSE, CALL_OPEN, CallFormat};
+use super::call_format::{CALL_CLOSE, CALL_OPEN, CallFormat};
 use super::messages::{Message, Role};
 
 const INTRODUCTION: &str = "You can call these tools:";
@@ -15,12 +16,13 @@ const INSTRUCTIONS: &str = r#"To call a tool, write its name and its arguments a
 The result comes back in <tool_response> tags. If you need no tool, answer directly."#;
 
 /// Rewrites a conversation so that it has only system, user and assistant messages, and all of it in their content.
-pub fn spell_out(messages: Vec<Message>, tools: &[Value], takes_system_message: bool) -> Vec<Message> {
+pub fn spell_out_calls(messages: Vec<Message>, write_arguments: fn(&Value) -> String) -> Vec<Message> {
     let mut spelled: Vec<Message> = Vec::new();
     let mut after_result = false;
     for mut message in messages {
         for call in take(&mut message.tool_calls) {
-            let (head, arguments) = (CallFormat::Hermes.head(&call.function.name), call.function.arguments);
+            let (head, arguments) =
+                (CallFormat::Hermes.head(&call.function.name), write_arguments(&call.function.arguments));
             append(&mut message.content, "\n", &format!("{CALL_OPEN}\n{head}{arguments}}}\n{CALL_CLOSE}"));
         }
         let is_result = message.role == Role::Tool;
@@ -37,20 +39,30 @@ pub fn spell_out(messages: Vec<Message>, tools: &[Value], takes_system_message: 
         }
         after_result = is_result;
     }
-
-    if !tools.is_empty() {
-        let functions: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
-        let mut prompt = format!("{INTRODUCTION}\n<tools>\n{functions}</tools>\n\n{INSTRUCTIONS}");
-        match spelled.first_mut() {
-            Some(first) if first.role == Role::System => append(&mut first.content, "\n\n", &prompt),
-            Some(first) if !takes_system_message => {
-                append(&mut prompt, "\n\n", &first.content);
-                first.content = prompt;
-            }
-            _ => spelled.insert(0, Message { role: Role::System, content: prompt, ..Message::default() }),
-        }
-    }
     spelled
+}
+
+/// A call's arguments with the spacing that models write them in.
+pub fn as_trained(arguments: &Value) -> String {
+    python_json(arguments, [", ", ": "], false)
+}
+
+/// Adds the tool prompt, if there are `tools`.
+pub fn describe_tools(mut messages: Vec<Message>, tools: &[Value], takes_system_message: bool) -> Vec<Message> {
+    if tools.is_empty() {
+        return messages;
+    }
+    let functions: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
+    let mut prompt = format!("{INTRODUCTION}\n<tools>\n{functions}</tools>\n\n{INSTRUCTIONS}");
+    match messages.first_mut() {
+        Some(first) if first.role == Role::System => append(&mut first.content, "\n\n", &prompt),
+        Some(first) if !takes_system_message => {
+            append(&mut prompt, "\n\n", &first.content);
+            first.content = prompt;
+        }
+        _ => messages.insert(0, Message { role: Role::System, content: prompt, ..Message::default() }),
+    }
+    messages
 }
 
 fn append(text: &mut String, separator: &str, more: &str) {

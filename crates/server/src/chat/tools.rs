@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::dialect::CallFormat;
+use super::call_format::CallFormat;
 use super::parser::Callable;
 use crate::error::{ApiError, Result};
 use crate::wire::{Object, TextOr};

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rekindle_engine::{Model, Request, Sampling};
+use rekindle_models::SamplingDefaults;
 use serde::Deserialize;
 
 use crate::error::{ApiError, Result};
@@ -147,11 +148,11 @@ impl Options {
     }
 
     /// The engine's request, but for its prompt, its length and what the route adds.
-    pub fn request(&self, model: &Model) -> Result<Request> {
+    pub fn request(&self, model: &Model, defaults: &SamplingDefaults) -> Result<Request> {
         let (include_stop, keep_special_tokens) =
             (self.include_stop_str_in_output == Some(true), self.skip_special_tokens == Some(false));
         Ok(Request {
-            sampling: self.sampling()?,
+            sampling: self.sampling(defaults)?,
             stop: self.stops(),
             ignore_eos: self.ignore_eos == Some(true),
             stop_token_ids: self.stop_token_ids.clone().unwrap_or_default(),
@@ -193,17 +194,20 @@ impl Options {
         stops.iter().filter(|stop| !stop.is_empty()).cloned().collect()
     }
 
-    fn sampling(&self) -> Result<Sampling> {
+    fn sampling(&self, defaults: &SamplingDefaults) -> Result<Sampling> {
         let neutral = Sampling::default();
         let sampling = Sampling {
-            temperature: self.temperature.unwrap_or(1.0),
-            top_k: match self.top_k.unwrap_or(0) {
+            temperature: self.temperature.or(defaults.temperature).unwrap_or(1.0),
+            top_k: match self.top_k.or(defaults.top_k.map(i64::from)).unwrap_or(0) {
                 ..-1 => return Err(ApiError::invalid("top_k", "must be positive, or 0 or -1 to keep every token")),
                 top_k => u32::try_from(top_k).unwrap_or(neutral.top_k),
             },
-            top_p: self.top_p.unwrap_or(neutral.top_p),
-            min_p: self.min_p.unwrap_or(neutral.min_p),
-            repetition_penalty: self.repetition_penalty.unwrap_or(neutral.repetition_penalty),
+            top_p: self.top_p.or(defaults.top_p).unwrap_or(neutral.top_p),
+            min_p: self.min_p.or(defaults.min_p).unwrap_or(neutral.min_p),
+            repetition_penalty: self
+                .repetition_penalty
+                .or(defaults.repetition_penalty)
+                .unwrap_or(neutral.repetition_penalty),
             frequency_penalty: self.frequency_penalty.unwrap_or(neutral.frequency_penalty),
             presence_penalty: self.presence_penalty.unwrap_or(neutral.presence_penalty),
             logit_bias: self.logit_bias()?,

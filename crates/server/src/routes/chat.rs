@@ -15,6 +15,9 @@ use crate::error::{ApiError, Result};
 use crate::generation::{Fields, Job, Options, Places, Prompt, respond};
 use crate::unsupported::{Route, refuse_unsupported};
 
+/// The lowest bias that a request may have.
+const BANNING_BIAS: f32 = -100.0;
+
 #[derive(Deserialize)]
 struct ChatOptions {
     document: Option<String>,
@@ -36,8 +39,10 @@ fn prepare(
     refuse_unsupported(body, Route::Chat)?;
     let (options, chat_options): (Options, ChatOptions) = (body.parse()?, body.parse()?);
     let (model, n) = (chat.engine.model(), options.n()?);
-    let mut request = options.request(model)?;
-    request.max_tokens = options.max_tokens(None)?;
+    let mut request = options.request(model, &chat.sampling_defaults)?;
+    // The checkpoint's limit must not make a request's own `min_tokens` invalid.
+    let default_max_tokens = chat.sampling_defaults.max_tokens.map(|limit| limit.max(request.min_tokens));
+    request.max_tokens = options.max_tokens(default_max_tokens)?;
     if request.max_tokens == Some(0) {
         return Err(ApiError::invalid("max_tokens", "must be at least 1"));
     }
@@ -56,12 +61,15 @@ fn prepare(
     let document = chat_options.document(chat, context)?;
     let named = context.or(document.as_ref()).map(|context| (context, request.cache_salt.clone()));
     let conversation = Chat::read(body, model, &chat.dialect, named)?;
-    let ReplyPlan { grammar, grammar_field, parser, needs_special_tokens } =
+    let ReplyPlan { grammar, grammar_field, parser, needs_special_tokens, unwanted_token } =
         ReplyPlan::read(body, model, &chat.dialect, &conversation)?;
     let Chat { prefix, shared_tokens, prompt, continues, .. } = conversation;
     (request.prefix, request.continues_text, request.grammar) = (prefix, continues, grammar);
     request.shared_tokens = shared_tokens;
     request.keep_special_tokens |= needs_special_tokens;
+    if let Some(token) = unwanted_token {
+        request.sampling.logit_bias.entry(token).or_insert(BANNING_BIAS);
+    }
 
     let fields = Fields { prompt: "messages", grammar: grammar_field };
     let choices = (0..n).map(|_| ChatChoice::new(parser.clone(), include_reasoning)).collect();

@@ -67,6 +67,9 @@ async fn only_decides(State(service): State<Arc<Service>>) -> ApiError {
 async fn not_found(method: Method, uri: Uri) -> ApiError {
     let hint = match uri.path() {
         path if path.starts_with("/v1/v1/") => "; TypeSafe's clients take a base URL without /v1",
+        path if path.starts_with("/v1/audio/") || path.starts_with("/v1/images/") => {
+            "; images and audio are not supported"
+        }
         path if path.starts_with("/v1/") => "",
         _ => "; a client's base URL ends in /v1",
     };

@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use crate::body::JsonBody;
 use crate::error::{ApiError, Result};
 use crate::generation::{Places, checked_salt};
+use crate::media::refuse_media_parts;
 use crate::service::Service;
 use crate::unsupported::{Route, refuse_unsupported};
 use crate::wire::new_id;
@@ -63,6 +64,7 @@ fn start(
     if assets.is_some() {
         return Err(no_images());
     }
+    state.iter().try_for_each(refuse_media_parts)?;
     let cache_salt = checked_salt(cache_salt)?;
     let state = match (&state, context) {
         (Some(state), None) => decide::State::Content(state, cache_salt),

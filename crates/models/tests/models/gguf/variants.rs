@@ -56,9 +56,8 @@ fn metadata_that_changes_the_computation_is_refused_by_name() {
         ("qwen3.final_logit_softcapping", 6, half),
         ("qwen3.nextn_predict_layers", 4, one.clone()),
         ("qwen3.not_invented_yet", 4, one),
-        ("qwen3.attention.rope_pattern", 9, list.clone()),
+        ("qwen3.attention.rope_pattern", 9, list),
         ("qwen3.hidden_activation", 8, string("gelu")),
-        ("tokenizer.ggml.suppress_tokens", 9, list),
         ("tokenizer.ggml.normalizer.lowercase", 7, vec![1]),
         ("tokenizer.ggml.metaspace.prepend_scheme", 8, string("first")),
     ] {

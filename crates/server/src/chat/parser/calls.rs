@@ -5,11 +5,12 @@
 
 use std::sync::Arc;
 
+use rekindle_models::settled_before;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::{Piece, emit, settled_before};
-use crate::chat::dialect::{CALL_CLOSE, CALL_OPEN, CallFormat};
+use super::piece::{Piece, emit};
+use crate::chat::call_format::{CALL_CLOSE, CALL_OPEN, CallFormat};
 use crate::wire::{Nesting, Object};
 
 /// The calls that a reply may make.

@@ -1,7 +1,8 @@
 use proptest::prelude::*;
+use rekindle_models::{Marker, ReasoningFormat, Tags, Thinking};
 
 use super::*;
-use crate::chat::dialect::CallFormat::{self, Hermes, Llama};
+use crate::chat::call_format::CallFormat::{self, Hermes, Llama};
 
 #[derive(Debug, Default, PartialEq)]
 struct Parsed {
@@ -15,14 +16,19 @@ fn callable(format: CallFormat, enforced: bool) -> Callable {
     Callable { format, names: vec!["add".into(), "add_all".into()], parallel: true, enforced }
 }
 
+fn think_tags(thinking: Thinking) -> ReasoningParser {
+    let [open, close] = ["<think>", "</think>"].map(|spelling| Marker { spelling, special_token: None });
+    ReasoningParser::new(ReasoningFormat::Tags(Tags { open, label: "", close }), thinking)
+}
+
 fn parser(format: CallFormat, enforced: bool) -> ReplyParser {
-    ReplyParser::new(Thinking::Possible, Some(CallParser::new(callable(format, enforced))))
+    ReplyParser::new(think_tags(Thinking::Possible), Some(CallParser::new(callable(format, enforced))))
 }
 
 fn parse_cut<'a>(mut parser: ReplyParser, cuts: impl IntoIterator<Item = &'a str>) -> Parsed {
     let mut pieces = Vec::new();
-    cuts.into_iter().for_each(|text| parser.push(text, false, &mut pieces));
-    parser.push("", true, &mut pieces);
+    cuts.into_iter().for_each(|text| parser.push(0, text, &mut pieces));
+    parser.finish(&mut pieces);
     let mut parsed = Parsed { called_tools: parser.called_tools(), ..Parsed::default() };
     for piece in pieces {
         match piece {
@@ -46,17 +52,6 @@ fn check(parser: ReplyParser, reply: &str, reasoning: &str, content: &str, calls
     };
     assert_eq!(parse_cut(parser.clone(), [reply]), expected);
     assert_eq!(parse_cut(parser, reply.split_inclusive(|_| true)), expected);
-}
-
-#[test]
-fn reasoning_is_taken_only_from_the_start() {
-    let parser = |thinking| ReplyParser::new(thinking, None);
-    check(parser(Thinking::Possible), "\n<think>\nso é\n</think>\n\nYes. ", "so é", "Yes. ", &[]);
-    check(parser(Thinking::Possible), "<think>cut short </thi", "cut short </thi", "", &[]);
-    check(parser(Thinking::Possible), " a <think>b</think>", "", " a <think>b</think>", &[]);
-    check(parser(Thinking::Possible), " <thin", "", " <thin", &[]);
-    check(parser(Thinking::Begun), "a\n</think>\nb</think>", "a", "b</think>", &[]);
-    check(parser(Thinking::Never), "<think>a</think>", "", "<think>a</think>", &[]);
 }
 
 #[test]
@@ -122,13 +117,13 @@ fn a_broken_call_does_not_hide_the_next() {
 fn without_parallel_calls_only_the_first_counts() {
     let calls = CallParser::new(Callable { parallel: false, ..callable(Hermes, false) });
     let reply = r#"<tool_call>{"name": "add"}</tool_call><tool_call>{"name": "add_all"}</tool_call>"#;
-    check(ReplyParser::new(Thinking::Never, Some(calls)), reply, "", "", &[("add", "{}")]);
+    check(ReplyParser::new(think_tags(Thinking::Never), Some(calls)), reply, "", "", &[("add", "{}")]);
 }
 
 #[test]
 fn enforced_arguments_are_passed_on_before_they_end() {
     let (mut parser, mut pieces) = (parser(Hermes, true), Vec::new());
-    parser.push("<tool_call>\n{\"name\": \"add\", \"arguments\": {\"a\": 1", false, &mut pieces);
+    parser.push(0, "<tool_call>\n{\"name\": \"add\", \"arguments\": {\"a\": 1", &mut pieces);
     assert_eq!(pieces, [Piece::Call("add".into()), Piece::Arguments("{\"a\": 1".into())]);
     assert!(!parser.called_tools());
 }
@@ -174,7 +169,7 @@ proptest! {
         thinking in prop::sample::select(&[Thinking::Never, Thinking::Possible, Thinking::Begun]),
         enforced: bool,
     ) {
-        let parser = ReplyParser::new(thinking, Some(CallParser::new(callable(format, enforced))));
+        let parser = ReplyParser::new(think_tags(thinking), Some(CallParser::new(callable(format, enforced))));
         let mut cuts = cuts.into_iter().cycle();
         let cut = parse_cut(parser.clone(), reply.split_inclusive(|_| cuts.next().unwrap()));
         prop_assert_eq!(cut, parse_cut(parser, [reply.as_str()]));
@@ -182,7 +177,7 @@ proptest! {
 
     #[test]
     fn a_reply_has_valid_calls_or_loses_no_text(reply in replies(), format in prop::sample::select(&[Hermes, Llama])) {
-        let parser = ReplyParser::new(Thinking::Never, Some(CallParser::new(callable(format, false))));
+        let parser = ReplyParser::new(think_tags(Thinking::Never), Some(CallParser::new(callable(format, false))));
         let parsed = parse_cut(parser, [reply.as_str()]);
         prop_assert!(!parsed.calls.is_empty() || parsed.content == reply);
         for (_, arguments) in parsed.calls {

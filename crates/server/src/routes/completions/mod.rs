@@ -46,7 +46,7 @@ fn prepare(
     refuse_unsupported(body, Route::Text)?;
     let (options, completion): (Options, Completion) = (body.parse()?, body.parse()?);
     let (model, n, echo) = (chat.engine.model(), options.n()?, completion.echo == Some(true));
-    let mut request = options.request(model)?;
+    let mut request = options.request(model, &chat.sampling_defaults)?;
     request.max_tokens = options.max_tokens(Some(DEFAULT_MAX_TOKENS))?;
     request.logprobs = completion.logprobs;
     request.prompt_logprobs = request.prompt_logprobs.max(completion.logprobs.filter(|_| echo));
