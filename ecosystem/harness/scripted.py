@@ -2,6 +2,7 @@
 
 No small model calls tools or reasons on cue. These are real Llama checkpoints whose one layer adds nothing, so that a
 token alone decides the next: any prompt is followed by the script, piece by piece, and then by the stop token.
+Where a piece occurs twice, the model needs `AVOID_REPEATS` to go on from it in another way the second time.
 """
 
 import json
@@ -16,6 +17,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 REPOSITORY = Path(__file__).parents[2]
 FIXTURES = REPOSITORY / "tests" / "fixtures"
 TEMPLATES = REPOSITORY / "scripts" / "templates"
+OWN_TEMPLATES = REPOSITORY / "ecosystem" / "templates"
+AVOID_REPEATS = {"presence_penalty": 2}
 WIDTH = 64
 CONTEXT = 1 << 18
 GREETING_PIECES = ("Hello", " there", ", wide", " world", "!!")
@@ -32,6 +35,7 @@ class Style:
     # Tokens of their own that are not special.
     tags: tuple[str, ...] = ()
     bos: str | None = None
+    folder: Path = TEMPLATES
 
 
 TAGS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
@@ -47,13 +51,30 @@ LLAMA = Style(
     bos="<|begin_of_text|>",
 )
 WITHOUT_TOOLS = Style("qwen2", "<|im_end|>", CHATML)
+SMOLLM3 = Style("system-switch", "<|im_end|>", CHATML, TAGS, folder=OWN_TEMPLATES)
+GPT_OSS = Style(
+    "harmony",
+    "<|return|>",
+    ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"),
+    folder=OWN_TEMPLATES,
+)
+GEMMA4 = Style(
+    "thought-channel",
+    "<turn|>",
+    ("<|turn>", "<turn|>", "<|think|>", "<|channel>", "<channel|>", "<|tool_call>"),
+    folder=OWN_TEMPLATES,
+)
+MINISTRAL = Style(
+    "told-to-think",
+    "</s>",
+    ("</s>", "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[THINK]", "[/THINK]"),
+    folder=OWN_TEMPLATES,
+)
 
 
 def write_model(folder: Path, style: Style, script: Sequence[str]) -> Path:
-    """Each piece of `script` becomes one token, so none may occur twice. Other text takes a token for each byte."""
+    """Each piece of `script` becomes one token. Other text takes a token for each byte."""
     tokenizer, ids = _tokenizer(style, script)
-    if len(set(ids)) < len(ids):
-        raise ValueError("a piece of the script occurs twice")
     tokenizer.save(str(folder / "tokenizer.json"))
     save_file(_weights(tokenizer.get_vocab_size(), ids), folder / "model.safetensors")
     config = {
@@ -69,7 +90,7 @@ def write_model(folder: Path, style: Style, script: Sequence[str]) -> Path:
     (folder / "config.json").write_text(json.dumps(config))
     names = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": style.bos, "eos_token": style.stop}
     (folder / "tokenizer_config.json").write_text(json.dumps(names))
-    (folder / "chat_template.jinja").write_bytes((TEMPLATES / f"{style.template}.jinja").read_bytes())
+    (folder / "chat_template.jinja").write_bytes((style.folder / f"{style.template}.jinja").read_bytes())
     return folder
 
 
@@ -88,11 +109,13 @@ def _tokenizer(style: Style, script: Sequence[str]) -> tuple[Tokenizer, list[int
 
 
 def _weights(vocab_size: int, script: Sequence[int]) -> dict[str, np.ndarray]:
-    """A token's embedding is the number of pieces that have been said with it, and the head names the next one."""
+    """A token's embedding is its first place in the script, and the head names what follows, the earliest first."""
     said = np.zeros(vocab_size, int)
-    said[script[:-1]] = range(1, len(script))
+    for place, token in reversed(list(enumerate(script[:-1], 1))):
+        said[token] = place
     head = np.zeros((vocab_size, WIDTH), np.float32)
-    head[script, range(len(script))] = 4
+    for state, token in zip([0, *said[script[:-1]]], script, strict=True):
+        head[token, state] = head[token, state] or 4 - np.count_nonzero(head[:, state]) / 10
     layer = "model.layers.0"
     matrices = [f"self_attn.{part}_proj" for part in "qkvo"] + [f"mlp.{part}_proj" for part in ("gate", "up", "down")]
     norms = ["model.norm", f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
