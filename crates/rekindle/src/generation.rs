@@ -97,8 +97,8 @@ impl Generation {
         self
     }
 
-    /// Whether a reasoning model, such as Qwen3, thinks before it answers. The default is its chat template's, whose
-    /// `enable_thinking` this sets.
+    /// Whether a reasoning model, such as Qwen3, thinks before it answers. This sets its chat template's
+    /// `enable_thinking`. By default SmolLM3 and Gemma 4 do not think, and Qwen3 and gpt-oss do.
     pub fn thinking(mut self, enabled: bool) -> Self {
         self.template_variables.insert("enable_thinking".to_owned(), enabled.into());
         self

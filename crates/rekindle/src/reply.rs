@@ -3,18 +3,22 @@
 use std::fmt;
 use std::time::Duration;
 
-use rekindle_engine::{Engine, Event, Finish, Request, Stream};
+use rekindle_engine::{Engine, Event, Finish, ReasoningParser, Request, Separated, Stream};
 
 use crate::{Error, Result};
 
 /// A reply under way. Iterate over it for its text, piece by piece, or [`wait`](Self::wait) for all of it.
 ///
-/// A piece is never empty and never splits a character. Dropping a reply cancels it, and what was read stays cached.
+/// The pieces are the answer, without any reasoning. A piece is never empty and never splits a character.
+/// Dropping a reply cancels it, and what was read stays cached.
 #[must_use = "dropping a reply cancels it"]
 pub struct Reply {
     stream: Stream,
     to_read: usize,
     on_reading: Box<dyn FnMut(usize, usize) + Send>,
+    on_reasoning: Box<dyn FnMut(&str) + Send>,
+    parser: ReasoningParser,
+    reasoning: String,
     text: String,
     tokens: Vec<Token>,
     outcome: Option<Result<Finish>>,
@@ -32,6 +36,8 @@ impl fmt::Debug for Reply {
 pub struct Answer {
     /// What the model said.
     pub text: String,
+    /// What a reasoning model thought before that, without its markers.
+    pub reasoning: String,
     /// Every generated token, the stop token included.
     pub tokens: Vec<Token>,
     /// Why it ended.
@@ -74,8 +80,11 @@ impl Reply {
     pub(crate) fn start(engine: &Engine, request: Request) -> Result<Self> {
         Ok(Self {
             to_read: request.prompt.len(),
+            parser: engine.model().reasoning_parser(&request.prompt),
             stream: engine.submit(request)?,
             on_reading: Box::new(|_, _| ()),
+            on_reasoning: Box::new(|_| ()),
+            reasoning: String::new(),
             text: String::new(),
             tokens: Vec::new(),
             outcome: None,
@@ -87,12 +96,18 @@ impl Reply {
         Self { on_reading: Box::new(progress), ..self }
     }
 
+    /// Calls `show` with each piece of the model's reasoning, while the reply is iterated or waited for.
+    pub fn on_reasoning(self, show: impl FnMut(&str) + Send + 'static) -> Self {
+        Self { on_reasoning: Box::new(show), ..self }
+    }
+
     /// Waits for the end. The answer includes the pieces that were already taken.
     pub fn wait(mut self) -> Result<Answer> {
         self.by_ref().for_each(drop);
         let finish = self.outcome.expect("a stream ends with its finish or an error")?;
         Ok(Answer {
             text: self.text,
+            reasoning: self.reasoning,
             tokens: self.tokens,
             finish_reason: match finish.reason {
                 rekindle_engine::FinishReason::Stop => FinishReason::Stop,
@@ -103,6 +118,16 @@ impl Reply {
             first_token_time: finish.first_token,
             total_time: finish.total,
         })
+    }
+
+    /// Keeps a part of the reply, and returns its answer if it has any.
+    fn keep(&mut self, Separated { reasoning, answer, .. }: Separated) -> Option<String> {
+        if !reasoning.is_empty() {
+            (self.on_reasoning)(&reasoning);
+            self.reasoning.push_str(&reasoning);
+        }
+        self.text.push_str(&answer);
+        (!answer.is_empty()).then_some(answer)
     }
 }
 
@@ -117,12 +142,18 @@ impl Iterator for Reply {
                 Ok(Event::Token(rekindle_engine::Token { id, text, logprobs })) => {
                     let (logprob, top) = logprobs.map(|logprobs| (logprobs.chosen, logprobs.top)).unzip();
                     self.tokens.push(Token { id, logprob, top: top.unwrap_or_default() });
-                    if !text.is_empty() {
-                        self.text.push_str(&text);
-                        return Some(Ok(text));
+                    let part = self.parser.push(id, &text);
+                    if let Some(piece) = self.keep(part) {
+                        return Some(Ok(piece));
                     }
                 }
-                Ok(Event::Finished(finish)) => self.outcome = Some(Ok(finish)),
+                Ok(Event::Finished(finish)) => {
+                    self.outcome = Some(Ok(finish));
+                    let rest = self.parser.finish();
+                    if let Some(piece) = self.keep(rest) {
+                        return Some(Ok(piece));
+                    }
+                }
                 Err(error) => {
                     self.outcome = Some(Err(error.clone()));
                     return Some(Err(error));

@@ -1,5 +1,9 @@
 //! Prints a reply.
 
+use std::io::{IsTerminal, stderr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use indicatif::ProgressBar;
 use serde_json::json;
 
@@ -17,10 +21,24 @@ pub fn with_prefill_bar(reply: Reply) -> (Reply, ProgressBar) {
     (reply.on_reading(update), bar)
 }
 
-/// Streams the reply's text, or prints one line of JSON at its end.
+/// Streams the reply's answer, or prints one line of JSON at its end. Its reasoning is shown only on a terminal.
 pub fn print(reply: Reply, json: bool) -> anyhow::Result<Answer> {
     let (mut reply, bar) = with_prefill_bar(reply);
+    let is_reasoning_shown = Arc::new(AtomicBool::new(false));
+    if !json && stderr().is_terminal() {
+        let (bar, is_shown) = (bar.clone(), is_reasoning_shown.clone());
+        reply = reply.on_reasoning(move |piece| {
+            if !is_shown.swap(true, Ordering::Relaxed) {
+                bar.finish_and_clear();
+                stdio::prompt("[thinking] ");
+            }
+            stdio::prompt(piece);
+        });
+    }
     for piece in reply.by_ref() {
+        if is_reasoning_shown.swap(false, Ordering::Relaxed) {
+            stdio::prompt("\n\n");
+        }
         if !bar.is_finished() {
             bar.finish_and_clear();
         }
@@ -38,6 +56,9 @@ pub fn print(reply: Reply, json: bool) -> anyhow::Result<Answer> {
                 "The reply was cut at {} tokens, by --max-tokens or the end of the context.",
                 answer.tokens.len()
             ));
+            if answer.text.is_empty() && !answer.reasoning.is_empty() {
+                stdio::message("The model was still thinking; raise --max-tokens, or give --thinking off.");
+            }
         }
         progress::status(&summary(&answer));
     }
@@ -54,6 +75,9 @@ fn to_json(answer: &Answer) -> serde_json::Value {
         "ttft_ms": answer.first_token_time.as_micros() as f64 / 1e3,
         "total_ms": answer.total_time.as_micros() as f64 / 1e3,
     });
+    if !answer.reasoning.is_empty() {
+        object["reasoning"] = answer.reasoning.as_str().into();
+    }
     if let Some(logprobs) = answer.tokens.iter().map(|token| token.logprob).collect::<Option<Vec<f32>>>() {
         object["token_ids"] = answer.tokens.iter().map(|token| token.id).collect();
         object["logprobs"] = logprobs.into();

@@ -39,7 +39,7 @@ pub struct ReplyArgs {
     /// End the reply before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
-    /// Whether a reasoning model, such as Qwen3, thinks before it answers [default: as its chat template says]
+    /// Whether a reasoning model thinks before it answers [default: off for SmolLM3, else as its template says]
     #[arg(long, value_name = "SWITCH", value_parser = one_of(THINKING))]
     thinking: Option<bool>,
     /// Print one JSON object a reply instead of streaming text
