@@ -4,20 +4,14 @@ use rekindle_engine::Engine;
 use rekindle_models::{EncoderFamily, Tokenizer};
 
 use crate::calibration::YES_NO_BUCKET;
-use crate::job::{Asked, Running};
+use crate::job::{Asked, Model, Running};
 use crate::{Calibration, EncoderEngine, Job, Pending, Prepared, Questions, Result};
 
 /// A loaded model and its temperatures. Clones share the model.
 #[derive(Clone)]
 pub struct Decider {
-    pub(crate) model: Model,
-    pub(crate) calibration: Calibration,
-}
-
-#[derive(Clone)]
-pub(crate) enum Model {
-    Chat(Engine),
-    Encoder(EncoderEngine),
+    model: Model,
+    calibration: Calibration,
 }
 
 impl From<Engine> for Decider {
@@ -108,7 +102,7 @@ impl Decider {
 
     /// With `rotations`, each question is asked in several orders of its candidates, and the logits are averaged.
     pub fn prepare(&self, questions: Questions, rotations: bool) -> Result<Prepared> {
-        Prepared::new(self, questions, rotations)
+        Prepared::new(&self.model, &self.calibration, questions, rotations)
     }
 
     /// Starts jobs that arrive together, from questions that this decider prepared.

@@ -1,40 +1,20 @@
 //! The way from questions to a decision, as far as it is the same for every model.
-//!
-//! A *listing* is one question with its candidates in one order. A model gives a *reading* of each listing, and a
-//! question's logits are the mean of its readings.
 
 use std::sync::Arc;
 
-use rekindle_handoff::Context;
-use serde_json::Value;
+use rekindle_engine::Engine;
 
 use crate::answer::ordered_sum;
-use crate::decider::Model;
+use crate::listing::{LabelLogits, Listing, spend};
 use crate::question::has_content;
-use crate::{Answer, Decider, Decision, Error, Question, Questions, Result, chat, encoder};
+use crate::{
+    Answer, Calibration, Decision, EncoderEngine, Error, Prompt, Question, Questions, Result, State, chat, encoder,
+};
 
-/// Bounds the memory and the tokenizing that one request can ask for, which rotations multiply.
-const MAX_QUESTION_TOKENS: usize = 1 << 20;
-
-/// What the questions are about.
-pub enum State<'a> {
-    /// A string, an object or an array, and the salt of the cache entries that it may share.
-    Content(&'a Value, Option<String>),
-    /// A document or a conversation that a chat model has read, and the salt.
-    Context(&'a Context, Option<String>),
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Listing<'a> {
-    pub question: &'a Question,
-    /// Indices of its candidates.
-    pub order: &'a [usize],
-}
-
-/// One logit for each candidate of a listing, in its order.
-pub(crate) struct Reading {
-    pub logits: Vec<f64>,
-    pub label_mass: Option<f64>,
+#[derive(Clone)]
+pub(crate) enum Model {
+    Chat(Engine),
+    Encoder(EncoderEngine),
 }
 
 /// Questions, tokenized for one model. Clones share them.
@@ -65,13 +45,6 @@ pub(crate) enum Asked {
     Encoder(encoder::Rows),
 }
 
-/// One input of the model, as another engine would have to run it.
-pub struct Prompt {
-    pub tokens: Vec<u32>,
-    /// A chat model's candidate tokens, or the positions of an encoder's markers.
-    pub read: Vec<u32>,
-}
-
 /// A job under way. Dropping it cancels the job.
 pub struct Pending {
     pub(crate) prepared: Prepared,
@@ -84,35 +57,10 @@ pub(crate) enum Running {
     Encoder(encoder::Running),
 }
 
-/// Tokenizes each listing with `tokenize`, whose result has `length` tokens.
-pub(crate) fn tokenize_all<'a, T>(
-    listings: impl Iterator<Item = Listing<'a>>,
-    tokenize: impl Fn(Listing) -> Result<T>,
-    length: impl Fn(&T) -> usize,
-) -> Result<Vec<T>> {
-    let mut total = 0;
-    let counted = |listing: Listing| {
-        let tokenized = tokenize(listing)?;
-        spend(&mut total, length(&tokenized), listing.question)?;
-        Ok(tokenized)
-    };
-    listings.map(counted).collect()
-}
-
-/// Adds the `tokens` of `question` to a request's `total`, which has a limit.
-fn spend(total: &mut usize, tokens: usize, question: &Question) -> Result<()> {
-    *total += tokens;
-    if *total > MAX_QUESTION_TOKENS {
-        let reason = format!("takes the questions beyond {MAX_QUESTION_TOKENS} tokens in all; ask fewer at a time");
-        return Err(Error::too_long(question.path(), reason));
-    }
-    Ok(())
-}
-
 impl Prepared {
-    pub(crate) fn new(decider: &Decider, questions: Questions, rotations: bool) -> Result<Self> {
+    pub(crate) fn new(model: &Model, calibration: &Calibration, questions: Questions, rotations: bool) -> Result<Self> {
         // An encoder is given the options as listed, as it was in training.
-        let sorted = decider.engine().is_some();
+        let sorted = matches!(model, Model::Chat(_));
         let (mut orders, mut fewest_tokens) = (Vec::new(), 0);
         for question in questions.iter() {
             let own = question.orders(sorted, rotations);
@@ -123,12 +71,11 @@ impl Prepared {
         let listings = questions.iter().zip(&orders);
         let listings =
             listings.flat_map(|(question, orders)| orders.iter().map(move |order| Listing { question, order }));
-        let plan = match &decider.model {
+        let plan = match model {
             Model::Chat(engine) => Plan::Chat(Arc::new(chat::Plan::new(engine, listings)?)),
             Model::Encoder(encoder) => Plan::Encoder(Arc::new(encoder::Plan::new(encoder, listings)?)),
         };
-        let temperatures =
-            questions.iter().map(|question| decider.calibration.temperature(&question.bucket())).collect();
+        let temperatures = questions.iter().map(|question| calibration.temperature(&question.bucket())).collect();
         Ok(Self(Arc::new(Shared { questions, orders, temperatures, plan })))
     }
 
@@ -158,17 +105,17 @@ impl Prepared {
         Ok(Job { prepared: self.clone(), asked })
     }
 
-    fn answers(&self, readings: &[Reading]) -> Vec<Answer> {
+    fn answers(&self, per_listing: &[LabelLogits]) -> Vec<Answer> {
         let Shared { questions, orders, temperatures, .. } = &*self.0;
-        let mut rest = readings;
+        let mut rest = per_listing;
         let answer = |((question, orders), &temperature): ((&Question, &Vec<Vec<usize>>), &f64)| {
-            let readings = rest.split_off(..orders.len()).expect("each listing has a reading");
+            let per_listing = rest.split_off(..orders.len()).expect("each listing has logits");
             let mut terms = vec![Vec::new(); question.candidates.len()];
-            for (order, reading) in orders.iter().zip(readings) {
-                order.iter().zip(&reading.logits).for_each(|(&candidate, &logit)| terms[candidate].push(logit));
+            for (order, found) in orders.iter().zip(per_listing) {
+                order.iter().zip(&found.logits).for_each(|(&candidate, &logit)| terms[candidate].push(logit));
             }
             let mean = |terms: Vec<f64>| ordered_sum(terms.into_iter()) / orders.len() as f64;
-            let label_mass = readings.iter().map(|reading| reading.label_mass).collect::<Option<_>>().map(mean);
+            let label_mass = per_listing.iter().map(|found| found.label_mass).collect::<Option<_>>().map(mean);
             Answer::new(question, terms.into_iter().map(mean).collect(), temperature, label_mass)
         };
         questions.iter().zip(orders).zip(temperatures).map(answer).collect()
@@ -194,11 +141,11 @@ impl Job {
 
 impl Pending {
     pub async fn finish(self) -> Result<Decision> {
-        let readings = match self.running {
+        let per_listing = match self.running {
             Running::Chat(running) => running.finish().await?,
             Running::Encoder(running) => running.finish().await?,
         };
-        Ok(Decision { answers: self.prepared.answers(&readings), input_tokens: self.input_tokens })
+        Ok(Decision { answers: self.prepared.answers(&per_listing), input_tokens: self.input_tokens })
     }
 
     /// [`finish`](Self::finish), for a thread.

@@ -13,6 +13,7 @@ mod encoder;
 mod error;
 mod fit;
 mod job;
+mod listing;
 mod question;
 
 pub use answer::{Answer, Decision};
@@ -21,6 +22,7 @@ pub use decider::Decider;
 pub use encoder::{EncoderEngine, EncoderStats};
 pub use error::{Error, Result};
 pub use fit::{Example, Quality, cross_validate, fit};
-pub use job::{Job, Pending, Prepared, Prompt, State};
+pub use job::{Job, Pending, Prepared};
+pub use listing::{Prompt, State};
 pub use question::{Candidate, MAX_QUESTIONS, Question, Questions};
 pub use rekindle_models::QuestionType;

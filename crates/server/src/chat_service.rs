@@ -3,14 +3,16 @@
 use std::io;
 use std::sync::Arc;
 
+use axum::extract::{FromRequest, Request};
 use rekindle_engine::Engine;
 use rekindle_handoff::ContextStore;
 use rekindle_models::SamplingDefaults;
 
 use crate::Config;
+use crate::body::JsonBody;
 use crate::chat::Dialect;
 use crate::contexts::Contexts;
-use crate::error::Result;
+use crate::error::{ApiError, Result};
 use crate::metrics::Metrics;
 use crate::service::Service;
 use crate::workers::{MAX_WORKERS, Workers};
@@ -58,6 +60,14 @@ impl ChatService {
     ) -> Result<T> {
         let chat = self.clone();
         self.waiting_workers.run(move || work(&chat)).await
+    }
+}
+
+impl FromRequest<Arc<ChatService>> for JsonBody {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, chat: &Arc<ChatService>) -> Result<Self> {
+        chat.service.bodies.receive(request).await
     }
 }
 

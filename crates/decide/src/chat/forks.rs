@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::job::Reading;
+use crate::listing::LabelLogits;
 
 /// The least that is left for a label that others continue. Log-probabilities in f32 cannot resolve less.
 const LEAST_REMAINDER: f64 = 1e-7;
@@ -57,7 +57,7 @@ impl Tree {
     }
 
     /// Takes the log-probabilities of each fork's tokens, and gives those of the labels.
-    pub fn read(&self, logprobs: &[Vec<f32>]) -> Reading {
+    pub fn read(&self, logprobs: &[Vec<f32>]) -> LabelLogits {
         let mut logits: Vec<f64> = self.twins.iter().map(|&twins| -(twins as f64).ln()).collect();
         let mut label_mass = None;
         for (Fork { branches, ending, .. }, logprobs) in self.forks.iter().zip(logprobs) {
@@ -72,7 +72,7 @@ impl Tree {
                 labels.iter().for_each(|&label| logits[label] += share - total.ln());
             }
         }
-        Reading { logits, label_mass: label_mass.flatten() }
+        LabelLogits { logits, label_mass: label_mass.flatten() }
     }
 }
 
@@ -87,11 +87,11 @@ mod tests {
         let asked: Vec<_> = tree.forks.iter().map(|fork| (&fork.path[..], &fork.tokens[..])).collect();
         assert_eq!(asked, [(&[1][..], &[2, 6][..]), (&[1, 2], &[3]), (&[1, 2, 3], &[4, 5])]);
 
-        let reading = tree.read(&[vec![0.4f32.ln(), 0.1f32.ln()], vec![0.25f32.ln()], vec![-3.0, -3.0]]);
-        for (logit, expected) in reading.logits.iter().zip([0.1, 0.1, 0.6, 0.1, 0.1]) {
-            assert!((logit.exp() - expected).abs() < 1e-6, "{:?}", reading.logits);
+        let found = tree.read(&[vec![0.4f32.ln(), 0.1f32.ln()], vec![0.25f32.ln()], vec![-3.0, -3.0]]);
+        for (logit, expected) in found.logits.iter().zip([0.1, 0.1, 0.6, 0.1, 0.1]) {
+            assert!((logit.exp() - expected).abs() < 1e-6, "{:?}", found.logits);
         }
-        assert!((reading.label_mass.unwrap() - 0.5).abs() < 1e-6);
+        assert!((found.label_mass.unwrap() - 0.5).abs() < 1e-6);
     }
 
     #[test]

@@ -14,7 +14,7 @@ use rekindle_handoff::{Agent, Context, Source};
 use wording::{BLANK_STATE, Wording};
 
 use crate::answer::log_sum_exp;
-use crate::job::{Listing, Reading, tokenize_all};
+use crate::listing::{LabelLogits, Listing, tokenize_all};
 use crate::question::JsonStyle;
 use crate::{Error, Prompt, QuestionType, Result, State};
 
@@ -86,9 +86,9 @@ impl Tokenized {
     }
 
     /// Takes the log-probabilities of each fork's tokens. A candidate's probability is the sum over its spellings.
-    fn read(&self, logprobs: &[Vec<f32>]) -> Reading {
-        let Reading { logits, label_mass } = self.tree.read(logprobs);
-        Reading { logits: logits.chunks(self.spellings_per_candidate).map(log_sum_exp).collect(), label_mass }
+    fn read(&self, logprobs: &[Vec<f32>]) -> LabelLogits {
+        let LabelLogits { logits, label_mass } = self.tree.read(logprobs);
+        LabelLogits { logits: logits.chunks(self.spellings_per_candidate).map(log_sum_exp).collect(), label_mass }
     }
 
     /// The tokens that its longest prompt adds to the state.
@@ -207,7 +207,7 @@ pub struct Running {
 }
 
 impl Running {
-    pub async fn finish(mut self) -> Result<Vec<Reading>> {
+    pub async fn finish(mut self) -> Result<Vec<LabelLogits>> {
         let Plan { listings, probes, .. } = &*self.job.plan;
         let mut logprobs = Vec::<Vec<f32>>::new();
         while let Some(mut stream) = self.streams.pop_front() {
@@ -226,12 +226,12 @@ impl Running {
             taken = taken.end..taken.end + listing.tree.forks.len();
             listing.read(&logprobs[taken.clone()])
         };
-        let mut readings: Vec<Reading> = listings.iter().map(&mut read).collect();
-        for (listing, reading) in listings.iter().zip(&mut readings).filter(|(listing, _)| listing.has_prior) {
-            for (logit, prior) in reading.logits.iter_mut().zip(read(listing).logits) {
+        let mut per_listing: Vec<LabelLogits> = listings.iter().map(&mut read).collect();
+        for (listing, found) in listings.iter().zip(&mut per_listing).filter(|(listing, _)| listing.has_prior) {
+            for (logit, prior) in found.logits.iter_mut().zip(read(listing).logits) {
                 *logit -= PRIOR_WEIGHT * prior;
             }
         }
-        Ok(readings)
+        Ok(per_listing)
     }
 }

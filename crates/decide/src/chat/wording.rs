@@ -1,7 +1,7 @@
 //! What a chat model is told, and the replies whose probabilities are read.
 
 use crate::QuestionType;
-use crate::job::Listing;
+use crate::listing::Listing;
 use crate::question::JsonStyle;
 
 /// A state that says nothing, on which a model shows which labels it favours anyway.

@@ -2,7 +2,7 @@
 
 use rekindle_models::{EncoderCheckpoint, EncoderFamily, LayaSettings};
 
-use crate::job::Listing;
+use crate::listing::Listing;
 use crate::question::JsonStyle;
 use crate::{Error, QuestionType, Result};
 

@@ -13,7 +13,7 @@ use queue::Task;
 use rekindle_kernels::sampling::Fault;
 use serde_json::Value;
 
-use crate::job::{Listing, Reading, tokenize_all};
+use crate::listing::{LabelLogits, Listing, tokenize_all};
 use crate::{Error, Prompt, Result};
 
 pub struct Plan {
@@ -76,12 +76,12 @@ impl Rows {
 }
 
 impl Running {
-    pub async fn finish(self) -> Result<Vec<Reading>> {
+    pub async fn finish(self) -> Result<Vec<LabelLogits>> {
         let rows = self.logits.recv_async().await.unwrap_or(Err(rekindle_engine::Error::Stopped))?;
         if rows.iter().flatten().any(|logit| !logit.is_finite()) {
             return Err(Error::Engine(Fault::NotFinite.into()));
         }
-        let reading = |row: Vec<f32>| Reading { logits: row.into_iter().map(f64::from).collect(), label_mass: None };
-        Ok(rows.into_iter().map(reading).collect())
+        let found = |row: Vec<f32>| LabelLogits { logits: row.into_iter().map(f64::from).collect(), label_mass: None };
+        Ok(rows.into_iter().map(found).collect())
     }
 }

@@ -39,7 +39,7 @@ pub struct Queue {
 
 impl Queue {
     /// Fills `batch` with the oldest row and as many of its type as fit, from any task. `None` if no row is waiting.
-    pub fn pack(&mut self, room: &EncoderPlacement, batch: &mut Batch) -> Option<QuestionType> {
+    pub fn pack(&mut self, capacity: &EncoderPlacement, batch: &mut Batch) -> Option<QuestionType> {
         self.tasks.retain(|task| !task.outcome.is_disconnected());
         self.packed.clear();
         batch.clear();
@@ -51,9 +51,9 @@ impl Queue {
                 let tokens = [&head.tokens[..], &task.tail].concat();
                 let pages =
                     batch.groups[0].pages.len()..batch.groups[0].pages.len() + tokens.len().div_ceil(PAGE_TOKENS);
-                if batch.tokens.len() + tokens.len() > room.tokens
-                    || batch.outputs.len() + head.markers.len() > room.markers
-                    || pages.end > room.pages
+                if batch.tokens.len() + tokens.len() > capacity.tokens
+                    || batch.outputs.len() + head.markers.len() > capacity.markers
+                    || pages.end > capacity.pages
                 {
                     return Some(kind);
                 }

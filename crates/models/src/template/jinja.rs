@@ -3,7 +3,6 @@
 use std::error::Error as _;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
 use crate::tokenizer::Marks;
@@ -58,16 +57,6 @@ pub(super) fn portable(source: &str) -> String {
         }
     };
     source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
-}
-
-/// Converts JSON, passing each string through `text`.
-pub(super) fn value(json: &serde_json::Value, text: &dyn Fn(&str) -> String) -> Value {
-    match json {
-        serde_json::Value::String(string) => text(string).into(),
-        serde_json::Value::Array(items) => items.iter().map(|item| value(item, text)).collect(),
-        serde_json::Value::Object(fields) => Value::from_pairs(fields.iter().map(|(k, v)| (text(k), value(v, text)))),
-        scalar => Serde(scalar).into(),
-    }
 }
 
 /// The reason that the template gave, if it raised the error itself.

@@ -3,6 +3,7 @@
 mod frame;
 mod jinja;
 mod tojson;
+mod value;
 
 use std::fmt;
 use std::sync::Arc;
@@ -101,9 +102,9 @@ impl ChatTemplate {
 
     fn render_marked(&self, conversation: &Conversation) -> Result<String> {
         let Conversation { messages, tools, variables, add_generation_prompt, has_fixed_date } = conversation;
-        let plain = |value| jinja::value(value, &str::to_owned);
+        let plain = |value| value::from_json(value, &str::to_owned);
         let messages = messages.iter().map(|message| match message["role"].as_str() {
-            Some("assistant") => jinja::value(message, &|text| self.marks.mark_tags(text)),
+            Some("assistant") => value::from_json(message, &|text| self.marks.mark_tags(text)),
             _ => plain(message),
         });
         let none = || minijinja::Value::from(());

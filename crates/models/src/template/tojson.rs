@@ -42,7 +42,7 @@ pub fn python_json(value: &serde_json::Value, separators: [&str; 2], sort_keys: 
     let [item_separator, key_separator] = separators.map(str::to_owned);
     let mut writer =
         Writer { text: String::new(), ensure_ascii: false, sort_keys, indent: None, item_separator, key_separator };
-    writer.value(&super::jinja::value(value, &str::to_owned), 0).expect("it is JSON already");
+    writer.value(&super::value::from_json(value, &str::to_owned), 0).expect("it is JSON already");
     writer.text
 }
 

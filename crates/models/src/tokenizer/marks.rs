@@ -109,13 +109,13 @@ impl Marks {
     }
 
     pub fn encode(&self, tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
-        tokenizer.0.opening.encode(tokenizer, &self.lexicon, text)
+        tokenizer.encode_with(&tokenizer.0.opening, &self.lexicon, text)
     }
 
     /// Encodes text that follows other text directly, so that no space is added before it.
     pub fn encode_continuation(&self, tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
         let (words, rest) = text.split_at(text.find(&self.mark).unwrap_or(text.len()));
-        let mut ids = tokenizer.0.continuing.encode(tokenizer, &self.lexicon, words)?;
+        let mut ids = tokenizer.encode_with(&tokenizer.0.continuing, &self.lexicon, words)?;
         ids.extend(self.encode(tokenizer, rest)?);
         Ok(ids)
     }

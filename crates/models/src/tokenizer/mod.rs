@@ -14,7 +14,7 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 
 pub(crate) use self::marks::{Marks, unguessable};
-use self::pipeline::{Lexicon, Pipeline};
+use self::pipeline::{Lexicon, Pipeline, tokenize_error};
 use self::spelling::Spelling;
 use crate::json::{Settings, read_text};
 use crate::{Error, Result};
@@ -94,7 +94,11 @@ impl Tokenizer {
 
     /// Users' text: spellings of special tokens stay text, and nothing is added.
     pub fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
-        self.0.opening.encode(self, &self.0.plain, text)
+        self.encode_with(&self.0.opening, &self.0.plain, text)
+    }
+
+    fn encode_with(&self, pipeline: &Pipeline, lexicon: &Lexicon, text: &str) -> Result<Vec<u32>> {
+        pipeline.encode(&self.0.library, |id| self.is_special(id), lexicon, text)
     }
 
     /// A raw completion prompt, which may spell special tokens. `add_special` adds those that the tokenizer puts
@@ -224,8 +228,4 @@ fn declared_tokens(
         named.iter().filter(|(_, text)| library.token_to_id(text).is_some() && !added.is_special_token(text));
     tokens.extend(unmarked.map(|(_, text)| AddedToken::from(text, true)));
     Ok(tokens)
-}
-
-fn tokenize_error(error: tokenizers::Error) -> Error {
-    Error::Tokenize(error.to_string())
 }

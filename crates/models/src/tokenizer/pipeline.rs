@@ -10,8 +10,7 @@ use tokenizers::{
     PreTokenizerWrapper,
 };
 
-use super::{Tokenizer, tokenize_error};
-use crate::Result;
+use crate::{Error, Result};
 
 /// The added tokens that a text may spell. All others stay text.
 pub(super) struct Lexicon {
@@ -54,12 +53,18 @@ impl Pipeline {
         })
     }
 
-    pub fn encode(&self, tokenizer: &Tokenizer, lexicon: &Lexicon, text: &str) -> Result<Vec<u32>> {
+    pub fn encode(
+        &self,
+        library: &tokenizers::Tokenizer,
+        is_special: impl Fn(u32) -> bool,
+        lexicon: &Lexicon,
+        text: &str,
+    ) -> Result<Vec<u32>> {
         let mut words = lexicon.vocabulary.extract_and_normalize(self.normalizer.as_ref(), text);
         if let Some(pre_tokenizer) = &self.pre_tokenizer {
             pre_tokenizer.pre_tokenize(&mut words).map_err(tokenize_error)?;
         }
-        let tokenize = |word: &str| tokenizer.0.library.get_model().tokenize(word).map_err(tokenize_error);
+        let tokenize = |word: &str| library.get_model().tokenize(word).map_err(tokenize_error);
         let mut ids = Vec::new();
         for (word, _, added) in words.get_splits(OffsetReferential::Original, OffsetType::None) {
             if let Some(added) = added {
@@ -67,7 +72,7 @@ impl Pipeline {
                 continue;
             }
             for token in tokenize(word)? {
-                if !tokenizer.is_special(token.id) {
+                if !is_special(token.id) {
                     ids.push(token.id);
                     continue;
                 }
@@ -98,4 +103,8 @@ fn without_prefix<Stage: Serialize + DeserializeOwned>(stage: Option<&Stage>) ->
     let mut stage = serde_json::to_value(stage)?;
     disable(&mut stage);
     serde_json::from_str(&stage.to_string())
+}
+
+pub(super) fn tokenize_error(error: tokenizers::Error) -> Error {
+    Error::Tokenize(error.to_string())
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;
-use rekindle_models::{ChatTemplate, Checkpoint, Conversation, Error, Tokenizer};
+use rekindle_models::{ChatTemplate, Checkpoint, Conversation, ENABLE_THINKING, Error, Thinking, Tokenizer};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -173,6 +173,38 @@ fn the_template_file_wins_and_a_base_model_has_none() {
     assert_eq!(language(&copy.open().unwrap()).1.render(&user_says("Hi")).unwrap(), "from the file");
     let base = Scratch::of("qwen3").without("chat_template.jinja");
     assert!(base.open().unwrap().chat_template().unwrap().is_none());
+}
+
+#[test]
+fn chat_template_json_serves_where_there_is_no_other_template() {
+    let with_json =
+        |copy: Scratch| copy.edit("chat_template.json", |bytes| bytes.extend(br#"{"chat_template": "json"}"#));
+    let render = |copy: Scratch| language(&copy.open().unwrap()).1.render(&user_says("Hi")).unwrap();
+    assert_eq!(render(with_json(Scratch::of("qwen3").without("chat_template.jinja"))), "json");
+    assert_eq!(render(with_json(Scratch::of("qwen3"))), render(Scratch::of("qwen3")));
+}
+
+#[test]
+fn a_fixed_date_reaches_a_template_however_it_asks() {
+    let source = "{% macro day() %}{{ strftime_now('%F %T') }}{% endmacro %}{{ day() }}, {{ date_string }}";
+    let template = ChatTemplate::new(source, &fixture::open("qwen3").tokenizer().unwrap()).unwrap();
+    let variables = Map::from_iter([("date_string".into(), json!("today"))]);
+    let conversation = Conversation { variables, has_fixed_date: true, ..user_says("Hi") };
+    assert_eq!(template.render(&conversation).unwrap(), "2026-01-01 00:00:00, 26 Jul 2024");
+}
+
+#[test]
+fn a_block_that_the_template_always_opens_is_closed_when_thinking_is_off() {
+    let tokenizer = fixture::open("qwen3").tokenizer().unwrap();
+    let template = ChatTemplate::new("{{ messages[0].content }}<|im_start|>{{ '<think>\\n' }}", &tokenizer).unwrap();
+    for (enabled, ending, thinking) in
+        [(true, "<think>\n", Thinking::Begun), (false, "<think>\n\n</think>\n\n", Thinking::Never)]
+    {
+        let variables = Map::from_iter([(ENABLE_THINKING.into(), json!(enabled))]);
+        let prompt = template.encode(&tokenizer, &Conversation { variables, ..user_says("Hi") }).unwrap();
+        assert_eq!(tokenizer.decode(&prompt, true), format!("Hi<|im_start|>{ending}"));
+        assert_eq!(template.reasoning().thinking_after(&tokenizer, &prompt), thinking);
+    }
 }
 
 #[test]

@@ -114,3 +114,27 @@ fn the_tokens_that_end_an_infill_stop_a_reply() {
     });
     assert_eq!(copy.open().unwrap().stop_tokens(), [498, 496, 499, 500, 501]);
 }
+
+#[test]
+fn the_tokens_that_end_a_turn_stop_a_reply_even_if_no_config_names_them() {
+    let stops = |spellings: [&str; 3]| {
+        let copy = Scratch::of("qwen3").edit_json("tokenizer.json", |file| {
+            (3..).zip(spellings).for_each(|(index, spelling)| file["added_tokens"][index]["content"] = spelling.into());
+        });
+        let checkpoint = copy.open().unwrap();
+        checkpoint.tokenizer().unwrap().decode(&checkpoint.stop_tokens()[2..], true)
+    };
+    assert_eq!(stops(["<|return|>", "<|end|>", "<|call|>"]), "<|return|><|call|>");
+    assert_eq!(stops(["<|end|>", "<end_of_turn>", "<turn|>"]), "<|end|><end_of_turn><turn|>");
+}
+
+#[test]
+fn gemma_3_s_image_placeholder_may_lie_beyond_the_embedding() {
+    let copy = Scratch::of("llama").edit_json("tokenizer.json", |file| {
+        let mut token = file["added_tokens"][0].clone();
+        (token["id"], token["content"]) = (json!(512), json!("<image_soft_token>"));
+        file["added_tokens"].as_array_mut().unwrap().push(token);
+    });
+    let ids = copy.open().unwrap().tokenizer().unwrap().encode_text("<image_soft_token>").unwrap();
+    assert!(ids.len() > 1 && ids.iter().all(|&id| id < 512));
+}

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{BodyDataStream, Bytes, HttpBody};
-use axum::extract::{FromRequest, Request};
+use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode};
 use futures_util::StreamExt;
 use serde::Deserialize;
@@ -17,7 +17,6 @@ use tokio::time::timeout;
 
 use self::inflate::Inflater;
 pub use self::shape::ShapeLimit;
-use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
 
 /// So many bodies of the largest size may be in memory at once, or more that are smaller.
@@ -96,18 +95,10 @@ pub fn discard(mut chunks: BodyDataStream) {
     tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = chunks.next().await {} }));
 }
 
-/// A body that is read but not yet parsed, which is work for [`ChatService::offload`]. Its content type is not looked at.
+/// A body that is read but not yet parsed, which is work for a worker thread. Its content type is not looked at.
 pub struct JsonBody {
     bytes: Vec<u8>,
     memory: OwnedSemaphorePermit,
-}
-
-impl FromRequest<Arc<ChatService>> for JsonBody {
-    type Rejection = ApiError;
-
-    async fn from_request(request: Request, chat: &Arc<ChatService>) -> Result<Self> {
-        chat.service.bodies.receive(request).await
-    }
 }
 
 impl JsonBody {

@@ -7,8 +7,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::parser::{Piece, ReplyParser};
-use crate::generation::{ChatLogprobs, Choice, Speller, finish_reason};
-use crate::wire::new_id;
+use crate::generation::{ChatLogprobs, Choice, Speller};
+use crate::wire::{finish_reason, new_id};
 
 pub struct ChatChoice {
     parser: ReplyParser,

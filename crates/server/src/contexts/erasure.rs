@@ -1,11 +1,10 @@
 //! Takes the text of a context that is gone out of memory and out of every tier of the KV cache.
 
-use std::collections::{HashSet, VecDeque};
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rekindle_handoff::{ContextId, Removed, Stored};
+use rekindle_handoff::{Removed, Stored};
 
 use super::Contexts;
 use crate::error::Result;
@@ -16,25 +15,6 @@ const ROUND: Duration = Duration::from_secs(5);
 /// Another server on the folder may write a context's pages until its next round of tidying, and be killed before it
 /// erases them. So a tombstone stays for several rounds, and the pages are then erased once more.
 const GRACE: Duration = Duration::from_secs(30);
-
-#[derive(Default)]
-pub(super) struct Backlog(Mutex<Unfinished>);
-
-#[derive(Default)]
-struct Unfinished {
-    /// Some tier may still have their pages.
-    unerased: VecDeque<Removed>,
-    /// They have been erased once, oldest first.
-    in_grace: VecDeque<Removed>,
-    /// They have expired, and the log already says that their files cannot be deleted.
-    undeleted: HashSet<ContextId>,
-}
-
-impl Backlog {
-    fn lock(&self) -> MutexGuard<'_, Unfinished> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
 
 impl Contexts {
     /// Deletes a context, and returns whether its pages are erased by now. `None` if another caller was first.
@@ -75,7 +55,7 @@ impl Contexts {
         while has_time() && next_due().is_some_and(|removed| self.end_grace(removed)) {}
     }
 
-    /// Comes before an answer that shows a context to be gone, or gives away its room, so that its text is gone too.
+    /// Comes before an answer that shows a context to be gone, or gives away its storage, so that its text is gone too.
     pub async fn catch_up(self: &Arc<Self>) -> Result<()> {
         let contexts = self.clone();
         blocking(move || {

@@ -1,5 +1,6 @@
 //! Named contexts: their store, those that are `ready` for requests, and the `erasure` of those that are gone.
 
+mod backlog;
 mod creation;
 mod erasure;
 mod ready;
@@ -7,8 +8,8 @@ mod ready;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
+use backlog::Backlog;
 pub use creation::Creation;
-use erasure::Backlog;
 use ready::{Ready, Turn};
 use rekindle_engine::Engine;
 use rekindle_handoff::{Agent, Context, ContextFile, ContextStore, Stored};

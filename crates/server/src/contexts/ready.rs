@@ -1,4 +1,4 @@
-//! The contexts that are decoded and ready for requests, within a budget, and the queue of requests that wait for room.
+//! The contexts that are decoded and ready for requests, within a budget, and the queue of requests that wait for memory.
 //!
 //! A request on a ready context goes ahead of the queue. That alone could starve the queue, so once the requests that
 //! held a context before the queue's head got there have ended, the head may *drain* that context: new requests for it
@@ -29,7 +29,7 @@ pub(super) enum Turn {
     Gone,
 }
 
-/// The right to decode a context, for which room has been made. There is one at a time.
+/// The right to decode a context, for which memory has been freed. There is one at a time.
 pub(super) struct Reservation(Arc<Ready>);
 
 /// Times are ticks of `clock`.
@@ -41,7 +41,7 @@ struct State {
     /// The waiting requests, by their times of arrival.
     queue: VecDeque<u64>,
     head_since: u64,
-    /// The head has found no room since the last decoding began, so a request that fits takes nothing from it.
+    /// The head has found no memory since the last decoding began, so a request that fits takes nothing from it.
     head_is_blocked: bool,
     is_decoding: bool,
     clock: u64,
@@ -113,7 +113,7 @@ impl Ready {
 impl Reservation {
     /// Makes the decoded context ready, and lends it to the request that decoded it.
     pub fn fill(self, stored: &Stored, context: Context) -> Context {
-        // Only now is the size of its text known. If no room is found for that, the next decoding waits for it.
+        // Only now is the size of its text known. If no memory is found for that, the next decoding waits for it.
         let (mut state, bytes) = (self.0.state(), context.bytes());
         state.evict_idle(bytes);
         let (owner, ready_since, last) = (stored.owner.clone(), state.tick(), state.entries.len());
@@ -192,7 +192,7 @@ impl State {
         false
     }
 
-    /// Makes room for so many `bytes` if idle contexts can give it, and otherwise evicts nothing.
+    /// Frees so many `bytes` if idle contexts can give them, and otherwise evicts nothing.
     fn evict_idle(&mut self, bytes: usize) -> bool {
         let Some(mut victims) = self.victims(bytes, u64::MAX) else { return false };
         victims.sort_unstable();

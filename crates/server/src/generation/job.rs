@@ -1,19 +1,13 @@
-//! The way from a request's body to its replies, which is the same for chat and text completions.
+//! A request that has been read, as chat and text completions both hand it on.
 
 use std::sync::Arc;
 
-use axum::response::Response;
-use rekindle_engine::{Event, Request};
-use rekindle_handoff::Context;
+use rekindle_engine::{Error, Event, Request};
 use serde::Serialize;
 
 use super::options::{Delivery, Returns};
-use super::replies::Replies;
-use super::responder::Responder;
-use super::{Fields, Places, Prompt, Speller};
-use crate::body::JsonBody;
-use crate::chat_service::ChatService;
-use crate::error::Result;
+use super::{Prompt, Speller};
+use crate::error::ApiError;
 
 /// One element of a response's `choices`. It gathers the events of its reply, and gives out what it has gathered
 /// either after each of them or once at the end, so that chunks always add up to the whole.
@@ -43,20 +37,15 @@ pub struct Job<C> {
     pub fields: Fields,
 }
 
-/// Reads a request, which may go on from a context, and takes its places in the queue.
-type Prepare<C> = fn(&ChatService, &JsonBody, Option<&Context>, &mut Places) -> Result<Job<C>>;
+/// The request's fields that the engine's prompt and grammar were made from, to name in an error.
+#[derive(Clone, Copy)]
+pub struct Fields {
+    pub prompt: &'static str,
+    pub grammar: &'static str,
+}
 
-/// Answers a request that `prepare` turns into a job. The server drops this future, or the stream that it returns,
-/// when the client goes away, and that cancels the replies.
-pub async fn respond<C: Choice>(chat: Arc<ChatService>, body: JsonBody, prepare: Prepare<C>) -> Result<Response> {
-    let mut places = chat.service.queue.enter()?;
-    let (context, body) = chat.service.named_context(body).await?;
-    let waits_for_model = context.as_ref().is_some_and(|context| context.is_digest());
-    let start = move |chat: &Arc<ChatService>| {
-        let job = prepare(chat, &body, context.as_deref(), &mut places)?;
-        let replies = Replies::submit(chat, &job, places)?;
-        Ok(Responder::new(chat.clone(), job, replies))
-    };
-    let responder = if waits_for_model { chat.offload_waiting(start).await } else { chat.offload(start).await }?;
-    responder.send().await
+impl Fields {
+    pub fn blame(self, error: Error) -> ApiError {
+        ApiError::from_engine(error, self.prompt, self.grammar)
+    }
 }

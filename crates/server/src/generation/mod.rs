@@ -7,21 +7,14 @@ mod options;
 mod prompt;
 mod queue;
 mod replies;
+mod respond;
 mod responder;
 
 pub use grammar::{Constraint, TextPlan, blame};
-pub use job::{Choice, Job, respond};
+pub use job::{Choice, Fields, Job};
 pub use logprobs::{ChatLogprobs, Speller, TextLogprobs};
 pub use options::{Options, checked_salt};
 pub use prompt::Prompt;
 pub use queue::{Places, Queue};
-use rekindle_engine::FinishReason;
-pub use replies::Fields;
+pub use respond::respond;
 pub use responder::STEPS_HEADER;
-
-pub fn finish_reason(reason: FinishReason) -> &'static str {
-    match reason {
-        FinishReason::Stop => "stop",
-        FinishReason::Length => "length",
-    }
-}

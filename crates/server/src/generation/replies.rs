@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::options::Delivery;
-use super::{Job, Places, Prompt};
+use super::{Fields, Job, Places, Prompt};
 use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
 
@@ -21,19 +21,6 @@ const MAX_UNREAD_EVENTS: usize = 256;
 const MAX_BIASES: usize = 1 << 20;
 
 type NumberedEvents = BoxStream<'static, (usize, Result<Event, Error>)>;
-
-/// The request's fields that the engine's prompt and grammar were made from, to name in an error.
-#[derive(Clone, Copy)]
-pub struct Fields {
-    pub prompt: &'static str,
-    pub grammar: &'static str,
-}
-
-impl Fields {
-    pub fn blame(self, error: Error) -> ApiError {
-        ApiError::from_engine(error, self.prompt, self.grammar)
-    }
-}
 
 /// What a whole response, or the last chunk of a stream, says of all replies together.
 #[derive(Default, Serialize)]

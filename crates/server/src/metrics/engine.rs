@@ -10,7 +10,7 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use rekindle_engine::Engine;
 
-use super::counters;
+use super::counters::counters;
 use crate::contexts::Contexts;
 
 pub struct EngineMetrics(pub Engine, pub Arc<Contexts>);
@@ -27,7 +27,11 @@ impl Collector for EngineMetrics {
         let usage = stats.pages.held as f64 / stats.pages.total as f64;
         for (name, help, value) in [
             ("vllm:num_requests_running", "Replies being computed.", stats.running as f64),
-            ("vllm:num_requests_waiting", "Replies waiting for room.", (stats.waiting + self.1.waiting()) as f64),
+            (
+                "vllm:num_requests_waiting",
+                "Replies waiting for their turn or for memory.",
+                (stats.waiting + self.1.waiting()) as f64,
+            ),
             ("vllm:kv_cache_usage_perc", "Share of the KV cache that running replies hold, from 0 to 1.", usage),
         ] {
             ConstGauge::new(value).encode(encoder.encode_descriptor(name, help, None, MetricType::Gauge)?)?;
@@ -40,7 +44,11 @@ impl Collector for EngineMetrics {
             ("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.", stats.prompt_tokens),
             ("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", local),
             ("vllm:generation_tokens", "Generated tokens.", stats.generated_tokens),
-            ("vllm:num_preemptions", "Times that a reply went back to the queue for lack of room.", stats.preemptions),
+            (
+                "vllm:num_preemptions",
+                "Times that a reply went back to the queue for lack of KV memory.",
+                stats.preemptions,
+            ),
             ("vllm:spec_decode_num_drafts", "Drafts that were verified.", stats.drafts.drafts),
             ("vllm:spec_decode_num_draft_tokens", "The tokens of those drafts.", stats.drafts.tokens),
             ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were right.", stats.drafts.accepted_tokens()),
@@ -58,9 +66,9 @@ impl Collector for EngineMetrics {
         let positions = stats.drafts.accepted.into_iter().enumerate();
         counters(&mut encoder, metric, "position", positions.map(|(position, tokens)| (position.to_string(), tokens)))?;
 
-        let help = "The KV cache's layout, in its labels.";
+        let help = "The KV cache's block size and count, in its labels.";
         let mut info = encoder.encode_descriptor("vllm:cache_config_info", help, None, MetricType::Gauge)?;
-        let layout = [("block_size", rekindle_engine::PAGE_TOKENS), ("num_gpu_blocks", stats.pages.total)];
-        ConstGauge::new(1.0).encode(info.encode_family(&layout)?)
+        let labels = [("block_size", rekindle_engine::PAGE_TOKENS), ("num_gpu_blocks", stats.pages.total)];
+        ConstGauge::new(1.0).encode(info.encode_family(&labels)?)
     }
 }

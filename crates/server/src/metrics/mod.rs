@@ -1,15 +1,14 @@
 //! Prometheus metrics under vLLM's names and labels, which routers and dashboards already read.
 
+mod counters;
 mod engine;
 mod tiers;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use prometheus_client::encoding::{DescriptorEncoder, EncodeCounterValue, EncodeMetric, prometheus_text};
-use prometheus_client::metrics::MetricType;
-use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::encoding::prometheus_text;
+use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
@@ -18,7 +17,7 @@ use rekindle_engine::{Engine, Finish};
 use self::engine::EngineMetrics;
 use self::tiers::TierMetrics;
 use crate::contexts::Contexts;
-use crate::generation::finish_reason;
+use crate::wire::finish_reason;
 
 const FIRST_TOKEN_SECONDS: &[f64] = &[
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0,
@@ -114,17 +113,4 @@ impl Metrics {
         prometheus_text::encode(&mut text, &self.registry).expect("a string takes any text");
         text
     }
-}
-
-/// One counter for each value of `label`.
-fn counters<N: EncodeCounterValue>(
-    encoder: &mut DescriptorEncoder,
-    (name, help): (&str, &str),
-    label: &str,
-    series: impl IntoIterator<Item = (String, N)>,
-) -> fmt::Result {
-    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
-    series
-        .into_iter()
-        .try_for_each(|(value, count)| ConstCounter::new(count).encode(family.encode_family(&[(label, value)])?))
 }

@@ -9,7 +9,7 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use rekindle_engine::{Engine, Tier, TierStats};
 
-use super::counters;
+use super::counters::counters;
 
 pub struct TierMetrics(pub Engine);
 

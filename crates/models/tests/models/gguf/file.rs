@@ -59,7 +59,10 @@ fn skip_value(from: &mut &[u8], kind: u64) {
 
 impl Parts {
     pub fn of(name: &str) -> Self {
-        let file = original(name);
+        Self::parse(&original(name))
+    }
+
+    pub fn parse(file: &[u8]) -> Self {
         let from = &mut &file[8..];
         let (tensor_count, key_count) = (number(from, 8), number(from, 8));
         let keys = Vec::from_iter((0..key_count).map(|_| {
@@ -73,7 +76,7 @@ impl Parts {
                 (Stored { name, shape, kind: number(from, 4) as u32, bytes: Vec::new() }, number(from, 8) as usize)
             })
             .unzip();
-        let mut data = &file[(file.len() - from.len()).next_multiple_of(32)..];
+        let mut data = file.get((file.len() - from.len()).next_multiple_of(32)..).unwrap_or_default();
         for (tensor, offset) in tensors.iter_mut().zip(offsets).rev() {
             tensor.bytes = data.split_off(offset..).unwrap().to_vec();
         }

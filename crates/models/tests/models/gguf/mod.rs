@@ -3,6 +3,7 @@
 mod bad_input;
 pub mod file;
 mod variants;
+mod vocabularies;
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -7,7 +7,8 @@ use rekindle_engine::{Event, Logprobs, Request};
 use rekindle_models::Tokenizer;
 use serde::Serialize;
 
-use crate::generation::{Choice, Prompt, Speller, TextLogprobs, finish_reason};
+use crate::generation::{Choice, Prompt, Speller, TextLogprobs};
+use crate::wire::finish_reason;
 
 /// A prompt that is repeated before its reply.
 pub struct Echo {
