@@ -76,8 +76,11 @@ impl Tokenizer {
         let mut tokens = vec![Token::default(); size];
         for (text, id) in vocabulary {
             tokens[id as usize] = match added.get(&id) {
-                Some(token) => Token { bytes: token.content.as_bytes().into(), special: token.special },
-                None => Token { bytes: spelling.bytes(&text).into(), special: false },
+                // Gemma 3 adds runs of `▁` to its vocabulary, which stand for spaces as any other piece does.
+                Some(token) if token.special || matches!(spelling, Spelling::ByteLevel) => {
+                    Token { bytes: token.content.as_bytes().into(), special: token.special }
+                }
+                _ => Token { bytes: spelling.bytes(&text).into(), special: false },
             };
         }
         let ordinary = added.iter().filter(|(_, token)| !token.special).map(|(&id, token)| (id, token.clone()));

@@ -138,3 +138,12 @@ fn gemma_3_s_image_placeholder_may_lie_beyond_the_embedding() {
     let ids = copy.open().unwrap().tokenizer().unwrap().encode_text("<image_soft_token>").unwrap();
     assert!(ids.len() > 1 && ids.iter().all(|&id| id < 512));
 }
+
+#[test]
+fn an_added_piece_spells_its_spaces() {
+    let piece = json!({"content": "▁the", "special": false, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false});
+    let id = tokenizer("mistral").token_id("▁the").unwrap();
+    let copy =
+        Scratch::of("mistral").set("tokenizer_config.json", json!({"added_tokens_decoder": {id.to_string(): piece}}));
+    assert_eq!(copy.open().unwrap().tokenizer().unwrap().token_bytes(id), b" the");
+}
