@@ -52,7 +52,8 @@ struct Weights {
 
 impl Weights {
     fn new(model: Model) -> Self {
-        let (ExpertShape { count, hidden_size, intermediate_size, .. }, [first, second]) = (model.shape, model.encodings);
+        let (ExpertShape { count, hidden_size, intermediate_size, .. }, [first, second]) =
+            (model.shape, model.encodings);
         let rng = &mut fastrand::Rng::with_seed(1);
         let sizes = [(first, intermediate_size, hidden_size), (second, hidden_size, intermediate_size)];
         let bytes = sizes.map(|(encoding, rows, columns)| match encoding {
@@ -155,7 +156,8 @@ fn assert_any_rows_give_the_same_bits(model: Model) {
     let (weights, width) = (Weights::new(model), model.shape.hidden_size);
     // Lower experts are more popular, so one step has groups of many sizes.
     let logit = |token, expert| {
-        4.0 * fastrand::Rng::with_seed((token << 16 | expert) as u64).f32() - 3.0 * expert as f32 / model.shape.count as f32
+        4.0 * fastrand::Rng::with_seed((token << 16 | expert) as u64).f32()
+            - 3.0 * expert as f32 / model.shape.count as f32
     };
     let mut layers = both_kernel_sets().map(|gpu| Layer::new(gpu, &weights, logit));
     let alone = Vec::from_iter((0..TOKENS as u32).map(|token| layers[0].step(&[token])));
@@ -201,7 +203,8 @@ fn a_lone_expert_gives_the_bits_of_a_dense_mlp() {
         let mut layer = Layer::new(Cuda::new(0, Format::Bf16).unwrap(), &weights, |_, _| 0.0);
         let routed = layer.step(&Vec::from_iter(0..TOKENS as u32));
 
-        let (Layer { gpu, normed, floats: [.., results], .. }, Expert { gate, up, down, .. }) = (&mut layer, weights.expert(0));
+        let (Layer { gpu, normed, floats: [.., results], .. }, Expert { gate, up, down, .. }) =
+            (&mut layer, weights.expert(0));
         let (gate_up, down) = (gpu.gated_matrix(gate, up).unwrap(), gpu.matrix(&[down], None).unwrap());
         let mut gated = gpu.operand(TOKENS, gate.rows).unwrap();
         gpu.project_gated(normed, &gate_up, model.gating, &mut gated).unwrap();

@@ -263,7 +263,8 @@ impl State {
 }
 
 pub fn fixture_files(family: &str) -> Option<Files> {
-    let paths = fs::read_dir(fixture::path(family)).ok()?.map(|entry| entry.unwrap().path());
+    let paths =
+        fs::read_dir(fixture::path(family)).ok()?.map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
     Some(paths.map(|path| (path.file_name().unwrap().to_str().unwrap().into(), fs::read(path).unwrap())).collect())
 }
 
