@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use rekindle_executor::Placement;
 use rekindle_kernels::PAGE_TOKENS;
 use rekindle_models::{
-    ChatTemplate, Checkpoint, DecoderConfig, ReasoningFormat, ReasoningParser, SamplingDefaults, Storage, Tokenizer,
+    ChatTemplate, Checkpoint, ModelSpec, ReasoningFormat, ReasoningParser, SamplingDefaults, Storage, Tokenizer,
 };
 
 use crate::grammar::Compiler;
@@ -15,7 +15,7 @@ use crate::{Error, Result};
 
 pub struct Model {
     pub name: String,
-    pub config: DecoderConfig,
+    pub config: ModelSpec,
     pub placement: Placement,
     pub storage: Storage,
     pub tokenizer: Tokenizer,
@@ -49,7 +49,7 @@ impl Model {
     ) -> Self {
         Self {
             name: checkpoint.name().to_owned(),
-            config: checkpoint.config().clone(),
+            config: checkpoint.spec().clone(),
             storage: checkpoint.storage(placement.format),
             stop_tokens: checkpoint.stop_tokens().to_vec(),
             tokenizer: language.tokenizer,

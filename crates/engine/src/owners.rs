@@ -63,7 +63,7 @@ impl Engine {
         if let Some(own) = self.1.as_ref().filter(|_| request.prefix.is_none()) {
             let needs_every_logit = request.prompt_logprobs.is_some();
             let reusable = if needs_every_logit { 0 } else { reusable.min(request.prompt.len().saturating_sub(1)) };
-            let prefix = own.shared_with(&request.prompt[..reusable], self.model().config.attention);
+            let prefix = own.shared_with(&request.prompt[..reusable], self.model().config.kv_groups()[0].shape);
             request.prompt.drain(..prefix.positions());
             request.shared_tokens = request.shared_tokens.saturating_sub(prefix.positions());
             request.prefix = Some(prefix);

@@ -38,7 +38,8 @@ impl<B: Backend> LoadedDrafter<B> {
     /// `limits` are the target's.
     pub fn load(backend: &mut B, checkpoint: &DrafterCheckpoint, limits: Limits) -> rekindle_models::Result<Self> {
         let config = checkpoint.config();
-        let (shape, slots, depth) = (config.backbone.attention, config.blocks.rows, config.blocks.positions.len());
+        let (shape, slots, depth) =
+            (config.backbone.kv_groups()[0].shape, config.blocks.rows, config.blocks.positions.len());
         // More blocks than these could not be verified in one step.
         let capacity = DraftCapacity { blocks: MAX_CHAINS.min(limits.outputs / (depth + 1)), slots, depth };
         let rows = capacity.blocks * slots;

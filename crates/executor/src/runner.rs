@@ -43,7 +43,7 @@ impl<B: Backend> Runner<B> {
         checkpoint: &Checkpoint,
         options: &Options,
     ) -> Result<Loaded, Error> {
-        let config = checkpoint.config();
+        let config = checkpoint.spec();
         let format = backend.format();
         let (Storage { name: stored, bytes: weights, .. }, free) = (checkpoint.storage(format), backend.free_memory()?);
         let drafter = match &options.draft {
@@ -69,14 +69,14 @@ impl<B: Backend> Runner<B> {
         let placed = Decoder::load(&mut backend, checkpoint, limits).and_then(|decoder| {
             let drafting =
                 drafter.as_ref().map(|drafter| LoadedDrafter::load(&mut backend, drafter, limits)).transpose()?;
-            Ok((decoder, drafting, backend.batch(limits, &[KvGroup::full(config.attention)])?))
+            Ok((decoder, drafting, backend.batch(limits, &[KvGroup::full(config.kv_groups()[0].shape)])?))
         });
         let (decoder, drafting, loaded) = placed.map_err(|error| match error {
             rekindle_models::Error::Backend(OutOfMemory { .. }) => too_large(" plus room for a step"),
             other => other.into(),
         })?;
 
-        let shapes = drafting.iter().map(|drafting| drafting.shape).chain([config.attention]);
+        let shapes = drafting.iter().map(|drafting| drafting.shape).chain([config.kv_groups()[0].shape]);
         let page_bytes = shapes.map(|shape| backend.page_bytes(shape)).sum();
         let pages = page_count(options.cache_bytes, tuning.cache_share, backend.free_memory()?, page_bytes)?;
         let capacity = Capacity {
@@ -90,7 +90,7 @@ impl<B: Backend> Runner<B> {
             drafter: drafting.as_ref().map(|drafting| drafting.capacity),
         };
         let placement = Placement { device, description: backend.describe(), format, page_bytes, capacity };
-        let pages = backend.pages(config.attention, pages)?;
+        let pages = backend.pages(config.kv_groups()[0].shape, pages)?;
         let root = Key::root("target").with("arithmetic", backend.arithmetic().as_bytes());
         let target = tiers::attach(&mut backend, &pages, &placement, &options.tiers, root, |memos| {
             checkpoint.fingerprint(memos)
@@ -103,7 +103,7 @@ impl<B: Backend> Runner<B> {
             Ok::<_, Error>(((drafting, pages), group))
         };
         let (drafting, drafter) = drafting.zip(drafter).map(with_pages).transpose()?.unzip();
-        let dense = DenseKvIo::new(&mut backend, &pages, config.attention)?;
+        let dense = DenseKvIo::new(&mut backend, &pages, config.kv_groups()[0].shape)?;
         Ok(Loaded {
             executor: Box::new(Self { loaded, dense, pages, decoder, drafting, backend, placement }),
             target,
@@ -115,10 +115,13 @@ impl<B: Backend> Runner<B> {
     fn forward(&mut self, batch: &Batch, features: &Batch) -> rekindle_kernels::Result<()> {
         let Self { backend, decoder, drafting, pages, loaded, .. } = self;
         let Some((drafting, drafter_pages)) = drafting else {
-            return backend.run(batch, loaded, |backend, batch| decoder.forward(backend, batch, pages));
+            return backend
+                .run(batch, loaded, |backend, batch| decoder.forward(backend, batch, std::slice::from_mut(pages)));
         };
         backend.run(batch, loaded, |backend, batch| {
-            decoder.forward_tapped(backend, batch, pages, |backend, depth, x| drafting.drafter.tap(backend, depth, x))
+            decoder.forward_tapped(backend, batch, std::slice::from_mut(pages), |backend, depth, x| {
+                drafting.drafter.tap(backend, depth, x)
+            })
         })?;
         drafting.store_features(backend, features, drafter_pages)
     }

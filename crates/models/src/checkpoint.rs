@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use rekindle_kernels::Conversion;
 
+use crate::config::Config;
+use crate::families;
 use crate::gguf::{self, Gguf};
 use crate::json::Settings;
-use crate::layout::{self, EMBEDDING, HEAD};
 use crate::source::{CONFIG, Source};
-use crate::weights::Weights;
-use crate::{ChatTemplate, DecoderConfig, DownloadProgress, DrafterCheckpoint, Error, Processor, Result, Tokenizer};
+use crate::tensors::{EMBEDDING, HEAD, ModelTensors, Naming};
+use crate::weights::{Quantization, Weights};
+use crate::{ChatTemplate, DownloadProgress, DrafterCheckpoint, Error, ModelSpec, Processor, Result, Tokenizer};
 
 /// Lists the weights that are stored rotated, which is of no use without the same rotation of their inputs.
 const HADAMARD_MANIFEST: &str = "hadamard_packing.json";
@@ -18,9 +20,9 @@ const HADAMARD_MANIFEST: &str = "hadamard_packing.json";
 #[derive(Debug, Clone)]
 pub struct Checkpoint {
     name: String,
-    config: DecoderConfig,
+    spec: ModelSpec,
     pub(crate) weights: Arc<Weights>,
-    /// What a GGUF file calls its mixture of block types.
+    /// What the files call their mixture of block types.
     pub(crate) mixture: Option<&'static str>,
     processor: Processor,
     /// A drafter that was opened with it, by its name.
@@ -36,30 +38,45 @@ impl Checkpoint {
         }
         let source = Source::find(model, progress)?;
         let model_config = Settings::read(&source.required(CONFIG)?)?;
-        let mut config = DecoderConfig::read(&model_config)?;
+        let (family, text_config) = families::of_config(&model_config)?;
+        let settings = text_config.as_ref().unwrap_or(&model_config);
+        let mut spec = family.spec(&mut Config::json(settings)?)?;
+        let quantization = Quantization::read(settings)?;
 
         if source.optional_if(false, HADAMARD_MANIFEST)?.is_some() {
             let instead = "a checkpoint whose weights are not rotated by a Hadamard transform";
             return Err(Error::Unsupported { what: format!("{HADAMARD_MANIFEST} in {model}"), instead });
         }
 
-        let processor = Processor::open(model, &source, &model_config, config.vocab_size)?;
+        let processor = Processor::open(model, &source, &model_config, spec.vocab_size)?;
 
-        let weights = Weights::open(model, source.weights()?)?;
-        // Like transformers, believe the weights if the config ties a head that differs from the embedding.
-        if config.tied_head && weights.contains(HEAD) {
-            config.tied_head = weights.map(HEAD)?.tensor().bytes == weights.map(EMBEDDING)?.tensor().bytes;
+        let mut weights = Weights::open(model, source.weights()?)?;
+        if text_config.is_some() {
+            weights.keep_text_model();
         }
-        weights.check(layout::tensors(&config), layout::is_redundant)?;
+        if let Some(quantization) = quantization {
+            weights.join_scales(quantization)?;
+        }
+        // Like transformers, believe the weights if the config ties a head that differs from the embedding.
+        if spec.head.tied && weights.contains(HEAD) {
+            spec.head.tied = weights.map(HEAD)?.tensor().bytes == weights.map(EMBEDDING)?.tensor().bytes;
+        }
+        let naming = Naming { is_gguf: false, interleaved_rope: false, aliases: family.aliases };
+        let stray = naming.resolve(&ModelTensors::of(&spec).list, &mut weights)?;
+        // Early checkpoints stored the rotary frequencies.
+        if let Some(name) = stray.iter().find(|name| !name.ends_with(".rotary_emb.inv_freq")) {
+            return Err(weights.stray(name));
+        }
 
-        Ok(Self { name: model.to_owned(), config, weights: Arc::new(weights), mixture: None, processor, drafter: None })
+        let mixture = (quantization == Some(Quantization::Mxfp4)).then_some("MXFP4");
+        Ok(Self { name: model.to_owned(), spec, weights: Arc::new(weights), mixture, processor, drafter: None })
     }
 
-    fn from_gguf(model: &str, Gguf { config, weights, vocabulary, mixture }: Gguf) -> Result<Self> {
+    fn from_gguf(model: &str, Gguf { spec, weights, vocabulary, mixture }: Gguf) -> Result<Self> {
         Ok(Self {
             name: model.to_owned(),
-            processor: Processor::from_gguf(model, vocabulary, config.vocab_size)?,
-            config,
+            processor: Processor::from_gguf(model, vocabulary, spec.vocab_size)?,
+            spec,
             weights: Arc::new(weights),
             mixture,
             drafter: None,
@@ -92,8 +109,8 @@ impl Checkpoint {
         &self.name
     }
 
-    pub fn config(&self) -> &DecoderConfig {
-        &self.config
+    pub fn spec(&self) -> &ModelSpec {
+        &self.spec
     }
 
     /// The tokenizer, the chat template and the generation settings.

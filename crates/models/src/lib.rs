@@ -7,25 +7,24 @@ mod decoder;
 mod drafter;
 mod encoder;
 mod error;
+mod families;
 mod fingerprint;
 mod generation_config;
 mod gguf;
 mod hub;
 mod json;
-mod layer;
-mod layout;
 mod processor;
 mod reasoning;
-mod rope;
 mod source;
+mod spec;
 mod stop_tokens;
 mod storage;
 mod template;
+mod tensors;
 mod tokenizer;
 mod weights;
 
 pub use checkpoint::Checkpoint;
-pub use config::DecoderConfig;
 pub use decoder::Decoder;
 pub use drafter::{Drafted, Drafter, DrafterCheckpoint, DrafterConfig};
 pub use encoder::{Encoder, EncoderCheckpoint, EncoderConfig, EncoderFamily, LayaSettings, QuestionType, RowTokens};
@@ -35,7 +34,10 @@ pub use gguf::local_path;
 pub use hub::DownloadProgress;
 pub use processor::Processor;
 pub use reasoning::{Harmony, Marker, ReasoningFormat, ReasoningParser, Separated, Tags, Thinking, settled_before};
-pub use rope::{Llama3Scaling, Rope, RopeScaling};
+pub use spec::{
+    AttentionSpec, ExpertsSpec, Ffn, HeadSpec, LayerSpec, Llama3Scaling, Mixer, ModelSpec, QueryScaling, Rope,
+    RopeScaling, Yarn,
+};
 pub use storage::Storage;
 pub use template::{ChatTemplate, Conversation, ENABLE_THINKING, Frame, Seam, python_json};
 pub use tokenizer::Tokenizer;

@@ -2,50 +2,65 @@
 
 use rekindle_kernels::{Encoding, Format, Quant};
 
-use crate::Checkpoint;
-use crate::layout::{self, EMBEDDING};
+use crate::tensors::{EMBEDDING, ModelTensors};
+use crate::weights::Role;
+use crate::{Checkpoint, ModelSpec};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Storage {
     /// For people: `bf16`, `q8`, `Q4_K_M`.
     pub name: String,
     pub bytes: usize,
-    /// Those of matrix products, which each decoded token reads: the layers' matrices and the head.
+    /// Those of the matrix products that one token passes: the layers', with its own experts only, and the head.
     pub product_bytes: usize,
+    /// Those of one expert, on average. Zero in a dense model.
+    pub expert_bytes: usize,
     pub embedding_bytes: usize,
+}
+
+impl ModelSpec {
+    /// All weights, with a tied head counted once.
+    pub fn parameters(&self) -> usize {
+        ModelTensors::of(self).list.parameters()
+    }
 }
 
 impl Checkpoint {
     /// The format of the layers' matrices in the files, or bf16 if any is loaded quantized.
     pub fn stored_format(&self) -> Format {
-        if self.any_quantized(&layout::layer_tensors("model.", self.config())) {
+        let tensors = ModelTensors::of(self.spec()).list.tensors;
+        let matrices = || tensors.iter().filter(|tensor| matches!(tensor.role, Role::Matrix | Role::Expert));
+        if matrices().any(|tensor| self.quant(&tensor.name).is_some()) {
             return Format::Bf16;
         }
-        self.weights.format("model.layers.0.mlp.down_proj.weight").expect("the tensors were checked")
+        let first_down = matrices().find(|tensor| tensor.name.ends_with("down_proj.weight"));
+        self.weights.format(&first_down.expect("each layer has one").name).expect("the tensors were checked")
     }
 
     /// On a back end that keeps unquantized weights in `format`.
     pub fn storage(&self, format: Format) -> Storage {
-        let tensors = layout::tensors(self.config());
-        let (mut bytes, mut product_bytes, mut embedding_bytes) = (0, 0, 0);
-        for (name, shape) in &tensors {
-            let size =
-                self.quant(name).map_or(Encoding::Float(format), Encoding::Quantized).bytes(shape.iter().product());
-            let is_multiplied = shape.len() == 2 && (name != EMBEDDING || self.config().tied_head);
+        let (spec, tensors) = (self.spec(), ModelTensors::of(self.spec()).list.tensors);
+        let (mut bytes, mut dense_bytes, mut all_expert_bytes, mut embedding_bytes) = (0, 0, 0, 0);
+        for tensor in &tensors {
+            let encoding = self.quant(&tensor.name).map_or(Encoding::Float(format), Encoding::Quantized);
+            let size = encoding.bytes(tensor.shape.iter().product());
             bytes += size;
-            product_bytes += if is_multiplied { size } else { 0 };
-            embedding_bytes += if name == EMBEDDING { size } else { 0 };
+            match tensor.role {
+                Role::Head | Role::Matrix | Role::Router => dense_bytes += size,
+                Role::Expert => all_expert_bytes += size,
+                Role::Embedding if tensor.name == EMBEDDING => embedding_bytes = size,
+                Role::Embedding | Role::Vector => {}
+            }
         }
+        let expert_bytes = all_expert_bytes / spec.expert_layers().map(|experts| experts.count).sum::<usize>().max(1);
+        let chosen_bytes = expert_bytes * spec.expert_layers().map(|experts| experts.top_k).sum::<usize>();
+        let product_bytes = dense_bytes + chosen_bytes + if spec.head.tied { embedding_bytes } else { 0 };
         let name = match self.weights.conversion {
-            _ if !self.any_quantized(&tensors) => format.to_string(),
+            _ if tensors.iter().all(|tensor| self.quant(&tensor.name).is_none()) => format.to_string(),
             Some(conversion) => conversion.to_string(),
             None => self.mixture.unwrap_or("mixed types").to_owned(),
         };
-        Storage { name, bytes, product_bytes, embedding_bytes }
-    }
-
-    fn any_quantized(&self, tensors: &[(String, Vec<usize>)]) -> bool {
-        tensors.iter().any(|(name, _)| self.quant(name).is_some())
+        Storage { name, bytes, product_bytes, expert_bytes, embedding_bytes }
     }
 
     fn quant(&self, tensor: &str) -> Option<Quant> {

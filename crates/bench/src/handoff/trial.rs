@@ -123,7 +123,7 @@ impl Bench {
         payload.first_token_ms = milliseconds(submitted + first.finish.first_token);
         payload.answer_ms = milliseconds(submitted + first.finish.total);
         payload.memory_bytes = model.storage.bytes
-            + own_tokens * model.config.attention.token_bytes(format)
+            + own_tokens * model.config.kv_groups()[0].shape.token_bytes(format)
             + context.as_ref().map_or(0, Context::kv_bytes);
 
         // Batching changes no token, so the others may run together.

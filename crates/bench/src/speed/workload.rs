@@ -38,7 +38,13 @@ impl Dimensions {
         let head_weights = config.vocab_size * config.hidden_size;
         let layer_weights = config.product_parameters() - head_weights;
         let weight_bytes = model.storage.product_bytes;
-        Self { layer_weights, head_weights, weight_bytes, attention: config.attention, format: model.placement.format }
+        Self {
+            layer_weights,
+            head_weights,
+            weight_bytes,
+            attention: config.kv_groups()[0].shape,
+            format: model.placement.format,
+        }
     }
 }
 

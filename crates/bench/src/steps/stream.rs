@@ -25,7 +25,7 @@ impl Stream {
     pub fn load(checkpoint: &Checkpoint, options: &Options, depth: usize) -> Result<Self> {
         let executor = rekindle_executor::load(checkpoint, options)?.executor;
         let capacity = executor.placement().capacity;
-        let room = checkpoint.config().context_length.min(capacity.pages * PAGE_TOKENS);
+        let room = checkpoint.spec().context_length.min(capacity.pages * PAGE_TOKENS);
         ensure!(depth + ROOM <= room, "a depth of {depth} takes {} tokens, but {room} fit; ask for less", depth + ROOM);
         let prompt: Vec<u32> =
             checkpoint.tokenizer()?.encode_text(PASSAGES)?.into_iter().cycle().take(depth + 1).collect();

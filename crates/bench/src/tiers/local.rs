@@ -37,8 +37,8 @@ pub(super) struct Local {
 impl<'a> Site<'a> {
     /// Budgets that `options` leave open are no larger than needed, so that two engines fit one device.
     pub fn new(checkpoint: &'a Checkpoint, options: &Options, plan: &Plan) -> Result<Self> {
-        let (config, format) = (checkpoint.config(), options.format.unwrap_or(checkpoint.stored_format()));
-        let page_bytes = PAGE_TOKENS * config.attention.token_bytes(format);
+        let (config, format) = (checkpoint.spec(), options.format.unwrap_or(checkpoint.stored_format()));
+        let page_bytes = PAGE_TOKENS * config.kv_groups()[0].shape.token_bytes(format);
         // A back end may pad its pages.
         let budget = |pages: usize| pages * page_bytes / 4 * 5 + SPARE_BYTES;
         let lengths = plan.lengths_within(config.context_length)?;

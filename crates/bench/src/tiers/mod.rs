@@ -37,7 +37,7 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: &Plan) -> Result<Re
 
     let model = keeper.engine.model();
     let (subject, on_cpu) = (Subject::new(model), model.placement.device == Device::Cpu);
-    let token_bytes = Some(model.config.attention.token_bytes(model.placement.format));
+    let token_bytes = Some(model.config.kv_groups()[0].shape.token_bytes(model.placement.format));
     let (mut peak, mut ceilings) = (PeakMemory::default(), Ceilings::default());
     if !on_cpu {
         peak.leaving_out(|| ceilings.measure(&keeper.engine))?;

@@ -22,7 +22,7 @@ const TOKENS: &str = "tokens";
 
 pub(crate) fn pack(reading: &mut Reading, recipe: Recipe) -> Result<ContextFile> {
     let (agent, tokens, dense) = (reading.agent, reading.tokens()?, reading.kv()?);
-    let shape = agent.model().config.attention;
+    let shape = agent.model().config.kv_groups()[0].shape;
     let recomputed = (tokens.len() as f64 * recipe.recompute.unwrap_or(0.0)) as usize;
     let kept = select::select(reading, &recipe, &tokens, tokens.len() - recomputed)?;
     let header = KvHeader {
@@ -61,7 +61,7 @@ pub(crate) struct Received {
 /// Decodes KV that is for this agent's weights. Nothing reaches the engine before all of it has proved sound.
 pub(crate) fn receive(agent: &Agent, file: &ContextFile, header: &KvHeader) -> Result<Received> {
     let (model, name) = (agent.model(), file.container.checksum);
-    let (shape, format) = (model.config.attention, model.placement.format);
+    let (shape, format) = (model.config.kv_groups()[0].shape, model.placement.format);
     if (header.layers, header.kv_heads, header.head_dim) != (shape.layers, shape.kv_heads, shape.head_dim) {
         return Err(Error::damaged("its KV has another shape than the weights that it names"));
     }

@@ -1,7 +1,7 @@
 //! Applies and undoes the rotation that a key got for its position.
 
 use rekindle_kernels::cpu::sin_cos;
-use rekindle_models::DecoderConfig;
+use rekindle_models::ModelSpec;
 
 pub(super) struct Rotation {
     /// For each position and pair of dimensions, the sine and cosine of its angle.
@@ -10,8 +10,8 @@ pub(super) struct Rotation {
 }
 
 impl Rotation {
-    pub fn new(config: &DecoderConfig, positions: usize) -> Self {
-        let frequencies = config.rope.frequencies(config.attention.head_dim);
+    pub fn new(config: &ModelSpec, positions: usize) -> Self {
+        let frequencies = config.group_layers(0)[0].frequencies();
         let angles = (0..positions).flat_map(|position| frequencies.iter().map(move |f| position as f32 * f));
         Self { turns: angles.map(sin_cos).collect(), pairs: frequencies.len() }
     }

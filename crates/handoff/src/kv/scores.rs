@@ -51,7 +51,7 @@ pub(super) fn attention(reading: &mut Reading, tokens: &[u32], question: Option<
 
 fn repeat(reading: &mut Reading, tokens: &[u32], first: usize) -> Result<Vec<f32>> {
     let (agent, length) = (reading.agent, tokens.len());
-    let (model, shape) = (agent.model(), agent.model().config.attention);
+    let (model, shape) = (agent.model(), agent.model().config.kv_groups()[0].shape);
     let room = model.context_length().saturating_sub(length + REPLAY_REQUEST_TOKENS);
     let chunk = REPLAY_CHUNK.min(room / PAGE_TOKENS * PAGE_TOKENS);
     if chunk == 0 {

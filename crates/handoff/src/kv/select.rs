@@ -9,7 +9,7 @@ pub(super) const SINKS: usize = 4;
 
 /// Which of the first `positions` of `tokens` each head keeps. The share to keep is one of all the tokens.
 pub(super) fn select(reading: &mut Reading, recipe: &Recipe, tokens: &[u32], positions: usize) -> Result<Kept> {
-    let shape = reading.agent.model().config.attention;
+    let shape = reading.agent.model().config.kv_groups()[0].shape;
     let heads = shape.layers * shape.kv_heads;
     let share = recipe.keep.unwrap_or(1.0) * tokens.len() as f64;
     if share >= positions as f64 {

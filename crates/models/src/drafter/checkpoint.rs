@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::DrafterConfig;
 use crate::json::Settings;
 use crate::source::Source;
+use crate::tensors::TensorList;
 use crate::weights::Weights;
-use crate::{Checkpoint, DownloadProgress, Error, Result, layout};
+use crate::{Checkpoint, DownloadProgress, Error, Result};
 
 pub(super) const MARKOV: [&str; 2] = ["markov_head.markov_w1", "markov_head.markov_w2"];
 pub(super) const CONFIDENCE: &str = "confidence_head.proj";
@@ -28,7 +29,7 @@ impl DrafterCheckpoint {
     pub fn open(drafter: &str, target: &Checkpoint, progress: Option<Arc<dyn DownloadProgress>>) -> Result<Self> {
         let source = Source::find(drafter, progress)?;
         let config = DrafterConfig::read(&Settings::read(&source.required("config.json")?)?)?;
-        if let Some(problem) = config.misfit(target.config()) {
+        if let Some(problem) = config.misfit(target.spec()) {
             return Err(Error::Misfit { drafter: drafter.to_owned(), target: target.name().to_owned(), problem });
         }
         let weights = Weights::open(drafter, source.weights()?)?;
@@ -37,7 +38,7 @@ impl DrafterCheckpoint {
         let offsets = if config.has_own_head() { weights.integers("d2t")? } else { vec![0; config.vocab_size] };
         let token = |(offset, column): (&i64, i64)| u32::try_from(offset.checked_add(column)?).ok();
         let tokens: Vec<u32> = offsets.iter().zip(0..).map_while(token).collect();
-        let in_range = tokens.last().is_some_and(|&last| (last as usize) < target.config().vocab_size);
+        let in_range = tokens.last().is_some_and(|&last| (last as usize) < target.spec().vocab_size);
         if tokens.len() != config.vocab_size || !in_range || !tokens.is_sorted_by(|a, b| a < b) {
             let problem = "d2t does not map the draft vocabulary to rising tokens of the target".to_owned();
             return Err(Error::Mismatched { model: drafter.to_owned(), problem });
@@ -74,6 +75,8 @@ impl DrafterConfig {
         let weights = modules.into_iter().filter(|module| module.0);
         let weights = weights.map(|(_, module, shape)| (format!("{module}.weight"), shape));
         let bias = (self.confidence_inputs > 0).then(|| (format!("{CONFIDENCE}.bias"), vec![1]));
-        weights.chain(bias).chain(layout::layer_tensors("", &self.backbone)).collect()
+        let mut layers = TensorList::default();
+        layers.layers("", &self.backbone);
+        weights.chain(bias).chain(layers.tensors.into_iter().map(|tensor| (tensor.name, tensor.shape))).collect()
     }
 }

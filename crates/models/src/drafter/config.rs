@@ -3,15 +3,17 @@
 use rekindle_kernels::Mask;
 use rekindle_kernels::selection::{Blocks, CANDIDATES, MAX_COLUMNS, MAX_DEPTH, MAX_RANK};
 
+use crate::config::Config;
 use crate::json::Settings;
-use crate::{DecoderConfig, Error, Result};
+use crate::weights::Quantization;
+use crate::{Error, ModelSpec, Result, families};
 
 const KINDS: &str = "a DSpark or DFlash drafter with Qwen3's layers";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct DrafterConfig {
     /// Its own layers, which are Qwen3's whatever the target's are.
-    pub backbone: DecoderConfig,
+    pub backbone: ModelSpec,
     /// For each of them, what the rows of a block see.
     pub(super) masks: Vec<Mask>,
     /// For each feature, how many of the target's layers the residual stream has passed. Rising.
@@ -30,7 +32,7 @@ pub struct DrafterConfig {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Layout {
+enum Publisher {
     DeepSpec,
     ZLab,
     Speculators { dspark: bool },
@@ -38,17 +40,17 @@ enum Layout {
 
 impl DrafterConfig {
     pub(super) fn read(config: &Settings) -> Result<Self> {
-        let layout = Layout::read(config)?;
+        let publisher = Publisher::read(config)?;
         // z-lab keeps some keys in a section, which wins over the top level.
         let config = &config.with(config.get::<serde_json::Map<_, _>>("dflash_config")?.unwrap_or_default());
         let layers = &config.section("transformer_layer_config")?.unwrap_or_else(|| config.clone());
         let backbone = backbone(layers)?;
         refuse_unimplemented(config)?;
 
-        let dspark = layout == Layout::Speculators { dspark: true };
-        let from_anchor = config.get("sample_from_anchor")?.unwrap_or(dspark || layout == Layout::DeepSpec);
+        let dspark = publisher == Publisher::Speculators { dspark: true };
+        let from_anchor = config.get("sample_from_anchor")?.unwrap_or(dspark || publisher == Publisher::DeepSpec);
         let first = usize::from(!from_anchor);
-        let rows = config.size("block_size", (layout == Layout::ZLab).then_some(16), MAX_DEPTH + first)?;
+        let rows = config.size("block_size", (publisher == Publisher::ZLab).then_some(16), MAX_DEPTH + first)?;
         if rows == first {
             return Err(config.damaged("block_size is 1, which leaves nothing to draft".into()));
         }
@@ -70,8 +72,8 @@ impl DrafterConfig {
             return Err(config.damaged(format!("its vocabulary has fewer than {CANDIDATES} tokens")));
         }
         Ok(Self {
-            masks: masks(config, layers, layout, backbone.attention.layers)?,
-            taps: taps(config, layout, backbone.attention.layers)?,
+            masks: masks(config, layers, publisher, backbone.layers.len())?,
+            taps: taps(config, publisher, backbone.layers.len())?,
             target_layers: config.get("num_target_layers")?,
             blocks: Blocks { rows, positions: first..rows },
             mask_token: config.require("mask_token_id")?,
@@ -83,8 +85,8 @@ impl DrafterConfig {
     }
 
     /// Why it cannot draft for `target`, if it cannot.
-    pub(super) fn misfit(&self, target: &DecoderConfig) -> Option<String> {
-        let layers = target.attention.layers;
+    pub(super) fn misfit(&self, target: &ModelSpec) -> Option<String> {
+        let layers = target.layers.len();
         let sizes = [
             ("a hidden size of", self.backbone.hidden_size, target.hidden_size),
             ("a vocabulary of", self.backbone.vocab_size, target.vocab_size),
@@ -103,7 +105,7 @@ impl DrafterConfig {
     }
 }
 
-impl Layout {
+impl Publisher {
     fn read(config: &Settings) -> Result<Self> {
         let classes: Vec<&str> = config.get("architectures")?.unwrap_or_default();
         match (config.get("speculators_model_type")?, &classes[..]) {
@@ -117,11 +119,15 @@ impl Layout {
 }
 
 /// Reads the sizes as those of a Qwen3 model, without the keys whose meaning differs in a drafter.
-fn backbone(layers: &Settings) -> Result<DecoderConfig> {
+fn backbone(layers: &Settings) -> Result<ModelSpec> {
     let cleared =
         ["architectures", "layer_types", "is_causal", "use_sliding_window"].map(|key| (key, serde_json::Value::Null));
     let fields = cleared.into_iter().chain([("model_type", "qwen3".into())]);
-    DecoderConfig::read(&layers.with(fields.map(|(key, value)| (key.to_owned(), value))))
+    let settings = layers.with(fields.map(|(key, value)| (key.to_owned(), value)));
+    if Quantization::read(&settings)?.is_some() {
+        return Err(settings.unsupported("quantization_config", "a drafter in bf16, f16 or f32"));
+    }
+    families::of_config(&settings)?.0.spec(&mut Config::json(&settings)?)
 }
 
 fn refuse_unimplemented(config: &Settings) -> Result<()> {
@@ -133,7 +139,7 @@ fn refuse_unimplemented(config: &Settings) -> Result<()> {
     Ok(())
 }
 
-fn masks(config: &Settings, layers: &Settings, layout: Layout, count: usize) -> Result<Vec<Mask>> {
+fn masks(config: &Settings, layers: &Settings, publisher: Publisher, count: usize) -> Result<Vec<Mask>> {
     let kinds: Vec<&str> = layers.get("layer_types")?.unwrap_or_else(|| vec!["full_attention"; count]);
     if kinds.len() != count {
         return Err(config.damaged(format!("layer_types has {} entries for {count} layers", kinds.len())));
@@ -144,8 +150,8 @@ fn masks(config: &Settings, layers: &Settings, layout: Layout, count: usize) -> 
             "sliding_attention" => Some(layers.size("sliding_window", None, 1 << 24)? as u32),
             _ => return Err(layers.unsupported("layer_types", KINDS)),
         };
-        let (reach, causal) = match layout {
-            Layout::Speculators { .. } => {
+        let (reach, causal) = match publisher {
+            Publisher::Speculators { .. } => {
                 (window, window.is_some() && config.get("sliding_window_non_causal")? != Some(true))
             }
             _ => (window.map(|window| window - 1), config.get("is_causal")?.unwrap_or(window.is_some())),
@@ -156,14 +162,16 @@ fn masks(config: &Settings, layers: &Settings, layout: Layout, count: usize) -> 
     kinds.into_iter().map(mask).collect()
 }
 
-fn taps(config: &Settings, layout: Layout, own_layers: usize) -> Result<Vec<usize>> {
+fn taps(config: &Settings, publisher: Publisher, own_layers: usize) -> Result<Vec<usize>> {
     // speculators counts the embedding as 0, and the others as −1.
-    let (key, shift) = match layout {
-        Layout::Speculators { .. } => ("aux_hidden_state_layer_ids", 0),
+    let (key, shift) = match publisher {
+        Publisher::Speculators { .. } => ("aux_hidden_state_layer_ids", 0),
         _ => ("target_layer_ids", 1),
     };
     let ids: Vec<i16> = match config.value(key) {
-        None if layout == Layout::ZLab => evenly_spaced(config.size("num_target_layers", None, 1 << 10)?, own_layers),
+        None if publisher == Publisher::ZLab => {
+            evenly_spaced(config.size("num_target_layers", None, 1 << 10)?, own_layers)
+        }
         _ => config.require(key)?,
     };
     let taps: Option<Vec<usize>> = ids.iter().map(|&id| usize::try_from(i32::from(id) + shift).ok()).collect();

@@ -6,15 +6,18 @@
 mod checkpoint;
 mod config;
 
+use std::slice;
+
 pub use checkpoint::DrafterCheckpoint;
 use checkpoint::{CONFIDENCE, MARKOV};
 pub use config::DrafterConfig;
 use rekindle_kernels::run::LaneChain;
 use rekindle_kernels::selection::{Chain, Drawn, Vocabulary};
-use rekindle_kernels::{Backend, Norm, Result, Rotary, Tensor};
+use rekindle_kernels::{Backend, Norm, Result, Tensor};
 
 use crate::Decoder;
-use crate::layer::{Layer, Loader, Stream};
+use crate::decoder::{AttentionScratch, Layer, Loader, Scratch};
+use crate::tensors::TensorList;
 
 /// A drafted token.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -34,7 +37,6 @@ pub struct Drafter<B: Backend> {
     final_norm: Norm<B>,
     /// `None` if the target's serves.
     head: Option<B::Matrix>,
-    rotary: Rotary<B>,
     selector: B::Selector,
     confidence: Option<Confidence<B>>,
     buffers: Buffers<B>,
@@ -51,11 +53,9 @@ struct Confidence<B: Backend> {
 struct Buffers<B: Backend> {
     /// For the rows of the target's last batch.
     features: B::Floats,
-    angles: B::Floats,
-    normed: B::Operand,
-    qkv: B::Floats,
-    gated: B::Operand,
-    stream: Stream<B>,
+    residual: B::Floats,
+    attention_scratch: AttentionScratch<B>,
+    scratch: Scratch<B>,
     logits: B::Floats,
 }
 
@@ -64,35 +64,35 @@ impl<B: Backend> Drafter<B> {
     pub fn load(backend: &mut B, checkpoint: &DrafterCheckpoint, rows: usize, chains: usize) -> crate::Result<Self> {
         let DrafterCheckpoint { config, weights, tokens } = checkpoint;
         let (backbone, block_rows) = (&config.backbone, chains * config.blocks.rows);
-        let (hidden, attention) = (backbone.hidden_size, backbone.attention);
-        let mut loader = Loader { backend, weights, config: backbone };
+        let hidden = backbone.hidden_size;
+        let mut loader = Loader::new(backend, weights, backbone, rows, block_rows)?;
         let markov = if config.markov_rank > 0 {
-            Some([loader.weight("", MARKOV[0])?, loader.weight("", MARKOV[1])?])
+            Some([weights.map(&format!("{}.weight", MARKOV[0]))?, weights.map(&format!("{}.weight", MARKOV[1]))?])
         } else {
             None
         };
         let markov = markov.as_ref().map(|both| both.each_ref().map(|matrix| matrix.tensor()));
         let has_confidence = config.confidence_inputs > 0;
+        let mut layers = Vec::new();
+        for (index, tensors) in TensorList::default().layers("", backbone).iter().enumerate() {
+            layers.push(Layer::load(&mut loader, index, tensors, 1.0)?);
+            layers[index].attention.layer.mask = config.masks[index];
+        }
         Ok(Self {
             fusers: fusers(&mut loader)?,
-            feature_norm: loader.norm("", "hidden_norm")?,
-            layers: (0..attention.layers)
-                .map(|index| loader.layer("", index, config.masks[index]))
-                .collect::<crate::Result<_>>()?,
-            final_norm: loader.norm("", "norm")?,
-            head: config.has_own_head().then(|| loader.linear("", &["lm_head"], false)).transpose()?,
+            feature_norm: loader.norm("hidden_norm.weight")?,
+            layers,
+            final_norm: loader.norm("norm.weight")?,
+            head: config.has_own_head().then(|| loader.matrix("lm_head.weight")).transpose()?,
             confidence: has_confidence.then(|| Confidence::load(&mut loader, markov, block_rows)).transpose()?,
-            selector: backend.selector(Vocabulary { tokens, shard_starts: &[], markov })?,
-            identity: Norm::identity(backend, hidden)?,
-            rotary: Rotary::plain(backend, &backbone.rope.frequencies(attention.head_dim))?,
+            selector: loader.backend.selector(Vocabulary { tokens, shard_starts: &[], markov })?,
+            identity: Norm::identity(loader.backend, hidden)?,
             buffers: Buffers {
-                features: backend.floats(rows, hidden)?,
-                angles: backend.floats(rows, attention.head_dim)?,
-                normed: backend.operand(rows, hidden)?,
-                qkv: backend.floats(rows, attention.qkv_width())?,
-                gated: backend.operand(block_rows, backbone.mlp_size)?,
-                stream: Stream::new(backend, rows, hidden, attention)?,
-                logits: backend.floats(block_rows, config.vocab_size)?,
+                features: loader.backend.floats(rows, hidden)?,
+                residual: loader.backend.floats(rows, hidden)?,
+                logits: loader.backend.floats(block_rows, config.vocab_size)?,
+                attention_scratch: loader.attention_scratch,
+                scratch: loader.scratch,
             },
             config: config.clone(),
         })
@@ -100,7 +100,7 @@ impl<B: Backend> Drafter<B> {
 
     /// Takes what it needs of the target's residual stream after `depth` layers. See [`Decoder::forward_tapped`].
     pub fn tap(&mut self, backend: &mut B, depth: usize, residual: &B::Floats) -> Result<()> {
-        let Buffers { features, normed, .. } = &mut self.buffers;
+        let Buffers { features, scratch: Scratch { normed, .. }, .. } = &mut self.buffers;
         for index in (0..self.fusers.len()).filter(|&index| self.config.taps[index] == depth) {
             let project = if index == 0 { B::project } else { B::project_add };
             backend.rms_norm(residual, &self.identity, normed)?;
@@ -111,13 +111,12 @@ impl<B: Backend> Drafter<B> {
 
     /// Stores keys and values for the batch's slots. Its outputs name, row for row, rows of the target's last batch.
     pub fn store_features(&mut self, backend: &mut B, batch: &B::Batch, pages: &mut B::Pages) -> Result<()> {
-        let Buffers { features, angles, normed, qkv, stream, .. } = &mut self.buffers;
-        backend.gather(batch, features, &mut stream.residual)?;
-        backend.angles(batch, &self.rotary, angles)?;
-        backend.rms_norm(&stream.residual, &self.feature_norm, normed)?;
+        let Buffers { features, residual, attention_scratch, scratch, .. } = &mut self.buffers;
+        backend.gather(batch, features, residual)?;
+        attention_scratch.compute_angles(backend, batch)?;
+        backend.rms_norm(residual, &self.feature_norm, &mut scratch.normed)?;
         for layer in &self.layers {
-            backend.project(normed, &layer.qkv, qkv)?;
-            backend.rotate_and_store(batch, &layer.attention, qkv, angles, pages)?;
+            layer.attention.store(backend, batch, &scratch.normed, attention_scratch, slice::from_mut(pages))?;
         }
         Ok(())
     }
@@ -130,17 +129,18 @@ impl<B: Backend> Drafter<B> {
         pages: &mut B::Pages,
         target: &Decoder<B>,
     ) -> Result<()> {
-        let Buffers { angles, normed, qkv, gated, stream, logits, .. } = &mut self.buffers;
-        backend.embed(batch, target.embedding(), 1.0, &mut stream.residual)?;
-        backend.angles(batch, &self.rotary, angles)?;
+        let (Buffers { residual, attention_scratch, scratch, logits, .. }, pages) =
+            (&mut self.buffers, slice::from_mut(pages));
+        target.embed(backend, batch, residual)?;
+        attention_scratch.compute_angles(backend, batch)?;
         for layer in &self.layers {
-            backend.rms_norm(&stream.residual, &layer.attention_norm, normed)?;
-            backend.project(normed, &layer.qkv, qkv)?;
-            backend.rotate_and_store(batch, &layer.attention, qkv, angles, pages)?;
-            backend.attend(batch, &layer.attention, qkv, pages, &mut stream.attended)?;
-            layer.finish(backend, stream, normed, gated)?;
+            backend.rms_norm(residual, &layer.mixer_norm, &mut scratch.normed)?;
+            layer.attention.store(backend, batch, &scratch.normed, attention_scratch, pages)?;
+            let attended = layer.attention.attend(backend, batch, attention_scratch, pages, &mut Vec::new())?;
+            layer.finish(backend, attended, residual, scratch)?;
         }
-        backend.rms_norm(&stream.residual, &self.final_norm, normed)?;
+        let normed = &mut scratch.normed;
+        backend.rms_norm(residual, &self.final_norm, normed)?;
         if let Some(Confidence { of_hidden, logits, .. }) = &mut self.confidence {
             backend.project(normed, of_hidden, logits)?;
         }
@@ -182,7 +182,7 @@ impl<B: Backend> Drafter<B> {
 }
 
 fn fusers<B: Backend>(loader: &mut Loader<B>) -> crate::Result<Vec<B::Matrix>> {
-    let (fc, hidden) = (loader.weight("", "fc")?, loader.config.hidden_size);
+    let (fc, hidden) = (loader.weights.map("fc.weight")?, loader.spec.hidden_size);
     let (values, taps) = (Vec::from_iter(fc.tensor().values()), fc.tensor().columns / hidden);
     let part = |tap| {
         let columns: Vec<f32> = values.chunks(hidden).skip(tap).step_by(taps).flatten().copied().collect();
@@ -193,12 +193,9 @@ fn fusers<B: Backend>(loader: &mut Loader<B>) -> crate::Result<Vec<B::Matrix>> {
 
 impl<B: Backend> Confidence<B> {
     fn load(loader: &mut Loader<B>, markov: Option<[Tensor; 2]>, rows: usize) -> crate::Result<Self> {
-        let values = |part| {
-            let mapped = loader.weights.map(&format!("{CONFIDENCE}.{part}"));
-            mapped.map(|mapped| Vec::from_iter(mapped.tensor().values()))
-        };
+        let values = |part| loader.weights.values(&format!("{CONFIDENCE}.{part}"));
         let (weights, bias) = (values("weight")?, values("bias")?);
-        let (of_hidden, of_embedding) = weights.split_at(loader.config.hidden_size);
+        let (of_hidden, of_embedding) = weights.split_at(loader.spec.hidden_size);
         let of_previous = markov.filter(|_| !of_embedding.is_empty()).map_or(Vec::new(), |[w1, _]| {
             let dot = |token| w1.slice(token..token + 1).values().zip(of_embedding).map(|(a, b)| a * b).sum();
             (0..w1.rows).map(dot).collect()

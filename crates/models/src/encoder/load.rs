@@ -108,7 +108,7 @@ impl<B: EncoderBackend> Loader<'_, B> {
     }
 
     fn values(&self, tensor: &str) -> Result<Vec<f32>> {
-        Ok(self.checkpoint.weights.map(tensor)?.tensor().values().collect())
+        self.checkpoint.weights.values(tensor)
     }
 }
 

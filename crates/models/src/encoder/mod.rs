@@ -5,6 +5,7 @@ mod config;
 mod layout;
 mod load;
 mod network;
+mod stream;
 mod yarn;
 
 pub use checkpoint::{EncoderCheckpoint, EncoderFamily, LayaSettings, RowTokens};

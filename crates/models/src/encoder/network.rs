@@ -7,8 +7,8 @@ use rekindle_kernels::{Activation, AttentionLayer, EncoderBackend, Gating, Layer
 
 use super::config::Reach;
 use super::load::Loader;
+use super::stream::Stream;
 use super::{EncoderCheckpoint, EncoderConfig, QuestionType};
-use crate::layer::Stream;
 
 /// An encoder's weights on a device, and the buffers that a pass goes through.
 pub struct Encoder<B: EncoderBackend> {

@@ -17,6 +17,7 @@ pub const MAGIC: &[u8] = b"GGUF";
 const MAX_HEADER_BYTES: usize = 64 << 20;
 const MAX_KEYS: usize = 4096;
 const MAX_TENSORS: usize = 16_384;
+const MAX_LAYERS: usize = 1024;
 const MAX_NAME_BYTES: usize = 256;
 
 const STRING: u32 = 8;
@@ -58,6 +59,18 @@ impl Header {
             Err(_) if reader.needs_more => Ok(None),
             parsed => parsed.map(Some),
         }
+    }
+
+    /// The settings, with the lists under the `architecture`'s name filled in.
+    pub fn hyperparameters(&self, architecture: &str) -> Settings {
+        let prefix = format!("{architecture}.");
+        let values = |list: &List| {
+            let mut reader = list.reader();
+            // One more than any list by layer has, so that a longer list is still refused.
+            (0..list.length.min(MAX_LAYERS + 1)).map_while(|_| reader.scalar("", list.kind).ok()).collect()
+        };
+        let own_lists = self.lists.iter().filter(|(key, _)| key.starts_with(&prefix));
+        self.settings.with(own_lists.map(|(key, list)| (key.clone(), values(list))))
     }
 
     fn parse(reader: &mut Reader) -> Result<Self> {

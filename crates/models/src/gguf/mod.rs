@@ -1,11 +1,9 @@
 //! llama.cpp's GGUF files, which hold a model's settings, tokenizer, chat template and weights together.
 
-mod config;
 mod find;
 mod header;
 mod locate;
-mod metadata;
-mod names;
+mod mixture;
 mod pre_tokenizer;
 mod vocabulary;
 
@@ -20,12 +18,14 @@ use header::{Header, TensorInfo};
 use locate::parts;
 pub(crate) use vocabulary::Vocabulary;
 
+use crate::config::Config;
+use crate::tensors::{ModelTensors, Naming};
 use crate::weights::{Entry, Shard, Weights};
-use crate::{DecoderConfig, Error, Result, layout};
+use crate::{Error, ModelSpec, Result, families};
 
 /// A file's model, whose weights are known to fit its config.
 pub(crate) struct Gguf {
-    pub config: DecoderConfig,
+    pub spec: ModelSpec,
     pub weights: Weights,
     pub vocabulary: Vocabulary,
     /// The name of its mixture of block types, such as `Q4_K_M`.
@@ -47,26 +47,27 @@ impl Gguf {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let paths =
             parts(&name).map_or(vec![path.to_owned()], |parts| parts.map(|part| path.with_file_name(part)).collect());
-        let mut shards = Vec::new();
-        let mut gguf = check_headers(paths.into_iter().map(|path| {
+        let (mut headers, mut shards) = (Vec::new(), Vec::new());
+        let part_count = paths.len();
+        for (index, path) in paths.into_iter().enumerate() {
             let (shard, bytes) = Shard::open(path)?;
-            let header = Header::read(&shard.path, &bytes);
+            headers.push(check_place(Header::read(&shard.path, &bytes)?, index, part_count)?);
             shards.push(shard);
-            header
-        }))?;
-        shards.into_iter().for_each(|shard| gguf.weights.add_shard(shard));
-        gguf.config.rope.scaling = config::rope_divisors(&gguf.weights)?;
-        Ok(gguf)
+        }
+        read_model(headers.into_iter().map(Ok), shards)
     }
 }
 
-/// Checks all that the headers of a file's parts say. The result lacks the files, and so the rope's divisors too.
-fn check_headers(headers: impl ExactSizeIterator<Item = Result<Header>>) -> Result<Gguf> {
+/// Checks all that the headers of a file's parts say, before the parts are downloaded.
+fn check_headers(headers: impl ExactSizeIterator<Item = Result<Header>>) -> Result<()> {
     let part_count = headers.len();
-    let mut headers = headers.enumerate().map(|(index, header)| check_place(header?, index, part_count));
+    read_model(headers.enumerate().map(|(index, header)| check_place(header?, index, part_count)), Vec::new()).map(drop)
+}
+
+fn read_model(mut headers: impl Iterator<Item = Result<Header>>, shards: Vec<Shard>) -> Result<Gguf> {
     let mut header = headers.next().expect("a file has at least one part")?;
     let path = header.settings.path().to_owned();
-    let mut weights = Weights::named_by(&path, names::in_file);
+    let mut weights = Weights::of_file(&path);
     let mut add = |index, tensors: Vec<TensorInfo>| {
         let entries =
             tensors.into_iter().map(|info| (info.name, Entry::new(Ok(info.encoding), info.shape, info.bytes)));
@@ -76,16 +77,38 @@ fn check_headers(headers: impl ExactSizeIterator<Item = Result<Header>>) -> Resu
     for (index, later) in (1..).zip(headers) {
         add(index, later?.tensors)?;
     }
+    shards.into_iter().for_each(|shard| weights.add_shard(shard));
 
-    let config = config::read(&header, &mut weights)?;
-    weights.check(layout::tensors(&config), |name| name == names::ROPE_DIVISORS)?;
-    let mixture = header.settings.get("general.file_type").ok().flatten().and_then(names::mixture);
+    let spec = read_spec(&header, &mut weights)?;
+    let mixture = header.settings.get("general.file_type").ok().flatten().and_then(mixture::name);
     let vocabulary = Vocabulary::new(header)?;
-    if vocabulary.size() > config.vocab_size {
-        let (tokens, rows) = (vocabulary.size(), config.vocab_size);
+    if vocabulary.size() > spec.vocab_size {
+        let (tokens, rows) = (vocabulary.size(), spec.vocab_size);
         return Err(Error::damaged(&path, format!("it has {tokens} tokens, but its embedding has {rows}")));
     }
-    Ok(Gguf { config, weights, vocabulary, mixture })
+    Ok(Gguf { spec, weights, vocabulary, mixture })
+}
+
+/// Also finds the spec's tensors among `weights`.
+fn read_spec(header: &Header, weights: &mut Weights) -> Result<ModelSpec> {
+    let (family, architecture) = families::of_gguf(&header.settings)?;
+    let mut config = Config::gguf(header.hyperparameters(architecture), architecture, weights);
+    let spec = family.spec(&mut config)?;
+    let read_tensors = Vec::from_iter(weights.stored_names().filter(|name| config.was_read(name)).map(str::to_owned));
+
+    // Ollama keeps the vision and audio towers, and their projector, in the same file.
+    let is_in_tower = |name: &str| ["v.", "a.", "mm."].iter().any(|tower| name.starts_with(tower));
+    let naming = Naming { is_gguf: true, interleaved_rope: family.gguf_interleaves_rope, aliases: family.aliases };
+    let stray = naming.resolve(&ModelTensors::of(&spec).list, weights)?;
+    let Some(name) = stray.iter().find(|name| !read_tensors.contains(name) && !is_in_tower(name)) else {
+        return Ok(spec);
+    };
+    let layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')?.0.parse::<usize>().ok());
+    if layer.is_some_and(|layer| layer >= spec.layers.len()) {
+        return Err(weights.stray(name));
+    }
+    // It is a bias, a scale or a head that the decoder would ignore.
+    Err(header.settings.unsupported(&format!("the tensor {name}"), "a file without it, or llama.cpp"))
 }
 
 /// Checks that a header is that of the part which the file's name says.

@@ -1,28 +1,38 @@
 //! Weight files: an index of their tensors, and a short-lived mapping of each.
 
 mod conversion;
+mod entry;
+mod mapped;
+mod quantized;
 mod safetensors;
 #[allow(unsafe_code)]
 mod shard;
+mod view;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use memmap2::{Mmap, MmapMut, MmapOptions};
-use rekindle_kernels::{Conversion, Encoding, Format, Tensor};
+pub(crate) use entry::Entry;
+use entry::Scales;
+pub(crate) use mapped::Mapped;
+pub(crate) use quantized::Quantization;
+use rekindle_kernels::{Conversion, Encoding, Format};
 pub(crate) use shard::Shard;
+pub(crate) use view::{Role, View};
 
 use crate::{Error, Result};
 
 /// The tensors of a checkpoint's files. Only the headers have been read.
+///
+/// A tensor is asked for by the name of a view, or else by the name that the files give it.
 #[derive(Debug, Clone)]
 pub(crate) struct Weights {
     origin: Origin,
     shards: Vec<Arc<Shard>>,
-    /// By the files' own names.
     entries: BTreeMap<String, Entry>,
+    views: BTreeMap<String, View>,
     /// What the matrices are to become.
     pub conversion: Option<Conversion>,
 }
@@ -31,38 +41,8 @@ pub(crate) struct Weights {
 enum Origin {
     /// A model whose `config.json` says what its files must hold.
     Model(String),
-    /// A file that describes itself, and its names for the tensors that transformers names.
-    File(PathBuf, fn(&str) -> String),
-}
-
-#[derive(Debug, Clone)]
-pub(crate) struct Entry {
-    shard: usize,
-    /// Or the name of a format that cannot be read.
-    encoding: Result<Encoding, String>,
-    shape: Vec<usize>,
-    bytes: Range<usize>,
-    /// The rows of a head, if those that rotate together are stored as neighbours.
-    paired_head: Option<usize>,
-}
-
-/// One tensor, in memory until this is dropped. Mapping whole files would count them beside the packed weights.
-pub(crate) struct Mapped {
-    bytes: Bytes,
-    encoding: Encoding,
-    rows: usize,
-    columns: usize,
-}
-
-enum Bytes {
-    File(Mmap),
-    Made(MmapMut),
-}
-
-impl Entry {
-    pub fn new(encoding: Result<Encoding, String>, shape: Vec<usize>, bytes: Range<usize>) -> Self {
-        Self { shard: 0, encoding, shape, bytes, paired_head: None }
-    }
+    /// A file that describes itself.
+    File(PathBuf),
 }
 
 impl Weights {
@@ -78,13 +58,13 @@ impl Weights {
         Ok(weights)
     }
 
-    /// No tensors yet, of a file that calls them by other names than transformers does.
-    pub fn named_by(path: &Path, in_file: fn(&str) -> String) -> Self {
-        Self::empty(Origin::File(path.to_owned(), in_file))
+    /// No tensors yet, of a file that describes itself.
+    pub fn of_file(path: &Path) -> Self {
+        Self::empty(Origin::File(path.to_owned()))
     }
 
     fn empty(origin: Origin) -> Self {
-        Self { origin, shards: Vec::new(), entries: BTreeMap::new(), conversion: None }
+        Self { origin, shards: Vec::new(), entries: BTreeMap::new(), views: BTreeMap::new(), conversion: None }
     }
 
     /// Notes the tensors of the file number `shard`. They can be checked without the file, and mapped once it is added.
@@ -101,20 +81,16 @@ impl Weights {
         self.shards.push(Arc::new(shard));
     }
 
-    /// Replaces the tensor `fused`, if there is one, by `parts` of so many rows each. Names are the files' own.
-    pub fn split_rows(&mut self, fused: &str, parts: &[(String, usize)]) -> Result<()> {
-        let Some(whole) = self.entries.remove(fused) else { return Ok(()) };
-        let rows: usize = parts.iter().map(|(_, rows)| rows).sum();
-        if whole.shape[0] != rows {
-            return Err(self.mismatched(format!("the tensor {fused} has {} rows, not {rows}", whole.shape[0])));
-        }
-        let (row_bytes, mut start) = (whole.bytes.len() / rows, whole.bytes.start);
-        for (name, rows) in parts {
-            let (shape, bytes) = ([&[*rows], &whole.shape[1..]].concat(), start..start + rows * row_bytes);
-            start = bytes.end;
-            self.add_entries(whole.shard, [(name.clone(), Entry::new(whole.encoding.clone(), shape, bytes))])?;
-        }
-        Ok(())
+    /// Keeps only the text model of a multimodal checkpoint, under the names that it would have by itself.
+    pub fn keep_text_model(&mut self) {
+        let is_text = |name: &str| name.contains("language_model.") || name.starts_with("lm_head.");
+        let text = std::mem::take(&mut self.entries).into_iter().filter(|(name, _)| is_text(name));
+        self.entries = text.map(|(name, entry)| (name.replacen("language_model.", "", 1), entry)).collect();
+    }
+
+    /// Makes each quantized tensor and its scales one tensor.
+    pub fn join_scales(&mut self, quantization: Quantization) -> Result<()> {
+        quantization.join_scales(&mut self.entries).map_err(|problem| self.mismatched(problem))
     }
 
     /// The tensors' names as the files spell them.
@@ -122,129 +98,115 @@ impl Weights {
         self.entries.keys().map(String::as_str)
     }
 
-    /// Notes that queries and keys are stored for a rotation of neighbours, as llama.cpp's converter leaves them.
-    pub fn pair_rotated_rows(&mut self, head_dim: usize) {
-        let modules = ["self_attn.q_proj.", "self_attn.k_proj."].map(|module| self.in_file(module));
-        for (_, entry) in self.entries.iter_mut().filter(|(name, _)| modules.iter().any(|module| name.contains(module)))
-        {
-            entry.paired_head = Some(head_dim);
+    /// Checks that the files hold the `expected` tensors in a known format, and only `harmless` ones besides.
+    pub fn check(&self, expected: Vec<(String, Vec<usize>)>, harmless: impl Fn(&str) -> bool) -> Result<()> {
+        let expected = BTreeMap::from_iter(expected);
+        expected.iter().try_for_each(|(name, shape)| self.check_view(&View::whole(name, shape), shape))?;
+        match self.stored_names().find(|name| !expected.contains_key(*name) && !harmless(name)) {
+            Some(name) => Err(self.stray(name)),
+            None => Ok(()),
         }
     }
 
-    /// Checks that the files hold the `expected` tensors in a known format, and only `harmless` ones besides.
-    pub fn check(&self, expected: Vec<(String, Vec<usize>)>, harmless: impl Fn(&str) -> bool) -> Result<()> {
-        let expected = BTreeMap::from_iter(expected.iter().map(|(name, shape)| (self.in_file(name), (name, shape))));
-        for (stored, &(name, shape)) in &expected {
-            let (encoding, found) = (self.encoding(name)?, self.shape(name)?);
-            if found != shape {
-                return Err(self.mismatched(format!("the tensor {stored} has the shape {found:?}, not {shape:?}")));
-            }
-            if shape.len() == 1 && encoding.quant().is_some() {
-                return Err(self.mismatched(format!("the tensor {stored} is in {encoding}, but only matrices may be")));
-            }
+    /// Checks that the tensor from which `view` is cut has this shape, and a format that it can be cut from.
+    pub fn check_view(&self, view: &View, stored_shape: &[usize]) -> Result<()> {
+        let (stored, entry) = (&view.stored, self.entry(&view.stored)?);
+        let (encoding, found) = (readable_encoding(stored, entry)?, &entry.shape);
+        if found != stored_shape {
+            return Err(self.mismatched(format!("the tensor {stored} has the shape {found:?}, not {stored_shape:?}")));
         }
-        match self.entries.keys().find(|name| !expected.contains_key(*name) && !harmless(name)) {
-            Some(name) => Err(self.mismatched(format!("the tensor {name} has no place in the model"))),
-            None => Ok(()),
+        let is_quantized = encoding.quant().is_some() || entry.scales.is_some();
+        if is_quantized && (view.shape.len() == 1 || view.transposed) {
+            return Err(self.mismatched(format!("the tensor {stored} is in {encoding}, but only matrices may be")));
         }
+        Ok(())
+    }
+
+    /// Each has been [checked](Self::check_view).
+    pub fn set_views(&mut self, views: impl IntoIterator<Item = (String, View)>) {
+        self.views = views.into_iter().collect();
     }
 
     pub fn shards(&self) -> &[Arc<Shard>] {
         &self.shards
     }
 
+    /// Whether the files have a tensor of this name.
     pub fn contains(&self, name: &str) -> bool {
-        self.entries.contains_key(&self.in_file(name))
+        self.entries.contains_key(name)
     }
 
+    /// That of the files' tensor of this name.
     pub fn shape(&self, name: &str) -> Result<&[usize]> {
         Ok(&self.entry(name)?.shape)
     }
 
-    /// The format of a back end that suits the tensor. Quantized weights go with bf16.
+    /// The format of a back end that suits the tensor. Quantized weights go with bf16, and FP8 is widened to it.
     pub fn format(&self, name: &str) -> Result<Format> {
+        let is_fp8 = matches!(self.entry(&self.view(name)?.stored)?.scales, Some(Scales::Fp8 { .. }));
         Ok(match self.loaded_encoding(name)? {
-            Encoding::Float(format) => format,
-            Encoding::Quantized(_) => Format::Bf16,
+            Encoding::Float(format) if !is_fp8 => format,
+            _ => Format::Bf16,
         })
     }
 
     /// The tensor, converted if that was asked for. A vector comes as a matrix of one row.
     pub fn map(&self, name: &str) -> Result<Mapped> {
-        let Entry { shard, shape, bytes, paired_head, .. } = self.entry(name)?;
-        let stored = self.shards[*shard].map(bytes)?;
-        let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
-        let (encoding, rows) = (self.encoding(name)?, outer.iter().product());
-        let mut mapped = Mapped { bytes: Bytes::File(stored), encoding, rows, columns };
-        if let Some(head_dim) = *paired_head {
-            mapped.bytes = Bytes::Made(unpaired(mapped.tensor().bytes, bytes.len() / shape[0], head_dim)?);
+        let view = self.view(name)?;
+        let mapped = view.read(self.entry(&view.stored)?, self.encoding(name)?, &self.shards)?;
+        match self.conversion_of(name)? {
+            Some(conversion) => mapped.converted(conversion),
+            None => Ok(mapped),
         }
-        if let Some(conversion) = self.conversion_of(name)? {
-            mapped.bytes = Bytes::Made(conversion::convert(mapped.tensor(), conversion)?);
-            mapped.encoding = conversion.encoding();
-        }
-        Ok(mapped)
+    }
+
+    /// The tensor's elements, widened.
+    pub fn values(&self, name: &str) -> Result<Vec<f32>> {
+        Ok(self.map(name)?.tensor().values().collect())
     }
 
     /// The elements of a tensor of 64-bit integers.
     pub fn integers(&self, name: &str) -> Result<Vec<i64>> {
-        let Entry { shard, encoding, bytes, .. } = self.entry(name)?;
-        if encoding.as_ref().err().is_none_or(|format| format != "I64") {
+        let entry = self.entry(name)?;
+        if !entry.has_raw_format("I64") {
             return Err(self.mismatched(format!("the tensor {name} does not hold 64-bit integers")));
         }
-        let stored = self.shards[*shard].map(bytes)?;
+        let stored = self.shards[entry.shard].map(&entry.bytes)?;
         Ok(stored.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect())
     }
 
-    fn encoding(&self, name: &str) -> Result<Encoding> {
-        self.entry(name)?.encoding.clone().map_err(|format| Error::Unsupported {
-            what: format!("the format {format} of the tensor {name}"),
-            instead: "the model's bf16, f16 or f32 checkpoint",
-        })
+    /// The encoding in which the tensor is read, before any conversion.
+    pub fn encoding(&self, name: &str) -> Result<Encoding> {
+        let stored = self.views.get(name).map_or(name, |view| &view.stored);
+        readable_encoding(stored, self.entry(stored)?)
     }
 
-    fn in_file(&self, name: &str) -> String {
-        match self.origin {
-            Origin::Model(_) => name.to_owned(),
-            Origin::File(_, in_file) => in_file(name),
+    fn view(&self, name: &str) -> Result<Cow<'_, View>> {
+        match self.views.get(name) {
+            Some(view) => Ok(Cow::Borrowed(view)),
+            None => Ok(Cow::Owned(View::whole(name, self.shape(name)?))),
         }
     }
 
     fn entry(&self, name: &str) -> Result<&Entry> {
-        let name = self.in_file(name);
-        self.entries.get(&name).ok_or_else(|| self.mismatched(format!("the tensor {name} is missing")))
+        self.entries.get(name).ok_or_else(|| self.mismatched(format!("the tensor {name} is missing")))
+    }
+
+    pub fn stray(&self, name: &str) -> Error {
+        self.mismatched(format!("the tensor {name} has no place in the model"))
     }
 
     pub fn mismatched(&self, problem: String) -> Error {
         match &self.origin {
             Origin::Model(model) => Error::Mismatched { model: model.clone(), problem },
-            Origin::File(path, _) => Error::damaged(path, problem),
+            Origin::File(path) => Error::damaged(path, problem),
         }
     }
 }
 
-/// Puts each head's even rows before its odd ones.
-fn unpaired(stored: &[u8], row_bytes: usize, head_dim: usize) -> Result<MmapMut> {
-    let mut bytes = anonymous(stored.len())?;
-    for (row, to) in bytes.chunks_exact_mut(row_bytes).enumerate() {
-        let (head, half, pair) = (row / head_dim, row % head_dim / (head_dim / 2), row % (head_dim / 2));
-        to.copy_from_slice(&stored[(head * head_dim + 2 * pair + half) * row_bytes..][..row_bytes]);
-    }
-    Ok(bytes)
-}
-
-/// Unlike the heap's, this memory goes back to the system when it is dropped.
-fn anonymous(bytes: usize) -> Result<MmapMut> {
-    let memory = MmapOptions::new().len(bytes).populate().map_anon();
-    Ok(memory.map_err(|_| rekindle_kernels::Error::OutOfMemory { what: "converting weights", bytes })?)
-}
-
-impl Mapped {
-    pub fn tensor(&self) -> Tensor<'_> {
-        let bytes: &[u8] = match &self.bytes {
-            Bytes::File(bytes) => bytes,
-            Bytes::Made(bytes) => bytes,
-        };
-        Tensor { encoding: self.encoding, rows: self.rows, columns: self.columns, bytes }
-    }
+fn readable_encoding(name: &str, entry: &Entry) -> Result<Encoding> {
+    entry.encoding.clone().map_err(|format| Error::Unsupported {
+        what: format!("the format {format} of the tensor {name}"),
+        instead: "the model's bf16, f16 or f32 checkpoint",
+    })
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use rekindle_kernels::{Encoding, Format};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use super::Entry;
+use super::entry::Entry;
 use crate::{Error, Result};
 
 /// `file` is the whole file.

@@ -50,21 +50,27 @@ fn a_path_that_is_no_model_folder_is_refused() {
 #[test]
 fn other_architectures_and_unimplemented_options_are_refused_by_name() {
     let cases = [
-        ("llama", json!({"model_type": "gemma3"}), "model_type = \"gemma3\""),
+        ("llama", json!({"model_type": "gemma2"}), "model_type = \"gemma2\""),
         ("llama", json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
         ("llama", json!({"hidden_act": "gelu"}), "hidden_act = \"gelu\""),
         ("llama", json!({"mlp_bias": true}), "mlp_bias = true"),
         ("llama", json!({"quantization_config": {"quant_method": "awq"}}), "quantization_config"),
         ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor = 0.5"),
-        ("llama", json!({"rope_scaling": {"type": "linear", "factor": 2}}), "type = \"linear\""),
-        ("qwen3", json!({"rope_parameters": {"rope_type": "yarn", "factor": 4}}), "rope_type = \"yarn\""),
-        ("qwen3", json!({"rope_scaling": {"rope_type": "yarn", "factor": 4}}), "rope_type = \"yarn\""),
-        ("qwen3", json!({"layer_types": ["full_attention", "sliding_attention"]}), "layer_types"),
+        ("llama", json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "type = \"dynamic\""),
+        ("qwen3", json!({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}), "rope_type = \"dynamic\""),
+        ("qwen3", json!({"rope_parameters": {"mrope_section": [8, 12, 12]}}), "mrope_section"),
+        ("qwen3", json!({"rope_parameters": {"sliding_attention": {"rope_theta": 10}}}), "sliding_attention"),
+        ("qwen3", json!({"layer_types": ["full_attention", "linear_attention"]}), "layer_types"),
+        ("llama", json!({"sliding_window": 64}), "sliding_window = 64"),
+        ("llama", json!({"final_logit_softcapping": 30}), "final_logit_softcapping = 30"),
+        ("families/gemma3_text", json!({"attn_logit_softcapping": 50}), "attn_logit_softcapping = 50"),
+        ("families/gemma3_text", json!({"use_bidirectional_attention": true}), "use_bidirectional_attention"),
+        ("families/gemma3_text", json!({"hidden_activation": "relu"}), "hidden_activation = \"relu\""),
+        ("families/granitemoehybrid", json!({"layer_types": null}), "without Mamba layers"),
+        ("families/qwen3_moe-fp8", json!({"quantization_config": {"quant_method": "gptq"}}), "gptq"),
         ("qwen3", json!({"num_experts": 8}), "num_experts = 8"),
-        ("qwen2", json!({"use_sliding_window": true, "sliding_window": 64, "max_window_layers": 1}), "window of 64"),
         ("llama", json!({"logit_scale": 0.5}), "logit_scale = 0.5"),
         ("mistral", json!({"llama_4_scaling": {"beta": 0.1}}), "llama_4_scaling"),
-        ("mistral", json!({"sliding_window": 1024}), "sliding_window of 1024"),
     ];
     for (family, fields, cause) in cases {
         refused(Scratch::of(family).set("config.json", fields), &[cause, "is not supported; use "]);
@@ -86,7 +92,7 @@ fn options_that_change_nothing_are_accepted() {
     ];
     for (family, fields) in cases {
         let edited = Scratch::of(family).set("config.json", fields).open().unwrap();
-        assert_eq!(edited.config(), fixture::open(family).config());
+        assert_eq!(edited.spec(), fixture::open(family).spec());
     }
 }
 
@@ -101,7 +107,7 @@ fn impossible_values_are_refused_by_name() {
         (json!({"head_dim": 63}), "must be even"),
         (json!({"rms_norm_eps": -1}), "rms_norm_eps is -1"),
         (json!({"rope_theta": 1e60}), "rope_theta is inf"),
-        (json!({"rope_scaling": {"rope_type": "llama3"}}), "lacks factor"),
+        (json!({"rope_scaling": {"rope_type": "llama3"}}), "factor is missing"),
     ];
     for (fields, cause) in cases {
         refused(Scratch::of("llama").set("config.json", fields), &[cause, "config.json is damaged"]);
@@ -181,7 +187,7 @@ fn integer_weights_are_refused() {
 #[test]
 fn a_stored_head_is_tied_only_if_it_equals_the_embedding() {
     let is_tied = |content: fn(&[u8]) -> Vec<u8>| {
-        llama_with("lm_head.weight", Dtype::BF16, &[512, 64], content).open().unwrap().config().tied_head
+        llama_with("lm_head.weight", Dtype::BF16, &[512, 64], content).open().unwrap().spec().head.tied
     };
     assert!(is_tied(<[u8]>::to_vec));
     assert!(!is_tied(|embedding| vec![0; embedding.len()]));

@@ -32,7 +32,7 @@ fn check<B: Backend>(mut backend: B, layout: &str) {
     let (config, limits) = (checkpoint.config(), Limits { rows: CHUNK, outputs: CHUNK, context: 128 });
     let mut decoder = Decoder::load(backend, &target, limits).unwrap();
     let mut drafter = Drafter::load(backend, &checkpoint, CHUNK, 1).unwrap();
-    let shapes = [target.config().attention, config.backbone.attention];
+    let shapes = [target.spec().kv_groups()[0].shape, config.backbone.kv_groups()[0].shape];
     let [mut target_pages, mut pages] = shapes.map(|shape| backend.pages(shape, 2).unwrap());
     let [mut reading, mut storing, mut drafting] =
         [0, 1, 1].map(|group| backend.batch(limits, &[KvGroup::full(shapes[group])]).unwrap());
@@ -46,8 +46,9 @@ fn check<B: Backend>(mut backend: B, layout: &str) {
     for (index, chunk) in context.chunks(CHUNK).enumerate() {
         let batch = batch(chunk, index * CHUNK);
         let read = |backend: &mut B, batch: &B::Batch| {
-            decoder
-                .forward_tapped(backend, batch, &mut target_pages, |backend, depth, x| drafter.tap(backend, depth, x))
+            decoder.forward_tapped(backend, batch, std::slice::from_mut(&mut target_pages), |backend, depth, x| {
+                drafter.tap(backend, depth, x)
+            })
         };
         backend.run(&batch, &mut reading, read).unwrap();
         backend.run(&batch, &mut storing, |backend, batch| drafter.store_features(backend, batch, &mut pages)).unwrap();

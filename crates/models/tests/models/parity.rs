@@ -6,7 +6,7 @@ use std::path::Path;
 use rekindle_kernels::cpu::{Cpu, Isa};
 use rekindle_kernels::cuda::Cuda;
 use rekindle_kernels::reference::Reference;
-use rekindle_kernels::{Backend, Batch, Format, KvGroup, Limits, PAGE_TOKENS, PackedKv, PackedPrefix, PageId, Slots};
+use rekindle_kernels::{Backend, Batch, Format, Limits, PAGE_TOKENS, PackedKv, PackedPrefix, PageId, Slots};
 use rekindle_models::{Checkpoint, Decoder};
 use serde::Deserialize;
 
@@ -68,15 +68,16 @@ impl Case {
     /// Every chunk's positions are `gap` further on than they should be after the chunk before it.
     pub fn errors<B: Backend>(&self, backend: &mut B, gap: usize) -> Errors {
         let Expected { tokens, logprobs } = &self.expected;
-        let (config, inputs) = (self.checkpoint.config(), &tokens[..logprobs.len()]);
+        let (config, inputs) = (self.checkpoint.spec(), &tokens[..logprobs.len()]);
         let limits = Limits { rows: CHUNK, outputs: CHUNK, context: tokens.len() };
         let mut decoder = Decoder::load(backend, &self.checkpoint, limits).unwrap();
         let table: Vec<_> = (0..tokens.len().div_ceil(PAGE_TOKENS) as PageId).rev().collect();
-        let mut pages = backend.pages(config.attention, table.len()).unwrap();
-        let mut loaded = backend.batch(limits, &[KvGroup::full(config.attention)]).unwrap();
+        let groups = config.kv_groups();
+        let mut pages = Vec::from_iter(groups.iter().map(|group| backend.pages(group.shape, table.len()).unwrap()));
+        let mut loaded = backend.batch(limits, &groups).unwrap();
         // A packed prefix without keys changes nothing but the positions.
-        let lengths = vec![0; config.attention.layers * config.attention.kv_heads];
-        let empty = (gap > 0).then(|| backend.add_packed(&mut pages, &PackedKv { lengths, ..PackedKv::default() }));
+        let lengths = vec![0; config.kv_groups()[0].shape.layers * config.kv_groups()[0].shape.kv_heads];
+        let empty = (gap > 0).then(|| backend.add_packed(&mut pages[0], &PackedKv { lengths, ..PackedKv::default() }));
         let empty = empty.transpose().unwrap();
 
         let (prompt, decoded) = inputs.split_at(inputs.len() - DECODED);
@@ -84,8 +85,8 @@ impl Case {
         for (step, chunk) in prompt.chunks(CHUNK).chain(decoded.chunks(1)).enumerate() {
             let mut batch = Batch::default();
             let shift = empty.map(|id| PackedPrefix { id, positions: step * gap });
-            batch.outputs =
-                batch.push(chunk, [Slots { first_slot: errors.len(), table: &table, packed: shift }]).collect();
+            let slots = Slots { first_slot: errors.len(), table: &table, packed: shift };
+            batch.outputs = batch.push(chunk, groups.iter().map(|_| slots)).collect();
             backend.run(&batch, &mut loaded, |backend, batch| decoder.forward(backend, batch, &mut pages)).unwrap();
             for row in backend.read(decoder.logits(), chunk.len()).unwrap().chunks(config.vocab_size) {
                 let position = errors.len();
@@ -161,8 +162,8 @@ fn positions_off_by_one_fail_the_check() {
 #[test]
 fn the_fixtures_cover_every_switch_and_stored_format() {
     let described = FAMILIES.map(fixture::open).map(|checkpoint| {
-        let c = checkpoint.config();
-        let switches = [c.rope.scaling.is_some(), c.qkv_bias, c.output_bias, c.head_norms, c.tied_head];
+        let (tied, first) = (checkpoint.spec().head.tied, checkpoint.spec().group_layers(0)[0]);
+        let switches = [first.rope.scaling.is_some(), first.qkv_bias, first.output_bias, first.qk_norms, tied];
         (checkpoint.stored_format(), switches.map(u8::from))
     });
     let expected = [
@@ -176,5 +177,5 @@ fn the_fixtures_cover_every_switch_and_stored_format() {
 
 #[test]
 fn smollm2_has_its_published_number_of_parameters() {
-    assert_eq!(fixture::smollm2().config().parameters(), 134_515_008);
+    assert_eq!(fixture::smollm2().spec().parameters(), 134_515_008);
 }

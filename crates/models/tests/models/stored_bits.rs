@@ -76,10 +76,10 @@ impl Group {
 /// Hashes the logits of every step, and the pages of the target and of any drafter.
 fn run(cpu: &mut Cpu, case: &Case) -> blake3::Hash {
     let mut decoder = Decoder::load(cpu, &case.target, LIMITS).unwrap();
-    let mut target = Group::new(cpu, case.target.config().attention);
+    let mut target = Group::new(cpu, case.target.spec().kv_groups()[0].shape);
     let mut drafting = case.drafter.as_ref().map(|checkpoint| {
         let drafter = Drafter::load(cpu, checkpoint, LIMITS.rows, 1).unwrap();
-        (drafter, Group::new(cpu, checkpoint.config().backbone.attention))
+        (drafter, Group::new(cpu, checkpoint.config().backbone.kv_groups()[0].shape))
     });
 
     let (mut hasher, mut length) = (Hasher::new(), 0);
@@ -88,7 +88,7 @@ fn run(cpu: &mut Cpu, case: &Case) -> blake3::Hash {
         let mut batch = Batch::default();
         batch.outputs = batch.push(&tokens, [Slots::new(length, &PAGES)]).collect();
         cpu.run(&batch, &mut target.batch, |cpu, batch| {
-            decoder.forward_tapped(cpu, batch, &mut target.pages, |cpu, layer, residual| {
+            decoder.forward_tapped(cpu, batch, std::slice::from_mut(&mut target.pages), |cpu, layer, residual| {
                 drafting.as_mut().map_or(Ok(()), |(drafter, _)| drafter.tap(cpu, layer, residual))
             })
         })
@@ -144,7 +144,10 @@ fn the_arithmetic_version_rises_when_rotary_frequencies_change() {
     for scaling in [None, Some(llama3(8.0)), Some(llama3(32.0)), Some(llama3(5.0)), Some(divisors)] {
         for theta in [1e4, 1e5, 1.3e5, 5e5, 1e6, 5e6] {
             for head_dim in [64, 80, 96, 128, 256] {
-                add_floats(&mut hasher, &Rope { theta, scaling: scaling.clone() }.frequencies(head_dim));
+                add_floats(
+                    &mut hasher,
+                    &Rope { scaling: scaling.clone(), ..Rope::plain(theta, head_dim) }.frequencies(),
+                );
             }
         }
     }
@@ -155,9 +158,10 @@ fn the_arithmetic_version_rises_when_rotary_frequencies_change() {
 
 #[test]
 fn the_stored_bits_cover_every_kind_of_rope_scaling() {
-    let kind = |case: &Case| match case.target.config().rope.scaling {
+    let kind = |case: &Case| match case.target.spec().group_layers(0)[0].rope.scaling {
         None => "none",
         Some(RopeScaling::Llama3(_)) => "llama3",
+        Some(RopeScaling::Yarn(_)) => "yarn",
         Some(RopeScaling::Divisors(_)) => "divisors",
     };
     let kinds: Vec<_> = cases().iter().map(kind).collect();

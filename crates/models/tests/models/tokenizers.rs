@@ -63,7 +63,7 @@ fn text_cannot_merge_its_way_to_a_special_token() {
 #[test]
 fn ids_beyond_the_tokenizer_spell_nothing() {
     let checkpoint = fixture::open("qwen3");
-    let (tokenizer, last_row) = (checkpoint.tokenizer().unwrap(), checkpoint.config().vocab_size as u32 - 1);
+    let (tokenizer, last_row) = (checkpoint.tokenizer().unwrap(), checkpoint.spec().vocab_size as u32 - 1);
     assert!(tokenizer.vocab_size() <= last_row as usize);
     assert_eq!(tokenizer.decode(&[last_row, u32::MAX], true), "");
 }

@@ -15,13 +15,13 @@ fn start(bytes: &[u8]) -> Result<()> {
     let checkpoint = file::open(bytes)?;
     checkpoint.tokenizer()?.encode_raw("Hello, wörld 123", true)?;
     checkpoint.chat_template()?;
-    let (mut cpu, shape) = (Cpu::new(checkpoint.stored_format(), Some(1))?, checkpoint.config().attention);
+    let (mut cpu, shape) = (Cpu::new(checkpoint.stored_format(), Some(1))?, checkpoint.spec().kv_groups()[0].shape);
     let limits = Limits { rows: 1, outputs: 1, context: 1 };
     let mut decoder = Decoder::load(&mut cpu, &checkpoint, limits)?;
     let (mut batch, mut loaded, mut pages) =
         (Batch::default(), cpu.batch(limits, &[KvGroup::full(shape)])?, cpu.pages(shape, 1)?);
     batch.outputs = batch.push(&[0], [Slots::new(0, &[0])]).collect();
-    Ok(cpu.run(&batch, &mut loaded, |cpu, batch| decoder.forward(cpu, batch, &mut pages))?)
+    Ok(cpu.run(&batch, &mut loaded, |cpu, batch| decoder.forward(cpu, batch, std::slice::from_mut(&mut pages)))?)
 }
 
 #[track_caller]
@@ -96,16 +96,15 @@ fn unsupported_types_tokenizers_and_architectures_are_named() {
         );
     }
     for (key, value) in [
-        ("general.architecture", "gemma3"),
+        ("general.architecture", "gemma2"),
         ("general.type", "adapter"),
         ("tokenizer.ggml.model", "t5"),
         ("tokenizer.ggml.pre", "deepseek-coder"),
-        ("qwen3.rope.scaling.type", "yarn"),
+        ("qwen3.rope.scaling.type", "dynamic"),
     ] {
         refused(qwen3().set(key, 8, string(value)), &[key, value, "not supported"]);
     }
-    for key in
-        ["expert_count", "pooling_type", "rope.dimension_count", "rope.scaling.factor", "attention.sliding_window"]
+    for key in ["expert_count", "pooling_type", "rope.dimension_count", "rope.scale_linear", "attention.sliding_window"]
     {
         refused(with_number(&format!("qwen3.{key}"), 8), &[key, "not supported"]);
     }

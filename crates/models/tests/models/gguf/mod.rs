@@ -134,7 +134,7 @@ fn tokens_templates_and_stops_are_those_of_the_checkpoint() {
             assert_eq!(json!(ids), expected["texts"][index], "{name}: {text}");
             assert_eq!(tokenizer.decode(&ids, true), original.decode(&ids, true));
         }
-        for id in 0..file.config().vocab_size as u32 {
+        for id in 0..file.spec().vocab_size as u32 {
             let [found, expected] = [&tokenizer, &original].map(|one| (one.token_bytes(id), one.is_special(id)));
             assert_eq!(found, expected, "{name}: token {id}");
         }
@@ -144,7 +144,7 @@ fn tokens_templates_and_stops_are_those_of_the_checkpoint() {
 }
 
 #[test]
-fn partners_of_different_types_are_multiplied_in_8_bits() {
+fn matrices_of_one_input_may_differ_in_type() {
     let mut parts = Parts::of("qwen2-Q4_0");
     for name in ["blk.0.attn_v.weight", "blk.1.ffn_up.weight"] {
         let stored = parts.tensor(name);

@@ -40,7 +40,7 @@ fn fused_queries_keys_and_values_compute_what_transformers_does() {
     }
     let mut short = fused("mistral-F32", &["weight"]);
     short.tensor("blk.1.attn_qkv.weight").shape[1] -= 1;
-    assert_says(short.open().unwrap_err(), &["blk.1.attn_qkv.weight", "rows"]);
+    assert_says(short.open().unwrap_err(), &["blk.1.attn_qkv.weight", "[319, 32], not [320, 32]"]);
 }
 
 #[test]
@@ -85,7 +85,7 @@ fn metadata_that_changes_nothing_is_accepted() {
         .set("qwen3.rope.scaling.high_freq_factor", 6, 4f32.to_le_bytes())
         .set("quantize.imatrix.file", 8, string("imatrix.dat"))
         .set("publisher.quantized_by", 8, string("someone"));
-    assert_eq!(parts.open().unwrap().config(), super::open("qwen3-Q4_K_M").config());
+    assert_eq!(parts.open().unwrap().spec(), super::open("qwen3-Q4_K_M").spec());
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! A name for what a checkpoint computes: the same for every copy of it, and another after any change.
+//! The hash of a weight file's content, remembered until the file changes.
 
 use std::fs::{self, DirBuilder, Metadata};
 use std::io::{self, Write};
@@ -9,111 +9,19 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use std::{panic, thread};
 
 use blake3::{Hash, Hasher};
-use rekindle_kernels::AttentionShape;
 use tempfile::NamedTempFile;
 
+use super::fields::Fields;
 use crate::weights::Shard;
-use crate::{Checkpoint, DecoderConfig, DrafterCheckpoint, Error, Llama3Scaling, Result, Rope, RopeScaling, layout};
+use crate::{Error, Result};
 
 /// The share of a file that one thread hashes at a time. It is part of every fingerprint's definition.
 const CHUNK_BYTES: u64 = 16 << 20;
 /// Small enough to stay in the processor's cache between the read and the hash.
 const READ_BYTES: u64 = 256 << 10;
 const MAX_THREADS: usize = 16;
-/// Rises whenever a conversion gives other weights than before.
-const CONVERSION_VERSION: u32 = 1;
 
-impl Checkpoint {
-    /// A BLAKE3 hash of the resolved config, the content of the weight files and their conversion. Names and places
-    /// play no part.
-    ///
-    /// Reading the weights takes seconds, so each file's hash is remembered in `memo_dir` until the file changes.
-    /// A memo that cannot be read or written costs only that time.
-    pub fn fingerprint(&self, memo_dir: Option<&Path>) -> Result<[u8; 32]> {
-        let mut fields = config_fields(self.config());
-        for shard in self.weights.shards() {
-            fields.add("weights", file_hash(shard, memo_dir)?.as_bytes());
-        }
-        for (name, _) in layout::tensors(self.config()) {
-            if let Some(conversion) = self.weights.conversion_of(&name)? {
-                fields.add("conversion", format!("{name} {conversion} {CONVERSION_VERSION}"));
-            }
-        }
-        Ok(fields.hash().into())
-    }
-}
-
-impl DrafterCheckpoint {
-    /// The same for what a drafter's keys and values depend on, besides the target.
-    pub fn fingerprint(&self, memo_dir: Option<&Path>) -> Result<[u8; 32]> {
-        let mut fields = config_fields(&self.config.backbone);
-        fields.add_all("taps", &Vec::from_iter(self.config.taps.iter().map(|&tap| (tap as u64).to_le_bytes())));
-        for shard in self.weights.shards() {
-            fields.add("weights", file_hash(shard, memo_dir)?.as_bytes());
-        }
-        Ok(fields.hash().into())
-    }
-}
-
-/// Each field goes in with its tag and its length, so no two lists of fields give the same bytes.
-struct Fields(Hasher);
-
-impl Fields {
-    fn new(purpose: &str) -> Self {
-        Self(Hasher::new_derive_key(purpose))
-    }
-
-    fn add(&mut self, tag: &str, value: impl AsRef<[u8]>) -> &mut Self {
-        for bytes in [tag.as_bytes(), value.as_ref()] {
-            self.0.update(&(bytes.len() as u64).to_le_bytes()).update(bytes);
-        }
-        self
-    }
-
-    fn add_all<const N: usize>(&mut self, tag: &str, values: &[[u8; N]]) -> &mut Self {
-        self.add(tag, values.as_flattened())
-    }
-
-    fn hash(&self) -> Hash {
-        self.0.finalize()
-    }
-}
-
-fn config_fields(config: &DecoderConfig) -> Fields {
-    // Without `..`, a new option does not compile until it is hashed.
-    let &DecoderConfig {
-        vocab_size,
-        context_length,
-        hidden_size,
-        mlp_size,
-        attention: AttentionShape { layers, query_heads, kv_heads, head_dim },
-        rope: Rope { theta, ref scaling },
-        norm_epsilon,
-        qkv_bias,
-        output_bias,
-        head_norms,
-        tied_head,
-    } = config;
-    let sizes = [vocab_size, context_length, hidden_size, mlp_size, layers, query_heads, kv_heads, head_dim];
-    let mut fields = Fields::new("rekindle decoder checkpoint 1");
-    fields
-        .add_all("sizes", &sizes.map(|size| (size as u64).to_le_bytes()))
-        .add("switches", [qkv_bias, output_bias, head_norms, tied_head].map(u8::from))
-        .add("norm epsilon", norm_epsilon.to_le_bytes())
-        .add("rope theta", theta.to_le_bytes());
-    match *scaling {
-        None => {}
-        Some(RopeScaling::Llama3(Llama3Scaling { factor, low_turns, high_turns, original_context })) => {
-            fields.add_all("llama3 scaling", &[factor, low_turns, high_turns, original_context].map(f32::to_le_bytes));
-        }
-        Some(RopeScaling::Divisors(ref divisors)) => {
-            fields.add_all("rope divisors", &Vec::from_iter(divisors.iter().map(|divisor| divisor.to_le_bytes())));
-        }
-    }
-    fields
-}
-
-fn file_hash(shard: &Shard, memo_dir: Option<&Path>) -> Result<Hash> {
+pub(super) fn file_hash(shard: &Shard, memo_dir: Option<&Path>) -> Result<Hash> {
     let metadata = shard.unchanged()?;
     let memo = memo_dir.filter(|_| is_settled(&metadata)).and_then(|dir| Memo::new(dir, &shard.path, &metadata));
     if let Some(hash) = memo.as_ref().and_then(Memo::recall) {

@@ -1,0 +1,41 @@
+//! What a family has to say about itself.
+
+use crate::Result;
+use crate::config::Config;
+use crate::spec::ModelSpec;
+use crate::tensors::Alias;
+
+pub(crate) struct Family {
+    /// Its `model_type`s in `config.json`.
+    pub model_types: &'static [&'static str],
+    /// The `model_type`s of multimodal checkpoints that hold it as their `text_config`.
+    pub wrappers: &'static [&'static str],
+    /// The `architectures` that generate text with it.
+    pub classes: &'static [&'static str],
+    /// Its `general.architecture`s in GGUF files.
+    pub gguf_architectures: &'static [&'static str],
+    /// Whether llama.cpp's converter reorders the rows of queries and keys, so that neighbours rotate together.
+    pub gguf_interleaves_rope: bool,
+    /// The tensors that either kind of file may store under other names than the usual ones.
+    pub aliases: &'static [Alias],
+    pub read: fn(&mut Config) -> Result<ModelSpec>,
+}
+
+impl Family {
+    /// For the fields that a family leaves out.
+    pub const DEFAULT: Self = Self {
+        model_types: &[],
+        wrappers: &[],
+        classes: &[],
+        gguf_architectures: &[],
+        gguf_interleaves_rope: false,
+        aliases: &[],
+        read: |config| config.plain_decoder(),
+    };
+
+    pub fn spec(&self, config: &mut Config) -> Result<ModelSpec> {
+        let spec = (self.read)(config)?;
+        config.refuse_unread(&spec)?;
+        Ok(spec)
+    }
+}

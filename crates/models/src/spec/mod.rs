@@ -1,0 +1,51 @@
+//! What a model computes, layer by layer. Tensor checks, loading, buffers, cache groups and costs all follow from it.
+
+mod cost;
+mod kv_groups;
+mod layer;
+mod rope;
+
+pub use layer::{AttentionSpec, ExpertsSpec, Ffn, LayerSpec, Mixer, QueryScaling};
+pub use rope::{Llama3Scaling, Rope, RopeScaling, Yarn};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct ModelSpec {
+    /// Rows of the embedding, and so the width of the logits. The tokenizer may know fewer tokens.
+    pub vocab_size: usize,
+    /// The most positions that a sequence may take.
+    pub context_length: usize,
+    pub hidden_size: usize,
+    pub embedding_scale: f32,
+    /// The width of a further embedding that each layer takes in through a gated branch of its own.
+    pub per_layer_embedding: Option<usize>,
+    pub layers: Vec<LayerSpec>,
+    pub norm_epsilon: f32,
+    /// What a norm adds to its stored weight to get its gain.
+    pub norm_offset: f32,
+    pub head: HeadSpec,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct HeadSpec {
+    /// Whether the embedding also computes the logits.
+    pub tied: bool,
+    pub logit_divisor: f32,
+    /// Logits become `soft_cap × tanh(logit / soft_cap)`.
+    pub soft_cap: Option<f32>,
+}
+
+impl ModelSpec {
+    /// The layers that mix tokens by attention, each with its index among all layers.
+    pub fn attention_layers(&self) -> impl Iterator<Item = (usize, &AttentionSpec)> {
+        self.layers.iter().map(|LayerSpec { mixer: Mixer::Attention(attention), .. }| attention).enumerate()
+    }
+
+    pub(crate) fn attention_layers_mut(&mut self) -> impl Iterator<Item = (usize, &mut AttentionSpec)> {
+        self.layers.iter_mut().map(|LayerSpec { mixer: Mixer::Attention(attention), .. }| attention).enumerate()
+    }
+
+    /// The experts of each layer that has some.
+    pub fn expert_layers(&self) -> impl Iterator<Item = &ExpertsSpec> {
+        self.layers.iter().filter_map(|layer| layer.ffn.experts())
+    }
+}
