@@ -77,6 +77,11 @@ impl Index {
         Some(content)
     }
 
+    /// Empties it, and returns the pages that it listed.
+    pub fn clear(&mut self) -> impl Iterator<Item = PageId> + use<> {
+        std::mem::take(self).contents.into_keys()
+    }
+
     pub fn contains(&self, page: PageId) -> bool {
         self.contents.contains_key(&page)
     }

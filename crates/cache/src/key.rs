@@ -2,6 +2,8 @@
 
 use std::ops::Deref;
 
+use rekindle_kernels::PAGE_TOKENS;
+
 /// Names everything that a page's KV depends on: a root, and every token up to the page's end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key([u8; 32]);
@@ -39,9 +41,22 @@ impl Key {
         blake3::Hash::from_bytes(self.0).to_hex()
     }
 
-    /// The key of the note that lists the tokens of the latest page to follow this one and start with `token`.
-    pub(crate) fn note(self, token: u32) -> Self {
+    /// The key of the entry in the partial-page index that lists the tokens of the latest page to follow this one and
+    /// start with `token`.
+    pub(crate) fn index_key(self, token: u32) -> Self {
         self.with("note", &token.to_le_bytes())
+    }
+
+    /// This key, and then that of each full page of `tokens`: the page at depth `d` follows the key at `d`.
+    pub(crate) fn chain(self, tokens: &[u32]) -> Vec<Self> {
+        let mut pages = tokens.chunks_exact(PAGE_TOKENS);
+        std::iter::successors(Some(self), |parent| Some(parent.followed_by(pages.next()?))).collect()
+    }
+
+    /// The root of a sequence in one of the groups that have these `roots`, if this is its root in the first.
+    /// Sequences thus share the pages of all groups or of none.
+    pub(crate) fn in_group(self, roots: &[Self], group: usize) -> Self {
+        if group == 0 { self } else { roots[group].with("target", self.as_bytes()) }
     }
 
     /// The key of the page that follows this one and holds `tokens`.

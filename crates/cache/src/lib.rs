@@ -1,9 +1,15 @@
-//! Which tokens each KV page holds, who uses it, and where it goes when the device needs the room: the host, disk and
+//! Which tokens each KV page holds, who uses it, and where it goes when the device needs its memory: the host, disk and
 //! remote tiers. This crate moves page ids and bytes, and never sees a tensor.
+//!
+//! The [`CacheManager`] owns one group of pages for each set of layers that are cached together, all in one
+//! [`SlabLayout`]. A group's [`GroupKind`] says which pages a sequence needs, and so where it can resume.
 
 mod group;
 mod index;
 mod key;
+mod kind;
+mod layout;
+mod manager;
 mod owner;
 mod pool;
 mod stores;
@@ -13,8 +19,11 @@ mod tiers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use group::{Change, PageGroup, Usage};
+pub use group::Change;
 pub use key::Key;
+pub use kind::GroupKind;
+pub use layout::{GroupSpec, SlabLayout};
+pub use manager::{CacheManager, GroupStorage, LoadState, Lookup, PageOp, Retry, SequencePages, Usage};
 pub use owner::{Owner, OwnerId};
 pub use stores::{DiskStore, DiskUsage, NameFilter, RemoteStore, RemoteUrl, Store};
 pub use table::PageTable;

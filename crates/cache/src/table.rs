@@ -1,19 +1,26 @@
-//! One sequence's pages.
+//! One sequence's pages in one group.
+
+use std::collections::BTreeSet;
 
 use rekindle_kernels::PageId;
 
 use crate::tiers::{Loading, Stamp};
-use crate::{Hits, Key, Owner, OwnerId};
+use crate::{GroupKind, Hits, Key, Owner, OwnerId};
 
-/// One sequence's pages in one group. Hand it back with [`PageGroup::close`](crate::PageGroup::close).
-#[must_use = "a table that is dropped leaks its pages"]
 pub struct PageTable {
+    pub(crate) group: usize,
+    pub(crate) kind: GroupKind,
     pub(crate) pages: Vec<PageId>,
+    /// The depth of the first page that it holds.
+    pub(crate) first: usize,
     /// The tokens that were loaded or committed, and those after them that the cache is not to know of.
     pub(crate) public: usize,
     pub(crate) private: usize,
+    pub(crate) root: Key,
     /// The key of its last full page, or its root.
     pub(crate) parent: Key,
+    /// In a window group, the depths of the pages that stay cached when the window has passed them.
+    pub(crate) kept: BTreeSet<usize>,
     pub(crate) owner: Option<Owner>,
     pub(crate) hits: Hits,
     pub(crate) opened: Stamp,
@@ -21,40 +28,28 @@ pub struct PageTable {
 }
 
 impl PageTable {
+    pub fn kind(&self) -> GroupKind {
+        self.kind
+    }
+
+    /// By depth, with [`NO_PAGE`](rekindle_kernels::NO_PAGE) before the first that it needs.
     pub fn pages(&self) -> &[PageId] {
         &self.pages
     }
 
-    /// Gives `owner` the pages that this table adds to the cache. It must be set before the table's load starts.
-    pub fn set_owner(&mut self, owner: Option<Owner>) {
-        self.owner = owner;
+    /// The pages that it holds.
+    pub fn held(&self) -> &[PageId] {
+        &self.pages[self.first..]
     }
 
-    /// How many of the sequence's tokens have their KV in these pages.
+    /// How many of the sequence's tokens this group is done with.
     pub fn computed(&self) -> usize {
         self.public + self.private
     }
 
-    /// Records that it has computed `tokens` tokens, without offering the new ones for reuse. Nothing can be committed
-    /// after a private token.
-    pub fn keep_private(&mut self, tokens: usize) {
-        self.private = tokens - self.public;
-    }
-
-    /// Where the tokens that it did not compute came from.
-    pub fn hits(&self) -> Hits {
-        self.hits
-    }
-
-    /// Lower tiers are writing to its pages. Until that ends it can be neither computed nor closed.
-    pub fn is_loading(&self) -> bool {
-        self.loading.is_some()
-    }
-
-    /// Makes its load end early, with the pages that have arrived.
-    pub fn cancel_load(&self) {
-        if let Some(loading) = &self.loading {
-            loading.cancel();
+    pub(crate) fn keep_window(&mut self, position: usize) {
+        if self.kind != GroupKind::Full {
+            self.kept.extend(self.kind.pages_before(position));
         }
     }
 

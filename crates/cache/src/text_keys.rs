@@ -37,7 +37,7 @@ pub struct TextKeys {
     /// The root of the page group, by which a process with another model finds the entries in a store.
     pub(crate) group: Key,
     pub(crate) first_parent: Key,
-    pub(crate) first_note: Key,
+    pub(crate) first_index_entry: Key,
     first_page: Fingerprint,
     /// So many tokens of the first page are common to other texts.
     common: u8,
@@ -58,11 +58,17 @@ impl TextKeys {
         Some(Self {
             group,
             first_parent: first.parent,
-            first_note: first.parent.note(first.tokens[0]),
+            first_index_entry: first.parent.index_key(first.tokens[0]),
             first_page: Fingerprint::of(&first),
             common: (common % PAGE_TOKENS) as u8,
             later_parents: pages.map(|page| page.parent).collect(),
         })
+    }
+
+    /// The same in each of the groups that have these `roots`.
+    pub fn in_groups(roots: &[Key], root: Key, tokens: &[u32], common: usize) -> Vec<Self> {
+        let keys = |group| Self::new(roots[group], root.in_group(roots, group), tokens, common);
+        (0..roots.len()).filter_map(keys).collect()
     }
 
     /// Whether a page that follows `first_parent` agrees with the text as far as both go, and beyond what is common.
@@ -81,7 +87,8 @@ impl TextKeys {
             bytes.extend(text.first_page.bits.to_le_bytes());
             bytes.extend([text.first_page.tokens, text.common]);
             bytes.extend((text.later_parents.len() as u32).to_le_bytes());
-            let keys = [&text.group, &text.first_parent, &text.first_note].into_iter().chain(&text.later_parents);
+            let keys =
+                [&text.group, &text.first_parent, &text.first_index_entry].into_iter().chain(&text.later_parents);
             bytes.extend(keys.flat_map(Key::as_bytes));
         }
         bytes
@@ -99,7 +106,7 @@ impl TextKeys {
         Some(Self {
             group: key()?,
             first_parent: key()?,
-            first_note: key()?,
+            first_index_entry: key()?,
             first_page: Fingerprint { tokens, bits },
             common,
             later_parents: (0..count).map(|_| key()).collect::<Option<_>>()?,

@@ -4,13 +4,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
 use rekindle_cache::{Key, LowerTiers, TierMonitor};
-use rekindle_executor::Loaded;
-use rekindle_kernels::{Ceilings, DenseKv, PackedKv, PackedPrefix};
+use rekindle_executor::{Loaded, SequenceKv};
+use rekindle_kernels::{Ceilings, PackedKv, PackedPrefix};
 use rekindle_models::Checkpoint;
 
 use crate::inspection::{Inspection, Weighing};
 use crate::model::Language;
-use crate::prefix::Kv;
+use crate::prefix::Packed;
 use crate::sequence::Sequence;
 use crate::worker::{Command, Worker};
 use crate::{
@@ -30,8 +30,8 @@ pub struct Engine(pub(crate) Arc<Shared>, pub(crate) Option<Prefix>);
 
 pub(crate) struct Shared {
     model: Arc<Model>,
-    pub root: Key,
-    pub drafter_root: Option<Key>,
+    /// Of each group of pages.
+    pub roots: Vec<Key>,
     stats: Arc<Mutex<Stats>>,
     /// One for each group of pages that has lower tiers.
     tiers: Vec<TierMonitor>,
@@ -57,15 +57,14 @@ impl Engine {
 
     fn start(checkpoint: &Checkpoint, language: Language, loaded: Loaded, options: &Options) -> Self {
         let drafts = options.draft != Draft::Off;
-        let (root, placement) = (loaded.target.root, loaded.executor.placement().clone());
+        let placement = loaded.executor.placement().clone();
         let model = Arc::new(Model::new(checkpoint, language, placement, options.tiers.hash_directory()));
-        let groups = [&loaded.target].into_iter().chain(&loaded.drafter);
-        let tiers = groups.filter_map(|group| group.tiers.as_ref().map(LowerTiers::monitor)).collect();
-        let drafter_root = loaded.drafter.as_ref().map(|group| group.root);
+        let tiers = loaded.groups.iter().filter_map(|group| group.tiers.as_ref().map(LowerTiers::monitor)).collect();
+        let roots = loaded.groups.iter().map(|group| group.root).collect();
         let worker = Worker::new(loaded, options.verify);
         let stats = worker.stats();
         let worker = WorkerThread::spawn(move |inbox| worker.run(inbox));
-        Self(Arc::new(Shared { model, root, drafter_root, stats, tiers, drafts, worker }), None)
+        Self(Arc::new(Shared { model, roots, stats, tiers, drafts, worker }), None)
     }
 
     pub fn model(&self) -> &Model {
@@ -105,11 +104,11 @@ impl Engine {
     }
 
     /// Reads `prompt`, or finds it cached, for its KV.
-    pub fn export_kv(&self, prompt: Vec<u32>, cache_salt: Option<String>) -> Result<Pending<DenseKv>> {
+    pub fn export_kv(&self, prompt: Vec<u32>, cache_salt: Option<String>) -> Result<Pending<SequenceKv>> {
         self.inspect(prompt, cache_salt, usize::MAX, Inspection::Export)
     }
 
-    /// Reads `prompt` for the weight of each of the query's keys, by layer, KV head and key.
+    /// Reads `prompt` for the weight of each of the query's keys, by full-attention layer, KV head and key.
     ///
     /// # Panics
     /// If the query does not lie within the prompt.
@@ -127,14 +126,27 @@ impl Engine {
 
     /// A prefix that has every token in every head. `kv` has this engine's shape and format, and finite values.
     /// `name` is a hash of it, and `tokens` are those that it stands for, if they are known.
-    pub fn dense_prefix(&self, name: [u8; 32], tokens: Vec<u32>, kv: DenseKv) -> Prefix {
-        Prefix::new(name, tokens, Kv::Dense(kv))
+    pub fn dense_prefix(&self, name: [u8; 32], tokens: Vec<u32>, kv: SequenceKv) -> Prefix {
+        Prefix::new(name, tokens, None, Some(kv))
     }
 
-    /// The same for KV of which only some of `positions` tokens are left in each head. It goes to the device now.
-    pub fn packed_prefix(&self, name: [u8; 32], tokens: Vec<u32>, positions: usize, kv: PackedKv) -> Result<Prefix> {
+    /// The same where only some of the first `positions` tokens are left in each head of the full-attention layers.
+    /// That part goes to the device now. A model with windows also needs the `rest`: the windows, and the full layers'
+    /// tokens after those `positions`, which are then whole pages.
+    pub fn packed_prefix(
+        &self,
+        name: [u8; 32],
+        tokens: Vec<u32>,
+        (positions, kv): (usize, PackedKv),
+        rest: Option<SequenceKv>,
+    ) -> Result<Prefix> {
+        assert!(if rest.is_some() {
+            positions.is_multiple_of(crate::PAGE_TOKENS)
+        } else {
+            !self.model().has_windows()
+        });
         let prefix = PackedPrefix { id: self.ask(|answer| Command::AddPacked(kv, answer))??, positions };
-        Ok(Prefix::new(name, tokens, Kv::Packed { prefix, worker: self.0.worker.weak_sender() }))
+        Ok(Prefix::new(name, tokens, Some(Packed { prefix, worker: self.0.worker.weak_sender() }), rest))
     }
 
     /// Forgets the KV on the device and the replies that drafts come from, unless requests are running, and returns
@@ -176,7 +188,7 @@ impl Engine {
         }
         let (sender, events) = flume::unbounded();
         let stream = Stream { events, ended: false, _engine: Self(self.0.clone(), None) };
-        Ok((Sequence::new(model.clone(), self.0.root, owner, request, sender), stream))
+        Ok((Sequence::new(model.clone(), self.0.roots[0], owner, request, sender), stream))
     }
 
     fn inspect<T>(
@@ -190,6 +202,7 @@ impl Engine {
             self.prepare(Request { max_tokens: Some(0), cache_salt, ..Request::new(prompt) }, reusable)?;
         let (answer, result) = flume::bounded(1);
         sequence.inspection = Some(inspection(answer));
+        sequence.resume_points.insert(sequence.public());
         self.0.worker.send(Command::Submit(vec![sequence]))?;
         Ok(Pending { stream, result })
     }

@@ -2,7 +2,8 @@
 
 use std::ops::{ControlFlow, Range};
 
-use rekindle_kernels::{DenseKv, PAGE_TOKENS, Probe};
+use rekindle_executor::SequenceKv;
+use rekindle_kernels::{PAGE_TOKENS, Probe};
 
 use crate::{Error, Event, Result, Stream};
 
@@ -20,7 +21,7 @@ pub struct KeyQuery {
 }
 
 pub(crate) enum Inspection {
-    Export(flume::Sender<DenseKv>),
+    Export(flume::Sender<SequenceKv>),
     Weigh(Weighing),
 }
 

@@ -4,8 +4,9 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use rekindle_cache::GroupKind;
 use rekindle_executor::Placement;
-use rekindle_kernels::PAGE_TOKENS;
+use rekindle_kernels::{KvGroup, PAGE_TOKENS};
 use rekindle_models::{
     ChatTemplate, Checkpoint, ModelSpec, ReasoningFormat, ReasoningParser, SamplingDefaults, Storage, Tokenizer,
 };
@@ -16,11 +17,15 @@ use crate::{Error, Result};
 pub struct Model {
     pub name: String,
     pub config: ModelSpec,
+    /// The layers that are cached together, full attention first.
+    pub kv_groups: Vec<KvGroup>,
     pub placement: Placement,
     pub storage: Storage,
     pub tokenizer: Tokenizer,
     pub stop_tokens: Vec<u32>,
     chat_template: Option<ChatTemplate>,
+    /// The longest sequence that the KV cache holds.
+    cache_tokens: usize,
     /// Built when the first grammar is asked for.
     pub(crate) grammars: OnceLock<Compiler>,
     checkpoint: Checkpoint,
@@ -50,6 +55,7 @@ impl Model {
         Self {
             name: checkpoint.name().to_owned(),
             config: checkpoint.spec().clone(),
+            kv_groups: checkpoint.spec().kv_groups(),
             storage: checkpoint.storage(placement.format),
             stop_tokens: checkpoint.stop_tokens().to_vec(),
             tokenizer: language.tokenizer,
@@ -58,6 +64,7 @@ impl Model {
             checkpoint: checkpoint.clone(),
             fingerprint: OnceLock::new(),
             hash_directory,
+            cache_tokens: placement.layout.longest_sequence() * PAGE_TOKENS,
             placement,
         }
     }
@@ -106,7 +113,12 @@ impl Model {
     /// The most tokens that a prompt and its reply may have together: the model's context, or the whole KV cache if
     /// that holds fewer.
     pub fn context_length(&self) -> usize {
-        self.config.context_length.min(self.placement.capacity.pages * PAGE_TOKENS)
+        self.config.context_length.min(self.cache_tokens)
+    }
+
+    /// Whether some layers attend only to a sliding window.
+    pub fn has_windows(&self) -> bool {
+        self.placement.layout.groups.iter().any(|group| group.kind != GroupKind::Full)
     }
 
     /// Refuses a text that is surely beyond the context, without tokenizing all of it. `what` names it for the message.

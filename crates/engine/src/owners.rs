@@ -6,7 +6,6 @@ use std::sync::Arc;
 use rekindle_cache::{Erasure, Key, Owner, TextKeys};
 
 use crate::prefix::root_after_prefix;
-use crate::scheduler::DrafterPages;
 use crate::worker::Command;
 use crate::{Engine, Prefix, Request, Result};
 
@@ -38,14 +37,12 @@ impl Engine {
         self.ask(|answer| Command::IsCachedBy { owner, root, tokens, answer })
     }
 
-    /// The keys that find the pages of `text`, the drafter's too.
+    /// The keys that find the pages of `text` in every group.
     pub fn text_keys(&self, CachedText { tokens, cache_salt, common, prefix_name }: CachedText) -> Vec<TextKeys> {
         let salted = |root: Key| cache_salt.as_ref().map_or(root, |salt| root.with("salt", salt.as_bytes()));
-        let (target, root) = (self.0.root, salted(self.0.root));
-        let drafter = self.0.drafter_root.map(|drafter| (drafter, DrafterPages::root_beside(drafter, root), common));
-        let places = [(target, root, common), (target, salted(root_after_prefix(target, &prefix_name)), 0)];
-        let places = places.into_iter().chain(drafter);
-        places.filter_map(|(group, root, common)| TextKeys::new(group, root, &tokens, common)).collect()
+        let roots = &self.0.roots;
+        let places = [(salted(roots[0]), common), (salted(root_after_prefix(roots[0], &prefix_name)), 0)];
+        places.into_iter().flat_map(|(root, common)| TextKeys::in_groups(roots, root, &tokens, common)).collect()
     }
 
     /// Erases from every tier `owner`'s pages and the unowned ones of `texts`, and forgets `owner`'s replies.
@@ -63,7 +60,7 @@ impl Engine {
         if let Some(own) = self.1.as_ref().filter(|_| request.prefix.is_none()) {
             let needs_every_logit = request.prompt_logprobs.is_some();
             let reusable = if needs_every_logit { 0 } else { reusable.min(request.prompt.len().saturating_sub(1)) };
-            let prefix = own.shared_with(&request.prompt[..reusable], self.model().config.kv_groups()[0].shape);
+            let prefix = own.shared_with(&request.prompt[..reusable], &self.model().kv_groups);
             request.prompt.drain(..prefix.positions());
             request.shared_tokens = request.shared_tokens.saturating_sub(prefix.positions());
             request.prefix = Some(prefix);

@@ -3,7 +3,8 @@
 use std::sync::{Arc, Weak, mpsc};
 
 use rekindle_cache::{Key, Owner};
-use rekindle_kernels::{AttentionShape, DenseKv, PackedPrefix};
+use rekindle_executor::SequenceKv;
+use rekindle_kernels::{DenseKv, KvGroup, PackedPrefix};
 
 use crate::worker::Command;
 
@@ -19,26 +20,25 @@ pub(crate) struct Content {
     pub name: [u8; 32],
     /// The tokens that it stands for, or none if they are not known.
     pub tokens: Vec<u32>,
-    pub kv: Kv,
+    packed: Option<Packed>,
+    /// Becomes ordinary pages, and so gives the bits that computing them would. It goes on from the packed part.
+    dense: Option<SequenceKv>,
 }
 
-pub(crate) enum Kv {
-    /// Only names an owner. Its requests are cached as those without a prefix are.
-    Empty,
-    /// Becomes ordinary pages, and so gives the bits that computing them would.
-    Dense(DenseKv),
-    /// Lies on the device, beside the pages, until it is dropped.
-    Packed { prefix: PackedPrefix, worker: Weak<mpsc::Sender<Command>> },
+/// Lies on the device, beside the pages, until it is dropped.
+pub(crate) struct Packed {
+    pub prefix: PackedPrefix,
+    pub worker: Weak<mpsc::Sender<Command>>,
 }
 
 impl Prefix {
-    pub(crate) fn new(name: [u8; 32], tokens: Vec<u32>, kv: Kv) -> Self {
-        Self(Arc::new(Content { name, tokens, kv }), None)
+    pub(crate) fn new(name: [u8; 32], tokens: Vec<u32>, packed: Option<Packed>, dense: Option<SequenceKv>) -> Self {
+        Self(Arc::new(Content { name, tokens, packed, dense }), None)
     }
 
-    /// A prefix of no tokens.
+    /// A prefix of no tokens, which can only name an owner. Its requests are cached as those without a prefix are.
     pub fn empty() -> Self {
-        Self::new([0; 32], Vec::new(), Kv::Empty)
+        Self::new([0; 32], Vec::new(), None, None)
     }
 
     /// The same KV for requests whose pages are `owner`'s. A request holds `owner` for as long as it needs the KV.
@@ -53,56 +53,50 @@ impl Prefix {
 
     /// The positions that it takes in the model's context.
     pub fn positions(&self) -> usize {
-        match &self.0.kv {
-            Kv::Empty => 0,
-            Kv::Dense(kv) => kv.tokens,
-            Kv::Packed { prefix, .. } => prefix.positions,
-        }
+        self.dense().map(|kv| kv.tokens).or(self.packed().map(|packed| packed.positions)).unwrap_or(0)
     }
 
-    /// As much of it as `prompt` starts with, under the same owner. Only dense KV can be cut.
-    pub(crate) fn shared_with(&self, prompt: &[u32], shape: AttentionShape) -> Self {
+    /// As much of it as `prompt` starts with, under the same owner. It can be cut only if every layer has every token.
+    pub(crate) fn shared_with(&self, prompt: &[u32], shapes: &[KvGroup]) -> Self {
         let shared = self.tokens().iter().zip(prompt).take_while(|(a, b)| a == b).count();
-        let start = match self.dense() {
+        let start = match self.dense().filter(|_| self.packed().is_none()) {
             Some(kv) if shared == kv.tokens => self.clone(),
-            Some(kv) if shared > 0 => {
-                let row_bytes = shape.head_dim * kv.format.size();
-                let cut = |heads: &[u8]| {
-                    let starts = heads.chunks_exact(kv.tokens * row_bytes).map(|head| &head[..shared * row_bytes]);
-                    starts.collect::<Vec<_>>().concat().into()
-                };
-                let kv = DenseKv { format: kv.format, tokens: shared, keys: cut(&kv.keys), values: cut(&kv.values) };
-                Self::new(self.0.name, prompt[..shared].to_vec(), Kv::Dense(kv))
+            Some(kv) if shared > 0 && kv.groups.iter().all(|group| group.tokens == kv.tokens) => {
+                let groups =
+                    kv.groups.iter().zip(shapes).map(|(kv, group)| first_tokens(kv, group.shape.head_dim, shared));
+                let kv = SequenceKv { tokens: shared, groups: groups.collect() };
+                Self::new(self.0.name, prompt[..shared].to_vec(), None, Some(kv))
             }
             _ => Self::empty(),
         };
         Self(start.0, self.1.clone())
     }
 
-    pub(crate) fn dense(&self) -> Option<&DenseKv> {
-        match &self.0.kv {
-            Kv::Dense(kv) => Some(kv),
-            Kv::Empty | Kv::Packed { .. } => None,
-        }
+    pub(crate) fn dense(&self) -> Option<&SequenceKv> {
+        self.0.dense.as_ref()
     }
 
     pub(crate) fn packed(&self) -> Option<PackedPrefix> {
-        match &self.0.kv {
-            Kv::Empty | Kv::Dense(_) => None,
-            Kv::Packed { prefix, .. } => Some(*prefix),
+        self.0.packed.as_ref().map(|packed| packed.prefix)
+    }
+}
+
+impl Drop for Packed {
+    fn drop(&mut self) {
+        if let Some(worker) = self.worker.upgrade() {
+            // An engine that has stopped has freed it already.
+            let _ = worker.send(Command::RemovePacked(self.prefix.id));
         }
     }
 }
 
-impl Drop for Kv {
-    fn drop(&mut self) {
-        if let Self::Packed { prefix, worker } = self
-            && let Some(worker) = worker.upgrade()
-        {
-            // An engine that has stopped has freed it already.
-            let _ = worker.send(Command::RemovePacked(prefix.id));
-        }
-    }
+fn first_tokens(kv: &DenseKv, head_dim: usize, tokens: usize) -> DenseKv {
+    let row_bytes = head_dim * kv.format.size();
+    let cut = |heads: &[u8]| {
+        let starts = heads.chunks_exact(kv.tokens * row_bytes).map(|head| &head[..tokens * row_bytes]);
+        starts.collect::<Vec<_>>().concat().into()
+    };
+    DenseKv { format: kv.format, tokens, keys: cut(&kv.keys), values: cut(&kv.values) }
 }
 
 /// The root of the pages of requests that start with the prefix `name`.

@@ -135,7 +135,7 @@ impl Reply {
         first
     }
 
-    pub fn report_reading(&self, tokens_read: usize) {
+    pub fn report_prefill(&self, tokens_read: usize) {
         if self.first_token.is_none() {
             self.send(Ok(Event::Reading(tokens_read)));
         }

@@ -1,17 +1,20 @@
 //! A request as the scheduler sees it: tokens, and the rows whose logits it still needs.
 
+use std::collections::BTreeSet;
+use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rekindle_cache::{Key, Owner, PageTable};
-use rekindle_executor::{Export, Import, Step};
+use rekindle_cache::{GroupKind, Key, Lookup, Owner, PageTable, Retry, SequencePages};
+use rekindle_executor::{Export, Import, SequenceKv, Step};
 use rekindle_kernels::sampling::Pick;
-use rekindle_kernels::{PAGE_TOKENS, PackedPrefix, Slots};
+use rekindle_kernels::{PAGE_TOKENS, Slots};
 
 use crate::drafting::Speculation;
 use crate::inspection::Inspection;
 use crate::prefix::root_after_prefix;
 use crate::reply::{Progress, Reply};
+use crate::resume_points::resume_points;
 use crate::{Drafting, Event, Model, Prefix, Request, Result};
 
 #[cfg(test)]
@@ -45,8 +48,9 @@ pub(crate) struct Sequence {
     pub awaited: Option<AwaitedPrefix>,
     candidates: Vec<u32>,
     prompt_ranks: bool,
-    /// It is to compute all tokens from here on, even if they are cached.
-    pub reuse_limit: usize,
+    /// See [`Lookup::resume_points`].
+    pub resume_points: BTreeSet<usize>,
+    pub retry: Retry,
     pub speculation: Speculation,
     pub reply: Reply,
 }
@@ -70,7 +74,7 @@ impl Sequence {
         let mut tokens = Vec::new();
         if let Some(prefix) = &request.prefix {
             // The root tells these pages from all others, so any tokens can stand in for unknown ones.
-            let known = prefix.0.tokens.iter().copied().chain(std::iter::repeat(0));
+            let known = prefix.0.tokens.iter().copied().chain(iter::repeat(0));
             tokens.extend(known.take(prefix.dense().map_or(0, |kv| kv.tokens)));
         }
         let first_prompt_token = tokens.len();
@@ -83,7 +87,8 @@ impl Sequence {
             feeds_drafter,
             first_output: if request.prompt_logprobs.is_some() { first_prompt_token } else { tokens.len() - 1 },
             awaited: None,
-            reuse_limit: usize::MAX,
+            resume_points: resume_points(&model, &request, first_prompt_token),
+            retry: Retry::default(),
             speculation,
             prefix: request.prefix.clone(),
             inspection: None,
@@ -95,10 +100,24 @@ impl Sequence {
     }
 
     /// The tokens whose KV is all that it needs of them.
-    pub fn reusable(&self) -> &[u32] {
+    fn reusable(&self) -> &[u32] {
         #[cfg(test)]
         TOKENS_LOOKED_UP.set(TOKENS_LOOKED_UP.get() + self.tokens.len());
-        &self.tokens[..self.first_output.min(self.public()).min(self.reuse_limit)]
+        &self.tokens[..self.first_output.min(self.public())]
+    }
+
+    pub fn lookup(&self) -> Lookup<'_> {
+        Lookup {
+            root: self.root,
+            tokens: &self.tokens,
+            reusable: self.reusable().len(),
+            owner: self.owner.as_ref(),
+            with_optional: self.may_use_drafter(),
+            imported: self.imported(),
+            packed: self.packed_tokens(),
+            resume_points: &self.resume_points,
+            retry: self.retry,
+        }
     }
 
     /// Whether the prompt's own tokens still need logits.
@@ -107,7 +126,7 @@ impl Sequence {
     }
 
     /// A prefix comes without the drafter's KV, and the tokens of a probe are not cached.
-    pub fn may_use_drafter(&self) -> bool {
+    fn may_use_drafter(&self) -> bool {
         self.feeds_drafter && self.public() == self.tokens.len()
     }
 
@@ -116,8 +135,17 @@ impl Sequence {
         if self.candidates.is_empty() { self.reply.tokens_left() - 1 } else { 0 }
     }
 
-    pub fn packed(&self) -> Option<PackedPrefix> {
-        self.prefix.as_ref().and_then(Prefix::packed)
+    /// Where its tokens from `first` on go in one group. Only full groups see a packed prefix, and their slots start
+    /// after it.
+    pub fn slots<'a>(&self, table: &'a PageTable, first: usize) -> Slots<'a> {
+        let packed = self.prefix.as_ref().and_then(Prefix::packed).filter(|_| table.kind() == GroupKind::Full);
+        let skipped = packed.map_or(0, |_| self.packed_tokens());
+        Slots { first_slot: first - skipped, table: &table.pages()[skipped / PAGE_TOKENS..], packed }
+    }
+
+    /// How many of its `tokens` a packed prefix stands for. They are listed only if dense KV follows.
+    fn packed_tokens(&self) -> usize {
+        self.prefix.as_ref().and_then(Prefix::packed).map_or(0, |packed| packed.positions).min(self.imported())
     }
 
     /// How many of its tokens the cache is to know of.
@@ -156,20 +184,24 @@ impl Sequence {
     }
 
     /// Adds its next `count` tokens to `step`, and `verified` of its draft. They are all imported, or all computed.
-    pub fn push_rows(&mut self, table: &PageTable, count: usize, verified: usize, step: &mut Step) {
-        let slots = table.computed()..table.computed() + count;
+    pub fn push_rows(&mut self, pages: &SequencePages, count: usize, verified: usize, step: &mut Step) {
+        let slots = pages.computed()..pages.computed() + count;
         if let Some(kv) = self.prefix.as_ref().and_then(Prefix::dense).filter(|kv| slots.start < kv.tokens) {
-            let depths = slots.start / PAGE_TOKENS..slots.end.div_ceil(PAGE_TOKENS);
-            let pages = depths.map(|depth| (depth, table.pages()[depth])).collect();
-            return step.imports.push(Import { kv: kv.clone(), pages });
+            return step.imports.extend(imports(kv, pages.tables(), slots.end));
         }
         let draft = &self.speculation.draft;
         let tokens = self.tokens[slots.clone()].iter().chain(draft[..verified].iter().map(|guess| &guess.token));
-        let rows =
-            step.batch.push(tokens, [Slots { first_slot: slots.start, table: table.pages(), packed: self.packed() }]);
+        let rows = step.batch.push(tokens, pages.tables().iter().map(|table| self.slots(table, slots.start)));
+        // The drafter's KV is made from the hidden states of these rows, as far as it is not cached.
+        if let Some(table) = pages.optional()
+            && let lacking @ 1.. = (slots.end + verified).saturating_sub(table.computed())
+        {
+            step.features.push(iter::repeat_n(&0, lacking), [self.slots(table, table.computed())]);
+            step.features.outputs.extend(rows.end - lacking..rows.end);
+        }
         match &self.inspection {
             Some(Inspection::Export(to)) if slots.end == self.tokens.len() => {
-                step.exports.push(Export { table: table.pages().to_vec(), tokens: slots.end, to: to.clone() });
+                step.exports.push(export(pages.tables(), slots.end, to.clone()));
             }
             Some(Inspection::Weigh(weighing)) if weighing.counts_any_of(&slots) => {
                 step.batch.probes.push(weighing.probe(step.batch.spans().len() - 1, rows.clone(), slots.clone()));
@@ -218,4 +250,22 @@ impl Sequence {
             }
         }
     }
+}
+
+/// Brings each of the `tables` to the position `end`, if it is not there yet.
+fn imports(kv: &SequenceKv, tables: &[PageTable], end: usize) -> impl Iterator<Item = Import> {
+    let lacking = tables.iter().zip(&kv.groups).enumerate().filter(move |(_, (table, _))| table.computed() < end);
+    lacking.map(move |(group, (table, own))| {
+        let first = (kv.tokens - own.tokens) / PAGE_TOKENS;
+        let depths = table.computed() / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS);
+        Import { group, kv: own.clone(), pages: depths.map(|depth| (depth - first, table.pages()[depth])).collect() }
+    })
+}
+
+fn export(tables: &[PageTable], tokens: usize, to: flume::Sender<SequenceKv>) -> Export {
+    let needed = |table: &PageTable| {
+        let depths = table.kind().pages_before(tokens);
+        (table.pages()[depths.clone()].to_vec(), tokens - depths.start * PAGE_TOKENS)
+    };
+    Export { tokens, groups: tables.iter().map(needed).collect(), to }
 }

@@ -4,12 +4,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rekindle_cache::{Change, Erasure, Key, Owner, PageGroup, TextKeys};
-use rekindle_executor::{Block, Copies, Executor, Loaded, Run, Step, Verify};
+use rekindle_cache::{CacheManager, Change, Erasure, Key, LowerTiers, Owner, TextKeys};
+use rekindle_executor::{Block, Executor, Loaded, Run, Step, Verify};
 use rekindle_kernels::sampling::Pick;
 use rekindle_kernels::{Ceilings, PackedKv};
 
-use crate::scheduler::{DrafterPages, Scheduler};
+use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
 use crate::{Inbox, Stats};
 
@@ -34,18 +34,16 @@ pub(crate) struct Worker {
     executor: Box<dyn Executor>,
     scheduler: Scheduler,
     stats: Arc<Mutex<Stats>>,
-    copies: Copies,
     step: Step,
     picks: Vec<Pick>,
 }
 
 impl Worker {
-    pub fn new(Loaded { executor, target, drafter }: Loaded, verify: Verify) -> Self {
-        let capacity = executor.placement().capacity;
-        let drafter = drafter.map(|group| DrafterPages::new(PageGroup::new(capacity.pages, group.tiers), group.root));
-        let scheduler = Scheduler::new(capacity, PageGroup::new(capacity.pages, target.tiers), drafter, verify);
+    pub fn new(Loaded { executor, groups }: Loaded, verify: Verify) -> Self {
+        let placement = executor.placement();
+        let scheduler = Scheduler::new(placement.capacity, CacheManager::new(placement.layout.clone(), groups), verify);
         let stats = Arc::new(Mutex::new(scheduler.stats()));
-        Self { executor, scheduler, stats, copies: Copies::default(), step: Step::default(), picks: Vec::new() }
+        Self { executor, scheduler, stats, step: Step::default(), picks: Vec::new() }
     }
 
     pub fn stats(&self) -> Arc<Mutex<Stats>> {
@@ -76,7 +74,7 @@ impl Worker {
                 let _ = answer.send(done);
             }
             Command::IsCachedBy { owner, root, tokens, answer } => {
-                let _ = answer.send(self.scheduler.pages.cached_by(&owner, root, &tokens));
+                let _ = answer.send(self.scheduler.cache.is_cached_by(&owner, root, &tokens));
             }
             Command::Erase { owner, texts, answer } => {
                 let erasures = self.scheduler.erase(&owner, &texts);
@@ -84,10 +82,10 @@ impl Worker {
                 let _ = answer.send(erasures);
             }
             Command::Flush(answer) => {
-                self.scheduler.groups().for_each(|group| group.tiers().into_iter().for_each(|tiers| tiers.flush()));
+                self.scheduler.cache.tiers().for_each(LowerTiers::flush);
                 let _ = answer.send(());
             }
-            Command::Watch(watcher) => self.scheduler.pages.watch(watcher),
+            Command::Watch(watcher) => self.scheduler.cache.watch(watcher),
             Command::AddPacked(kv, answer) => drop(answer.send(self.executor.add_packed(&kv))),
             // A device that fails here fails the next step too.
             Command::RemovePacked(id) => drop(self.executor.remove_packed(id)),
@@ -96,10 +94,10 @@ impl Worker {
     }
 
     fn advance(&mut self) -> rekindle_kernels::Result<()> {
-        self.scheduler.admit(&mut self.copies);
-        self.executor.copy_pages(&self.copies)?;
-        let blocks = self.scheduler.draft();
-        match self.scheduler.plan_run() {
+        self.scheduler.admit();
+        let (blocks, run) = (self.scheduler.draft(), self.scheduler.plan_run());
+        Self::prepare_pages(&mut *self.executor, &mut self.scheduler)?;
+        match run {
             Some(run) => self.run_steps(&run),
             None => self.step(&blocks),
         }
@@ -126,6 +124,7 @@ impl Worker {
             scheduler.costs.record_drafter(start.elapsed());
         }
         scheduler.schedule(step);
+        Self::prepare_pages(&mut **executor, scheduler)?;
         Self::update(stats, scheduler, |_| ());
         if !step.is_empty() {
             let start = Instant::now();
@@ -141,6 +140,11 @@ impl Worker {
             thread::sleep(LOAD_POLL);
         }
         Ok(())
+    }
+
+    fn prepare_pages(executor: &mut dyn Executor, scheduler: &mut Scheduler) -> rekindle_kernels::Result<()> {
+        let ops = scheduler.cache.take_ops();
+        if ops.is_empty() { Ok(()) } else { executor.prepare_pages(&ops) }
     }
 
     /// Holds the statistics locked during `change`, so that whoever has seen one of its events also sees it counted.

@@ -9,17 +9,20 @@ mod ranks;
 mod run;
 mod runner;
 mod tiers;
+mod transfer;
 
 pub use device::{Opened, load, measure_ceilings, open};
 pub use drafting::{Block, DraftCapacity};
 pub use encoder::{EncoderExecutor, EncoderPlacement, load_encoder};
 pub use options::{Device, Draft, Options, Verify};
-use rekindle_cache::{Key, LowerTiers};
+pub use rekindle_cache::PageOp;
+use rekindle_cache::{GroupStorage, SlabLayout};
 use rekindle_kernels::run::Gained;
 use rekindle_kernels::sampling::{Pick, SampleBatch};
-use rekindle_kernels::{Batch, Ceilings, DenseKv, Format, PackedKv, PageCopy, PageId};
+use rekindle_kernels::{Batch, Ceilings, Format, PackedKv};
 pub use rekindle_models::Drafted;
-pub use run::{Member, Run};
+pub use run::{Member, MemberSlots, Run};
+pub use transfer::{Export, Import, SequenceKv};
 
 /// Everything that one pass through the model needs.
 #[derive(Debug, Default)]
@@ -35,29 +38,6 @@ pub struct Step {
     pub features: Batch,
     pub imports: Vec<Import>,
     pub exports: Vec<Export>,
-}
-
-/// The copies within each group of pages.
-#[derive(Debug, Default)]
-pub struct Copies {
-    pub target: Vec<PageCopy>,
-    pub drafter: Vec<PageCopy>,
-}
-
-/// Fills pages from KV that was computed elsewhere.
-#[derive(Debug)]
-pub struct Import {
-    pub kv: DenseKv,
-    /// Each by its depth in the sequence, and its id.
-    pub pages: Vec<(usize, PageId)>,
-}
-
-/// Sends the KV of a sequence's first `tokens` tokens, once the batch has run.
-#[derive(Debug)]
-pub struct Export {
-    pub table: Vec<PageId>,
-    pub tokens: usize,
-    pub to: flume::Sender<DenseKv>,
 }
 
 impl Step {
@@ -80,6 +60,7 @@ impl Step {
 /// What a scheduler may ask of an executor.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Capacity {
+    /// The size of the KV cache, in units of [`Placement::page_bytes`].
     pub pages: usize,
     /// Sequences in a step, and also rows whose logits it computes.
     pub sequences: usize,
@@ -103,7 +84,9 @@ pub struct Placement {
     /// The hardware and its kernels, for people.
     pub description: String,
     pub format: Format,
-    /// The memory that one KV page takes, together with one of the drafter's.
+    /// The groups of KV pages: the model's, and then any drafter's.
+    pub layout: SlabLayout,
+    /// See [`SlabLayout::page_bytes`].
     pub page_bytes: usize,
     pub capacity: Capacity,
 }
@@ -111,8 +94,8 @@ pub struct Placement {
 /// A loaded model with its page memory.
 pub trait Executor: Send {
     fn placement(&self) -> &Placement;
-    /// Makes the copies in order, and returns when they are done.
-    fn copy_pages(&mut self, copies: &Copies) -> rekindle_kernels::Result<()>;
+    /// Does `ops` in order, and returns when they are done.
+    fn prepare_pages(&mut self, ops: &[PageOp]) -> rekindle_kernels::Result<()>;
     /// Runs the drafter, and returns a draft for each block.
     fn draft(&mut self, blocks: &[Block]) -> rekindle_kernels::Result<Vec<Vec<Drafted>>>;
     /// Runs `step`, and replaces the contents of `picks` with one for each of its outputs.
@@ -121,23 +104,16 @@ pub trait Executor: Send {
     fn run(&mut self, run: &Run) -> rekindle_kernels::Result<Vec<Vec<Gained>>>;
     /// The weights for each of the last step's probes, by layer, head and slot.
     fn take_key_weights(&mut self) -> Vec<Vec<u64>>;
-    /// Puts a packed prefix on the device, and returns its id.
+    /// Puts a packed prefix on the device, for the first group, and returns its id.
     fn add_packed(&mut self, kv: &PackedKv) -> rekindle_kernels::Result<u32>;
     fn remove_packed(&mut self, id: u32) -> rekindle_kernels::Result<()>;
     fn measure_ceilings(&mut self) -> rekindle_kernels::Result<Ceilings>;
 }
 
-/// An executor, and its groups of pages.
+/// An executor, and the storage for each group of its [`Placement::layout`].
 pub struct Loaded {
     pub executor: Box<dyn Executor>,
-    pub target: Group,
-    pub drafter: Option<Group>,
-}
-
-pub struct Group {
-    /// Where its pages' keys start.
-    pub root: Key,
-    pub tiers: Option<LowerTiers>,
+    pub groups: Vec<GroupStorage>,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -14,17 +14,36 @@ pub struct Run {
     pub sampling: SampleBatch,
 }
 
-/// A reply in a run. Its pages have room for all its rows of all steps, and the drafter's also for the last block.
+/// A reply in a run. It has pages for all its rows of all steps, and in the drafter's group also for the last block.
 #[derive(Debug)]
 pub struct Member {
     pub lane: Lane,
-    pub anchor_slot: usize,
-    pub pages: Vec<PageId>,
-    pub packed: Option<PackedPrefix>,
+    /// One for each of the model's groups.
+    pub slots: Vec<MemberSlots>,
     /// Where the drafter stores its features.
-    pub drafter_pages: Option<Vec<PageId>>,
+    pub drafter_slots: Option<MemberSlots>,
     /// How the drafter draws, if the lane has more than one row.
     pub chain: Option<Chain>,
+}
+
+/// The [`Slots`] of a member's first step.
+#[derive(Debug)]
+pub struct MemberSlots {
+    pub anchor_slot: usize,
+    pub table: Vec<PageId>,
+    pub packed: Option<PackedPrefix>,
+}
+
+impl From<Slots<'_>> for MemberSlots {
+    fn from(Slots { first_slot, table, packed }: Slots) -> Self {
+        Self { anchor_slot: first_slot, table: table.to_vec(), packed }
+    }
+}
+
+impl MemberSlots {
+    fn after(&self, rows: usize) -> Slots<'_> {
+        Slots { first_slot: self.anchor_slot + rows, table: &self.table, packed: self.packed }
+    }
 }
 
 /// The batches of one step, in the order in which they run.
@@ -49,25 +68,18 @@ impl Run {
     pub(crate) fn batches(&self, step: usize, block: &[u32]) -> Batches {
         let Batches { mut blocks, mut target, mut features } = Batches::default();
         for (lane, member) in self.members.iter().enumerate() {
-            let push = |batch: &mut Batch, tokens: &[u32], pages: &[PageId]| {
+            let push = |batch: &mut Batch, tokens: &[u32], groups: &[MemberSlots]| {
                 batch.lanes.push(lane);
-                batch.push(
-                    tokens,
-                    [Slots {
-                        first_slot: member.anchor_slot + step * member.lane.rows,
-                        table: pages,
-                        packed: member.packed,
-                    }],
-                )
+                batch.push(tokens, groups.iter().map(|slots| slots.after(step * member.lane.rows)))
             };
             let tokens = &[OPEN; 1 + MAX_DEPTH][..member.lane.rows];
-            let rows = push(&mut target, tokens, &member.pages);
+            let rows = push(&mut target, tokens, &member.slots);
             target.outputs.extend(rows.clone());
-            let Some(pages) = &member.drafter_pages else { continue };
-            push(&mut features, tokens, pages);
+            let drafter @ [_] = member.drafter_slots.as_slice() else { continue };
+            push(&mut features, tokens, drafter);
             features.outputs.extend(rows);
             if member.chain.is_some() {
-                let rows = push(&mut blocks, block, pages);
+                let rows = push(&mut blocks, block, drafter);
                 blocks.outputs.extend(rows);
             }
         }

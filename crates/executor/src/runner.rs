@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use bytesize::ByteSize;
-use rekindle_cache::Key;
+use rekindle_cache::{GroupKind, GroupSpec, PageOp, SlabLayout};
 use rekindle_kernels::Error::OutOfMemory;
 use rekindle_kernels::run::{Gained, MAX_STEPS};
 use rekindle_kernels::sampling::Pick;
-use rekindle_kernels::{Backend, Batch, Ceilings, DenseKvIo, KvGroup, Limits, PackedKv};
-use rekindle_models::{Checkpoint, Decoder, Drafted, DrafterCheckpoint, Storage};
+use rekindle_kernels::{Backend, Batch, Ceilings, DenseKvIo, KvGroup, Limits, PackedKv, PageIo};
+use rekindle_models::{Checkpoint, Decoder, Drafted, Storage};
 
 use crate::drafting::LoadedDrafter;
-use crate::{Block, Capacity, Copies, Device, Draft, Error, Executor, Loaded, Options, Placement, Run, Step, tiers};
+use crate::{
+    Block, Capacity, Device, Draft, Error, Executor, Loaded, Options, Placement, Run, SequenceKv, Step, tiers,
+};
 
 /// The defaults that suit one kind of device. See [`Capacity`] for the sizes.
 pub(crate) struct Tuning {
@@ -26,11 +28,13 @@ pub(crate) struct Tuning {
 
 pub(crate) struct Runner<B: Backend> {
     loaded: B::Batch,
-    dense: DenseKvIo,
-    pages: B::Pages,
+    /// By group. Any drafter's is the last.
+    pages: Vec<B::Pages>,
+    page_io: Vec<Arc<dyn PageIo>>,
+    /// For the model's own groups.
+    dense: Vec<DenseKvIo>,
     decoder: Decoder<B>,
-    /// With its pages.
-    drafting: Option<(LoadedDrafter<B>, B::Pages)>,
+    drafting: Option<LoadedDrafter<B>>,
     backend: B,
     placement: Placement,
 }
@@ -66,21 +70,27 @@ impl<B: Backend> Runner<B> {
         let sequences = tuning.sequences;
         let chunk = options.chunk.map_or(tuning.chunk, Into::into).min(config.context_length);
         let limits = Limits { rows: chunk + sequences, outputs: sequences, context: config.context_length };
+        let kv_groups = config.kv_groups();
         let placed = Decoder::load(&mut backend, checkpoint, limits).and_then(|decoder| {
             let drafting =
                 drafter.as_ref().map(|drafter| LoadedDrafter::load(&mut backend, drafter, limits)).transpose()?;
-            Ok((decoder, drafting, backend.batch(limits, &[KvGroup::full(config.kv_groups()[0].shape)])?))
+            Ok((decoder, drafting, backend.batch(limits, &kv_groups)?))
         });
         let (decoder, drafting, loaded) = placed.map_err(|error| match error {
-            rekindle_models::Error::Backend(OutOfMemory { .. }) => too_large(" plus room for a step"),
+            rekindle_models::Error::Backend(OutOfMemory { .. }) => too_large(" plus the scratch memory of a step"),
             other => other.into(),
         })?;
 
-        let shapes = drafting.iter().map(|drafting| drafting.shape).chain([config.kv_groups()[0].shape]);
-        let page_bytes = shapes.map(|shape| backend.page_bytes(shape)).sum();
-        let pages = page_count(options.cache_bytes, tuning.cache_share, backend.free_memory()?, page_bytes)?;
+        let required = kv_groups.iter().map(|&group| (group, false));
+        let groups = required.chain(drafting.iter().map(|drafting| (KvGroup::full(drafting.shape), true)));
+        let (shapes, specs): (Vec<_>, Vec<_>) = groups
+            .map(|(KvGroup { shape, window }, optional)| {
+                (shape, GroupSpec { kind: GroupKind::of(window), page_bytes: backend.page_bytes(shape), optional })
+            })
+            .unzip();
+        let layout = cache_layout(options.cache_bytes, tuning.cache_share, backend.free_memory()?, &specs)?;
         let capacity = Capacity {
-            pages,
+            pages: layout.pages(),
             sequences,
             chunk,
             mixed_chunk: tuning.mixed_chunk.min(chunk),
@@ -89,41 +99,28 @@ impl<B: Backend> Runner<B> {
             free_rows: tuning.free_rows,
             drafter: drafting.as_ref().map(|drafting| drafting.capacity),
         };
-        let placement = Placement { device, description: backend.describe(), format, page_bytes, capacity };
-        let pages = backend.pages(config.kv_groups()[0].shape, pages)?;
-        let root = Key::root("target").with("arithmetic", backend.arithmetic().as_bytes());
-        let target = tiers::attach(&mut backend, &pages, &placement, &options.tiers, root, |memos| {
-            checkpoint.fingerprint(memos)
-        })?;
-        let with_pages = |(drafting, drafter): (LoadedDrafter<B>, Arc<DrafterCheckpoint>)| {
-            let (pages, root) = (backend.pages(drafting.shape, capacity.pages)?, target.root.with("group", b"drafter"));
-            let group = tiers::attach(&mut backend, &pages, &placement, &options.tiers, root, |memos| {
-                drafter.fingerprint(memos)
-            })?;
-            Ok::<_, Error>(((drafting, pages), group))
-        };
-        let (drafting, drafter) = drafting.zip(drafter).map(with_pages).transpose()?.unzip();
-        let dense = DenseKvIo::new(&mut backend, &pages, config.kv_groups()[0].shape)?;
-        Ok(Loaded {
-            executor: Box::new(Self { loaded, dense, pages, decoder, drafting, backend, placement }),
-            target,
-            drafter,
-        })
+        let pages = backend.shared_pages(&shapes, layout.slabs)?;
+        let (description, page_bytes) = (backend.describe(), layout.page_bytes());
+        let placement = Placement { device, description, format, layout, page_bytes, capacity };
+        let groups = tiers::attach(&mut backend, &pages, &placement, &options.tiers, (checkpoint, drafter.as_deref()))?;
+        let page_io = pages.iter().map(|pages| backend.page_io(pages)).collect::<Result<_, _>>()?;
+        let dense = kv_groups.iter().zip(&pages).map(|(group, pages)| DenseKvIo::new(&mut backend, pages, group.shape));
+        let dense = dense.collect::<Result<_, _>>()?;
+        let executor = Box::new(Self { loaded, pages, page_io, dense, decoder, drafting, backend, placement });
+        Ok(Loaded { executor, groups })
     }
 
     /// Computes the logits of `batch`, and stores its `features` for the drafter.
     fn forward(&mut self, batch: &Batch, features: &Batch) -> rekindle_kernels::Result<()> {
-        let Self { backend, decoder, drafting, pages, loaded, .. } = self;
-        let Some((drafting, drafter_pages)) = drafting else {
-            return backend
-                .run(batch, loaded, |backend, batch| decoder.forward(backend, batch, std::slice::from_mut(pages)));
+        let Self { backend, decoder, drafting, pages, loaded, dense, .. } = self;
+        let (pages, drafter_pages) = pages.split_at_mut(dense.len());
+        let Some(drafting) = drafting else {
+            return backend.run(batch, loaded, |backend, batch| decoder.forward(backend, batch, pages));
         };
         backend.run(batch, loaded, |backend, batch| {
-            decoder.forward_tapped(backend, batch, std::slice::from_mut(pages), |backend, depth, x| {
-                drafting.drafter.tap(backend, depth, x)
-            })
+            decoder.forward_tapped(backend, batch, pages, |backend, depth, x| drafting.drafter.tap(backend, depth, x))
         })?;
-        drafting.store_features(backend, features, drafter_pages)
+        drafting.store_features(backend, features, &mut drafter_pages[0])
     }
 }
 
@@ -132,24 +129,27 @@ impl<B: Backend> Executor for Runner<B> {
         &self.placement
     }
 
-    fn copy_pages(&mut self, copies: &Copies) -> rekindle_kernels::Result<()> {
-        if copies.target.is_empty() && copies.drafter.is_empty() {
-            return Ok(());
-        }
-        self.backend.copy_pages(&mut self.pages, &copies.target)?;
-        if let Some((_, pages)) = &mut self.drafting {
-            self.backend.copy_pages(pages, &copies.drafter)?;
+    fn prepare_pages(&mut self, ops: &[PageOp]) -> rekindle_kernels::Result<()> {
+        for op in ops {
+            match op {
+                PageOp::Copy { group, copy } => self.backend.copy_pages(&mut self.pages[*group], &[*copy])?,
+                PageOp::Zero { group, pages } => {
+                    // An earlier copy may still be reading the slab.
+                    self.backend.wait()?;
+                    pages.clone().try_for_each(|page| self.page_io[*group].zero(page))?;
+                }
+            }
         }
         self.backend.wait()
     }
 
     fn draft(&mut self, blocks: &[Block]) -> rekindle_kernels::Result<Vec<Vec<Drafted>>> {
-        let (drafting, pages) = self.drafting.as_mut().expect("only a drafter's capacity allows blocks");
-        drafting.draft(&mut self.backend, &self.decoder, pages, blocks)
+        let drafting = self.drafting.as_mut().expect("only a drafter's capacity allows blocks");
+        drafting.draft(&mut self.backend, &self.decoder, &mut self.pages[self.dense.len()], blocks)
     }
 
     fn step(&mut self, step: &Step, picks: &mut Vec<Pick>) -> rekindle_kernels::Result<()> {
-        step.imports.iter().try_for_each(|import| self.dense.write(&import.kv, &import.pages))?;
+        step.imports.iter().try_for_each(|import| self.dense[import.group].write(&import.kv, &import.pages))?;
         if step.batch.tokens.is_empty() {
             picks.clear();
             return Ok(());
@@ -160,8 +160,9 @@ impl<B: Backend> Executor for Runner<B> {
         crate::candidates::report(backend, decoder.logits(), &step.candidates, picks)?;
         crate::ranks::report(backend, decoder.logits(), &step.ranked, picks)?;
         for export in &step.exports {
+            let groups = dense.iter().zip(&export.groups).map(|(dense, (pages, tokens))| dense.read(pages, *tokens));
             // KV that cannot be sent is no longer wanted.
-            let _ = export.to.send(dense.read(&export.table, export.tokens)?);
+            let _ = export.to.send(SequenceKv { tokens: export.tokens, groups: groups.collect::<Result<_, _>>()? });
         }
         Ok(())
     }
@@ -170,8 +171,9 @@ impl<B: Backend> Executor for Runner<B> {
         let (lanes, chains) = (Vec::from_iter(run.members.iter().map(|member| member.lane)), run.chains());
         self.backend.start_run(&lanes, &run.sampling)?;
         for step in 0..run.steps {
-            let batches = run.batches(step, self.drafting.as_ref().map_or(&[], |(drafting, _)| &drafting.block));
-            if let Some((drafting, pages)) = self.drafting.as_mut().filter(|_| !chains.is_empty()) {
+            let batches = run.batches(step, self.drafting.as_ref().map_or(&[], |drafting| &drafting.block));
+            if let Some(drafting) = self.drafting.as_mut().filter(|_| !chains.is_empty()) {
+                let pages = &mut self.pages[self.dense.len()];
                 drafting.queue_drafts(&mut self.backend, &self.decoder, pages, &batches.blocks, &chains)?;
             }
             self.forward(&batches.target, &batches.features)?;
@@ -185,11 +187,11 @@ impl<B: Backend> Executor for Runner<B> {
     }
 
     fn add_packed(&mut self, kv: &PackedKv) -> rekindle_kernels::Result<u32> {
-        self.backend.add_packed(&mut self.pages, kv)
+        self.backend.add_packed(&mut self.pages[0], kv)
     }
 
     fn remove_packed(&mut self, id: u32) -> rekindle_kernels::Result<()> {
-        self.backend.remove_packed(&mut self.pages, id)
+        self.backend.remove_packed(&mut self.pages[0], id)
     }
 
     fn measure_ceilings(&mut self) -> rekindle_kernels::Result<Ceilings> {
@@ -197,20 +199,22 @@ impl<B: Backend> Executor for Runner<B> {
     }
 }
 
-fn page_count(asked: Option<usize>, share: f64, free: usize, page_bytes: usize) -> Result<usize, Error> {
+fn cache_layout(asked: Option<usize>, share: f64, free: usize, groups: &[GroupSpec]) -> Result<SlabLayout, Error> {
     let budget = asked.unwrap_or((free as f64 * share) as usize);
-    let (cache, left, page) = (size(budget), size(free), size(page_bytes));
+    let layout = SlabLayout::within(budget, groups);
+    let (cache, left, page, is_empty) =
+        (size(budget), size(free), size(layout.bytes_for(1)), layout.longest_sequence() == 0);
     let problem = match asked {
         Some(_) if budget > free => {
             format!("a KV cache of {cache} exceeds the {left} left after loading; lower --cache-device")
         }
-        Some(_) if budget < page_bytes => {
+        Some(_) if is_empty => {
             format!("a KV cache of {cache} holds no page of {page}; raise --cache-device")
         }
-        None if budget < page_bytes => {
+        None if is_empty => {
             format!("the {left} left after loading holds no KV cache; choose a smaller model")
         }
-        _ => return Ok(budget / page_bytes),
+        _ => return Ok(layout),
     };
     Err(Error::Memory(problem))
 }
@@ -221,11 +225,14 @@ fn size(bytes: usize) -> ByteSize {
 
 #[cfg(test)]
 mod tests {
-    use super::page_count;
+    use super::*;
 
     #[test]
     fn the_cache_fits_between_one_page_and_the_free_memory() {
-        let pages = |asked, free| page_count(asked, 0.5, free, 100).map_err(|error| error.to_string());
+        let groups = [GroupSpec { kind: GroupKind::Full, page_bytes: 100, optional: false }];
+        let pages = |asked, free| {
+            cache_layout(asked, 0.5, free, &groups).map(|layout| layout.pages()).map_err(|error| error.to_string())
+        };
         assert_eq!(pages(None, 1000), Ok(5));
         assert_eq!(pages(Some(999), 1000), Ok(9));
         assert!(pages(Some(1001), 1000).unwrap_err().contains("lower --cache-device"));

@@ -2,35 +2,57 @@
 
 use std::path::Path;
 
-use rekindle_cache::{Key, LowerTiers, TierOptions};
+use rekindle_cache::{GroupKind, GroupSpec, GroupStorage, Key, LowerTiers, TierOptions};
 use rekindle_kernels::{Backend, cpu};
+use rekindle_models::{Checkpoint, DrafterCheckpoint};
 
-use crate::{Device, Error, Group, Placement};
+use crate::{Device, Error, Placement};
 
-/// Attaches one group of `pages`, whose keys start from `root` and the `fingerprint` of its weights.
+/// The host tier holds so many pages of a full group for each of a window group, of which only some are kept.
+const FULL_PAGES_PER_WINDOW_PAGE: usize = 4;
+
+/// The storage for each of the placement's groups, whose `pages` these are.
 pub(crate) fn attach<B: Backend>(
     backend: &mut B,
-    pages: &B::Pages,
+    pages: &[B::Pages],
     placement: &Placement,
     options: &TierOptions,
-    mut root: Key,
-    fingerprint: impl FnOnce(Option<&Path>) -> rekindle_models::Result<[u8; 32]>,
-) -> Result<Group, Error> {
-    let (mut storage, port) =
-        (options.open(default_host_bytes(placement)).map_err(Error::Tiers)?, backend.page_io(pages)?);
-    // Every group gets room for equally many pages.
-    storage.host_bytes = storage.host_bytes / placement.page_bytes * port.page_bytes();
+    (checkpoint, drafter): (&Checkpoint, Option<&DrafterCheckpoint>),
+) -> Result<Vec<GroupStorage>, Error> {
+    let specs = &placement.layout.groups;
+    let open = |_| options.open(default_host_bytes(placement)).map_err(Error::Tiers);
+    let stores: Vec<_> = specs.iter().map(open).collect::<Result<_, _>>()?;
     // Only pages that leave the process can meet other weights, and hashing those takes seconds the first time.
-    if storage.disk.is_some() || storage.remote.is_some() {
-        root = root.with("checkpoint", &fingerprint(options.hash_directory().as_deref())?);
-    }
-    Ok(Group { root, tiers: LowerTiers::new(port, root, storage) })
+    let leaves_process = stores[0].disk.is_some() || stores[0].remote.is_some();
+    let with_weights = |root: Key, fingerprint: &dyn Fn(Option<&Path>) -> rekindle_models::Result<[u8; 32]>| {
+        let fingerprint = leaves_process.then(|| fingerprint(options.hash_directory().as_deref())).transpose()?;
+        Ok::<_, Error>(fingerprint.map_or(root, |fingerprint| root.with("checkpoint", &fingerprint)))
+    };
+    let first = Key::root("target").with("arithmetic", backend.arithmetic().as_bytes());
+    let first = with_weights(first, &|memos| checkpoint.fingerprint(memos))?;
+
+    let total_weight: usize = specs.iter().map(host_weight).sum();
+    let attach = |(index, mut stores): (usize, rekindle_cache::TierStores)| {
+        let root = match drafter.filter(|_| specs[index].optional) {
+            Some(drafter) => with_weights(first.with("group", b"drafter"), &|memos| drafter.fingerprint(memos))?,
+            None if index == 0 => first,
+            None => first.with("group", &(index as u64).to_le_bytes()),
+        };
+        stores.host_bytes =
+            (stores.host_bytes as u128 * host_weight(&specs[index]) as u128 / total_weight as u128) as usize;
+        Ok(GroupStorage { root, tiers: LowerTiers::new(backend.page_io(&pages[index])?, root, stores) })
+    };
+    stores.into_iter().enumerate().map(attach).collect()
 }
 
-/// The host tier also holds what the device holds, so it only adds room beyond the device tier's size.
+fn host_weight(group: &GroupSpec) -> usize {
+    group.page_bytes * if group.kind == GroupKind::Full { FULL_PAGES_PER_WINDOW_PAGE } else { 1 }
+}
+
+/// The host tier also holds what the device holds, so it only adds capacity beyond the device tier's size.
 fn default_host_bytes(placement: &Placement) -> usize {
     if placement.device == Device::Cpu {
         return 0;
     }
-    (cpu::free_memory() / 2).min(2 * placement.capacity.pages * placement.page_bytes)
+    (cpu::free_memory() / 2).min(2 * placement.layout.bytes())
 }

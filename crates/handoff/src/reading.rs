@@ -100,7 +100,7 @@ impl<'a> Reading<'a> {
         let (start, tokens) = (Instant::now(), self.tokens()?);
         let count = tokens.len();
         let pending = self.agent.engine.export_kv(tokens, self.agent.cache_salt.clone())?;
-        let kv = self.wait(pending, Stage::Reading, count, |read| read)?;
+        let kv = self.wait(pending, Stage::Reading, count, |read| read)?.groups.remove(0);
         let earlier = self.reading_time.unwrap_or_default();
         let time = earlier + start.elapsed();
         self.saved.kv.get_or_insert(earlier);

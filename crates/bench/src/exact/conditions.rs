@@ -130,7 +130,7 @@ pub(super) fn all(
             conditions.push(reloaded(name, options, Evidence::OtherThreads));
         }
     }
-    let cache_bytes = Some(requests.pages_that_force_preemption() * placement.page_bytes);
+    let cache_bytes = Some(placement.layout.bytes_for(requests.pages_that_force_preemption()));
     conditions.push(reloaded("preempted".into(), Options { cache_bytes, ..base.clone() }, Evidence::Preempted));
     let options = Options { steps: NonZeroUsize::new(8), ..base.clone() };
     conditions.push(reloaded("8 steps a call".into(), options, Evidence::LaterSteps));

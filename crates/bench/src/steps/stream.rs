@@ -1,6 +1,6 @@
 //! One greedy stream, driven through the executor alone. Every call goes on from the same prompt.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use rekindle_executor::{Executor, Member, Options, Placement, Run, Step};
 use rekindle_kernels::run::Lane;
 use rekindle_kernels::sampling::{NoiseKey, SampleBatch, SampleRow};
@@ -15,8 +15,9 @@ const ROOM: usize = 3 * PAGE_TOKENS;
 
 pub(super) struct Stream {
     executor: Box<dyn Executor>,
-    /// The same ids serve in the drafter's group.
-    pages: Vec<PageId>,
+    /// For each of the model's groups.
+    tables: Vec<Vec<PageId>>,
+    drafter_table: Option<Vec<PageId>>,
     /// The prompt's last token, which is not computed yet, and its slot.
     anchor: (u32, usize),
 }
@@ -25,12 +26,14 @@ impl Stream {
     pub fn load(checkpoint: &Checkpoint, options: &Options, depth: usize) -> Result<Self> {
         let executor = rekindle_executor::load(checkpoint, options)?.executor;
         let capacity = executor.placement().capacity;
-        let room = checkpoint.spec().context_length.min(capacity.pages * PAGE_TOKENS);
-        ensure!(depth + ROOM <= room, "a depth of {depth} takes {} tokens, but {room} fit; ask for less", depth + ROOM);
+        let tables = executor.placement().layout.separate_tables((depth + ROOM).div_ceil(PAGE_TOKENS));
+        let Some(mut tables) = tables.filter(|_| depth + ROOM <= checkpoint.spec().context_length) else {
+            bail!("a depth of {depth} takes {} tokens, but fewer fit; ask for less", depth + ROOM)
+        };
         let prompt: Vec<u32> =
             checkpoint.tokenizer()?.encode_text(PASSAGES)?.into_iter().cycle().take(depth + 1).collect();
-        let pages = (0..(depth + ROOM).div_ceil(PAGE_TOKENS) as PageId).collect();
-        let mut stream = Self { executor, pages, anchor: (prompt[depth], depth) };
+        let drafter_table = tables.pop_if(|_| capacity.drafter.is_some());
+        let mut stream = Self { executor, tables, drafter_table, anchor: (prompt[depth], depth) };
         for (index, chunk) in prompt[..depth].chunks(capacity.chunk).enumerate() {
             let mut step = stream.step(chunk, index * capacity.chunk);
             step.batch.outputs.clear();
@@ -52,10 +55,12 @@ impl Stream {
         let ((anchor, anchor_slot), drafts) = (self.anchor, rows > 1);
         let member = Member {
             lane: Lane { anchor, rows },
-            anchor_slot,
-            pages: self.pages.clone(),
-            packed: None,
-            drafter_pages: drafts.then(|| self.pages.clone()),
+            slots: self.tables.iter().map(|table| Slots::new(anchor_slot, table).into()).collect(),
+            drafter_slots: self
+                .drafter_table
+                .as_ref()
+                .filter(|_| drafts)
+                .map(|table| Slots::new(anchor_slot, table).into()),
             chain: drafts.then_some(Chain {
                 anchor,
                 temperature: 0.0,
@@ -84,9 +89,12 @@ impl Stream {
     }
 
     fn step(&self, tokens: &[u32], first_slot: usize) -> Step {
-        let mut batch = Batch::default();
-        batch.outputs = batch.push(tokens, [Slots::new(first_slot, &self.pages)]).collect();
-        Step { features: batch.clone(), batch, ..Step::default() }
+        let batch = |tables: &[Vec<PageId>]| {
+            let mut batch = Batch::default();
+            batch.outputs = batch.push(tokens, tables.iter().map(|table| Slots::new(first_slot, table))).collect();
+            batch
+        };
+        Step { batch: batch(&self.tables), features: batch(self.drafter_table.as_slice()), ..Step::default() }
     }
 
     fn run(&mut self, mut step: Step) -> Result<Vec<u32>> {

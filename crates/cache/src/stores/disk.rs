@@ -53,7 +53,7 @@ struct Entry {
     path: PathBuf,
 }
 
-/// The room that a file takes, in whole blocks.
+/// The space that a file takes, in whole blocks.
 fn footprint(length: u64) -> u64 {
     length.next_multiple_of(4096)
 }
@@ -77,7 +77,7 @@ fn private_file() -> OpenOptions {
 }
 
 impl DiskStore {
-    /// A store under `directory`, which is made at the first write. The default `budget` is a tenth of the room that
+    /// A store under `directory`, which is made at the first write. The default `budget` is a tenth of the space that
     /// the store has on its file system, and at most 16 GiB. If another process has set a larger one, it is that,
     /// so that a passing command does not empty a server's cache.
     pub fn new(directory: &Path, budget: Option<u64>) -> Self {

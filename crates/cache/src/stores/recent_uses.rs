@@ -11,7 +11,7 @@ use std::time::SystemTime;
 
 use crate::lock;
 
-/// Bounds the list at about 10 MB. It is the pages and notes of two million tokens.
+/// Bounds the list at about 10 MB. It is the pages and index entries of two million tokens.
 const MAX_UNWRITTEN: usize = 1 << 16;
 
 static UNWRITTEN: Mutex<BTreeMap<PathBuf, SystemTime>> = Mutex::new(BTreeMap::new());

@@ -4,36 +4,36 @@ use std::sync::{Arc, Mutex};
 
 use rekindle_kernels::{HostMemory, PageIo};
 
-use super::shelf::SEAL_BYTES;
+use super::checked_store::SEAL_BYTES;
 use crate::lock;
 
 /// The most loads that hold a buffer at once, over all requests.
 pub(super) const LOAD_BUFFERS: usize = 8;
 
 pub(super) struct Buffers {
-    port: Arc<dyn PageIo>,
+    io: Arc<dyn PageIo>,
     free: Mutex<Vec<HostMemory>>,
     /// A semaphore: a message in it is a load that holds a buffer.
     loads: (flume::Sender<()>, flume::Receiver<()>),
 }
 
-/// A page, followed by room for its seal. It goes back to its pool when dropped.
+/// A page, followed by space for its seal. It goes back to its [`Buffers`] when dropped.
 pub(super) struct Buffer {
     memory: Option<HostMemory>,
-    pool: Arc<Buffers>,
+    source: Arc<Buffers>,
     for_load: bool,
 }
 
 impl Buffers {
-    pub fn new(port: Arc<dyn PageIo>) -> Arc<Self> {
-        Arc::new(Self { port, free: Mutex::default(), loads: flume::bounded(LOAD_BUFFERS) })
+    pub fn new(io: Arc<dyn PageIo>) -> Arc<Self> {
+        Arc::new(Self { io, free: Mutex::default(), loads: flume::bounded(LOAD_BUFFERS) })
     }
 
     /// `None` if the host has no memory to spare.
     pub fn take(self: &Arc<Self>) -> Option<Buffer> {
         let reused = lock(&self.free).pop();
-        let memory = reused.or_else(|| self.port.allocate(self.port.page_bytes() + SEAL_BYTES).ok())?;
-        Some(Buffer { memory: Some(memory), pool: self.clone(), for_load: false })
+        let memory = reused.or_else(|| self.io.allocate(self.io.page_bytes() + SEAL_BYTES).ok())?;
+        Some(Buffer { memory: Some(memory), source: self.clone(), for_load: false })
     }
 
     /// The same, after waiting for one of the [`LOAD_BUFFERS`] turns.
@@ -62,20 +62,20 @@ impl Buffer {
     }
 
     pub fn page(&self) -> &[u8] {
-        &self.sealed()[..self.pool.port.page_bytes()]
+        &self.sealed()[..self.source.io.page_bytes()]
     }
 
     pub fn page_mut(&mut self) -> &mut [u8] {
-        let bytes = self.pool.port.page_bytes();
+        let bytes = self.source.io.page_bytes();
         &mut self.sealed_mut()[..bytes]
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        lock(&self.pool.free).extend(self.memory.take());
+        lock(&self.source.free).extend(self.memory.take());
         if self.for_load {
-            self.pool.end_turn();
+            self.source.end_turn();
         }
     }
 }

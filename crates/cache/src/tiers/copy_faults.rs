@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rekindle_kernels::{Error, HostMemory, PageId, PageIo, Result};
 
-pub(super) struct CountingPort {
-    port: Arc<dyn PageIo>,
+pub(super) struct CountingPageIo {
+    io: Arc<dyn PageIo>,
     faults: AtomicU64,
 }
 
-impl CountingPort {
-    pub fn new(port: Arc<dyn PageIo>) -> Arc<Self> {
-        Arc::new(Self { port, faults: AtomicU64::new(0) })
+impl CountingPageIo {
+    pub fn new(io: Arc<dyn PageIo>) -> Arc<Self> {
+        Arc::new(Self { io, faults: AtomicU64::new(0) })
     }
 
     pub fn faults(&self) -> u64 {
@@ -29,20 +29,20 @@ impl CountingPort {
     }
 }
 
-impl PageIo for CountingPort {
+impl PageIo for CountingPageIo {
     fn page_bytes(&self) -> usize {
-        self.port.page_bytes()
+        self.io.page_bytes()
     }
 
     fn allocate(&self, bytes: usize) -> Result<HostMemory> {
-        self.port.allocate(bytes).inspect_err(|error| self.record("get host memory for a page", error))
+        self.io.allocate(bytes).inspect_err(|error| self.record("get host memory for a page", error))
     }
 
     fn read(&self, page: PageId, tokens: usize, into: &mut [u8]) -> Result<()> {
-        self.port.read(page, tokens, into).inspect_err(|error| self.record("copy a page from the device", error))
+        self.io.read(page, tokens, into).inspect_err(|error| self.record("copy a page from the device", error))
     }
 
     fn write(&self, page: PageId, from: &[u8]) -> Result<()> {
-        self.port.write(page, from).inspect_err(|error| self.record("copy a page to the device", error))
+        self.io.write(page, from).inspect_err(|error| self.record("copy a page to the device", error))
     }
 }

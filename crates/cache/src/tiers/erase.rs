@@ -7,7 +7,7 @@ use std::{io, thread};
 use super::Shared;
 use crate::{OwnerId, TextKeys};
 
-/// What [`PageGroup::erase`](crate::PageGroup::erase) leaves to do.
+/// What [`CacheManager::erase`](crate::CacheManager::erase) leaves to do.
 #[must_use = "the lower tiers keep the text until this is finished"]
 pub struct Erasure {
     pub(super) shared: Arc<Shared>,
@@ -24,8 +24,8 @@ impl Erasure {
         self.shared.host.iter().for_each(|host| host.erase(self.owner, &self.texts));
         // The remote store drives a runtime of its own, which cannot be done on a thread of the caller's runtime.
         thread::scope(|scope| {
-            let shelves = self.shared.shelves.iter();
-            let erasing = Vec::from_iter(shelves.map(|shelf| scope.spawn(|| shelf.erase(self.owner, &self.texts))));
+            let stores = self.shared.stores.iter();
+            let erasing = Vec::from_iter(stores.map(|store| scope.spawn(|| store.erase(self.owner, &self.texts))));
             erasing.into_iter().try_for_each(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
         })
     }

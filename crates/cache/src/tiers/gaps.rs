@@ -10,9 +10,10 @@ use crate::{Key, Owner, lock};
 /// A page that was sent this lately may still be on its way. It also bounds the traffic to a store that keeps nothing.
 const LATELY: Duration = Duration::from_secs(10);
 
-/// Whole pages of tokens.
+/// Whole pages of tokens, from the depth `first` on.
 pub(crate) struct Gap {
     pub root: Key,
+    pub first: usize,
     pub tokens: Vec<u32>,
     pub owner: Option<Owner>,
 }
@@ -45,7 +46,7 @@ impl State {
 }
 
 impl Gaps {
-    pub fn note_sent(&self, key: Key) {
+    pub fn record_sent(&self, key: Key) {
         lock(&self.0).send(key);
     }
 

@@ -20,8 +20,8 @@ pub(super) struct HostTier {
 struct State {
     entries: HashMap<Key, Entry>,
     by_age: BTreeSet<(Stamp, Key)>,
-    /// The page that each note names.
-    notes: HashMap<Key, Key>,
+    /// The partial-page index: the page that each index key names.
+    index: HashMap<Key, Key>,
 }
 
 struct Entry {
@@ -45,9 +45,9 @@ impl HostTier {
     }
 
     /// What the latest page holds that follows `parent` and starts with `token`.
-    pub fn note(&self, parent: Key, token: u32) -> Option<Content> {
+    pub fn latest_child(&self, parent: Key, token: u32) -> Option<Content> {
         let state = lock(&self.state);
-        Some(state.entries[state.notes.get(&parent.note(token))?].content.clone())
+        Some(state.entries[state.index.get(&parent.index_key(token))?].content.clone())
     }
 
     pub fn insert(&self, content: Content, owner: Option<OwnerId>, buffer: Arc<Buffer>, stamp: Stamp) {
@@ -55,7 +55,7 @@ impl HostTier {
         let mut state = lock(&self.state);
         let stamp = state.entries.get(&key).map_or(stamp, |entry| entry.stamp.max(stamp));
         state.remove(key);
-        state.notes.insert(content.parent.note(content.tokens[0]), key);
+        state.index.insert(content.parent.index_key(content.tokens[0]), key);
         state.by_age.insert((stamp, key));
         state.entries.insert(key, Entry { content, owner, buffer, stamp });
         if let Some(&(_, oldest)) = state.by_age.first().filter(|_| state.entries.len() > self.capacity) {
@@ -99,9 +99,9 @@ impl State {
     fn remove(&mut self, key: Key) {
         let Some(Entry { content, stamp, .. }) = self.entries.remove(&key) else { return };
         self.by_age.remove(&(stamp, key));
-        let note = content.parent.note(content.tokens[0]);
-        if self.notes.get(&note) == Some(&key) {
-            self.notes.remove(&note);
+        let index_key = content.parent.index_key(content.tokens[0]);
+        if self.index.get(&index_key) == Some(&key) {
+            self.index.remove(&index_key);
         }
     }
 }

@@ -1,8 +1,8 @@
 //! Fills a sequence's pages from the lower tiers, on a fixed set of workers while other requests go on.
 //!
-//! Full pages are asked for by key, each from the nearest tier that has it. Where that chain ends, the tiers' notes
-//! lead to a page that holds at least some of the next tokens. A worker takes one page from a store and then queues
-//! the rest, so a long load holds up no short one.
+//! Full pages are asked for by key, each from the nearest tier that has it. Where that chain ends, the tiers' partial-page
+//! index leads to a page that holds at least some of the next tokens. A worker takes one page from a store and then
+//! queues the rest, so a long load holds up no short one.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -11,61 +11,34 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
-use flume::RecvTimeoutError;
 use rekindle_kernels::{PAGE_TOKENS, PageId, PageIo};
 
 use super::buffers::LOAD_BUFFERS;
+use super::checked_store::{CheckedStore, visible_to};
 use super::names::Entry;
-use super::shelf::{Shelf, visible_to};
-use super::workers::TaskQueue;
+use super::workers::{Pending, TaskQueue};
 use super::{Gap, Shared, Stamp, Tier};
 use crate::index::Content;
 use crate::{Key, Owner, OwnerId, PageTable};
 
-/// Twice the pages that are read at once, which leaves workers for notes and for the host tier.
+/// Twice the pages that are read at once, which leaves workers for the index and for the host tier.
 pub(super) const WORKERS: usize = 2 * LOAD_BUFFERS;
 
 /// For each page that arrived, in order: its tier, and how many of the sequence's tokens are there with it.
 type Arrivals = Vec<(Tier, usize)>;
 
-/// A load under way.
-pub(crate) struct Loading {
-    arrivals: flume::Receiver<Arrivals>,
-    cancelled: Arc<AtomicBool>,
-}
-
-impl Loading {
-    pub fn cancel(&self) {
-        self.cancelled.store(true, Relaxed);
-    }
-
-    /// `None` if the load has not ended by `deadline`.
-    pub fn arrivals(&self, deadline: Instant) -> Option<Arrivals> {
-        match self.arrivals.recv_deadline(deadline) {
-            Err(RecvTimeoutError::Timeout) => None,
-            ended => Some(ended.unwrap_or_default()),
-        }
-    }
-}
-
-/// An engine that stops does not wait for pages that nobody will use.
-impl Drop for Loading {
-    fn drop(&mut self) {
-        self.cancel();
-    }
-}
+pub(crate) type Loading = Pending<Arrivals>;
 
 /// Starts the load, unless the device has all that is reusable. Either way the tiers learn that the prefix is in use.
 pub(super) fn start(
     shared: &Arc<Shared>,
     queue: TaskQueue,
     table: &PageTable,
-    root: Key,
     tokens: &[u32],
     reusable: usize,
 ) -> Option<Loading> {
-    let ((sender, arrivals), cancelled) = (flume::bounded(1), Arc::new(AtomicBool::new(false)));
-    let present = table.public;
+    let (loading, sender, cancelled) = Pending::new();
+    let (root, present) = (table.root, table.public);
     let last = if present < reusable { reusable.div_ceil(PAGE_TOKENS).min(tokens.len() / PAGE_TOKENS) } else { 0 };
     let depths = present / PAGE_TOKENS..last;
     let mut load = Load {
@@ -73,25 +46,24 @@ pub(super) fn start(
         queue: queue.clone(),
         arrivals: sender,
         tokens: tokens.to_vec(),
-        keys: vec![root],
+        keys: Vec::new(),
         pages: table.pages.clone(),
         owner: table.owner.clone(),
         opened: table.opened,
+        first: table.first,
         present,
         reusable,
-        cancelled: cancelled.clone(),
+        cancelled,
         sources: vec![OnceLock::new(); depths.len()],
         next: depths.start.into(),
         first_miss: depths.end.into(),
         depths,
     };
     queue.push(move || {
-        for (depth, tokens) in load.tokens.chunks_exact(PAGE_TOKENS).enumerate() {
-            load.keys.push(load.keys[depth].followed_by(tokens));
-        }
+        load.keys = root.chain(&load.tokens);
         load.run();
     });
-    (present < reusable).then(|| Loading { arrivals, cancelled })
+    (present < reusable).then_some(loading)
 }
 
 struct Load {
@@ -104,6 +76,8 @@ struct Load {
     pages: Vec<PageId>,
     owner: Option<Owner>,
     opened: Stamp,
+    /// The depth of the table's first page.
+    first: usize,
     /// The tokens that the device already had.
     present: usize,
     reusable: usize,
@@ -192,21 +166,23 @@ impl Load {
         self.owner.as_ref().map(Owner::id)
     }
 
-    /// Where to look, nearest first: each store whose misses cost less than recomputing, under each visible owner.
-    fn places(&self) -> impl Iterator<Item = (&Shelf, Option<OwnerId>)> {
-        let worth_asking = |shelf: &&Shelf| {
-            self.shared.beats_recomputing(shelf.traffic.miss_time.typical(), self.reusable - self.present)
-        };
-        let shelves = self.shared.shelves.iter().filter(worth_asking);
-        shelves.flat_map(|shelf| visible_to(self.owner_id()).map(move |owner| (shelf, owner)))
+    /// The tokens that need no computing once so many are `loaded`. A window stands for all the tokens before it too.
+    fn spared(&self, loaded: usize) -> usize {
+        loaded * self.reusable / (self.reusable - self.first * PAGE_TOKENS)
+    }
+
+    fn places(&self) -> impl Iterator<Item = (&CheckedStore, Option<OwnerId>)> {
+        self.shared.places(self.owner_id(), self.spared(self.reusable - self.present))
     }
 
     fn partial_page(&self, depth: usize) -> Option<(Tier, usize)> {
         let (start, parent) = (depth * PAGE_TOKENS, self.keys[depth]);
         let wanted = &self.tokens[start..self.reusable.min(start + PAGE_TOKENS)];
-        let host = self.shared.host.iter().filter_map(|host| host.note(parent, wanted[0]));
+        let host = self.shared.host.iter().filter_map(|host| host.latest_child(parent, wanted[0]));
         let mut candidates: Vec<Content> = Vec::new();
-        for content in host.chain(self.places().filter_map(|(shelf, owner)| shelf.note(owner, parent, wanted[0]))) {
+        for content in
+            host.chain(self.places().filter_map(|(store, owner)| store.latest_child(owner, parent, wanted[0])))
+        {
             let has_all = content.shared(wanted) == wanted.len();
             candidates.push(content);
             if has_all {
@@ -225,24 +201,24 @@ impl Load {
 
     /// Puts `entry` into the page at `depth`, which brings the sequence to `end` tokens.
     fn fetch(&self, entry: Entry, depth: usize, end: usize, parallel: usize) -> Option<Tier> {
-        let Shared { port, buffers, host, .. } = &*self.shared;
-        let spared = end - self.present.max(depth * PAGE_TOKENS);
+        let Shared { io, buffers, host, .. } = &*self.shared;
+        let spared = self.spared(end - self.present.max(depth * PAGE_TOKENS));
         let wanted = |traffic| !self.cancelled.load(Relaxed) && self.shared.worth_loading(traffic, spared, parallel);
         let start = Instant::now();
         if let Some((host, buffer)) =
             host.as_ref().filter(|host| wanted(&host.traffic)).and_then(|host| Some((host, host.get(entry.key)?)))
         {
-            port.write(self.pages[depth], buffer.page()).ok()?;
-            host.traffic.record_load(port.page_bytes(), start.elapsed());
+            io.write(self.pages[depth], buffer.page()).ok()?;
+            host.traffic.record_load(io.page_bytes(), start.elapsed());
             return Some(Tier::Host);
         }
-        for (shelf, owner) in self.places().filter(|(shelf, _)| wanted(&shelf.traffic)) {
+        for (store, owner) in self.places().filter(|(store, _)| wanted(&store.traffic)) {
             let mut buffer = buffers.take_for_load()?;
             let start = Instant::now();
-            if shelf.get(owner, entry, buffer.sealed_mut()) {
-                port.write(self.pages[depth], buffer.page()).ok()?;
-                shelf.traffic.record_load(port.page_bytes(), start.elapsed());
-                return Some(shelf.tier);
+            if store.get(owner, entry, buffer.sealed_mut()) {
+                io.write(self.pages[depth], buffer.page()).ok()?;
+                store.traffic.record_load(io.page_bytes(), start.elapsed());
+                return Some(store.tier);
             }
         }
         None
@@ -250,27 +226,29 @@ impl Load {
 
     /// Asks whether the remote store has the last of so many `pages`, which came from nearer tiers.
     fn look_for_gap(&self, pages: usize) {
-        let Shared { shelves, gaps, .. } = &*self.shared;
-        if let Some(remote) = shelves.iter().find(|shelf| shelf.tier == Tier::Remote)
-            && let Some(last) = pages.checked_sub(1)
+        let Shared { stores, gaps, .. } = &*self.shared;
+        if let Some(remote) = stores.iter().find(|store| store.tier == Tier::Remote)
+            && let Some(last) = pages.checked_sub(1).filter(|&last| last >= self.first)
             && !gaps.was_sent_lately(self.keys[pages])
             && remote.lacks(self.owner_id(), self.keys[last], self.tokens[last * PAGE_TOKENS])
         {
             let tokens = self.tokens[..pages * PAGE_TOKENS].to_vec();
-            gaps.report(self.keys[pages], Gap { root: self.keys[0], tokens, owner: self.owner.clone() });
+            let gap = Gap { root: self.keys[0], first: self.first, tokens, owner: self.owner.clone() };
+            gaps.report(self.keys[pages], gap);
         }
     }
 
-    /// Marks the full pages among the first `reused` tokens, and their notes, as wanted just now. It does no I/O.
+    /// Marks the full pages among the first `reused` tokens, and their index entries, as wanted just now. It does no I/O.
     fn touch(&self, reused: usize) {
-        for depth in 0..reused.div_ceil(PAGE_TOKENS).min(self.keys.len() - 1) {
+        for depth in self.first..reused.div_ceil(PAGE_TOKENS).min(self.keys.len() - 1) {
             let parent = self.keys[depth];
-            let (page, note) = (self.page(depth), Entry::note(parent, parent.note(self.tokens[depth * PAGE_TOKENS])));
+            let (page, index) =
+                (self.page(depth), Entry::index(parent, parent.index_key(self.tokens[depth * PAGE_TOKENS])));
             let stamp = self.opened.at_depth(depth);
             self.shared.host.iter().for_each(|host| host.touch(page.key, stamp));
-            for shelf in &self.shared.shelves {
+            for store in &self.shared.stores {
                 for owner in visible_to(self.owner_id()) {
-                    [page, note].into_iter().for_each(|entry| shelf.touch(owner, entry, stamp));
+                    [page, index].into_iter().for_each(|entry| store.touch(owner, entry, stamp));
                 }
             }
         }

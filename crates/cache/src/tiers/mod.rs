@@ -1,8 +1,9 @@
 //! The tiers under the device: host memory, then the disk, then a remote store.
 //!
-//! Every page is written to all of them once, behind the step that computed it. A fault in any tier is a miss.
+//! A page that is worth keeping is written to all of them once, behind the step that computed it. A fault in any tier is a miss.
 
 mod buffers;
+mod checked_store;
 mod copy_faults;
 mod erase;
 mod gaps;
@@ -12,7 +13,7 @@ mod meter;
 mod names;
 mod options;
 mod save;
-mod shelf;
+mod search;
 mod workers;
 
 use std::fmt;
@@ -20,7 +21,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use buffers::Buffers;
-use copy_faults::CountingPort;
+use checked_store::{CheckedStore, visible_to};
+use copy_faults::CountingPageIo;
 pub use erase::Erasure;
 pub(crate) use gaps::Gap;
 use gaps::Gaps;
@@ -31,7 +33,8 @@ pub use options::TierOptions;
 use rekindle_kernels::{PAGE_TOKENS, PageId, PageIo};
 use save::Saver;
 pub(crate) use save::{Reason, Save};
-use shelf::Shelf;
+pub(crate) use search::Search;
+pub(crate) use workers::Pending;
 use workers::Workers;
 
 use crate::{Key, Owner, OwnerId, PageTable, Store, TextKeys};
@@ -129,10 +132,10 @@ pub struct TierStats {
 
 /// What the threads that load and save have in common.
 struct Shared {
-    port: Arc<CountingPort>,
+    io: Arc<CountingPageIo>,
     buffers: Arc<Buffers>,
     host: Option<HostTier>,
-    shelves: Vec<Shelf>,
+    stores: Vec<CheckedStore>,
     gaps: Gaps,
     /// Seconds to compute a prompt token. `None` if that is never the better way.
     recompute: Option<Meter>,
@@ -148,26 +151,20 @@ pub struct LowerTiers {
 
 impl LowerTiers {
     /// The tiers for pages whose keys descend from `root`, or `None` if all are off.
-    pub fn new(port: Arc<dyn PageIo>, root: Key, storage: TierStores) -> Option<Self> {
-        let port = CountingPort::new(port);
-        let page_bytes = port.page_bytes();
+    pub fn new(io: Arc<dyn PageIo>, root: Key, storage: TierStores) -> Option<Self> {
+        let io = CountingPageIo::new(io);
+        let page_bytes = io.page_bytes();
         let host =
             (storage.host_bytes >= page_bytes).then(|| HostTier::new(storage.host_bytes / page_bytes, page_bytes));
         let stores = [(Tier::Disk, storage.disk), (Tier::Remote, storage.remote)];
-        let shelves: Vec<Shelf> =
-            stores.into_iter().filter_map(|(tier, store)| Some(Shelf::new(tier, store?, root))).collect();
-        if host.is_none() && shelves.is_empty() {
+        let stores: Vec<CheckedStore> =
+            stores.into_iter().filter_map(|(tier, store)| Some(CheckedStore::new(tier, store?, root))).collect();
+        if host.is_none() && stores.is_empty() {
             return None;
         }
         let recompute = (!storage.always_load).then(Meter::of_computation);
-        let shared = Arc::new(Shared {
-            buffers: Buffers::new(port.clone()),
-            port,
-            host,
-            shelves,
-            gaps: Gaps::default(),
-            recompute,
-        });
+        let shared =
+            Arc::new(Shared { buffers: Buffers::new(io.clone()), io, host, stores, gaps: Gaps::default(), recompute });
         Some(Self { loaders: Workers::start(load::WORKERS), saver: Saver::start(&shared), shared })
     }
 
@@ -183,8 +180,8 @@ impl LowerTiers {
         TierMonitor(self.shared.clone())
     }
 
-    pub(crate) fn load(&self, table: &PageTable, root: Key, tokens: &[u32], reusable: usize) -> Option<Loading> {
-        load::start(&self.shared, self.loaders.queue(), table, root, tokens, reusable)
+    pub(crate) fn load(&self, table: &PageTable, tokens: &[u32], reusable: usize) -> Option<Loading> {
+        load::start(&self.shared, self.loaders.queue(), table, tokens, reusable)
     }
 
     /// Queues a page for the tiers that want it. If it returns true, the page must keep its tokens until it is
@@ -198,7 +195,7 @@ impl LowerTiers {
         }
         let wanted = self.shared.tiers().any(|tier| save.goes_to(tier));
         if self.shared.tiers().any(|tier| tier == Tier::Remote && save.goes_to(tier)) {
-            self.shared.gaps.note_sent(save.content.key());
+            self.shared.gaps.record_sent(save.content.key());
         }
         wanted && self.saver.save(save)
     }
@@ -230,7 +227,7 @@ impl LowerTiers {
     /// Empties every tier of this group's pages, and returns whether all of them could be reached.
     pub(crate) fn clear(&self) -> bool {
         self.shared.host.iter().for_each(HostTier::clear);
-        self.shared.shelves.iter().filter(|shelf| !shelf.clear()).count() == 0
+        self.shared.stores.iter().filter(|store| !store.clear()).count() == 0
     }
 }
 
@@ -240,12 +237,12 @@ pub struct TierMonitor(Arc<Shared>);
 impl TierMonitor {
     pub fn stats(&self) -> Vec<TierStats> {
         let host = self.0.host.iter().map(|host| host.traffic.stats(Tier::Host, Some(host.fill())));
-        host.chain(self.0.shelves.iter().map(Shelf::stats)).collect()
+        host.chain(self.0.stores.iter().map(CheckedStore::stats)).collect()
     }
 
     /// The copies between the device and the host that have failed.
     pub fn copy_faults(&self) -> u64 {
-        self.0.port.faults()
+        self.0.io.faults()
     }
 
     /// The statistics of groups that have the same tiers, together. They divide the host's budget and share the others.
@@ -267,7 +264,18 @@ impl TierMonitor {
 
 impl Shared {
     fn tiers(&self) -> impl Iterator<Item = Tier> {
-        self.host.iter().map(|_| Tier::Host).chain(self.shelves.iter().map(|shelf| shelf.tier))
+        self.host.iter().map(|_| Tier::Host).chain(self.stores.iter().map(|store| store.tier))
+    }
+
+    /// Where to look for pages that would spare so many `tokens`, nearest first: each store whose misses cost less than
+    /// recomputing, under each name that `owner`'s sequences see.
+    fn places(&self, owner: Option<OwnerId>, tokens: usize) -> impl Iterator<Item = (&CheckedStore, Option<OwnerId>)> {
+        let worth_asking =
+            move |store: &&CheckedStore| self.beats_recomputing(store.traffic.miss_time.typical(), tokens);
+        self.stores
+            .iter()
+            .filter(worth_asking)
+            .flat_map(move |store| visible_to(owner).map(move |owner| (store, owner)))
     }
 
     /// Whether `time` is less than computing `tokens` takes. What has not been measured is given its chance.

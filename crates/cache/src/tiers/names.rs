@@ -4,7 +4,7 @@
 //! |---|---|
 //! | With an owner | 8 zeros, 16 of the owner, 40 of the key |
 //! | A page without one | 16 of the group, 10 of the parent, 2 for its tokens, 32 of its fingerprint, 4 of the key |
-//! | A note without one | 16 of the group, 10 of the parent, 2 zeros, 36 of the key |
+//! | An index entry without one | 16 of the group, 10 of the parent, 2 zeros, 36 of the key |
 //!
 //! An entry's seal covers all of its key, so two that share a name cost only a miss.
 
@@ -25,7 +25,7 @@ pub(super) const SIBLINGS_PREFIX_LENGTH: usize = GROUP_DIGITS + PARENT_DIGITS;
 pub(super) struct Entry {
     pub key: Key,
     parent: Key,
-    /// `None` for a note.
+    /// `None` for an entry of the partial-page index.
     fingerprint: Option<Fingerprint>,
 }
 
@@ -34,7 +34,7 @@ impl Entry {
         Self { key: content.key(), parent: content.parent, fingerprint: Some(Fingerprint::of(content)) }
     }
 
-    pub fn note(parent: Key, key: Key) -> Self {
+    pub fn index(parent: Key, key: Key) -> Self {
         Self { key, parent, fingerprint: None }
     }
 
@@ -58,12 +58,12 @@ pub(super) fn group_prefix(group: Key) -> String {
     group.to_hex()[..GROUP_DIGITS].to_owned()
 }
 
-/// Starts the names of the pages and notes without an owner that follow `parent`.
+/// Starts the names of the pages and index entries without an owner that follow `parent`.
 pub(super) fn siblings_prefix(group: Key, parent: Key) -> String {
     group_prefix(group) + &parent.to_hex()[..PARENT_DIGITS]
 }
 
-/// The fingerprint in what follows a [`siblings_prefix`]. A note's has no tokens.
+/// The fingerprint in what follows a [`siblings_prefix`]. An index entry's has no tokens.
 pub(super) fn fingerprint(rest: &str) -> Option<Fingerprint> {
     let tokens = u8::from_str_radix(rest.get(..2)?, 16).ok()?;
     Some(Fingerprint { tokens, bits: u128::from_str_radix(rest.get(2..34)?, 16).ok()? })

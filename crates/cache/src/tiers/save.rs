@@ -10,7 +10,7 @@ use flume::{RecvTimeoutError, SendTimeoutError};
 use rekindle_kernels::{PageId, PageIo};
 
 use super::buffers::Buffer;
-use super::shelf::{Shelf, seal};
+use super::checked_store::{CheckedStore, seal};
 use super::{Shared, Stamp, Tier};
 use crate::Owner;
 use crate::index::Content;
@@ -65,11 +65,11 @@ pub(super) struct Saver {
 impl Saver {
     pub fn start(shared: &Arc<Shared>) -> Self {
         let (mut writers, mut threads) = (Vec::new(), Vec::new());
-        for index in 0..shared.shelves.len() {
-            let (writer, writes) = flume::bounded::<Job<Write>>((QUEUE_BYTES / shared.port.page_bytes()).max(2));
+        for index in 0..shared.stores.len() {
+            let (writer, writes) = flume::bounded::<Job<Write>>((QUEUE_BYTES / shared.io.page_bytes()).max(2));
             let shared = shared.clone();
             writers.push(writer);
-            threads.push(thread::spawn(move || write_to(&shared.shelves[index], &writes)));
+            threads.push(thread::spawn(move || write_to(&shared.stores[index], &writes)));
         }
         let ((jobs, inbox), (done, copied)) = (flume::unbounded(), flume::unbounded());
         let pages_needed = Arc::new(AtomicBool::new(false));
@@ -113,17 +113,17 @@ impl Drop for Saver {
 }
 
 /// A store's thread. It runs until its queue is closed.
-fn write_to(shelf: &Shelf, writes: &flume::Receiver<Job<Write>>) {
+fn write_to(store: &CheckedStore, writes: &flume::Receiver<Job<Write>>) {
     let mut uses_due = Instant::now() + USES_PERIOD;
     loop {
         match writes.recv_deadline(uses_due) {
             // The page's owner may have been erased while it was queued.
-            Ok(Job::Page((save, buffer))) if save.goes_to(shelf.tier) => shelf.put(&save, buffer.sealed()),
+            Ok(Job::Page((save, buffer))) if save.goes_to(store.tier) => store.put(&save, buffer.sealed()),
             Ok(_) | Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => return shelf.write_uses(),
+            Err(RecvTimeoutError::Disconnected) => return store.write_uses(),
         }
         if Instant::now() >= uses_due {
-            shelf.write_uses();
+            store.write_uses();
             uses_due = Instant::now() + USES_PERIOD;
         }
     }
@@ -133,9 +133,9 @@ struct Copier {
     shared: Arc<Shared>,
     inbox: flume::Receiver<Job<Save>>,
     done: flume::Sender<PageId>,
-    /// One for each shelf.
+    /// One for each store.
     writers: Vec<flume::Sender<Job<Write>>>,
-    /// The device is waiting for room, so a store that cannot keep up goes without its page.
+    /// The device is waiting for a free page, so a store that cannot keep up goes without its page.
     pages_needed: Arc<AtomicBool>,
 }
 
@@ -152,24 +152,24 @@ impl Copier {
     }
 
     fn save(&self, save: Save) {
-        let Shared { port, buffers, host, shelves, .. } = &*self.shared;
+        let Shared { io, buffers, host, stores, .. } = &*self.shared;
         let mut start = Instant::now();
         let copy = buffers.take().and_then(|mut buffer| {
             start = Instant::now();
-            port.read(save.page, save.content.tokens.len(), buffer.page_mut()).ok().map(|()| buffer)
+            io.read(save.page, save.content.tokens.len(), buffer.page_mut()).ok().map(|()| buffer)
         });
         let copy_time = start.elapsed();
         let _ = self.done.send(save.page);
         let Some(mut buffer) = copy else { return };
 
-        let mut writers = shelves.iter().zip(&self.writers).filter(|(shelf, _)| save.goes_to(shelf.tier)).peekable();
+        let mut writers = stores.iter().zip(&self.writers).filter(|(store, _)| save.goes_to(store.tier)).peekable();
         if writers.peek().is_some() {
             seal(save.content.key(), buffer.sealed_mut());
         }
         let buffer = Arc::new(buffer);
         if let Some(host) = host.as_ref().filter(|_| save.goes_to(Tier::Host)) {
             host.insert(save.content.clone(), save.owner.as_ref().map(Owner::id), buffer.clone(), save.stamp);
-            host.traffic.record_store(port.page_bytes(), copy_time);
+            host.traffic.record_store(io.page_bytes(), copy_time);
         }
         for (_, writer) in writers {
             self.enqueue(writer, Job::Page((save.clone(), buffer.clone())));

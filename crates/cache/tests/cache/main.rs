@@ -3,3 +3,4 @@ mod owners;
 mod pages;
 mod simulation;
 mod tiers;
+mod windows;

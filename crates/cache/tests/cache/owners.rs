@@ -6,8 +6,8 @@ use rekindle_kernels::PAGE_TOKENS;
 use crate::simulation::{PAGE_BYTES, Simulation};
 use crate::tiers::{FakeStore, text};
 
-fn erase(simulation: &mut Simulation, owner: &Owner, texts: &[TextKeys]) {
-    simulation.group.erase(owner, texts).unwrap().finish().unwrap();
+pub fn erase(simulation: &mut Simulation, owner: &Owner, texts: &[TextKeys]) {
+    simulation.cache.erase(owner, texts).into_iter().for_each(|erasure| erasure.finish().unwrap());
 }
 
 fn keys(tokens: &[u32], common: usize) -> Vec<TextKeys> {
@@ -31,10 +31,10 @@ fn writes_that_are_in_flight_do_not_outlast_an_erasure() {
     simulation.owner = None;
     simulation.run(&text(5000, 100));
 
-    let erasure = simulation.group.erase(&owner, &[]).unwrap();
+    let erasure = simulation.cache.erase(&owner, &[]).remove(0);
     drop(stall);
     erasure.finish().unwrap();
-    assert_eq!(store.entries.lock().unwrap().len(), 4, "two pages of the other text, with their notes");
+    assert_eq!(store.entries.lock().unwrap().len(), 4, "two pages of the other text, with their index entries");
     assert_eq!([simulation.run(&text(0, 1000)), simulation.run(&text(5000, 100))], [0, 99]);
 }
 
@@ -55,7 +55,7 @@ fn open_sequences_keep_their_pages_and_the_owners_add_no_more() {
     simulation.check();
     (0..2).for_each(|_| drop(simulation.close(0)));
     simulation.tiers().flush();
-    assert_eq!((simulation.group.usage().idle, store.entries.lock().unwrap().len()), (0, 0));
+    assert_eq!((simulation.cache.usage().idle, store.entries.lock().unwrap().len()), (0, 0));
 }
 
 #[test]
@@ -79,7 +79,11 @@ fn an_unowned_copy_is_erased_after_its_common_start_with_the_page_that_goes_on_f
     simulation.run(&asked);
     simulation.run(&other);
     erase(&mut simulation, &Owner::new("context"), &keys(&text(0, 300), 70));
-    assert_eq!(store.entries.lock().unwrap().len(), 4, "the common page and the other text's, with their notes");
+    assert_eq!(
+        store.entries.lock().unwrap().len(),
+        4,
+        "the common page and the other text's, with their index entries"
+    );
     assert_eq!([simulation.run(&other), simulation.run(&asked)], [79, 70]);
 }
 
@@ -90,7 +94,7 @@ fn pages_reused_from_another_owner_are_stored_once_under_ones_own_name() {
         let mut simulation = Simulation::with_tiers(20, TierStores { host_bytes: 40 * PAGE_BYTES, ..store.as_disk() });
         simulation.owner = Some(first.clone());
         simulation.run(&text(0, 300));
-        assert!(!from_host || simulation.group.clear(false));
+        assert!(!from_host || simulation.cache.clear(false));
         simulation.owner = reuser.map(Owner::new);
         let mut stored_pages = || {
             assert_eq!(simulation.run(&tokens), 199);
@@ -131,11 +135,11 @@ fn a_device_only_owner_stores_none_of_what_it_reuses() {
     }
     simulation.tiers().flush();
     erase(&mut simulation, &first, &[]);
-    assert_eq!((simulation.group.usage().idle, store.entries.lock().unwrap().len()), (0, 0));
+    assert_eq!((simulation.cache.usage().idle, store.entries.lock().unwrap().len()), (0, 0));
 }
 
 #[test]
-fn every_page_that_ends_in_a_text_or_goes_on_from_it_is_erased_whatever_the_notes_name() {
+fn every_page_that_ends_in_a_text_or_goes_on_from_it_is_erased_whatever_the_index_names() {
     for length in [30, 64, 100, 300] {
         let store = FakeStore::default();
         let mut simulation = Simulation::with_tiers(40, TierStores { host_bytes: 40 * PAGE_BYTES, ..store.as_disk() });
@@ -147,13 +151,13 @@ fn every_page_that_ends_in_a_text_or_goes_on_from_it_is_erased_whatever_the_note
         for question in [5000, 6000, 7000] {
             simulation.run(&[secret.clone(), text(question, rest_of_page)].concat());
         }
-        // It takes over the note of the text's first page.
+        // It takes over the index entry of the text's first page.
         simulation.run(&other);
         // An erased page that is still being copied counts as idle, though nothing can find it.
         simulation.tiers().flush();
         erase(&mut simulation, &Owner::new("context"), &keys(&secret, 10));
-        assert_eq!(store.entries.lock().unwrap().len(), 2, "the other text's page and its note");
-        assert_eq!(simulation.group.usage().idle, 1);
+        assert_eq!(store.entries.lock().unwrap().len(), 2, "the other text's page and its index entry");
+        assert_eq!(simulation.cache.usage().idle, 1);
         assert_eq!(simulation.tiers().monitor().stats()[0].fill.unwrap().0, PAGE_BYTES as u64);
     }
 }

@@ -1,18 +1,31 @@
-//! Drives a page group against simulated page memory, in which each slot holds a hash of the tokens up to it.
+//! Drives a cache manager against simulated memory, in which each slot holds a hash of its group and of the tokens up
+//! to it.
 
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rekindle_cache::{Hits, Key, LowerTiers, Owner, PageGroup, PageTable, TierStores};
+use rekindle_cache::{
+    CacheManager, GroupKind, GroupSpec, GroupStorage, Hits, Key, LoadState, Lookup, LowerTiers, Owner, PageOp, Retry,
+    SequencePages, SlabLayout, TierStores,
+};
 use rekindle_kernels::{Error, HostMemory, PAGE_TOKENS, PageId, PageIo, Result};
 
+/// Of a page with one word for each slot.
 pub const PAGE_BYTES: usize = PAGE_TOKENS * size_of::<u64>();
+/// The low bits of a word name the group that wrote it.
+const GROUP_BITS: u64 = 0xF;
+
+pub const fn group(kind: GroupKind, words: usize) -> GroupSpec {
+    GroupSpec { kind, page_bytes: words * PAGE_BYTES, optional: false }
+}
 
 struct Memory {
-    slots: Mutex<Vec<u64>>,
+    layout: SlabLayout,
+    words: Mutex<Vec<u64>>,
     copies_fail: AtomicBool,
 }
 
@@ -20,11 +33,37 @@ impl Memory {
     fn check(&self) -> Result<()> {
         if self.copies_fail.load(SeqCst) { Err(Error::Device("it fell off the bus".into())) } else { Ok(()) }
     }
+
+    /// The words of some `slots` of a page.
+    fn place(&self, group: usize, page: PageId, slots: Range<usize>) -> Range<usize> {
+        let page_bytes = self.layout.groups[group].page_bytes;
+        let (start, width) = (self.layout.slabs.offset(page, page_bytes) / size_of::<u64>(), page_bytes / PAGE_BYTES);
+        start + slots.start * width..start + slots.end * width
+    }
+
+    fn slot(&self, group: usize, table: &[PageId], slot: usize) -> Range<usize> {
+        self.place(group, table[slot / PAGE_TOKENS], slot % PAGE_TOKENS..slot % PAGE_TOKENS + 1)
+    }
+
+    fn apply(&self, op: PageOp) {
+        let mut words = self.words.lock().unwrap();
+        match op {
+            PageOp::Copy { group, copy } => {
+                let [from, to] = [copy.from, copy.to].map(|page| self.place(group, page, 0..copy.tokens));
+                words.copy_within(from, to.start);
+            }
+            PageOp::Zero { group, pages } => {
+                pages.for_each(|page| words[self.place(group, page, 0..PAGE_TOKENS)].fill(0))
+            }
+        }
+    }
 }
 
-impl PageIo for Memory {
+struct GroupIo(Arc<Memory>, usize);
+
+impl PageIo for GroupIo {
     fn page_bytes(&self) -> usize {
-        PAGE_BYTES
+        self.0.layout.groups[self.1].page_bytes
     }
 
     fn allocate(&self, bytes: usize) -> Result<HostMemory> {
@@ -32,17 +71,17 @@ impl PageIo for Memory {
     }
 
     fn read(&self, page: PageId, tokens: usize, into: &mut [u8]) -> Result<()> {
-        self.check()?;
-        let slots = &self.slots.lock().unwrap()[page as usize * PAGE_TOKENS..][..tokens];
+        self.0.check()?;
+        let words = &self.0.words.lock().unwrap()[self.0.place(self.1, page, 0..tokens)];
         into.fill(0);
-        into[..size_of_val(slots)].copy_from_slice(bytemuck::cast_slice(slots));
+        into[..size_of_val(words)].copy_from_slice(bytemuck::cast_slice(words));
         Ok(())
     }
 
     fn write(&self, page: PageId, from: &[u8]) -> Result<()> {
-        self.check()?;
-        let slots = &mut self.slots.lock().unwrap()[page as usize * PAGE_TOKENS..][..PAGE_TOKENS];
-        bytemuck::cast_slice_mut(slots).copy_from_slice(from);
+        self.0.check()?;
+        let words = &mut self.0.words.lock().unwrap()[self.0.place(self.1, page, 0..PAGE_TOKENS)];
+        bytemuck::cast_slice_mut(words).copy_from_slice(from);
         Ok(())
     }
 }
@@ -50,27 +89,32 @@ impl PageIo for Memory {
 pub struct Sequence {
     pub root: Key,
     pub tokens: Vec<u32>,
-    pub table: PageTable,
+    pub pages: SequencePages,
+    retry: Retry,
 }
 
 impl Sequence {
-    fn expected(&self, slot: usize) -> u64 {
+    /// The word of each slot in one group.
+    fn expected(&self, group: usize) -> Vec<u64> {
         let mut hasher = DefaultHasher::new();
-        (self.root, &self.tokens[..=slot]).hash(&mut hasher);
-        hasher.finish()
-    }
-
-    fn address(&self, slot: usize) -> usize {
-        self.table.pages()[slot / PAGE_TOKENS] as usize * PAGE_TOKENS + slot % PAGE_TOKENS
+        self.root.hash(&mut hasher);
+        let word = |token: &u32| {
+            token.hash(&mut hasher);
+            hasher.finish() & !GROUP_BITS | (group as u64 + 1)
+        };
+        self.tokens.iter().map(word).collect()
     }
 }
 
 pub struct Simulation {
-    pub group: PageGroup,
+    pub cache: CacheManager,
+    pub layout: SlabLayout,
     pub open: Vec<Sequence>,
     /// Of the sequences that are opened from now on.
     pub owner: Option<Owner>,
-    root: Key,
+    pub resume_points: BTreeSet<usize>,
+    /// Of each group.
+    pub roots: Vec<Key>,
     memory: Arc<Memory>,
 }
 
@@ -84,75 +128,145 @@ impl Simulation {
     }
 
     pub fn of_model(root: Key, pages: usize, storage: TierStores) -> Self {
-        let memory = Arc::new(Memory { slots: Mutex::new(vec![0; pages * PAGE_TOKENS]), copies_fail: false.into() });
-        let group = PageGroup::new(pages, LowerTiers::new(memory.clone(), root, storage));
-        Self { group, open: Vec::new(), owner: None, root, memory }
+        Self::build(root, SlabLayout::within(pages * PAGE_BYTES, &[group(GroupKind::Full, 1)]), vec![storage])
+    }
+
+    pub fn of_groups(groups: &[GroupSpec], bytes: usize, storage: impl Fn() -> TierStores) -> Self {
+        Self::build(Key::root("test"), SlabLayout::within(bytes, groups), groups.iter().map(|_| storage()).collect())
+    }
+
+    fn build(root: Key, layout: SlabLayout, storage: Vec<TierStores>) -> Self {
+        let words = Mutex::new(vec![0; layout.bytes() / size_of::<u64>()]);
+        let memory = Arc::new(Memory { layout: layout.clone(), words, copies_fail: false.into() });
+        let roots =
+            Vec::from_iter(std::iter::successors(Some(root), |root| Some(root.with("next", &[]))).take(storage.len()));
+        let storage = storage.into_iter().zip(roots.clone()).enumerate().map(|(group, (stores, root))| GroupStorage {
+            root,
+            tiers: LowerTiers::new(Arc::new(GroupIo(memory.clone(), group)), root, stores),
+        });
+        let cache = CacheManager::new(layout.clone(), storage.collect());
+        Self { cache, layout, open: Vec::new(), owner: None, resume_points: BTreeSet::new(), roots, memory }
     }
 
     pub fn fail_copies(&self) {
         self.memory.copies_fail.store(true, SeqCst);
     }
 
+    /// The first group's.
     pub fn tiers(&self) -> &LowerTiers {
-        self.group.tiers().unwrap()
+        self.cache.tiers().next().unwrap()
     }
 
-    /// Returns how many tokens were reused, if there was room.
+    /// Returns how many tokens were reused, if there were pages.
     pub fn open(&mut self, root: Key, tokens: &[u32]) -> Option<usize> {
         let index = self.start_opening(root, tokens)?;
-        Some(self.finish_opening(index).total())
+        self.try_to_finish_opening(index).map(|hits| hits.total())
     }
 
     /// Returns the new sequence's index while its load is still under way.
     pub fn start_opening(&mut self, root: Key, tokens: &[u32]) -> Option<usize> {
-        let mut copies = Vec::new();
-        let mut table = self.group.open(root, &tokens[..tokens.len() - 1], tokens.len(), &mut copies)?;
-        for copy in copies {
-            let from = copy.from as usize * PAGE_TOKENS;
-            self.memory.slots.lock().unwrap().copy_within(from..from + copy.tokens, copy.to as usize * PAGE_TOKENS);
-        }
-        table.set_owner(self.owner.clone());
-        self.group.start_load(&mut table, root, tokens, tokens.len() - 1);
-        self.open.push(Sequence { root, tokens: tokens.to_vec(), table });
-        Some(self.open.len() - 1)
+        self.attempt(root, tokens, Retry::default())
+    }
+
+    pub fn is_loading(&mut self, index: usize) -> bool {
+        matches!(self.poll(index, Duration::ZERO), LoadState::Loading)
     }
 
     pub fn finish_opening(&mut self, index: usize) -> Hits {
-        let Sequence { table, tokens, .. } = &mut self.open[index];
-        self.group.finish_load(table, tokens, Instant::now() + Duration::from_secs(60));
-        assert!(!table.is_loading(), "the load hangs");
-        table.hits()
+        self.try_to_finish_opening(index).unwrap()
     }
 
-    pub fn compute(&mut self, index: usize, count: usize) {
-        let sequence = &mut self.open[index];
-        let end = sequence.tokens.len().min(sequence.table.computed() + count);
-        for slot in sequence.table.computed()..end {
-            self.memory.slots.lock().unwrap()[sequence.address(slot)] = sequence.expected(slot);
+    fn try_to_finish_opening(&mut self, mut index: usize) -> Option<Hits> {
+        loop {
+            match self.poll(index, Duration::from_secs(60)) {
+                LoadState::Loading => panic!("the load hangs"),
+                LoadState::Ready => break,
+                LoadState::Retry(retry) => {
+                    let Sequence { root, tokens, pages, .. } = self.open.remove(index);
+                    self.cache.close(pages, &tokens);
+                    index = self.attempt(root, &tokens, retry)?;
+                }
+            }
         }
-        self.group.commit(&mut sequence.table, &sequence.tokens[..end]);
+        let pages = &self.open[index].pages;
+        assert!(pages.tables().iter().all(|table| table.computed() == pages.hits().total()));
+        Some(pages.hits())
+    }
+
+    fn attempt(&mut self, root: Key, tokens: &[u32], retry: Retry) -> Option<usize> {
+        let lookup = Lookup {
+            owner: self.owner.as_ref(),
+            resume_points: &self.resume_points,
+            retry,
+            ..Lookup::new(root, tokens)
+        };
+        let mut pages = self.cache.open(&lookup)?;
+        self.cache.take_ops().into_iter().for_each(|op| self.memory.apply(op));
+        self.cache.start_load(&mut pages, &lookup);
+        self.open.push(Sequence { root, tokens: tokens.to_vec(), pages, retry });
+        Some(self.open.len() - 1)
+    }
+
+    fn poll(&mut self, index: usize, patience: Duration) -> LoadState {
+        let Sequence { root, tokens, pages, retry } = &mut self.open[index];
+        let lookup = Lookup { owner: self.owner.as_ref(), retry: *retry, ..Lookup::new(*root, tokens) };
+        self.cache.finish_load(pages, &lookup, Instant::now() + patience)
+    }
+
+    /// Computes up to `count` tokens in one step, as far as there are pages.
+    pub fn compute(&mut self, index: usize, count: usize) {
+        let end = self.write(index, count.min(self.open[index].tokens.len() - self.open[index].pages.computed()), true);
+        let Sequence { tokens, pages, .. } = &mut self.open[index];
+        self.cache.commit(pages, tokens, end);
+    }
+
+    pub fn compute_privately(&mut self, index: usize, count: usize) {
+        let (public, end) = (self.open[index].pages.computed(), self.write(index, count, true));
+        let Sequence { tokens, pages, .. } = &mut self.open[index];
+        self.cache.commit(pages, &tokens[..public], end);
+    }
+
+    /// Fills the next slots with wrong words, and commits none of them.
+    pub fn reject_draft(&mut self, index: usize, count: usize) {
+        self.write(index, count, false);
+    }
+
+    fn write(&mut self, index: usize, count: usize, right: bool) -> usize {
+        let sequence = &mut self.open[index];
+        let start = sequence.pages.computed();
+        let end = self.cache.reserve_towards(&mut sequence.pages, start + count);
+        self.cache.take_ops().into_iter().for_each(|op| self.memory.apply(op));
+        let mut words = self.memory.words.lock().unwrap();
+        for (group, table) in sequence.pages.tables().iter().enumerate() {
+            let expected = if right { sequence.expected(group) } else { vec![group as u64 + 1; end] };
+            (start..end).for_each(|slot| words[self.memory.slot(group, table.pages(), slot)].fill(expected[slot]));
+        }
+        end
     }
 
     pub fn append(&mut self, index: usize, token: u32) {
-        let sequence = &mut self.open[index];
-        if self.group.reserve(&mut sequence.table, sequence.tokens.len() + 1) {
-            sequence.tokens.push(token);
-        }
+        self.open[index].tokens.push(token);
     }
 
     /// Returns the root and the tokens that the sequence had computed.
     pub fn close(&mut self, index: usize) -> (Key, Vec<u32>) {
-        let Sequence { root, mut tokens, table } = self.open.remove(index);
-        tokens.truncate(table.computed());
-        self.group.close(table, &tokens);
+        let Sequence { root, mut tokens, pages, .. } = self.open.remove(index);
+        tokens.truncate(pages.computed());
+        self.cache.close(pages, &tokens);
         (root, tokens)
     }
 
-    /// Runs `tokens` to their end, checks every slot, and returns where the reused ones came from.
+    /// Runs `tokens` to their end, checks every slot on the way, and returns where the reused ones came from.
     pub fn hits(&mut self, tokens: &[u32]) -> Hits {
-        let index = self.start_opening(self.root, tokens).unwrap();
+        let index = self.start_opening(self.roots[0], tokens).unwrap();
         let hits = self.finish_opening(index);
-        self.compute(index, tokens.len());
+        while let before = self.open[index].pages.computed()
+            && before < tokens.len()
+        {
+            self.check();
+            self.compute(index, 512);
+            assert!(self.open[index].pages.computed() > before, "it has run out of pages");
+        }
         self.check();
         self.close(index);
         hits
@@ -162,14 +276,24 @@ impl Simulation {
         self.hits(tokens).total()
     }
 
+    /// Every sequence has all that its next token attends to, nothing that lies behind it, and no other group's bytes.
     pub fn check(&self) {
-        let memory = self.memory.slots.lock().unwrap();
+        let (words, mut held) = (self.memory.words.lock().unwrap(), BTreeSet::new());
         for sequence in &self.open {
-            for slot in 0..sequence.table.computed() {
-                assert_eq!(memory[sequence.address(slot)], sequence.expected(slot), "slot {slot} is not its own");
+            for (group, table) in sequence.pages.tables().iter().enumerate() {
+                let (first, expected) = (table.kind().pages_before(table.computed()).start, sequence.expected(group));
+                assert_eq!(table.held(), &table.pages()[first..]);
+                for (slot, own) in expected.iter().enumerate().take(table.computed()).skip(first * PAGE_TOKENS) {
+                    let found = &words[self.memory.slot(group, table.pages(), slot)];
+                    assert!(found.iter().all(|word| word == own), "slot {slot} of group {group} is not its own");
+                }
+                let pages =
+                    table.held().iter().flat_map(|&page| &words[self.memory.place(group, page, 0..PAGE_TOKENS)]);
+                assert!(pages.into_iter().all(|word| [0, group as u64 + 1].contains(&(word & GROUP_BITS))));
+                held.extend(table.held().iter().map(|&page| (group, page)));
             }
         }
-        let held: BTreeSet<_> = self.open.iter().flat_map(|sequence| sequence.table.pages()).collect();
-        assert_eq!(self.group.usage().held, held.len());
+        let bytes: usize = held.iter().map(|&(group, _)| self.layout.groups[group].page_bytes).sum();
+        assert_eq!(self.cache.usage().held, bytes.div_ceil(self.layout.page_bytes()).min(self.layout.pages()));
     }
 }

@@ -91,7 +91,7 @@ fn tokens_that_are_kept_private_reach_no_store() {
     let mut simulation = Simulation::with_tiers(4, store.as_disk());
     simulation.open(Key::root("test"), &tokens);
     simulation.compute(0, 80);
-    simulation.open[0].table.keep_private(100);
+    simulation.compute_privately(0, 20);
     simulation.close(0);
     drop(simulation);
     assert_eq!(Simulation::with_tiers(4, store.as_disk()).open(Key::root("test"), &tokens), Some(80));
@@ -105,11 +105,11 @@ fn one_prefix_is_put_together_from_every_tier_and_moves_nearer() {
     let storage = TierStores { host_bytes: 40 * PAGE_BYTES, remote: remote.boxed(), ..disk.as_disk() };
     let mut simulation = Simulation::with_tiers(10, storage);
     simulation.run(pages(3));
-    assert!(simulation.group.clear(false));
+    assert!(simulation.cache.clear(false));
     simulation.run(pages(1));
 
     assert_eq!(simulation.hits(&tokens), Hits { device: 64, host: 128, disk: 128, remote: 192 });
-    assert!(simulation.group.clear(false));
+    assert!(simulation.cache.clear(false));
     assert_eq!(simulation.hits(&tokens), Hits { host: 512, ..Hits::default() });
     drop(simulation);
     assert_eq!(Simulation::with_tiers(10, disk.as_disk()).hits(&tokens).disk, 512);
@@ -146,7 +146,7 @@ fn any_one_damaged_entry_costs_only_the_pages_from_it_on() {
         };
         let mut reused: Vec<usize> = names.iter().map(reuse_without).collect();
         reused.sort_unstable();
-        // Each page has a note, and only the last, partly filled page is found through its note.
+        // Each page has an index entry, and only the last, partly filled page is found through that.
         assert_eq!(reused, [0, 64, 128, 192, 192, 211, 211, 211]);
     }
 }
@@ -174,7 +174,7 @@ fn models_and_kernel_versions_share_a_store_but_no_entry() {
         Simulation::of_model(Key::root("target").with("arithmetic", version.as_bytes()), 10, store.as_disk())
     };
     assert_eq!(["v1", "v2", "v1", "v2"].map(|version| model(version).run(&tokens)), [0, 0, 99, 99]);
-    assert!(model("v1").group.clear(true));
+    assert!(model("v1").cache.clear(true));
     assert_eq!(["v1", "v2"].map(|version| model(version).run(&tokens)), [0, 99]);
 }
 
@@ -188,8 +188,8 @@ fn a_load_holds_up_no_other_sequence_and_can_be_cancelled() {
     let stall = store.reads.write();
     let loading = simulation.start_opening(Key::root("test"), &stored).unwrap();
     simulation.compute(0, 100);
-    assert!(simulation.open[loading].table.is_loading());
-    simulation.open[loading].table.cancel_load();
+    assert!(simulation.is_loading(loading));
+    simulation.open[loading].pages.cancel_load();
     drop(stall);
     assert!(simulation.finish_opening(loading).total() <= PAGE_TOKENS);
     simulation.check();
@@ -205,7 +205,7 @@ fn loads_and_hits_on_the_device_share_a_fixed_set_of_threads() {
     let mut simulation = Simulation::with_tiers(40, store.as_disk());
     for _ in 0..20 {
         assert_eq!([simulation.hits(&tokens).disk, simulation.hits(&tokens).device], [tokens.len() - 1; 2]);
-        assert!(simulation.group.clear(false));
+        assert!(simulation.cache.clear(false));
     }
     drop(simulation);
     let threads = store.callers.lock().unwrap().len();
@@ -232,7 +232,7 @@ fn a_tier_that_proves_slower_than_recomputing_is_passed_over() {
         let mut simulation = Simulation::with_tiers(40, TierStores { always_load, ..store.as_disk() });
         simulation.run(&tokens);
         simulation.tiers().record_step(100, 100 * token_time);
-        assert!(simulation.group.clear(false));
+        assert!(simulation.cache.clear(false));
         simulation.run(&tokens)
     };
     assert_eq!(reuse_once_measured(Duration::from_micros(1), false), 0);
@@ -244,7 +244,7 @@ fn a_tier_that_proves_slower_than_recomputing_is_passed_over() {
 fn a_watcher_learns_of_full_pages_as_they_come_and_go() {
     let mut simulation = Simulation::new(3);
     let (watcher, changes) = flume::unbounded();
-    simulation.group.watch(watcher);
+    simulation.cache.watch(watcher);
     let tokens = text(0, 150);
     simulation.run(&tokens);
     simulation.run(&tokens);
@@ -258,7 +258,7 @@ fn a_watcher_learns_of_full_pages_as_they_come_and_go() {
 
     simulation.open(Key::root("test"), &text(1000, 2 * PAGE_TOKENS));
     simulation.close(0);
-    assert!(simulation.group.clear(false));
+    assert!(simulation.cache.clear(false));
     assert_eq!(changes.drain().collect::<Vec<_>>(), [Change::Removed(*second), Change::Cleared]);
 }
 

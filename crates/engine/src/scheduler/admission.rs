@@ -5,9 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use rekindle_cache::PageTable;
-use rekindle_executor::Copies;
-use rekindle_kernels::PAGE_TOKENS;
+use rekindle_cache::SequencePages;
 
 use super::{Phase, Running, Scheduler};
 use crate::sequence::Sequence;
@@ -56,12 +54,12 @@ fn widths<'a>(running: impl IntoIterator<Item = &'a Running>) -> HashMap<u64, us
 }
 
 impl Scheduler {
-    /// Gives each running sequence a page for its newest token, preempting when pages run out. A preempted sequence
+    /// Gives each running sequence pages for its next token, preempting when pages run out. A preempted sequence
     /// later finds cached whatever of its KV has survived.
-    pub(super) fn make_room(&mut self) {
+    pub(super) fn reserve_next_tokens(&mut self) {
         let mut next = 0;
-        while let Some(Running { sequence, table, .. }) = self.running.get_mut(next) {
-            if self.pages.reserve(table, sequence.tokens.len()) {
+        while let Some(Running { pages, .. }) = self.running.get_mut(next) {
+            if self.cache.reserve(pages, pages.computed() + 1) {
                 next += 1;
             } else if let Some(victim) = self.newest_of_widest_request(1) {
                 self.preempt(victim);
@@ -80,8 +78,9 @@ impl Scheduler {
         }
     }
 
-    /// Admits sequences, each with pages for all its tokens. Once a request cannot start, later ones may only overtake it.
-    pub(super) fn admit_waiting(&mut self, copies: &mut Copies) {
+    /// Admits sequences, each with the pages that its known tokens will need at once. Once a request cannot start, later
+    /// ones may only overtake it.
+    pub(super) fn admit_waiting(&mut self) {
         let (mut widths, mut overtaking) = (widths(&self.running), Overtaking::new(self));
         let (mut blocked_request, mut wide_slots) = (None, self.slots_for_wide_requests());
         for id in self.fair_order(&widths) {
@@ -91,7 +90,9 @@ impl Scheduler {
             let is_full = self.running.len() >= if width == 0 { self.capacity.sequences } else { wide_slots };
             let may_overtake = *overtaking.slots_left(short) > 0 && (short || !is_full);
             let mut overtakes = blocked_request.is_some_and(|blocked| blocked < request_id);
-            if (overtakes && !(may_overtake && self.surely_fits(sequence))) || self.still_awaits_prefix(sequence) {
+            if (overtakes && !(may_overtake && self.cache.surely_fits(sequence.tokens.len())))
+                || self.still_awaits_prefix(sequence)
+            {
                 continue;
             }
 
@@ -112,7 +113,7 @@ impl Scheduler {
             }
 
             let preemptions = self.counters.preemptions;
-            let Some(table) = self.open_table(id, width == 0, copies) else {
+            let Some(pages) = self.open_pages(id, width == 0) else {
                 if width > 0 {
                     break;
                 }
@@ -123,7 +124,7 @@ impl Scheduler {
             if let Some(victim) = victim.filter(|_| self.counters.preemptions == preemptions) {
                 self.preempt(victim);
             }
-            self.start(id, table, overtakes, copies);
+            self.start(id, pages, overtakes);
             *overtaking.slots_left(short) -= usize::from(overtakes);
             if self.counters.preemptions == preemptions {
                 widths.insert(request_id, width + 1);
@@ -160,27 +161,24 @@ impl Scheduler {
 
     /// Pages for a waiting sequence. A request's `first` one may take them from those that overtook it, and
     /// from the wide requests.
-    fn open_table(&mut self, id: u64, first: bool, copies: &mut Copies) -> Option<PageTable> {
-        let mut open = |scheduler: &mut Self| {
-            let sequence = &scheduler.waiting[scheduler.waiting_index(id)];
-            scheduler.pages.open(sequence.root, sequence.reusable(), sequence.tokens.len(), &mut copies.target)
-        };
-        let mut table = open(self);
-        if table.is_none() && first && self.fits_after_preempting(&self.waiting[self.waiting_index(id)]) {
-            while table.is_none() {
+    fn open_pages(&mut self, id: u64, first: bool) -> Option<SequencePages> {
+        let open =
+            |scheduler: &mut Self| scheduler.cache.open(&scheduler.waiting[scheduler.waiting_index(id)].lookup());
+        let mut pages = open(self);
+        if pages.is_none() && first && self.fits_after_preempting(&self.waiting[self.waiting_index(id)]) {
+            while pages.is_none() {
                 let sequence = &self.waiting[self.waiting_index(id)];
                 let overtaker = self.running.iter().rposition(|running| gives_way(running, sequence));
                 self.preempt(overtaker.or_else(|| self.newest_of_widest_request(2))?);
-                table = open(self);
+                pages = open(self);
             }
         }
-        table
+        pages
     }
 
-    fn start(&mut self, id: u64, table: PageTable, overtook: bool, copies: &mut Copies) {
+    fn start(&mut self, id: u64, pages: SequencePages, overtook: bool) {
         let sequence = self.waiting.remove(self.waiting_index(id)).expect("the sequence is waiting");
-        let draft_table = self.drafter.as_mut().and_then(|drafter| drafter.open(&sequence, &mut copies.drafter));
-        self.running.push(Running { overtook, ..Running::new(sequence, table, draft_table) });
+        self.running.push(Running { overtook, ..Running::new(sequence, pages) });
     }
 
     fn preempt(&mut self, index: usize) {
@@ -201,12 +199,6 @@ impl Scheduler {
         self.running.iter().rposition(|running| running.is_decoding() && !is_short(&running.sequence))
     }
 
-    /// Whether it fits even with nothing cached, which takes no look-up.
-    fn surely_fits(&self, sequence: &Sequence) -> bool {
-        let usage = self.pages.usage();
-        usage.held + sequence.tokens.len().div_ceil(PAGE_TOKENS) <= usage.total
-    }
-
     /// Whether `sequence` would fit with its overtakers gone, and every other request down to one sequence.
     fn fits_after_preempting(&self, sequence: &Sequence) -> bool {
         let mut by_arrival: Vec<&Running> =
@@ -217,9 +209,8 @@ impl Scheduler {
         if by_arrival.len() == self.running.len() {
             return false;
         }
-        let kept_pages: HashSet<_> = by_arrival.iter().flat_map(|running| running.table.pages()).collect();
-        let shared = by_arrival.iter().map(|kept| sequence.shared_with(&kept.sequence).min(kept.table.computed()));
-        let own_pages = sequence.tokens.len().div_ceil(PAGE_TOKENS) - shared.max().unwrap_or(0) / PAGE_TOKENS;
-        kept_pages.len() + own_pages <= self.pages.usage().total
+        let shared = by_arrival.iter().map(|kept| sequence.shared_with(&kept.sequence).min(kept.pages.computed()));
+        let kept = Vec::from_iter(by_arrival.iter().map(|running| &running.pages));
+        self.cache.would_fit_beside(&kept, sequence.tokens.len(), shared.max().unwrap_or(0))
     }
 }

@@ -1,7 +1,6 @@
 //! The rows of a step that go beyond a sequence's known tokens: drafts to verify.
 
 use rekindle_executor::{Block, Drafted, Verify};
-use rekindle_kernels::PAGE_TOKENS;
 use rekindle_kernels::sampling::Pick;
 
 use super::{Running, Scheduler};
@@ -36,17 +35,14 @@ impl Scheduler {
             if !running.is_decoding() || running.sequence.most_ahead() == 0 {
                 continue;
             }
-            let Running { sequence, draft_table, awaits_drafter, .. } = running;
+            let Running { sequence, pages, awaits_drafter, .. } = running;
             sequence.speculation.draft_suffix(&self.history);
-            let (Some(capacity), Some(drafter), Some(table)) = (self.capacity.drafter, &mut self.drafter, draft_table)
-            else {
-                continue;
-            };
+            let Some(capacity) = self.capacity.drafter.filter(|_| pages.optional().is_some()) else { continue };
             let anchor_slot = sequence.tokens.len() - 1;
             *awaits_drafter = blocks.len() < capacity.blocks
                 && sequence.speculation.wants_model(capacity.depth, price)
-                && drafter.pages.reserve(table, anchor_slot + capacity.slots);
-            if *awaits_drafter {
+                && self.cache.reserve(pages, anchor_slot + capacity.slots);
+            if let Some(table) = pages.optional().filter(|_| *awaits_drafter) {
                 let chain = sequence.reply.chain(sequence.tokens[anchor_slot], self.verify);
                 blocks.push(Block { chain, anchor_slot, pages: table.pages().to_vec() });
             }
@@ -65,19 +61,16 @@ impl Scheduler {
         }
     }
 
-    /// Gives up to `room` further rows to the drafted tokens that are most worth them.
-    pub(super) fn share_out_drafts(&mut self, room: usize) {
+    /// Gives up to `spare` further rows to the drafted tokens that are most worth them.
+    pub(super) fn share_out_drafts(&mut self, spare: usize) {
         let decoding: Vec<_> = self.running.iter_mut().filter(|running| running.is_decoding()).collect();
         let prospects = decoding.iter().map(|Running { sequence, .. }| {
             let draft = &sequence.speculation.draft;
             sequence.speculation.prospect(sequence.reply.allowed(&draft[..sequence.most_ahead().min(draft.len())]))
         });
-        let granted = self.costs.grant(prospects.collect(), room);
-        for (Running { sequence, table, ahead, .. }, granted) in decoding.into_iter().zip(granted) {
-            *ahead = granted;
-            if !self.pages.reserve(table, sequence.tokens.len() + *ahead) {
-                *ahead = table.pages().len() * PAGE_TOKENS - sequence.tokens.len();
-            }
+        let granted = self.costs.grant(prospects.collect(), spare);
+        for (Running { sequence, pages, ahead, .. }, granted) in decoding.into_iter().zip(granted) {
+            *ahead = self.cache.reserve_towards(pages, sequence.tokens.len() + granted) - sequence.tokens.len();
             sequence.speculation.grant(*ahead);
             if *ahead > 0 {
                 self.counters.drafts.count(*ahead, sequence.speculation.from_model);

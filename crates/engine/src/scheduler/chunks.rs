@@ -16,7 +16,7 @@ impl Scheduler {
         let mut spare_outputs = self.capacity.sequences - self.running.len();
         let mut prompts = Vec::new();
         for running in self.running.iter_mut().filter(|running| running.phase == Phase::Computing) {
-            let to_import = running.sequence.imported().saturating_sub(running.table.computed());
+            let to_import = running.sequence.imported().saturating_sub(running.pages.computed());
             if to_import > 0 {
                 running.scheduled = to_import.min(IMPORT_CHUNK);
             } else if running.remaining() > 1 {
@@ -28,11 +28,13 @@ impl Scheduler {
         }
         let mut grant = |running: &mut Running, most: usize| {
             // One output is set aside for each sequence. Scoring a prompt takes more.
-            let start = running.table.computed();
+            let start = running.pages.computed();
             let outputs = |count| running.sequence.outputs(start..start + count).len().saturating_sub(1);
             let unscored = running.sequence.first_output - start;
             let allowed = unscored + 1 + outputs(running.scheduled) + spare_outputs;
             let count = (running.scheduled + running.remaining().min(most)).min(allowed);
+            // A window group gets the pages of a chunk only for this step, and the chunk shrinks if they are short.
+            let count = self.cache.reserve_towards(&mut running.pages, start + count) - start;
             spare_outputs -= outputs(count) - outputs(running.scheduled);
             count - std::mem::replace(&mut running.scheduled, count)
         };

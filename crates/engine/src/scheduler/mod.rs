@@ -2,12 +2,11 @@
 //!
 //! A step is [`admit`](Scheduler::admit), [`draft`](Scheduler::draft), [`schedule`](Scheduler::schedule) and
 //! [`complete`](Scheduler::complete), with the executor's work in between. The queues' policy is in
-//! `admission`.
+//! `admission`. Each of the first three may leave [ops](CacheManager::take_ops) for the executor.
 
 mod admission;
 mod ahead;
 mod chunks;
-mod drafter_pages;
 mod loads;
 mod owners;
 mod running;
@@ -19,9 +18,8 @@ mod tests;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-pub(crate) use drafter_pages::DrafterPages;
-use rekindle_cache::{PageGroup, PageTable};
-use rekindle_executor::{Capacity, Copies, Step, Verify};
+use rekindle_cache::CacheManager;
+use rekindle_executor::{Capacity, Step, Verify};
 use rekindle_kernels::sampling::Pick;
 use running::{Phase, Running};
 
@@ -31,8 +29,7 @@ use crate::{Error, Stats};
 
 pub(crate) struct Scheduler {
     capacity: Capacity,
-    pub pages: PageGroup,
-    pub drafter: Option<DrafterPages>,
+    pub cache: CacheManager,
     verify: Verify,
     pub costs: Costs,
     history: History,
@@ -45,12 +42,11 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(capacity: Capacity, pages: PageGroup, drafter: Option<DrafterPages>, verify: Verify) -> Self {
+    pub fn new(capacity: Capacity, cache: CacheManager, verify: Verify) -> Self {
         let (costs, history) = (Costs::new(capacity.free_rows), History::default());
         Self {
             capacity,
-            pages,
-            drafter,
+            cache,
             verify,
             costs,
             history,
@@ -81,16 +77,15 @@ impl Scheduler {
     }
 
     pub fn stats(&self) -> Stats {
-        Stats { running: self.running.len(), waiting: self.waiting.len(), pages: self.pages.usage(), ..self.counters }
+        Stats { running: self.running.len(), waiting: self.waiting.len(), pages: self.cache.usage(), ..self.counters }
     }
 
-    /// Decides which sequences have pages. The `copies` that it asks for must be done before the step is planned.
-    pub fn admit(&mut self, copies: &mut Copies) {
-        *copies = Copies::default();
+    /// Decides which sequences have pages.
+    pub fn admit(&mut self) {
         self.retire();
         self.pause_unread();
-        self.make_room();
-        self.admit_waiting(copies);
+        self.reserve_next_tokens();
+        self.admit_waiting();
     }
 
     /// Plans the next step, after any [`draft`](Self::draft). It has no tokens if no sequence is ready.
@@ -99,12 +94,9 @@ impl Scheduler {
         self.advance_loads();
         let spare_outputs = self.share_out_tokens();
         self.share_out_drafts(spare_outputs);
-        for Running { sequence, table, draft_table, scheduled, ahead, .. } in
-            self.running.iter_mut().filter(|running| running.scheduled > 0)
-        {
-            sequence.push_rows(table, *scheduled, *ahead, step);
-            if let (Some(drafter), Some(span)) = (&mut self.drafter, step.batch.spans().last()) {
-                drafter.follow(draft_table, sequence, span, &mut step.features);
+        for Running { sequence, pages, scheduled, ahead, .. } in &mut self.running {
+            if *scheduled > 0 {
+                sequence.push_rows(pages, *scheduled, *ahead, step);
             }
         }
     }
@@ -114,7 +106,7 @@ impl Scheduler {
         self.count_steps(1);
         for running in self.running.iter_mut().filter(|running| running.scheduled > 0) {
             let end = running.take_step(&mut picks, &mut weights, &mut self.counters);
-            running.commit(end, &mut self.pages, self.drafter.as_mut());
+            running.commit(end, &mut self.cache);
         }
         self.retire();
     }
@@ -132,7 +124,7 @@ impl Scheduler {
         let leaves = |running: &mut Running| {
             let over = running.ended || running.sequence.reply.is_cancelled();
             if over {
-                running.tables().for_each(PageTable::cancel_load);
+                running.pages.cancel_load();
             }
             over && running.phase != Phase::Loading
         };
@@ -142,24 +134,20 @@ impl Scheduler {
         }
     }
 
-    pub fn groups(&mut self) -> impl Iterator<Item = &mut PageGroup> {
-        [&mut self.pages].into_iter().chain(self.drafter.as_mut().map(|drafter| &mut drafter.pages))
-    }
-
-    /// Forgets the cached KV and the earlier replies, unless a sequence is running. See [`PageGroup::clear`].
+    /// Forgets the cached KV and the earlier replies, unless a sequence is running. See [`CacheManager::clear`].
     pub fn clear(&mut self, lower_tiers: bool) -> bool {
         self.retire();
         if !self.running.is_empty() {
             return false;
         }
         self.history = History::default();
-        self.groups().map(|group| group.clear(lower_tiers)).filter(|cleared| !cleared).count() == 0
+        self.cache.clear(lower_tiers)
     }
 
     /// Learns what a step of so many rows takes.
     pub fn record_time(&mut self, rows: usize, time: Duration) {
         self.costs.record_step(rows, time);
-        self.groups().filter_map(|group| group.tiers()).for_each(|tiers| tiers.record_step(rows, time));
+        self.cache.tiers().for_each(|tiers| tiers.record_step(rows, time));
     }
 
     pub fn fail_all(&mut self, error: &rekindle_kernels::Error) {
@@ -168,9 +156,8 @@ impl Scheduler {
         }
     }
 
-    fn close(&mut self, Running { sequence, table, mut draft_table, .. }: Running) -> Sequence {
-        self.pages.close(table, &sequence.tokens);
-        self.drafter.iter_mut().for_each(|drafter| drafter.close(&mut draft_table, &sequence));
+    fn close(&mut self, Running { sequence, pages, .. }: Running) -> Sequence {
+        self.cache.close(pages, &sequence.tokens);
         sequence
     }
 

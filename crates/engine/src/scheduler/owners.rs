@@ -9,6 +9,6 @@ impl Scheduler {
     /// Running sequences keep the pages that they hold.
     pub fn erase(&mut self, owner: &Owner, texts: &[TextKeys]) -> Vec<Erasure> {
         self.history.erase(owner.id());
-        self.groups().filter_map(|group| group.erase(owner, texts)).collect()
+        self.cache.erase(owner, texts)
     }
 }

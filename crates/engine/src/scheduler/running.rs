@@ -1,18 +1,15 @@
 //! A sequence that has pages.
 
-use rekindle_cache::{PageGroup, PageTable};
+use rekindle_cache::{CacheManager, SequencePages};
 use rekindle_kernels::sampling::Pick;
 
-use super::DrafterPages;
 use crate::Stats;
 use crate::reply::Progress;
 use crate::sequence::Sequence;
 
 pub(super) struct Running {
     pub sequence: Sequence,
-    pub table: PageTable,
-    /// In the drafter's group. It never has fewer tokens than `table`, once both are loaded.
-    pub draft_table: Option<PageTable>,
+    pub pages: SequencePages,
     pub phase: Phase,
     pub awaits_drafter: bool,
     /// Its tokens in the step under way, and its rows beyond those.
@@ -33,12 +30,10 @@ pub(super) enum Phase {
 }
 
 impl Running {
-    pub fn new(sequence: Sequence, mut table: PageTable, mut draft_table: Option<PageTable>) -> Self {
-        [&mut table].into_iter().chain(&mut draft_table).for_each(|table| table.set_owner(sequence.owner.clone()));
+    pub fn new(sequence: Sequence, pages: SequencePages) -> Self {
         Self {
             sequence,
-            table,
-            draft_table,
+            pages,
             phase: Phase::Admitted,
             awaits_drafter: false,
             scheduled: 0,
@@ -50,16 +45,12 @@ impl Running {
 
     /// Its known tokens that are neither computed nor in the step under way.
     pub fn remaining(&self) -> usize {
-        self.sequence.tokens.len() - self.table.computed() - self.scheduled
-    }
-
-    pub fn tables(&self) -> impl Iterator<Item = &PageTable> {
-        [&self.table].into_iter().chain(&self.draft_table)
+        self.sequence.tokens.len() - self.pages.computed() - self.scheduled
     }
 
     pub fn is_decoding(&self) -> bool {
-        let Self { sequence, table, phase, .. } = self;
-        *phase == Phase::Computing && sequence.reply.generated() > 0 && table.computed() + 1 == sequence.tokens.len()
+        let Self { sequence, pages, phase, .. } = self;
+        *phase == Phase::Computing && sequence.reply.generated() > 0 && pages.computed() + 1 == sequence.tokens.len()
     }
 
     /// Takes its part of a step's `picks` and `weights`, and returns how many of its tokens are computed now.
@@ -69,12 +60,12 @@ impl Running {
         weights: &mut impl Iterator<Item = Vec<u64>>,
         counters: &mut Stats,
     ) -> usize {
-        let Self { sequence, table, scheduled, ended, .. } = self;
-        let slots = table.computed()..table.computed() + std::mem::take(scheduled);
+        let Self { sequence, pages, scheduled, ended, .. } = self;
+        let slots = pages.computed()..pages.computed() + std::mem::take(scheduled);
         let (imported, generated) = (sequence.imported(), sequence.reply.generated());
         sequence.take_weights(&slots, weights);
         if (imported + 1..sequence.tokens.len()).contains(&slots.end) {
-            sequence.reply.report_reading(slots.end - imported);
+            sequence.reply.report_prefill(slots.end - imported);
         }
         for pick in picks.by_ref().take(sequence.outputs(slots.clone()).len()) {
             *ended = *ended || sequence.take(pick) == Progress::Ended;
@@ -86,16 +77,7 @@ impl Running {
     }
 
     /// Records that its first `end` tokens are computed.
-    pub fn commit(&mut self, end: usize, pages: &mut PageGroup, drafter: Option<&mut DrafterPages>) {
-        let Self { sequence, table, draft_table, .. } = self;
-        if table.computed() < sequence.public() {
-            pages.commit(table, &sequence.tokens[..end.min(sequence.public())]);
-        }
-        table.keep_private(end);
-        if let (Some(drafter), Some(table)) = (drafter, draft_table)
-            && table.computed() < end
-        {
-            drafter.pages.commit(table, &sequence.tokens[..end]);
-        }
+    pub fn commit(&mut self, end: usize, cache: &mut CacheManager) {
+        cache.commit(&mut self.pages, &self.sequence.tokens[..self.sequence.public()], end);
     }
 }

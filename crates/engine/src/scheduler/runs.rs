@@ -25,17 +25,15 @@ impl Scheduler {
             return None;
         }
         let mut run = Run { steps, ..Run::default() };
-        for (Running { sequence, table, draft_table, ahead, .. }, rows) in self.running.iter_mut().zip(rows) {
-            let (anchor, anchor_slot) = (sequence.tokens[table.computed()], table.computed());
+        for (Running { sequence, pages, ahead, .. }, rows) in self.running.iter_mut().zip(rows) {
+            let (anchor, anchor_slot) = (sequence.tokens[pages.computed()], pages.computed());
             *ahead = rows - 1;
             sequence.speculation.draft.clear();
             sequence.reply.push_sampling_rows(&[], 0, &mut run.sampling);
             run.members.push(Member {
                 lane: Lane { anchor, rows },
-                anchor_slot,
-                pages: table.pages().to_vec(),
-                packed: sequence.packed(),
-                drafter_pages: draft_table.as_ref().map(|table| table.pages().to_vec()),
+                slots: pages.tables().iter().map(|table| sequence.slots(table, anchor_slot).into()).collect(),
+                drafter_slots: pages.optional().map(|table| sequence.slots(table, anchor_slot).into()),
                 chain: (rows > 1).then(|| sequence.reply.chain(anchor, self.verify)),
             });
         }
@@ -47,9 +45,9 @@ impl Scheduler {
         self.count_steps(steps as u64);
         self.counters.later_steps += steps as u64 - 1;
         for (running, gained) in self.running.iter_mut().zip(gained) {
-            let (start, generated) = (running.table.computed(), running.sequence.reply.generated());
+            let (start, generated) = (running.pages.computed(), running.sequence.reply.generated());
             let taken = running.take_gains(&gained, &mut self.counters.drafts);
-            running.commit(start + taken, &mut self.pages, self.drafter.as_mut());
+            running.commit(start + taken, &mut self.cache);
             self.counters.computed_tokens += taken as u64;
             self.counters.generated_tokens += (running.sequence.reply.generated() - generated) as u64;
         }
@@ -89,11 +87,9 @@ impl Scheduler {
 
     fn reserve_for_a_run(&mut self, rows: &[usize], steps: usize) -> bool {
         let block = self.capacity.drafter.map_or(0, |drafter| drafter.slots);
-        self.running.iter_mut().zip(rows).all(|(Running { table, draft_table, .. }, &rows)| {
-            let end = table.computed() + steps * rows;
-            let drafter_end = if rows > 1 { end.max(end - rows + block) } else { end };
-            let mut drafters = self.drafter.iter_mut().zip(draft_table);
-            self.pages.reserve(table, end) && drafters.all(|(drafter, table)| drafter.pages.reserve(table, drafter_end))
+        self.running.iter_mut().zip(rows).all(|(Running { pages, .. }, &rows)| {
+            let end = pages.computed() + steps * rows;
+            self.cache.reserve(pages, if rows > 1 { end.max(end - rows + block) } else { end })
         })
     }
 }

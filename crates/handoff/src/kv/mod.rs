@@ -82,7 +82,14 @@ pub(crate) fn receive(agent: &Agent, file: &ContextFile, header: &KvHeader) -> R
             (keys.concat().into(), values.concat().into())
         });
         require_finite(format, [&keys, &values]).map_err(Error::damaged)?;
-        agent.engine.dense_prefix(name, tokens, DenseKv { format, tokens: header.positions, keys, values })
+        agent.engine.dense_prefix(
+            name,
+            tokens,
+            rekindle_engine::SequenceKv {
+                tokens: header.positions,
+                groups: vec![DenseKv { format, tokens: header.positions, keys, values }],
+            },
+        )
     } else {
         let mut kv = PackedKv::default();
         for Head { keys, values } in heads().collect::<Vec<_>>() {
@@ -91,7 +98,7 @@ pub(crate) fn receive(agent: &Agent, file: &ContextFile, header: &KvHeader) -> R
             kv.keys.extend(keys);
             kv.values.extend(values);
         }
-        agent.engine.packed_prefix(name, tokens, header.positions, kv)?
+        agent.engine.packed_prefix(name, tokens, (header.positions, kv), None)?
     };
     Ok(Received { prefix, to_recompute, bytes: 2 * header.entries * shape.head_dim * format.size() })
 }

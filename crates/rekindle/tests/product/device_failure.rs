@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::time::Duration;
 
 use rekindle_engine::{Device, Engine};
-use rekindle_executor::{Block, Copies, Drafted, Executor, Placement, Run, Step};
+use rekindle_executor::{Block, Drafted, Executor, PageOp, Placement, Run, Step};
 use rekindle_kernels::run::Gained;
 use rekindle_kernels::sampling::Pick;
 use rekindle_kernels::{Ceilings, Error, PackedKv, Result};
@@ -32,7 +32,7 @@ impl Executor for Broken {
         &self.placement
     }
 
-    fn copy_pages(&mut self, _: &Copies) -> Result<()> {
+    fn prepare_pages(&mut self, _: &[PageOp]) -> Result<()> {
         self.fail()
     }
 

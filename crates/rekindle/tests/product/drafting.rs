@@ -83,9 +83,9 @@ fn assert_nothing_changes_a_reply(device: Device) {
         assert!(counts.from_model == counts.drafts && counts.accepted_tokens() > 0, "{layout}: {counts:?}");
         assert_unchanged(&plain, &drafted, Drafting::Adaptive, layout);
     }
-    let page_bytes = engine(&model, &with_drafter("deepspec", on(device))).model().placement.page_bytes;
+    let five_pages = engine(&model, &with_drafter("deepspec", on(device))).model().placement.layout.bytes_for(5);
     let cramped =
-        engine(&model, &with_drafter("deepspec", in_runs(Options { cache_bytes: Some(5 * page_bytes), ..on(device) })));
+        engine(&model, &with_drafter("deepspec", in_runs(Options { cache_bytes: Some(five_pages), ..on(device) })));
     assert_unchanged(&plain, &cramped, Drafting::AllModel, "preempted");
     assert!(cramped.stats().preemptions > 0);
 

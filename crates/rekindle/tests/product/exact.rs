@@ -42,7 +42,7 @@ fn assert_exact(model: &str, options: Options) {
         assert!(together(&other) == alone, "chunks of {chunk:?} on {threads:?} threads: {case}");
     }
 
-    let cache_bytes = Some(20 * first.model().placement.page_bytes);
+    let cache_bytes = Some(first.model().placement.layout.bytes_for(20));
     let cramped = engine(&model, &Options { cache_bytes, ..options });
     let longest_first = requests().into_iter().rev().collect();
     let replies = cramped.submit_all(longest_first).unwrap().into_iter().map(|stream| bits(&stream.wait().unwrap()));

@@ -42,7 +42,7 @@ fn assert_tiers_are_exact(options: Options) {
     assert_eq!(restarted.stats().cached_tokens, Hits { disk: reusable, ..Hits::default() });
 
     // Loads, saves, evictions and preemptions all at once.
-    let cache_bytes = Some(19 * restarted.model().placement.page_bytes);
+    let cache_bytes = Some(restarted.model().placement.layout.bytes_for(19));
     let cramped = engine(&model, &Options { cache_bytes, ..options });
     (0..4).for_each(|_| assert!(all_at_once(&cramped) == cold, "under pressure"));
 }
@@ -223,7 +223,7 @@ fn hits_on_the_device_touch_no_file_and_still_keep_their_pages_on_the_disk() {
     let (desk, prompts) = (Desk::new(), [0, 1, 2].map(|seed| request(tokens(seed, 10 * 64), 1, 0)));
     let times = || BTreeSet::from_iter(entries(&desk).iter().map(|path| path.metadata().unwrap().modified().unwrap()));
     let mut options = with_disk(&desk.path("cache"), on(Device::Cpu));
-    // Room for two and a half prompts: a page is 64 KiB and a block for its seal, and a note is a block.
+    // Space for two and a half prompts: a page is 64 KiB and a block for its seal, and an index entry is a block.
     options.tiers.disk_bytes = Some(25 * (72 << 10));
     let first = engine(&fixture("qwen3"), &options);
     prompts[..2].iter().for_each(|request| drop(complete(&first, request)));

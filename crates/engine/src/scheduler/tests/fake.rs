@@ -1,13 +1,18 @@
-//! An executor whose picks are a hash of everything that it reads through the page table. A token is its own KV, for
-//! the drafter too.
+//! An executor whose picks are a hash of everything that it reads through the page tables.
+//!
+//! A token's KV is its [`History`], in every group. So a page of the right tokens after other ones is as wrong as one
+//! that is missing, and all groups lie in one memory, where a slab that two of them use shows too.
 
+use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::iter::successors;
 
-use rekindle_executor::{Block, Capacity, Copies, DraftCapacity, Drafted, Member, Run, Step};
+use rekindle_cache::{PageOp, SlabLayout};
+use rekindle_executor::{Block, Capacity, DraftCapacity, Drafted, Member, MemberSlots, Run, Step};
 use rekindle_kernels::run::Gained;
 use rekindle_kernels::sampling::{Fault, Logprobs, Pick, Picked, SampleRow};
 use rekindle_kernels::selection::{CANDIDATES, Drawn};
-use rekindle_kernels::{Batch, PAGE_TOKENS, PageCopy, PageId};
+use rekindle_kernels::{Batch, PAGE_TOKENS, PageId};
 
 /// Makes the logits NaN from its position on.
 pub const POISON: u32 = 255;
@@ -28,51 +33,46 @@ pub fn digest(tokens: &[u32]) -> u32 {
     }
 }
 
-struct Pool(Vec<u32>);
+/// Stands for a token and all before it. 0 is none.
+type History = usize;
 
-impl Pool {
-    fn write(&mut self, table: &[PageId], first_slot: usize, tokens: &[u32]) {
-        (first_slot..).zip(tokens).for_each(|(slot, &token)| self.0[address(table, slot)] = token);
-    }
-
-    fn read(&self, table: &[PageId], slots: usize) -> Vec<u32> {
-        (0..slots).map(|slot| self.0[address(table, slot)]).collect()
-    }
-
-    fn copy(&mut self, copies: &[PageCopy]) {
-        for copy in copies {
-            let from = copy.from as usize * PAGE_TOKENS;
-            self.0.copy_within(from..from + copy.tokens, copy.to as usize * PAGE_TOKENS);
-        }
-    }
-
-    fn store(&mut self, batch: &Batch, tokens: &[u32]) {
-        batch
-            .spans()
-            .iter()
-            .for_each(|span| self.write(batch.groups[0].table(span), span.first_slot, &tokens[span.rows.clone()]));
-    }
-}
-
-fn address(table: &[PageId], slot: usize) -> usize {
-    table[slot / PAGE_TOKENS] as usize * PAGE_TOKENS + slot % PAGE_TOKENS
+#[derive(Clone, Copy, Default)]
+struct Cell {
+    /// That wrote it, unless it is zeroed.
+    group: Option<usize>,
+    history: History,
 }
 
 pub struct Fake {
     capacity: Capacity,
-    target: Pool,
-    drafter: Pool,
+    layout: SlabLayout,
+    /// One for each of the layout's bytes.
+    memory: Vec<Cell>,
+    /// For each history, the one before it and its last token.
+    steps: Vec<(History, u32)>,
+    histories: HashMap<(History, u32), History>,
 }
 
 impl Fake {
-    pub fn new(capacity: Capacity) -> Self {
-        let [target, drafter] = [(); 2].map(|()| Pool(vec![POISON; capacity.pages * PAGE_TOKENS]));
-        Self { capacity, target, drafter }
+    pub fn new(capacity: Capacity, layout: SlabLayout) -> Self {
+        let memory = vec![Cell::default(); layout.bytes()];
+        Self { capacity, layout, memory, steps: vec![(0, POISON)], histories: HashMap::new() }
     }
 
-    pub fn copy_pages(&mut self, copies: &Copies) {
-        self.target.copy(&copies.target);
-        self.drafter.copy(&copies.drafter);
+    pub fn prepare_pages(&mut self, ops: Vec<PageOp>) {
+        for op in ops {
+            match op {
+                PageOp::Copy { group, copy } => {
+                    let [from, to] = [copy.from, copy.to].map(|page| self.cells(group, &[page], 0).start);
+                    let cells = self.layout.groups[group].page_bytes / PAGE_TOKENS * copy.tokens;
+                    self.memory.copy_within(from..from + cells, to);
+                }
+                PageOp::Zero { group, pages } => pages.for_each(|page| {
+                    let start = self.cells(group, &[page], 0).start;
+                    self.memory[start..][..self.layout.groups[group].page_bytes].fill(Cell::default());
+                }),
+            }
+        }
     }
 
     pub fn draft(&mut self, Block { chain, anchor_slot, pages }: &Block) -> Vec<Drafted> {
@@ -87,19 +87,16 @@ impl Fake {
         assert!(batch.spans().len().max(batch.outputs.len()) <= self.capacity.sequences);
         assert!(batch.tokens.len() <= self.capacity.chunk + self.capacity.sequences);
         assert_eq!(batch.outputs.len(), sampling.rows.len());
-        self.target.store(batch, &batch.tokens);
-        self.drafter.store(features, &Vec::from_iter(features.outputs.iter().map(|&row| batch.tokens[row])));
-        let rows: Vec<_> = batch
-            .spans()
-            .iter()
-            .flat_map(|span| span.slots().map(|slot| (batch.groups[0].table(span), slot)))
-            .collect();
-        batch
-            .outputs
-            .iter()
-            .zip(&sampling.rows)
-            .map(|(&output, row)| self.pick(rows[output].0, rows[output].1, row))
-            .collect()
+        let groups =
+            Vec::from_iter((0..batch.groups.len()).map(|group| self.store(batch, group, group, &batch.tokens)));
+        let rows = groups.first().cloned().unwrap_or_default();
+        assert!(groups.iter().all(|group| *group == rows), "the groups have seen different tokens");
+        if !features.tokens.is_empty() {
+            let tokens = Vec::from_iter(features.outputs.iter().map(|&row| batch.tokens[row]));
+            let stored = self.store(features, 0, self.drafter(), &tokens);
+            assert!(stored.into_iter().eq(features.outputs.iter().map(|&row| rows[row])));
+        }
+        batch.outputs.iter().zip(&sampling.rows).map(|(&output, row)| self.pick(rows[output], row)).collect()
     }
 
     pub fn run(&mut self, run: &Run) -> Vec<Vec<Gained>> {
@@ -109,23 +106,21 @@ impl Fake {
     }
 
     fn run_lane(&mut self, member: &Member, request: &SampleRow, steps: usize) -> Vec<Gained> {
-        let (Member { lane, anchor_slot, pages, drafter_pages, chain, .. }, mut gained) = (member, Vec::new());
-        let (mut last, last_planned) = (lane.anchor, anchor_slot + (steps - 1) * lane.rows);
-        let drafter_end = last_planned + lane.rows.max(chain.map_or(0, |_| DRAFTER.slots));
-        assert!(last_planned + lane.rows <= pages.len() * PAGE_TOKENS);
-        assert!(drafter_pages.as_ref().is_none_or(|pages| drafter_end <= pages.len() * PAGE_TOKENS));
+        let (Member { lane, slots, drafter_slots, chain }, mut gained) = (member, Vec::new());
+        let (mut last, last_planned) = (lane.anchor, slots[0].anchor_slot + (steps - 1) * lane.rows);
+        let reaches = |slots: &MemberSlots, rows| last_planned + rows <= slots.table.len() * PAGE_TOKENS;
+        assert!(slots.iter().all(|slots| reaches(slots, lane.rows)));
+        assert!(drafter_slots.iter().all(|slots| reaches(slots, lane.rows.max(chain.map_or(0, |_| DRAFTER.slots)))));
         for _ in 0..steps {
-            let slot = anchor_slot + gained.len();
+            let slot = slots[0].anchor_slot + gained.len();
             let mut tokens =
-                chain.map_or(vec![last], |_| self.draft_after(last, slot, drafter_pages.as_ref().unwrap()));
+                chain.map_or(vec![last], |_| self.draft_after(last, slot, &drafter_slots.as_ref().unwrap().table));
             tokens.truncate(lane.rows);
-            self.target.write(pages, slot, &tokens);
-            if let Some(own) = drafter_pages {
-                assert_eq!(self.drafter.read(own, slot), self.target.read(pages, slot));
-                self.drafter.write(own, slot, &tokens);
-            }
-            for row in 0..lane.rows {
-                let pick = self.pick(pages, slot + row, request);
+            let groups = slots.iter().chain(drafter_slots).enumerate();
+            let groups = Vec::from_iter(groups.map(|(group, slots)| self.append(group, &slots.table, slot, &tokens)));
+            assert!(groups.iter().all(|group| *group == groups[0]), "the groups have seen different tokens");
+            for (row, &history) in groups[0].iter().enumerate() {
+                let pick = self.pick(history, request);
                 last = pick.as_ref().map_or(0, |picked| picked.token);
                 gained.push(Gained { row, pick });
                 if tokens.get(row + 1) != Some(&last) {
@@ -138,16 +133,76 @@ impl Fake {
 
     /// The anchor and its draft. The block leaves its slots unfit for later ones.
     fn draft_after(&mut self, anchor: u32, slot: usize, pages: &[PageId]) -> Vec<u32> {
-        assert!(!self.drafter.read(pages, slot).contains(&POISON), "the drafter lacks features");
-        self.drafter.write(pages, slot, &[POISON; DRAFTER.slots]);
-        std::iter::successors(Some(anchor), |&token| Some(looped(token))).take(1 + DRAFTER.depth).collect()
+        self.history_before(self.drafter(), pages, slot);
+        (slot..slot + DRAFTER.slots).for_each(|slot| self.write(self.drafter(), pages, slot, 0));
+        successors(Some(anchor), |&token| Some(looped(token))).take(1 + DRAFTER.depth).collect()
     }
 
-    fn pick(&self, table: &[PageId], slot: usize, row: &SampleRow) -> Pick {
-        let seen = self.target.read(table, slot + 1);
+    fn pick(&self, history: History, row: &SampleRow) -> Pick {
+        let histories =
+            successors(Some(history), |&history| Some(self.steps[history].0)).take_while(|&history| history > 0);
+        let mut seen = Vec::from_iter(histories.map(|history| self.steps[history].1));
+        seen.reverse();
         let token = row.forced.unwrap_or(digest(&seen));
         let logprobs =
             row.logprobs.map(|_| Logprobs { chosen: digest(&seen) as f32, top: vec![(token, 0.0)], rank: None });
         if seen.contains(&POISON) { Err(Fault::NotFinite) } else { Ok(Picked { token, logprobs }) }
+    }
+
+    fn drafter(&self) -> usize {
+        self.layout.groups.len() - 1
+    }
+
+    /// Computes the spans of the batch's group `index` into `group`, and returns each row's history.
+    fn store(&mut self, batch: &Batch, index: usize, group: usize, tokens: &[u32]) -> Vec<History> {
+        let tables = &batch.groups[index];
+        let spans = tables.spans.iter();
+        spans
+            .flat_map(|span| self.append(group, tables.table(span), span.first_slot, &tokens[span.rows.clone()]))
+            .collect()
+    }
+
+    fn append(&mut self, group: usize, table: &[PageId], first_slot: usize, tokens: &[u32]) -> Vec<History> {
+        let mut history = self.history_before(group, table, first_slot);
+        let append = |(slot, &token)| {
+            let step = (history, token);
+            history = *self.histories.entry(step).or_insert_with(|| {
+                self.steps.push(step);
+                self.steps.len() - 1
+            });
+            self.write(group, table, slot, history);
+            history
+        };
+        (first_slot..).zip(tokens).map(append).collect()
+    }
+
+    /// Reads all that a row at `slot` attends to, which must be one sequence's.
+    fn history_before(&self, group: usize, table: &[PageId], slot: usize) -> History {
+        let first = self.layout.groups[group].kind.pages_before(slot).start * PAGE_TOKENS;
+        let read = |slot| {
+            let cells = &self.memory[self.cells(group, table, slot)];
+            assert!(cells.iter().all(|cell| cell.group == Some(group) && cell.history > 0), "slot {slot} has no KV");
+            cells[0].history
+        };
+        let start = if first == 0 { 0 } else { self.steps[read(first)].0 };
+        (first..slot).map(read).fold(start, |before, history| {
+            assert_eq!(self.steps[history].0, before, "group {group} has a page of another sequence");
+            history
+        })
+    }
+
+    fn write(&mut self, group: usize, table: &[PageId], slot: usize, history: History) {
+        let cells = self.cells(group, table, slot);
+        for cell in &mut self.memory[cells] {
+            assert!(cell.group.is_none_or(|own| own == group), "the slab was not zeroed, or is another group's");
+            *cell = Cell { group: Some(group), history };
+        }
+    }
+
+    fn cells(&self, group: usize, table: &[PageId], slot: usize) -> std::ops::Range<usize> {
+        let page_bytes = self.layout.groups[group].page_bytes;
+        let width = page_bytes / PAGE_TOKENS;
+        let start = self.layout.slabs.offset(table[slot / PAGE_TOKENS], page_bytes) + slot % PAGE_TOKENS * width;
+        start..start + width
     }
 }

@@ -2,15 +2,17 @@
 
 mod fairness;
 mod fake;
+mod windows;
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
+use std::sync::LazyLock;
 
 use fake::{DRAFTER, Fake, POISON, digest};
 use proptest::prelude::*;
-use rekindle_cache::Key;
+use rekindle_cache::{GroupKind, GroupSpec, GroupStorage, Key, SlabLayout};
 use rekindle_executor::{Device, Placement};
-use rekindle_kernels::Format;
 use rekindle_kernels::sampling::Fault;
+use rekindle_kernels::{Format, PAGE_TOKENS};
 use rekindle_models::Checkpoint;
 
 use super::*;
@@ -28,17 +30,36 @@ const ROOMY: Capacity = Capacity {
     drafter: None,
 };
 
-static MODEL: LazyLock<Arc<Model>> = LazyLock::new(|| {
+/// The fake's pages take so many cells of its memory for each token.
+const fn group(kind: GroupKind, cells: usize) -> GroupSpec {
+    GroupSpec { kind, page_bytes: cells * PAGE_TOKENS, optional: false }
+}
+
+const FULL: GroupSpec = group(GroupKind::Full, 2);
+
+/// Has the capacity's pages, and just holds a sequence of as many in the model's `groups` and any drafter's.
+fn layout(groups: &[GroupSpec], capacity: Capacity) -> SlabLayout {
+    let drafter = capacity.drafter.map(|_| GroupSpec { optional: true, ..group(GroupKind::Full, 1) });
+    let groups = [groups, drafter.as_slice()].concat();
+    let large = SlabLayout::within(1 << 20, &groups);
+    SlabLayout::within(large.bytes_for(capacity.pages).max(capacity.pages * large.page_bytes()), &groups)
+}
+
+/// One without windows, and one with.
+static MODELS: LazyLock<[Arc<Model>; 2]> = LazyLock::new(|| [FULL, group(GroupKind::Window(2), 1)].map(model));
+
+fn model(group: GroupSpec) -> Arc<Model> {
     let checkpoint = Checkpoint::open("../../tests/fixtures/llama", None).unwrap();
     let placement = Placement {
         device: Device::Cpu,
         description: String::new(),
         format: Format::F32,
+        layout: layout(&[group], ROOMY),
         page_bytes: 0,
         capacity: ROOMY,
     };
     Arc::new(Model::new(&checkpoint, Language::load(&checkpoint).unwrap(), placement, None))
-});
+}
 
 /// What the fake model says after `prompt`.
 fn oracle(prompt: &[u32], count: usize) -> Vec<u32> {
@@ -49,6 +70,7 @@ fn oracle(prompt: &[u32], count: usize) -> Vec<u32> {
 
 struct Rig {
     scheduler: Scheduler,
+    model: Arc<Model>,
     step: Step,
     fake: Fake,
 }
@@ -57,12 +79,18 @@ type Events = flume::Receiver<Result<Event>>;
 
 impl Rig {
     fn new(capacity: Capacity) -> Self {
-        let pages = || PageGroup::new(capacity.pages, None);
-        let drafter = capacity.drafter.map(|_| DrafterPages::new(pages(), Key::root("drafter")));
+        Self::with_groups(&[FULL], capacity)
+    }
+
+    fn with_groups(groups: &[GroupSpec], capacity: Capacity) -> Self {
+        let layout = layout(groups, capacity);
+        let storage = (0..layout.groups.len()).map(|group| Key::root(&group.to_string()));
+        let cache = CacheManager::new(layout.clone(), storage.map(|root| GroupStorage { root, tiers: None }).collect());
         Self {
-            scheduler: Scheduler::new(capacity, pages(), drafter, Verify::Exact),
+            scheduler: Scheduler::new(capacity, cache, Verify::Exact),
+            model: MODELS[usize::from(groups.iter().any(|group| group.kind != GroupKind::Full))].clone(),
             step: Step::default(),
-            fake: Fake::new(capacity),
+            fake: Fake::new(capacity, layout),
         }
     }
 
@@ -73,7 +101,7 @@ impl Rig {
     fn submit_all(&mut self, requests: impl IntoIterator<Item = Request>) -> Vec<Events> {
         let prepare = |request| {
             let (sender, events) = flume::unbounded();
-            (Sequence::new(MODEL.clone(), Key::root("test"), None, request, sender), events)
+            (Sequence::new(self.model.clone(), Key::root("test"), None, request, sender), events)
         };
         let (sequences, streams) = requests.into_iter().map(prepare).unzip();
         self.scheduler.add(sequences);
@@ -81,16 +109,17 @@ impl Rig {
     }
 
     fn step(&mut self) {
-        let (Self { scheduler, step, fake }, mut copies) = (self, Copies::default());
-        scheduler.admit(&mut copies);
-        fake.copy_pages(&copies);
-        let blocks = scheduler.draft();
-        if let Some(run) = scheduler.plan_run() {
+        let Self { scheduler, step, fake, .. } = self;
+        scheduler.admit();
+        let (blocks, run) = (scheduler.draft(), scheduler.plan_run());
+        fake.prepare_pages(scheduler.cache.take_ops());
+        if let Some(run) = run {
             return scheduler.complete_run(run.steps, fake.run(&run));
         }
         scheduler.take_drafts(&blocks, &Vec::from_iter(blocks.iter().map(|block| fake.draft(block))));
         let admitted = scheduler.running.len();
         scheduler.schedule(step);
+        fake.prepare_pages(scheduler.cache.take_ops());
         let starts_again = scheduler.running.len() < admitted;
         let has_work = !scheduler.is_idle() && !scheduler.is_paused();
         assert!(!step.is_empty() || !has_work || starts_again, "a step must make progress");
@@ -100,7 +129,7 @@ impl Rig {
     fn run_to_the_end(&mut self) -> Stats {
         for _ in 0..100_000 {
             if self.scheduler.is_idle() {
-                assert!(self.scheduler.groups().all(|group| group.usage().held == 0), "pages have leaked");
+                assert!(self.scheduler.cache.usage().held == 0, "pages have leaked");
                 return self.scheduler.stats();
             }
             self.step();
@@ -296,8 +325,9 @@ proptest! {
         clients in clients(),
         (pages, sequences, chunk, mixed_chunk, steps) in (4..16usize, 1..20usize, 1..200usize, 1..200usize, 1..9usize),
         drafter in prop::option::of(Just(DRAFTER)),
+        groups in windows::groups(),
     ) {
-        let mut rig = Rig::new(Capacity { pages, sequences, chunk, mixed_chunk: mixed_chunk.min(chunk), steps, drafter, ..ROOMY });
+        let mut rig = Rig::with_groups(&groups, Capacity { pages, sequences, chunk, mixed_chunk: mixed_chunk.min(chunk), steps, drafter, ..ROOMY });
         let mut streams: Vec<Vec<Events>> = vec![Vec::new(); clients.len()];
         for now in 0..70 {
             for (client, stream) in clients.iter().zip(&mut streams) {

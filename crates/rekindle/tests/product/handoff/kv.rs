@@ -38,7 +38,7 @@ fn lossy_contexts_are_exact_too(device: Device) {
     let (model, text) = (fixture("qwen3"), document(24));
     let roomy = engine(&model, &on(device));
     let pages = from_text(&roomy, &text).positions() * 2 / PAGE_TOKENS + 6;
-    let cache_bytes = Some(pages * roomy.model().placement.page_bytes);
+    let cache_bytes = Some(roomy.model().placement.layout.bytes_for(pages));
     let tight = engine(&model, &Options { chunk: NonZeroUsize::new(37), cache_bytes, ..on(device) });
     let recipes = [
         json!({"bits": 4}),

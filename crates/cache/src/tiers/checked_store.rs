@@ -16,16 +16,16 @@ use crate::{Key, Owner, OwnerId, Store, TextKeys, lock};
 
 /// An entry ends with a checksum of its bytes and its key, so one under another's name fails it too.
 pub(super) const SEAL_BYTES: usize = 16;
-/// A note is a token count and a page of token ids, as little-endian words, and its seal.
-const NOTE_WORDS: usize = 1 + PAGE_TOKENS + SEAL_BYTES / 4;
+/// An entry of the partial-page index is a token count and a page of token ids, as little-endian words, and its seal.
+const INDEX_WORDS: usize = 1 + PAGE_TOKENS + SEAL_BYTES / 4;
 
 /// A sequence finds the entries of its own `owner`, and those that have none.
 pub(super) fn visible_to(owner: Option<OwnerId>) -> impl Iterator<Item = Option<OwnerId>> {
     owner.into_iter().map(Some).chain([None])
 }
 
-fn noted_content(parent: Key, note: &[u32; NOTE_WORDS]) -> Option<Content> {
-    Some(Content::new(parent, note[1..=PAGE_TOKENS].get(..note[0] as usize)?))
+fn indexed_content(parent: Key, words: &[u32; INDEX_WORDS]) -> Option<Content> {
+    Some(Content::new(parent, words[1..=PAGE_TOKENS].get(..words[0] as usize)?))
 }
 
 fn checksum(key: Key, bytes: &[u8]) -> [u8; SEAL_BYTES] {
@@ -43,7 +43,7 @@ fn is_sealed(key: Key, entry: &[u8]) -> bool {
     seal == checksum(key, bytes)
 }
 
-pub(super) struct Shelf {
+pub(super) struct CheckedStore {
     pub tier: Tier,
     pub traffic: Traffic,
     store: Box<dyn Store>,
@@ -54,7 +54,7 @@ pub(super) struct Shelf {
     writes: Breaker,
 }
 
-impl Shelf {
+impl CheckedStore {
     pub fn new(tier: Tier, store: Box<dyn Store>, group: Key) -> Self {
         Self { tier, traffic: Traffic::new(), store, group, reads: Breaker::default(), writes: Breaker::default() }
     }
@@ -78,28 +78,36 @@ impl Shelf {
         false
     }
 
-    /// What the latest page holds that follows `parent` and starts with `token`.
-    pub fn note(&self, owner: Option<OwnerId>, parent: Key, token: u32) -> Option<Content> {
-        let mut words = [0u32; NOTE_WORDS];
-        self.get(owner, Entry::note(parent, parent.note(token)), bytemuck::cast_slice_mut(&mut words)).then_some(())?;
-        noted_content(parent, &words)
+    /// Whether there is such an entry, which may yet prove damaged.
+    pub fn contains(&self, owner: Option<OwnerId>, entry: Entry) -> bool {
+        let length = || self.attempt(&self.reads, "read", self.store.get(&entry.name(self.group, owner), &mut []));
+        !self.reads.is_open() && length().flatten().is_some()
     }
 
-    /// Stores a sealed page, and then the note that leads to it.
+    /// What the latest page holds that follows `parent` and starts with `token`.
+    pub fn latest_child(&self, owner: Option<OwnerId>, parent: Key, token: u32) -> Option<Content> {
+        let mut words = [0u32; INDEX_WORDS];
+        self.get(owner, Entry::index(parent, parent.index_key(token)), bytemuck::cast_slice_mut(&mut words))
+            .then_some(())?;
+        indexed_content(parent, &words)
+    }
+
+    /// Stores a sealed page, and then the index entry that leads to it.
     pub fn put(&self, Save { content, owner, stamp, .. }: &Save, entry: &[u8]) {
         if self.reads.is_open() || self.writes.is_open() {
             return;
         }
-        let mut words = [0u32; NOTE_WORDS];
+        let mut words = [0u32; INDEX_WORDS];
         words[0] = content.tokens.len() as u32;
         words[1..][..content.tokens.len()].copy_from_slice(&content.tokens);
-        let (note_key, note) = (content.parent.note(content.tokens[0]), bytemuck::cast_slice_mut(&mut words));
-        seal(note_key, note);
+        let (index_key, listing) = (content.parent.index_key(content.tokens[0]), bytemuck::cast_slice_mut(&mut words));
+        seal(index_key, listing);
 
         let start = Instant::now();
         let owner = owner.as_ref().map(Owner::id);
         let put = |entry: Entry, bytes| self.store.put(&entry.name(self.group, owner), bytes, stamp.0);
-        let written = put(Entry::page(content), entry).and_then(|()| put(Entry::note(content.parent, note_key), note));
+        let written =
+            put(Entry::page(content), entry).and_then(|()| put(Entry::index(content.parent, index_key), listing));
         if self.attempt(&self.writes, "written", written).is_some() {
             self.traffic.record_store(entry.len() - SEAL_BYTES, start.elapsed());
         }
@@ -107,8 +115,8 @@ impl Shelf {
 
     /// Whether it works, and yet has no page that follows `parent` and starts with `token`.
     pub fn lacks(&self, owner: Option<OwnerId>, parent: Key, token: u32) -> bool {
-        let has_no_note = || visible_to(owner).all(|owner| self.note(owner, parent, token).is_none());
-        !self.writes.is_open() && has_no_note() && !self.reads.is_open()
+        let is_unlisted = || visible_to(owner).all(|owner| self.latest_child(owner, parent, token).is_none());
+        !self.writes.is_open() && is_unlisted() && !self.reads.is_open()
     }
 
     pub fn touch(&self, owner: Option<OwnerId>, entry: Entry, stamp: Stamp) {
@@ -146,29 +154,29 @@ impl Shelf {
     }
 
     fn erase_unowned(&self, texts: &[TextKeys]) -> io::Result<()> {
-        let (mut first, mut later, mut notes) = (Vec::new(), BTreeSet::new(), Vec::new());
+        let (mut first, mut later, mut indexed) = (Vec::new(), BTreeSet::new(), Vec::new());
         for text in texts {
             first.push((siblings_prefix(text.group, text.first_parent), text));
             later.extend(text.later_parents.iter().map(|&parent| siblings_prefix(text.group, parent)));
-            notes.extend(self.first_note(text)?);
+            indexed.extend(self.first_index_entry(text)?);
         }
         let is_erased = |name: &str| {
             let (prefix, rest) = name.split_at(SIBLINGS_PREFIX_LENGTH);
             let starts_like = |text: &TextKeys| names::fingerprint(rest).is_some_and(|page| text.starts_like(page));
             later.contains(prefix)
-                || notes.iter().any(|note| note == name)
+                || indexed.iter().any(|entry| entry == name)
                 || first.iter().any(|(start, text)| start == prefix && starts_like(text))
         };
         let prefixes = first.iter().map(|(prefix, _)| prefix).chain(&later).map(String::as_str);
         self.store.remove_matching(&prefixes.collect(), &is_erased).map(drop)
     }
 
-    /// The name of the note that leads to the text's first page, unless it now lists another text's tokens.
-    fn first_note(&self, text: &TextKeys) -> io::Result<Option<String>> {
-        let name = Entry::note(text.first_parent, text.first_note).name(text.group, None);
-        let mut note = [0u32; NOTE_WORDS];
-        self.store.get(&name, bytemuck::cast_slice_mut(&mut note))?;
-        Ok(noted_content(text.first_parent, &note).filter(|page| text.is_first_page(page)).map(|_| name))
+    /// The name of the index entry that leads to the text's first page, unless it now lists another text's tokens.
+    fn first_index_entry(&self, text: &TextKeys) -> io::Result<Option<String>> {
+        let name = Entry::index(text.first_parent, text.first_index_entry).name(text.group, None);
+        let mut words = [0u32; INDEX_WORDS];
+        self.store.get(&name, bytemuck::cast_slice_mut(&mut words))?;
+        Ok(indexed_content(text.first_parent, &words).filter(|page| text.is_first_page(page)).map(|_| name))
     }
 
     fn attempt<T>(&self, breaker: &Breaker, done: &str, outcome: io::Result<T>) -> Option<T> {

@@ -1,0 +1,92 @@
+//! Which pages of a window group outlast the window.
+//!
+//! Any sequence can find a page while another holds it. Once the last window has passed it, it is freed and reaches no
+//! lower tier, unless it lies in a window that is kept: before a position at which some sequence resumed, ended or was
+//! told that others will resume, or before one of the intervals.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rekindle_kernels::{NO_PAGE, PageId};
+
+use super::PageGroup;
+use crate::pool::SlabPool;
+use crate::tiers::Reason;
+use crate::{GroupKind, OwnerId, PageTable};
+
+#[derive(Default)]
+pub(super) struct KeptPages {
+    on_device: BTreeSet<PageId>,
+    /// Under whose names each full page has gone to the lower tiers.
+    stored: BTreeMap<PageId, Vec<Option<OwnerId>>>,
+}
+
+impl KeptPages {
+    pub fn contains(&self, page: PageId) -> bool {
+        self.on_device.contains(&page)
+    }
+
+    /// For when the page `to` takes over the tokens of the page `from`.
+    pub fn pass_on(&mut self, from: PageId, to: PageId) {
+        if self.on_device.remove(&from) {
+            self.on_device.insert(to);
+        }
+    }
+
+    pub fn forget(&mut self, page: PageId) {
+        self.on_device.remove(&page);
+        self.stored.remove(&page);
+    }
+
+    /// Returns whether `owner`'s sequences could not yet find the page in a store.
+    fn record_stored(&mut self, page: PageId, owner: Option<OwnerId>) -> bool {
+        let names = self.stored.entry(page).or_default();
+        let is_new = !names.contains(&None) && !names.contains(&owner);
+        names.extend(is_new.then_some(owner));
+        is_new
+    }
+}
+
+impl PageGroup {
+    /// Releases the pages that lie wholly behind the window of the table's next token.
+    pub(super) fn slide(&mut self, pool: &mut SlabPool, table: &mut PageTable) {
+        while table.first < self.kind.pages_before(table.computed()).start {
+            self.keep_if_wanted(pool, table, table.first, Reason::Computed);
+            self.release(pool, std::mem::replace(&mut table.pages[table.first], NO_PAGE));
+            table.first += 1;
+        }
+    }
+
+    /// Keeps the window of a table that is closing, whose last page holds `tail`: a reply is continued, and a preempted
+    /// sequence returns.
+    pub(super) fn keep_last_window(&mut self, pool: &mut SlabPool, table: &mut PageTable, tail: &[u32]) {
+        if self.kind == GroupKind::Full {
+            return;
+        }
+        if table.private == 0 {
+            table.keep_window(table.public);
+        }
+        (table.first..table.pages.len()).for_each(|depth| self.keep_if_wanted(pool, table, depth, Reason::Computed));
+        // The tail may be listed only as the start of another sequence's page.
+        let with_tail = self.closest(table.parent, tail).filter(|found| found.shared == tail.len());
+        self.kept.on_device.extend(with_tail.map(|found| found.page));
+    }
+
+    /// Keeps the table's page at `depth` if it lies in a window that is kept, and stores it once it is full.
+    pub(super) fn keep_if_wanted(&mut self, pool: &mut SlabPool, table: &PageTable, depth: usize, reason: Reason) {
+        let page = table.pages[depth];
+        let Some(is_full) = self.index.content(page).map(|content| content.tokens.is_full()) else { return };
+        // Few come back to an interval, so its window takes the device's memory only if it has nowhere else to go.
+        let at_interval = self.kind.is_in_interval_window(depth);
+        if table.kept.contains(&depth) || (at_interval && self.tiers.is_none()) {
+            self.kept.on_device.insert(page);
+        }
+        if is_full
+            && (at_interval || self.kept.contains(page))
+            && table.may_leave_device()
+            && self.kept.record_stored(page, table.owner_id())
+        {
+            self.share_ownership(table, depth);
+            self.save_listed(pool, table, depth, reason);
+        }
+    }
+}

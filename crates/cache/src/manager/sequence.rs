@@ -1,0 +1,113 @@
+//! A sequence as the cache sees it: what it asks for, and the pages that it has in all groups.
+
+use std::collections::BTreeSet;
+
+use rekindle_kernels::PAGE_TOKENS;
+
+use crate::kind::Reach;
+use crate::tiers::Pending;
+use crate::{Hits, Key, Owner, PageTable};
+
+/// A sequence that wants pages, with as much of its start in them as is cached.
+#[derive(Clone, Copy)]
+pub struct Lookup<'a> {
+    /// The first group's root, narrowed by all else that the KV depends on.
+    pub root: Key,
+    pub tokens: &'a [u32],
+    /// So many of them need not be computed if they are cached. It is less than all.
+    pub reusable: usize,
+    /// Owns the pages that the sequence adds to the cache.
+    pub owner: Option<&'a Owner>,
+    /// Whether it wants pages in the optional group too.
+    pub with_optional: bool,
+    /// The KV of so many first tokens is copied in, not computed: in a window group only that of their last window.
+    pub imported: usize,
+    /// Full groups have no pages for so many of those, since a packed prefix holds them. It is whole pages.
+    pub packed: usize,
+    /// The positions at which later sequences are expected to resume, so that their windows are kept.
+    pub resume_points: &'a BTreeSet<usize>,
+    pub retry: Retry,
+}
+
+impl<'a> Lookup<'a> {
+    /// For `tokens` of which all but the last are reusable.
+    pub fn new(root: Key, tokens: &'a [u32]) -> Self {
+        static NO_POINTS: BTreeSet<usize> = BTreeSet::new();
+        Self {
+            root,
+            tokens,
+            reusable: tokens.len() - 1,
+            owner: None,
+            with_optional: false,
+            imported: 0,
+            packed: 0,
+            resume_points: &NO_POINTS,
+            retry: Retry::default(),
+        }
+    }
+
+    pub(super) fn limit(&self) -> usize {
+        self.retry.limit.map_or(self.reusable, |limit| limit.min(self.reusable))
+    }
+}
+
+/// What an attempt to load a sequence has learnt for the next. Attempts end, since `limit` only falls, and the lower
+/// tiers are searched once for each.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Retry {
+    /// Some group cannot supply more than so many tokens.
+    pub(super) limit: Option<usize>,
+    /// What the lower tiers were found to have.
+    pub(super) found: Option<Reach>,
+}
+
+/// One sequence's pages in all groups. Hand them back with [`CacheManager::close`](crate::CacheManager::close).
+#[must_use = "pages that are dropped leak"]
+pub struct SequencePages {
+    /// By group.
+    pub(super) tables: Vec<PageTable>,
+    /// How many of them are not optional.
+    pub(super) required: usize,
+    /// The position up to which the tables are to be filled from the cache.
+    pub(super) goal: usize,
+    pub(super) search: Option<Pending<Reach>>,
+}
+
+impl SequencePages {
+    /// Those of the groups that are not optional.
+    pub fn tables(&self) -> &[PageTable] {
+        &self.tables[..self.required]
+    }
+
+    /// Once loaded, it never has fewer tokens than the others.
+    pub fn optional(&self) -> Option<&PageTable> {
+        self.tables.get(self.required)
+    }
+
+    /// The position from which the sequence goes on.
+    pub fn computed(&self) -> usize {
+        self.tables().iter().map(PageTable::computed).min().unwrap_or(0)
+    }
+
+    /// The position up to which every group has pages.
+    pub fn reserved(&self) -> usize {
+        self.tables.iter().map(|table| table.pages.len()).min().unwrap_or(0) * PAGE_TOKENS
+    }
+
+    /// Where the tokens that it did not compute came from, by the group that the device had least of.
+    pub fn hits(&self) -> Hits {
+        let hits = self.tables().iter().map(|table| table.hits);
+        hits.min_by_key(|hits| (hits.total(), hits.device)).unwrap_or_default()
+    }
+
+    /// Adds one of the [`Lookup::resume_points`]. It has no effect on pages that the window has passed.
+    pub fn add_resume_point(&mut self, position: usize) {
+        self.tables.iter_mut().for_each(|table| table.keep_window(position));
+    }
+
+    /// Makes its load end early, with the pages that have arrived.
+    pub fn cancel_load(&self) {
+        self.search.iter().for_each(Pending::cancel);
+        self.tables.iter().filter_map(|table| table.loading.as_ref()).for_each(Pending::cancel);
+    }
+}
