@@ -4,6 +4,7 @@
 //! The [`CacheManager`] owns one group of pages for each set of layers that are cached together, all in one
 //! [`SlabLayout`]. A group's [`GroupKind`] says which pages a sequence needs, and so where it can resume.
 
+mod content;
 mod group;
 mod index;
 mod key;
@@ -11,10 +12,12 @@ mod kind;
 mod layout;
 mod manager;
 mod owner;
+mod pending;
 mod pool;
 mod stores;
 mod table;
 mod text_keys;
+mod tier;
 mod tiers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -28,7 +31,8 @@ pub use owner::{Owner, OwnerId};
 pub use stores::{DiskStore, DiskUsage, NameFilter, RemoteStore, RemoteUrl, Store};
 pub use table::PageTable;
 pub use text_keys::TextKeys;
-pub use tiers::{Erasure, Hits, LowerTiers, Tier, TierMonitor, TierOptions, TierStats, TierStores};
+pub use tier::{Hits, Tier, TierStats};
+pub use tiers::{Erasure, LowerTiers, TierMonitor, TierOptions, TierStores};
 
 /// No thread leaves these structures half changed, so a panic elsewhere is no reason to stop using them.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -4,8 +4,14 @@ use std::collections::BTreeSet;
 
 use rekindle_kernels::PageId;
 
-use crate::tiers::{Loading, Stamp};
-use crate::{GroupKind, Hits, Key, Owner, OwnerId};
+use crate::pending::Pending;
+use crate::tier::Stamp;
+use crate::{GroupKind, Hits, Key, Owner, OwnerId, Tier};
+
+/// For each page that arrived, in order: its tier, and how many of the sequence's tokens are there with it.
+pub(crate) type Arrivals = Vec<(Tier, usize)>;
+
+pub(crate) type Loading = Pending<Arrivals>;
 
 pub struct PageTable {
     pub(crate) group: usize,

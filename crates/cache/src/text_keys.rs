@@ -3,7 +3,7 @@
 use rekindle_kernels::PAGE_TOKENS;
 
 use crate::Key;
-use crate::index::Content;
+use crate::content::Content;
 
 /// Two bits for each token of a page, which depend on all of the page up to that token. Pages that start alike have
 /// fingerprints that start alike, so an entry's name tells whether it starts with a text.

@@ -8,14 +8,13 @@ use rekindle_executor::{Loaded, SequenceKv};
 use rekindle_kernels::{Ceilings, PackedKv, PackedPrefix};
 use rekindle_models::Checkpoint;
 
-use crate::inspection::{Inspection, Weighing};
 use crate::model::Language;
 use crate::prefix::Packed;
 use crate::sequence::Sequence;
 use crate::worker::{Command, Worker};
 use crate::{
-    Change, Completion, Draft, Drafting, Error, Event, KeyQuery, Model, Options, Pending, Prefix, Request, Result,
-    Stats, TierStats, WorkerThread,
+    Change, Completion, Draft, Drafting, Error, Event, Model, Options, Prefix, Request, Result, Stats, TierStats,
+    WorkerThread,
 };
 
 /// The changes that a watcher may fall behind by.
@@ -36,7 +35,7 @@ pub(crate) struct Shared {
     /// One for each group of pages that has lower tiers.
     tiers: Vec<TierMonitor>,
     drafts: bool,
-    worker: WorkerThread<Command>,
+    pub worker: WorkerThread<Command>,
 }
 
 impl Engine {
@@ -103,27 +102,6 @@ impl Engine {
         Ok(streams)
     }
 
-    /// Reads `prompt`, or finds it cached, for its KV.
-    pub fn export_kv(&self, prompt: Vec<u32>, cache_salt: Option<String>) -> Result<Pending<SequenceKv>> {
-        self.inspect(prompt, cache_salt, usize::MAX, Inspection::Export)
-    }
-
-    /// Reads `prompt` for the weight of each of the query's keys, by full-attention layer, KV head and key.
-    ///
-    /// # Panics
-    /// If the query does not lie within the prompt.
-    pub fn weigh_keys(
-        &self,
-        prompt: Vec<u32>,
-        cache_salt: Option<String>,
-        query: KeyQuery,
-    ) -> Result<Pending<Vec<f32>>> {
-        let KeyQuery { first_query, keys, tail } = &query;
-        assert!(*first_query < prompt.len() && *tail <= prompt.len() && keys.end <= prompt.len());
-        assert!(!keys.is_empty() && keys.start.is_multiple_of(crate::PAGE_TOKENS));
-        self.inspect(prompt, cache_salt, query.first_query, |answer| Inspection::Weigh(Weighing::new(query, answer)))
-    }
-
     /// A prefix that has every token in every head. `kv` has this engine's shape and format, and finite values.
     /// `name` is a hash of it, and `tokens` are those that it stands for, if they are known.
     pub fn dense_prefix(&self, name: [u8; 32], tokens: Vec<u32>, kv: SequenceKv) -> Prefix {
@@ -146,7 +124,11 @@ impl Engine {
             !self.model().has_windows()
         });
         let prefix = PackedPrefix { id: self.ask(|answer| Command::AddPacked(kv, answer))??, positions };
-        Ok(Prefix::new(name, tokens, Some(Packed { prefix, worker: self.0.worker.weak_sender() }), rest))
+        let worker = self.0.worker.weak_sender();
+        // An engine that has stopped has freed it already.
+        let remove =
+            Box::new(move || drop(worker.upgrade().map(|worker| worker.send(Command::RemovePacked(prefix.id)))));
+        Ok(Prefix::new(name, tokens, Some(Packed { prefix, remove }), rest))
     }
 
     /// Forgets the KV on the device and the replies that drafts come from, unless requests are running, and returns
@@ -189,22 +171,6 @@ impl Engine {
         let (sender, events) = flume::unbounded();
         let stream = Stream { events, ended: false, _engine: Self(self.0.clone(), None) };
         Ok((Sequence::new(model.clone(), self.0.roots[0], owner, request, sender), stream))
-    }
-
-    fn inspect<T>(
-        &self,
-        prompt: Vec<u32>,
-        cache_salt: Option<String>,
-        reusable: usize,
-        inspection: impl FnOnce(flume::Sender<T>) -> Inspection,
-    ) -> Result<Pending<T>> {
-        let (mut sequence, stream) =
-            self.prepare(Request { max_tokens: Some(0), cache_salt, ..Request::new(prompt) }, reusable)?;
-        let (answer, result) = flume::bounded(1);
-        sequence.inspection = Some(inspection(answer));
-        sequence.resume_points.insert(sequence.public());
-        self.0.worker.send(Command::Submit(vec![sequence]))?;
-        Ok(Pending { stream, result })
     }
 
     pub(crate) fn ask<T>(&self, command: impl FnOnce(flume::Sender<T>) -> Command) -> Result<T> {

@@ -1,11 +1,9 @@
 //! Requests that want something other than a reply: their prompt's KV, or the attention that it pays to its keys.
 
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 
 use rekindle_executor::SequenceKv;
 use rekindle_kernels::{PAGE_TOKENS, Probe};
-
-use crate::{Error, Event, Result, Stream};
 
 /// Asks for the weight that a prompt's last tokens give to some of its keys.
 ///
@@ -66,25 +64,5 @@ impl Weighing {
 
     fn pages(&self) -> Range<usize> {
         self.query.keys.start / PAGE_TOKENS..self.query.keys.end.div_ceil(PAGE_TOKENS)
-    }
-}
-
-/// An inspection under way. Dropping it cancels it.
-pub struct Pending<T> {
-    pub(crate) stream: Stream,
-    pub(crate) result: flume::Receiver<T>,
-}
-
-impl<T> Pending<T> {
-    /// Waits for the result, and tells `progress` how many tokens are read. There is none if `progress` breaks off.
-    pub fn wait(self, mut progress: impl FnMut(usize) -> ControlFlow<()>) -> Result<Option<T>> {
-        for event in self.stream {
-            if let Event::Reading(tokens) = event?
-                && progress(tokens).is_break()
-            {
-                return Ok(None);
-            }
-        }
-        self.result.try_recv().map(Some).map_err(|_| Error::Stopped)
     }
 }

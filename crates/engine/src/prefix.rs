@@ -1,12 +1,10 @@
 //! KV that was computed elsewhere, and that requests may start from.
 
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::Arc;
 
 use rekindle_cache::{Key, Owner};
 use rekindle_executor::SequenceKv;
 use rekindle_kernels::{DenseKv, KvGroup, PackedPrefix};
-
-use crate::worker::Command;
 
 /// The start of a prompt, as keys and values. It serves only the requests that name it, and what follows it is cached
 /// under its name. Clones share it, and it may be used only with the engine that made it.
@@ -28,7 +26,7 @@ pub(crate) struct Content {
 /// Lies on the device, beside the pages, until it is dropped.
 pub(crate) struct Packed {
     pub prefix: PackedPrefix,
-    pub worker: Weak<mpsc::Sender<Command>>,
+    pub remove: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Prefix {
@@ -83,10 +81,7 @@ impl Prefix {
 
 impl Drop for Packed {
     fn drop(&mut self) {
-        if let Some(worker) = self.worker.upgrade() {
-            // An engine that has stopped has freed it already.
-            let _ = worker.send(Command::RemovePacked(self.prefix.id));
-        }
+        (self.remove)();
     }
 }
 

@@ -2,16 +2,19 @@
 
 mod adopt;
 mod erase;
+mod kept;
 mod windows;
 
 use std::time::Instant;
 
+use kept::KeptPages;
 use rekindle_kernels::{NO_PAGE, PAGE_TOKENS, PageId};
-use windows::KeptPages;
 
-use crate::index::{Content, Index, Match};
+use crate::content::Content;
+use crate::index::{Index, Match};
 use crate::pool::SlabPool;
-use crate::tiers::{Gap, Reason, Save, Stamp};
+use crate::tier::Stamp;
+use crate::tiers::{Gap, Reason, Save};
 use crate::{GroupKind, Hits, Key, LowerTiers, Owner, OwnerId, PageTable, Tier};
 
 /// Full pages are shared and never written again. A partly filled page has one writer, which only appends, so others

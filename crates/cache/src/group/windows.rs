@@ -4,47 +4,12 @@
 //! lower tier, unless it lies in a window that is kept: before a position at which some sequence resumed, ended or was
 //! told that others will resume, or before one of the intervals.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use rekindle_kernels::{NO_PAGE, PageId};
+use rekindle_kernels::NO_PAGE;
 
 use super::PageGroup;
 use crate::pool::SlabPool;
 use crate::tiers::Reason;
-use crate::{GroupKind, OwnerId, PageTable};
-
-#[derive(Default)]
-pub(super) struct KeptPages {
-    on_device: BTreeSet<PageId>,
-    /// Under whose names each full page has gone to the lower tiers.
-    stored: BTreeMap<PageId, Vec<Option<OwnerId>>>,
-}
-
-impl KeptPages {
-    pub fn contains(&self, page: PageId) -> bool {
-        self.on_device.contains(&page)
-    }
-
-    /// For when the page `to` takes over the tokens of the page `from`.
-    pub fn pass_on(&mut self, from: PageId, to: PageId) {
-        if self.on_device.remove(&from) {
-            self.on_device.insert(to);
-        }
-    }
-
-    pub fn forget(&mut self, page: PageId) {
-        self.on_device.remove(&page);
-        self.stored.remove(&page);
-    }
-
-    /// Returns whether `owner`'s sequences could not yet find the page in a store.
-    fn record_stored(&mut self, page: PageId, owner: Option<OwnerId>) -> bool {
-        let names = self.stored.entry(page).or_default();
-        let is_new = !names.contains(&None) && !names.contains(&owner);
-        names.extend(is_new.then_some(owner));
-        is_new
-    }
-}
+use crate::{GroupKind, PageTable};
 
 impl PageGroup {
     /// Releases the pages that lie wholly behind the window of the table's next token.
@@ -68,7 +33,7 @@ impl PageGroup {
         (table.first..table.pages.len()).for_each(|depth| self.keep_if_wanted(pool, table, depth, Reason::Computed));
         // The tail may be listed only as the start of another sequence's page.
         let with_tail = self.closest(table.parent, tail).filter(|found| found.shared == tail.len());
-        self.kept.on_device.extend(with_tail.map(|found| found.page));
+        with_tail.into_iter().for_each(|found| self.kept.insert(found.page));
     }
 
     /// Keeps the table's page at `depth` if it lies in a window that is kept, and stores it once it is full.
@@ -78,7 +43,7 @@ impl PageGroup {
         // Few come back to an interval, so its window takes the device's memory only if it has nowhere else to go.
         let at_interval = self.kind.is_in_interval_window(depth);
         if table.kept.contains(&depth) || (at_interval && self.tiers.is_none()) {
-            self.kept.on_device.insert(page);
+            self.kept.insert(page);
         }
         if is_full
             && (at_interval || self.kept.contains(page))

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rekindle_kernels::PAGE_TOKENS;
 
 use crate::kind::Reach;
-use crate::tiers::Pending;
+use crate::pending::Pending;
 use crate::{Hits, Key, Owner, PageTable};
 
 /// A sequence that wants pages, with as much of its start in them as is cached.

@@ -10,9 +10,10 @@ use twox_hash::XxHash3_128;
 
 use super::meter::Traffic;
 use super::names::{self, Entry, OWNED, SIBLINGS_PREFIX_LENGTH, group_prefix, owner_prefix, siblings_prefix};
-use super::{Save, Stamp, Tier, TierStats};
-use crate::index::Content;
-use crate::{Key, Owner, OwnerId, Store, TextKeys, lock};
+use super::save_request::Save;
+use crate::content::Content;
+use crate::tier::Stamp;
+use crate::{Key, Owner, OwnerId, Store, TextKeys, Tier, TierStats, lock};
 
 /// An entry ends with a checksum of its bytes and its key, so one under another's name fails it too.
 pub(super) const SEAL_BYTES: usize = 16;

@@ -4,7 +4,7 @@ use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::{io, thread};
 
-use super::Shared;
+use super::shared::Shared;
 use crate::{OwnerId, TextKeys};
 
 /// What [`CacheManager::erase`](crate::CacheManager::erase) leaves to do.

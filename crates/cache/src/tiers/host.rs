@@ -3,10 +3,10 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
-use super::Stamp;
 use super::buffers::Buffer;
 use super::meter::Traffic;
-use crate::index::Content;
+use crate::content::Content;
+use crate::tier::Stamp;
 use crate::{Key, OwnerId, TextKeys, lock};
 
 pub(super) struct HostTier {

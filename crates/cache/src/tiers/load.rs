@@ -15,19 +15,18 @@ use rekindle_kernels::{PAGE_TOKENS, PageId, PageIo};
 
 use super::buffers::LOAD_BUFFERS;
 use super::checked_store::{CheckedStore, visible_to};
+use super::gaps::Gap;
 use super::names::Entry;
-use super::workers::{Pending, TaskQueue};
-use super::{Gap, Shared, Stamp, Tier};
-use crate::index::Content;
-use crate::{Key, Owner, OwnerId, PageTable};
+use super::shared::Shared;
+use super::workers::TaskQueue;
+use crate::content::Content;
+use crate::pending::Pending;
+use crate::table::{Arrivals, Loading};
+use crate::tier::Stamp;
+use crate::{Key, Owner, OwnerId, PageTable, Tier};
 
 /// Twice the pages that are read at once, which leaves workers for the index and for the host tier.
 pub(super) const WORKERS: usize = 2 * LOAD_BUFFERS;
-
-/// For each page that arrived, in order: its tier, and how many of the sequence's tokens are there with it.
-type Arrivals = Vec<(Tier, usize)>;
-
-pub(crate) type Loading = Pending<Arrivals>;
 
 /// Starts the load, unless the device has all that is reusable. Either way the tiers learn that the prefix is in use.
 pub(super) fn start(

@@ -4,8 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::{Tier, TierStats};
-use crate::lock;
+use crate::{Tier, TierStats, lock};
 
 const SAMPLES: usize = 15;
 

@@ -13,133 +13,32 @@ mod meter;
 mod names;
 mod options;
 mod save;
+mod save_request;
 mod search;
+mod shared;
 mod workers;
 
-use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use buffers::Buffers;
-use checked_store::{CheckedStore, visible_to};
+use checked_store::CheckedStore;
 use copy_faults::CountingPageIo;
 pub use erase::Erasure;
 pub(crate) use gaps::Gap;
 use gaps::Gaps;
 use host::HostTier;
-pub(crate) use load::Loading;
-use meter::{Meter, Traffic};
-pub use options::TierOptions;
+use meter::Meter;
+pub use options::{TierOptions, TierStores};
 use rekindle_kernels::{PAGE_TOKENS, PageId, PageIo};
 use save::Saver;
-pub(crate) use save::{Reason, Save};
+pub(crate) use save_request::{Reason, Save};
 pub(crate) use search::Search;
-pub(crate) use workers::Pending;
+use shared::Shared;
 use workers::Workers;
 
-use crate::{Key, Owner, OwnerId, PageTable, Store, TextKeys};
-
-/// Where KV can come from, nearest first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Tier {
-    Device,
-    Host,
-    Disk,
-    Remote,
-}
-
-impl Tier {
-    pub const ALL: [Self; 4] = [Self::Device, Self::Host, Self::Disk, Self::Remote];
-}
-
-impl fmt::Display for Tier {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["device", "host", "disk", "remote"][*self as usize])
-    }
-}
-
-/// Reused tokens, by the tier that they came from.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Hits {
-    pub device: usize,
-    pub host: usize,
-    pub disk: usize,
-    pub remote: usize,
-}
-
-impl Hits {
-    pub fn total(&self) -> usize {
-        self.device + self.host + self.disk + self.remote
-    }
-
-    pub fn get(mut self, tier: Tier) -> usize {
-        *self.of(tier)
-    }
-
-    pub fn add(&mut self, other: Self) {
-        Tier::ALL.into_iter().for_each(|tier| *self.of(tier) += other.get(tier));
-    }
-
-    pub(crate) fn of(&mut self, tier: Tier) -> &mut usize {
-        match tier {
-            Tier::Device => &mut self.device,
-            Tier::Host => &mut self.host,
-            Tier::Disk => &mut self.disk,
-            Tier::Remote => &mut self.remote,
-        }
-    }
-}
-
-/// When a page was last wanted. Tiers give up the oldest first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Stamp(pub SystemTime);
-
-impl Stamp {
-    pub fn now() -> Self {
-        Self(SystemTime::now())
-    }
-
-    /// A page is useless without those before it, so deeper pages count as a little older.
-    pub fn at_depth(self, depth: usize) -> Self {
-        Self(self.0 - Duration::from_nanos(100 * depth as u64))
-    }
-}
-
-/// What the lower tiers are made of.
-#[derive(Default)]
-pub struct TierStores {
-    /// 0 turns the host tier off.
-    pub host_bytes: usize,
-    pub disk: Option<Box<dyn Store>>,
-    pub remote: Option<Box<dyn Store>>,
-    /// Loads from a tier even where recomputing has been faster.
-    pub always_load: bool,
-}
-
-/// One lower tier's state and traffic since the start.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct TierStats {
-    pub tier: Tier,
-    /// The bytes that it holds and may hold, where it has a budget.
-    pub fill: Option<(u64, u64)>,
-    pub loaded_bytes: u64,
-    pub load_time: Duration,
-    pub stored_bytes: u64,
-    pub store_time: Duration,
-    /// Damaged entries and failed calls.
-    pub faults: u64,
-}
-
-/// What the threads that load and save have in common.
-struct Shared {
-    io: Arc<CountingPageIo>,
-    buffers: Arc<Buffers>,
-    host: Option<HostTier>,
-    stores: Vec<CheckedStore>,
-    gaps: Gaps,
-    /// Seconds to compute a prompt token. `None` if that is never the better way.
-    recompute: Option<Meter>,
-}
+use crate::table::Loading;
+use crate::{Key, Owner, OwnerId, PageTable, TextKeys, Tier, TierStats};
 
 /// Dropping it finishes the writes that are under way.
 pub struct LowerTiers {
@@ -259,35 +158,5 @@ impl TierMonitor {
         let totals =
             groups.iter().map(Self::stats).reduce(|a, b| a.into_iter().zip(b).map(|(a, b)| add(a, b)).collect());
         totals.unwrap_or_default()
-    }
-}
-
-impl Shared {
-    fn tiers(&self) -> impl Iterator<Item = Tier> {
-        self.host.iter().map(|_| Tier::Host).chain(self.stores.iter().map(|store| store.tier))
-    }
-
-    /// Where to look for pages that would spare so many `tokens`, nearest first: each store whose misses cost less than
-    /// recomputing, under each name that `owner`'s sequences see.
-    fn places(&self, owner: Option<OwnerId>, tokens: usize) -> impl Iterator<Item = (&CheckedStore, Option<OwnerId>)> {
-        let worth_asking =
-            move |store: &&CheckedStore| self.beats_recomputing(store.traffic.miss_time.typical(), tokens);
-        self.stores
-            .iter()
-            .filter(worth_asking)
-            .flat_map(move |store| visible_to(owner).map(move |owner| (store, owner)))
-    }
-
-    /// Whether `time` is less than computing `tokens` takes. What has not been measured is given its chance.
-    fn beats_recomputing(&self, time: Option<Duration>, tokens: usize) -> bool {
-        match (time, self.recompute.as_ref().and_then(Meter::typical)) {
-            (Some(time), Some(per_token)) => time <= per_token * tokens as u32,
-            _ => true,
-        }
-    }
-
-    /// Whether a page that spares `tokens` is worth loading from a tier, among `parallel` such loads at once.
-    fn worth_loading(&self, traffic: &Traffic, tokens: usize, parallel: usize) -> bool {
-        self.beats_recomputing(traffic.page_time.typical(), tokens * parallel)
     }
 }

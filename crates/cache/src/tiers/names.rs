@@ -8,7 +8,7 @@
 //!
 //! An entry's seal covers all of its key, so two that share a name cost only a miss.
 
-use crate::index::Content;
+use crate::content::Content;
 use crate::stores::NAME_LENGTH;
 use crate::text_keys::Fingerprint;
 use crate::{Key, OwnerId};

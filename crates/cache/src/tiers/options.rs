@@ -3,7 +3,18 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::{DiskStore, RemoteStore, RemoteUrl, TierStores};
+use crate::{DiskStore, RemoteStore, RemoteUrl, Store};
+
+/// What the lower tiers are made of.
+#[derive(Default)]
+pub struct TierStores {
+    /// 0 turns the host tier off.
+    pub host_bytes: usize,
+    pub disk: Option<Box<dyn Store>>,
+    pub remote: Option<Box<dyn Store>>,
+    /// Loads from a tier even where recomputing has been faster.
+    pub always_load: bool,
+}
 
 /// The default has every lower tier off. A budget of 0 turns its tier off, and `None` follows the machine.
 #[derive(Debug, Clone)]

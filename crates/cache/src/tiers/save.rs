@@ -11,41 +11,14 @@ use rekindle_kernels::{PageId, PageIo};
 
 use super::buffers::Buffer;
 use super::checked_store::{CheckedStore, seal};
-use super::{Shared, Stamp, Tier};
-use crate::Owner;
-use crate::index::Content;
+use super::save_request::Save;
+use super::shared::Shared;
+use crate::{Owner, Tier};
 
 /// The host memory that pages waiting for one store may take.
 const QUEUE_BYTES: usize = 64 << 20;
 /// How often a store writes down the uses of its entries, for the other processes that evict from it.
 const USES_PERIOD: Duration = Duration::from_secs(30);
-
-#[derive(Clone)]
-pub(crate) struct Save {
-    pub page: PageId,
-    pub content: Content,
-    pub owner: Option<Owner>,
-    pub stamp: Stamp,
-    pub reason: Reason,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Reason {
-    Computed,
-    LoadedFrom(Tier),
-    LackingIn(Tier),
-}
-
-impl Save {
-    pub(super) fn goes_to(&self, tier: Tier) -> bool {
-        match self.reason {
-            _ if self.owner.as_ref().is_some_and(Owner::is_erased) => false,
-            Reason::Computed => true,
-            Reason::LoadedFrom(source) => tier < source,
-            Reason::LackingIn(lacking) => tier == lacking,
-        }
-    }
-}
 
 enum Job<T> {
     Page(T),

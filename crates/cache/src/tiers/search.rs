@@ -9,10 +9,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rekindle_kernels::PAGE_TOKENS;
 
+use super::LowerTiers;
 use super::names::Entry;
-use super::{LowerTiers, Pending, Shared};
-use crate::index::Content;
+use super::shared::Shared;
+use crate::content::Content;
 use crate::kind::{Reach, last_whole_windows};
+use crate::pending::Pending;
 use crate::{GroupKind, Key, OwnerId};
 
 pub(crate) struct Search {

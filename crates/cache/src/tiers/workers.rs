@@ -1,11 +1,6 @@
 //! A fixed number of threads that take short tasks in order of arrival.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
-
-use flume::RecvTimeoutError;
 
 type Task = Box<dyn FnOnce() + Send>;
 
@@ -41,41 +36,5 @@ impl Drop for Workers {
     fn drop(&mut self) {
         self.queue = None;
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
-    }
-}
-
-/// The outcome of a task under way.
-pub(crate) struct Pending<T> {
-    outcome: flume::Receiver<T>,
-    cancelled: Arc<AtomicBool>,
-}
-
-impl<T> Pending<T> {
-    /// Also returns the task's ends: where it sends its outcome, and the flag that asks it to end early.
-    pub(super) fn new() -> (Self, flume::Sender<T>, Arc<AtomicBool>) {
-        let ((sender, outcome), cancelled) = (flume::bounded(1), Arc::new(AtomicBool::new(false)));
-        (Self { outcome, cancelled: cancelled.clone() }, sender, cancelled)
-    }
-
-    pub fn cancel(&self) {
-        self.cancelled.store(true, Relaxed);
-    }
-
-    /// `None` if the task has not ended by `deadline`. One that was dropped has found nothing.
-    pub fn outcome(&self, deadline: Instant) -> Option<T>
-    where
-        T: Default,
-    {
-        match self.outcome.recv_deadline(deadline) {
-            Err(RecvTimeoutError::Timeout) => None,
-            ended => Some(ended.unwrap_or_default()),
-        }
-    }
-}
-
-/// An engine that stops does not wait for pages that nobody will use.
-impl<T> Drop for Pending<T> {
-    fn drop(&mut self) {
-        self.cancel();
     }
 }

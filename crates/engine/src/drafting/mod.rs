@@ -17,11 +17,8 @@ pub(crate) use record::Guess;
 use record::{KINDS, Record, gain};
 use rekindle_cache::{Key, Owner};
 use rekindle_executor::Drafted;
-use rekindle_kernels::selection::MAX_DEPTH;
-use suffix::Suffix;
+use suffix::{MAX_DRAFT, Suffix};
 
-/// With the token before them they make 32 rows, which a GPU computes almost as fast as one.
-const MAX_DRAFT: usize = MAX_DEPTH;
 /// A drafter that does not repay its time is tried again after so many tokens.
 const REST: usize = 24;
 /// How often a drafter's token is right if those before it are, until the reply has shown otherwise.
@@ -39,7 +36,7 @@ pub enum Drafting {
     #[default]
     Adaptive,
     Off,
-    /// All of each suffix draft, as far as the step has room.
+    /// All of each suffix draft, as far as the step has rows.
     AllSuffix,
     /// The same for the drafter model's.
     AllModel,

@@ -2,8 +2,13 @@
 
 use std::collections::VecDeque;
 
+use rekindle_kernels::selection::MAX_DEPTH;
+
 use super::corpus::{Corpus, Match};
-use super::{Guess, MAX_DRAFT};
+use super::record::Guess;
+
+/// With the token before them they make 32 rows, which a GPU computes almost as fast as one.
+pub(super) const MAX_DRAFT: usize = MAX_DEPTH;
 
 /// After a match of `n` tokens the next is wrong about this many times in `n`, until the reply has shown otherwise.
 const MISSES: f32 = 1.6;

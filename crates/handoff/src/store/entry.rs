@@ -9,7 +9,7 @@ use std::str::FromStr;
 use std::time::{SystemTime, UNIX_EPOCH};
 use std::{fmt, hash};
 
-use rekindle_engine::Owner;
+use rekindle_engine::{Owner, TextKeys};
 
 use crate::{Description, Result};
 
@@ -87,4 +87,18 @@ impl Stored {
 
 pub(super) fn unix_time() -> f64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+/// A context that is gone, and whose pages may still be in the KV cache.
+pub struct Removed {
+    pub id: ContextId,
+    pub owner: Owner,
+    /// They find what ordinary prompts have cached of its text.
+    pub keys: Vec<TextKeys>,
+}
+
+impl Removed {
+    pub(super) fn of(id: ContextId) -> Self {
+        Self { id, owner: id.owner(), keys: Vec::new() }
+    }
 }

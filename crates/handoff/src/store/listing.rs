@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::{ContextId, INCOMING_PREFIX, Removed, Stored, if_present};
+use super::{ContextId, Removed, Stored};
 use crate::Error;
 
+pub(super) const INCOMING_PREFIX: &str = ".incoming-";
 /// File systems round modification times, to 2 s at worst.
 const TIME_GRAIN: Duration = Duration::from_secs(2);
 
@@ -125,4 +126,8 @@ impl Listing {
 pub(super) fn file_names(folder: &Path) -> io::Result<HashSet<String>> {
     let entries = if_present(fs::read_dir(folder))?.into_iter().flatten();
     entries.filter_map(|entry| entry.map(|entry| entry.file_name().into_string().ok()).transpose()).collect()
+}
+
+pub(super) fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    outcome.map(Some).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(None) } else { Err(error) })
 }

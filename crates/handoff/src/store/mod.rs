@@ -10,19 +10,17 @@ mod keys;
 mod listing;
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytesize::ByteSize;
-pub use entry::{ContextId, Stored};
+pub use entry::{ContextId, Removed, Stored};
 pub use incoming::Incoming;
-use listing::Listing;
-use rekindle_engine::{Owner, TextKeys};
+use listing::{INCOMING_PREFIX, Listing, if_present};
+use rekindle_engine::TextKeys;
 
 use crate::{Error, FileText, Result};
-
-const INCOMING_PREFIX: &str = ".incoming-";
 
 /// Clones share it. A context that it has taken stays until it is deleted or expires.
 #[derive(Clone)]
@@ -30,14 +28,6 @@ pub struct ContextStore {
     folder: PathBuf,
     budget: u64,
     listing: Arc<Mutex<Listing>>,
-}
-
-/// A context that is gone, and whose pages may still be in the KV cache.
-pub struct Removed {
-    pub id: ContextId,
-    pub owner: Owner,
-    /// They find what ordinary prompts have cached of its text.
-    pub keys: Vec<TextKeys>,
 }
 
 /// Holding it proves that no other thread or process is changing the folder.
@@ -190,14 +180,4 @@ impl ContextStore {
     fn path(&self, stored: &Stored) -> PathBuf {
         self.folder.join(stored.file_name())
     }
-}
-
-impl Removed {
-    fn of(id: ContextId) -> Self {
-        Self { id, owner: id.owner(), keys: Vec::new() }
-    }
-}
-
-fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    outcome.map(Some).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(None) } else { Err(error) })
 }

@@ -1,0 +1,34 @@
+//! What a scheduler can have a device do.
+
+use rekindle_cache::{GroupStorage, PageOp};
+use rekindle_kernels::run::Gained;
+use rekindle_kernels::sampling::Pick;
+use rekindle_kernels::{Ceilings, PackedKv};
+use rekindle_models::Drafted;
+
+use crate::{Block, Placement, Run, Step};
+
+/// A loaded model with its page memory.
+pub trait Executor: Send {
+    fn placement(&self) -> &Placement;
+    /// Does `ops` in order, and returns when they are done.
+    fn prepare_pages(&mut self, ops: &[PageOp]) -> rekindle_kernels::Result<()>;
+    /// Runs the drafter, and returns a draft for each block.
+    fn draft(&mut self, blocks: &[Block]) -> rekindle_kernels::Result<Vec<Vec<Drafted>>>;
+    /// Runs `step`, and replaces the contents of `picks` with one for each of its outputs.
+    fn step(&mut self, step: &Step, picks: &mut Vec<Pick>) -> rekindle_kernels::Result<()>;
+    /// Queues all of `run`, waits once, and returns what each member has gained.
+    fn run(&mut self, run: &Run) -> rekindle_kernels::Result<Vec<Vec<Gained>>>;
+    /// The weights for each of the last step's probes, by layer, head and slot.
+    fn take_key_weights(&mut self) -> Vec<Vec<u64>>;
+    /// Puts a packed prefix on the device, for the first group, and returns its id.
+    fn add_packed(&mut self, kv: &PackedKv) -> rekindle_kernels::Result<u32>;
+    fn remove_packed(&mut self, id: u32) -> rekindle_kernels::Result<()>;
+    fn measure_ceilings(&mut self) -> rekindle_kernels::Result<Ceilings>;
+}
+
+/// An executor, and the storage for each group of its [`Placement::layout`].
+pub struct Loaded {
+    pub executor: Box<dyn Executor>,
+    pub groups: Vec<GroupStorage>,
+}
