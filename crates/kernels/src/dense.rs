@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::{AttentionShape, Format, KvStorage, PAGE_TOKENS, PageId, PageIo, Result};
+use crate::{AttentionShape, Format, KvStorage, KvTileMap, PAGE_TOKENS, PageId, PageIo, Result};
 
 /// The KV of a sequence's first tokens in every layer and head. Clones share the memory.
 #[derive(Debug, Clone)]
@@ -16,22 +16,6 @@ pub struct DenseKv {
     pub keys: Bytes,
     /// Laid out as the keys are. They must be finite to enter a page.
     pub values: Bytes,
-}
-
-/// A page holds one *KV tile* for each layer and KV head, in that order. This says where a tile keeps each element.
-pub struct KvTileMap {
-    /// For each slot and then each dimension, an index in elements.
-    pub keys: Vec<u32>,
-    pub values: Vec<u32>,
-}
-
-impl KvTileMap {
-    /// `place` gives the indices of a slot's key and value in one dimension.
-    pub(crate) fn new(head_dim: usize, place: impl Fn(usize, usize) -> (usize, usize)) -> Self {
-        let places = (0..PAGE_TOKENS * head_dim).map(|index| place(index / head_dim, index % head_dim));
-        let (keys, values) = places.map(|(key, value)| (key as u32, value as u32)).unzip();
-        Self { keys, values }
-    }
 }
 
 /// Converts between one pool's pages and [`DenseKv`]. The rules of [`PageIo`] apply.

@@ -7,6 +7,7 @@ mod batch;
 pub mod cpu;
 pub mod cuda;
 mod dense;
+mod drawn;
 mod encoder;
 mod error;
 mod kv;
@@ -26,11 +27,11 @@ pub use backend::{
     ExpertShape, Gating, HeadNorms, KvStorage, LinearOps, Norm, PositionScales, Rotary, RowOps, SamplingOps,
 };
 pub use batch::{Batch, GroupTables, Limits, Mask, Slots, Span};
-pub use dense::{DenseKv, DenseKvIo, KvTileMap};
+pub use dense::{DenseKv, DenseKvIo};
 pub use encoder::{Activation, EncoderBackend, LayerNorm};
 pub use error::{Error, Result};
 pub use kv::{AttentionShape, KvGroup, NO_PAGE, PAGE_TOKENS, PackedKv, PackedPrefix, PageCopy, PageId, Slabs};
-pub use page_io::{HostMemory, PageIo};
+pub use page_io::{HostMemory, KvTileMap, PageIo};
 pub use probe::Probe;
 pub use quant::Quant;
 pub use tensor::{Conversion, Encoding, Format, Tensor};

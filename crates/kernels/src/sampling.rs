@@ -15,7 +15,7 @@
 
 use std::ops::Range;
 
-use crate::selection::Drawn;
+use crate::drawn::Drawn;
 
 /// The most alternatives that a [`Pick`] reports.
 pub const MAX_TOP_LOGPROBS: usize = 20;

@@ -8,11 +8,9 @@
 use std::ops::Range;
 
 use crate::Tensor;
+pub use crate::drawn::{CANDIDATES, Drawn, TICKETS};
 use crate::sampling::{Fault, NoiseKey, gumbel, philox};
 
-pub const CANDIDATES: usize = 32;
-/// A probability is a whole number of these, so it is exact in f32 and a row's sum is exactly 1.
-pub const TICKETS: u32 = 1 << 24;
 /// The most chains in one call.
 pub const MAX_CHAINS: usize = 16;
 pub const MAX_DEPTH: usize = 31;
@@ -73,23 +71,6 @@ pub struct Chain {
 pub struct Blocks {
     pub rows: usize,
     pub positions: Range<usize>,
-}
-
-/// A token, and the distribution that it was drawn from.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct Drawn {
-    pub token: u32,
-    /// Rising.
-    pub candidates: [u32; CANDIDATES],
-    /// All zero at temperature 0.
-    pub tickets: [u32; CANDIDATES],
-}
-
-impl Drawn {
-    pub fn probability(&self, token: u32) -> f64 {
-        self.candidates.binary_search(&token).map_or(0.0, |index| f64::from(self.tickets[index]) / f64::from(TICKETS))
-    }
 }
 
 pub type Selection = Result<Drawn, Fault>;

@@ -92,7 +92,8 @@ impl Checkpoint {
 
     /// Opens a drafter for it now, where `progress` can show its download.
     pub fn with_drafter(mut self, name: &str, progress: Option<Arc<dyn DownloadProgress>>) -> Result<Self> {
-        self.drafter = Some((name.to_owned(), Arc::new(DrafterCheckpoint::open(name, &self, progress)?)));
+        self.drafter =
+            Some((name.to_owned(), Arc::new(DrafterCheckpoint::open(name, &self.name, &self.spec, progress)?)));
         Ok(self)
     }
 
@@ -100,7 +101,7 @@ impl Checkpoint {
     pub fn drafter(&self, name: &str) -> Result<Arc<DrafterCheckpoint>> {
         match &self.drafter {
             Some((open, drafter)) if open == name => Ok(drafter.clone()),
-            _ => DrafterCheckpoint::open(name, self, None).map(Arc::new),
+            _ => DrafterCheckpoint::open(name, &self.name, &self.spec, None).map(Arc::new),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::hub::{Patience, Snapshot};
@@ -113,11 +113,6 @@ pub(crate) fn suspect_mistyped_path(model: &str, error: Error) -> Error {
         }
         error => error,
     }
-}
-
-/// Whether a file's name, which comes from outside, leads nowhere but into the model's own folder.
-pub(crate) fn stays_inside(file: &str) -> bool {
-    Path::new(file).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 /// The owner, if `model` has the form of a name on the Hub.

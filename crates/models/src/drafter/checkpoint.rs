@@ -7,7 +7,7 @@ use crate::json::Settings;
 use crate::source::Source;
 use crate::tensors::TensorList;
 use crate::weights::Weights;
-use crate::{Checkpoint, DownloadProgress, Error, Result};
+use crate::{DownloadProgress, Error, ModelSpec, Result};
 
 pub(super) const MARKOV: [&str; 2] = ["markov_head.markov_w1", "markov_head.markov_w2"];
 pub(super) const CONFIDENCE: &str = "confidence_head.proj";
@@ -26,11 +26,16 @@ pub struct DrafterCheckpoint {
 
 impl DrafterCheckpoint {
     /// Opens a folder or a Hugging Face name. One that does not fit `target` is refused before its weights are fetched.
-    pub fn open(drafter: &str, target: &Checkpoint, progress: Option<Arc<dyn DownloadProgress>>) -> Result<Self> {
+    pub(crate) fn open(
+        drafter: &str,
+        target_name: &str,
+        target: &ModelSpec,
+        progress: Option<Arc<dyn DownloadProgress>>,
+    ) -> Result<Self> {
         let source = Source::find(drafter, progress)?;
         let config = DrafterConfig::read(&Settings::read(&source.required("config.json")?)?)?;
-        if let Some(problem) = config.misfit(target.spec()) {
-            return Err(Error::Misfit { drafter: drafter.to_owned(), target: target.name().to_owned(), problem });
+        if let Some(problem) = config.misfit(target) {
+            return Err(Error::Misfit { drafter: drafter.to_owned(), target: target_name.to_owned(), problem });
         }
         let weights = Weights::open(drafter, source.weights()?)?;
         weights.check(config.tensors(), |name| REDUNDANT.contains(&name))?;
@@ -38,7 +43,7 @@ impl DrafterCheckpoint {
         let offsets = if config.has_own_head() { weights.integers("d2t")? } else { vec![0; config.vocab_size] };
         let token = |(offset, column): (&i64, i64)| u32::try_from(offset.checked_add(column)?).ok();
         let tokens: Vec<u32> = offsets.iter().zip(0..).map_while(token).collect();
-        let in_range = tokens.last().is_some_and(|&last| (last as usize) < target.spec().vocab_size);
+        let in_range = tokens.last().is_some_and(|&last| (last as usize) < target.vocab_size);
         if tokens.len() != config.vocab_size || !in_range || !tokens.is_sorted_by(|a, b| a < b) {
             let problem = "d2t does not map the draft vocabulary to rising tokens of the target".to_owned();
             return Err(Error::Mismatched { model: drafter.to_owned(), problem });

@@ -8,9 +8,10 @@ use serde_json::Value;
 
 use super::config::HeadConfig;
 use super::layout::{self, Route};
-use super::{EncoderConfig, QuestionType};
+use super::{EncoderConfig, EncoderFamily, LayaSettings, QuestionType};
+use crate::hub::stays_inside;
 use crate::json::Settings;
-use crate::source::{Source, stays_inside};
+use crate::source::Source;
 use crate::tokenizer::named_token;
 use crate::weights::Weights;
 use crate::{DownloadProgress, Error, Result, Tokenizer};
@@ -32,24 +33,6 @@ pub struct EncoderCheckpoint {
     /// The weights that answers depend on.
     pub parameters: usize,
     pub(super) weights: Weights,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub enum EncoderFamily {
-    /// Decision-1.0 Kai, Lex and Route, which have a stack and a head for each type of question.
-    Decision,
-    /// One stack and one head serve all types.
-    Laya(LayaSettings),
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct LayaSettings {
-    /// The most tokens that a question and its options may take.
-    pub question_length: usize,
-    /// By [`QuestionType`].
-    pub temperatures: [f64; 3],
-    /// By type and number of options, as in `choice:3-5`. These come first.
-    pub bucket_temperatures: BTreeMap<String, f64>,
 }
 
 /// The special tokens that give a row its structure.

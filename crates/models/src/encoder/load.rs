@@ -4,7 +4,7 @@ use rekindle_kernels::{EncoderBackend, LayerNorm, Rotary, Tensor};
 
 use super::config::Reach;
 use super::layout::Route;
-use super::network::{Layer, Network, Stack};
+use super::weights::{Layer, Network, Stack};
 use super::{EncoderCheckpoint, EncoderFamily, QuestionType};
 use crate::Result;
 use crate::weights::Mapped;

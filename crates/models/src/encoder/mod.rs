@@ -2,14 +2,17 @@
 
 mod checkpoint;
 mod config;
+mod family;
 mod layout;
 mod load;
 mod network;
 mod stream;
+mod weights;
 mod yarn;
 
-pub use checkpoint::{EncoderCheckpoint, EncoderFamily, LayaSettings, RowTokens};
+pub use checkpoint::{EncoderCheckpoint, RowTokens};
 pub use config::EncoderConfig;
+pub use family::{EncoderFamily, LayaSettings};
 pub use network::Encoder;
 
 /// The type of a question, which chooses an encoder's weights.

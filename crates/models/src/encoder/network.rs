@@ -3,11 +3,12 @@
 //! A row is one span of a batch, and its markers are the batch's outputs. Keys and values pass through a pool of pages
 //! with one layer, which each layer overwrites, so attention is the decoder's with another mask.
 
-use rekindle_kernels::{Activation, AttentionLayer, EncoderBackend, Gating, LayerNorm, Limits, Mask, Result, Rotary};
+use rekindle_kernels::{Activation, AttentionLayer, EncoderBackend, Gating, Limits, Mask, Result};
 
 use super::config::Reach;
 use super::load::Loader;
 use super::stream::Stream;
+use super::weights::{Layer, Network};
 use super::{EncoderCheckpoint, EncoderConfig, QuestionType};
 
 /// An encoder's weights on a device, and the buffers that a pass goes through.
@@ -15,35 +16,6 @@ pub struct Encoder<B: EncoderBackend> {
     weights: Network<B>,
     window: Mask,
     buffers: Buffers<B>,
-}
-
-pub(super) struct Network<B: EncoderBackend> {
-    pub embedding: B::Matrix,
-    pub embedding_norm: LayerNorm<B>,
-    /// By [`Reach`].
-    pub rotaries: Vec<Rotary<B>>,
-    /// One for each type of question, or one for all.
-    pub stacks: Vec<Stack<B>>,
-    /// By type of question. The type's embedding, which is added to every token, is the bias.
-    pub final_norms: Vec<LayerNorm<B>>,
-}
-
-pub(super) struct Stack<B: EncoderBackend> {
-    pub layers: Vec<Layer<B, B::GatedMatrix>>,
-    pub head_layers: Vec<Layer<B, B::Matrix>>,
-    pub scorer_norm: LayerNorm<B>,
-    pub scorer: [B::Matrix; 2],
-}
-
-pub(super) struct Layer<B: EncoderBackend, Up> {
-    pub reach: Reach,
-    /// The first layer reads the embedding's norm instead.
-    pub attention_norm: Option<LayerNorm<B>>,
-    pub qkv: B::Matrix,
-    pub output: B::Matrix,
-    pub mlp_norm: LayerNorm<B>,
-    pub up: Up,
-    pub down: B::Matrix,
 }
 
 struct Buffers<B: EncoderBackend> {

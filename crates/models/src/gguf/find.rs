@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::file::{check_headers, is_gguf};
 use super::header::Header;
 use super::locate::{choose, parts};
-use super::{check_headers, is_gguf};
 use crate::hub::{Patience, Snapshot};
 use crate::source::{CONFIG, SHARD_INDEX, SINGLE_WEIGHTS, hub_owner, suspect_mistyped_path};
 use crate::{DownloadProgress, Error, Result};

@@ -1,5 +1,6 @@
 //! llama.cpp's GGUF files, which hold a model's settings, tokenizer, chat template and weights together.
 
+mod file;
 mod find;
 mod header;
 mod locate;
@@ -7,119 +8,7 @@ mod mixture;
 mod pre_tokenizer;
 mod vocabulary;
 
-use std::fs::File;
-use std::io::Read;
-use std::mem;
-use std::path::Path;
-
+pub(crate) use file::Gguf;
 pub(crate) use find::find;
 pub use find::local_path;
-use header::{Header, TensorInfo};
-use locate::parts;
 pub(crate) use vocabulary::Vocabulary;
-
-use crate::config::Config;
-use crate::tensors::{ModelTensors, Naming};
-use crate::weights::{Entry, Shard, Weights};
-use crate::{Error, ModelSpec, Result, families};
-
-/// A file's model, whose weights are known to fit its config.
-pub(crate) struct Gguf {
-    pub spec: ModelSpec,
-    pub weights: Weights,
-    pub vocabulary: Vocabulary,
-    /// The name of its mixture of block types, such as `Q4_K_M`.
-    pub mixture: Option<&'static str>,
-}
-
-/// Whether `path` is a file that is named as GGUF or starts as one. Ollama's have no extension.
-fn is_gguf(path: &Path) -> bool {
-    let starts_so = || {
-        let mut start = [0; 4];
-        File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == header::MAGIC
-    };
-    path.is_file() && (path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf")) || starts_so())
-}
-
-impl Gguf {
-    /// `path` is the file, or any of the parts that it is split into.
-    pub fn open(path: &Path) -> Result<Self> {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let paths =
-            parts(&name).map_or(vec![path.to_owned()], |parts| parts.map(|part| path.with_file_name(part)).collect());
-        let (mut headers, mut shards) = (Vec::new(), Vec::new());
-        let part_count = paths.len();
-        for (index, path) in paths.into_iter().enumerate() {
-            let (shard, bytes) = Shard::open(path)?;
-            headers.push(check_place(Header::read(&shard.path, &bytes)?, index, part_count)?);
-            shards.push(shard);
-        }
-        read_model(headers.into_iter().map(Ok), shards)
-    }
-}
-
-/// Checks all that the headers of a file's parts say, before the parts are downloaded.
-fn check_headers(headers: impl ExactSizeIterator<Item = Result<Header>>) -> Result<()> {
-    let part_count = headers.len();
-    read_model(headers.enumerate().map(|(index, header)| check_place(header?, index, part_count)), Vec::new()).map(drop)
-}
-
-fn read_model(mut headers: impl Iterator<Item = Result<Header>>, shards: Vec<Shard>) -> Result<Gguf> {
-    let mut header = headers.next().expect("a file has at least one part")?;
-    let path = header.settings.path().to_owned();
-    let mut weights = Weights::of_file(&path);
-    let mut add = |index, tensors: Vec<TensorInfo>| {
-        let entries =
-            tensors.into_iter().map(|info| (info.name, Entry::new(Ok(info.encoding), info.shape, info.bytes)));
-        weights.add_entries(index, entries)
-    };
-    add(0, mem::take(&mut header.tensors))?;
-    for (index, later) in (1..).zip(headers) {
-        add(index, later?.tensors)?;
-    }
-    shards.into_iter().for_each(|shard| weights.add_shard(shard));
-
-    let spec = read_spec(&header, &mut weights)?;
-    let mixture = header.settings.get("general.file_type").ok().flatten().and_then(mixture::name);
-    let vocabulary = Vocabulary::new(header)?;
-    if vocabulary.size() > spec.vocab_size {
-        let (tokens, rows) = (vocabulary.size(), spec.vocab_size);
-        return Err(Error::damaged(&path, format!("it has {tokens} tokens, but its embedding has {rows}")));
-    }
-    Ok(Gguf { spec, weights, vocabulary, mixture })
-}
-
-/// Also finds the spec's tensors among `weights`.
-fn read_spec(header: &Header, weights: &mut Weights) -> Result<ModelSpec> {
-    let (family, architecture) = families::of_gguf(&header.settings)?;
-    let mut config = Config::gguf(header.hyperparameters(architecture), architecture, weights);
-    let spec = family.spec(&mut config)?;
-    let read_tensors = Vec::from_iter(weights.stored_names().filter(|name| config.was_read(name)).map(str::to_owned));
-
-    // Ollama keeps the vision and audio towers, and their projector, in the same file.
-    let is_in_tower = |name: &str| ["v.", "a.", "mm."].iter().any(|tower| name.starts_with(tower));
-    let naming = Naming { is_gguf: true, interleaved_rope: family.gguf_interleaves_rope, aliases: family.aliases };
-    let stray = naming.resolve(&ModelTensors::of(&spec).list, weights)?;
-    let Some(name) = stray.iter().find(|name| !read_tensors.contains(name) && !is_in_tower(name)) else {
-        return Ok(spec);
-    };
-    let layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')?.0.parse::<usize>().ok());
-    if layer.is_some_and(|layer| layer >= spec.layers.len()) {
-        return Err(weights.stray(name));
-    }
-    // It is a bias, a scale or a head that the decoder would ignore.
-    Err(header.settings.unsupported(&format!("the tensor {name}"), "a file without it, or llama.cpp"))
-}
-
-/// Checks that a header is that of the part which the file's name says.
-fn check_place(header: Header, index: usize, part_count: usize) -> Result<Header> {
-    let settings = &header.settings;
-    let number = settings.get::<usize>("split.no")?.unwrap_or(0).saturating_add(1);
-    let count: usize = settings.get("split.count")?.unwrap_or(1).max(1);
-    if (number, count) != (index + 1, part_count) {
-        return Err(settings.damaged(format!(
-            "it is part {number} of {count}, and its name must end in -{number:05}-of-{count:05}.gguf"
-        )));
-    }
-    Ok(header)
-}

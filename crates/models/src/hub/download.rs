@@ -6,8 +6,9 @@ use std::path::Path;
 
 use super::cache::{Cache, open_for_writing};
 use super::client::{Client, RemoteFile};
+use super::progress::DownloadProgress;
 use super::retry::{Failure, Patience};
-use super::{DownloadProgress, etag, format};
+use super::{etag, format};
 
 /// The second attempt starts from nothing, in case the bytes of an earlier download were the wrong ones.
 const ATTEMPTS: usize = 2;

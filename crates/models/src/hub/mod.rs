@@ -6,9 +6,10 @@ mod download;
 mod environment;
 mod etag;
 mod format;
+mod progress;
 mod retry;
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::{panic, thread};
@@ -16,18 +17,17 @@ use std::{panic, thread};
 use self::cache::Cache;
 use self::client::{Client, RemoteFile};
 use self::download::Download;
+pub use self::progress::DownloadProgress;
 use self::retry::Failure;
 pub(crate) use self::retry::Patience;
-use crate::source::stays_inside;
 use crate::{Error, Result};
 
 /// The first request for a file's header. Each further one takes four times as much.
 const FIRST_HEADER_BYTES: u64 = 64 << 10;
 
-/// Hears of each file as it is downloaded, and nothing of files that are cached.
-pub trait DownloadProgress: Send + Sync {
-    /// `done` of the file's `total` bytes have arrived.
-    fn update(&self, file: &str, done: u64, total: u64);
+/// Whether a file's name, which comes from outside, leads nowhere but into the model's own folder.
+pub(crate) fn stays_inside(file: &str) -> bool {
+    Path::new(file).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 /// One revision of a model, so that a push in the middle of a download cannot mix two.

@@ -6,7 +6,7 @@ use rekindle_kernels::reference::Reference;
 use rekindle_kernels::sampling::NoiseKey;
 use rekindle_kernels::selection::{Chain, Draw};
 use rekindle_kernels::{Backend, Batch, Format, KvGroup, Limits, Slots};
-use rekindle_models::{Decoder, Drafter, DrafterCheckpoint};
+use rekindle_models::{Decoder, Drafter};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -27,7 +27,7 @@ struct Expected {
 
 fn check<B: Backend>(mut backend: B, layout: &str) {
     let (folder, target, backend) = (fixture::path("drafters").join(layout), fixture::open("qwen3"), &mut backend);
-    let checkpoint = DrafterCheckpoint::open(folder.to_str().unwrap(), &target, None).unwrap();
+    let checkpoint = target.drafter(folder.to_str().unwrap()).unwrap();
     let expected: Expected = fixture::read_json(&folder.join("expected.json"));
     let (config, limits) = (checkpoint.config(), Limits { rows: CHUNK, outputs: CHUNK, context: 128 });
     let mut decoder = Decoder::load(backend, &target, limits).unwrap();
@@ -115,6 +115,6 @@ fn a_drafter_that_does_not_fit_or_is_not_implemented_is_refused_by_name() {
     let target = fixture::open("qwen3");
     for (layout, fields, cause) in cases {
         let drafter = Scratch::of(&format!("drafters/{layout}")).set("config.json", fields);
-        assert_says(DrafterCheckpoint::open(drafter.file("").to_str().unwrap(), &target, None).unwrap_err(), &[cause]);
+        assert_says(target.drafter(drafter.file("").to_str().unwrap()).unwrap_err(), &[cause]);
     }
 }

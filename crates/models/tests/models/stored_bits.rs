@@ -26,7 +26,7 @@ const GGUF_FILES: [&str; 4] = ["llama-BF16", "mistral-F32", "qwen2-Q4_0", "qwen3
 struct Case {
     name: String,
     target: Checkpoint,
-    drafter: Option<DrafterCheckpoint>,
+    drafter: Option<std::sync::Arc<DrafterCheckpoint>>,
 }
 
 fn cases() -> Vec<Case> {
@@ -41,7 +41,7 @@ fn cases() -> Vec<Case> {
     ]);
     for folder in fs::read_dir(fixture::path("drafters")).unwrap().map(Result::unwrap) {
         let target = fixture::open("qwen3");
-        let drafter = DrafterCheckpoint::open(folder.path().to_str().unwrap(), &target, None).unwrap();
+        let drafter = target.drafter(folder.path().to_str().unwrap()).unwrap();
         cases.push(Case { name: format!("drafter {}", folder.file_name().display()), target, drafter: Some(drafter) });
     }
     cases.sort_by(|a, b| a.name.cmp(&b.name));
