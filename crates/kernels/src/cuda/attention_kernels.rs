@@ -2,11 +2,11 @@
 
 use super::card::Card;
 use super::compile::{Target, Unit};
-use super::defines::{BRIEF_TILES, HEAD_DIMS, MAX_TILE_STAGE_HEAD_DIM};
+use super::defines::{BRIEF_TILES, HEAD_DIMS};
 use super::module::{Kernel, Module};
 use super::page_layout::PageLayout;
-use super::schedule::{BlockLines, Blocks, WARP_LINES};
-use crate::{Error, Format, Result};
+use super::schedule::{BlockSizes, Blocks, WARP_LINES};
+use crate::{Error, Format, PAGE_TOKENS, Result};
 
 /// The dimensions in a slice of a tile. A warp has registers for the sums of one slice; wider heads need a team.
 const SLICE: usize = 128;
@@ -86,8 +86,12 @@ impl AttentionKernels {
         })
     }
 
-    pub fn block_lines(&self) -> BlockLines {
-        BlockLines { narrow: self.narrow.block.lines, wide: self.wide.as_ref().map(|wide| wide.block.lines) }
+    pub fn block_sizes(&self) -> BlockSizes {
+        BlockSizes {
+            narrow: self.narrow.block.lines,
+            wide: self.wide.as_ref().map(|wide| wide.block.lines),
+            brief_shares: self.attend(Blocks::Brief).block.shares,
+        }
     }
 
     pub fn attend(&self, blocks: Blocks) -> &Attend {
@@ -121,35 +125,36 @@ impl BlockDesigns {
         Block { lines, threads: 32 * warps, shares: self.slices(), stages, stage_bytes, other_bytes: 0 }
     }
 
-    /// Teams of warps share their lines, and a stage holds one slice. See attention_wide.cu.
+    /// Teams of warps share their lines, and a stage holds one slice, or on Hopper two. See attention_wide.cu.
     fn of_teams(&self, teams: usize, threads: usize, stages: usize) -> Block {
-        let (lines, stage_bytes) = (teams * WARP_LINES, self.slice_bytes());
-        let queries_and_scores = lines * (2 * self.layout.head_dim() + 4 * crate::PAGE_TOKENS);
+        let (lines, stage_bytes) = (teams * WARP_LINES, self.slice_bytes() << u8::from(self.hopper));
+        let queries_and_scores = lines * (2 * self.layout.head_dim() + 4 * PAGE_TOKENS);
         Block { lines, threads, shares: 1, stages, stage_bytes, other_bytes: queries_and_scores }
     }
 
     fn brief(&self) -> Option<(&'static str, Block)> {
         let block = Block { lines: WARP_LINES, ..self.of_warps(BRIEF_TILES, BRIEF_TILES) };
-        (self.hopper && self.slices() == 1).then_some(("attend_briefly", block))
+        (self.hopper && self.slices() <= 2).then_some(("attend_briefly", block))
     }
 
     fn narrow(&self) -> (&'static str, Block) {
         match self.slices() {
             // Two of these fit on a multiprocessor.
             1 => ("attend", self.of_warps(4, 3)),
-            _ => ("attend_wide_head", self.of_teams(1, 128 + 32 * usize::from(self.hopper), 12)),
+            _ => ("attend_wide_head", self.of_teams(1, 128 + 32 * usize::from(self.hopper), 6)),
         }
     }
 
     fn wide(&self) -> (&'static str, Block) {
         let slices = self.slices();
+        let pipelined = Block { threads: 384, other_bytes: 2 * self.layout.tile_bytes(), ..self.of_warps(8, 5) };
         match (self.hopper, slices) {
             (false, 1) => ("attend", self.of_warps(8, 3)),
             (false, _) => ("attend_wide_head_in_bulk", self.of_teams(8 / slices, 256, 8)),
+            (true, 1) => ("attend_pipelined", pipelined),
             (true, _) => {
-                let block = Block { threads: 384, other_bytes: 2 * self.layout.tile_bytes(), ..self.of_warps(8, 5) };
-                let by_slice = Block { shares: slices / 2, stages: 10, stage_bytes: self.slice_bytes(), ..block };
-                ("attend_pipelined", if self.layout.head_dim() <= MAX_TILE_STAGE_HEAD_DIM { block } else { by_slice })
+                let stage_bytes = self.slice_bytes();
+                ("attend_pipelined", Block { shares: slices / 2, stages: 10, stage_bytes, ..pipelined })
             }
         }
     }

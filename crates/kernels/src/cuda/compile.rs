@@ -164,12 +164,10 @@ impl Unit {
                 defines::SELECTOR_THREADS
             ),
             Self::Attention { head_dim } => format!(
-                "{format} -DHEAD_DIM={head_dim}u -DEARLY_SEGMENT={} -DLATE_SEGMENT={} -DBRIEF_TILES={} \
-                 -DMAX_TILE_STAGE_HEAD_DIM={}",
-                defines::early_segment(head_dim),
+                "{format} -DHEAD_DIM={head_dim}u -DEARLY_SEGMENT={} -DLATE_SEGMENT={} -DBRIEF_TILES={}",
+                defines::EARLY_SEGMENT,
                 defines::LATE_SEGMENT,
-                defines::BRIEF_TILES,
-                defines::MAX_TILE_STAGE_HEAD_DIM
+                defines::BRIEF_TILES
             ),
         };
         let Target { architecture, hopper, .. } = target;

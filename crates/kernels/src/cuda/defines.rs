@@ -9,18 +9,11 @@ pub const MAX_STAGES: usize = 16;
 
 /// The widths to which heads are padded.
 pub const HEAD_DIMS: [usize; 4] = [64, 128, 256, 512];
-/// Up to this width, the ring of Hopper's prefill kernel holds whole tiles of keys. Wider ones pass in slices.
-pub const MAX_TILE_STAGE_HEAD_DIM: usize = 256;
 /// The most tiles that the attention kernel for few streams takes, each with a warp.
 pub const BRIEF_TILES: usize = 4;
-/// The tiles in a segment of attention, deep in a context.
+/// The tiles in a segment of attention: early in a context, and deep in it.
+pub const EARLY_SEGMENT: u32 = 4;
 pub const LATE_SEGMENT: u32 = 16;
-
-/// The tiles in a segment of attention, early in a context. Where keys pass in slices, prefill folds each segment into
-/// sums that lie in memory, so segments are longer.
-pub fn early_segment(head_dim: usize) -> u32 {
-    if head_dim <= MAX_TILE_STAGE_HEAD_DIM { 4 } else { 8 }
-}
 
 /// What the sampler reports in place of a token.
 pub const NOT_FINITE: u32 = u32::MAX;

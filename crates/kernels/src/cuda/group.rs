@@ -34,10 +34,10 @@ impl LoadedGroup {
             Some(_) => MAX_PARTIALS.min(limits.rows * limits.context.div_ceil(PAGE_TOKENS)),
             None => 0,
         };
-        let reach = Reach::new(group.window, layout.head_dim());
+        let reach = Reach::new(group.window);
         Ok(Self {
             layout,
-            schedule: Schedule::new(group.shape, reach, kernels.block_lines(), card.processors, partials),
+            schedule: Schedule::new(group.shape, reach, kernels.block_sizes(), card.processors, partials),
             kernels,
             spans: Vec::new(),
             probes: Vec::new(),
@@ -54,7 +54,7 @@ impl LoadedGroup {
     pub fn largest_extent(&self, limits: Limits) -> GroupExtent {
         let (lines, partials) = (limits.rows * self.heads_per_kv_head(), self.schedule.partials);
         GroupExtent {
-            works: (lines / self.kernels.block_lines().narrow + limits.rows + partials).next_power_of_two(),
+            works: (lines / self.kernels.block_sizes().narrow + limits.rows + partials).next_power_of_two(),
             merges: partials.next_power_of_two(),
             blocks: Blocks::Wide,
         }

@@ -8,13 +8,27 @@ use super::page_layout::PageLayout;
 use super::stream::Stream;
 use crate::{AttentionShape, Error, HostMemory, PageCopy, PageId, PageIo, Result, Slabs};
 
+/// See kv.cu.
+#[repr(C)]
+struct Divisor {
+    reciprocal: u64,
+    value: u32,
+}
+
+impl Divisor {
+    fn new(value: usize) -> Self {
+        Self { reciprocal: (1u64 << 63).div_ceil(value as u64), value: value as u32 }
+    }
+}
+
 /// One layer of a pool. See kv.cu.
 #[repr(C)]
 pub struct PoolLayer {
     slabs: u64,
     slab_bytes: u64,
+    pages_per_slab: Divisor,
+    group: Divisor,
     page_count: u32,
-    pages_per_slab: u32,
     layers: u32,
     layer: u32,
     query_heads: u32,
@@ -43,8 +57,9 @@ impl PagePool {
         PoolLayer {
             slabs: stream.address(self.memory.start(), self.slabs.count * self.slabs.bytes),
             slab_bytes: self.slabs.bytes as u64,
+            pages_per_slab: Divisor::new(pages_per_slab),
+            group: Divisor::new(query_heads / kv_heads),
             page_count: (self.slabs.count * pages_per_slab) as u32,
-            pages_per_slab: pages_per_slab as u32,
             layers: layers as u32,
             layer: layer as u32,
             query_heads: query_heads as u32,

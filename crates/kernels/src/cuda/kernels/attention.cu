@@ -1,8 +1,11 @@
 // Flash attention over a packed prefix and pages, with the matrix instructions of single warps.
 
+// The address of an element that lies `dimensions` further in its tile. The two offsets must have no bit in common.
+DEVICE u32 moved(u32 address, u32 dimensions) { return (address ^ dimensions % 64 * 2) + dimensions / 64 * 2 * PANEL; }
+
 // Adds 16 dimensions' share to the scores of 2 * COUNT keys.
 template <u32 COUNT> DEVICE void score_step(float (&scores)[COUNT], const u32 (&queries)[4], u32 keys, u32 first_dimension) {
-    const u32 lane = threadIdx.x % 32, address = keys + 2 * tile_index(lane / 16 * 8 + lane % 8, first_dimension + (lane & 8));
+    const u32 lane = threadIdx.x % 32, address = moved(keys + 2 * tile_index(lane / 16 * 8 + lane % 8, lane & 8), first_dimension);
     UNROLL for (u32 n = 0; n < COUNT / 8; n++) {
         u32 b[4];
         load_matrices(b, address + n * 16 * 128);
@@ -13,22 +16,22 @@ template <u32 COUNT> DEVICE void score_step(float (&scores)[COUNT], const u32 (&
 
 // Adds a tile's values to the sums of WIDTH dimensions.
 template <u32 WIDTH> DEVICE void add_values(float* sums, const u32 (&weights)[4][4], u32 values, u32 first_dimension) {
-    const u32 lane = threadIdx.x % 32;
+    const u32 lane = threadIdx.x % 32, address = moved(values + 2 * tile_index(lane % 16, lane / 16 * 8), first_dimension);
     UNROLL for (u32 k = 0; k < 4; k++) {
         UNROLL for (u32 n = 0; n < WIDTH / 16; n++) {
             u32 b[4];
-            load_matrices_transposed(b, values + 2 * tile_index(lane % 16, first_dimension + 16 * n + lane / 16 * 8) + k * 16 * 128);
+            load_matrices_transposed(b, moved(address, 16 * n) + k * 16 * 128);
             multiply_add(sums + 8 * n, weights[k], b[0], b[1]);
             multiply_add(sums + 8 * n + 4, weights[k], b[2], b[3]);
         }
     }
 }
 
-#if HEAD_DIM <= 128
-
 DEVICE void score_keys(float (&scores)[32], const u32 (&queries)[HEAD_DIM / 16][4], u32 keys) {
     UNROLL for (u32 k = 0; k < HEAD_DIM / 16; k++) score_step(scores, queries[k], keys, 16 * k);
 }
+
+#if HEAD_DIM <= 128
 
 // Takes 64 lines with 128 threads, or 128 with 256.
 KERNEL __launch_bounds__(256) attend(const __grid_constant__ Attention attention) {
@@ -66,7 +69,7 @@ KERNEL __launch_bounds__(256) attend(const __grid_constant__ Attention attention
         ring.release();
         if (has_lines && (i + 1 == block.count || block.starts_segment(i + 1))) result.fold(segment);
     }
-    block.store<SLICE>(result, 0, block.sinks());
+    block.store(result, 0, block.sinks());
 }
 
 #endif
@@ -79,7 +82,7 @@ struct Merge {
 KERNEL __launch_bounds__(HEAD_DIM) merge(const __grid_constant__ Attention attention, const Merge* merges) {
     constexpr u32 AT_ONCE = 16;
     const Merge line = merges[blockIdx.x];
-    const u32 head = blockIdx.y * attention.pool.group() + line.head, head_dim = attention.pool.head_dim;
+    const u32 head = blockIdx.y * attention.pool.group.value + line.head, head_dim = attention.pool.head_dim;
     const float sink = attention.sink(head);
     take_turn();
     if (line.segments == 0 || threadIdx.x >= head_dim) return;
@@ -94,6 +97,7 @@ KERNEL __launch_bounds__(HEAD_DIM) merge(const __grid_constant__ Attention atten
             sums[i] = present ? partial[threadIdx.x] : 0;
         }
         UNROLL for (u32 i = 0; i < AT_ONCE; i++) {
+            if (i % 4 == 0 && first + i >= line.segments) break;
             const Fold fold = Fold::of(best, softmaxes[i].x);
             weight = fold(weight, softmaxes[i].y);
             sum = fold(sum, sums[i]);

@@ -1,11 +1,12 @@
 // Attention where only its latency counts: few works, each of at most 16 lines and four tiles.
 //
 // Each warp scores one tile, and then adds a quarter of every tile's values. The best score before a tile is a maximum,
-// which can be taken in any order, so the bits are those of one warp that goes through the tiles in turn.
-#if HOPPER && HEAD_DIM <= 128
+// which can be taken in any order, so the bits are those of one warp that goes through the tiles in turn. A block computes
+// one slice of the output.
+#if HOPPER && HEAD_DIM <= 256
 
 static_assert(EARLY_SEGMENT >= BRIEF_TILES);
-constexpr u32 QUARTER = HEAD_DIM / BRIEF_TILES;
+constexpr u32 SHARES = HEAD_DIM / SLICE, QUARTER = SLICE / BRIEF_TILES;
 
 // What a lane has found in its warp's tile. It takes the place of that tile's keys.
 struct alignas(16) Weighed {
@@ -20,12 +21,12 @@ KERNEL __launch_bounds__(32 * BRIEF_TILES) attend_briefly(const __grid_constant_
     __shared__ float tops[BRIEF_TILES][16];
     admit_next_kernel();
     if (Block::is_padding(attention)) return;
-    const Block block(attention, blockIdx.x, 0);
-    const u32 own = threadIdx.x / 32;
+    const Block block(attention, blockIdx.x / SHARES, 0);
+    const u32 own = threadIdx.x / 32, first_dimension = blockIdx.x % SHARES * SLICE;
     const bool has_tile = own < block.count, feeds = has_tile && threadIdx.x % 32 == 0;
     const Ring ring = {shared_address(barriers), BRIEF_TILES, own};
     const Element* keys = feeds ? block.keys(own, block.page(own)) : nullptr;
-    auto feed = [&] { fill_stage(ring, keys, 2 * TILE, keys + TILE, 2 * TILE); };
+    auto feed = [&] { fill_stage(ring, keys, 2 * TILE, keys + TILE + 64 * first_dimension, SLICE_BYTES); };
     const float2 sinks = block.sinks();
     // A window's few tiles may lie in two segments. This is where the second starts.
     u32 second = BRIEF_TILES;
@@ -74,7 +75,7 @@ KERNEL __launch_bounds__(32 * BRIEF_TILES) attend_briefly(const __grid_constant_
         add_values<QUARTER>(segment.sums, found.weights, TileFeeder::values_in(i), own * QUARTER);
     }
     result.fold(segment);
-    block.store<QUARTER>(result, own * QUARTER, sinks);
+    block.store(result, first_dimension + own * QUARTER, sinks);
 }
 
 #endif

@@ -19,11 +19,11 @@ KERNEL __launch_bounds__(256) attend_f32(const __grid_constant__ Attention atten
     const u32 kv_head = blockIdx.x, own_line = threadIdx.x / 16 * 4, lane = threadIdx.x % 16, head_dim = pool.head_dim;
     // Lines beyond the work's repeat its last.
     auto span_line = [&](u32 line) { return work.first_line + min(line, work.lines - 1); };
-    auto head_of = [&](u32 line) { return kv_head * pool.group() + span_line(line) % pool.group(); };
+    auto head_of = [&](u32 line) { return kv_head * pool.group.value + pool.group.remainder(span_line(line)); };
     auto offset = [&](u32 line, u32 row_stride) {
-        return (u64)(work.first_row + span_line(line) / pool.group()) * row_stride + head_of(line) * head_dim;
+        return (u64)(work.first_row + pool.group.quotient(span_line(line))) * row_stride + head_of(line) * head_dim;
     };
-    auto seen_by = [&](u32 line) { return attention.visible(work.first_slot + span_line(line) / pool.group(), work.length); };
+    auto seen_by = [&](u32 line) { return attention.visible(work.first_slot + pool.group.quotient(span_line(line)), work.length); };
     auto load_right = [&](const float* tile, u32 panel) {
         UNROLL for (u32 slot = own_line; slot < own_line + 4; slot++) {
             *(float4*)&right[slot][4 * lane] = *(const float4*)(tile + tile_index(slot, 64 * panel + 4 * lane));

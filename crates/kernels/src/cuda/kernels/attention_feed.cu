@@ -25,13 +25,13 @@ DEVICE void fill_stage(const Ring& ring, const Element* first, u32 bytes, const 
 #endif
 }
 
-// Its stages hold a tile of keys, and one slice of their values.
+// Its stages hold a tile of keys and one slice of their values, which is all of them unless the head is wide.
 struct TileFeeder {
     static constexpr u32 STAGE_BYTES = 2 * TILE + SLICE_BYTES;
 
     const Block& block;
     Ring ring;
-    u32 slice = 0, next = 0, page = block.page(0);
+    u32 next = 0, page = block.page(0);
 
     static DEVICE u32 keys_in(u32 stage) { return swizzled_memory() + stage * STAGE_BYTES; }
     static DEVICE u32 values_in(u32 stage) { return keys_in(stage) + 2 * TILE; }
@@ -41,36 +41,38 @@ struct TileFeeder {
     }
 
     DEVICE void feed() {
-        const Element* keys = block.keys(next, page);
-        fill_stage(ring, keys, 2 * TILE, keys + TILE + slice * 64 * SLICE, SLICE_BYTES);
+        fill_stage(ring, block.keys(next, page), STAGE_BYTES);
         ring.advance();
         page = block.page(++next);
     }
 };
 
-// For wide heads, whose tiles would fill shared memory. Its stages hold one slice each, and it works in rounds: all of a
-// tile's keys, then VALUE_SLICES of the values of the tile before, so that a softmax has a product to hide behind.
-template <u32 VALUE_SLICES> struct SliceFeeder {
-    static constexpr u32 KEY_SLICES = HEAD_DIM / SLICE;
+// For wide heads, whose tiles would fill shared memory. Its stages hold WIDTH dimensions of a tile, and it works in rounds:
+// all of a tile's keys, then VALUE_STAGES of the values of the tile before, so that a softmax has a product to hide behind.
+template <u32 WIDTH, u32 VALUE_STAGES> struct SliceFeeder {
+    static constexpr u32 STAGE_BYTES = 2 * 64 * WIDTH, KEY_STAGES = HEAD_DIM / WIDTH, ROUND = KEY_STAGES + VALUE_STAGES;
 
     const Block& block;
     Ring ring;
-    u32 first_value_slice = 0, fed = 0, round = 0, slice = 0, page = block.page(0);
+    // Of the values.
+    u32 first_dimension = 0;
+    u32 fed = 0, round = 0, in_round = 0, page = block.page(0);
     const Element *keys = nullptr, *values = nullptr;
 
     // How many of its first stages this step does not write.
-    DEVICE u32 settled() const { return block.settled() ? block.settled() * (KEY_SLICES + VALUE_SLICES) - VALUE_SLICES : 0; }
+    DEVICE u32 settled() const { return block.settled() ? block.settled() * ROUND - VALUE_STAGES : 0; }
 
     DEVICE void feed_until(u32 end) {
-        ROLLED for (; fed < min(end, block.count * (KEY_SLICES + VALUE_SLICES)); fed++) {
-            if (slice == 0) {
-                values = keys + TILE + first_value_slice * 64 * SLICE;
+        ROLLED for (; fed < min(end, block.count * ROUND); fed++) {
+            if (in_round == 0) {
+                values = keys + TILE + 64 * first_dimension;
                 if (round < block.count) keys = block.keys(round, page), page = block.page(round + 1);
-                else slice = KEY_SLICES;
+                else in_round = KEY_STAGES;
             }
-            fill_stage(ring, slice < KEY_SLICES ? keys + slice * 64 * SLICE : values + (slice - KEY_SLICES) * 64 * SLICE, SLICE_BYTES);
+            const bool is_keys = in_round < KEY_STAGES;
+            fill_stage(ring, is_keys ? keys + in_round * 64 * WIDTH : values + (in_round - KEY_STAGES) * 64 * WIDTH, STAGE_BYTES);
             ring.advance();
-            if (++slice == (round ? KEY_SLICES + VALUE_SLICES : KEY_SLICES)) slice = 0, round++;
+            if (++in_round == (round ? ROUND : KEY_STAGES)) in_round = 0, round++;
         }
     }
 };

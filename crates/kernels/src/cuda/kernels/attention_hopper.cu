@@ -3,9 +3,8 @@
 #if HOPPER
 
 // sums (64 x 64) += a (64 x 16) b (16 x 64), on four warps.
-#define PTX_PRODUCT                                                                \
-    "wgmma.mma_async.sync.aligned.m64n64k16.f32." PTX_FORMAT "." PTX_FORMAT        \
-    " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"      \
+#define PTX_PRODUCT                                                                          \
+    PTX_WGMMA(64) "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"   \
     " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
 
 DEVICE void fence_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -40,23 +39,24 @@ DEVICE void round_weights(const float (&scores)[32], u32 (&weights)[4][4]) {
 
 // Lays the 64 queries of four warps out as a tile.
 DEVICE void share_queries(const Block& block, u32 tile, u32 team) {
-    constexpr u32 AT_ONCE = HEAD_DIM < 256 ? HEAD_DIM : 256;
-    ROLLED for (u32 first = 0; first < HEAD_DIM; first += AT_ONCE) {
-        u32 queries[AT_ONCE / 16][4];
-        block.load_queries(queries, first);
-        UNROLL for (u32 i = 0; i < AT_ONCE / 4; i++) {
-            const u32 address = tile + 2 * (64 * first + tile_index(block.own_line(i % 2) % 64, i / 2 * 8 + block.pair()));
-            asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(queries[i / 4][i % 4]) : "memory");
-        }
+    u32 queries[HEAD_DIM / 16][4];
+    block.load_queries(queries);
+    UNROLL for (u32 i = 0; i < HEAD_DIM / 4; i++) {
+        const u32 address = moved(tile + 2 * tile_index(block.own_line(i % 2) % 64, block.pair()), i / 2 * 8);
+        asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(queries[i / 4][i % 4]) : "memory");
     }
     asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + team) : "memory");
 }
 
-#if HEAD_DIM <= MAX_TILE_STAGE_HEAD_DIM
+#if HEAD_DIM <= 128
 
-// A block computes one slice of the output, since registers hold the sums of a segment and those of the result.
-constexpr u32 BLOCK_WIDTH = SLICE, STAGE_BYTES = TileFeeder::STAGE_BYTES;
+// Registers hold the sums of a segment and those of the result.
+constexpr u32 BLOCK_WIDTH = HEAD_DIM;
+// Whether sums are rescaled while the next tile is scored. With narrow heads, that product is too short to hide it.
+constexpr bool RESCALES_LATE = HEAD_DIM > 64;
 typedef TileFeeder Feeder;
+
+DEVICE Feeder feeder_of(const Block& block, const Ring& ring, u32) { return {block, ring}; }
 
 DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<BLOCK_WIDTH>& result) {
     const float scale = block.attention.scale;
@@ -88,13 +88,21 @@ DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<
     round_weights(scores, weights);
     pin(segment.sums);
 
+    bool folds_now = false;
+    Fold folds[2] = {};
+    auto rescale_sums = [&] {
+        pin(segment.sums);
+        if (folds_now) result.finish_fold(segment, folds);
+        else segment.fade(fades);
+        pin(segment.sums);
+    };
     for (u32 i = 1; i < block.count; i++) {
         const Ring previous = ring;
         ring.advance();
         score();
+        if (RESCALES_LATE) rescale_sums();
         add_values_in(previous);
-        const bool folds_now = block.starts_segment(i);
-        Fold folds[2];
+        folds_now = block.starts_segment(i);
         if (folds_now) result.begin_fold(segment, folds);
         await_products<1>(scores);
         block.hide_unseen(scores, i);
@@ -103,12 +111,12 @@ DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<
         // Standing here, this loop also keeps the assembler from moving the next wait above the softmax.
         await_tile(i + 1);
         await_products<0>(segment.sums);
-        previous.release();
-        if (folds_now) result.finish_fold(segment, folds);
-        else segment.fade(fades);
+        previous.release(threadIdx.x % 32 == 0);
+        if (!RESCALES_LATE) rescale_sums();
         round_weights(scores, weights);
         pin(segment.sums);
     }
+    if (RESCALES_LATE) rescale_sums();
     add_values_in(ring);
     await_products<0>(segment.sums);
     result.fold(segment);
@@ -117,8 +125,10 @@ DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<
 #else
 
 // A block computes two slices of the output. Registers hold the sums of a segment, and local memory those of the result.
-constexpr u32 BLOCK_WIDTH = 2 * SLICE, STAGE_BYTES = SLICE_BYTES;
-typedef SliceFeeder<2> Feeder;
+constexpr u32 BLOCK_WIDTH = 2 * SLICE;
+typedef SliceFeeder<SLICE, 2> Feeder;
+
+DEVICE Feeder feeder_of(const Block& block, const Ring& ring, u32 first_dimension) { return {block, ring, first_dimension}; }
 
 // The sums of the segments so far.
 struct ParkedSums {
@@ -146,21 +156,21 @@ DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<
     float4 local[BLOCK_WIDTH / 8];
     ParkedSums parked = {local + blockIdx.z};
     Totals result;
-    Fold folds[2];
+    Fold folds[2] = {};
     float scores[32] = {}, fades[2];
     u32 weights[4][4];
     Ring oldest = ring;
     auto next_slice = [&] {
         ring.await_full();
-        const u32 slice = swizzled_memory() + ring.stage * STAGE_BYTES;
+        const u32 slice = swizzled_memory() + ring.stage * Feeder::STAGE_BYTES;
         ring.advance();
         return slice;
     };
-    auto release_slice = [&] { oldest.release(), oldest.advance(); };
+    auto release_slice = [&] { oldest.release(threadIdx.x % 32 == 0), oldest.advance(); };
     // The last slice is left running.
     auto score = [&] {
         pin(scores);
-        ROLLED for (u32 slice = 0; slice < Feeder::KEY_SLICES; slice++) {
+        ROLLED for (u32 slice = 0; slice < Feeder::KEY_STAGES; slice++) {
             const u32 keys = next_slice();
             fence_products();
             start_scoring<SLICE>(scores, queries + slice * SLICE_BYTES, keys, slice > 0);
@@ -185,10 +195,18 @@ DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<
     round_weights(scores, weights);
     pin(segment.sums);
 
+    bool folds_now = false;
+    auto rescale_sums = [&] {
+        pin(segment.sums);
+        if (folds_now) parked.fold_into(segment.sums, folds), parked.take(segment.sums);
+        else segment.fade(fades);
+        pin(segment.sums);
+    };
     for (u32 i = 1; i < block.count; i++) {
         score();
+        rescale_sums();
         add_values();
-        const bool folds_now = block.starts_segment(i);
+        folds_now = block.starts_segment(i);
         if (folds_now) result.begin_fold(segment, folds);
         await_products<1>(scores);
         release_slice();
@@ -199,11 +217,10 @@ DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<
         if (i + 1 < block.count) ring.await_full();
         await_products<0>(segment.sums);
         release_slice(), release_slice();
-        if (folds_now) parked.fold_into(segment.sums, folds), parked.take(segment.sums);
-        else segment.fade(fades);
         round_weights(scores, weights);
         pin(segment.sums);
     }
+    rescale_sums();
     add_values();
     await_products<0>(segment.sums);
     result.begin_fold(segment, folds);
@@ -212,6 +229,20 @@ DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<
 }
 
 #endif
+
+// A multiprocessor holds one block at a time, and would idle while the next one's queries come from memory. This brings
+// into L2 those of the block that starts about when this one ends.
+DEVICE void prefetch_successors_queries(const Attention& attention, u32 shares) {
+    u32 processors;
+    asm("mov.u32 %0, %%nsmid;" : "=r"(processors));
+    const u32 column = (blockIdx.x + processors) % gridDim.x, index = blockIdx.y + (blockIdx.x + processors) / gridDim.x;
+    if (index >= gridDim.y || column % shares) return;
+    const Block next(attention, column / shares, 0, index);
+    ROLLED for (u32 line = threadIdx.x % 32; line < next.work.lines; line += 32) {
+        const Element* query = (const Element*)(attention.qkv + next.start_of(line, attention.stride));
+        ROLLED for (u32 d = 0; d < attention.pool.head_dim; d += 64) asm volatile("prefetch.global.L2 [%0];" ::"l"(query + d));
+    }
+}
 
 // Two teams of four warps take 64 lines each. A third feeds them, and gives them most of its registers. The blocks that
 // share a head's output are neighbours, so that they find each other's keys in L2.
@@ -224,21 +255,23 @@ KERNEL __launch_bounds__(384, 1) attend_pipelined(const __grid_constant__ Attent
     const u32 first_dimension = blockIdx.x % SHARES * BLOCK_WIDTH;
     const u32 team = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0), busy_teams = (block.work.lines + 63) / 64;
     const Ring ring = {shared_address(barriers), attention.stages};
-    ring.prepare(1, 128 * busy_teams);
+    ring.prepare(1, 4 * busy_teams);
     await_earlier_kernels();
 
     if (team == 2) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-        Feeder feeder = {block, ring, first_dimension / SLICE};
-        if (threadIdx.x == 256) feeder.feed_until(NONE);
+        if (threadIdx.x >= 256 + 32) return;
+        if (is_elected()) feeder_of(block, ring, first_dimension).feed_until(NONE);
+        __syncwarp();
+        prefetch_successors_queries(attention, SHARES);
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         if (team >= busy_teams) return;
-        const u32 queries = swizzled_memory() + attention.stages * STAGE_BYTES + team * 2 * TILE;
+        const u32 queries = swizzled_memory() + attention.stages * Feeder::STAGE_BYTES + team * 2 * TILE;
         share_queries(block, queries, team);
         Softmax<BLOCK_WIDTH> result;
         if (block.count > 0) attend_to_tiles(block, ring, queries, result);
-        block.store<SLICE>(result, first_dimension, block.sinks());
+        block.store(result, first_dimension, block.sinks());
     }
 }
 

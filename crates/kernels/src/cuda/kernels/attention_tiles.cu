@@ -120,8 +120,8 @@ struct Block {
     uint2 packed, seen[2];
     u32 packed_count, paged_begin, count;
 
-    DEVICE Block(const Attention& attention, u32 kv_head, u32 warp_line)
-        : attention(attention), work(attention.works[blockIdx.y]), kv_head(kv_head), warp_line(warp_line) {
+    DEVICE Block(const Attention& attention, u32 kv_head, u32 warp_line, u32 index = blockIdx.y)
+        : attention(attention), work(attention.works[index]), kv_head(kv_head), warp_line(warp_line) {
         auto seen_by = [&](u32 line) { return attention.visible(work.first_slot + row_of(line), work.length); };
         packed = work.packed ? work.packed[attention.pool.layer * attention.pool.kv_heads + kv_head] : uint2{};
         const u32 packed_end = min(work.packed_end, (packed.y + 63) / 64);
@@ -138,10 +138,10 @@ struct Block {
     // The first of the two columns that a thread has in every eight.
     static DEVICE u32 pair() { return threadIdx.x % 4 * 2; }
 
-    DEVICE u32 group() const { return attention.pool.group(); }
+    DEVICE const Divisor& group() const { return attention.pool.group; }
     DEVICE u32 own_line(u32 which) const { return warp_line + threadIdx.x % 32 / 4 + 8 * which; }
-    DEVICE u32 row_of(u32 line) const { return (work.first_line + min(line, work.lines - 1)) / group(); }
-    DEVICE u32 head_of(u32 line) const { return kv_head * group() + (work.first_line + line) % group(); }
+    DEVICE u32 row_of(u32 line) const { return group().quotient(work.first_line + min(line, work.lines - 1)); }
+    DEVICE u32 head_of(u32 line) const { return kv_head * group().value + group().remainder(work.first_line + line); }
     DEVICE u64 start_of(u32 line, u32 stride) const {
         return (u64)(work.first_row + row_of(line)) * stride + head_of(line) * attention.pool.head_dim;
     }
@@ -162,15 +162,9 @@ struct Block {
 
     // The left operands of STEPS products, of 16 dimensions each.
     template <u32 STEPS> DEVICE void load_queries(u32 (&queries)[STEPS][4], u32 first_dimension = 0) const {
-        const float* starts[2];
-        UNROLL for (u32 i = 0; i < 2; i++) starts[i] = attention.qkv + start_of(own_line(i), attention.stride);
-        float2 loaded[4 * STEPS];
-        UNROLL for (u32 i = 0; i < 4 * STEPS; i++) {
-            const u32 dimension = first_dimension + i / 2 * 8 + pair();
-            const bool present = own_line(i % 2) < work.lines && dimension < attention.pool.head_dim;
-            loaded[i] = present ? *(const float2*)(starts[i % 2] + dimension) : float2{};
-        }
-        UNROLL for (u32 i = 0; i < 4 * STEPS; i++) queries[i / 4][i % 4] = narrow_pair(loaded[i].x, loaded[i].y);
+        auto query = [&](u32 line) { return line < work.lines ? attention.qkv + start_of(line, attention.stride) : nullptr; };
+        const float* const starts[2] = {query(own_line(0)), query(own_line(1))};
+        UNROLL for (u32 k = 0; k < STEPS; k++) load_query_step(queries[k], starts, first_dimension + 16 * k, attention.pool.head_dim);
     }
 
     DEVICE void hide_unseen(float (&scores)[32], u32 i) const {
@@ -184,9 +178,10 @@ struct Block {
         }
     }
 
-    // The sums are those of RUN dimensions in every 128, from `first_dimension` on.
-    template <u32 RUN, u32 WIDTH> DEVICE void store(const Softmax<WIDTH>& result, u32 first_dimension, float2 sinks) const {
-        auto offset = [](u32 n) { return 8 * n / RUN * 128 + 8 * n % RUN; };
+    // The sums are those of RUN dimensions in every PERIOD, from `first_dimension` on.
+    template <u32 RUN = HEAD_DIM, u32 PERIOD = RUN, u32 WIDTH>
+    DEVICE void store(const Softmax<WIDTH>& result, u32 first_dimension, float2 sinks) const {
+        auto offset = [](u32 n) { return 8 * n / RUN * PERIOD + 8 * n % RUN; };
         UNROLL for (u32 which = 0; which < 2; which++) {
             const u32 line = own_line(which), first = first_dimension + pair();
             const float* sums = result.sums + 2 * which;
@@ -194,9 +189,18 @@ struct Block {
             if (work.partial == NONE) {
                 Element* to = attention.out + start_of(line, attention.out_stride);
                 const float reciprocal = reciprocal_of(result.best[which], result.weight[which], which ? sinks.y : sinks.x);
-                UNROLL for (u32 n = 0; n < WIDTH / 8; n++) {
-                    u32 both = narrow_pair(normalized(sums[4 * n], reciprocal), normalized(sums[4 * n + 1], reciprocal));
-                    if (first + offset(n) < attention.pool.head_dim) *(u32*)(to + first + offset(n)) = both;
+                auto rounded = [&](u32 n) { return narrow_pair(normalized(sums[4 * n], reciprocal), normalized(sums[4 * n + 1], reciprocal)); };
+                if (attention.pool.head_dim == HEAD_DIM) {
+                    // Neighbouring lanes swap a pair, so that each store fills whole sectors of memory.
+                    const u32 odd = threadIdx.x % 2, lanes_of_line = 15 << (threadIdx.x & 28);
+                    UNROLL for (u32 n = 0; n < WIDTH / 8; n += 2) {
+                        const u32 a = rounded(n), b = rounded(n + 1), other = __shfl_xor_sync(lanes_of_line, odd ? a : b, 1);
+                        *(uint2*)(to + first + 6 * odd + offset(n)) = odd ? uint2{other, b} : uint2{a, other};
+                    }
+                } else {
+                    UNROLL for (u32 n = 0; n < WIDTH / 8; n++) {
+                        if (first + offset(n) < attention.pool.head_dim) *(u32*)(to + first + offset(n)) = rounded(n);
+                    }
                 }
             } else {
                 const u64 partial = work.partial + line * work.partial_step;

@@ -1,7 +1,7 @@
 // Attention on heads that are too wide for one warp's registers, with the matrix instructions of single warps.
 //
 // A team of PARTS warps shares 16 lines. Each warp scores its part of a tile's keys, and the team exchanges the scores.
-// Each then takes the whole softmax, as a warp on its own would, and adds its part of every slice of the values.
+// Each then takes the whole softmax, as a warp on its own would, and adds its part of every stage of values.
 #if HEAD_DIM > 128
 
 // What a team keeps in shared memory, behind the ring: a fragment for each lane. `of_teams` in attention_kernels.rs sizes it.
@@ -10,25 +10,39 @@ struct TeamMemory {
     float4 scores[8][32];
 };
 
+// The dimensions in a stage. Fewer and larger stages mean fewer waits, where shared memory allows them.
+constexpr u32 STAGE_WIDTH = HOPPER ? 2 * SLICE : SLICE;
+
 // On Hopper, a last warp feeds the teams.
-template <u32 PARTS> DEVICE void attend_in_teams(const Attention& attention) {
-    constexpr u32 SLICES = HEAD_DIM / SLICE, RUN = SLICE / PARTS, OWN_STEPS = HEAD_DIM / 16 / PARTS;
+template <u32 TEAMS, u32 PARTS> DEVICE void attend_in_teams(const Attention& attention) {
+    constexpr u32 STAGES_A_TILE = HEAD_DIM / STAGE_WIDTH, RUN = STAGE_WIDTH / PARTS, OWN_STEPS = HEAD_DIM / 16 / PARTS;
+    typedef SliceFeeder<STAGE_WIDTH, STAGES_A_TILE> Feeder;
     __shared__ u64 barriers[2 * MAX_STAGES];
     admit_next_kernel();
     if (Block::is_padding(attention)) return;
-    const u32 lane = threadIdx.x % 32, part = threadIdx.x / 32 % PARTS, team = threadIdx.x / 32 / PARTS;
-    const u32 stages = attention.stages, readers = blockDim.x - 32 * HOPPER;
+    const u32 lane = threadIdx.x % 32, warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), stages = attention.stages;
+    const u32 part = warp % PARTS, team = TEAMS > 1 ? warp / PARTS : 0;
     const Block block(attention, blockIdx.x, 16 * team);
-    const bool feeds = !HOPPER || threadIdx.x == readers, has_lines = block.warp_line < block.work.lines;
+    const bool has_lines = TEAMS == 1 || block.warp_line < block.work.lines;
     Ring ring = {shared_address(barriers), stages};
-    SliceFeeder<SLICES> feeder = {block, ring};
-    ring.prepare(HOPPER ? 1 : readers, readers);
-    if (feeds) feeder.feed_until(min(stages, feeder.settled()));
+    Feeder feeder = {block, ring};
+    ring.prepare(HOPPER ? 1 : 32 * TEAMS * PARTS, TEAMS * PARTS);
+    auto feed_around_turn = [&](u32 end) {
+        feeder.feed_until(min(stages, feeder.settled()));
+        await_earlier_kernels();
+        feeder.feed_until(end);
+    };
+#if HOPPER
+    if (warp == TEAMS * PARTS) {
+        if (is_elected()) feed_around_turn(NONE);
+        return;
+    }
     await_earlier_kernels();
-    if (feeds) feeder.feed_until(HOPPER ? NONE : stages);
-    if (threadIdx.x >= readers) return;
+#else
+    feed_around_turn(stages);
+#endif
 
-    TeamMemory& shared = ((TeamMemory*)__cvta_shared_to_generic(swizzled_memory() + stages * SLICE_BYTES))[team];
+    TeamMemory& shared = ((TeamMemory*)__cvta_shared_to_generic(swizzled_memory() + stages * Feeder::STAGE_BYTES))[team];
     auto await_team = [&] { asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(32 * PARTS) : "memory"); };
     u32 queries[OWN_STEPS][4];
     block.load_queries(queries, part * OWN_STEPS * 16);
@@ -37,13 +51,13 @@ template <u32 PARTS> DEVICE void attend_in_teams(const Attention& attention) {
     }
     await_team();
 
-    u32 slices_read = 0;
-    auto read_slice = [&](auto read) {
-        if (!HOPPER) feeder.feed_until(slices_read++ + stages);
+    u32 stages_read = 0;
+    auto read_stage = [&](auto read) {
+        if (!HOPPER) feeder.feed_until(stages_read++ + stages);
         ring.await_full();
         __syncwarp();
-        if (has_lines) read(swizzled_memory() + ring.stage * SLICE_BYTES);
-        ring.release();
+        if (has_lines) read(swizzled_memory() + ring.stage * Feeder::STAGE_BYTES);
+        ring.release(lane == 0);
         ring.advance();
     };
     Softmax<HEAD_DIM / PARTS> result, segment;
@@ -51,9 +65,9 @@ template <u32 PARTS> DEVICE void attend_in_teams(const Attention& attention) {
     for (u32 i = 0; i <= block.count; i++) {
         if (i < block.count) {
             float own[32 / PARTS] = {};
-            ROLLED for (u32 slice = 0; slice < SLICES; slice++) read_slice([&](u32 keys) {
-                UNROLL for (u32 k = 0; k < SLICE / 16; k++) {
-                    const uint4 q = shared.queries[slice * SLICE / 16 + k][lane];
+            ROLLED for (u32 first = 0; first < HEAD_DIM; first += STAGE_WIDTH) read_stage([&](u32 keys) {
+                UNROLL for (u32 k = 0; k < STAGE_WIDTH / 16; k++) {
+                    const uint4 q = (shared.queries + first / 16)[k][lane];
                     score_step(own, {q.x, q.y, q.z, q.w}, keys + part * 64 / PARTS * 128, 16 * k);
                 }
             });
@@ -62,8 +76,8 @@ template <u32 PARTS> DEVICE void attend_in_teams(const Attention& attention) {
             }
         }
         if (i > 0) {
-            UNROLL for (u32 slice = 0; slice < SLICES; slice++) {
-                read_slice([&](u32 values) { add_values<RUN>(segment.sums + slice * RUN / 2, weights, values, part * RUN); });
+            UNROLL for (u32 run = 0; run < STAGES_A_TILE; run++) {
+                read_stage([&](u32 values) { add_values<RUN>(segment.sums + run * RUN / 2, weights, values, part * RUN); });
             }
             if (i == block.count || block.starts_segment(i)) result.fold(segment);
         }
@@ -81,18 +95,18 @@ template <u32 PARTS> DEVICE void attend_in_teams(const Attention& attention) {
             narrow_weights(scores, weights);
         }
     }
-    block.store<RUN>(result, part * RUN, block.sinks());
+    block.store<RUN, STAGE_WIDTH>(result, part * RUN, block.sinks());
 }
 
 // One team of four warps.
 KERNEL __launch_bounds__(128 + 32 * HOPPER) attend_wide_head(const __grid_constant__ Attention attention) {
-    attend_in_teams<4>(attention);
+    attend_in_teams<1, 4>(attention);
 }
 
 #if !HOPPER
 // Eight warps, in teams as small as their registers allow.
 KERNEL __launch_bounds__(256) attend_wide_head_in_bulk(const __grid_constant__ Attention attention) {
-    attend_in_teams<HEAD_DIM / 128>(attention);
+    attend_in_teams<8 * SLICE / HEAD_DIM, HEAD_DIM / SLICE>(attention);
 }
 #endif
 

@@ -7,16 +7,41 @@ constexpr u32 PANEL = 64 * 64, TILE = 64 * HEAD_DIM;
 
 DEVICE u32 tile_index(u32 slot, u32 dimension) { return dimension / 64 * PANEL + slot * 64 + (dimension % 64 ^ slot % 8 * 8); }
 
+// Where a rotated query keeps a dimension. It is rounded to `Element`s, in the place of its unrotated floats. In 16 bits,
+// the four dimensions that a lane gives to one tensor-core step lie together.
+DEVICE u32 query_index(u32 d) { return sizeof(Element) == 4 ? d : d / 16 * 16 + d % 8 / 2 * 4 + d / 8 % 2 * 2 + d % 2; }
+
+// A lane's share of the left operand of a tensor-core step: these dimensions of its two queries, which may be null.
+DEVICE void load_query_step(u32 (&step)[4], const float* const (&queries)[2], u32 first_dimension, u32 head_dim) {
+    const u32 dimension = first_dimension + threadIdx.x % 4 * 2;
+    UNROLL for (u32 i = 0; i < 2; i++) {
+        const uint2* fours = (const uint2*)queries[i] + threadIdx.x % 4;
+        const uint2 four = queries[i] && dimension < head_dim ? fours[first_dimension / 4] : uint2{};
+        step[i] = four.x, step[2 + i] = dimension + 8 < head_dim ? four.y : 0;
+    }
+}
+
+// Divides by multiplying, since a division takes a hundred cycles. Mirrors `Divisor` in pages.rs.
+struct Divisor {
+    // 2^63 / value, rounded up.
+    u64 reciprocal;
+    u32 value;
+
+    DEVICE u32 quotient(u32 n) const { return (n * (reciprocal >> 32) + __umulhi(n, (u32)reciprocal)) >> 31; }
+    DEVICE u32 remainder(u32 n) const { return n - quotient(n) * value; }
+};
+
 // One layer of a page pool, whose pages fill slabs. Mirrors `PoolLayer` in pages.rs.
 struct PoolLayer {
     char* slabs;
     u64 slab_bytes;
-    u32 page_count, pages_per_slab, layers, layer, query_heads, kv_heads, head_dim;
+    // The second is how many query heads read each KV head.
+    Divisor pages_per_slab, group;
+    u32 page_count, layers, layer, query_heads, kv_heads, head_dim;
 
-    DEVICE u32 group() const { return query_heads / kv_heads; }
     DEVICE Element* keys(u32 page, u32 kv_head) const {
-        Element* slab = (Element*)(slabs + checked(page, page_count) / pages_per_slab * slab_bytes);
-        return slab + (((u64)(page % pages_per_slab) * layers + layer) * kv_heads + kv_head) * 2 * TILE;
+        Element* slab = (Element*)(slabs + pages_per_slab.quotient(checked(page, page_count)) * slab_bytes);
+        return slab + (((u64)pages_per_slab.remainder(page) * layers + layer) * kv_heads + kv_head) * 2 * TILE;
     }
 };
 

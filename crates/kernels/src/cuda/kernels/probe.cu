@@ -30,11 +30,7 @@ struct Lines {
     u32 fragments[HEAD_DIM / 16][4];
 
     DEVICE void prepare() {
-        UNROLL for (u32 i = 0; i < HEAD_DIM / 4; i++) {
-            const float* query = queries[i % 2];
-            const u32 d = i / 2 * 8 + threadIdx.x % 4 * 2;
-            fragments[i / 4][i % 4] = query && d < head_dim ? narrow_pair(query[d], query[d + 1]) : 0;
-        }
+        UNROLL for (u32 k = 0; k < HEAD_DIM / 16; k++) load_query_step(fragments[k], queries, 16 * k, head_dim);
     }
 
     // The whole block calls this together.
@@ -64,7 +60,7 @@ struct Lines {
 // Adds to `out`, which has a weight for each KV head and scored slot.
 KERNEL __launch_bounds__(256)
     weigh_keys(const PoolLayer pool, Probe probe, const u32* tables, const float* qkv, u32 stride, float scale, u64* out) {
-    const u32 lane = threadIdx.x % 32, kv_head = blockIdx.y, block_lines = blockDim.x / 2, group = pool.group();
+    const u32 lane = threadIdx.x % 32, kv_head = blockIdx.y, block_lines = blockDim.x / 2, group = pool.group.value;
     take_turn();
     Lines lines;
     lines.head_dim = pool.head_dim;

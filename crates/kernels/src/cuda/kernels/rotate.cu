@@ -42,23 +42,31 @@ KERNEL rotate_and_store(const PoolLayer pool, u32 heads, const u32* places, cons
                         const float* key_gain, float key_epsilon, const float* value_gain, float value_epsilon,
                         const float* query_scales, u32 scale_step, u32 last_scale) {
     admit_next_kernel();
-    const u32 head = (blockIdx.y * blockDim.x + threadIdx.x) / 32, half = pool.head_dim / 2, place = places[blockIdx.x];
-    const bool is_key = head >= pool.query_heads;
-    const float* gain = is_key ? key_gain : query_gain;
-    const Head gains(gain, half), value_gains(is_key ? value_gain : nullptr, half);
-    const float query_scale = query_scales ? query_scales[min(positions[blockIdx.x] / scale_step, last_scale)] : 1.0f;
-    const bool has_work = head < heads && place != NONE;
-    Element* keys = has_work && is_key ? pool.keys(place / 64, head - pool.query_heads) : nullptr;
-    await_earlier_kernels();
-    if (!has_work) return;
-
+    const u32 head = (blockIdx.y * blockDim.x + threadIdx.x) / 32, half = pool.head_dim / 2;
     float* start = qkv + (u64)blockIdx.x * stride + head * pool.head_dim;
-    Head own(start, half), value(is_key ? start + pool.kv_heads * pool.head_dim : nullptr, half);
-    const Head turns(angles + (u64)blockIdx.x * angle_stride, half);
-    if (gain) own.normalize(gains, is_key ? key_epsilon : query_epsilon, pool.head_dim);
-    own.rotate(turns);
-    if (!is_key) return own.for_each(half, [&](u32 dimension, float x) { start[dimension] = x * query_scale; });
+    auto rotated = [&](const float* gain, const Head& gains, float epsilon) {
+        Head own(start, half);
+        const Head turns(angles + (u64)blockIdx.x * angle_stride, half);
+        if (gain) own.normalize(gains, epsilon, pool.head_dim);
+        own.rotate(turns);
+        return own;
+    };
+    if (head < pool.query_heads) {
+        const Head gains(query_gain, half);
+        const float scale = query_scales ? query_scales[min(positions[blockIdx.x] / scale_step, last_scale)] : 1.0f;
+        await_earlier_kernels();
+        Head query = rotated(query_gain, gains, query_epsilon);
+        // Lanes write where others have read.
+        __syncwarp();
+        return query.for_each(half, [&](u32 dimension, float x) { ((Element*)start)[query_index(dimension)] = narrow(x * scale); });
+    }
 
+    const u32 place = head < heads ? places[blockIdx.x] : NONE;
+    if (place == NONE) return;
+    const Head key_gains(key_gain, half), value_gains(value_gain, half);
+    Element* keys = pool.keys(place / 64, head - pool.query_heads);
+    await_earlier_kernels();
+    Head value(start + pool.kv_heads * pool.head_dim, half), key = rotated(key_gain, key_gains, key_epsilon);
     if (value_gain) value.normalize(value_gains, value_epsilon, pool.head_dim);
     bool damaged = false;
     value.for_each(half, [&](u32 dimension, float x) {
@@ -67,5 +75,5 @@ KERNEL rotate_and_store(const PoolLayer pool, u32 heads, const u32* places, cons
         damaged |= !is_finite;
     });
     damaged = __any_sync(WHOLE_WARP, damaged);
-    own.for_each(half, [&](u32 dimension, float x) { keys[tile_index(place % 64, dimension)] = narrow(damaged ? NAN : x); });
+    key.for_each(half, [&](u32 dimension, float x) { keys[tile_index(place % 64, dimension)] = narrow(damaged ? NAN : x); });
 }

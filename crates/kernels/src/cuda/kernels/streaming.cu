@@ -28,13 +28,6 @@ DEVICE void copy_bytes(u32 to, const char* from, u32 bytes, const Ring& ring, u6
                  ::"r"(to), "l"(from), "r"(bytes), "r"(ring.full()), "l"(policy) : "memory");
 }
 
-// True in one lane of a warp. Unlike a test of the lane's number, it lets the compiler issue copies without a loop.
-DEVICE bool is_elected() {
-    u32 elected;
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
-    return elected;
-}
-
 // In shared memory. One thread raises it while another looks.
 struct Flag {
     u32 word;

@@ -8,6 +8,15 @@ DEVICE u32 swizzled_memory() {
     return (shared_address(unaligned) + 1023) & ~1023;
 }
 
+#if HOPPER
+// True in one lane of a warp. Unlike a test of the lane's number, it lets the compiler issue copies without a loop.
+DEVICE bool is_elected() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+#endif
+
 // Copies 16 bytes, or writes zeros if they are not `present`.
 DEVICE void copy_async(u32 to, const void* from, bool present = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");

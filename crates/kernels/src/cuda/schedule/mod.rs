@@ -5,7 +5,7 @@ use std::iter;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::defines::{BRIEF_TILES, LATE_SEGMENT, NONE, early_segment};
+use super::defines::{BRIEF_TILES, EARLY_SEGMENT, LATE_SEGMENT, NONE};
 use crate::{AttentionShape, PAGE_TOKENS};
 
 const TILE_SLOTS: u32 = PAGE_TOKENS as u32;
@@ -23,16 +23,14 @@ pub struct Reach {
     pub behind: u32,
     /// Segments are short before this tile.
     pub early_tiles: u32,
-    early_segment: u32,
 }
 
 impl Reach {
-    /// `head_dim` is the padded width.
-    pub fn new(window: Option<usize>, head_dim: usize) -> Self {
+    pub fn new(window: Option<usize>) -> Self {
         let behind = window.and_then(|window| u32::try_from(window - 1).ok()).unwrap_or(u32::MAX);
         // A short window is a short context, wherever it lies.
         let early_tiles = if behind < EARLY_TILES * TILE_SLOTS { u32::MAX } else { EARLY_TILES };
-        Self { behind, early_tiles, early_segment: early_segment(head_dim) }
+        Self { behind, early_tiles }
     }
 
     /// The first tile that the row at `slot` sees.
@@ -47,7 +45,7 @@ impl Reach {
 
     /// Cuts `tiles` where segments end.
     fn segments(self, [start, end]: [u32; 2]) -> impl Iterator<Item = [u32; 2]> + Clone {
-        let size = move |tile: u32| if tile < self.early_tiles { self.early_segment } else { LATE_SEGMENT };
+        let size = move |tile: u32| if tile < self.early_tiles { EARLY_SEGMENT } else { LATE_SEGMENT };
         let next = move |tile: u32| (tile + 1).next_multiple_of(size(tile));
         let starts = iter::successors(Some(start), move |&tile| Some(next(tile))).take_while(move |&tile| tile < end);
         starts.map(move |start| [start, next(start).min(end)])
@@ -137,18 +135,21 @@ pub enum Blocks {
     Wide,
 }
 
-/// The most lines that a block of each kind takes.
+/// What the blocks of each kind take.
 #[derive(Debug, Clone, Copy)]
-pub struct BlockLines {
+pub struct BlockSizes {
+    /// In lines.
     pub narrow: usize,
-    /// `None` if there is no such kernel.
+    /// In lines, or `None` if there is no such kernel.
     pub wide: Option<usize>,
+    /// How many brief blocks share a head.
+    pub brief_shares: usize,
 }
 
 pub struct Schedule {
     group: u32,
     pub reach: Reach,
-    block_lines: BlockLines,
+    block_sizes: BlockSizes,
     /// How many blocks run at once for each KV head.
     parallel: usize,
     /// How many partial results fit.
@@ -163,14 +164,14 @@ impl Schedule {
     pub fn new(
         shape: AttentionShape,
         reach: Reach,
-        block_lines: BlockLines,
+        block_sizes: BlockSizes,
         processors: usize,
         partials: usize,
     ) -> Self {
         Self {
             group: (shape.query_heads / shape.kv_heads) as u32,
             reach,
-            block_lines,
+            block_sizes,
             parallel: processors.div_ceil(shape.kv_heads),
             partials,
             whole: Vec::new(),
@@ -181,21 +182,21 @@ impl Schedule {
     }
 
     pub fn plan(&mut self, spans: &[DeviceSpan]) {
-        let (group, reach, BlockLines { narrow, wide }) = (self.group, self.reach, self.block_lines);
+        let (group, reach, BlockSizes { narrow, wide, .. }) = (self.group, self.reach, self.block_sizes);
         // A span may take two of the smallest blocks, since a wide one would be mostly idle.
         let wide = wide.filter(|_| spans.iter().any(|span| (span.rows * group) as usize > narrow.max(2 * WARP_LINES)));
-        let block_lines = wide.unwrap_or(narrow);
+        let most_lines = wide.unwrap_or(narrow);
         self.whole.clear();
         for span in spans {
             let (lines, length) = (span.rows * group, span.first_slot + span.rows);
-            self.whole.extend((0..lines).step_by(block_lines).map(|first_line| Work {
+            self.whole.extend((0..lines).step_by(most_lines).map(|first_line| Work {
                 packed: span.prefix.address,
                 first_row: span.first_row,
                 first_slot: span.first_slot,
                 length,
                 table: span.table,
                 first_line,
-                lines: (lines - first_line).min(block_lines as u32),
+                lines: (lines - first_line).min(most_lines as u32),
                 packed_tiles: [0, span.prefix.tiles],
                 paged_tiles: [
                     reach.first_tile(span.first_slot - span.max_lag + first_line / group),
@@ -211,7 +212,7 @@ impl Schedule {
         self.whole.sort_unstable_by_key(order);
         self.split_long_works();
         self.works.sort_unstable_by_key(order);
-        let is_few = self.works.len() <= BRIEF_WAVES * self.parallel;
+        let is_few = self.works.len() * self.block_sizes.brief_shares <= BRIEF_WAVES * self.parallel;
         self.blocks = match wide {
             Some(_) => Blocks::Wide,
             None if is_few && self.works.iter().all(|work| work.is_brief(reach)) => Blocks::Brief,
@@ -227,7 +228,7 @@ impl Schedule {
         self.merges.clear();
         for &work in &self.whole {
             // The more lines there are, the more it costs to write and merge their partial results.
-            let worthwhile = (reach.early_segment + work.lines / 8) as usize;
+            let worthwhile = (EARLY_SEGMENT + work.lines / 8) as usize;
             let is_long = work.tiles(group, reach) as usize > worthwhile.max(fair_share / 2);
             let segments = if is_long { work.by_segment(reach).count() as u32 } else { 1 };
             let needed = segments * work.lines;

@@ -42,8 +42,8 @@ fn spans(sizes: &[(u32, u32, u32)], packed_tiles: u32) -> Vec<DeviceSpan> {
 
 fn planned(spans: &[DeviceSpan], group: usize, head_dim: usize, window: Option<usize>, partials: usize) -> Schedule {
     let shape = AttentionShape { layers: 1, query_heads: 8 * group, kv_heads: 8, head_dim };
-    let block_lines = BlockLines { narrow: if head_dim > 128 { 16 } else { 64 }, wide: Some(128) };
-    let mut schedule = Schedule::new(shape, Reach::new(window, head_dim), block_lines, 132, partials);
+    let block_sizes = BlockSizes { narrow: if head_dim > 128 { 16 } else { 64 }, wide: Some(128), brief_shares: 1 };
+    let mut schedule = Schedule::new(shape, Reach::new(window), block_sizes, 132, partials);
     schedule.plan(spans);
     schedule
 }
