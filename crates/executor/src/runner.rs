@@ -8,7 +8,7 @@ use rekindle_kernels::Error::OutOfMemory;
 use rekindle_kernels::run::{Gained, MAX_STEPS};
 use rekindle_kernels::sampling::Pick;
 use rekindle_kernels::{Backend, Batch, Ceilings, DenseKvIo, KvGroup, Limits, PackedKv, PageIo};
-use rekindle_models::{Checkpoint, Decoder, Drafted, Storage};
+use rekindle_models::{Checkpoint, Decoder, Drafted};
 
 use crate::drafting::LoadedDrafter;
 use crate::{
@@ -49,7 +49,7 @@ impl<B: Backend> Runner<B> {
     ) -> Result<Loaded, Error> {
         let config = checkpoint.spec();
         let format = backend.format();
-        let (Storage { name: stored, bytes: weights, .. }, free) = (checkpoint.storage(format), backend.free_memory()?);
+        let (weights, free) = (checkpoint.bytes_on(&backend), backend.free_memory()?);
         let drafter = match &options.draft {
             Draft::Model(name) => Some(checkpoint.drafter(name)?),
             Draft::Off | Draft::Suffix => None,
@@ -57,10 +57,11 @@ impl<B: Backend> Runner<B> {
         let weights = weights + drafter.as_ref().map_or(0, |drafter| drafter.config().parameters() * format.size());
         let too_large = |besides: &str| {
             let (name, weights, free) = (checkpoint.name(), size(weights), size(free));
+            let stored = checkpoint.storage(format).name;
             let other_device = if device == Device::Cpu { "" } else { ", or --device cpu" };
             Error::Memory(format!(
                 "{name} needs {weights} in {stored}{besides}, and {free} is free on {device}; choose a smaller \
-                 model{other_device}"
+                 model or a smaller weight format (--weights){other_device}"
             ))
         };
         if weights > free {

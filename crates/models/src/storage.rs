@@ -1,8 +1,8 @@
 //! The format and the size of a checkpoint's weights once they are loaded.
 
-use rekindle_kernels::{Encoding, Format, Quant};
+use rekindle_kernels::{Backend, Encoding, Format, Quant};
 
-use crate::tensors::{EMBEDDING, ModelTensors};
+use crate::tensors::{EMBEDDING, ModelTensors, TensorSpec};
 use crate::weights::Role;
 use crate::{Checkpoint, ModelSpec};
 
@@ -61,6 +61,15 @@ impl Checkpoint {
             None => self.mixture.unwrap_or("mixed types").to_owned(),
         };
         Storage { name, bytes, product_bytes, expert_bytes, embedding_bytes }
+    }
+
+    /// The memory that the weights take on `backend`, with its own layout of quantized rows.
+    pub fn bytes_on<B: Backend>(&self, backend: &B) -> usize {
+        let bytes = |tensor: TensorSpec| match (self.quant(&tensor.name), &tensor.shape[..]) {
+            (Some(quant), &[rows, columns]) => rows * backend.quantized_row_bytes(quant, columns),
+            (_, shape) => shape.iter().product::<usize>() * backend.format().size(),
+        };
+        ModelTensors::of(self.spec()).list.tensors.into_iter().map(bytes).sum()
     }
 
     fn quant(&self, tensor: &str) -> Option<Quant> {

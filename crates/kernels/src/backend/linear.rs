@@ -1,13 +1,16 @@
 //! Embeddings and linear layers.
 
 use super::{DeviceOps, Gating};
-use crate::{Result, Tensor};
+use crate::{Quant, Result, Tensor};
 
 pub trait LinearOps: DeviceOps {
     /// The weights and bias of a linear layer, or an embedding table, laid out for this device.
     type Matrix: Send;
     /// The gate and up matrices of an MLP.
     type GatedMatrix: Send;
+
+    /// The memory that a quantized row of `columns` weights takes here, which may be more than in a file.
+    fn quantized_row_bytes(&self, quant: Quant, columns: usize) -> usize;
 
     /// Stacks `parts`, which have equally many columns, into one matrix of the back end's format. Quantized parts
     /// stay as they are, and may differ in their type, but cannot be stacked with floats.

@@ -4,7 +4,7 @@ mod list;
 mod model;
 mod resolve;
 
-pub(crate) use list::{Linear, TensorList};
+pub(crate) use list::{Linear, TensorList, TensorSpec};
 pub(crate) use model::{
     AttentionTensors, EMBEDDING, ExpertTensors, HEAD, LayerTensors, MlpTensors, ModelTensors, PerLayerTensors,
 };

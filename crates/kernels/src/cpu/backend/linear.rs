@@ -4,11 +4,15 @@ use crate::cpu::batch::LoadedBatch;
 use crate::cpu::buffers::{Floats, Operand};
 use crate::cpu::matrix::{GatedMatrix, Matrix};
 use crate::cpu::{Cpu, matmul, rowwise};
-use crate::{Gating, LinearOps, Result, Tensor};
+use crate::{Gating, LinearOps, Quant, Result, Tensor};
 
 impl LinearOps for Cpu {
     type Matrix = Matrix;
     type GatedMatrix = GatedMatrix;
+
+    fn quantized_row_bytes(&self, quant: Quant, columns: usize) -> usize {
+        quant.row_bytes_on_cpu(columns)
+    }
 
     fn matrix(&mut self, parts: &[Tensor], bias: Option<&[f32]>) -> Result<Matrix> {
         Matrix::pack(&mut self.packer(), parts, bias)

@@ -5,11 +5,15 @@ use crate::cuda::buffers::{Floats, Operand};
 use crate::cuda::device::Cuda;
 use crate::cuda::matrix::Matrix;
 use crate::cuda::product::GatedMatrix;
-use crate::{DeviceOps, Gating, LinearOps, Result, Tensor};
+use crate::{DeviceOps, Gating, LinearOps, Quant, Result, Tensor};
 
 impl LinearOps for Cuda {
     type Matrix = Matrix;
     type GatedMatrix = GatedMatrix;
+
+    fn quantized_row_bytes(&self, quant: Quant, columns: usize) -> usize {
+        quant.row_bytes_on_gpu(columns)
+    }
 
     fn matrix(&mut self, parts: &[Tensor], bias: Option<&[f32]>) -> Result<Matrix> {
         if parts[0].encoding.quant().is_some() {

@@ -2,11 +2,15 @@
 
 use crate::reference::Reference;
 use crate::reference::math::{Matrix, Rows, gated};
-use crate::{Batch, Gating, LinearOps, Result, Tensor};
+use crate::{Batch, Gating, LinearOps, Quant, Result, Tensor};
 
 impl LinearOps for Reference {
     type Matrix = Matrix;
     type GatedMatrix = (Matrix, Matrix);
+
+    fn quantized_row_bytes(&self, _quant: Quant, columns: usize) -> usize {
+        columns * size_of::<f32>()
+    }
 
     fn matrix(&mut self, parts: &[Tensor], bias: Option<&[f32]>) -> Result<Matrix> {
         Ok(Matrix::new(self.format, parts, bias))
