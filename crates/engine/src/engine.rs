@@ -159,6 +159,11 @@ impl Engine {
         Ok(self.ask(Command::MeasureCeilings)??)
     }
 
+    /// How many experts have had rows, summed over all layers and steps so far. It waits for the current step.
+    pub fn experts_read(&self) -> Result<u64> {
+        Ok(self.ask(Command::CountExperts)??)
+    }
+
     /// Tokens from `reusable` on must be computed, and so cannot come from this handle's prefix.
     pub(crate) fn prepare(&self, mut request: Request, reusable: usize) -> Result<(Sequence, Stream)> {
         let owner = self.resolve_prefix(&mut request, reusable);

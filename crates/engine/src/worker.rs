@@ -28,6 +28,7 @@ pub(crate) enum Command {
     AddPacked(PackedKv, flume::Sender<rekindle_kernels::Result<u32>>),
     RemovePacked(u32),
     MeasureCeilings(flume::Sender<rekindle_kernels::Result<Ceilings>>),
+    CountExperts(flume::Sender<rekindle_kernels::Result<u64>>),
 }
 
 pub(crate) struct Worker {
@@ -90,6 +91,7 @@ impl Worker {
             // A device that fails here fails the next step too.
             Command::RemovePacked(id) => drop(self.executor.remove_packed(id)),
             Command::MeasureCeilings(answer) => drop(answer.send(self.executor.measure_ceilings())),
+            Command::CountExperts(answer) => drop(answer.send(self.executor.experts_read())),
         }
     }
 

@@ -25,6 +25,8 @@ pub trait Executor: Send {
     fn add_packed(&mut self, kv: &PackedKv) -> rekindle_kernels::Result<u32>;
     fn remove_packed(&mut self, id: u32) -> rekindle_kernels::Result<()>;
     fn measure_ceilings(&mut self) -> rekindle_kernels::Result<Ceilings>;
+    /// How many experts have had rows, summed over all layers and steps so far.
+    fn experts_read(&mut self) -> rekindle_kernels::Result<u64>;
 }
 
 /// An executor, and the storage for each group of its [`Placement::layout`].

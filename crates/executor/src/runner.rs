@@ -198,6 +198,10 @@ impl<B: Backend> Executor for Runner<B> {
     fn measure_ceilings(&mut self) -> rekindle_kernels::Result<Ceilings> {
         self.backend.measure_ceilings()
     }
+
+    fn experts_read(&mut self) -> rekindle_kernels::Result<u64> {
+        self.decoder.experts_read(&mut self.backend)
+    }
 }
 
 fn cache_layout(asked: Option<usize>, share: f64, free: usize, groups: &[GroupSpec]) -> Result<SlabLayout, Error> {

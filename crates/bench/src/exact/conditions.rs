@@ -12,8 +12,9 @@ const CHUNKS: [usize; 3] = [7, 50, 23];
 
 pub(super) struct Condition {
     pub name: String,
-    /// Loads the model anew with these. `None` keeps the engine of the condition before.
-    pub options: Option<Options>,
+    /// Loads the model anew with each of these in turn, until the condition comes about. With none, the engine of the
+    /// condition before stays.
+    pub options: Vec<Options>,
     pub arrival: Arrival,
     pub sharing: Sharing,
     pub drafting: Drafting,
@@ -100,17 +101,18 @@ pub(super) fn all(
 ) -> Vec<Condition> {
     let draft = &asked.draft;
     let placement = &model.placement;
+    // `Auto` could fall back to another device, whose bits differ.
+    let base = &Options { device: placement.device, ..base.clone() };
     let plain = |name: &str, arrival, sharing, evidence| Condition {
         name: name.into(),
-        options: None,
+        options: Vec::new(),
         arrival,
         sharing,
         drafting: Drafting::Off,
         evidence,
     };
     let reloaded = |name: String, options: Options, evidence| Condition {
-        // `Auto` could fall back to another device, whose bits differ.
-        options: Some(Options { device: placement.device, ..options }),
+        options: vec![options],
         ..plain(&name, Arrival::Together, Sharing::Cold, evidence)
     };
     let mut conditions = vec![
@@ -130,13 +132,15 @@ pub(super) fn all(
             conditions.push(reloaded(name, options, Evidence::OtherThreads));
         }
     }
-    let cache_bytes = Some(placement.layout.bytes_for(requests.pages_that_force_preemption()));
-    conditions.push(reloaded("preempted".into(), Options { cache_bytes, ..base.clone() }, Evidence::Preempted));
+    let options =
+        requests.cramped_caches(model).map(|bytes| Options { cache_bytes: Some(bytes), ..base.clone() }).collect();
+    conditions.push(Condition { options, ..plain("preempted", Arrival::Together, Sharing::Cold, Evidence::Preempted) });
     let options = Options { steps: NonZeroUsize::new(8), ..base.clone() };
     conditions.push(reloaded("8 steps a call".into(), options, Evidence::LaterSteps));
 
-    // A back end may pad its pages, and a tier keeps an index beside them.
-    let budget = 2 * requests.pages() * placement.page_bytes;
+    // A tier keeps an index beside its pages, and may divide its budget unevenly between the groups.
+    let groups = &placement.layout.groups;
+    let budget = 2 * groups.len() * requests.pages() * groups.iter().map(|group| group.page_bytes).sum::<usize>();
     let no_tiers = TierOptions { always_load: true, ..TierOptions::default() };
     let host = TierOptions { host_bytes: Some(budget), ..no_tiers.clone() };
     let disk =

@@ -33,38 +33,59 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, prompts: usize, tokens: u
     let conditions = conditions::all(engine.model(), options, &asked, method::cpu_threads(options)?, &requests);
 
     let (mut baseline, mut outcomes) = (None, Vec::<Outcome>::new());
-    for Condition { name, options, arrival, sharing, drafting, evidence } in conditions {
-        if let Some(options) = options {
-            drop(engine);
-            if matches!(arrival, Arrival::AfterRestart) {
-                complete_all(&Engine::load(checkpoint, &options)?, requests.documents())?;
+    for condition in &conditions {
+        let mut attempts = condition.options.iter();
+        let outcome = loop {
+            if let Some(options) = attempts.next() {
+                drop(engine);
+                if matches!(condition.arrival, Arrival::AfterRestart) {
+                    complete_all(&Engine::load(checkpoint, options)?, requests.documents())?;
+                }
+                engine = Engine::load(checkpoint, options)?;
             }
-            engine = Engine::load(checkpoint, &options)?;
-        }
-        if matches!(arrival, Arrival::AfterEviction) {
-            complete_all(&engine, requests.documents())?;
-        }
-        let (start, before) = (Instant::now(), engine.stats());
-        let asked = requests.all(sharing).into_iter().map(|request| Request { drafting, ..request }).collect();
-        let outputs = generate(&engine, asked, arrival).with_context(|| name.clone())?;
-        let counters = Counters::between(before, engine.stats());
-        let hardware = engine.model().placement.description.clone();
-
-        let pairs = baseline.get_or_insert_with(|| outputs.clone()).iter().zip(&outputs).enumerate();
-        let differences: Vec<_> = pairs
-            .filter_map(|(index, (expected, output))| Some(Mismatch::new(index, expected.difference(output)?)))
-            .collect();
-        let (identical, seconds) = (outputs.len() - differences.len(), start.elapsed().as_secs_f64());
-        eprintln!("{name}: {identical} of {} replies identical, {seconds:.1} s", outputs.len());
-
-        let outcome = Outcome { name, hardware, identical, counters, differences };
-        let earlier = outcomes.iter().map(|earlier| (earlier.hardware.as_str(), earlier.counters));
-        let happened = evidence.holds(sharing, &outcome.hardware, counters, &earlier.collect::<Vec<_>>());
-        ensure!(happened, "the condition \"{}\" did not come about: {counters:?}", outcome.name);
+            let outcome =
+                compare(&engine, condition, &requests, &mut baseline).with_context(|| condition.name.clone())?;
+            let Outcome { name, hardware, counters, differences, .. } = &outcome;
+            let earlier = Vec::from_iter(outcomes.iter().map(|earlier| (earlier.hardware.as_str(), earlier.counters)));
+            if !differences.is_empty() || condition.evidence.holds(condition.sharing, hardware, *counters, &earlier) {
+                break outcome;
+            }
+            ensure!(attempts.len() > 0, "the condition \"{name}\" did not come about: {counters:?}");
+        };
         outcomes.push(outcome);
     }
     let lengths = Vec::from_iter(requests.prompts.iter().map(|prompt| prompt.tokens.len()));
     Ok(report::report(subject, &lengths, tokens, &outcomes))
+}
+
+/// Runs all requests under a condition. The first outputs become the `baseline`.
+fn compare(
+    engine: &Engine,
+    condition: &Condition,
+    requests: &Requests,
+    baseline: &mut Option<Vec<Output>>,
+) -> Result<Outcome> {
+    let &Condition { ref name, arrival, sharing, drafting, .. } = condition;
+    if matches!(arrival, Arrival::AfterEviction) {
+        complete_all(engine, requests.documents())?;
+    }
+    let (start, before) = (Instant::now(), engine.stats());
+    let asked = requests.all(sharing).into_iter().map(|request| Request { drafting, ..request }).collect();
+    let outputs = generate(engine, asked, arrival)?;
+
+    let pairs = baseline.get_or_insert_with(|| outputs.clone()).iter().zip(&outputs).enumerate();
+    let differences: Vec<_> = pairs
+        .filter_map(|(index, (expected, output))| Some(Mismatch::new(index, expected.difference(output)?)))
+        .collect();
+    let (identical, seconds) = (outputs.len() - differences.len(), start.elapsed().as_secs_f64());
+    eprintln!("{name}: {identical} of {} replies identical, {seconds:.1} s", outputs.len());
+    Ok(Outcome {
+        name: name.clone(),
+        hardware: engine.model().placement.description.clone(),
+        identical,
+        counters: Counters::between(before, engine.stats()),
+        differences,
+    })
 }
 
 fn generate(engine: &Engine, requests: Vec<Request>, arrival: Arrival) -> Result<Vec<Output>> {

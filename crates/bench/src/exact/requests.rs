@@ -7,8 +7,11 @@ use rekindle_kernels::PAGE_TOKENS;
 use crate::http::fresh_salt;
 use crate::text::{self, Passages, QUESTIONS};
 
-/// The most pages that a prompt fills.
+/// The most pages that a prompt fills, besides those of its windows.
 const PROMPT_PAGES: usize = 3;
+/// For a model with window layers, the prompts of these indices are longer by so many windows. They start alike.
+const LONG_PROMPTS: [usize; 2] = [0, 3];
+const WINDOWS: usize = 3;
 const TOP_LOGPROBS: usize = 5;
 
 /// Whether requests may reuse each other's KV.
@@ -38,13 +41,24 @@ impl Requests {
         let pages = PROMPT_PAGES.min(context.saturating_sub(tokens) / PAGE_TOKENS);
         ensure!(
             pages > 0,
-            "a context of {context} has no room for {PAGE_TOKENS} tokens and a reply of {tokens}; lower --tokens"
+            "a context of {context} cannot hold {PAGE_TOKENS} tokens and a reply of {tokens}; lower --tokens"
         );
+        let window = model.kv_groups.iter().filter_map(|group| group.window).max();
+        // Whole slabs, so that a cache can be exactly full of them.
+        let slab = model.placement.layout.pages_per_slab(0);
+        let long_pages =
+            window.map_or(pages, |window| (pages + (WINDOWS * window).div_ceil(PAGE_TOKENS)).next_multiple_of(slab));
+        let extra = (long_pages.min((context - tokens) / PAGE_TOKENS) - pages) * PAGE_TOKENS;
         let longest = pages * PAGE_TOKENS - 1;
         let passages = Passages::new(model)?;
         let prompt = |index: usize| {
             // A prime stride scatters the lengths over every offset within a page.
-            let length = longest - index * 83 % (longest - 1);
+            let length = match longest - index * 83 % (longest - 1) {
+                length if LONG_PROMPTS.contains(&index) => length + extra,
+                // A long prompt needs no new page if all layers have a window, but this one does.
+                _ if index == 1 && window.is_some() => PAGE_TOKENS - 1,
+                length => length,
+            };
             let mut question = text::encode(model, QUESTIONS[index % QUESTIONS.len()])?;
             question.truncate(length / 2);
             let document = length - question.len();
@@ -93,10 +107,14 @@ impl Requests {
         (0..self.count()).map(request).collect()
     }
 
-    /// A cache that any one request fits, and that the first two fill with their prompts. When their replies reach a
-    /// new page, one of them must be preempted.
-    pub fn pages_that_force_preemption(&self) -> usize {
-        let longest = self.prompts[0].tokens.len();
-        (2 * longest.div_ceil(PAGE_TOKENS)).max((longest + self.tokens).div_ceil(PAGE_TOKENS))
+    /// Sizes of a cache that any one request fits, the likeliest to force a preemption first.
+    ///
+    /// The first two requests fill the first size with their prompts, so one of them must be preempted when their
+    /// replies reach a new page. Window layers can leave some memory to spare, and then a smaller size does it.
+    pub fn cramped_caches(&self, model: &Model) -> impl Iterator<Item = usize> {
+        let (layout, longest) = (&model.placement.layout, self.prompts[0].tokens.len());
+        let least = layout.bytes_for((longest + self.tokens).div_ceil(PAGE_TOKENS));
+        let most = least.max(2 * layout.bytes_for(longest.div_ceil(PAGE_TOKENS)));
+        (least..=most).rev().step_by(layout.slabs.bytes)
     }
 }

@@ -14,6 +14,7 @@ use serde_json::json;
 
 use super::conditions::{Condition, IN_MEMORY};
 use super::task::{Document, Question};
+use crate::method::kv_bytes;
 use crate::process::ScratchFolder;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -123,7 +124,7 @@ impl Bench {
         payload.first_token_ms = milliseconds(submitted + first.finish.first_token);
         payload.answer_ms = milliseconds(submitted + first.finish.total);
         payload.memory_bytes = model.storage.bytes
-            + own_tokens * model.config.kv_groups()[0].shape.token_bytes(format)
+            + kv_bytes(&model.kv_groups, format, own_tokens)
             + context.as_ref().map_or(0, Context::kv_bytes);
 
         // Batching changes no token, so the others may run together.

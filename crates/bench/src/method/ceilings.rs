@@ -17,6 +17,8 @@ pub struct Ceilings {
 pub struct Cost {
     pub flops: f64,
     pub bytes: f64,
+    /// The part of `bytes` that is not KV.
+    pub weight_bytes: f64,
 }
 
 /// The ceiling that limits some work.
@@ -57,7 +59,13 @@ mod tests {
     #[test]
     fn the_slower_resource_sets_the_ceiling() {
         let ceilings = Ceilings { read_bytes_per_second: 10.0, flops_per_second: 100.0, ..Ceilings::default() };
-        assert_eq!(ceilings.least_seconds(Cost { flops: 300.0, bytes: 20.0 }), (3.0, Bound::Arithmetic));
-        assert_eq!(ceilings.least_seconds(Cost { flops: 300.0, bytes: 40.0 }), (4.0, Bound::Bandwidth));
+        assert_eq!(
+            ceilings.least_seconds(Cost { flops: 300.0, bytes: 20.0, weight_bytes: 0.0 }),
+            (3.0, Bound::Arithmetic)
+        );
+        assert_eq!(
+            ceilings.least_seconds(Cost { flops: 300.0, bytes: 40.0, weight_bytes: 0.0 }),
+            (4.0, Bound::Bandwidth)
+        );
     }
 }

@@ -12,8 +12,8 @@ pub use ceilings::{Ceilings, Cost};
 pub use memory::PeakMemory;
 pub use output::{Difference, Output};
 use rekindle_engine::{Completion, Engine, Options, Request, TierOptions};
-use rekindle_kernels::Format;
 use rekindle_kernels::cpu::Cpu;
+use rekindle_kernels::{Format, KvGroup};
 pub use statistics::{Ratio, bracketed, mean, mean_interval, median, percentile, share_interval};
 
 /// With a lower tier on, an emptied cache would not be cold, and the user's own cache would fill with test prompts.
@@ -29,6 +29,11 @@ pub(crate) fn empty_cache(engine: &Engine) -> Result<()> {
 /// Submits `requests` together, and waits for all of them.
 pub(crate) fn complete_all(engine: &Engine, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Completion>> {
     engine.submit_all(requests.into_iter().collect())?.into_iter().map(|stream| Ok(stream.wait()?)).collect()
+}
+
+/// The keys and values that a sequence of so many `tokens` needs in order to go on.
+pub(crate) fn kv_bytes(groups: &[KvGroup], format: Format, tokens: usize) -> usize {
+    groups.iter().map(|group| tokens.min(group.window.unwrap_or(tokens)) * group.shape.token_bytes(format)).sum()
 }
 
 /// The threads on which the CPU back end runs under `options`.

@@ -2,6 +2,7 @@
 
 mod agreement;
 mod completions;
+mod cost;
 mod drafting;
 mod ours;
 mod peer;
@@ -13,6 +14,7 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use cost::{CostModel, ExpertsRead};
 use ours::Ours;
 pub use peer::{Flavour, GgufTimer, PeerSource};
 use peer::{Peer, Setting};
@@ -21,7 +23,7 @@ pub use plan::{Kind, Plan};
 use rekindle_engine::{Draft, Engine, Options};
 use rekindle_models::Checkpoint;
 use report::{Load, Memory, PeerIdentity, Point, Results};
-use workload::{Dimensions, Workload};
+use workload::Workload;
 
 use crate::method::{self, Ceilings, PeakMemory, Schedule, Times};
 use crate::report::{Report, Subject};
@@ -50,8 +52,11 @@ pub fn run(
     let peak_of_load = peak.bytes();
 
     let over_http = sources.iter().any(|source| matches!(source, PeerSource::Server(_)));
-    let workloads = plan.workloads(Limits::of(model), over_http)?;
-    let passages = Passages::new(model)?;
+    let cache_pages = |pages| model.placement.layout.bytes_for(pages).div_ceil(model.placement.page_bytes);
+    let workloads = plan.workloads(Limits::of(model, &cache_pages), over_http)?;
+    // Streams with the same prompt would choose the same experts, and so read fewer than real ones do.
+    let has_experts = model.config.expert_layers().next().is_some();
+    let passages = if has_experts { Passages::new(model)?.with_many_starts() } else { Passages::new(model)? };
     let agreed_tokens =
         peers.iter_mut().map(|peer| agreement::check(&engine, peer.as_mut())).collect::<Result<Vec<_>>>()?;
 
@@ -61,18 +66,20 @@ pub fn run(
     let setting = Setting { model, passages: &passages, threads, schedule };
     let mut measured = Vec::new();
     for &workload in &workloads {
-        measured.push(measure(workload, &mut ours, &mut peers, setting).with_context(|| workload.to_string())?);
+        measured
+            .push(measure(workload, &engine, &mut ours, &mut peers, setting).with_context(|| workload.to_string())?);
     }
     peak.leaving_out(|| ceilings.measure(&engine))?;
 
-    let pages_in_use = workloads.iter().map(|workload| workload.pages()).max().unwrap_or(0);
+    let pages_in_use =
+        workloads.iter().map(|workload| workload.streams() * cache_pages(workload.pages())).max().unwrap_or(0);
     let identity = |(peer, agreed_tokens): (Box<dyn Peer>, _)| PeerIdentity {
         name: peer.name().into(),
         description: peer.description(),
         agreed_tokens,
     };
-    let point = |(&workload, times): (&Workload, Vec<Times>)| {
-        Point::new(workload, &times, workload.cost(&Dimensions::of(model)), &ceilings)
+    let point = |(&workload, (times, experts)): (&Workload, (Vec<Times>, _))| {
+        Point::new(workload, &times, CostModel::of(model).cost(workload, experts), experts, &ceilings)
     };
     let mut results = Results {
         peers: peers.into_iter().zip(agreed_tokens).map(identity).collect(),
@@ -91,13 +98,22 @@ pub fn run(
     Ok(results.report(subject))
 }
 
-/// Rekindle's times, and then those of the peers that can do the work.
-fn measure(workload: Workload, ours: &mut Ours, peers: &mut [Box<dyn Peer>], setting: Setting) -> Result<Vec<Times>> {
+/// Rekindle's times, and then those of the peers that can do the work, and the experts that Rekindle read.
+fn measure(
+    workload: Workload,
+    engine: &Engine,
+    ours: &mut Ours,
+    peers: &mut [Box<dyn Peer>],
+    setting: Setting,
+) -> Result<(Vec<Times>, Option<ExpertsRead>)> {
     eprintln!("{workload}: warming up");
     let names = Vec::from_iter(peers.iter().map(|peer| peer.name().to_owned()));
     let mut sides = vec![("Rekindle", ours.prepare(workload)?)];
     for (peer, name) in peers.iter_mut().zip(&names) {
         sides.extend(peer.prepare(workload, setting)?.map(|timer| (name.as_str(), timer)));
     }
-    setting.schedule.run(&workload.to_string(), sides)
+    let (experts_before, steps_before) = (engine.experts_read()?, engine.stats().steps);
+    let times = setting.schedule.run(&workload.to_string(), sides)?;
+    let (experts, steps) = (engine.experts_read()? - experts_before, engine.stats().steps - steps_before);
+    Ok((times, ExpertsRead::new(setting.model, experts, steps)))
 }

@@ -53,7 +53,7 @@ impl<'a> Ours<'a> {
         }
     }
 
-    /// Streams take turns among a few prompts, so that few requests need running alone. Their salts keep their KV apart.
+    /// Streams take turns among the prompts, so that fewer requests need running alone. Their salts keep their KV apart.
     fn request(&self, workload: Workload, stream: usize) -> Request {
         let (prompt, reply) = workload.lengths();
         Request {

@@ -33,27 +33,29 @@ pub struct Plan {
 }
 
 /// What a workload must fit into.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Limits {
+#[derive(Clone, Copy)]
+pub(super) struct Limits<'a> {
     context: usize,
     pages: usize,
     sequences: usize,
+    /// How many of the cache's pages a sequence of so many pages takes, with those of its window layers.
+    cache_pages: &'a dyn Fn(usize) -> usize,
 }
 
-impl Limits {
-    pub fn of(model: &Model) -> Self {
+impl<'a> Limits<'a> {
+    pub fn of(model: &Model, cache_pages: &'a dyn Fn(usize) -> usize) -> Self {
         let capacity = model.placement.capacity;
-        Self { context: model.context_length(), pages: capacity.pages, sequences: capacity.sequences }
+        Self { context: model.context_length(), pages: capacity.pages, sequences: capacity.sequences, cache_pages }
     }
 
-    /// The longest prompt that leaves room for `reply` more tokens, and for the pages that decoding needs to spare.
+    /// The longest prompt that fits with `reply` more tokens, and with the pages that decoding needs to spare.
     fn longest_before(self, reply: usize) -> usize {
         let spare = reply.div_ceil(PAGE_TOKENS) + 1;
         self.context.min(self.pages.saturating_sub(spare) * PAGE_TOKENS).saturating_sub(reply)
     }
 
     fn check(self, workload: Workload) -> Result<()> {
-        let Self { context, pages, sequences } = self;
+        let Self { context, pages, sequences, cache_pages } = self;
         let ((prompt, reply), streams) = (workload.lengths(), workload.streams());
         let tokens = prompt + reply;
         ensure!(tokens <= context, "{workload} takes {tokens} tokens, but the context holds {context}; ask for fewer");
@@ -61,11 +63,12 @@ impl Limits {
             streams <= sequences,
             "{workload} exceeds the {sequences} that this device runs at once; ask for fewer"
         );
-        let needed = match workload {
+        let spare = match workload {
             // The previous repetition's reply stays cached, and must not push a prompt out.
-            Workload::Decode { depth, .. } => 2 * workload.pages() - streams * (depth / PAGE_TOKENS),
-            Workload::Prefill { .. } | Workload::Serve { .. } => workload.pages(),
+            Workload::Decode { depth, .. } => cache_pages(workload.pages() - depth / PAGE_TOKENS),
+            Workload::Prefill { .. } | Workload::Serve { .. } => 0,
         };
+        let needed = streams * (cache_pages(workload.pages()) + spare);
         ensure!(
             needed <= pages,
             "{workload} takes {needed} KV pages, but the cache holds {pages}; ask for less, or raise --cache-device"
@@ -120,7 +123,8 @@ mod tests {
     }
 
     fn names(plan: &Plan, context: usize, pages: usize) -> Result<Vec<String>> {
-        let limits = Limits { context: context.min(pages * PAGE_TOKENS), pages, sequences: 64 };
+        let limits =
+            Limits { context: context.min(pages * PAGE_TOKENS), pages, sequences: 64, cache_pages: &|pages| pages };
         Ok(plan.workloads(limits, false)?.iter().map(Workload::to_string).collect())
     }
 

@@ -4,6 +4,7 @@ use rekindle_engine::{Device, Model};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::cost::ExpertsRead;
 use super::drafting::{Comparison, Timed};
 use super::workload::Workload;
 use crate::http::with;
@@ -69,6 +70,9 @@ pub(super) struct Point {
     blocks: usize,
     order_strata: Value,
     ceiling: Value,
+    experts_read: Option<ExpertsRead>,
+    /// The share of the read bandwidth that goes to the weights which Rekindle really reads.
+    weight_bandwidth_share: f64,
     rekindle: Speed,
     /// Those that did this work.
     peers: Vec<Speed>,
@@ -89,7 +93,13 @@ struct Speed {
 
 impl Point {
     /// `times` has Rekindle's, and then the peers'.
-    pub fn new(workload: Workload, times: &[Times], cost: Cost, ceilings: &Ceilings) -> Self {
+    pub fn new(
+        workload: Workload,
+        times: &[Times],
+        cost: Cost,
+        experts_read: Option<ExpertsRead>,
+        ceilings: &Ceilings,
+    ) -> Self {
         let (ours, tokens, (least_seconds, bound)) =
             (&times[0], workload.tokens() as f64, ceilings.least_seconds(cost));
         let speed = |side: &Times, ratio| Speed {
@@ -107,6 +117,8 @@ impl Point {
             blocks: ours.blocks(),
             order_strata: ours.order_strata(),
             ceiling: with(&json!(cost), json!({ "bound": bound, "tokens_per_second": tokens / least_seconds })),
+            experts_read,
+            weight_bandwidth_share: 1e3 * cost.weight_bytes / ceilings.read_bytes_per_second / ours.p50(),
             rekindle: speed(ours, None),
             peers: times[1..].iter().map(|peer| speed(peer, Some(peer.over(ours)))).collect(),
         }
@@ -114,8 +126,11 @@ impl Point {
 
     fn row(&self) -> Row {
         let ours = &self.rekindle;
-        let row = timed_row(&self.name, self.blocks, [ours.p50_ms, ours.p95_ms, ours.tokens_per_second]);
-        self.peers.iter().fold(row.percent("of ceiling", Some(ours.ceiling_share)), |row, peer| {
+        let row = timed_row(&self.name, self.blocks, [ours.p50_ms, ours.p95_ms, ours.tokens_per_second])
+            .percent("of ceiling", Some(ours.ceiling_share))
+            .optional("experts a step", self.experts_read.map(|read| format!("{:.1} of {}", read.distinct, read.of)))
+            .percent("weights, of bandwidth", self.experts_read.map(|_| self.weight_bandwidth_share));
+        self.peers.iter().fold(row, |row, peer| {
             row.number(&peer.name, peer.tokens_per_second, 1).optional(&format!("to {}", peer.name), peer.ratio)
         })
     }

@@ -11,7 +11,7 @@ use rekindle_models::Checkpoint;
 use crate::text::PASSAGES;
 
 /// More than any call adds to the prompt.
-const ROOM: usize = 3 * PAGE_TOKENS;
+const SPARE_TOKENS: usize = 3 * PAGE_TOKENS;
 
 pub(super) struct Stream {
     executor: Box<dyn Executor>,
@@ -26,9 +26,9 @@ impl Stream {
     pub fn load(checkpoint: &Checkpoint, options: &Options, depth: usize) -> Result<Self> {
         let executor = rekindle_executor::load(checkpoint, options)?.executor;
         let capacity = executor.placement().capacity;
-        let tables = executor.placement().layout.separate_tables((depth + ROOM).div_ceil(PAGE_TOKENS));
-        let Some(mut tables) = tables.filter(|_| depth + ROOM <= checkpoint.spec().context_length) else {
-            bail!("a depth of {depth} takes {} tokens, but fewer fit; ask for less", depth + ROOM)
+        let tables = executor.placement().layout.separate_tables((depth + SPARE_TOKENS).div_ceil(PAGE_TOKENS));
+        let Some(mut tables) = tables.filter(|_| depth + SPARE_TOKENS <= checkpoint.spec().context_length) else {
+            bail!("a depth of {depth} takes {} tokens, but fewer fit; ask for less", depth + SPARE_TOKENS)
         };
         let prompt: Vec<u32> =
             checkpoint.tokenizer()?.encode_text(PASSAGES)?.into_iter().cycle().take(depth + 1).collect();
@@ -83,7 +83,7 @@ impl Stream {
         Ok(tokens.split_off(1))
     }
 
-    /// The picks after the anchor and after each token of `draft`.
+    /// The sampled tokens after the anchor and after each token of `draft`.
     pub fn verify(&mut self, draft: &[u32]) -> Result<Vec<u32>> {
         self.run(self.step(&[&[self.anchor.0], draft].concat(), self.anchor.1))
     }

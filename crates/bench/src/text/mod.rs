@@ -26,22 +26,36 @@ pub(crate) fn encode(model: &Model, text: &str) -> Result<Vec<u32>> {
 }
 
 /// A few passages on unrelated subjects.
-pub(crate) struct Passages(Vec<Vec<u32>>);
+pub(crate) struct Passages {
+    tokens: Vec<u32>,
+    /// Where prompts start: at first, where each passage does.
+    starts: Vec<usize>,
+}
 
 impl Passages {
     pub fn new(model: &Model) -> Result<Self> {
-        let passages = PASSAGES.lines().filter(|line| !line.is_empty());
-        Ok(Self(passages.map(|passage| encode(model, &format!("{passage}\n\n"))).collect::<Result<_>>()?))
+        let (mut tokens, mut starts) = (Vec::new(), Vec::new());
+        for passage in PASSAGES.lines().filter(|line| !line.is_empty()) {
+            starts.push(tokens.len());
+            tokens.extend(encode(model, &format!("{passage}\n\n"))?);
+        }
+        Ok(Self { tokens, starts })
+    }
+
+    /// With 256 starts, of which any first few are spread over the whole text.
+    pub fn with_many_starts(self) -> Self {
+        let start = |index: u8| usize::from(index.reverse_bits()) * self.tokens.len() / 256;
+        Self { starts: (0..=u8::MAX).map(start).collect(), ..self }
     }
 
     /// The number of prompts with different starts. Beyond it, [`prompt`](Self::prompt) repeats them.
     pub fn count(&self) -> usize {
-        self.0.len()
+        self.starts.len()
     }
 
-    /// `length` tokens, from the start of passage `first` and round and round through all of them.
-    pub fn prompt(&self, first: usize, length: usize) -> Vec<u32> {
-        self.0.iter().cycle().skip(first % self.count()).flatten().copied().take(length).collect()
+    /// `length` tokens, from the start of this `index` and round and round through all passages.
+    pub fn prompt(&self, index: usize, length: usize) -> Vec<u32> {
+        self.tokens.iter().cycle().skip(self.starts[index % self.count()]).take(length).copied().collect()
     }
 }
 

@@ -38,7 +38,11 @@ impl<'a> Site<'a> {
     /// Budgets that `options` leave open are no larger than needed, so that two engines fit one device.
     pub fn new(checkpoint: &'a Checkpoint, options: &Options, plan: &Plan) -> Result<Self> {
         let (config, format) = (checkpoint.spec(), options.format.unwrap_or(checkpoint.stored_format()));
-        let page_bytes = PAGE_TOKENS * config.kv_groups()[0].shape.token_bytes(format);
+        let groups = config.kv_groups();
+        let page_bytes: usize = groups.iter().map(|group| PAGE_TOKENS * group.shape.token_bytes(format)).sum();
+        // The host tier gives window layers a small part of its budget, which must still hold their window.
+        let window_pages =
+            groups.iter().filter_map(|group| group.window).max().map_or(0, |window| 4 * (window / PAGE_TOKENS + 5));
         // A back end may pad its pages.
         let budget = |pages: usize| pages * page_bytes / 4 * 5 + SPARE_BYTES;
         let lengths = plan.lengths_within(config.context_length)?;
@@ -49,7 +53,7 @@ impl<'a> Site<'a> {
 
         let mut options = options.clone();
         options.cache_bytes.get_or_insert(one_prompt);
-        options.tiers.host_bytes.get_or_insert(one_prompt);
+        options.tiers.host_bytes.get_or_insert(one_prompt + window_pages * page_bytes);
         options.tiers.always_load = true;
         let disk_bytes = *options.tiers.disk_bytes.get_or_insert(all_prompts);
         let mut folder = None;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use rekindle_kernels::{Format, KvGroup};
 use serde::Serialize;
 use serde_json::json;
 
@@ -10,7 +11,7 @@ use super::plan::{Mode, Plan};
 use super::probe::Sample;
 use super::trials::Trials;
 use crate::http::with;
-use crate::method::{mean, median, percentile};
+use crate::method::{kv_bytes, mean, median, percentile};
 use crate::report::{Line, Lines, Report, Row, Subject, Table, megabytes, peak_memory_note};
 
 /// What is known of the server besides its samples.
@@ -18,9 +19,15 @@ use crate::report::{Line, Lines, Report, Row, Subject, Table, megabytes, peak_me
 pub(super) struct Setup {
     /// Only Rekindle does, so a difference fails no other server.
     pub promises_exact: bool,
-    pub token_bytes: Option<usize>,
+    pub kv: Option<(Vec<KvGroup>, Format)>,
     pub copy_rate: Option<f64>,
     pub peak_bytes: Option<u64>,
+}
+
+impl Setup {
+    fn kv_bytes(&self, tokens: usize) -> Option<usize> {
+        self.kv.as_ref().map(|(groups, format)| kv_bytes(groups, *format, tokens))
+    }
 }
 
 #[derive(Serialize)]
@@ -49,13 +56,13 @@ struct Summary {
 
 /// `trials` has one entry for each length, and at least one.
 pub(super) fn report(subject: Subject, plan: &Plan, setup: Setup, trials: &[Trials]) -> Report {
-    let modes = Vec::from_iter(trials[0].samples.keys().map(|&mode| Measured::new(mode, trials, setup.token_bytes)));
+    let modes = Vec::from_iter(trials[0].samples.keys().map(|&mode| Measured::new(mode, trials, &setup)));
     let difference = modes.iter().find_map(Measured::first_difference);
     let write_costs = BTreeMap::from_iter(trials.iter().filter_map(|trials| Some((trials.length, trials.write_cost?))));
     let headline = modes.iter().find(|measured| measured.mode.is_lower_tier()).unwrap_or(&modes[modes.len() - 1]);
     let figures = json!({
         "exact": difference.is_none(),
-        "kv_bytes_per_token": setup.token_bytes,
+        "kv_bytes_per_token": setup.kv_bytes(1),
         "host_to_device_bytes_per_second": setup.copy_rate,
         "peak_bytes": setup.peak_bytes,
         "reply_tokens": plan.tokens,
@@ -81,11 +88,11 @@ pub(super) fn report(subject: Subject, plan: &Plan, setup: Setup, trials: &[Tria
 }
 
 impl<'a> Measured<'a> {
-    fn new(mode: Mode, trials: &'a [Trials], token_bytes: Option<usize>) -> Self {
+    fn new(mode: Mode, trials: &'a [Trials], setup: &Setup) -> Self {
         Self {
             mode,
             reps: trials[0].samples[&mode].len(),
-            by_length: trials.iter().map(|trials| (trials.length, Summary::new(mode, trials, token_bytes))).collect(),
+            by_length: trials.iter().map(|trials| (trials.length, Summary::new(mode, trials, setup))).collect(),
             raw: trials.iter().map(|trials| (trials.length, &trials.samples[&mode][..])).collect(),
         }
     }
@@ -120,7 +127,7 @@ impl<'a> Measured<'a> {
 }
 
 impl Summary {
-    fn new(mode: Mode, trials: &Trials, token_bytes: Option<usize>) -> Self {
+    fn new(mode: Mode, trials: &Trials, setup: &Setup) -> Self {
         let first_tokens = |mode| Vec::from_iter(trials.samples[&mode].iter().map(|sample| sample.ttft_s));
         let (samples, times) = (&trials.samples[&mode], first_tokens(mode));
         let share = |test: fn(&Sample) -> bool| {
@@ -138,7 +145,7 @@ impl Summary {
             tier_observed: if agreed { samples[0].tier_observed } else { MIXED },
             verified_frac: share(|sample| sample.verified),
             identical_frac: share(|sample| sample.difference.is_none()),
-            kv_bytes: token_bytes.map(|bytes| bytes * trials.length),
+            kv_bytes: setup.kv_bytes(trials.length),
             speedup: median(&first_tokens(Mode::Cold)) / ttft_p50,
         }
     }

@@ -60,6 +60,10 @@ impl Executor for Broken {
         self.fail()
     }
 
+    fn experts_read(&mut self) -> Result<u64> {
+        self.fail()
+    }
+
     fn measure_ceilings(&mut self) -> Result<Ceilings> {
         self.fail()
     }

@@ -6,6 +6,7 @@ mod decide;
 mod device_failure;
 mod drafting;
 mod exact;
+mod families;
 mod files;
 mod gpu_setup;
 mod grammar;
