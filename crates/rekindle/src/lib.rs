@@ -38,12 +38,9 @@ pub use context_file::ContextFile;
 pub use document::Document;
 pub use error::{Error, ErrorKind, Result};
 pub use generation::Generation;
-pub use loader::{Loader, Weights};
+pub use loader::{DEFAULT_MODEL, Loader, Weights};
 pub use model::{Message, Model};
 pub use packing::Packing;
 pub use rekindle_engine::{Device, Draft, Verify};
 pub use rekindle_handoff::{Codec, Method, Select};
 pub use reply::{Answer, FinishReason, Reply, Token};
-
-/// The model that the command line uses unless told otherwise.
-pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";

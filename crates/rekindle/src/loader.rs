@@ -6,10 +6,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rekindle_engine::{Engine, Options, TierOptions};
+use rekindle_kernels::cuda::{Cuda, has_gpu};
 use rekindle_kernels::{Conversion, Format};
 use rekindle_models::{Checkpoint, DownloadProgress};
 
 use crate::{Device, Draft, Error, ErrorKind, Model, Result, Verify};
+
+/// The model that the command line uses unless told otherwise. On a CPU it is loaded as [`Weights::Q8`], unless
+/// [`Loader::weights`] chooses a format.
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM3-3B";
 
 /// The format in which weights and KV are kept.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -104,7 +109,7 @@ impl Loader {
         self
     }
 
-    /// Converts the weights at load. By default they stay as stored.
+    /// Converts the weights at load. By default they stay as stored, except for [`DEFAULT_MODEL`] on a CPU.
     pub fn weights(mut self, weights: Weights) -> Self {
         (self.conversion, self.options.format) = (Some(weights.conversion()), Some(weights.kv_format()));
         self
@@ -170,6 +175,16 @@ impl Loader {
                 _ => Ok(target),
             });
         let checkpoint = opened.map_err(|error| Error::new(ErrorKind::Load, error))?;
-        Ok(self.conversion.into_iter().fold(checkpoint, Checkpoint::converted))
+        Ok(self.conversion.or_else(|| self.default_conversion()).into_iter().fold(checkpoint, Checkpoint::converted))
+    }
+
+    /// In 8 bits the default model takes half the memory, and a CPU runs it about twice as fast.
+    fn default_conversion(&self) -> Option<Conversion> {
+        let runs_on_cpu = || match self.options.device {
+            // A GPU may be there and still be of no use, as without NVIDIA's libraries.
+            Device::Auto => !has_gpu() || Cuda::new(0, Format::Bf16).is_err(),
+            device => device == Device::Cpu,
+        };
+        (self.model == DEFAULT_MODEL && runs_on_cpu()).then_some(Conversion::Q8)
     }
 }

@@ -21,7 +21,7 @@ pub struct ModelArgs {
     model: Option<String>,
     #[command(flatten)]
     device: DeviceArgs,
-    /// Convert the weights at load [default: as stored]
+    /// Convert the weights at load [default: as stored, but q8 for the default model on a CPU]
     #[arg(long, env = "REKINDLE_WEIGHTS", value_name = "FORMAT", value_parser = one_of(FORMATS))]
     weights: Option<Weights>,
     /// Where drafts come from: off, suffix, or a drafter model's Hugging Face name or folder

@@ -18,10 +18,14 @@ pub fn fixture(name: &str) -> String {
 /// A copy of a fixture for a test to edit.
 pub fn copy_of(name: &str) -> TempDir {
     let copy = tempfile::tempdir().unwrap();
-    for file in fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
-        fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
-    }
+    copy_into(name, copy.path());
     copy
+}
+
+fn copy_into(name: &str, folder: &Path) {
+    for file in fs::read_dir(fixture(name)).unwrap().map(Result::unwrap).filter(|file| file.path().is_file()) {
+        fs::copy(file.path(), folder.join(file.file_name())).unwrap();
+    }
 }
 
 /// Changes the bytes of one tensor in a checkpoint of a single file.
@@ -91,6 +95,17 @@ impl Desk {
 
     pub fn save(&self, name: &str, content: impl AsRef<[u8]>) {
         fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Puts a fixture into this desk's Hugging Face cache under a `name`, and returns its folder there.
+    pub fn cache_model(&self, name: &str, checkpoint: &str) -> PathBuf {
+        let repository = self.path(&format!(".cache/huggingface/hub/models--{}", name.replace('/', "--")));
+        let snapshot = repository.join("snapshots/0123abcd");
+        fs::create_dir_all(&snapshot).unwrap();
+        fs::create_dir(repository.join("refs")).unwrap();
+        fs::write(repository.join("refs/main"), "0123abcd").unwrap();
+        copy_into(checkpoint, &snapshot);
+        snapshot
     }
 
     /// The program with none of the caller's settings.

@@ -3,27 +3,20 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::mpsc;
 use std::thread;
 
 use crate::support::{Desk, Outcome, document, edit_tensor, fixture, said};
 
-const SNAPSHOT: &str = ".cache/huggingface/hub/models--some--model/snapshots/0123abcd";
-
-/// A desk with `some/model` in its Hugging Face cache, as a checkpoint and as a GGUF file.
-fn desk() -> Desk {
+/// A desk with `some/model` in its Hugging Face cache, as a checkpoint and as a GGUF file, and its folder there.
+fn desk() -> (Desk, PathBuf) {
     let desk = Desk::new();
     desk.save("document.txt", document(10));
-    let snapshot = desk.path(SNAPSHOT);
-    fs::create_dir_all(&snapshot).unwrap();
-    fs::create_dir(snapshot.join("../../refs")).unwrap();
-    fs::write(snapshot.join("../../refs/main"), "0123abcd").unwrap();
-    for file in fs::read_dir(fixture("qwen3")).unwrap().map(Result::unwrap) {
-        fs::copy(file.path(), snapshot.join(file.file_name())).unwrap();
-    }
+    let snapshot = desk.cache_model("some/model", "qwen3");
     fs::copy(fixture("gguf/qwen3-Q4_K_M.gguf"), snapshot.join("model-Q4_K_M.gguf")).unwrap();
-    desk
+    (desk, snapshot)
 }
 
 fn pack(desk: &Desk, choice: &[&str]) {
@@ -31,7 +24,7 @@ fn pack(desk: &Desk, choice: &[&str]) {
 }
 
 fn asking(desk: &Desk, more: &[&str]) -> Command {
-    let common = ["ask", "a.ctx", "Why?", "--json", "--logprobs", "--max-tokens=4", "--cache-disk=0"];
+    let common = ["ask", "a.ctx", "Why?", "--json", "--logprobs", "--max-tokens=8", "--cache-disk=0"];
     let mut command = desk.command(&[&common, more].concat());
     command.env_remove("REKINDLE_MODEL");
     command
@@ -43,7 +36,7 @@ fn ask(desk: &Desk, more: &[&str]) -> Outcome {
 
 #[test]
 fn a_file_is_answered_by_its_own_model_in_its_own_format() {
-    let (desk, folder) = (desk(), fixture("llama"));
+    let ((desk, _), folder) = (desk(), fixture("llama"));
     for choice in [
         &["-m", "some/model"][..],
         &["-m", "some/model", "--weights=q8"],
@@ -65,10 +58,10 @@ fn a_file_is_answered_by_its_own_model_in_its_own_format() {
 
 #[test]
 fn other_weights_under_the_files_name_are_not_used() {
-    let desk = desk();
-    for name in ["some/model", SNAPSHOT] {
+    let (desk, snapshot) = desk();
+    for name in ["some/model", snapshot.to_str().unwrap()] {
         pack(&desk, &["-m", name]);
-        edit_tensor(&desk.path(SNAPSHOT), "model.norm.weight", |bytes| bytes[0] ^= 1);
+        edit_tensor(&snapshot, "model.norm.weight", |bytes| bytes[0] ^= 1);
         // The default model is next, and this desk has neither that nor a network.
         ask(&desk, &[]).assert_refused(1, &[rekindle::DEFAULT_MODEL]);
     }
@@ -76,7 +69,7 @@ fn other_weights_under_the_files_name_are_not_used() {
 
 #[test]
 fn nothing_is_downloaded_because_a_file_names_it() {
-    let desk = desk();
+    let (desk, snapshot) = desk();
     pack(&desk, &["-m", "some/model"]);
     let (hub, (sender, requests)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
     let endpoint = format!("http://{}", hub.local_addr().unwrap());
@@ -90,8 +83,22 @@ fn nothing_is_downloaded_because_a_file_names_it() {
     let online = || Outcome::of(asking(&desk, &[]).env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &endpoint), "");
     assert_eq!((online().objects().len(), requests.try_iter().count()), (1, 0));
 
-    fs::remove_file(desk.path(SNAPSHOT).join("tokenizer.json")).unwrap();
+    fs::remove_file(snapshot.join("tokenizer.json")).unwrap();
     online().assert_refused(1, &[rekindle::DEFAULT_MODEL]);
     let requests = Vec::from_iter(requests.try_iter());
     assert!(!requests.is_empty() && requests.iter().all(|head| head.contains(rekindle::DEFAULT_MODEL)), "{requests:?}");
+}
+
+#[test]
+fn the_default_model_is_in_8_bits_on_a_cpu_unless_a_file_or_an_option_says_otherwise() {
+    let (desk, _) = desk();
+    desk.cache_model(rekindle::DEFAULT_MODEL, "families/smollm3");
+    let from_text = |more: &[&str]| Outcome::of(desk.asking(more).env_remove("REKINDLE_MODEL"), "").objects().remove(0);
+    let [default, q8, bf16] = [&[][..], &["--weights=q8"], &["--weights=bf16"]].map(from_text);
+    assert_eq!(said(&default), said(&q8));
+    assert_ne!(said(&default), said(&bf16));
+
+    pack(&desk, &["-m", rekindle::DEFAULT_MODEL, "--weights=bf16"]);
+    let from_file = ask(&desk, &[]).objects().remove(0);
+    assert!(said(&from_file) == said(&bf16) && from_file["cached_tokens"].as_u64() > Some(100), "{from_file}");
 }
