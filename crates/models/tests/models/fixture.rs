@@ -18,6 +18,14 @@ pub fn path(name: &str) -> PathBuf {
     folder.expect("run the tests inside the repository").join(name)
 }
 
+/// What the folder `name` holds, in order of name.
+pub fn list(name: &str) -> Vec<PathBuf> {
+    let mut paths = Vec::from_iter(fs::read_dir(path(name)).unwrap().map(|entry| entry.unwrap().path()));
+    assert!(!paths.is_empty(), "{name} is empty");
+    paths.sort();
+    paths
+}
+
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> T {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }

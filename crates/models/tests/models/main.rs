@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod drafters;
+mod families;
 mod fingerprint;
 mod fixture;
 mod gguf;

@@ -26,7 +26,7 @@ pub struct Case {
 
 #[derive(Deserialize)]
 pub struct Expected {
-    tokens: Vec<u32>,
+    pub tokens: Vec<u32>,
     /// Of each token after the first.
     logprobs: Vec<f64>,
 }
@@ -38,14 +38,14 @@ pub struct Errors {
 }
 
 impl Errors {
-    fn pass(&self, format: Format) -> bool {
+    pub fn pass(&self, format: Format) -> bool {
         // The mean is NaN if any error is.
         self.mean <= HALF_MEAN_ERROR && (format != Format::F32 || self.largest <= F32_LARGEST_ERROR)
     }
 }
 
 impl Case {
-    fn in_folder(folder: &Path) -> Self {
+    pub fn in_folder(folder: &Path) -> Self {
         let checkpoint = fixture::open_folder(folder).unwrap();
         Self { checkpoint, expected: fixture::read_json(&folder.join("expected.json")) }
     }
@@ -68,15 +68,15 @@ impl Case {
     /// Every chunk's positions are `gap` further on than they should be after the chunk before it.
     pub fn errors<B: Backend>(&self, backend: &mut B, gap: usize) -> Errors {
         let Expected { tokens, logprobs } = &self.expected;
-        let (config, inputs) = (self.checkpoint.spec(), &tokens[..logprobs.len()]);
+        let (spec, inputs) = (self.checkpoint.spec(), &tokens[..logprobs.len()]);
         let limits = Limits { rows: CHUNK, outputs: CHUNK, context: tokens.len() };
         let mut decoder = Decoder::load(backend, &self.checkpoint, limits).unwrap();
         let table: Vec<_> = (0..tokens.len().div_ceil(PAGE_TOKENS) as PageId).rev().collect();
-        let groups = config.kv_groups();
+        let groups = spec.kv_groups();
         let mut pages = Vec::from_iter(groups.iter().map(|group| backend.pages(group.shape, table.len()).unwrap()));
         let mut loaded = backend.batch(limits, &groups).unwrap();
         // A packed prefix without keys changes nothing but the positions.
-        let lengths = vec![0; config.kv_groups()[0].shape.layers * config.kv_groups()[0].shape.kv_heads];
+        let lengths = vec![0; groups[0].shape.layers * groups[0].shape.kv_heads];
         let empty = (gap > 0).then(|| backend.add_packed(&mut pages[0], &PackedKv { lengths, ..PackedKv::default() }));
         let empty = empty.transpose().unwrap();
 
@@ -88,7 +88,7 @@ impl Case {
             let slots = Slots { first_slot: errors.len(), table: &table, packed: shift };
             batch.outputs = batch.push(chunk, groups.iter().map(|_| slots)).collect();
             backend.run(&batch, &mut loaded, |backend, batch| decoder.forward(backend, batch, &mut pages)).unwrap();
-            for row in backend.read(decoder.logits(), chunk.len()).unwrap().chunks(config.vocab_size) {
+            for row in backend.read(decoder.logits(), chunk.len()).unwrap().chunks(spec.vocab_size) {
                 let position = errors.len();
                 let total: f64 = row.iter().map(|&logit| f64::from(logit).exp()).sum();
                 let logprob = f64::from(row[tokens[position + 1] as usize]) - total.ln();
@@ -100,7 +100,7 @@ impl Case {
         Errors { mean, largest: errors.into_iter().fold(0.0, f64::max) }
     }
 
-    fn check_on_every_cpu_path(&self, formats: &[Format]) {
+    pub fn check_on_every_cpu_path(&self, formats: &[Format]) {
         for isa in Isa::supported() {
             for &format in formats {
                 self.check(Cpu::with_isa(isa, format, Some(2)).unwrap());
