@@ -68,7 +68,8 @@ template <u32 TEAMS, u32 PARTS> DEVICE void attend_in_teams(const Attention& att
             ROLLED for (u32 first = 0; first < HEAD_DIM; first += STAGE_WIDTH) read_stage([&](u32 keys) {
                 UNROLL for (u32 k = 0; k < STAGE_WIDTH / 16; k++) {
                     const uint4 q = (shared.queries + first / 16)[k][lane];
-                    score_step(own, {q.x, q.y, q.z, q.w}, keys + part * 64 / PARTS * 128, 16 * k);
+                    const u32 step[4] = {q.x, q.y, q.z, q.w};
+                    score_step(own, step, keys + part * 64 / PARTS * 128, 16 * k);
                 }
             });
             UNROLL for (u32 n = 0; n < 8 / PARTS; n++) {
