@@ -146,11 +146,12 @@ impl Unit {
             Self::Routing => format!("{format} {experts}"),
             Self::GroupedProduct(form) => format!(
                 "{format} {experts} -DGROUPED_TILES={} -DLOADERS={} -DSELF_ROUTED_ROWS={} -DROW_GRANULE={} \
-                 -DMAX_SLICE_ROWS={}{}",
+                 -DMAX_STAGE_PANELS={} -DMAX_SLICE_ROWS={}{}",
                 defines::GROUPED_TILES,
                 defines::GROUPED_LOADERS,
                 defines::SELF_ROUTED_ROWS,
                 defines::ROW_GRANULE,
+                defines::MAX_STAGE_PANELS,
                 defines::max_slice_rows(target.hopper),
                 form.map_or(String::new(), |form| format!(" {}", weights(form)))
             ),
@@ -249,14 +250,17 @@ mod tests {
 
     fn assert_everything_compiles(architecture: u32) {
         let attention = defines::HEAD_DIMS.map(|head_dim| Unit::Attention { head_dim });
-        let by_format =
-            Format::ALL.into_iter().flat_map(|f| attention.into_iter().chain([Unit::Rows]).map(move |u| (u, f)));
+        let by_format = Format::ALL
+            .into_iter()
+            .flat_map(|f| attention.into_iter().chain([Unit::Rows, Unit::Routing]).map(move |u| (u, f)));
         let quantized = [Format::Bf16, Format::F16].into_iter().enumerate().flat_map(|(first, format)| {
             Unit::quantized(format == Format::Bf16).into_iter().skip(first).step_by(2).map(move |unit| (unit, format))
         });
-        for (unit, format) in
-            by_format.chain([(Unit::Sampling, Format::F32), (Unit::Selection, Format::Bf16)]).chain(quantized)
-        {
+        // The forms differ only in how they widen, which the dense products cover.
+        let grouped = [(None, Format::F16), (Some(Form::of(Quant::MXFP4, true)), Format::Bf16)]
+            .map(|(form, format)| (Unit::GroupedProduct(form), format));
+        let others = [(Unit::Sampling, Format::F32), (Unit::Selection, Format::Bf16)];
+        for (unit, format) in by_format.chain(others).chain(quantized).chain(grouped) {
             let code = unit.compile(Target { architecture, hopper: architecture == 90, format });
             let code = code.unwrap_or_else(|error| panic!("{unit:?} in {format}: {error}"));
             assert!(code.starts_with(b"\x7fELF"), "{unit:?} in {format} gave no machine code");

@@ -39,7 +39,9 @@ pub const GROUPED_TILES: usize = 12;
 pub const GROUPED_LOADERS: usize = 128;
 /// Up to this many rows, the experts' products route for themselves.
 pub const SELF_ROUTED_ROWS: usize = 16;
-/// For more, the rows that a block multiplies at once are a multiple of this.
+/// The most panels of 64 columns in a stage of their ring.
+pub const MAX_STAGE_PANELS: usize = 4;
+/// Beyond [`SELF_ROUTED_ROWS`], the rows that a block multiplies at once are a multiple of this.
 pub const ROW_GRANULE: usize = 32;
 
 /// The most rows of one expert that a block multiplies at once. Their sums fill its registers.

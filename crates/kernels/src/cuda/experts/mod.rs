@@ -71,6 +71,7 @@ pub struct ExpertScratch {
     route: Kernel,
     combine: Kernel,
     weights: Memory,
+    /// With two counters after them. See `Router` in routing.cu.
     group_sizes: Memory,
     group_pairs: Memory,
     gated: Rows,
@@ -101,7 +102,7 @@ impl ExpertScratch {
             route: module.kernel("route")?,
             combine: module.kernel("combine")?,
             weights: words(pairs)?,
-            group_sizes: words(shape.count)?,
+            group_sizes: words(shape.count + 2)?,
             group_pairs: words(shape.count * capacity)?,
             gated: Rows::new(stream, pairs, shape.intermediate_size, target.format)?,
             outputs: Rows::new(stream, pairs, shape.hidden_size, output_format)?,

@@ -5,7 +5,9 @@ use super::parameters::{Lookahead, Product, Router, Staging};
 use crate::cuda::buffers::Rows;
 use crate::cuda::card::Card;
 use crate::cuda::compile::{Target, Unit};
-use crate::cuda::defines::{GROUPED_LOADERS, GROUPED_TILES, MAX_STAGES, ROW_GRANULE, SELF_ROUTED_ROWS, max_slice_rows};
+use crate::cuda::defines::{
+    GROUPED_LOADERS, GROUPED_TILES, MAX_STAGE_PANELS, MAX_STAGES, ROW_GRANULE, SELF_ROUTED_ROWS, max_slice_rows,
+};
 use crate::cuda::gating::KernelGating;
 use crate::cuda::module::{Kernel, Module};
 use crate::cuda::quant::form::PANEL_COLUMNS;
@@ -15,8 +17,6 @@ use crate::{Format, Result};
 
 /// With fewer stages, multiplying waits for loads.
 const MIN_STAGES: usize = 3;
-/// While the ring has this many, its stages are made longer.
-const GOOD_STAGES: usize = 4;
 /// How much of the next product's weights a block brings to L2. Memory supplies that much in the gap between the two.
 const LOOKAHEAD_BYTES: usize = 64 << 10;
 
@@ -136,7 +136,10 @@ impl GroupedProduct {
             let choices = (1..=wanted.div_ceil(ROW_GRANULE)).rev().map(|granules| granules * ROW_GRANULE);
             choices.into_iter().find(|&rows| stages(rows, 1) >= MIN_STAGES).unwrap_or(ROW_GRANULE)
         };
-        let panels = [4, 2].into_iter().find(|&panels| stages(slice_rows, panels) >= GOOD_STAGES).unwrap_or(1);
+        // Narrow steps gain more from long stages than from many.
+        let wanted_stages = if self.routes_itself(rows) { MIN_STAGES } else { MIN_STAGES + 1 };
+        let is_deep = |&panels: &usize| stages(slice_rows, panels) >= wanted_stages;
+        let panels = [MAX_STAGE_PANELS, 2].into_iter().find(is_deep).unwrap_or(1);
         let (stages, stage_bytes) = (stages(slice_rows, panels), stage_bytes(slice_rows, panels));
         let staging = Staging {
             rows: slice_rows as u32,

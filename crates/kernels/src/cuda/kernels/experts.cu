@@ -3,6 +3,7 @@
 // A warp for each row.
 KERNEL route(const Router router, u32 rows) {
     take_turn();
+    if (blockIdx.x == 0 && threadIdx.x < 2) router.works_taken()[threadIdx.x] = 0;
     const u32 row = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
     if (row < min(rows, *router.live_rows)) router.record(row, router.choose(row));
 }

@@ -64,6 +64,9 @@ struct Router {
     Groups<u32> groups;
     u32 stride, count, top_k, renormalize;
 
+    // Two counters follow the groups' sizes, one for each product. See `WorkList`.
+    DEVICE u32* works_taken() const { return groups.sizes + count; }
+
     // From L2, because a kernel may read them before its turn.
     DEVICE float logit(u32 row, u32 expert) const { return __ldcg(logits + (u64)row * stride + expert); }
 
@@ -88,11 +91,6 @@ struct Router {
 
     DEVICE Choice choose(u32 row) const { return count <= 128 ? choose_among<4>(row) : choose_among<MAX_EXPERTS / 32>(row); }
 
-    template <class Pair> DEVICE void join(const Groups<Pair>& joined, u32 row, Choice choice) const {
-        const u32 rank = threadIdx.x % 32;
-        if (rank < top_k) joined.join(choice.expert, row * top_k + rank);
-    }
-
     // Writes the row's routes to memory. If its highest logit is not finite, all its weights are NaN.
     DEVICE void record(u32 row, Choice choice) const {
         const u32 lane = threadIdx.x % 32;
@@ -101,8 +99,9 @@ struct Router {
         float total = renormalize ? own : 0.0f;
         for (u32 expert = lane; expert < count && !renormalize; expert += 32) total += expf(logit(row, expert) - highest);
         total = warp_sum(total);
-        if (lane < top_k) weights[row * top_k + lane] = own / total * scales[choice.expert];
-        join(groups, row, choice);
+        if (lane >= top_k) return;
+        weights[row * top_k + lane] = own / total * scales[choice.expert];
+        groups.join(choice.expert, row * top_k + lane);
     }
 };
 
