@@ -63,6 +63,7 @@ pub trait ExpertOps: DeviceOps {
     /// Writes each row's weighted sum of its experts' outputs to `out`, or adds the sum to `out` if `accumulate` is set.
     ///
     /// However many rows an expert gets, each of its products sums in one order, and so does a row's weighted sum.
+    /// Inside [`run`](DeviceOps::run), `x` has the batch's rows or its output rows, so a back end can skip its padding.
     fn apply_experts(
         &mut self,
         x: &Self::Operand,
