@@ -141,6 +141,12 @@ impl<'a> Tensor<'a> {
         let encoding = conversion.encoding();
         assert!(encoding.quant().is_none() || self.columns.is_multiple_of(BLOCK), "rows are not whole blocks");
         assert_eq!(out.len(), encoding.bytes(self.rows * self.columns), "the result has another size");
+        #[cfg(target_arch = "x86_64")]
+        if (self.encoding, conversion) == (Encoding::Float(Format::Bf16), Conversion::Q8)
+            && crate::quant::round_avx2::round_bf16_to_q8(self.bytes, out)
+        {
+            return;
+        }
         for (values, out) in self.blocks().zip(out.chunks_mut(encoding.bytes(BLOCK))) {
             let mut copy = |bytes: &[u8]| out.copy_from_slice(&bytes[..out.len()]);
             match conversion {

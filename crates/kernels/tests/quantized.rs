@@ -50,8 +50,8 @@ fn four_bit_tables_keep_their_size_in_memory() {
 /// Defines a module with a test for each check, so that each can be run by its name.
 macro_rules! on_a_gpu {
     ($name:ident: $backend:expr) => {
-        on_a_gpu!($name: $backend, products_match_the_reference, products_are_the_same_for_any_rows, nan_stays_in_its_row,
-            outliers_change_only_their_own_outputs);
+        on_a_gpu!($name: $backend, products_match_the_reference, products_are_the_same_for_any_rows,
+            nan_stays_in_its_row, outliers_change_only_their_own_outputs);
     };
     ($name:ident: $backend:expr, $($check:ident),+) => {
         mod $name {
@@ -117,6 +117,26 @@ fn q8_keeps_each_weight_within_half_a_step_and_q4_beats_plain_rounding() {
         searched += (q4[index] - weight).powi(2);
     }
     assert!(searched < 0.95 * plain, "{searched} against {plain}");
+}
+
+#[test]
+fn bf16_rounds_to_the_q8_that_its_widened_values_do() {
+    let rng = &mut fastrand::Rng::with_seed(0);
+    // Any bits, which include NaN and subnormal numbers, and then those of ordinary weights.
+    let halves = [0, 0x3800]
+        .map(|base| {
+            Vec::from_iter((0..32 * 200).map(|_| if base == 0 { rng.u16(..) } else { base + (rng.u16(..) & 0x83FF) }))
+        })
+        .concat();
+    let widened = Vec::from_iter(halves.iter().map(|&bits| f32::from_bits(u32::from(bits) << 16)));
+    let wide = Tensor::from_f32(&widened, 64);
+    let narrow = Tensor { encoding: Encoding::Float(Format::Bf16), bytes: bytemuck::cast_slice(&halves), ..wide };
+    let [actual, expected] = [narrow, wide].map(|tensor| {
+        let mut bytes = vec![0; Conversion::Q8.encoding().bytes(halves.len())];
+        tensor.convert(Conversion::Q8, &mut bytes);
+        bytes
+    });
+    assert!(actual == expected);
 }
 
 #[test]

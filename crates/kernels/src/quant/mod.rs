@@ -7,6 +7,8 @@ mod bits;
 mod block;
 mod grid;
 mod round;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod round_avx2;
 mod types;
 
 pub(crate) use bits::{Piece, Pieces, pack_codes, pieces};

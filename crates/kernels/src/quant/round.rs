@@ -9,6 +9,9 @@ use super::types::BLOCK;
 /// The codes that a block's largest weight is tried at. The first is what llama.cpp always uses.
 const PEAK_CODES: [f32; 8] = [-8.0, -8.6, -8.3, -7.7, -7.4, -7.1, -6.8, 7.0];
 
+/// Adding this to a small number leaves the nearest integer in the low bits.
+pub const ROUNDER: f32 = (3 << 22) as f32;
+
 /// The same bytes as llama.cpp's Q8_0, except that ties go to the even code.
 pub fn round_to_q8(weights: &[f32; BLOCK], out: &mut [u8]) {
     let scale = largest(weights) / 127.0;
@@ -47,14 +50,14 @@ fn largest(weights: &[f32; BLOCK]) -> f32 {
     f32::from_bits(weights.iter().fold(0, |most, &weight| most.max(magnitude(weight))) as u32)
 }
 
-fn inverse(x: f32) -> f32 {
+#[inline]
+pub fn inverse(x: f32) -> f32 {
     if x.is_normal() { x.recip() } else { 0.0 }
 }
 
 /// The integer nearest to `x`, ties to even, for `|x| < 2²²`. Unlike a cast it vectorizes on every processor.
 #[inline(always)]
 pub fn nearest(x: f32) -> i32 {
-    const ROUNDER: f32 = (3 << 22) as f32;
     (x + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
 }
 
