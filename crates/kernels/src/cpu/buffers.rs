@@ -128,7 +128,7 @@ pub struct OperandRow<'a> {
 }
 
 impl<'a> OperandRow<'a> {
-    /// One row of `tile`, from its first block on, that has room for `width` inputs.
+    /// One row of `tile`, from its first block on, that has space for `width` inputs.
     #[inline]
     pub fn in_tile(layout: &'a PanelLayout, tile: &'a mut [f32], row: usize, width: usize) -> Self {
         assert!(row < layout.tile_rows && layout.tile_bytes(layout.blocks(width)) <= size_of_val(tile));

@@ -5,13 +5,14 @@
 
 use std::array::from_fn;
 
-use super::groups::{Groups, even_slab};
+use super::groups::{Groups, INTERLEAVED_STREAMS, even_slab};
 use super::kernel::Kernel;
 use super::layout::PanelLayout;
 use super::memory::Region;
 use super::packer::{Packer, Stack};
-use super::prefetch::Lookahead;
+use super::prefetch::{Lookahead, prefetch_range};
 use super::simd::MAX_LANES;
+use super::streaming::Streaming;
 use super::tasks::{Finish, Inputs, Task, Tasks};
 use super::thread_pool::ThreadPool;
 use super::tile::Tile;
@@ -34,6 +35,7 @@ const WAITING_SLAB_BYTES: usize = 1024;
 pub struct FloatPanels {
     memory: Region,
     layout: PanelLayout,
+    streaming: Streaming,
     /// In each matrix of the stack.
     panels: usize,
     inputs: usize,
@@ -57,6 +59,7 @@ impl FloatPanels {
                 let columns = run.min(inputs - first);
                 for (output, row) in rows.iter().enumerate() {
                     let Some(row) = row else { continue };
+                    prefetch_range(row.bytes, row.encoding.bytes(first + run)..row.encoding.bytes(first + 2 * run));
                     let mut bytes = &row.bytes[row.encoding.bytes(first)..row.encoding.bytes(first + columns)];
                     if row.encoding != Encoding::Float(layout.format) {
                         let converted = &mut bytemuck::cast_slice_mut(converted)[..columns * layout.format.size()];
@@ -67,7 +70,7 @@ impl FloatPanels {
                 }
             }
         });
-        Ok(Self { memory, layout, panels, inputs })
+        Ok(Self { memory, layout, streaming: packer.streaming, panels, inputs })
     }
 
     pub fn look_up(&self, output: usize, out: &mut [f32]) {
@@ -83,6 +86,15 @@ impl FloatPanels {
     /// Everything from this block of this panel on.
     fn starting_at(&self, panel: usize, block: usize) -> &[u8] {
         self.memory.get(panel * self.stride() + self.layout.panel_bytes(block)..self.memory.len())
+    }
+
+    fn groups(&self, rows: usize, threads: usize) -> Groups {
+        match self.streaming {
+            Streaming::Interleaved if rows <= WAITING_ROWS => Groups::spread(self.panels, INTERLEAVED_STREAMS, threads),
+            // A tile of few rows takes two panels at a time, and two streams are as fast as one.
+            Streaming::Sequential if rows <= self.layout.tile_rows => Groups::spread(self.panels, 2, threads),
+            _ => Groups::adjacent(self.panels, 1, threads),
+        }
     }
 
     /// The blocks in a slab for a band of this many rows.
@@ -104,19 +116,13 @@ impl FloatPanels {
         let (tile_rows, blocks) = (layout.tile_rows, layout.blocks(self.inputs));
         if let Some((source, rows)) = inputs.gathered_from {
             let tiles = inputs.tiles(tile_rows);
-            // SAFETY: each task has its own rows, and the operand is given to this product to fill.
             pool.run(tiles.len(), |tile, _| {
-                tiles[tile].clone().for_each(|row| unsafe { x.copy_row(row, source, rows[row]) })
+                // SAFETY: each task has its own rows, and the operand is given to this product to fill.
+                tiles[tile].clone().for_each(|row| unsafe { x.copy_row(row, source, rows[row]) });
             });
         }
-        let tasks =
-            Tasks::new(inputs.assignments, [tile_rows, BAND_TILES * tile_rows], pool.threads(), |rows, threads| {
-                if rows <= WAITING_ROWS {
-                    Groups::spread(self.panels, threads)
-                } else {
-                    Groups::adjacent(self.panels, 1, threads)
-                }
-            });
+        let groups = |rows, threads| self.groups(rows, threads);
+        let tasks = Tasks::new(inputs.assignments, [tile_rows, BAND_TILES * tile_rows], pool.threads(), groups);
 
         pool.run(tasks.count, |index, scratch| {
             let (Task { matrix, rows: band, group }, after) = tasks.with_next(index);

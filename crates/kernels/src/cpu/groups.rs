@@ -4,8 +4,10 @@ use std::ops::Range;
 
 /// The most panels that lie side by side in a group. A tile of inputs is fetched once for all of them.
 const ADJACENT_PANELS: usize = 4;
-/// The places from which a thread reads memory at once. Six serve a twentieth faster than four.
-const STREAMS: usize = 6;
+/// The most panels in a group that is read front to back. Memory idles between two tasks, so they are long.
+const SEQUENTIAL_PANELS: usize = 16;
+/// The places that take turns when a thread interleaves them. Six serve a twentieth faster than four.
+pub const INTERLEAVED_STREAMS: usize = 6;
 
 #[derive(Clone, Copy)]
 pub struct Groups {
@@ -31,15 +33,24 @@ pub struct Group {
 impl Groups {
     /// For products that are bound by arithmetic. Groups are whole multiples of `grain` panels, as is the matrix.
     pub fn adjacent(panels: usize, grain: usize, threads: usize) -> Self {
-        let count = panels.div_ceil(ADJACENT_PANELS).next_multiple_of(threads).min(panels / grain);
+        Self::of_at_most(ADJACENT_PANELS, panels, grain, threads)
+    }
+
+    /// For products that are bound by memory, and read their panels one after another.
+    pub fn sequential(panels: usize, grain: usize, threads: usize) -> Self {
+        Self::of_at_most(SEQUENTIAL_PANELS, panels, grain, threads)
+    }
+
+    fn of_at_most(size: usize, panels: usize, grain: usize, threads: usize) -> Self {
+        let count = panels.div_ceil(size).next_multiple_of(threads).min(panels / grain);
         Self { panels, count, shape: Shape::Adjacent { grain } }
     }
 
     /// For products that are bound by memory. Each of a group's panels follows one of the group before, so that a
-    /// thread reads a few long streams, which the processor's own prefetcher keeps up with.
-    pub fn spread(panels: usize, threads: usize) -> Self {
+    /// thread reads so many long `streams`, which the processor's own prefetcher keeps up with.
+    pub fn spread(panels: usize, streams: usize, threads: usize) -> Self {
         let threads = threads.min(panels);
-        Self { panels, count: threads * panels.div_ceil(threads).div_ceil(STREAMS), shape: Shape::Spread { threads } }
+        Self { panels, count: threads * panels.div_ceil(threads).div_ceil(streams), shape: Shape::Spread { threads } }
     }
 
     /// The group at `index`, in this `matrix` of a stack.
@@ -93,7 +104,12 @@ mod tests {
     #[test]
     fn every_panel_is_in_one_group_and_no_group_is_empty() {
         for (panels, threads) in (1..150).flat_map(|panels| [1, 2, 3, 7, 64].map(|threads| (panels, threads))) {
-            for groups in [Groups::adjacent(2 * panels, 2, threads), Groups::spread(panels, threads)] {
+            for groups in [
+                Groups::adjacent(2 * panels, 2, threads),
+                Groups::sequential(2 * panels, 2, threads),
+                Groups::spread(panels, 2, threads),
+                Groups::spread(panels, INTERLEAVED_STREAMS, threads),
+            ] {
                 let all = Vec::from_iter((0..groups.count).map(|index| groups.get(0, index)));
                 assert!(all.iter().all(|group| group.count > 0));
                 let members = |group: &Group| (group.first..).step_by(group.step).take(group.count);

@@ -7,6 +7,7 @@ use super::product::{PlainF32, Product, WidenedBf16, WidenedF16};
 #[cfg(target_arch = "x86_64")]
 use super::simd::{Avx2, Avx512, Avx512Bf16};
 use super::simd::{Portable, Simd};
+use super::streaming::Streaming;
 use super::tile::{self, Tile};
 use super::vector_ops::{self, Softmax};
 use super::{activations, markov};
@@ -65,7 +66,7 @@ pub trait Kernel: Send + Sync {
     /// See [`markov::biases`].
     fn markov_bias(&self, panel: &[f32], embedding: &[f32], out: &mut [f32]);
     /// Reads `values` as fast as memory allows, and returns their sum. They fill whole pages.
-    fn stream(&self, values: &[f32]) -> f32;
+    fn stream(&self, streaming: Streaming, values: &[f32]) -> f32;
     /// Runs the product's instruction on registers alone, and returns the number of operations.
     fn multiply_in_registers(&self, turns: usize) -> usize;
 }
@@ -137,8 +138,8 @@ impl<P: Product> Kernel for P {
         vectorized!(self, markov::biases(self.simd(), panel, embedding, out))
     }
 
-    fn stream(&self, values: &[f32]) -> f32 {
-        vectorized!(self, vector_ops::stream(self.simd(), values))
+    fn stream(&self, streaming: Streaming, values: &[f32]) -> f32 {
+        vectorized!(self, vector_ops::stream(self.simd(), streaming, values))
     }
 
     fn multiply_in_registers(&self, turns: usize) -> usize {

@@ -17,7 +17,7 @@ pub struct Matrix {
     pub(super) bias: Option<Vec<f32>>,
 }
 
-/// The gate and up matrices of an MLP, or of several. Each panel holds a vector of gates and then the same outputs' ups.
+/// The gate and up matrices of one or more MLPs. Each panel holds a vector of gates and then the same outputs' ups.
 pub struct GatedMatrix {
     pub(super) panels: Panels,
     pub(super) outputs: usize,

@@ -9,6 +9,7 @@ use super::host::free_memory;
 use super::isa::Isa;
 use super::kernel::Kernel;
 use super::memory::Region;
+use super::streaming::Streaming;
 use super::thread_pool::ThreadPool;
 use crate::{Ceilings, Quant, Result};
 
@@ -19,7 +20,12 @@ const TASK_BYTES: usize = 1 << 20;
 const MEASURING: Duration = Duration::from_millis(350);
 
 /// The matrix rate is that of the `integers` kernels, if there are any in use.
-pub fn ceilings(kernel: &dyn Kernel, integers: Option<Isa>, pool: &mut ThreadPool) -> Result<Ceilings> {
+pub fn ceilings(
+    kernel: &dyn Kernel,
+    streaming: Streaming,
+    integers: Option<Isa>,
+    pool: &mut ThreadPool,
+) -> Result<Ceilings> {
     let tasks = STREAMED_BYTES.min(free_memory() / 2).div_ceil(TASK_BYTES);
     let memory = Region::new(tasks * TASK_BYTES, "measuring the memory's speed")?;
     let part = |task: usize| task * TASK_BYTES / 4..(task + 1) * TASK_BYTES / 4;
@@ -27,7 +33,7 @@ pub fn ceilings(kernel: &dyn Kernel, integers: Option<Isa>, pool: &mut ThreadPoo
     // SAFETY: each task has its own part.
     pool.run(tasks, |task, _| unsafe { memory.claim(part(task)) }.fill(1f32));
     let read_bandwidth = best_rate(|| {
-        pool.run(tasks, |task, _| _ = black_box(kernel.stream(memory.get(part(task)))));
+        pool.run(tasks, |task, _| _ = black_box(kernel.stream(streaming, memory.get(part(task)))));
         memory.len()
     });
 

@@ -35,6 +35,7 @@ mod rowwise;
 mod sampler;
 mod selector;
 mod simd;
+mod streaming;
 mod tasks;
 mod thread_pool;
 mod tile;
@@ -47,6 +48,7 @@ use kernel::Kernel;
 use memory::Arena;
 use packer::Packer;
 pub use rotary::sin_cos;
+use streaming::Streaming;
 use thread_pool::ThreadPool;
 
 use crate::lanes::Lanes;
@@ -59,6 +61,7 @@ const MAX_THREADS: usize = 1024;
 pub struct Cpu {
     isa: Isa,
     kernel: Box<dyn Kernel>,
+    streaming: Streaming,
     pool: ThreadPool,
     arena: Arena,
     attention: Attention,
@@ -89,6 +92,7 @@ impl Cpu {
         Ok(Self {
             isa,
             kernel,
+            streaming: Streaming::of(isa),
             pool: ThreadPool::new(threads)?,
             arena: Arena::default(),
             attention: Attention::default(),
@@ -105,6 +109,7 @@ impl Cpu {
         Packer {
             isa: self.isa,
             layout: self.kernel.layout(),
+            streaming: self.streaming,
             quantized: &mut self.quantized,
             pool: &mut self.pool,
             arena: &mut self.arena,

@@ -3,12 +3,14 @@
 use super::isa::Isa;
 use super::layout::PanelLayout;
 use super::memory::Arena;
+use super::streaming::Streaming;
 use super::thread_pool::ThreadPool;
 use crate::Tensor;
 
 pub struct Packer<'a> {
     pub isa: Isa,
     pub layout: PanelLayout,
+    pub streaming: Streaming,
     /// Set when a quantized matrix is packed.
     pub quantized: &'a mut bool,
     pub pool: &'a mut ThreadPool,

@@ -1,7 +1,7 @@
 //! The bytes of the page pools, which steps share with the threads of the lower cache tiers.
 //!
 //! Each slab has a lock, since pages of different pools overlap in it. An operation holds those of the pages that it
-//! uses, and page I/O holds one while it copies one layer. So a step waits only if both meet in a slab, and then briefly.
+//! uses, and page I/O holds one while it copies one layer. A step waits only if both meet in a slab, and then briefly.
 
 use std::ops::Range;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};

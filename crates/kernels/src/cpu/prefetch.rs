@@ -1,7 +1,7 @@
 //! Fetches the next weights while a product works on the present ones.
 //!
-//! Memory is fastest when it is read at a few places that take turns line by line: a third faster than when each gets
-//! eight lines in a row. So whatever order a product reads its panels in, the next ones are fetched side by side.
+//! Where a product reads several panels in turn, the next ones are fetched side by side, a line of each. See
+//! [`Streaming`](super::streaming::Streaming) for why it may.
 
 use std::ops::Range;
 
@@ -10,6 +10,12 @@ use super::simd::prefetch;
 
 /// Further panels are left to the processor. Only heads wider than 128 have as many.
 const MOST_PANELS: usize = 8;
+
+/// Fetches `bytes[range]` at once, as far as there are any.
+#[inline]
+pub fn prefetch_range(bytes: &[u8], range: Range<usize>) {
+    (range.start..range.end.min(bytes.len())).step_by(LINE).for_each(|offset| prefetch(&bytes[offset]));
+}
 
 /// Shares the fetching among the tiles that pass over the present weights, so that memory is busy all the time and not
 /// only during the first pass. A *turn* is the time that a tile spends on one block of one panel.

@@ -38,7 +38,7 @@ pub trait Product: Copy + Send + Sync + 'static {
     /// Writes a vector of inputs as the product reads them.
     ///
     /// # Safety
-    /// `to` is aligned for f32 and has room for them.
+    /// `to` is aligned for f32 and has space for them.
     #[inline(always)]
     unsafe fn store_inputs(self, x: Vector<Self>, to: *mut u8) {
         // SAFETY: the caller's promise.

@@ -7,6 +7,7 @@ use super::buffers::OperandRow;
 use super::layout::{LINE, PanelLayout};
 use super::product::Product;
 use super::simd::{MAX_LANES, Simd, prefetch};
+use super::streaming::Streaming;
 
 /// What normalizes a softmax over some keys: their highest score, and the sum of their weights relative to it.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -122,7 +123,7 @@ pub fn write_inputs<P: Product>(product: P, mut values: &[f32], mut column: usiz
         } else {
             let mut staged = [0f32; MAX_LANES];
             let staged = staged.as_mut_ptr().cast();
-            // SAFETY: `staged` has room for a vector, and the row owns the columns that are copied from it.
+            // SAFETY: `staged` has space for a vector, and the row owns the columns that are copied from it.
             unsafe {
                 product.store_inputs(simd.load_padded(now), staged);
                 to.copy_from_nonoverlapping(staged, now.len() * 4 / layout.step_inputs());
@@ -173,14 +174,18 @@ pub fn merge<S: Simd>(simd: S, scale: f32, whole: (&mut Softmax, &mut [f32]), pa
 }
 
 #[inline(always)]
-pub fn stream<S: Simd>(simd: S, values: &[f32]) -> f32 {
+pub fn stream<S: Simd>(simd: S, streaming: Streaming, values: &[f32]) -> f32 {
     const AHEAD: usize = 1024;
     let (length, line) = (values.len() / CHAINS, LINE / 4);
+    let interleaved = streaming == Streaming::Interleaved;
+    let (apart, step) = if interleaved { (length, line) } else { (line, CHAINS * line) };
     let mut sums = [simd.splat(0.0); CHAINS];
-    for offset in (0..length).step_by(line) {
+    for offset in (0..).step_by(step).take(length / line) {
         for (chain, sum) in sums.iter_mut().enumerate() {
-            let values = &values[chain * length + offset..][..line];
-            prefetch(values.as_ptr().cast::<u8>().wrapping_add(AHEAD));
+            let values = &values[chain * apart + offset..][..line];
+            if interleaved {
+                prefetch(values.as_ptr().cast::<u8>().wrapping_add(AHEAD));
+            }
             for vector in values.chunks_exact(S::LANES) {
                 *sum = simd.add(*sum, simd.load(vector));
             }

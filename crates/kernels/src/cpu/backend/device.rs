@@ -30,7 +30,7 @@ impl DeviceOps for Cpu {
     }
 
     fn measure_ceilings(&mut self) -> Result<Ceilings> {
-        measure::ceilings(&*self.kernel, self.quantized.then_some(self.isa), &mut self.pool)
+        measure::ceilings(&*self.kernel, self.streaming, self.quantized.then_some(self.isa), &mut self.pool)
     }
 
     fn vector(&mut self, values: &[f32]) -> Result<Vec<f32>> {

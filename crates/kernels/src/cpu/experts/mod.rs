@@ -1,7 +1,7 @@
 //! Mixtures of experts.
 //!
-//! A step's rows are sorted by expert, so that each expert multiplies whole tiles. All experts' gate and up products are
-//! then one job for the threads, and their down products another. A row sums its experts' outputs from the best down.
+//! A step's rows are sorted by expert, so that each expert multiplies whole tiles. All experts' gate and up products
+//! are one job for the threads, and their down products another. A row sums its experts' outputs from the best down.
 
 mod routing;
 

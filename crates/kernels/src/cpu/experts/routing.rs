@@ -31,7 +31,7 @@ impl Router {
     /// Fills `routes`, the best first. `powers` is whole vectors long. A NaN or +∞ makes the weights NaN.
     fn choose(&self, kernel: &dyn Kernel, logits: &[f32], powers: &mut [f32], routes: &mut [Route]) {
         for (expert, &logit) in logits.iter().enumerate() {
-            // Until the softmax, a route's weight is its logit. Only a higher one overtakes it, so ties keep their order.
+            // Until the softmax, a route's weight is its logit. Only a higher one overtakes it, not a tie.
             let mut rank = expert.min(routes.len());
             while rank > 0 && logit > routes[rank - 1].weight {
                 rank -= 1;

@@ -1,5 +1,6 @@
 //! Products with quantized weights, in integers. `docs/quantization.md` describes their arithmetic.
 
+mod band;
 mod dot;
 mod inputs;
 mod kernel;

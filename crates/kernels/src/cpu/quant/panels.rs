@@ -1,43 +1,20 @@
-//! Quantized weights: packs them into panels, and cuts their products into pieces for the caches.
-//!
-//! A task takes its panels a *slab* of blocks at a time: every tile of its band passes over the slab while it is in the
-//! first-level cache, and together they prefetch the next one.
+//! Quantized weights: packs them into panels, rounds the inputs of their products, and shares those among the threads.
 
-use std::ops::Range;
 use std::sync::PoisonError;
 
+use super::band::{Band, PanelBytes, Walk};
 use super::inputs::InputBlock;
 use super::kernel::{IntegerKernel, choose};
-use super::tile::Tile;
-use super::weights::Unpacked;
 use crate::Result;
-use crate::cpu::groups::{Group, Groups, even_slab};
-use crate::cpu::layout::LINE;
 use crate::cpu::memory::Region;
 use crate::cpu::packer::{Packer, Stack};
-use crate::cpu::prefetch::Lookahead;
-use crate::cpu::simd::prefetch;
+use crate::cpu::streaming::Streaming;
 use crate::cpu::tasks::{Finish, Inputs, Task, Tasks};
 use crate::cpu::thread_pool::ThreadPool;
 use crate::quant::{BLOCK, Quant};
 
-/// With few rows, the slab is the distance of the prefetch. This many bytes for each tile outlast memory's latency.
-const STREAMING_SLAB_BYTES: usize = 2560;
-/// A single tile takes all blocks in one pass, and prefetches this many bytes ahead of itself.
-const STREAMING_DISTANCE: usize = 640;
 /// The most rows in a band. They share the cost of unpacking, and a slab of their inputs fits the second-level cache.
 const BAND_ROWS: usize = 192;
-/// Leaves room in a first-level cache of 32 KiB for the inputs that pass through.
-const UNPACKED_SLAB_BYTES: usize = 20 << 10;
-
-/// The fewest tiles that repay unpacking. Bytes need none, and only save converting their scales.
-fn tiles_worth_unpacking(quant: Quant) -> usize {
-    match quant.bits() {
-        8 => 5,
-        4 if quant.table().is_none() => 3,
-        _ => 2,
-    }
-}
 
 /// A stack of matrices, or some outputs of a matrix, that have one block type.
 pub struct QuantizedPanels {
@@ -48,15 +25,8 @@ pub struct QuantizedPanels {
     /// The panels that are as wide as one of floats. A task takes whole ones, since they pair gates with their ups.
     grain: usize,
     blocks: usize,
+    streaming: Streaming,
     pub outputs: usize,
-}
-
-#[derive(Clone, Copy)]
-struct Slabs {
-    /// In each.
-    blocks: usize,
-    /// The length of [`Band::unpacked`].
-    unpacked: usize,
 }
 
 impl QuantizedPanels {
@@ -77,30 +47,16 @@ impl QuantizedPanels {
                 kernel.put_output(panel, output, row.bytes, blocks);
             }
         });
-        Ok(Self { kernel, memory, panels, grain, blocks, outputs })
+        Ok(Self { kernel, memory, panels, grain, blocks, streaming: packer.streaming, outputs })
     }
 
     pub fn look_up(&self, output: usize, out: &mut [f32]) {
         let width = self.kernel.layout().panel_width();
-        self.kernel.get_output(self.starting_at(output / width, 0), output % width, out);
+        self.kernel.get_output(self.bytes().starting_at(output / width, 0), output % width, out);
     }
 
-    /// Everything from this block of this panel on. The block starts a group.
-    fn starting_at(&self, panel: usize, block: usize) -> &[u8] {
-        &self.memory[self.kernel.layout().panel_bytes(panel * self.blocks + block)..]
-    }
-
-    /// The slabs that suit this many tiles of rows.
-    fn slabs(&self, tiles: usize) -> Slabs {
-        let layout = self.kernel.layout();
-        let unpacks = tiles >= tiles_worth_unpacking(layout.quant);
-        let longest = if unpacks {
-            UNPACKED_SLAB_BYTES / Unpacked::block_bytes(layout)
-        } else {
-            (STREAMING_SLAB_BYTES * tiles.max(1) * self.blocks).div_ceil(layout.panel_bytes(self.blocks))
-        };
-        let blocks = even_slab(self.blocks, longest).next_multiple_of(layout.group_blocks());
-        Slabs { blocks, unpacked: if unpacks { blocks * Unpacked::block_bytes(layout) / 4 } else { 0 } }
+    fn bytes(&self) -> PanelBytes<'_> {
+        PanelBytes { kernel: &*self.kernel, bytes: &self.memory, blocks: self.blocks }
     }
 
     /// Rounds the assigned rows into tiles, each of which holds a block of all its rows and then the next. A row that
@@ -141,31 +97,23 @@ impl QuantizedPanels {
         let mut rounded = x.rounded.lock().unwrap_or_else(PoisonError::into_inner);
         self.round_inputs(pool, inputs, &mut rounded);
         let rounded = rounded.get(0..x.rows * self.blocks);
-        let streams = |rows: usize| rows <= tile_rows && self.grain == 1;
-        let tasks = Tasks::new(inputs.assignments, [tile_rows, BAND_ROWS], pool.threads(), |rows, threads| {
-            if streams(rows) {
-                Groups::spread(self.panels, threads)
-            } else {
-                Groups::adjacent(self.panels, self.grain, threads)
-            }
-        });
+        // The bands of a long product are many tiles each, so a band chooses the walk that its product does.
+        let walk = |rows: usize| Walk::choose(self.streaming, rows.div_ceil(tile_rows), self.grain);
+        let groups = |rows, threads| walk(rows).groups(self.panels, self.grain, threads);
+        let (weights, tasks) =
+            (self.bytes(), Tasks::new(inputs.assignments, [tile_rows, BAND_ROWS], pool.threads(), groups));
 
         pool.run(tasks.count, |index, scratch| {
             let (Task { matrix, rows, group }, after) = tasks.with_next(index);
-            let slabs = (!streams(rows.len())).then(|| self.slabs(rows.len().div_ceil(tile_rows)));
-            let width = group.count * layout.panel_width();
-            let [sums, unpacked] = scratch.split([rows.len() * width, slabs.map_or(0, |slabs| slabs.unpacked)]);
+            let (walk, width) = (walk(rows.len()), group.count * layout.panel_width());
+            let (slab_blocks, unpacked) = weights.slab(walk, rows.len());
+            let [sums, unpacked] = scratch.split([rows.len() * width, unpacked]);
             sums.fill(0.0);
-            let mut band = Band { weights: self, inputs: rounded, rows: rows.clone(), group, sums, unpacked };
-            if let Some(slabs) = slabs {
-                band.pass_by_slabs(slabs.blocks, after.map(|after| self.starting_at(after.group.first, 0)));
-            } else {
-                if let Some(after) = after.filter(|after| after.matrix != matrix) {
-                    self.prefetch_starts(after.group);
-                }
-                let ahead = self.starting_at(group.first, 0).get(STREAMING_DISTANCE..);
-                band.pass(0..group.count, &(0..self.blocks), ahead);
+            if let Some(after) = after.as_ref().filter(|after| after.matrix != matrix && walk != Walk::BySlabs) {
+                weights.prefetch_starts(after.group);
             }
+            let after = after.map(|after| weights.starting_at(after.group.first, 0));
+            Band { weights, walk, inputs: rounded, rows: rows.clone(), group, sums, slab_blocks, unpacked }.run(after);
             for (row, sums) in rows.zip(sums.chunks_exact_mut(width)) {
                 for (first, sums) in group.runs(matrix * self.panels, sums, layout.panel_width()) {
                     let outputs = sums.len().min(self.outputs - first);
@@ -173,74 +121,5 @@ impl QuantizedPanels {
                 }
             }
         });
-    }
-
-    /// A stream's prefetch runs on into the panel after it, but not into another matrix.
-    fn prefetch_starts(&self, group: Group) {
-        for panel in (group.first..).step_by(group.step).take(group.count) {
-            let start = self.starting_at(panel, 0).as_ptr();
-            (0..STREAMING_DISTANCE).step_by(LINE).for_each(|offset| prefetch(start.wrapping_add(offset)));
-        }
-    }
-}
-
-/// A task's rows on their way over its panels.
-struct Band<'a> {
-    weights: &'a QuantizedPanels,
-    inputs: &'a [InputBlock],
-    rows: Range<usize>,
-    group: Group,
-    sums: &'a mut [f32],
-    /// For one panel's slab of [`Unpacked`] weights. It is empty if the rows are too few to repay unpacking.
-    unpacked: &'a mut [f32],
-}
-
-impl Band<'_> {
-    /// The weights of the task `after` this one are prefetched at its end.
-    fn pass_by_slabs(&mut self, slab_blocks: usize, after: Option<&[u8]>) {
-        let (weights, group) = (self.weights, self.group);
-        for start in (0..weights.blocks).step_by(slab_blocks) {
-            let slab = start..weights.blocks.min(start + slab_blocks);
-            let next_slab =
-                if slab.end < weights.blocks { Some(weights.starting_at(group.first, slab.end)) } else { after };
-            if self.unpacked.is_empty() {
-                self.pass(0..group.count, &slab, next_slab);
-                continue;
-            }
-            for panel in 1..=group.count {
-                let next =
-                    if panel < group.count { Some(weights.starting_at(group.first + panel, start)) } else { next_slab };
-                self.pass(panel - 1..panel, &slab, next);
-            }
-        }
-    }
-
-    /// Takes every tile over a slab of some of the group's panels, and meanwhile fetches as much from `next` on.
-    fn pass(&mut self, panels: Range<usize>, slab: &Range<usize>, next: Option<&[u8]>) {
-        let QuantizedPanels { kernel, blocks, .. } = self.weights;
-        let (layout, tile_rows) = (kernel.layout(), kernel.tile_rows());
-        let packed = self.weights.starting_at(self.group.first + panels.start * self.group.step, slab.start);
-        if !self.unpacked.is_empty() {
-            kernel.unpack(packed, &mut self.unpacked[..slab.len() * Unpacked::block_bytes(layout) / 4]);
-        }
-        let panel_bytes = layout.panel_bytes(*blocks);
-        let panel_stride = self.group.step * panel_bytes;
-        let lookahead = Lookahead::new([self.rows.len(), tile_rows], panels.len(), panel_stride, panel_bytes / blocks);
-        let [width, column] = [self.group.count, panels.start].map(|panels| panels * layout.panel_width());
-        for first in self.rows.clone().step_by(tile_rows) {
-            let (rows, earlier) = (tile_rows.min(self.rows.end - first), first - self.rows.start);
-            let unpacked = !self.unpacked.is_empty() && rows == tile_rows;
-            kernel.multiply(&mut Tile {
-                rows,
-                inputs: &self.inputs[first * blocks..][slab.start * rows..slab.end * rows],
-                weights: if unpacked { bytemuck::cast_slice(self.unpacked) } else { packed },
-                unpacked,
-                panels: panels.len(),
-                panel_stride,
-                sums: &mut self.sums[earlier * width + column..],
-                sum_stride: width,
-                prefetch: lookahead.share(&(earlier..earlier + rows), next, slab.len()),
-            });
-        }
     }
 }

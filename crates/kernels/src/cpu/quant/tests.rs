@@ -107,6 +107,7 @@ fn every_kernel_gives_the_exact_integer_sums() {
                     sum_stride: width,
                     panels: 1,
                     panel_stride: 0,
+                    interleaved: false,
                     prefetch: Prefetch::NONE,
                 });
                 assert_eq!(sums, expected, "{isa}, {quant}, {rows} rows, unpacked: {is_unpacked}");

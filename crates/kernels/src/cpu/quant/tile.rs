@@ -27,6 +27,8 @@ pub struct Tile<'a> {
     pub panels: usize,
     /// In bytes.
     pub panel_stride: usize,
+    /// Whether the panels take turns block by block, rather than follow one another.
+    pub interleaved: bool,
     /// The panels' sums for each row, which are added to.
     pub sums: &'a mut [f32],
     pub sum_stride: usize,
@@ -52,7 +54,7 @@ fn multiply_rows<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const
     dot: D,
     tile: &mut Tile<'a>,
 ) {
-    let Tile { weights, panels, panel_stride, sum_stride, mut prefetch, .. } = *tile;
+    let Tile { weights, panels, panel_stride, interleaved, sum_stride, mut prefetch, .. } = *tile;
     let (simd, inputs) = (dot.simd(), tile.inputs.as_chunks::<ROWS>().0);
     assert!(inputs.len().is_multiple_of(Scheme::<D, QUANT>::LAYOUT.group_blocks()) && (panels == 1 || W::STREAMED));
     assert!(weights.len() >= (panels - 1) * panel_stride + W::bytes(inputs.len()));
@@ -68,8 +70,7 @@ fn multiply_rows<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const
         #[inline(always)]
         move || {
             align_stack();
-            // Memory is read fastest from several places at once, so streamed panels take turns block by block.
-            let turn = if W::STREAMED { 1 } else { inputs.len() };
+            let turn = if W::STREAMED && interleaved { 1 } else { inputs.len() };
             for (index, inputs) in inputs.chunks(turn).enumerate() {
                 for panel in 0..if W::STREAMED { panels } else { 1 } {
                     let mut sums = [[simd.splat(0.0); 2]; ROWS];
