@@ -1,5 +1,5 @@
-//! Mixtures of experts, on every CPU kernel and on a GPU. A test's path is its back end, its weights and its check, such
-//! as `gpu_bf16::quantized::match_the_reference`.
+//! Mixtures of experts, on every CPU kernel and on a GPU. A test's path is its back end, its weights and its check,
+//! such as `gpu_bf16::quantized::match_the_reference`.
 
 mod expert_conformance;
 mod inputs;

@@ -269,41 +269,41 @@ pub fn copied_pages_serve_as_the_originals<B: Backend>(backend: &mut B) {
     });
 }
 
-pub fn ported_pages_serve_as_the_originals<B: Backend>(backend: &mut B) {
+pub fn pages_from_the_host_serve_as_the_originals<B: Backend>(backend: &mut B) {
     let tokens = prop_oneof![3 => 1..PAGE_TOKENS, 1 => Just(PAGE_TOKENS)];
     for_all(backend, 6, (cases(), tokens), |backend, (case, tokens)| {
         let rng = &mut fastrand::Rng::with_seed(case.seed);
         let [original, moved] = &mut sequences(rng, &[3 * PAGE_TOKENS; 2], false)[..] else { unreachable!() };
         moved.tokens.clone_from(&original.tokens);
         let kept = PAGE_TOKENS + tokens;
-        let read = |port: &dyn PageIo, page: PageId, tokens: usize| {
-            let mut bytes = port.allocate(port.page_bytes()).unwrap();
+        let read = |io: &dyn PageIo, page: PageId, tokens: usize| {
+            let mut bytes = io.allocate(io.page_bytes()).unwrap();
             bytes.fill(0xA5);
-            port.read(page, tokens, &mut bytes).unwrap();
+            io.read(page, tokens, &mut bytes).unwrap();
             bytes
         };
 
         let mut rig = Rig::new(backend, case, Mask::CAUSAL);
-        let port = rig.backend.page_io(&rig.pages).unwrap();
-        assert_eq!(port.page_bytes(), rig.backend.page_bytes(case.shape));
+        let io = rig.backend.page_io(&rig.pages).unwrap();
+        assert_eq!(io.page_bytes(), rig.backend.page_bytes(case.shape));
         let expected = rig.alone(original);
         drop(rig);
-        let saved = [read(&*port, original.table[0], PAGE_TOKENS), read(&*port, original.table[1], tokens)];
-        assert!(read(&*port, original.table[2], 0).iter().all(|&byte| byte == 0), "unused slots are not zeros");
+        let saved = [read(&*io, original.table[0], PAGE_TOKENS), read(&*io, original.table[1], tokens)];
+        assert!(read(&*io, original.table[2], 0).iter().all(|&byte| byte == 0), "unused slots are not zeros");
 
         let mut rig = Rig::new(backend, case, Mask::CAUSAL);
-        let port = rig.backend.page_io(&rig.pages).unwrap();
+        let io = rig.backend.page_io(&rig.pages).unwrap();
         rig.soil_pages();
         rig.step(&[(original, 0..kept)]);
         // The step fills the page's later slots, which held NaN, while another thread reads the earlier ones.
         let again = std::thread::scope(|scope| {
-            let reader = scope.spawn(|| read(&*port, original.table[1], tokens));
+            let reader = scope.spawn(|| read(&*io, original.table[1], tokens));
             rig.step(&[(original, kept..3 * PAGE_TOKENS)]);
             reader.join().unwrap()
         });
         assert!(**again == **saved[1], "what unused slots hold shows in a page's bytes");
 
-        saved.iter().zip(&moved.table).for_each(|(bytes, &page)| port.write(page, bytes).unwrap());
+        saved.iter().zip(&moved.table).for_each(|(bytes, &page)| io.write(page, bytes).unwrap());
         assert_same_bits("in another pool", &rig.step(&[(moved, kept..3 * PAGE_TOKENS)]), &expected[kept..]);
     });
 }

@@ -13,12 +13,12 @@ pub fn dense_kv_is_plain_and_serves_as_the_original<B: Backend>(backend: &mut B)
         moved.tokens.clone_from(&original.tokens);
         let mut rig = Rig::new(backend, case, Mask::CAUSAL);
         let expected = rig.alone(original);
-        let port = DenseKvIo::new(rig.backend, &rig.pages, shape).unwrap();
-        let kv = port.read(&original.table, tokens).unwrap();
+        let io = DenseKvIo::new(rig.backend, &rig.pages, shape).unwrap();
+        let kv = io.read(&original.table, tokens).unwrap();
 
         rig.soil_pages();
         let pages: Vec<_> = moved.table.iter().copied().enumerate().take(tokens.div_ceil(PAGE_TOKENS)).collect();
-        port.write(&kv, &pages).unwrap();
+        io.write(&kv, &pages).unwrap();
         assert_same_bits("in other pages", &rig.step(&[(moved, tokens..3 * PAGE_TOKENS)]), &expected[tokens..]);
 
         // A packed prefix takes the same order, and reaches attention by another way.

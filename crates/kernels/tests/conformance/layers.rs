@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rekindle_kernels::reference::Reference;
 use rekindle_kernels::{
     AttentionLayer, AttentionShape, Backend, Batch, HeadNorms, KvGroup, Limits, Mask, NO_PAGE, Norm, PAGE_TOKENS,
-    PageId, PageIo, PositionScales, Rotary, Slabs, Slots,
+    PageCopy, PageId, PageIo, PositionScales, Rotary, Slabs, Slots,
 };
 
 use super::attention::assert_same_bits;
@@ -273,6 +273,27 @@ pub fn groups_share_slabs<B: Backend>(backend: &mut B) {
     check(backend, &Case::of(&[group(1, [2, 1, 64], None), group(2, [4, 2, 64], Some(70))]), [200, 600]);
     let three = [group(3, [2, 1, 128], Some(40)), group(2, [4, 1, 64], None), group(1, [3, 1, 80], Some(200))];
     check(backend, &Case::of(&three), [200, 600]);
+}
+
+pub fn pages_are_copied_within_and_between_slabs<B: Backend>(backend: &mut B) {
+    let shapes = [2, 5].map(|layers| group(layers, [2, 1, 64], None).shape);
+    let slabs = Slabs { count: 3, bytes: backend.page_bytes(shapes[1]) };
+    let mut pools = backend.shared_pages(&shapes, slabs).unwrap();
+    let ios = Vec::from_iter(pools.iter().map(|pool| backend.page_io(pool).unwrap()));
+    // Two small pages fit a slab. The middle slab serves the other pool.
+    let pages = [(0, 0), (0, 1), (1, 1), (0, 4), (0, 5)];
+    for (byte, (pool, page)) in (1..).zip(pages) {
+        ios[pool].write(page, &vec![byte; ios[pool].page_bytes()]).unwrap();
+    }
+    let copies = [(1, 0), (4, 1)].map(|(from, to)| PageCopy { from, to, tokens: PAGE_TOKENS });
+    backend.copy_pages(&mut pools[0], &copies).unwrap();
+    backend.wait().unwrap();
+    ios[0].zero(4).unwrap();
+    for (expected, (pool, page)) in [2, 4, 3, 0, 5].into_iter().zip(pages) {
+        let mut bytes = vec![0xA5; ios[pool].page_bytes()];
+        ios[pool].read(page, PAGE_TOKENS, &mut bytes).unwrap();
+        assert!(bytes.iter().all(|&byte| byte == expected), "page {page} of pool {pool} holds other bytes");
+    }
 }
 
 pub fn sinks_join_the_softmax<B: Backend>(backend: &mut B) {
