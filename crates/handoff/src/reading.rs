@@ -3,10 +3,9 @@
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use rekindle_engine::{Event, Pending, Request};
-use rekindle_kernels::DenseKv;
+use rekindle_engine::{Event, Pending, Request, SequenceKv};
 
-use crate::{Agent, ContextFile, Error, Method, Recipe, Result, Source, kv, text};
+use crate::{Agent, Error, Result, Source};
 
 /// What the sender's model is doing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,7 +30,7 @@ pub struct Reading<'a> {
     tokens: Option<Vec<u32>>,
     /// How long the engine took to read the source, once it has.
     reading_time: Option<Duration>,
-    kv: Option<(DenseKv, Duration)>,
+    kv: Option<(SequenceKv, Duration)>,
     replay_scores: Option<(Vec<f32>, Duration)>,
     saved: Saved,
 }
@@ -63,20 +62,8 @@ impl<'a> Reading<'a> {
         Self { tokens: Some(tokens), ..self }
     }
 
-    pub fn pack(&mut self, recipe: &Recipe) -> Result<ContextFile> {
+    pub(crate) fn start_recipe(&mut self) {
         self.saved = Saved::default();
-        let recipe = recipe.resolved()?;
-        match (recipe.method, self.source) {
-            (Method::Kv, Source::Conversation(_)) if recipe.no_text => {
-                Err(Error::invalid("no_text", "goes with a document, not with messages"))
-            }
-            (Method::Kv, _) => kv::pack(self, recipe),
-            (Method::Text, source) => ContextFile::of_text(source, &recipe),
-            (_, Source::Document(document)) => text::pack(self, document, recipe),
-            (method, Source::Conversation(_)) => {
-                Err(Error::invalid("method", format!("must be kv or text for messages, not {method}")))
-            }
-        }
     }
 
     /// How much longer the last [`pack`](Self::pack) would have taken without the work that earlier ones had done.
@@ -91,16 +78,15 @@ impl<'a> Reading<'a> {
         }
     }
 
-    /// The source's KV, which is also left in the engine's cache.
-    pub(crate) fn kv(&mut self) -> Result<DenseKv> {
-        if let Some((kv, time)) = &self.kv {
+    /// The KV of the source's first `count` tokens, which is also left in the engine's cache.
+    pub(crate) fn kv(&mut self, count: usize) -> Result<SequenceKv> {
+        if let Some((kv, time)) = self.kv.as_ref().filter(|(kv, _)| kv.tokens == count) {
             self.saved.kv.get_or_insert(*time);
             return Ok(kv.clone());
         }
-        let (start, tokens) = (Instant::now(), self.tokens()?);
-        let count = tokens.len();
+        let (start, tokens) = (Instant::now(), self.tokens()?[..count].to_vec());
         let pending = self.agent.engine.export_kv(tokens, self.agent.cache_salt.clone())?;
-        let kv = self.wait(pending, Stage::Reading, count, |read| read)?.groups.remove(0);
+        let kv = self.wait(pending, Stage::Reading, count, |read| read)?;
         let earlier = self.reading_time.unwrap_or_default();
         let time = earlier + start.elapsed();
         self.saved.kv.get_or_insert(earlier);

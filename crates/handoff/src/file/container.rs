@@ -22,15 +22,15 @@ const MAX_FILE: ByteSize = ByteSize::tib(1);
 
 /// A tensor on its way into a file.
 pub(crate) struct Part {
-    pub name: &'static str,
+    pub name: String,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
     pub bytes: Bytes,
 }
 
 impl Part {
-    pub fn bytes(name: &'static str, bytes: Vec<u8>) -> Self {
-        Self { name, dtype: Dtype::U8, shape: vec![bytes.len()], bytes: bytes.into() }
+    pub fn bytes(name: &str, bytes: Vec<u8>) -> Self {
+        Self { name: name.into(), dtype: Dtype::U8, shape: vec![bytes.len()], bytes: bytes.into() }
     }
 }
 
@@ -117,7 +117,7 @@ impl Container {
     pub fn new(metadata: String, mut parts: Vec<Part>) -> Result<Self> {
         parts.push(Part::bytes(CHECKSUM, vec![0; 32]));
         let views = parts.iter().map(|Part { name, dtype, shape, bytes }| {
-            (*name, TensorView::new(*dtype, shape.clone(), bytes).expect("a part has the bytes of its shape"))
+            (name, TensorView::new(*dtype, shape.clone(), bytes).expect("a part has the bytes of its shape"))
         });
         let entries = HashMap::from([(METADATA_KEY.to_owned(), metadata)]);
         let mut bytes = safetensors::serialize(views, Some(entries)).expect("the header is small");

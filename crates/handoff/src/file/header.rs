@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Recipe, Result};
 
 /// Rises with any change that an earlier release would misread. Every earlier version must still open.
-pub(crate) const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 /// Over ten million tokens, which no model's context holds.
 pub(crate) const MAX_TEXT_BYTES: usize = 64 << 20;
 
@@ -34,6 +34,7 @@ pub struct KvHeader {
     /// Of the weights, their config and any conversion, in hexadecimal.
     pub fingerprint: String,
     pub dtype: Dtype,
+    /// The shape of the full-attention layers. All of it is zero if there are none.
     pub layers: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
@@ -41,11 +42,29 @@ pub struct KvHeader {
     pub positions: usize,
     /// The tokens after those, which the receiver computes.
     pub recomputed: usize,
-    /// The keys in all layers and heads together.
+    /// The keys in all those layers and heads together.
     pub entries: usize,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub windows: Vec<WindowHeader>,
+}
+
+/// A group of layers that attend to a sliding window.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WindowHeader {
+    pub window: usize,
+    pub layers: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// The file has their KV for so many of its last positions.
+    pub positions: usize,
 }
 
 impl Header {
+    /// It has the earliest version that can hold its content, so that as many releases as possible open it.
+    pub fn new(recipe: Recipe, source: SourceKind, kv: Option<KvHeader>) -> Self {
+        Self { version: kv.as_ref().map_or(1, KvHeader::version), recipe, source, kv }
+    }
+
     pub fn parse(json: &str) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
@@ -53,7 +72,7 @@ impl Header {
         }
         let wrong = |cause| Error::damaged(format!("its header is wrong ({cause})"));
         match serde_json::from_str::<Versioned>(json).map_err(wrong)?.version {
-            VERSION => {}
+            1..=VERSION => {}
             0 => return Err(Error::damaged("it claims version 0")),
             newer => {
                 let versions = format!("has format version {newer}, but this Rekindle reads up to {VERSION}");
@@ -65,6 +84,9 @@ impl Header {
         if (recipe.method == crate::Method::Kv) != header.kv.is_some() {
             return Err(Error::damaged("its method and its content disagree"));
         }
+        if header.kv.as_ref().is_some_and(|kv| kv.version() > header.version) {
+            return Err(Error::damaged("it has windows, which its version does not know"));
+        }
         header.kv.iter().try_for_each(KvHeader::check)?;
         Ok(Self { recipe, ..header })
     }
@@ -74,6 +96,26 @@ impl KvHeader {
     /// The length of the whole context.
     pub fn tokens(&self) -> usize {
         self.positions + self.recomputed
+    }
+
+    /// The share of the full-attention layers' keys that it has.
+    pub fn kept_share(&self) -> f64 {
+        if self.layers == 0 { 1.0 } else { self.entries as f64 / (self.heads() * self.tokens()) as f64 }
+    }
+
+    /// The bytes that the KV of the whole context takes in a cache.
+    pub fn whole_bytes(&self) -> usize {
+        self.elements(self.heads() * self.tokens()) * self.dtype.bitsize() / 8
+    }
+
+    /// The numbers in its windows, and in so many `entries` of the full-attention layers.
+    pub(crate) fn elements(&self, entries: usize) -> usize {
+        let windows = self.windows.iter().map(|own| own.layers * own.kv_heads * own.positions * own.head_dim);
+        2 * (entries * self.head_dim + windows.sum::<usize>())
+    }
+
+    fn version(&self) -> u64 {
+        if self.windows.is_empty() { 1 } else { 2 }
     }
 
     pub(crate) fn heads(&self) -> usize {
@@ -91,12 +133,22 @@ impl KvHeader {
             let absurd = || Error::damaged(format!("it claims {size} {name}, outside {least} to {most}"));
             (least..=most).contains(&size).then_some(()).ok_or_else(absurd)
         };
-        within("layers", self.layers, 1, 1 << 10)?;
-        within("KV heads", self.kv_heads, 1, 1 << 10)?;
-        within("dimensions in a head", self.head_dim, 2, 1 << 12)?;
+        let shape = |layers, kv_heads, head_dim| {
+            within("layers", layers, 1, 1 << 10)?;
+            within("KV heads", kv_heads, 1, 1 << 10)?;
+            within("dimensions in a head", head_dim, 2, 1 << 12)
+        };
         within("positions", self.positions, 1, 1 << 24)?;
         within("recomputed positions", self.recomputed, 0, 1 << 24)?;
-        within("entries", self.entries, 1, self.heads() * self.positions)?;
+        within("groups of window layers", self.windows.len(), 0, 8)?;
+        for window in &self.windows {
+            shape(window.layers, window.kv_heads, window.head_dim)?;
+            within("positions in a window", window.positions, 0, self.positions)?;
+        }
+        if self.windows.is_empty() || [self.layers, self.kv_heads, self.head_dim, self.entries] != [0; 4] {
+            shape(self.layers, self.kv_heads, self.head_dim)?;
+            within("entries", self.entries, 1, self.heads() * self.positions)?;
+        }
         self.format().map(drop)
     }
 }

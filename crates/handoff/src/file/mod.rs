@@ -2,6 +2,7 @@
 
 mod container;
 mod header;
+pub(crate) mod kv;
 mod text;
 
 use std::fs::{File, Permissions};
@@ -9,16 +10,16 @@ use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use container::Container;
 use container::Index;
-pub(crate) use container::{Container, Part};
-use header::VERSION;
+pub(crate) use container::Part;
 pub(crate) use header::{Header, dtype};
-pub use header::{KvHeader, SourceKind};
+pub use header::{KvHeader, SourceKind, WindowHeader};
 use serde::Serialize;
 pub use text::FileText;
 use text::{PASSAGES, TEXT};
 
-use crate::{Codec, Error, Method, Recipe, Result, Source, kv};
+use crate::{Codec, Error, Method, Recipe, Result, Source};
 
 /// A whole context file in memory, checked as far as that is possible without a model. Clones share it.
 #[derive(Clone)]
@@ -54,7 +55,7 @@ impl Description {
 
     /// About the memory that its KV takes once it is decoded.
     pub fn decoded_bytes(&self) -> usize {
-        self.kv.as_ref().map_or(0, |kv| 2 * kv.entries * kv.head_dim * kv.dtype.bitsize() / 8)
+        self.kv.as_ref().map_or(0, |kv| kv.elements(kv.entries) * kv.dtype.bitsize() / 8)
     }
 
     fn new(Header { version, recipe, source, kv }: Header, index: &Index) -> Self {
@@ -63,13 +64,25 @@ impl Description {
             bytes: index.file_bytes(),
             lossless: recipe.is_lossless(),
             has_text: bytes(&TEXT) > 0,
-            kv_bytes: bytes(&kv::TENSORS),
+            kv_bytes: kv.iter().flat_map(kv::tensors).filter_map(|name| index.tensor_bytes(&name)).sum(),
             passage_bytes: bytes(&PASSAGES),
             version,
             recipe,
             source,
             kv,
         }
+    }
+}
+
+impl FileText {
+    /// For a `file` that was packed from `source`, however much of that it holds.
+    pub fn new(source: Source, file: &ContextFile) -> Self {
+        Self { source, checksum: file.container.checksum }
+    }
+
+    /// `None` for a file without text.
+    pub fn of(file: &ContextFile) -> Result<Option<Self>> {
+        Ok(file.source()?.map(|source| Self::new(source, file)))
     }
 }
 
@@ -95,7 +108,7 @@ impl ContextFile {
         }
         let source =
             if matches!(source, Source::Document(_)) { SourceKind::Document } else { SourceKind::Conversation };
-        let header = Header { version: VERSION, recipe, source, kv };
+        let header = Header::new(recipe, source, kv);
         let metadata = serde_json::to_string(&header).expect("a header has only string keys");
         Ok(Self { header, container: Container::new(metadata, parts)? })
     }
@@ -116,7 +129,7 @@ impl ContextFile {
         if file.passages()?.is_some() != (file.header.recipe.method == Method::Digest) {
             return Err(Error::damaged("its method and its passages disagree"));
         }
-        file.header.kv.iter().try_for_each(|header| kv::check(&file, header))?;
+        file.header.kv.iter().try_for_each(|header| kv::check(&file.container, header, &file.header.recipe))?;
         Ok(file)
     }
 

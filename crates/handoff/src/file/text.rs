@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::container::{CHECKSUM, Index, Part};
 use super::header::{Header, MAX_TEXT_BYTES, SourceKind};
-use crate::{ContextFile, Error, Result, Source};
+use crate::{Error, Result, Source};
 
 /// The names of a tensor of text: as it is, and compressed.
 pub(super) const TEXT: [&str; 2] = ["text", "text.zst"];
@@ -21,16 +21,6 @@ pub struct FileText {
 }
 
 impl FileText {
-    /// For a `file` that was packed from `source`, however much of that it holds.
-    pub fn new(source: Source, file: &ContextFile) -> Self {
-        Self { source, checksum: file.container.checksum }
-    }
-
-    /// `None` for a file without text.
-    pub fn of(file: &ContextFile) -> Result<Option<Self>> {
-        Ok(file.source()?.map(|source| Self::new(source, file)))
-    }
-
     /// `None` for a file without text.
     pub(crate) fn read(mut file: File) -> Result<Option<Self>> {
         let index = Index::read(&mut file, &mut Vec::new())?;

@@ -10,7 +10,7 @@ use crate::{Error, Reading, Result, Source, Stage};
 const REPLAY_CHUNK: usize = 2048;
 /// The tokens by which the model is told where to go on repeating.
 const REPLAY_CUE: usize = 8;
-/// Room for the request to repeat.
+/// Set aside for the request to repeat.
 const REPLAY_REQUEST_TOKENS: usize = 2 * PAGE_TOKENS;
 /// One token of a question counts as much as so many that are repeated.
 const QUESTION_WEIGHT: f32 = 16.0;
@@ -52,10 +52,11 @@ pub(super) fn attention(reading: &mut Reading, tokens: &[u32], question: Option<
 fn repeat(reading: &mut Reading, tokens: &[u32], first: usize) -> Result<Vec<f32>> {
     let (agent, length) = (reading.agent, tokens.len());
     let (model, shape) = (agent.model(), agent.model().config.kv_groups()[0].shape);
-    let room = model.context_length().saturating_sub(length + REPLAY_REQUEST_TOKENS);
-    let chunk = REPLAY_CHUNK.min(room / PAGE_TOKENS * PAGE_TOKENS);
+    let spare = model.context_length().saturating_sub(length + REPLAY_REQUEST_TOKENS);
+    let chunk = REPLAY_CHUNK.min(spare / PAGE_TOKENS * PAGE_TOKENS);
     if chunk == 0 {
-        let reason = format!("by replay needs room after the {length} tokens; use attention, or a longer context");
+        let reason =
+            format!("by replay needs free context after the {length} tokens; use attention, or a longer context");
         return Err(Error::invalid("select", reason));
     }
     let mut scores = vec![0.0; shape.layers * shape.kv_heads * length];

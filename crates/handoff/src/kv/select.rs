@@ -1,25 +1,32 @@
 //! Chooses the keys that stay.
 
-use super::kept::Kept;
+use rekindle_kernels::AttentionShape;
+
+use super::groups::unpacked_end;
 use super::scores;
+use crate::file::kv::Kept;
+use crate::file::kv::body::SINKS;
 use crate::{Reading, Recipe, Result, Select, Source};
 
-/// The first tokens take in attention that has nowhere else to go, and a model falls apart without them.
-pub(super) const SINKS: usize = 4;
-
-/// Which of the first `positions` of `tokens` each head keeps. The share to keep is one of all the tokens.
-pub(super) fn select(reading: &mut Reading, recipe: &Recipe, tokens: &[u32], positions: usize) -> Result<Kept> {
-    let shape = reading.agent.model().config.kv_groups()[0].shape;
+/// Which of the first `length` of `tokens` each full-attention head keeps. The share to keep is one of all the tokens.
+pub(super) fn select(
+    reading: &mut Reading,
+    recipe: &Recipe,
+    shape: AttentionShape,
+    tokens: &[u32],
+    length: usize,
+) -> Result<Kept> {
     let heads = shape.layers * shape.kv_heads;
     let share = recipe.keep.unwrap_or(1.0) * tokens.len() as f64;
-    if share >= positions as f64 {
-        return Ok(Kept::all(heads, positions));
+    if share >= length as f64 {
+        return Ok(Kept::all(heads, length));
     }
-    let pinned = pinned(reading, tokens)?;
+    // The choice is among those from `pinned` to `positions`.
+    let (pinned, positions) = (pinned(reading, tokens)?, length - unpacked_end(reading.agent.model(), length));
     if pinned >= positions {
-        return Ok(Kept::all(heads, positions));
+        return Ok(Kept::all(heads, length));
     }
-    let (free, spare) = (positions - pinned, (share - pinned as f64).max(0.0));
+    let (free, spare) = (positions - pinned, (share - (pinned + length - positions) as f64).max(0.0));
     let in_every_head = |positions: Vec<usize>| -> Vec<_> {
         (0..heads).flat_map(|head| positions.iter().map(move |&at| (head, at))).collect()
     };
@@ -44,7 +51,11 @@ pub(super) fn select(reading: &mut Reading, recipe: &Recipe, tokens: &[u32], pos
             entries.iter().take(count).map(|entry| (entry / tokens.len(), entry % tokens.len())).collect()
         }
     };
-    Ok(Kept::only(heads, positions, in_every_head((0..pinned).collect()).into_iter().chain(chosen)))
+    Ok(Kept::only(
+        heads,
+        length,
+        in_every_head((0..pinned).chain(positions..length).collect()).into_iter().chain(chosen),
+    ))
 }
 
 /// How many of the first tokens always stay: the chat template's head, and what introduces the document.

@@ -56,10 +56,8 @@ fn lines(description: &Description) -> Result<Vec<(&'static str, String)>> {
 }
 
 fn kv_lines(kv: &KvHeader, file_bytes: usize) -> [(&'static str, String); 2] {
-    let (tokens, heads) = (kv.tokens(), kv.layers * kv.kv_heads);
-    let whole = 2 * heads * tokens * kv.head_dim * kv.dtype.bitsize() / 8;
-    let (kept, ratio) = (100.0 * kv.entries as f64 / (heads * tokens) as f64, whole as f64 / file_bytes as f64);
-    let whole = ByteSize(whole as u64);
+    let (tokens, kept, ratio) = (kv.tokens(), 100.0 * kv.kept_share(), kv.whole_bytes() as f64 / file_bytes as f64);
+    let whole = ByteSize(kv.whole_bytes() as u64);
     [
         ("Model", format!("{}, weights {:.16}", kv.model.escape_debug(), kv.fingerprint.escape_debug().to_string())),
         ("KV", format!("{tokens} tokens, {kept:.0}% kept; the whole cache is {whole}, {ratio:.1} times this file")),

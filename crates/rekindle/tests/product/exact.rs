@@ -19,7 +19,7 @@ fn together(engine: &Engine) -> Vec<Vec<u32>> {
     engine.submit_all(requests()).unwrap().into_iter().map(|stream| bits(&stream.wait().unwrap())).collect()
 }
 
-fn assert_exact(model: &str, options: Options) {
+pub fn assert_exact(model: &str, options: Options) {
     let (model, case) = (fixture(model), format!("{model} with {options:?}"));
     let first = engine(&model, &options);
     let cold = |request| {
@@ -90,9 +90,12 @@ fn quantized_files_are_exact_on_the_gpu() {
     }
 }
 
-fn assert_nan_fails_one_request(device: Device) {
+/// With experts, the NaN reaches each layer's router.
+const POISONED: [&str; 3] = ["qwen3", "families/qwen3_moe", "families/gpt_oss"];
+
+fn assert_nan_fails_one_request(model: &str, device: Device) {
     const POISON: u32 = 450;
-    let model = copy_of("qwen3");
+    let model = copy_of(model);
     edit_tensor(model.path(), "model.embed_tokens.weight", |table| {
         let row = table.len() / 512;
         table[POISON as usize * row..][..row].fill(0xFF);
@@ -113,11 +116,28 @@ fn assert_nan_fails_one_request(device: Device) {
 
 #[test]
 fn a_nan_fails_its_request_and_leaves_its_neighbour_exact() {
-    assert_nan_fails_one_request(Device::Cpu);
+    POISONED.into_iter().for_each(|model| assert_nan_fails_one_request(model, Device::Cpu));
+}
+
+/// Choosing the best of the other experts would hide the damage.
+fn assert_nan_in_a_router_is_a_fault(device: Device) {
+    let model = copy_of("families/qwen3_moe");
+    edit_tensor(model.path(), "model.layers.1.mlp.gate.weight", |weights| weights[..2].fill(0xFF));
+    let engine = engine(model.path().to_str().unwrap(), &on(device));
+    for length in [1, 100] {
+        let failed = engine.submit(request(tokens(0, length), 5, 0)).unwrap().wait();
+        assert!(matches!(failed, Err(Error::Fault(_))) && engine.is_running(), "{failed:?}");
+    }
+}
+
+#[test]
+fn a_nan_in_one_experts_score_fails_the_request_and_not_the_engine() {
+    assert_nan_in_a_router_is_a_fault(Device::Cpu);
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn so_does_a_nan_on_the_gpu() {
-    assert_nan_fails_one_request(Device::Cuda(0));
+    POISONED.into_iter().for_each(|model| assert_nan_fails_one_request(model, Device::Cuda(0)));
+    assert_nan_in_a_router_is_a_fault(Device::Cuda(0));
 }

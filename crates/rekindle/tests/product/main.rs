@@ -17,3 +17,4 @@ mod remote_faults;
 mod soak;
 mod support;
 mod tiers;
+mod windows;

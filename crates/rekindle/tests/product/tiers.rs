@@ -18,8 +18,8 @@ fn with_disk(directory: &Path, options: Options) -> Options {
     Options { tiers: TierOptions { directory: Some(directory.into()), always_load: true, ..options.tiers }, ..options }
 }
 
-fn assert_tiers_are_exact(options: Options) {
-    let (model, directory) = (fixture("llama"), tempfile::tempdir().unwrap());
+pub fn assert_tiers_are_exact(model: &str, options: Options) {
+    let (model, directory) = (fixture(model), tempfile::tempdir().unwrap());
     let requests: Vec<Request> =
         (0..).zip([1, 64, 65, 200, 1100]).map(|(n, length)| request(tokens(n, length), 9, n)).collect();
     let reusable = requests.iter().map(|request| request.prompt.len() - 1).sum();
@@ -51,7 +51,7 @@ fn assert_tiers_are_exact(options: Options) {
 fn every_tier_gives_the_bits_of_a_cold_run() {
     for isa in Isa::supported() {
         for format in [Format::Bf16, Format::F32] {
-            assert_tiers_are_exact(Options { isa: Some(isa), format: Some(format), ..on(Device::Cpu) });
+            assert_tiers_are_exact("llama", Options { isa: Some(isa), format: Some(format), ..on(Device::Cpu) });
         }
     }
 }
@@ -60,7 +60,7 @@ fn every_tier_gives_the_bits_of_a_cold_run() {
 #[ignore = "needs an NVIDIA GPU"]
 fn so_does_every_tier_under_a_gpu_which_shares_no_entry_with_the_cpu() {
     for format in [Format::Bf16, Format::F32] {
-        assert_tiers_are_exact(Options { format: Some(format), ..on(Device::Cuda(0)) });
+        assert_tiers_are_exact("llama", Options { format: Some(format), ..on(Device::Cuda(0)) });
     }
     let (directory, request) = (tempfile::tempdir().unwrap(), request(tokens(0, 200), 1, 0));
     let reused = |device| complete(&engine(&fixture("llama"), &with_disk(directory.path(), on(device))), &request);

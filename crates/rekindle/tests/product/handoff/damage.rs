@@ -9,9 +9,9 @@ use crate::support::{bits, document, engine, fixture, on, request};
 
 /// A file taken apart as `docs/handoff.md` describes it.
 #[derive(Clone)]
-struct Parts {
+pub struct Parts {
     index: Value,
-    header: Value,
+    pub header: Value,
     data: Vec<u8>,
 }
 
@@ -24,7 +24,7 @@ impl Parts {
         Self { index, header, data: data.to_vec() }
     }
 
-    fn tensor(&mut self, name: &str) -> &mut [u8] {
+    pub fn tensor(&mut self, name: &str) -> &mut [u8] {
         let [start, end] = [0, 1].map(|side| self.index[name]["data_offsets"][side].as_u64().unwrap() as usize);
         &mut self.data[start..end]
     }
@@ -41,7 +41,7 @@ impl Parts {
     }
 }
 
-fn forged(file: &ContextFile, edit: impl FnOnce(&mut Parts)) -> Vec<u8> {
+pub fn forged(file: &ContextFile, edit: impl FnOnce(&mut Parts)) -> Vec<u8> {
     let mut parts = Parts::of(file);
     let checksum_offset = parts.index["checksum"]["data_offsets"][0].as_u64().unwrap() as usize;
     edit(&mut parts);
@@ -49,7 +49,7 @@ fn forged(file: &ContextFile, edit: impl FnOnce(&mut Parts)) -> Vec<u8> {
 }
 
 #[track_caller]
-fn assert_refused(engine: &Engine, bytes: &[u8], cause: &str) {
+pub fn assert_refused(engine: &Engine, bytes: &[u8], cause: &str) {
     let refusal = ContextFile::read(bytes).and_then(|file| open(engine, &file)).err().expect("it is refused");
     assert!(refusal.to_string().contains(cause), "{refusal} lacks {cause:?}");
 }
@@ -90,7 +90,7 @@ fn a_well_sealed_file_is_still_not_believed() {
     let steps = engine.stats().steps;
     assert!(ContextFile::read(&forged(lossy, |_| ())[..]).is_ok());
     let claims = [
-        ("/version", json!(2), "upgrade Rekindle"),
+        ("/version", json!(3), "upgrade Rekindle"),
         ("/kv/positions", json!(u64::MAX), "positions"),
         ("/kv/positions", json!(1 << 24), "lacks the tensor tokens"),
         ("/kv/layers", json!(1_000_000), "layers"),

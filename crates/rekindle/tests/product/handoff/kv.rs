@@ -9,11 +9,13 @@ use serde_json::json;
 
 use super::{answer, distance, from_text, open, pack, question};
 use crate::support::{bits, complete, document, engine, fixture, on, tokens};
+use crate::windows::WINDOWED;
 
 const GPU: Device = Device::Cuda(0);
 
 fn whole_kv_gives_the_bits_of_the_text(device: Device) {
-    for model in ["llama", "qwen2", "qwen3", "mistral", "gguf/qwen2-Q4_0.gguf"].map(fixture) {
+    for model in ["llama", "qwen2", "qwen3", "mistral", "gguf/qwen2-Q4_0.gguf"].into_iter().chain(WINDOWED).map(fixture)
+    {
         let (sender, receiver, text) = (engine(&model, &on(device)), engine(&model, &on(device)), document(20));
         for (fields, penalty) in [(json!({}), 1.3), (json!({"no_text": true}), 1.0), (json!({"keep": 1}), 1.0)] {
             let (plain, received) =
@@ -35,7 +37,11 @@ fn whole_kv_gives_the_bits_of_the_text(device: Device) {
 }
 
 fn lossy_contexts_are_exact_too(device: Device) {
-    let (model, text) = (fixture("qwen3"), document(24));
+    ["qwen3", "families/gemma4"].into_iter().for_each(|model| assert_lossy_contexts_are_exact(model, device));
+}
+
+fn assert_lossy_contexts_are_exact(model: &str, device: Device) {
+    let (model, text) = (fixture(model), document(24));
     let roomy = engine(&model, &on(device));
     let pages = from_text(&roomy, &text).positions() * 2 / PAGE_TOKENS + 6;
     let cache_bytes = Some(roomy.model().placement.layout.bytes_for(pages));
@@ -122,7 +128,7 @@ on_both_back_ends!(
 
 /// The tolerance that `docs/handoff.md` states.
 fn assert_files_cross(sides: [Options; 2]) {
-    for model in ["llama", "qwen2", "qwen3", "mistral"] {
+    for model in ["llama", "qwen2", "qwen3", "mistral", "families/qwen3-window"] {
         let [sender, receiver] = sides.each_ref().map(|options| engine(&fixture(model), options));
         for fields in [json!({}), json!({"bits": 4}), json!({"keep": 0.25, "bits": 4})] {
             let file = pack(&sender, &document(20), fields.clone()).unwrap();

@@ -6,6 +6,7 @@ mod kv;
 mod released;
 mod sender;
 mod text;
+mod windows;
 
 use std::ops::ControlFlow;
 

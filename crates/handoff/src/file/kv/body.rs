@@ -1,4 +1,4 @@
-//! The tensors that hold the kept keys and values, one head after another.
+//! The tensors that hold the full-attention layers' kept keys and values, one head after another.
 //!
 //! A head's first entries are stored as the cache had them: all of them, or with `bits` only the attention sinks.
 
@@ -9,28 +9,31 @@ use rayon::prelude::*;
 use rekindle_kernels::{DenseKv, Format};
 use safetensors::Dtype;
 
+use super::floats::{self, decode, require_finite};
 use super::kept::{KEPT, Kept};
 use super::quantize::{Along, Quantized, Scheme};
-use super::rotation::Rotation;
-use super::select::SINKS;
-use super::{decode, require_finite};
-use crate::file::{KvHeader, Part};
-use crate::{ContextFile, Error, Quantizer, Recipe, Result};
+use super::rotation::{Rotation, Rotations};
+use crate::file::container::{Container, Part};
+use crate::file::header::KvHeader;
+use crate::{Error, Quantizer, Recipe, Result};
+
+/// The first tokens take in attention that has nowhere else to go, and a model falls apart without them.
+pub(crate) const SINKS: usize = 4;
 
 /// The first seven hold a run of bytes for each head, and a [`Share`] is in this order.
-pub(crate) const TENSORS: [&str; 8] =
+pub(super) const TENSORS: [&str; 8] =
     ["keys", "values", "key_means", "key_codes", "key_ranges", "value_codes", "value_ranges", KEPT];
 type Share<T> = [T; 7];
 
 /// One head's kept entries, with rotated keys.
-pub(super) struct Head {
+pub(crate) struct Head {
     pub keys: Vec<f32>,
     pub values: Vec<f32>,
 }
 
 /// What decides the tensors' sizes.
 #[derive(Clone, Copy)]
-struct Layout {
+struct TensorFormat {
     format: Format,
     dtype: Dtype,
     head_dim: usize,
@@ -38,7 +41,7 @@ struct Layout {
     schemes: Option<[Scheme; 2]>,
 }
 
-impl Layout {
+impl TensorFormat {
     fn new(header: &KvHeader, recipe: &Recipe) -> Result<Self> {
         let keys_along = if recipe.quantizer == Some(Quantizer::PerToken) { Along::Channels } else { Along::Tokens };
         let schemes = |bits| [keys_along, Along::Channels].map(|along| Scheme { bits, along, width: header.head_dim });
@@ -85,7 +88,7 @@ impl Layout {
         let [keys, values]: [Quantized; 2] =
             self.schemes.map(|schemes| [schemes[0].quantize(&keys), schemes[1].quantize(&values)]).unwrap_or_default();
         let [exact_keys, exact_values] = [&dense.keys, &dense.values].map(|tensor| gather(tensor, exact));
-        let means = super::encode(&means, Format::F32);
+        let means = floats::encode(&means, Format::F32);
         [exact_keys, exact_values, means, keys.codes, keys.ranges, values.codes, values.ranges]
     }
 }
@@ -99,15 +102,15 @@ fn take_out_means(keys: &mut [f32], head_dim: usize) -> Vec<f32> {
     means
 }
 
-pub(super) fn encode(
+pub(crate) fn encode(
     dense: &DenseKv,
     kept: &Kept,
     header: &KvHeader,
     recipe: &Recipe,
-    rotation: &Rotation,
+    rotations: &Rotations,
 ) -> Result<Vec<Part>> {
-    let layout = Layout::new(header, recipe)?;
-    let encode_head = |head| layout.encode(dense, head, &kept.of(head).collect::<Vec<_>>(), rotation);
+    let tensor_format = TensorFormat::new(header, recipe)?;
+    let encode_head = |head| tensor_format.encode(dense, head, &kept.of(head).collect::<Vec<_>>(), rotations.of(head));
     let tensors: Share<Bytes> = if recipe.bits.is_none() && kept.is_all() && kept.positions() == dense.tokens {
         std::array::from_fn(|index| [&dense.keys, &dense.values].get(index).map_or(Bytes::new(), |&all| all.clone()))
     } else {
@@ -118,54 +121,63 @@ pub(super) fn encode(
     if require_finite(Format::F16, [key_ranges, value_ranges]).is_err() {
         return Err(Error::invalid("bits", "cannot hold this model's KV, which is too large for f16; leave it out"));
     }
-    let part = |((name, (dtype, columns)), bytes): ((_, (Dtype, usize)), Bytes)| Part {
-        name,
+    let part = |((name, (dtype, columns)), bytes): ((&str, (Dtype, usize)), Bytes)| Part {
+        name: name.into(),
         dtype,
         shape: vec![bytes.len() * 8 / (dtype.bitsize() * columns), columns],
         bytes,
     };
-    Ok(TENSORS.into_iter().zip(layout.columns()).zip(tensors).map(part).filter(|part| part.shape[0] > 0).collect())
+    Ok(TENSORS
+        .into_iter()
+        .zip(tensor_format.columns())
+        .zip(tensors)
+        .map(part)
+        .filter(|part| part.shape[0] > 0)
+        .collect())
 }
 
 /// A file's tensors, known to have the sizes that its header implies.
-pub(super) struct Body {
+pub(crate) struct Body {
     pub kept: Kept,
-    layout: Layout,
+    tensor_format: TensorFormat,
     tensors: Share<Bytes>,
     /// Each head's bytes in each tensor.
     shares: Vec<Share<Range<usize>>>,
 }
 
 impl Body {
-    pub fn read(file: &ContextFile, header: &KvHeader) -> Result<Self> {
-        let (layout, kept) = (Layout::new(header, &file.header().recipe)?, Kept::read(&file.container, header)?);
-        let totals = kept.lengths().map(|entries| layout.rows(entries));
+    pub fn read(container: &Container, header: &KvHeader, recipe: &Recipe) -> Result<Self> {
+        let (tensor_format, kept) = (TensorFormat::new(header, recipe)?, Kept::read(container, header)?);
+        let totals = kept.lengths().map(|entries| tensor_format.rows(entries));
         let totals = totals.fold([0; _], |totals: Share<usize>, rows| std::array::from_fn(|i| totals[i] + rows[i]));
         let mut tensors = Share::<Bytes>::default();
-        for (index, (dtype, columns)) in layout.columns().into_iter().enumerate().filter(|&(i, _)| totals[i] > 0) {
-            tensors[index] = file.container.tensor(TENSORS[index], dtype, &[totals[index], columns])?;
+        for (index, (dtype, columns)) in tensor_format.columns().into_iter().enumerate().filter(|&(i, _)| totals[i] > 0)
+        {
+            tensors[index] = container.tensor(TENSORS[index], dtype, &[totals[index], columns])?;
         }
 
-        let (row_bytes, mut ends) = (layout.columns().map(|(dtype, columns)| dtype.bitsize() / 8 * columns), [0; 7]);
+        let (row_bytes, mut ends) =
+            (tensor_format.columns().map(|(dtype, columns)| dtype.bitsize() / 8 * columns), [0; 7]);
         let share = |entries| {
-            let rows = layout.rows(entries);
+            let rows = tensor_format.rows(entries);
             std::array::from_fn(|index| {
                 let start = ends[index];
                 ends[index] += rows[index] * row_bytes[index];
                 start..ends[index]
             })
         };
-        Ok(Self { shares: kept.lengths().map(share).collect(), kept, layout, tensors })
+        Ok(Self { shares: kept.lengths().map(share).collect(), kept, tensor_format, tensors })
     }
 
     /// The keys and values without a copy, if they are all stored in `format`.
     pub fn stored_as(&self, format: Format) -> Option<(Bytes, Bytes)> {
         let [keys, values, ..] = &self.tensors;
-        (self.layout.schemes.is_none() && self.layout.format == format).then(|| (keys.clone(), values.clone()))
+        (self.tensor_format.schemes.is_none() && self.tensor_format.format == format)
+            .then(|| (keys.clone(), values.clone()))
     }
 
-    pub fn head(&self, head: usize, rotation: &Rotation) -> Head {
-        let Layout { format, head_dim, schemes, .. } = self.layout;
+    pub fn head(&self, head: usize, rotations: &Rotations) -> Head {
+        let TensorFormat { format, head_dim, schemes, .. } = self.tensor_format;
         let [keys, values, means, key_codes, key_ranges, value_codes, value_ranges] =
             std::array::from_fn(|index| &self.tensors[index][self.shares[head][index].clone()]);
         let [mut keys, mut values] = [keys, values].map(|exact| decode(exact, format).collect::<Vec<_>>());
@@ -174,12 +186,12 @@ impl Body {
             let rest: Vec<usize> = self.kept.of(head).skip(exact / head_dim).collect();
             key_scheme.restore(rest.len(), key_codes, key_ranges, &mut keys);
             value_scheme.restore(rest.len(), value_codes, value_ranges, &mut values);
-            if self.layout.per_channel() {
+            if self.tensor_format.per_channel() {
                 let means: Vec<f32> = decode(means, Format::F32).collect();
                 for key in keys[exact..].chunks_exact_mut(head_dim) {
                     key.iter_mut().zip(&means).for_each(|(key, mean)| *key += mean);
                 }
-                rotation.apply(&mut keys[exact..], &rest);
+                rotations.of(head).apply(&mut keys[exact..], &rest);
             }
         }
         Head { keys, values }

@@ -2,12 +2,13 @@
 
 use safetensors::Dtype;
 
-use crate::file::{Container, KvHeader, Part};
+use crate::file::container::{Container, Part};
+use crate::file::header::KvHeader;
 use crate::{Error, Result};
 
 pub(super) const KEPT: &str = "kept";
 
-pub(super) struct Kept {
+pub(crate) struct Kept {
     heads: usize,
     positions: usize,
     /// For each head, a bit for each position from the lowest bit on, padded to whole bytes. `None` keeps all.
@@ -44,7 +45,7 @@ impl Kept {
 
     pub fn part(&self, header: &KvHeader) -> Option<Part> {
         let bytes = self.bitmap.clone()?.into();
-        Some(Part { name: KEPT, dtype: Dtype::U8, shape: Self::shape(header).into(), bytes })
+        Some(Part { name: KEPT.into(), dtype: Dtype::U8, shape: Self::shape(header).into(), bytes })
     }
 
     pub fn is_all(&self) -> bool {
