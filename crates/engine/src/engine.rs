@@ -60,7 +60,7 @@ impl Engine {
         let model = Arc::new(Model::new(checkpoint, language, placement, options.tiers.hash_directory()));
         let tiers = loaded.groups.iter().filter_map(|group| group.tiers.as_ref().map(LowerTiers::monitor)).collect();
         let roots = loaded.groups.iter().map(|group| group.root).collect();
-        let worker = Worker::new(loaded, options.verify);
+        let worker = Worker::new(loaded, checkpoint.spec(), options.verify);
         let stats = worker.stats();
         let worker = WorkerThread::spawn(move |inbox| worker.run(inbox));
         Self(Arc::new(Shared { model, roots, stats, tiers, drafts, worker }), None)

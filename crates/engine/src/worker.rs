@@ -8,6 +8,7 @@ use rekindle_cache::{CacheManager, Change, Erasure, Key, LowerTiers, Owner, Text
 use rekindle_executor::{Block, Executor, Loaded, Run, Step, Verify};
 use rekindle_kernels::sampling::Pick;
 use rekindle_kernels::{Ceilings, PackedKv};
+use rekindle_models::ModelSpec;
 
 use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
@@ -40,9 +41,10 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub fn new(Loaded { executor, groups }: Loaded, verify: Verify) -> Self {
+    pub fn new(Loaded { executor, groups }: Loaded, spec: &ModelSpec, verify: Verify) -> Self {
         let placement = executor.placement();
-        let scheduler = Scheduler::new(placement.capacity, CacheManager::new(placement.layout.clone(), groups), verify);
+        let scheduler =
+            Scheduler::new(placement.capacity, CacheManager::new(placement.layout.clone(), groups), spec, verify);
         let stats = Arc::new(Mutex::new(scheduler.stats()));
         Self { executor, scheduler, stats, step: Step::default(), picks: Vec::new() }
     }

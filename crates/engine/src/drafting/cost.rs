@@ -17,9 +17,13 @@ pub(crate) struct Prospect {
     pub forced: bool,
 }
 
-/// A step reads the weights and computes its rows, and the two overlap: it takes `hypot(reading, rows × row)` seconds.
+/// A step reads weights and computes its rows, and the two overlap, so it takes the hypotenuse of their times.
 pub(crate) struct Costs {
-    reading: f32,
+    /// Seconds to read the weights of one row.
+    weights: f32,
+    /// For 1, 2 and more rows, how many times those weights a step reads. Further rows choose further experts.
+    weights_read: Vec<f32>,
+    /// Seconds to compute a row.
     row: f32,
     steps_seen: usize,
     /// Seconds for a pass of the drafter.
@@ -27,12 +31,19 @@ pub(crate) struct Costs {
 }
 
 impl Costs {
-    pub fn new(free_rows: usize) -> Self {
-        Self { reading: 1.0, row: 1.0 / free_rows as f32, steps_seen: 0, drafter: 0.0 }
+    /// `weights_read` gives the weights that a step of so many rows is expected to read. It is taken to stop rising at
+    /// `most_rows`.
+    pub fn new(free_rows: usize, most_rows: usize, weights_read: impl Fn(usize) -> f64) -> Self {
+        let weights_read = (1..=most_rows).map(|rows| (weights_read(rows) / weights_read(1)) as f32).collect();
+        Self { weights: 1.0, weights_read, row: 1.0 / free_rows as f32, steps_seen: 0, drafter: 0.0 }
     }
 
     pub fn step(&self, rows: usize) -> f32 {
-        self.reading.hypot(rows as f32 * self.row)
+        self.time_for_weights(rows).hypot(rows as f32 * self.row)
+    }
+
+    fn time_for_weights(&self, rows: usize) -> f32 {
+        self.weights * self.weights_read[rows.clamp(1, self.weights_read.len()) - 1]
     }
 
     /// A pass of the drafter, in steps of `rows` rows.
@@ -43,37 +54,37 @@ impl Costs {
     /// Each term takes the blame for the error in proportion to its part in the estimate.
     pub fn record_step(&mut self, rows: usize, time: Duration) {
         let error = time.as_secs_f32().max(1e-7) / self.step(rows);
-        let reading_part = (self.reading / self.step(rows)).powi(2);
-        let [reading, row] = match self.steps_seen >= COLD_STEPS {
-            true => [reading_part, 1.0 - reading_part].map(|part| error.clamp(0.5, 2.0).powf(RATE * part)),
+        let weights_part = (self.time_for_weights(rows) / self.step(rows)).powi(2);
+        let [weights, row] = match self.steps_seen >= COLD_STEPS {
+            true => [weights_part, 1.0 - weights_part].map(|part| error.clamp(0.5, 2.0).powf(RATE * part)),
             false => [error; 2],
         };
         self.steps_seen += 1;
-        (self.reading, self.row) = (self.reading * reading, self.row * row);
+        (self.weights, self.row) = (self.weights * weights, self.row * row);
     }
 
     pub fn record_drafter(&mut self, time: Duration) {
         // A first pass may also compile and record kernels, so the estimate rises slowly and falls fast.
-        let time = time.as_secs_f32().min(self.drafter.max(self.reading / 8.0) * 2.0);
+        let time = time.as_secs_f32().min(self.drafter.max(self.weights / 8.0) * 2.0);
         self.drafter += RATE * (time - self.drafter);
     }
 
-    /// For each decoding sequence, how many tokens to verify. Together they are at most `room`.
-    pub fn grant(&self, prospects: Vec<Prospect>, mut room: usize) -> Vec<usize> {
+    /// For each decoding sequence, how many tokens to verify. Together they are at most `spare`.
+    pub fn grant(&self, prospects: Vec<Prospect>, mut spare: usize) -> Vec<usize> {
         let split = |Prospect { survivals, forced }| {
-            let count = if forced { survivals.len().min(room) } else { 0 };
-            room -= count;
+            let count = if forced { survivals.len().min(spare) } else { 0 };
+            spare -= count;
             (count, if forced { Vec::new() } else { survivals })
         };
         let (forced, optional): (Vec<_>, Vec<_>) = prospects.into_iter().map(split).unzip();
-        forced.into_iter().zip(self.share_out(&optional, room)).map(|(forced, earned)| forced + earned).collect()
+        forced.into_iter().zip(self.share_out(&optional, spare)).map(|(forced, earned)| forced + earned).collect()
     }
 
     /// For each of the decoding sequences' `drafts`, given as falling survivals, how many tokens to verify.
     ///
     /// It takes tokens by falling survival, and stops at the first that lowers the expected tokens a second. So whether
     /// a token is verified never depends on the tokens after it, which would bias the ratio test.
-    fn share_out(&self, drafts: &[Vec<f32>], room: usize) -> Vec<usize> {
+    fn share_out(&self, drafts: &[Vec<f32>], spare: usize) -> Vec<usize> {
         let mut offers: Vec<_> = drafts
             .iter()
             .enumerate()
@@ -81,7 +92,7 @@ impl Costs {
             .collect();
         offers.sort_by(|a, b| b.0.total_cmp(&a.0));
         let (mut granted, mut expected) = (vec![0; drafts.len()], drafts.len() as f32);
-        for ((survival, owner), rows) in offers.into_iter().take(room).zip(drafts.len()..) {
+        for ((survival, owner), rows) in offers.into_iter().take(spare).zip(drafts.len()..) {
             if survival < LEAST_SURVIVAL || (expected + survival) / self.step(rows + 1) < expected / self.step(rows) {
                 break;
             }
@@ -97,11 +108,28 @@ mod tests {
 
     /// After steps on a device that reads its weights in 80 ms and computes a row in `row_ms`.
     fn learnt(row_ms: f32) -> Costs {
-        let mut costs = Costs::new(20);
+        let mut costs = Costs::new(20, 64, |_| 1.0);
         for rows in [1, 512, 8, 1].into_iter().cycle().take(400) {
             costs.record_step(rows, Duration::from_secs_f32(80f32.hypot(rows as f32 * row_ms) / 1e3));
         }
         costs
+    }
+
+    #[test]
+    fn rows_that_read_further_experts_must_be_likelier() {
+        // Half of one row's weights are 4 of 32 experts, and computing is almost free.
+        let read = |rows: usize| 4.0 + 32.0 * (1.0 - 0.875f64.powi(rows as i32));
+        let (dense, mut experts) = (Costs::new(100, 64, |_| 1.0), Costs::new(100, 64, read));
+        let verified = |costs: &Costs, chance: f32| {
+            costs.share_out(&[Vec::from_iter((1..=30).map(|count| chance.powi(count)))], 1000)[0]
+        };
+        assert_eq!([verified(&dense, 0.4), verified(&experts, 0.4), verified(&experts, 0.99)], [2, 0, 30]);
+
+        let time = |rows| 0.01 * read(rows) / read(1);
+        for rows in [1, 8, 2, 1].into_iter().cycle().take(400) {
+            experts.record_step(rows, Duration::from_secs_f64(time(rows)));
+        }
+        assert!([1, 4, 16].iter().all(|&rows| (f64::from(experts.step(rows)) / time(rows) - 1.0).abs() < 0.02));
     }
 
     #[test]

@@ -21,6 +21,7 @@ use std::time::Duration;
 use rekindle_cache::CacheManager;
 use rekindle_executor::{Capacity, Step, Verify};
 use rekindle_kernels::sampling::Pick;
+use rekindle_models::ModelSpec;
 use running::{Phase, Running};
 
 use crate::drafting::{Costs, History};
@@ -42,14 +43,14 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(capacity: Capacity, cache: CacheManager, verify: Verify) -> Self {
-        let (costs, history) = (Costs::new(capacity.free_rows), History::default());
+    pub fn new(capacity: Capacity, cache: CacheManager, spec: &ModelSpec, verify: Verify) -> Self {
+        let costs = Costs::new(capacity.free_rows, capacity.sequences, |rows| spec.weights_read(rows));
         Self {
             capacity,
             cache,
             verify,
             costs,
-            history,
+            history: History::default(),
             waiting: VecDeque::new(),
             running: Vec::new(),
             next_id: 0,
