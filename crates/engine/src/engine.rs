@@ -208,7 +208,7 @@ impl Stream {
         let (mut prompt_logprobs, mut tokens) = (Vec::new(), Vec::new());
         for event in self {
             match event? {
-                Event::Reading(_) => {}
+                Event::Prefill(_) => {}
                 Event::PromptLogprobs(logprobs) => prompt_logprobs = logprobs,
                 Event::Token(token) => tokens.push(token),
                 Event::Finished(finish) => return Ok(Completion { prompt_logprobs, tokens, finish }),

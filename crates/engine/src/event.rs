@@ -10,7 +10,7 @@ use crate::{DraftCounts, Logprobs};
 #[derive(Debug, Clone, PartialEq)]
 pub enum Event {
     /// So many of the prompt's tokens are read, and more remain.
-    Reading(usize),
+    Prefill(usize),
     /// One entry for each prompt token but the first, if [`Request::prompt_logprobs`](crate::Request) asked for them.
     PromptLogprobs(Vec<Logprobs>),
     Token(Token),

@@ -131,7 +131,7 @@ impl Model {
         }
     }
 
-    /// Refuses a prompt of `tokens` tokens that leaves no room for a reply. `what` names it for the message.
+    /// Refuses a prompt of `tokens` tokens that leaves no position for a reply. `what` names it for the message.
     pub fn check_fits(&self, what: &str, tokens: usize) -> Result<()> {
         if tokens < self.context_length() { Ok(()) } else { Err(self.too_long(what, tokens, tokens)) }
     }

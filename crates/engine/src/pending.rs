@@ -57,7 +57,7 @@ impl<T> Pending<T> {
     /// Waits for the result, and tells `progress` how many tokens are read. There is none if `progress` breaks off.
     pub fn wait(self, mut progress: impl FnMut(usize) -> ControlFlow<()>) -> Result<Option<T>> {
         for event in self.stream {
-            if let Event::Reading(tokens) = event?
+            if let Event::Prefill(tokens) = event?
                 && progress(tokens).is_break()
             {
                 return Ok(None);

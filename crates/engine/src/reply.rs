@@ -128,7 +128,7 @@ impl Reply {
         self.grammar.is_some() || self.filter.is_active()
     }
 
-    /// Notes an admission, and returns whether it is the first.
+    /// Records an admission, and returns whether it is the first.
     pub fn admit(&mut self, cached_tokens: usize, hits: Hits) -> bool {
         let first = self.admission.is_none();
         self.admission.get_or_insert((self.submitted.elapsed(), cached_tokens, hits));
@@ -137,7 +137,7 @@ impl Reply {
 
     pub fn report_prefill(&self, tokens_read: usize) {
         if self.first_token.is_none() {
-            self.send(Ok(Event::Reading(tokens_read)));
+            self.send(Ok(Event::Prefill(tokens_read)));
         }
     }
 

@@ -12,7 +12,7 @@ use crate::{Device, Error, Options};
 /// Products reach their full rate well below this, and a short pass keeps other requests from waiting.
 const CPU_TOKENS: usize = 2048;
 const GPU_TOKENS: usize = 32_768;
-/// A pass has room for one marker in this many tokens.
+/// A pass has a place for one marker in this many tokens.
 const TOKENS_PER_MARKER: usize = 8;
 
 /// Where an encoder runs, and how much one pass holds. Any single row of up to 256 markers fits.

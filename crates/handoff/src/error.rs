@@ -13,7 +13,7 @@ pub enum Error {
     /// The file cannot be used. The message finishes a sentence that starts with its name.
     #[error("the context file {0}")]
     Refused(String),
-    /// The store has no room.
+    /// The store is full.
     #[error("{0}")]
     Full(String),
     #[error(transparent)]

@@ -2,7 +2,7 @@
 
 use rekindle_engine::Prefix;
 
-use crate::{Agent, Context, ContextFile, Error, Method, Progress, Reading, Recipe, Result, Source, Stored};
+use crate::{Agent, Context, ContextFile, Error, Method, Packer, Progress, Recipe, Result, Source, Stored};
 
 impl Stored {
     /// Refuses a context that does not hold all of its own text, since an extension must hold the whole conversation.
@@ -40,6 +40,6 @@ impl Context {
             Some(prefix) if stored.description.lossless && !is_cached => agent.reusing(prefix),
             _ => agent.clone(),
         };
-        Reading::new(&agent, &whole, progress).tokenized_as(tokens).pack(recipe)
+        Packer::new(&agent, &whole, progress).tokenized_as(tokens).pack(recipe)
     }
 }

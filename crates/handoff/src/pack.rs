@@ -1,8 +1,8 @@
 //! Packs a source by the method that a recipe names.
 
-use crate::{ContextFile, Error, Method, Reading, Recipe, Result, Source, kv, text};
+use crate::{ContextFile, Error, Method, Packer, Recipe, Result, Source, kv, text};
 
-impl Reading<'_> {
+impl Packer<'_> {
     pub fn pack(&mut self, recipe: &Recipe) -> Result<ContextFile> {
         self.start_recipe();
         let recipe = recipe.resolved()?;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::ControlFlow;
 
 use rekindle_engine::{Engine, Request};
-use rekindle_handoff::{Agent, Context, Reading, Source};
+use rekindle_handoff::{Agent, Context, Packer, Source};
 use rekindle_models::Conversation;
 
 use crate::{ContextFile, Document, Error, Generation, Packing, Reply, Result};
@@ -74,7 +74,7 @@ impl Model {
     /// Reads `text`, and makes a file from which another model can answer questions about it.
     pub fn pack(&self, text: &str, packing: &Packing) -> Result<ContextFile> {
         let (agent, source, mut go_on) = (self.agent(), Source::document(text)?, |_, _, _| ControlFlow::Continue(()));
-        Ok(ContextFile(Reading::new(&agent, &source, &mut go_on).pack(&packing.0)?))
+        Ok(ContextFile(Packer::new(&agent, &source, &mut go_on).pack(&packing.0)?))
     }
 
     /// Prepares a context file for questions. If its KV is for other weights, its text is read instead.

@@ -137,7 +137,7 @@ impl Iterator for Reply {
     fn next(&mut self) -> Option<Result<String>> {
         loop {
             match self.stream.next()?.map_err(Error::from) {
-                Ok(Event::Reading(tokens)) => (self.on_reading)(tokens, self.to_read),
+                Ok(Event::Prefill(tokens)) => (self.on_reading)(tokens, self.to_read),
                 Ok(Event::PromptLogprobs(_)) => {}
                 Ok(Event::Token(rekindle_engine::Token { id, text, logprobs })) => {
                     let (logprob, top) = logprobs.map(|logprobs| (logprobs.chosen, logprobs.top)).unzip();

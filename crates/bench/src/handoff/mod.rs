@@ -13,7 +13,7 @@ use anyhow::Result;
 pub use conditions::Condition;
 use journal::Journal;
 use rekindle_engine::{Engine, Options};
-use rekindle_handoff::{Agent, Reading, Source};
+use rekindle_handoff::{Agent, Packer, Source};
 use rekindle_models::Checkpoint;
 use task::Family;
 pub use task::Plan;
@@ -43,10 +43,10 @@ pub fn run(sender: &Checkpoint, receiver: Option<&Checkpoint>, options: &Options
             empty_cache(&receiving)?;
             let (agent, source) = (Agent::new(sending.clone()), Source::document(&document.text)?);
             let mut go_on = |_, _, _| std::ops::ControlFlow::Continue(());
-            let mut reading = Reading::new(&agent, &source, &mut go_on);
+            let mut packer = Packer::new(&agent, &source, &mut go_on);
             for condition in &plan.conditions {
                 let trial =
-                    journal.recall_or_run(document, condition, || bench.run(&mut reading, document, condition))?;
+                    journal.recall_or_run(document, condition, || bench.run(&mut packer, document, condition))?;
                 let (right, asked) = (trial.right(), document.questions.len());
                 eprintln!("{name} {}/{}, {}: {right} of {asked}", index + 1, documents.len(), condition.name);
                 trials.push(trial);

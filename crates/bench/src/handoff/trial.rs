@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rekindle_engine::{Engine, FinishReason, Request};
-use rekindle_handoff::{Agent, Context, ContextFile, Reading, Recipe};
+use rekindle_handoff::{Agent, Context, ContextFile, Packer, Recipe};
 use rekindle_models::Conversation;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -70,13 +70,13 @@ impl Bench {
         Ok(Self { receiver, answer_tokens, folder, received: Cell::new(0) })
     }
 
-    pub fn run(&self, reading: &mut Reading, document: &Document, condition: &Condition) -> Result<Trial> {
+    pub fn run(&self, packer: &mut Packer, document: &Document, condition: &Condition) -> Result<Trial> {
         let mut trial = Trial::default();
         for questions in document.questions.chunks(if condition.aware { 1 } else { document.questions.len() }) {
             let question = condition.aware.then(|| questions[0].text.clone());
             let recipe = condition.recipe.clone().map(|recipe| Recipe { question, ..recipe });
             let (start, path) = (Instant::now(), self.folder.path().join("payload.ctx"));
-            let file = recipe.map(|recipe| reading.pack(&recipe)).transpose()?;
+            let file = recipe.map(|recipe| packer.pack(&recipe)).transpose()?;
             let through_file = condition.name != IN_MEMORY;
             file.iter().filter(|_| through_file).try_for_each(|file| file.save(&path))?;
             let mut payload = file.as_ref().map_or_else(Payload::default, |file| {
@@ -84,7 +84,7 @@ impl Bench {
                 Payload {
                     bytes: described.bytes - described.passage_bytes,
                     kv_bytes: described.kv.map(|_| described.kv_bytes),
-                    packing_ms: milliseconds(start.elapsed() + reading.time_saved()),
+                    packing_ms: milliseconds(start.elapsed() + packer.time_saved()),
                     ..Payload::default()
                 }
             });

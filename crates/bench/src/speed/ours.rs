@@ -142,7 +142,7 @@ impl<'a> Ours<'a> {
             match event? {
                 Event::Token(token) => tokens.push(token),
                 Event::Finished(finish) => return Ok(Completion { prompt_logprobs: Vec::new(), tokens, finish }),
-                Event::Reading(_) | Event::PromptLogprobs(_) => {}
+                Event::Prefill(_) | Event::PromptLogprobs(_) => {}
             }
         }
         bail!("a stream ended before its reply did")

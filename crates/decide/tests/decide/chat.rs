@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 
 use rekindle_decide::{Calibration, Questions, State};
 use rekindle_engine::Request;
-use rekindle_handoff::{Agent, Context, Reading, Source};
+use rekindle_handoff::{Agent, Context, Packer, Source};
 use serde_json::{Value, json};
 
 use crate::support::{decide, finish, job, largest_difference, on_cpu};
@@ -89,7 +89,7 @@ fn a_context_stands_for_the_state_that_it_holds() {
     let prepared = decider.prepare(Questions::parse(&questions.to_string()).unwrap(), false).unwrap();
     let ask = |recipe: Value| {
         let (source, recipe) = (Source::document(&state).unwrap(), serde_json::from_value(recipe).unwrap());
-        let file = Reading::new(&agent, &source, &mut |_, _, _| ControlFlow::Continue(())).pack(&recipe).unwrap();
+        let file = Packer::new(&agent, &source, &mut |_, _, _| ControlFlow::Continue(())).pack(&recipe).unwrap();
         let job = prepared.job(State::Context(&Context::open(&agent, &file).unwrap(), None));
         job.map(|job| finish(&decider, job))
     };

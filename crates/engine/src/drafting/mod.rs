@@ -175,7 +175,7 @@ impl Speculation {
         self.record_model_gain(accepted as f32);
     }
 
-    /// Notes that the step verifies the first `count` tokens of the draft.
+    /// Records that the step verifies the first `count` tokens of the draft.
     pub fn grant(&mut self, count: usize) {
         if self.from_model {
             self.record_model_gain(gain(&self.draft[..count]));

@@ -11,17 +11,17 @@ pub(crate) use receive::{Received, receive};
 
 use crate::file::kv::{Kept, Rotations, body, tokens_part, windows};
 use crate::file::{KvHeader, dtype};
-use crate::{ContextFile, Reading, Recipe, Result};
+use crate::{ContextFile, Packer, Recipe, Result};
 
-pub(crate) fn pack(reading: &mut Reading, recipe: Recipe) -> Result<ContextFile> {
-    let (agent, tokens) = (reading.agent, reading.tokens()?);
+pub(crate) fn pack(packer: &mut Packer, recipe: Recipe) -> Result<ContextFile> {
+    let (agent, tokens) = (packer.agent, packer.tokens()?);
     let (model, groups) = (agent.model(), Groups::of(agent.model())?);
     let recomputed = (tokens.len() as f64 * recipe.recompute.unwrap_or(0.0)) as usize;
     let positions = tokens.len() - recomputed;
     // Full layers can be cut afterwards, so that all recipes share one pass. A window must be taken at the cut.
-    let kv = reading.kv(if model.has_windows() { positions } else { tokens.len() })?;
+    let kv = packer.kv(if model.has_windows() { positions } else { tokens.len() })?;
     let kept = match groups.full {
-        Some(shape) => select::select(reading, &recipe, shape, &tokens, positions)?,
+        Some(shape) => select::select(packer, &recipe, shape, &tokens, positions)?,
         None => Kept::all(0, positions),
     };
     let [layers, kv_heads, head_dim] = groups.full_shape();
@@ -44,5 +44,5 @@ pub(crate) fn pack(reading: &mut Reading, recipe: Recipe) -> Result<ContextFile>
     }
     parts.extend(kept.part(&header));
     parts.extend((!recipe.no_text).then(|| tokens_part(&tokens)));
-    ContextFile::new(recipe, reading.source, Some(header), parts)
+    ContextFile::new(recipe, packer.source, Some(header), parts)
 }

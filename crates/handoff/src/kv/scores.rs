@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rekindle_engine::{KeyQuery, PAGE_TOKENS};
 
-use crate::{Error, Reading, Result, Source, Stage};
+use crate::{Error, Packer, Result, Source, Stage};
 
 /// The most tokens that are repeated at a time. It bounds the keys that a repeated token is compared with.
 const REPLAY_CHUNK: usize = 2048;
@@ -24,22 +24,22 @@ const SMOOTHING: usize = 2;
 ///
 /// KVzip, where this comes from, takes the largest probability. That starves the heads whose attention is spread out,
 /// and a model then recalls a value but not whose it is. The sum keeps them.
-pub(super) fn replay(reading: &mut Reading, tokens: &[u32], first: usize, question: Option<&str>) -> Result<Vec<f32>> {
-    let mut scores = reading.replay_scores(|reading| repeat(reading, tokens, first))?;
+pub(super) fn replay(packer: &mut Packer, tokens: &[u32], first: usize, question: Option<&str>) -> Result<Vec<f32>> {
+    let mut scores = packer.replay_scores(|packer| repeat(packer, tokens, first))?;
     if let Some(question) = question {
-        let asked = weigh_question(reading, tokens, question)?;
+        let asked = weigh_question(packer, tokens, question)?;
         scores.iter_mut().zip(asked).for_each(|(score, asked)| *score += QUESTION_WEIGHT * asked);
     }
     Ok(scores)
 }
 
 /// As in SnapKV: the attention that a key gets from the `question`, or else from the last tokens.
-pub(super) fn attention(reading: &mut Reading, tokens: &[u32], question: Option<&str>) -> Result<Vec<f32>> {
+pub(super) fn attention(packer: &mut Packer, tokens: &[u32], question: Option<&str>) -> Result<Vec<f32>> {
     let length = tokens.len();
     let window = if question.is_some() { length } else { length.saturating_sub(WINDOW) };
     let weights = match question {
-        Some(question) => weigh_question(reading, tokens, question)?,
-        None => weigh_all(reading, tokens.to_vec(), window, 0..length)?,
+        Some(question) => weigh_question(packer, tokens, question)?,
+        None => weigh_all(packer, tokens.to_vec(), window, 0..length)?,
     };
     let smooth = |head: &[f32], position: usize| {
         let around = &head[position.saturating_sub(SMOOTHING)..length.min(position + SMOOTHING + 1)];
@@ -49,8 +49,8 @@ pub(super) fn attention(reading: &mut Reading, tokens: &[u32], question: Option<
     Ok(weights.chunks_exact(length).flat_map(|head| (0..length).map(move |at| smooth(head, at))).collect())
 }
 
-fn repeat(reading: &mut Reading, tokens: &[u32], first: usize) -> Result<Vec<f32>> {
-    let (agent, length) = (reading.agent, tokens.len());
+fn repeat(packer: &mut Packer, tokens: &[u32], first: usize) -> Result<Vec<f32>> {
+    let (agent, length) = (packer.agent, tokens.len());
     let (model, shape) = (agent.model(), agent.model().config.kv_groups()[0].shape);
     let spare = model.context_length().saturating_sub(length + REPLAY_REQUEST_TOKENS);
     let chunk = REPLAY_CHUNK.min(spare / PAGE_TOKENS * PAGE_TOKENS);
@@ -67,14 +67,14 @@ fn repeat(reading: &mut Reading, tokens: &[u32], first: usize) -> Result<Vec<f32
             let cue = model.tokenizer.decode(&tokens[start - REPLAY_CUE..start], false);
             request += &format!(", from the part that follows \"{cue}\"");
         }
-        let request = match reading.source {
+        let request = match packer.source {
             Source::Document(_) => agent.instruction(&format!("{request}."))?,
-            conversation => agent.continuation(conversation, "", reading.source.asking(&format!("{request}.")))?,
+            conversation => agent.continuation(conversation, "", packer.source.asking(&format!("{request}.")))?,
         };
         let prompt = [tokens, &request, &tokens[start.max(first)..keys.end]].concat();
         let query = KeyQuery { first_query: length, keys: keys.clone(), tail: length };
         let pending = agent.engine.weigh_keys(prompt, agent.cache_salt.clone(), query)?;
-        let weights = reading.wait(pending, Stage::Scoring, length, |read| start + read.saturating_sub(length))?;
+        let weights = packer.wait(pending, Stage::Scoring, length, |read| start + read.saturating_sub(length))?;
         for (scores, weights) in scores.chunks_exact_mut(length).zip(weights.chunks_exact(keys.len())) {
             scores[keys.clone()].copy_from_slice(weights);
         }
@@ -82,15 +82,15 @@ fn repeat(reading: &mut Reading, tokens: &[u32], first: usize) -> Result<Vec<f32
     Ok(scores)
 }
 
-fn weigh_question(reading: &mut Reading, tokens: &[u32], question: &str) -> Result<Vec<f32>> {
-    let question = reading.agent.continuation(reading.source, "", reading.source.asking(question))?;
-    weigh_all(reading, [tokens, &question].concat(), tokens.len(), 0..tokens.len())
+fn weigh_question(packer: &mut Packer, tokens: &[u32], question: &str) -> Result<Vec<f32>> {
+    let question = packer.agent.continuation(packer.source, "", packer.source.asking(question))?;
+    weigh_all(packer, [tokens, &question].concat(), tokens.len(), 0..tokens.len())
 }
 
 /// The weights of `keys` under the attention that `prompt` pays to all of itself, from `first_query` on.
-fn weigh_all(reading: &mut Reading, prompt: Vec<u32>, first_query: usize, keys: Range<usize>) -> Result<Vec<f32>> {
-    let (agent, total) = (reading.agent, prompt.len());
+fn weigh_all(packer: &mut Packer, prompt: Vec<u32>, first_query: usize, keys: Range<usize>) -> Result<Vec<f32>> {
+    let (agent, total) = (packer.agent, prompt.len());
     let query = KeyQuery { first_query, keys, tail: 0 };
     let pending = agent.engine.weigh_keys(prompt, agent.cache_salt.clone(), query)?;
-    reading.wait(pending, Stage::Scoring, total, |read| read)
+    packer.wait(pending, Stage::Scoring, total, |read| read)
 }

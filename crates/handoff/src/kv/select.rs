@@ -6,11 +6,11 @@ use super::groups::unpacked_end;
 use super::scores;
 use crate::file::kv::Kept;
 use crate::file::kv::body::SINKS;
-use crate::{Reading, Recipe, Result, Select, Source};
+use crate::{Packer, Recipe, Result, Select, Source};
 
 /// Which of the first `length` of `tokens` each full-attention head keeps. The share to keep is one of all the tokens.
 pub(super) fn select(
-    reading: &mut Reading,
+    packer: &mut Packer,
     recipe: &Recipe,
     shape: AttentionShape,
     tokens: &[u32],
@@ -22,7 +22,7 @@ pub(super) fn select(
         return Ok(Kept::all(heads, length));
     }
     // The choice is among those from `pinned` to `positions`.
-    let (pinned, positions) = (pinned(reading, tokens)?, length - unpacked_end(reading.agent.model(), length));
+    let (pinned, positions) = (pinned(packer, tokens)?, length - unpacked_end(packer.agent.model(), length));
     if pinned >= positions {
         return Ok(Kept::all(heads, length));
     }
@@ -38,8 +38,8 @@ pub(super) fn select(
         by_attention => {
             let question = recipe.question.as_deref();
             let scores = match by_attention {
-                Select::Replay => scores::replay(reading, tokens, pinned, question)?,
-                _ => scores::attention(reading, tokens, question)?,
+                Select::Replay => scores::replay(packer, tokens, pinned, question)?,
+                _ => scores::attention(packer, tokens, question)?,
             };
             // Heads differ widely in how many keys they use, so all of them compete for one budget.
             let mut entries: Vec<usize> =
@@ -59,10 +59,10 @@ pub(super) fn select(
 }
 
 /// How many of the first tokens always stay: the chat template's head, and what introduces the document.
-fn pinned(reading: &Reading, tokens: &[u32]) -> Result<usize> {
-    if matches!(reading.source, Source::Conversation(_)) {
+fn pinned(packer: &Packer, tokens: &[u32]) -> Result<usize> {
+    if matches!(packer.source, Source::Conversation(_)) {
         return Ok(SINKS);
     }
-    let head = reading.agent.opening(&Source::Document(String::new()))?;
+    let head = packer.agent.opening(&Source::Document(String::new()))?;
     Ok(head.iter().zip(tokens).take_while(|(a, b)| a == b).count().max(SINKS))
 }

@@ -8,20 +8,20 @@ mod write;
 
 pub(crate) use digest::Digest;
 
-use crate::{ContextFile, Error, Method, Reading, Recipe, Result, Source};
+use crate::{ContextFile, Error, Method, Packer, Recipe, Result, Source};
 
-pub(crate) fn pack(reading: &mut Reading, document: &str, recipe: Recipe) -> Result<ContextFile> {
+pub(crate) fn pack(packer: &mut Packer, document: &str, recipe: Recipe) -> Result<ContextFile> {
     let budget = pieces::Budget {
-        tokenizer: reading.agent.model().tokenizer.clone(),
+        tokenizer: packer.agent.model().tokenizer.clone(),
         tokens: recipe.budget.expect("these methods have a budget"),
     };
     let (question, mut parts) = (recipe.question.as_deref(), Vec::new());
     let text = match recipe.method {
         Method::Truncate => budget.start_of(document)?.to_owned(),
         Method::Extract => extract::extract(document, question, &budget)?,
-        Method::Summary => write::summary(reading, question, &budget)?,
-        Method::Notes => write::notes(reading, question, &budget)?,
-        Method::Prune => prune::prune(reading, document, question, &budget)?,
+        Method::Summary => write::summary(packer, question, &budget)?,
+        Method::Notes => write::notes(packer, question, &budget)?,
+        Method::Prune => prune::prune(packer, document, question, &budget)?,
         Method::Digest => {
             let (outline, passages) = digest::outline(document, &recipe, &budget)?;
             parts.push(ContextFile::passages_part(&passages)?);

@@ -3,20 +3,20 @@
 use rekindle_engine::Request;
 
 use super::pieces::{Budget, ranking, split_at};
-use crate::{Reading, Result};
+use crate::{Packer, Result};
 
 /// A question moves log-probabilities by far less than they differ from word to word.
 const QUESTION_WEIGHT: f32 = 4.0;
 
 /// With a `question`, a word also gains by how much likelier the question makes it, as in LongLLMLingua.
-pub(super) fn prune(reading: &mut Reading, document: &str, question: Option<&str>, budget: &Budget) -> Result<String> {
-    let model = reading.agent.model();
+pub(super) fn prune(packer: &mut Packer, document: &str, question: Option<&str>, budget: &Budget) -> Result<String> {
+    let model = packer.agent.model();
     model.check_text_fits("the document", document)?;
     let tokens = model.tokenizer.encode_text(document)?;
-    let plain = logprobs(reading, "Document:\n", &tokens)?;
+    let plain = logprobs(packer, "Document:\n", &tokens)?;
     let mut scores: Vec<f32> = plain.iter().map(|logprob| -logprob).collect();
     if let Some(question) = question {
-        let asked = logprobs(reading, &format!("Question: {question}\nThe document that answers it:\n"), &tokens)?;
+        let asked = logprobs(packer, &format!("Question: {question}\nThe document that answers it:\n"), &tokens)?;
         scores
             .iter_mut()
             .zip(asked.iter().zip(plain))
@@ -51,11 +51,11 @@ fn word_start(before: &[u8], token: &[u8]) -> Option<usize> {
 }
 
 /// The log-probability of each of `tokens` after `introduction`.
-fn logprobs(reading: &mut Reading, introduction: &str, tokens: &[u32]) -> Result<Vec<f32>> {
-    let (agent, tokenizer) = (reading.agent, &reading.agent.model().tokenizer);
+fn logprobs(packer: &mut Packer, introduction: &str, tokens: &[u32]) -> Result<Vec<f32>> {
+    let (agent, tokenizer) = (packer.agent, &packer.agent.model().tokenizer);
     let prompt = [tokenizer.leading_tokens()?, tokenizer.encode_text(introduction)?, tokens.to_vec()].concat();
     agent.model().check_fits("the document", prompt.len())?;
     let request = Request { max_tokens: Some(0), prompt_logprobs: Some(0), ..agent.request(prompt) };
-    let mut logprobs = reading.complete(request)?.1;
+    let mut logprobs = packer.complete(request)?.1;
     Ok(logprobs.split_off(logprobs.len() - tokens.len()))
 }

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use rekindle_handoff::{Codec, ContextFile, Error, Method, Reading, Recipe, Select, Source, Stage};
+use rekindle_handoff::{Codec, ContextFile, Error, Method, Packer, Recipe, Select, Source, Stage};
 
 use super::destination::Destination;
 use super::encoding::EncodingArgs;
@@ -130,7 +130,7 @@ fn pack_with_model(model: &ModelArgs, source: &Source, recipe: &Recipe) -> Resul
         bar.set_position(done as u64);
         ControlFlow::Continue(())
     };
-    Reading::new(&agent, source, &mut draw).pack(recipe).map_err(as_option)
+    Packer::new(&agent, source, &mut draw).pack(recipe).map_err(as_option)
 }
 
 /// Spells a recipe's field as its option.

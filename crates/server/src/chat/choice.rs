@@ -83,7 +83,7 @@ impl Choice for ChatChoice {
 
     fn push(&mut self, event: Event, _: &Speller) {
         match event {
-            Event::Reading(_) | Event::PromptLogprobs(_) => {}
+            Event::Prefill(_) | Event::PromptLogprobs(_) => {}
             Event::Token(token) => {
                 self.parser.push(token.id, &token.text, &mut self.pieces);
                 self.logprobs.extend(token.logprobs.map(|logprobs| (token.id, logprobs)));

@@ -114,7 +114,7 @@ impl Replies {
         let Some((index, mut event)) = self.events.next().await else { return Ok(None) };
         let metrics = &self.chat.metrics;
         match &mut event {
-            Ok(Event::Reading(_)) => {}
+            Ok(Event::Prefill(_)) => {}
             Ok(Event::PromptLogprobs(scores)) => {
                 self.prompts[index / self.n].scores.get_or_init(|| take(scores));
                 self.events.extend(take(&mut self.awaiting_scores[index / self.n]));

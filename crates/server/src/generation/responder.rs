@@ -113,7 +113,7 @@ impl<C: Choice> Responder<C> {
                     StopReason::Token(token) => token.into(),
                 });
             }
-            Event::Reading(_) | Event::PromptLogprobs(_) => {}
+            Event::Prefill(_) | Event::PromptLogprobs(_) => {}
         }
         self.choices[index].push(event, &self.speller);
         Ok(Some(index))

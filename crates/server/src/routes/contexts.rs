@@ -11,7 +11,7 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Query, State};
 use axum::http::{Uri, header};
 use axum::response::{IntoResponse, Response};
-use rekindle_handoff::{Context, ContextFile, FileText, Incoming, Method, Progress, Reading, Stored};
+use rekindle_handoff::{Context, ContextFile, FileText, Incoming, Method, Packer, Progress, Stored};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use tokio_util::io::ReaderStream;
@@ -79,7 +79,7 @@ fn pack_and_keep(
     let agent = chat.contexts.agent.salted(cache_salt).owned_by(Arc::new(owner.clone()));
     let file = match parent {
         Some((stored, parent)) => parent.pack_extended(&stored, &source, &agent, &recipe, progress),
-        None => Reading::new(&agent, &source, progress).pack(&recipe),
+        None => Packer::new(&agent, &source, progress).pack(&recipe),
     };
     if !keeps_text {
         agent.erase(&owner, &[])?;

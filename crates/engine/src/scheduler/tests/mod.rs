@@ -159,7 +159,7 @@ fn receive(events: &Events) -> Received {
     for event in events.try_iter() {
         assert!(received.end.is_none(), "an event after the end");
         match event {
-            Ok(Event::Reading(_)) => {}
+            Ok(Event::Prefill(_)) => {}
             Ok(Event::PromptLogprobs(scores)) => received.scores = scores,
             Ok(Event::Token(token)) => received.tokens.push(token.id),
             Ok(Event::Finished(finish)) => received.end = Some(Ok(finish)),

@@ -11,7 +11,7 @@ mod windows;
 use std::ops::ControlFlow;
 
 use rekindle_engine::{Completion, Engine, Request};
-use rekindle_handoff::{Agent, Context, ContextFile, Reading, Recipe, Result, Source};
+use rekindle_handoff::{Agent, Context, ContextFile, Packer, Recipe, Result, Source};
 use serde_json::Value;
 
 use crate::support::{complete, request};
@@ -24,7 +24,7 @@ fn recipe(fields: Value) -> Recipe {
 fn pack(engine: &Engine, text: &str, fields: Value) -> Result<ContextFile> {
     let (agent, source, mut go_on) =
         (Agent::new(engine.clone()), Source::document(text)?, |_, _, _| ControlFlow::Continue(()));
-    ContextFile::read(Reading::new(&agent, &source, &mut go_on).pack(&recipe(fields))?.as_bytes())
+    ContextFile::read(Packer::new(&agent, &source, &mut go_on).pack(&recipe(fields))?.as_bytes())
 }
 
 fn open(engine: &Engine, file: &ContextFile) -> Result<Context> {

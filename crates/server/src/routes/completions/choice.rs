@@ -92,9 +92,9 @@ impl Choice for TextChoice {
     type Chunk = Part;
 
     fn push(&mut self, event: Event, Speller { tokenizer, .. }: &Speller) {
-        self.started |= !matches!(event, Event::Reading(_));
+        self.started |= !matches!(event, Event::Prefill(_));
         match event {
-            Event::Reading(_) | Event::PromptLogprobs(_) => {}
+            Event::Prefill(_) | Event::PromptLogprobs(_) => {}
             Event::Token(token) => {
                 self.text += &token.text;
                 self.tokens.extend(token.logprobs.map(|logprobs| (token.id, logprobs, self.offset)));

@@ -23,13 +23,13 @@ pub enum Stage {
 pub type Progress<'a> = &'a mut dyn FnMut(Stage, usize, usize) -> ControlFlow<()>;
 
 /// A source in the hands of its sender.
-pub struct Reading<'a> {
+pub struct Packer<'a> {
     pub(crate) agent: &'a Agent,
     pub(crate) source: &'a Source,
     progress: Progress<'a>,
     tokens: Option<Vec<u32>>,
     /// How long the engine took to read the source, once it has.
-    reading_time: Option<Duration>,
+    prefill_time: Option<Duration>,
     kv: Option<(SequenceKv, Duration)>,
     replay_scores: Option<(Vec<f32>, Duration)>,
     saved: Saved,
@@ -43,14 +43,14 @@ struct Saved {
     replay: Duration,
 }
 
-impl<'a> Reading<'a> {
+impl<'a> Packer<'a> {
     pub fn new(agent: &'a Agent, source: &'a Source, progress: Progress<'a>) -> Self {
         Self {
             agent,
             source,
             progress,
             tokens: None,
-            reading_time: None,
+            prefill_time: None,
             kv: None,
             replay_scores: None,
             saved: Saved::default(),
@@ -87,10 +87,10 @@ impl<'a> Reading<'a> {
         let (start, tokens) = (Instant::now(), self.tokens()?[..count].to_vec());
         let pending = self.agent.engine.export_kv(tokens, self.agent.cache_salt.clone())?;
         let kv = self.wait(pending, Stage::Reading, count, |read| read)?;
-        let earlier = self.reading_time.unwrap_or_default();
+        let earlier = self.prefill_time.unwrap_or_default();
         let time = earlier + start.elapsed();
         self.saved.kv.get_or_insert(earlier);
-        self.reading_time.get_or_insert(time);
+        self.prefill_time.get_or_insert(time);
         self.kv = Some((kv.clone(), time));
         Ok(kv)
     }
@@ -98,10 +98,10 @@ impl<'a> Reading<'a> {
     /// The source's tokens, once they are in the engine's cache.
     pub(crate) fn cached_tokens(&mut self) -> Result<Vec<u32>> {
         let (start, tokens) = (Instant::now(), self.tokens()?);
-        self.saved.kv.get_or_insert(self.reading_time.unwrap_or_default());
-        if self.reading_time.is_none() {
+        self.saved.kv.get_or_insert(self.prefill_time.unwrap_or_default());
+        if self.prefill_time.is_none() {
             self.complete(Request { max_tokens: Some(0), ..self.agent.request(tokens.clone()) })?;
-            self.reading_time = Some(start.elapsed());
+            self.prefill_time = Some(start.elapsed());
         }
         Ok(tokens)
     }
@@ -135,7 +135,7 @@ impl<'a> Reading<'a> {
         let (mut text, mut logprobs, mut written) = (String::new(), Vec::new(), 0);
         for event in self.agent.engine.submit(request)? {
             let flow = match event? {
-                Event::Reading(read) => (self.progress)(Stage::Reading, read, prompt),
+                Event::Prefill(read) => (self.progress)(Stage::Reading, read, prompt),
                 Event::PromptLogprobs(scores) => {
                     logprobs.extend(scores.iter().map(|score| score.chosen));
                     continue;
