@@ -42,16 +42,18 @@ proptest! {
         groups in groups(),
         (point, more) in (1..900usize, 0..600usize),
     ) {
-        let (store, first) = (FakeStore::default(), text(0, point + more));
-        let start = || Simulation::of_groups(&groups, 2 * PLENTY, || store.as_disk());
-        let mut simulation = start();
-        simulation.resume_points = [point].into();
-        simulation.run(&first);
-        let followed = |end: usize, next| [&first[..end], &text(next, 300)].concat();
-        prop_assert_eq!([point, first.len()].map(|end| simulation.run(&followed(end, 5000 + end as u32)).min(end)), [point, first.len()]);
-        drop(simulation);
-        for (end, next) in [(point, 7000), (first.len(), 8000)] {
-            prop_assert_eq!(start().hits(&followed(end, next)), Hits { disk: end, ..Hits::default() });
+        for (end, restart) in [point, point + more].into_iter().flat_map(|end| [(end, false), (end, true)]) {
+            let store = FakeStore::default();
+            let start = || Simulation::of_groups(&groups, PLENTY, || store.as_disk());
+            let mut simulation = start();
+            simulation.resume_points = [point].into();
+            simulation.run(&text(0, point + more));
+            if restart {
+                drop(simulation);
+                simulation = start();
+            }
+            let expected = if restart { Hits { disk: end, ..Hits::default() } } else { Hits { device: end, ..Hits::default() } };
+            prop_assert_eq!(simulation.hits(&[text(0, end), text(5000, 100)].concat()), expected);
         }
     }
 }

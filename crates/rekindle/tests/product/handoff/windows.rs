@@ -31,7 +31,7 @@ fn losing_almost_nothing_changes_almost_nothing() {
     for family in ["gemma4", "gemma4-e2b", "gemma3", "gpt_oss", "smollm3", "phi4-mini"] {
         let (engine, text) = (in_f32(family), document(20));
         let nearly_all = json!({"keep": 0.995, "select": "attention", "question": document(2)});
-        let recomputing = json!({"keep": 0.995, "select": "attention", "question": document(2), "recompute": 0.3});
+        let recomputing = json!({"keep": 0.695, "select": "attention", "question": document(2), "recompute": 0.3});
         for fields in [json!({"bits": 8}), nearly_all, recomputing] {
             let received = open(&engine, &pack(&engine, &text, fields.clone()).unwrap()).unwrap();
             let loss = distance((&engine, &from_text(&engine, &text)), (&engine, &received));
