@@ -37,9 +37,12 @@ impl Mapped {
     ) -> Result<Self> {
         let row_bytes = encoding.bytes(columns);
         // Unlike the heap's, this memory goes back to the system when it is dropped.
-        let mut bytes = MmapOptions::new().len(rows * row_bytes).populate().map_anon().map_err(|_| {
+        let mut bytes = MmapOptions::new().len(rows * row_bytes).map_anon().map_err(|_| {
             rekindle_kernels::Error::OutOfMemory { what: "converting weights", bytes: rows * row_bytes }
         })?;
+        // Huge pages take far fewer faults, and each thread takes its own. The advice is only a hint.
+        #[cfg(target_os = "linux")]
+        let _ = bytes.advise(memmap2::Advice::HugePage);
         let threads = thread::available_parallelism().map_or(1, NonZeroUsize::get);
         let thread_rows = rows.div_ceil(threads).max(THREAD_VALUES.div_ceil(columns));
         thread::scope(|scope| {
