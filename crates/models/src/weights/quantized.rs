@@ -36,6 +36,7 @@ impl Quantization {
                 Some(block) if block.contains(&0) => Err(section.damaged("weight_block_size holds a zero".into())),
                 block => Ok(Some(Self::Fp8 { block })),
             },
+            (Some("fp8"), Some(_)) => Err(section.unsupported("fmt", INSTEAD)),
             (method, _) => {
                 let what = format!("quantization_config with the quant_method {:?}", method.unwrap_or_default());
                 Err(config.unsupported(&what, INSTEAD))

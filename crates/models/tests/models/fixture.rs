@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use rekindle_models::{Checkpoint, Result};
+use rekindle_kernels::cpu::Cpu;
+use rekindle_kernels::{Batch, DeviceOps, KvStorage, Limits, Slots};
+use rekindle_models::{Checkpoint, Decoder, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -24,6 +26,10 @@ pub fn list(name: &str) -> Vec<PathBuf> {
     assert!(!paths.is_empty(), "{name} is empty");
     paths.sort();
     paths
+}
+
+pub fn family_ggufs() -> impl Iterator<Item = PathBuf> {
+    list("gguf/families").into_iter().filter(|path| path.extension().unwrap() == "gguf")
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> T {
@@ -47,6 +53,17 @@ pub fn smollm2() -> Checkpoint {
 pub fn all_with_expected() -> Vec<(Checkpoint, Value)> {
     let tiny = FAMILIES.map(|family| (open(family), read_json(&path(family).join("expected.json"))));
     tiny.into_iter().chain([(smollm2(), read_json(&path("smollm2-135m.json")))]).collect()
+}
+
+/// Loads the weights on the CPU, and runs one step.
+pub fn compute_one_token(checkpoint: &Checkpoint) -> Result<()> {
+    let (mut cpu, groups) = (Cpu::new(checkpoint.stored_format(), Some(1))?, checkpoint.spec().kv_groups());
+    let limits = Limits { rows: 1, outputs: 1, context: 1 };
+    let mut decoder = Decoder::load(&mut cpu, checkpoint, limits)?;
+    let mut pages = groups.iter().map(|group| Ok(cpu.pages(group.shape, 1)?)).collect::<Result<Vec<_>>>()?;
+    let (mut batch, mut loaded) = (Batch::default(), cpu.batch(limits, &groups)?);
+    batch.outputs = batch.push(&[0], groups.iter().map(|_| Slots::new(0, &[0]))).collect();
+    Ok(cpu.run(&batch, &mut loaded, |cpu, batch| decoder.forward(cpu, batch, &mut pages))?)
 }
 
 pub struct Scratch(TempDir);

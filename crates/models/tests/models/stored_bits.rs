@@ -1,7 +1,7 @@
 //! Whole models give the bits that are stored for the arithmetic version, so that a cached page is never stale.
 //!
-//! The hashes hold for any C library. The only function of one that enters them is the f64 power in the rotary
-//! frequencies, and rounding it to f32 drops the digits in which libraries differ.
+//! The hashes hold for any C library. The only functions of one that enter them are the f64 powers and logarithms in
+//! position embeddings, and rounding them to f32 drops the digits in which libraries differ.
 
 #[path = "../../../kernels/tests/stored_bits/mod.rs"]
 mod comparison;
@@ -10,10 +10,8 @@ use std::fs;
 
 use blake3::Hasher;
 use rekindle_kernels::cpu::{Cpu, Isa};
-use rekindle_kernels::{
-    AttentionShape, Batch, Conversion, DeviceOps, Format, KvGroup, KvStorage, Limits, PAGE_TOKENS, PageId, Slots,
-};
-use rekindle_models::{Checkpoint, Decoder, Drafter, DrafterCheckpoint, Llama3Scaling, Rope, RopeScaling};
+use rekindle_kernels::{Batch, Conversion, DeviceOps, Format, KvStorage, Limits, PAGE_TOKENS, PageId, Slots};
+use rekindle_models::{Checkpoint, Decoder, Drafter, DrafterCheckpoint, Llama3Scaling, ModelSpec, Rope, RopeScaling};
 
 use crate::fixture::{self, FAMILIES};
 
@@ -22,6 +20,21 @@ const STEPS: [usize; 4] = [150, 120, 7, 1];
 const PAGES: [PageId; 5] = [0, 1, 2, 3, 4];
 const LIMITS: Limits = Limits { rows: STEPS[0], outputs: STEPS[0], context: PAGES.len() * PAGE_TOKENS };
 const GGUF_FILES: [&str; 4] = ["llama-BF16", "mistral-F32", "qwen2-Q4_0", "qwen3-Q4_K_M"];
+/// Between them they have every operation and weight format that the checkpoints above lack.
+const FAMILY_FIXTURES: [&str; 12] = [
+    "families/gemma3_text",
+    "families/gemma4-e2b",
+    "families/gemma4_unified",
+    "families/gpt_oss",
+    "families/gpt_oss-mxfp4",
+    "families/granitemoehybrid-experts",
+    "families/ministral3-fp8",
+    "families/phi4-mini",
+    "families/qwen3_moe-dense-layers",
+    "families/smollm3",
+    "gguf/families/gemma4-experts-Q4_K_M.gguf",
+    "gguf/families/qwen3_moe-Q4_K_M.gguf",
+];
 
 struct Case {
     name: String,
@@ -34,6 +47,7 @@ fn cases() -> Vec<Case> {
     let gguf = |name| fixture::open(&format!("gguf/{name}.gguf"));
     let mut cases = Vec::from(FAMILIES.map(|family| plain(family, fixture::open(family))));
     cases.extend(GGUF_FILES.map(|name| plain(name, gguf(name))));
+    cases.extend(FAMILY_FIXTURES.map(|name| plain(name, fixture::open(name))));
     cases.extend([
         plain("qwen2 as q8", fixture::open("qwen2").converted(Conversion::Q8)),
         plain("qwen3 as q4", fixture::open("qwen3").converted(Conversion::Q4)),
@@ -48,27 +62,30 @@ fn cases() -> Vec<Case> {
     cases
 }
 
-/// A group of pages, with the room for a batch that writes to them.
-struct Group {
-    pages: <Cpu as KvStorage>::Pages,
+/// The pages of each of a model's KV groups, and the buffers of a batch that writes to them.
+struct Cache {
+    pages: Vec<<Cpu as KvStorage>::Pages>,
     batch: <Cpu as DeviceOps>::Batch,
 }
 
-impl Group {
-    fn new(cpu: &mut Cpu, shape: AttentionShape) -> Self {
+impl Cache {
+    fn new(cpu: &mut Cpu, spec: &ModelSpec) -> Self {
+        let groups = spec.kv_groups();
         Self {
-            pages: cpu.pages(shape, PAGES.len()).unwrap(),
-            batch: cpu.batch(LIMITS, &[KvGroup::full(shape)]).unwrap(),
+            pages: groups.iter().map(|group| cpu.pages(group.shape, PAGES.len()).unwrap()).collect(),
+            batch: cpu.batch(LIMITS, &groups).unwrap(),
         }
     }
 
     /// Adds the pages' bytes as the lower cache tiers get them.
     fn hash_pages(&self, cpu: &mut Cpu, tokens: usize, hasher: &mut Hasher) {
-        let port = cpu.page_io(&self.pages).unwrap();
-        let mut bytes = vec![0; port.page_bytes()];
-        for page in PAGES {
-            port.read(page, PAGE_TOKENS.min(tokens - page as usize * PAGE_TOKENS), &mut bytes).unwrap();
-            hasher.update(&bytes);
+        for pages in &self.pages {
+            let page_io = cpu.page_io(pages).unwrap();
+            let mut bytes = vec![0; page_io.page_bytes()];
+            for page in PAGES {
+                page_io.read(page, PAGE_TOKENS.min(tokens - page as usize * PAGE_TOKENS), &mut bytes).unwrap();
+                hasher.update(&bytes);
+            }
         }
     }
 }
@@ -76,25 +93,25 @@ impl Group {
 /// Hashes the logits of every step, and the pages of the target and of any drafter.
 fn run(cpu: &mut Cpu, case: &Case) -> blake3::Hash {
     let mut decoder = Decoder::load(cpu, &case.target, LIMITS).unwrap();
-    let mut target = Group::new(cpu, case.target.spec().kv_groups()[0].shape);
+    let mut target = Cache::new(cpu, case.target.spec());
     let mut drafting = case.drafter.as_ref().map(|checkpoint| {
         let drafter = Drafter::load(cpu, checkpoint, LIMITS.rows, 1).unwrap();
-        (drafter, Group::new(cpu, checkpoint.config().backbone.kv_groups()[0].shape))
+        (drafter, Cache::new(cpu, &checkpoint.config().backbone))
     });
 
     let (mut hasher, mut length) = (Hasher::new(), 0);
     for rows in STEPS {
         let tokens: Vec<u32> = (length..length + rows).map(|position| (position * 131 % 397) as u32).collect();
         let mut batch = Batch::default();
-        batch.outputs = batch.push(&tokens, [Slots::new(length, &PAGES)]).collect();
+        batch.outputs = batch.push(&tokens, target.pages.iter().map(|_| Slots::new(length, &PAGES))).collect();
         cpu.run(&batch, &mut target.batch, |cpu, batch| {
-            decoder.forward_tapped(cpu, batch, std::slice::from_mut(&mut target.pages), |cpu, layer, residual| {
+            decoder.forward_tapped(cpu, batch, &mut target.pages, |cpu, layer, residual| {
                 drafting.as_mut().map_or(Ok(()), |(drafter, _)| drafter.tap(cpu, layer, residual))
             })
         })
         .unwrap();
-        if let Some((drafter, group)) = &mut drafting {
-            cpu.run(&batch, &mut group.batch, |cpu, batch| drafter.store_features(cpu, batch, &mut group.pages))
+        if let Some((drafter, cache)) = &mut drafting {
+            cpu.run(&batch, &mut cache.batch, |cpu, batch| drafter.store_features(cpu, batch, &mut cache.pages[0]))
                 .unwrap();
         }
         let logits = cpu.read(decoder.logits(), rows).unwrap();
@@ -103,8 +120,8 @@ fn run(cpu: &mut Cpu, case: &Case) -> blake3::Hash {
         length += rows;
     }
     target.hash_pages(cpu, length, &mut hasher);
-    if let Some((_, group)) = &drafting {
-        group.hash_pages(cpu, length, &mut hasher);
+    if let Some((_, cache)) = &drafting {
+        cache.hash_pages(cpu, length, &mut hasher);
     }
     hasher.finalize()
 }
@@ -165,5 +182,5 @@ fn the_stored_bits_cover_every_kind_of_rope_scaling() {
         Some(RopeScaling::Divisors(_)) => "divisors",
     };
     let kinds: Vec<_> = cases().iter().map(kind).collect();
-    assert!(["none", "llama3", "divisors"].iter().all(|kind| kinds.contains(kind)), "{kinds:?}");
+    assert!(["none", "llama3", "yarn", "divisors"].iter().all(|kind| kinds.contains(kind)), "{kinds:?}");
 }

@@ -1,26 +1,18 @@
 //! The families' checkpoints with other configs.
 
 use std::fs;
-use std::path::Path;
 
 use rekindle_kernels::Format;
 use rekindle_kernels::reference::Reference;
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::{copy_of, text_config};
 use crate::fixture::{self, Scratch};
 use crate::parity::Case;
 
 /// `copy` with an expectation that lies in it.
 fn case(copy: &Scratch, expected: &str) -> Case {
     Case { checkpoint: copy.open().unwrap(), expected: fixture::read_json(&copy.file(expected)) }
-}
-
-fn copy_of(folder: &Path) -> Scratch {
-    Scratch::of(&format!("families/{}", folder.file_name().unwrap().display()))
-}
-
-fn text_config(config: &mut Value) -> &mut Value {
-    if config.get("text_config").is_some() { &mut config["text_config"] } else { config }
 }
 
 #[test]

@@ -17,8 +17,8 @@ fn expected(file: &Path) -> Expected {
 }
 
 pub fn files() -> impl Iterator<Item = Case> {
-    let files = fixture::list("gguf/families").into_iter().filter(|path| path.extension().unwrap() == "gguf");
-    files.map(|file| Case { checkpoint: fixture::open_folder(&file).unwrap(), expected: expected(&file) })
+    fixture::family_ggufs()
+        .map(|file| Case { checkpoint: fixture::open_folder(&file).unwrap(), expected: expected(&file) })
 }
 
 /// Checks the file `name` after an `edit` that does not change what it computes.

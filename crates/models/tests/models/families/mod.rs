@@ -1,9 +1,13 @@
 //! Every checkpoint in `tests/fixtures/families` and every file in `tests/fixtures/gguf/families`, against transformers.
 //! `scripts/family_table.py` lists them, and a new one needs no change here. `--nocapture` shows the measured errors.
 
+mod bad_input;
 mod configs;
+mod fingerprints;
 mod gguf;
 mod trained;
+
+use std::path::Path;
 
 use rekindle_kernels::cpu::{Cpu, Isa};
 use rekindle_kernels::cuda::Cuda;
@@ -11,7 +15,7 @@ use rekindle_kernels::reference::Reference;
 use rekindle_kernels::{Backend, Conversion, Format};
 use serde_json::Value;
 
-use crate::fixture;
+use crate::fixture::{self, Scratch};
 use crate::parity::Case;
 
 /// Products with quantized weights round their inputs, which these peaked models feel more than trained ones.
@@ -23,6 +27,15 @@ fn checkpoints() -> impl Iterator<Item = Case> {
 
 fn checkpoints_and_gguf_files() -> impl Iterator<Item = Case> {
     checkpoints().chain(gguf::files())
+}
+
+fn copy_of(folder: &Path) -> Scratch {
+    Scratch::of(&format!("families/{}", folder.file_name().unwrap().display()))
+}
+
+/// The text model's part of a `config.json`.
+fn text_config(config: &mut Value) -> &mut Value {
+    if config.get("text_config").is_some() { &mut config["text_config"] } else { config }
 }
 
 /// Checks `case` in f32 and in bf16. Quantized weights run as they are in bf16, and are widened for f32.

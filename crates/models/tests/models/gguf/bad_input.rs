@@ -2,9 +2,7 @@
 
 use std::env;
 
-use rekindle_kernels::cpu::Cpu;
-use rekindle_kernels::{Batch, DeviceOps, KvGroup, KvStorage, Limits, Slots};
-use rekindle_models::{Checkpoint, Decoder, Result};
+use rekindle_models::{Checkpoint, Result};
 
 use super::FILES;
 use super::file::{self, Parts, string};
@@ -15,13 +13,7 @@ fn start(bytes: &[u8]) -> Result<()> {
     let checkpoint = file::open(bytes)?;
     checkpoint.tokenizer()?.encode_raw("Hello, wörld 123", true)?;
     checkpoint.chat_template()?;
-    let (mut cpu, shape) = (Cpu::new(checkpoint.stored_format(), Some(1))?, checkpoint.spec().kv_groups()[0].shape);
-    let limits = Limits { rows: 1, outputs: 1, context: 1 };
-    let mut decoder = Decoder::load(&mut cpu, &checkpoint, limits)?;
-    let (mut batch, mut loaded, mut pages) =
-        (Batch::default(), cpu.batch(limits, &[KvGroup::full(shape)])?, cpu.pages(shape, 1)?);
-    batch.outputs = batch.push(&[0], [Slots::new(0, &[0])]).collect();
-    Ok(cpu.run(&batch, &mut loaded, |cpu, batch| decoder.forward(cpu, batch, std::slice::from_mut(&mut pages)))?)
+    fixture::compute_one_token(&checkpoint)
 }
 
 #[track_caller]
@@ -141,10 +133,12 @@ fn a_file_that_contradicts_itself_is_refused_by_name() {
 #[test]
 fn a_mangled_header_starts_or_is_refused_in_one_line() {
     let cases = env::var("REKINDLE_FUZZ_CASES").map_or(1200, |cases| cases.parse().unwrap());
+    let mut names = Vec::from(FILES.map(|(name, _)| name.to_owned()));
+    names.extend(fixture::family_ggufs().map(|file| format!("families/{}", file.file_stem().unwrap().display())));
     let mut started = 0;
     for seed in 0..cases {
         let rng = &mut fastrand::Rng::with_seed(seed);
-        let mut parts = Parts::of(FILES[seed as usize % FILES.len()].0);
+        let mut parts = Parts::of(&names[seed as usize % names.len()]);
         let mangle = |rng: &mut fastrand::Rng, bytes: &mut [u8]| {
             let edge = [0, 1, 2, 32, 255, 256, 1 << 16, 1 << 31, u32::MAX.into(), 1 << 63, u64::MAX, rng.u64(..)];
             let at = if rng.bool() { 0 } else { rng.usize(..bytes.len()) };
