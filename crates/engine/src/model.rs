@@ -83,7 +83,8 @@ impl Model {
             Error::invalid(
                 "model",
                 format!(
-                    "{} has no chat template; choose an instruction-tuned model, or a newer GGUF file of one",
+                    "{} has no chat template; choose an instruction-tuned model, or if it is one, as most of Ollama's \
+                     files are, give --chat-template a Jinja file or the original's Hugging Face name",
                     self.name
                 ),
             )

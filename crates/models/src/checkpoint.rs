@@ -9,6 +9,7 @@ use crate::families;
 use crate::gguf::{self, Gguf};
 use crate::json::Settings;
 use crate::source::{CONFIG, Source};
+use crate::template::TemplateSource;
 use crate::tensors::{EMBEDDING, HEAD, ModelTensors, Naming};
 use crate::weights::{Quantization, Weights};
 use crate::{ChatTemplate, DownloadProgress, DrafterCheckpoint, Error, ModelSpec, Processor, Result, Tokenizer};
@@ -90,6 +91,12 @@ impl Checkpoint {
         self
     }
 
+    /// Replaces its chat template with a Jinja file, or with that of a folder or of a Hugging Face name.
+    pub fn with_chat_template(mut self, name: &str, progress: Option<Arc<dyn DownloadProgress>>) -> Result<Self> {
+        self.processor.template = TemplateSource::open(name, progress)?;
+        Ok(self)
+    }
+
     /// Opens a drafter for it now, where `progress` can show its download.
     pub fn with_drafter(mut self, name: &str, progress: Option<Arc<dyn DownloadProgress>>) -> Result<Self> {
         self.drafter =
@@ -129,7 +136,7 @@ impl Checkpoint {
         self.processor.tokenizer()
     }
 
-    /// `None` for a base model.
+    /// See [`Processor::chat_template`].
     pub fn chat_template(&self) -> Result<Option<ChatTemplate>> {
         self.processor.chat_template()
     }

@@ -30,6 +30,10 @@ impl Settings {
         Ok(Self { path: path.to_owned(), fields })
     }
 
+    pub fn read_optional(path: Option<PathBuf>) -> Result<Self> {
+        path.map_or_else(|| Ok(Self::default()), |path| Self::read(&path))
+    }
+
     pub fn new(path: &Path, fields: Map<String, Value>) -> Self {
         Self { path: path.to_owned(), fields }
     }

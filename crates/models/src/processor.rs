@@ -6,9 +6,10 @@ use std::sync::{Arc, OnceLock};
 use serde::Deserialize;
 
 use crate::gguf::Vocabulary;
-use crate::json::{Settings, read_text};
+use crate::json::Settings;
 use crate::source::Source;
 use crate::stop_tokens::{END_OF_INFILL, OFTEN_UNNAMED, end_of_turn};
+use crate::template::TemplateSource;
 use crate::tokenizer::{NAMED_TOKENS, named_token};
 use crate::{ChatTemplate, Error, Result, SamplingDefaults, Tokenizer};
 
@@ -26,8 +27,7 @@ pub struct Processor {
     generation_config: Settings,
     tokenizer_config: Settings,
     tokenizer_source: TokenizerSource,
-    template_file: Option<PathBuf>,
-    tool_template_file: Option<PathBuf>,
+    pub(crate) template: TemplateSource,
     tokenizer: OnceLock<Tokenizer>,
 }
 
@@ -44,39 +44,16 @@ enum TokenIds {
     Several(Vec<u32>),
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a template or a list of named ones")]
-enum Templates {
-    One(String),
-    Named(Vec<NamedTemplate>),
-}
-
-#[derive(Deserialize)]
-struct NamedTemplate {
-    name: String,
-    template: String,
-}
-
 impl Processor {
     /// Fetches the files, so call it before the weights are fetched. `model_config` is the whole of `config.json`.
     pub(crate) fn open(model: &str, source: &Source, model_config: &Settings, vocab_size: usize) -> Result<Self> {
         let tokenizer_file = source.required("tokenizer.json")?;
-        let mut tokenizer_config = read_tokenizer_config(source)?;
-        let generation_config = read_settings(source.optional("generation_config.json")?)?;
+        let tokenizer_config = read_tokenizer_config(source)?;
+        let generation_config = Settings::read_optional(source.optional("generation_config.json")?)?;
         let stop_ids = read_stop_ids(&generation_config, model_config)?;
         check_in_vocabulary(model, "eos_token_id", &stop_ids, vocab_size)?;
-        // transformers saves a model's templates either all in the tokenizer's config or all in files.
-        let template_file =
-            source.optional_if(tokenizer_config.value("chat_template").is_none(), "chat_template.jinja")?;
-        let tool_template_file =
-            source.optional_if(template_file.is_some(), "additional_chat_templates/tool_use.jinja")?;
-        // An older multimodal checkpoint, such as Mistral Small 3.1, may have its template only in this file.
-        if template_file.is_none() && tokenizer_config.value("chat_template").is_none() {
-            let is_multimodal = model_config.mentions("text_config");
-            let legacy = read_settings(source.optional_if(is_multimodal, "chat_template.json")?)?;
-            tokenizer_config = tokenizer_config
-                .with(legacy.get::<String>("chat_template")?.map(|text| ("chat_template".into(), text.into())));
-        }
+        let is_multimodal = model_config.mentions("text_config");
+        let template = TemplateSource::of_checkpoint(source, tokenizer_config.clone(), is_multimodal)?;
 
         Ok(Self {
             model: model.to_owned(),
@@ -87,14 +64,13 @@ impl Processor {
             stop_tokens: OnceLock::new(),
             tokenizer_config,
             tokenizer_source: TokenizerSource::File(tokenizer_file),
-            template_file,
-            tool_template_file,
+            template,
             tokenizer: OnceLock::new(),
         })
     }
 
     pub(crate) fn from_gguf(model: &str, vocabulary: Vocabulary, vocab_size: usize) -> Result<Self> {
-        let generation_config = vocabulary.generation_config()?;
+        let (generation_config, tokenizer_config) = (vocabulary.generation_config()?, vocabulary.config()?);
         Ok(Self {
             model: model.to_owned(),
             vocab_size,
@@ -102,10 +78,9 @@ impl Processor {
             suppressed_tokens: read_suppressed_tokens(model, &generation_config, vocab_size)?,
             generation_config,
             stop_tokens: OnceLock::new(),
-            tokenizer_config: vocabulary.config()?,
+            template: TemplateSource::in_config(tokenizer_config.clone()),
+            tokenizer_config,
             tokenizer_source: TokenizerSource::Gguf(Arc::new(vocabulary)),
-            template_file: None,
-            tool_template_file: None,
             tokenizer: OnceLock::new(),
         })
     }
@@ -156,38 +131,20 @@ impl Processor {
         Ok(self.tokenizer.get_or_init(|| tokenizer).clone())
     }
 
-    /// `None` for a base model.
+    /// `None` for a base model, and for a GGUF file that was made without its template.
     pub fn chat_template(&self) -> Result<Option<ChatTemplate>> {
-        let configured = match &self.template_file {
-            Some(path) => Some(Templates::One(read_text(path)?)),
-            None => self.tokenizer_config.get("chat_template")?,
-        };
-        let (default, configured_tool_use) = match configured {
-            None if self.tool_template_file.is_none() => return Ok(None),
-            None => (None, None),
-            Some(Templates::One(source)) => (Some(source), None),
-            Some(Templates::Named(all)) => {
-                let named = |name| all.iter().find(|one| one.name == name).map(|one| one.template.clone());
-                (named("default"), named("tool_use"))
-            }
-        };
-        let default = default.ok_or_else(|| Error::Template("none is named \"default\"".into()))?;
-        let tool_use = self.tool_template_file.as_deref().map(read_text).transpose()?.or(configured_tool_use);
-        ChatTemplate::with_tool_variant(&default, tool_use.as_ref().unwrap_or(&default), &self.tokenizer()?).map(Some)
+        let Some([default, tool_use]) = self.template.read()? else { return Ok(None) };
+        ChatTemplate::with_tool_variant(&default, &tool_use, &self.tokenizer()?).map(Some)
     }
-}
-
-fn read_settings(path: Option<PathBuf>) -> Result<Settings> {
-    path.map_or_else(|| Ok(Settings::default()), |path| Settings::read(&path))
 }
 
 /// Older checkpoints name their special tokens only in `special_tokens_map.json`.
 fn read_tokenizer_config(source: &Source) -> Result<Settings> {
-    let config = read_settings(source.optional("tokenizer_config.json")?)?;
+    let config = Settings::read_optional(source.optional("tokenizer_config.json")?)?;
     if config.value("eos_token").is_some() {
         return Ok(config);
     }
-    let token_map = read_settings(source.optional("special_tokens_map.json")?)?;
+    let token_map = Settings::read_optional(source.optional("special_tokens_map.json")?)?;
     let unnamed = NAMED_TOKENS.iter().filter(|key| config.value(key).is_none());
     Ok(config.with(unnamed.filter_map(|&key| Some((key.to_owned(), token_map.value(key)?.clone())))))
 }

@@ -56,6 +56,7 @@ impl Weights {
 pub struct Loader {
     model: String,
     conversion: Option<Conversion>,
+    chat_template: Option<String>,
     pub(crate) options: Options,
     pub(crate) progress: Option<Arc<dyn DownloadProgress>>,
 }
@@ -92,6 +93,7 @@ impl Loader {
         Self {
             model: model.to_owned(),
             conversion: None,
+            chat_template: None,
             options: Options { tiers: TierOptions::standard(), ..Options::default() },
             progress: None,
         }
@@ -112,6 +114,13 @@ impl Loader {
     /// Converts the weights at load. By default they stay as stored, except for [`DEFAULT_MODEL`] on a CPU.
     pub fn weights(mut self, weights: Weights) -> Self {
         (self.conversion, self.options.format) = (Some(weights.conversion()), Some(weights.kv_format()));
+        self
+    }
+
+    /// Replaces the model's chat template with a Jinja file, or with that of a folder or of a Hugging Face name, whose
+    /// weights are not downloaded. Many of Ollama's files have none of their own.
+    pub fn chat_template(mut self, source: &str) -> Self {
+        self.chat_template = Some(source.to_owned());
         self
     }
 
@@ -169,8 +178,12 @@ impl Loader {
     }
 
     pub(crate) fn open(&self) -> Result<Checkpoint> {
-        let opened =
-            Checkpoint::open(&self.model, self.progress.clone()).and_then(|target| match &self.options.draft {
+        let opened = Checkpoint::open(&self.model, self.progress.clone())
+            .and_then(|target| match &self.chat_template {
+                Some(source) => target.with_chat_template(source, self.progress.clone()),
+                None => Ok(target),
+            })
+            .and_then(|target| match &self.options.draft {
                 Draft::Model(drafter) => target.with_drafter(drafter, self.progress.clone()),
                 _ => Ok(target),
             });

@@ -2,6 +2,7 @@
 
 mod frame;
 mod jinja;
+mod source;
 mod tojson;
 mod value;
 
@@ -12,6 +13,7 @@ use minijinja::Environment;
 use serde_json::{Map, Value, json};
 
 pub use self::frame::{Frame, Seam};
+pub(crate) use self::source::TemplateSource;
 pub use self::tojson::python_json;
 use crate::tokenizer::Marks;
 use crate::{Error, ReasoningFormat, Result, Tokenizer};

@@ -24,6 +24,9 @@ pub struct ModelArgs {
     /// Convert the weights at load [default: as stored, but q8 for the default model on a CPU]
     #[arg(long, env = "REKINDLE_WEIGHTS", value_name = "FORMAT", value_parser = one_of(FORMATS))]
     weights: Option<Weights>,
+    /// A Jinja file, or a Hugging Face name or folder whose template to use [default: the model's own]
+    #[arg(long, env = "REKINDLE_CHAT_TEMPLATE", value_name = "SOURCE", value_parser = NonEmptyStringValueParser::new())]
+    chat_template: Option<String>,
     /// Where drafts come from: off, suffix, or a drafter model's Hugging Face name or folder
     #[arg(long, env = "REKINDLE_DRAFT", value_name = "SOURCE", default_value = "suffix")]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
@@ -95,10 +98,10 @@ impl ModelArgs {
         }
     }
 
-    /// The names or paths of the model and of its drafter.
+    /// The names or paths of the model, of its drafter and of its chat template.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         let is_drafter = !["off", "suffix"].contains(&self.draft.as_str());
-        [self.model()].into_iter().chain(is_drafter.then_some(self.draft.as_str()))
+        [self.model()].into_iter().chain(is_drafter.then_some(self.draft.as_str())).chain(self.chat_template.as_deref())
     }
 
     /// Finds the model's files, downloading them if need be.
@@ -148,6 +151,7 @@ impl ModelArgs {
         .into_iter()
         .chain(self.device.threads.map(|threads| format!("--threads={threads}")))
         .chain(weights.map(|(name, ..)| format!("--weights={name}")))
+        .chain(self.chat_template.iter().map(|source| format!("--chat-template={source}")))
         .collect()
     }
 
@@ -169,6 +173,9 @@ impl ModelArgs {
         });
         if let Some(weights) = self.weights {
             loader = loader.weights(weights);
+        }
+        if let Some(source) = self.chat_template.as_deref().filter(|_| model == self.model()) {
+            loader = loader.chat_template(source);
         }
         if let Some(size) = self.cache_device {
             loader = loader.cache_device(size.as_u64() as usize);

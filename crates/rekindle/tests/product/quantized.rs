@@ -36,6 +36,27 @@ fn a_context_file_gives_its_kv_only_to_the_same_quantization() {
 }
 
 #[test]
+fn a_file_without_a_chat_template_asks_for_one_and_then_answers_as_with_its_own() {
+    let (desk, original) = (Desk::new(), fixture("gguf/qwen3-Q4_K_M.gguf"));
+    let (mut bytes, key) = (fs::read(&original).unwrap(), b"tokenizer.chat_template");
+    let start = bytes.windows(key.len()).position(|window| window == key).unwrap();
+    bytes[start] = b'_';
+    desk.save("sha256-0123", bytes);
+    desk.save("document.txt", document(3));
+    desk.run(&["chat", "Hello", "-m", "sha256-0123"]).assert_refused(1, &["no chat template", "--chat-template"]);
+
+    let snapshot = desk.cache_model("acme/original", "qwen3");
+    fs::remove_file(snapshot.join("model.safetensors")).unwrap();
+    let absent = snapshot.join("../../.no_exist/0123abcd");
+    fs::create_dir_all(absent.join("additional_chat_templates")).unwrap();
+    fs::write(absent.join("additional_chat_templates/tool_use.jinja"), "").unwrap();
+    let expected = desk.ask(&["-m", &original]);
+    for source in [&fixture("qwen3"), "acme/original"] {
+        assert_eq!(said(&desk.ask(&["-m", "sha256-0123", "--chat-template", source])), said(&expected));
+    }
+}
+
+#[test]
 fn a_damaged_file_is_refused_by_name() {
     let (desk, whole) = (Desk::new(), fs::read(fixture("gguf/qwen2-Q4_0.gguf")).unwrap());
     desk.save("cut.gguf", &whole[..whole.len() / 2]);
