@@ -124,10 +124,13 @@ impl Config<'_> {
     pub fn experts(&self, size_key: Key) -> Result<ExpertsSpec> {
         let most = ExpertShape::MAX_COUNT.min(MAX_EXPERTS / self.size(keys::LAYERS, None, usize::MAX)?);
         let count = self.size(keys::EXPERTS, None, most)?;
+        // Ollama's files have no key for it.
+        let stored_size =
+            self.gguf.and_then(|(_, tensors)| tensors.shape("blk.0.ffn_down_exps.weight").ok()?.last().copied());
         Ok(ExpertsSpec {
             count,
             top_k: self.size(keys::TOP_K, None, count.min(ExpertShape::MAX_TOP_K))?,
-            intermediate_size: self.size(size_key, None, MAX_INTERMEDIATE_SIZE)?,
+            intermediate_size: self.size(size_key, stored_size, MAX_INTERMEDIATE_SIZE)?,
             renormalize: true,
             biases: false,
             expert_scales: false,

@@ -33,3 +33,11 @@ pub const TOP_K: Key = Key("num_experts_per_tok", "expert_used_count");
 pub const EXPERT_SIZE: Key = Key("moe_intermediate_size", "expert_feed_forward_length");
 pub const ORIGINAL_CONTEXT: Key =
     Key("rope_parameters.original_max_position_embeddings", "rope.scaling.original_context_length");
+pub const ROPE_THETA: Key = Key("rope_parameters.rope_theta", "rope.freq_base");
+pub const LOCAL_ROPE_THETA: Key = Key("rope_parameters.sliding_attention.rope_theta", "rope.freq_base_swa");
+pub const ROPE_TYPE: Key = Key("rope_parameters.rope_type", "rope.scaling.type");
+pub const ROPE_FACTOR: Key = Key("rope_parameters.factor", "rope.scaling.factor");
+pub const YARN_BETA_FAST: Key = Key("rope_parameters.beta_fast", "rope.scaling.yarn_beta_fast");
+pub const YARN_BETA_SLOW: Key = Key("rope_parameters.beta_slow", "rope.scaling.yarn_beta_slow");
+pub const YARN_TRUNCATE: Key = Key("rope_parameters.truncate", "rope.scaling.yarn_truncate");
+pub const YARN_MSCALE_ALL_DIM: Key = Key("rope_parameters.mscale_all_dim", "rope.scaling.yarn_log_multiplier");

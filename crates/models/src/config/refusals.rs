@@ -4,14 +4,14 @@ use serde_json::Value;
 
 use super::source::Config;
 use crate::Result;
-use crate::spec::ModelSpec;
+use crate::spec::{AttentionSpec, ModelSpec};
 
 const STANDARD_MODEL: &str = "a model without this option";
 const GENERATIVE_MODEL: &str = "a model that generates text";
 
 /// The starts of keys in `config.json` that change the arithmetic unless they are false or zero, and what to use
 /// instead. transformers ignores all keys that it does not know, so checkpoints are full of harmless others.
-const UNIMPLEMENTED: [(&str, &str); 17] = [
+const UNIMPLEMENTED: [(&str, &str); 18] = [
     ("mlp_bias", "a model without biases in its MLP"),
     ("num_experts", "a dense model, or a family that has experts"),
     ("num_local_experts", "a dense model, or a family that has experts"),
@@ -27,6 +27,7 @@ const UNIMPLEMENTED: [(&str, &str); 17] = [
     ("rope_parameters.llama_4_scaling_beta", "a model that does not scale its queries by position"),
     ("rope_parameters.mrope_section", "a model with one rotation for all positions"),
     ("rope_parameters.sliding_attention.", "a model with one rotation for all layers"),
+    ("rope_parameters.long_factor", "a config whose rope_type is longrope"),
     ("rope_parameters.long_mscale", STANDARD_MODEL),
     ("rope_parameters.short_mscale", STANDARD_MODEL),
 ];
@@ -39,11 +40,14 @@ const TRANSFORMS: [(&str, &str); 3] = [
 ];
 
 /// The starts of GGUF keys that only describe the file, or that only tune a feature which another key has to switch on.
-const INERT: [&str; 17] = [
+const INERT: [&str; 15] = [
     // The towers of a multimodal model, which text never passes.
     "vision.",
     "audio.",
     "mm.",
+    // Ollama's notes on the format that it converted from.
+    "source_quantization",
+    "source_fp8_tensors",
     // Converters have written these two for architectures for which llama.cpp does not read them. The sections are
     // those of M-RoPE, which for text alone is the ordinary rotation.
     "use_parallel_residual",
@@ -51,10 +55,6 @@ const INERT: [&str; 17] = [
     "tensor_data_layout",
     "attention.layer_norm_epsilon",
     "attention.sliding_window_pattern",
-    "attention.key_length_swa",
-    "attention.value_length_swa",
-    "rope.dimension_count_swa",
-    "rope.freq_base_swa",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
     "rope.scaling.low_freq_factor",
@@ -117,7 +117,12 @@ fn instead_of_json(key: &str, value: &Value, spec: &ModelSpec) -> Option<&'stati
 /// is refused unless it is off.
 fn instead_of_gguf(name: &str, value: &Value, spec: &ModelSpec) -> Option<&'static str> {
     let number = value.as_f64().unwrap_or(f64::NAN);
-    let is_head_dim = spec.attention_layers().any(|(_, attention)| number == attention.head_dim as f64);
+    let layers = |has_window: bool| {
+        spec.attention_layers().map(|(_, attention)| attention).filter(move |one| one.window.is_some() == has_window)
+    };
+    let has_this_head_dim = |attention: &AttentionSpec| number == attention.head_dim as f64;
+    // A key without `_swa` is that of the layers with full attention, if there are any.
+    let is_head_dim = layers(layers(false).next().is_none()).any(has_this_head_dim);
     let (is_harmless, instead) = match name {
         "expert_count" => (is_off(value), "a dense model, or a family that has experts"),
         "pooling_type" => (is_off(value), GENERATIVE_MODEL),
@@ -135,6 +140,13 @@ fn instead_of_gguf(name: &str, value: &Value, spec: &ModelSpec) -> Option<&'stat
         "attention.value_length" => (is_head_dim, "a model whose values are as wide as its keys"),
         "attention.sliding_window" => (is_whole_context(value, spec), "a model with full attention in every layer"),
         "rope.dimension_count" => (is_head_dim, "a model that rotates whole heads"),
+        "attention.key_length_swa" | "attention.value_length_swa" | "rope.dimension_count_swa" => {
+            (is_off(value) || layers(true).all(has_this_head_dim), STANDARD_MODEL)
+        }
+        "rope.freq_base_swa" => {
+            let agrees = layers(true).all(|attention| attention.rope.theta == number as f32);
+            (is_off(value) || agrees, "a model with one rotation for all layers")
+        }
         _ => {
             let tunes_absent_experts = name.starts_with("expert_") && spec.expert_layers().next().is_none();
             (is_off(value) || tunes_absent_experts || INERT.iter().any(|start| name.starts_with(start)), STANDARD_MODEL)

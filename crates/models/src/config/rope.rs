@@ -5,18 +5,15 @@ use super::source::Config;
 use crate::Result;
 use crate::spec::{Llama3Scaling, Rope, RopeScaling, Yarn};
 
-const THETA: Key = Key("rope_parameters.rope_theta", "rope.freq_base");
-const KIND: Key = Key("rope_parameters.rope_type", "rope.scaling.type");
 const OLD_KIND: Key = Key::json("rope_parameters.type");
-const FACTOR: Key = Key("rope_parameters.factor", "rope.scaling.factor");
 const ROTATED_SHARE: Key = Key::json("rope_parameters.partial_rotary_factor");
 
 impl Config<'_> {
     /// The rope of the layers with full attention, and of all others unless they have a [local](Self::local_rope) one.
     pub fn rope(&self, rotary_dim: usize) -> Result<Rope> {
-        let plain = Rope::plain(self.positive(THETA)?.unwrap_or(10_000.0), rotary_dim);
+        let plain = Rope::plain(self.positive(keys::ROPE_THETA)?.unwrap_or(10_000.0), rotary_dim);
         let pairs = rotary_dim / 2;
-        let kind_key = if self.get::<&str>(KIND)?.is_some() { KIND } else { OLD_KIND };
+        let kind_key = if self.get::<&str>(keys::ROPE_TYPE)?.is_some() { keys::ROPE_TYPE } else { OLD_KIND };
         let kind: Option<&str> = self.get(kind_key)?;
         if self.has_tensor("rope_factors_long.weight") || matches!(kind, Some("longrope" | "su")) {
             return self.long_rope(plain);
@@ -26,20 +23,21 @@ impl Config<'_> {
             Some("llama3") if !self.is_gguf() => Some(RopeScaling::Llama3(self.llama3_scaling()?)),
             Some("proportional") if !self.is_gguf() => {
                 let rotated = (self.positive(ROTATED_SHARE)?.unwrap_or(1.0) * pairs as f32) as usize;
-                let factor = self.positive(FACTOR)?.unwrap_or(1.0);
+                let factor = self.positive(keys::ROPE_FACTOR)?.unwrap_or(1.0);
                 let divisor = |pair| if pair < rotated { factor } else { f32::INFINITY };
                 Some(RopeScaling::Divisors((0..pairs).map(divisor).collect()))
             }
-            Some("default" | "none") => {
-                self.ignore(FACTOR);
+            // Ollama writes an empty name where the config has none.
+            Some("default" | "none" | "") => {
+                self.ignore(keys::ROPE_FACTOR);
                 self.divisors(1.0, pairs)?
             }
             // In a GGUF file a factor alone is linear scaling.
             None | Some("linear") if self.is_gguf() => {
-                self.divisors(self.positive_if_on(FACTOR)?.unwrap_or(1.0), pairs)?
+                self.divisors(self.positive_if_on(keys::ROPE_FACTOR)?.unwrap_or(1.0), pairs)?
             }
             None => None,
-            Some("linear") => self.divisors(self.required(FACTOR)?, pairs)?,
+            Some("linear") => self.divisors(self.required(keys::ROPE_FACTOR)?, pairs)?,
             Some(_) => {
                 let instead = "a model whose rope scaling is linear, llama3, yarn, longrope or none";
                 return Err(self.unsupported(kind_key, instead));
@@ -54,7 +52,7 @@ impl Config<'_> {
         if !matches!(self.get(kind)?, None | Some("default")) {
             return Err(self.unsupported(kind, "a model whose window layers have no rope scaling"));
         }
-        let theta = self.positive(Key("rope_parameters.sliding_attention.rope_theta", "rope.freq_base_swa"))?;
+        let theta = self.positive(keys::LOCAL_ROPE_THETA)?;
         let theta = theta.or(self.positive(Key::json("rope_local_base_freq"))?);
         Ok(Rope::plain(theta.unwrap_or(10_000.0), rotary_dim))
     }
@@ -83,7 +81,7 @@ impl Config<'_> {
     fn llama3_scaling(&self) -> Result<Llama3Scaling> {
         let high_key = Key::json("rope_parameters.high_freq_factor");
         let scaling = Llama3Scaling {
-            factor: self.required(FACTOR)?,
+            factor: self.required(keys::ROPE_FACTOR)?,
             low_turns: self.required(Key::json("rope_parameters.low_freq_factor"))?,
             high_turns: self.required(high_key)?,
             original_context: self.required(keys::ORIGINAL_CONTEXT)?,
@@ -97,11 +95,11 @@ impl Config<'_> {
     fn yarn(&self, plain: Rope) -> Result<Rope> {
         let beta = |key, usual| self.positive_if_on(key).map(|beta| beta.unwrap_or(usual));
         let yarn = Yarn {
-            factor: self.required(FACTOR)?,
-            beta_fast: beta(Key("rope_parameters.beta_fast", "rope.scaling.yarn_beta_fast"), 32.0)?,
-            beta_slow: beta(Key("rope_parameters.beta_slow", "rope.scaling.yarn_beta_slow"), 1.0)?,
+            factor: self.required(keys::ROPE_FACTOR)?,
+            beta_fast: beta(keys::YARN_BETA_FAST, 32.0)?,
+            beta_slow: beta(keys::YARN_BETA_SLOW, 1.0)?,
             original_context: self.original_context()?,
-            truncate: self.get(Key("rope_parameters.truncate", "rope.scaling.yarn_truncate"))?.unwrap_or(true),
+            truncate: self.get(keys::YARN_TRUNCATE)?.unwrap_or(true),
         };
         let extrapolation = Key("rope_parameters.extrapolation_factor", "rope.scaling.yarn_ext_factor");
         if self.get::<f64>(extrapolation)?.is_some_and(|factor| factor != 1.0) {
@@ -109,10 +107,10 @@ impl Config<'_> {
         }
 
         let magnitude_for = |mscale: f32| 1.0 + 0.1 * f64::from(mscale) * f64::from(yarn.factor.max(1.0)).ln();
-        // GGUF files store only the second of these, and take the first for one.
-        let mscale = self.positive_if_on(Key::json("rope_parameters.mscale"))?.or(self.is_gguf().then_some(1.0));
-        let mscale_all_dim =
-            self.positive_if_on(Key("rope_parameters.mscale_all_dim", "rope.scaling.yarn_log_multiplier"))?;
+        // llama.cpp stores only the second of these, and takes the first for one.
+        let mscale_key = Key("rope_parameters.mscale", "rope.scaling.mscale");
+        let mscale = if self.is_gguf() && !self.has(mscale_key) { Some(1.0) } else { self.positive_if_on(mscale_key)? };
+        let mscale_all_dim = self.positive_if_on(keys::YARN_MSCALE_ALL_DIM)?;
         let usual = match mscale.zip(mscale_all_dim) {
             Some((mscale, all_dim)) => magnitude_for(mscale) / magnitude_for(all_dim),
             None => magnitude_for(1.0),
@@ -137,7 +135,7 @@ impl Config<'_> {
         let short = table(Key::json("rope_parameters.short_factor"), "rope_factors_short.weight")?;
         let long = table(Key::json("rope_parameters.long_factor"), "rope_factors_long.weight")?;
 
-        let factor = f64::from(self.positive(FACTOR)?.unwrap_or(stretch).max(1.0));
+        let factor = f64::from(self.positive(keys::ROPE_FACTOR)?.unwrap_or(stretch).max(1.0));
         let usual = (1.0 + factor.ln() / f64::from(original).ln()).sqrt() as f32;
         let magnitude = self.positive(Key("rope_parameters.attention_factor", "rope.scaling.attn_factor"))?;
         let scaling = Some(RopeScaling::Divisors(if stretch > 1.0 { long } else { short }));

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::keys::Key;
+use super::keys::{self, Key};
 use crate::json::Settings;
 use crate::weights::Weights;
 use crate::{Error, Result};
@@ -33,11 +33,14 @@ impl<'a> Config<'a> {
         add("sliding_attention.", &parameters.section("sliding_attention")?.unwrap_or_default());
         add("", &parameters.section("full_attention")?.unwrap_or_default());
         add("", scaling.as_ref().unwrap_or(&parameters));
-        for key in ["rope_theta", "partial_rotary_factor", "original_max_position_embeddings"] {
+        for key in ["rope_theta", "partial_rotary_factor"] {
             if let Some(value) = settings.value(key) {
                 rope.entry(format!("rope_parameters.{key}")).or_insert_with(|| value.clone());
             }
         }
+        // Unlike those two, this one overrides the section's in transformers.
+        let original_context = settings.value("original_max_position_embeddings");
+        rope.extend(original_context.map(|value| (keys::ORIGINAL_CONTEXT.0.to_owned(), value.clone())));
         Ok(Self { settings: settings.with(rope), gguf: None, read: RefCell::default() })
     }
 
@@ -65,11 +68,18 @@ impl<'a> Config<'a> {
         }
     }
 
-    /// Lets a key in `config.json` stand for `key`, if only it is there.
-    pub fn alias(&mut self, key: Key, alias: &'static str) {
-        if let Some(value) = self.settings.value(&self.mark(Key::json(alias))).cloned() {
+    /// Lets `alias` stand for `key`, if only it is there.
+    pub fn alias(&mut self, key: Key, alias: Key) {
+        let name = self.mark(alias);
+        if let Some(value) = self.settings.value(&name).filter(|_| !name.is_empty()).cloned() {
             self.default(key, value);
         }
+    }
+
+    /// Whether the file gives `key` a value. Asking does not count as reading it.
+    pub fn has(&self, key: Key) -> bool {
+        let name = self.name(key);
+        !name.is_empty() && self.settings.value(&name).is_some()
     }
 
     /// Declares that the keys that start so have no effect on this family's results.

@@ -16,6 +16,8 @@ pub(crate) struct Family {
     pub gguf_architectures: &'static [&'static str],
     /// Whether llama.cpp's converter reorders the rows of queries and keys, so that neighbours rotate together.
     pub gguf_interleaves_rope: bool,
+    /// Its `tokenizer.ggml.pre`, for the files that give none or `default`, as Ollama's do.
+    pub gguf_pre_tokenizer: &'static str,
     /// The tensors that either kind of file may store under other names than the usual ones.
     pub aliases: &'static [Alias],
     pub read: fn(&mut Config) -> Result<ModelSpec>,
@@ -29,6 +31,7 @@ impl Family {
         classes: &[],
         gguf_architectures: &[],
         gguf_interleaves_rope: false,
+        gguf_pre_tokenizer: "default",
         aliases: &[],
         read: |config| config.plain_decoder(),
     };

@@ -12,19 +12,30 @@ pub const GEMMA3: Family = Family {
     wrappers: &["gemma3"],
     classes: &["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"],
     gguf_architectures: &["gemma3"],
+    gguf_pre_tokenizer: "gemma3",
     read,
     ..Family::DEFAULT
 };
 
 /// The only model whose scores are not scaled by the width of a head is the 27B, which has this many layers.
 const LAYERS_OF_27B: usize = 62;
+/// Those of the 4B, the 12B and the 27B, which stretch the rope of their global layers.
+const LAYERS_OF_STRETCHED: [usize; 3] = [34, 48, LAYERS_OF_27B];
+
+// Only Ollama writes these three. Each of its files has one of the first two.
+const TOWER_LAYERS: Key = Key::gguf("vision.block_count");
+const LOCAL_THETA: Key = Key::gguf("rope.local.freq_base");
+const GLOBAL_THETA: Key = Key::gguf("rope.global.freq_base");
 
 fn read(config: &mut Config) -> Result<ModelSpec> {
     config.json_defaults(&[("vocab_size", 262_208.0), ("sliding_window", 4096.0), ("query_pre_attn_scalar", 256.0)]);
+    complete_ollama_s_keys(config)?;
     add_gemma_defaults(config);
     let mut spec = config.plain_decoder()?;
     apply_gemma_layers(config, &mut spec)?;
-    // llama.cpp's converter has added the one already.
+    // The version of Ollama's converter that wrote this key also wrote a cap of 30 where the config had none.
+    spec.head.soft_cap.take_if(|cap| *cap == 30.0 && config.has(GLOBAL_THETA));
+    // The converters have added the one already.
     spec.norm_offset = if config.is_gguf() { 0.0 } else { 1.0 };
 
     // Without a window, a GGUF file means that all layers are global.
@@ -44,12 +55,25 @@ fn read(config: &mut Config) -> Result<ModelSpec> {
     Ok(spec)
 }
 
+/// Ollama's converter drops linear rope scaling, which all multimodal models have, even without their tower.
+fn complete_ollama_s_keys(config: &mut Config) -> Result<()> {
+    config.alias(keys::ROPE_THETA, GLOBAL_THETA);
+    config.alias(keys::LOCAL_ROPE_THETA, LOCAL_THETA);
+    let has_stretched_size = config.get(keys::LAYERS)?.is_some_and(|layers| LAYERS_OF_STRETCHED.contains(&layers));
+    if config.has(TOWER_LAYERS) || (config.has(LOCAL_THETA) && has_stretched_size) {
+        config.default(keys::ROPE_FACTOR, 8);
+    }
+    Ok(())
+}
+
 pub(super) fn is_local(index: usize) -> bool {
     !(index + 1).is_multiple_of(6)
 }
 
-/// Multimodal checkpoints leave out whatever equals these.
+/// Multimodal checkpoints leave out whatever equals these, and Ollama's files the first two.
 pub(super) fn add_gemma_defaults(config: &mut Config) {
+    config.default(keys::ROPE_THETA, 1e6);
+    config.default(keys::NORM_EPSILON, 1e-6);
     config.default(Key::json("tie_word_embeddings"), true);
     config.json_defaults(&[
         ("hidden_size", 2304.0),
@@ -59,7 +83,6 @@ pub(super) fn add_gemma_defaults(config: &mut Config) {
         ("num_key_value_heads", 4.0),
         ("head_dim", 256.0),
         ("max_position_embeddings", 131_072.0),
-        ("rope_parameters.rope_theta", 1e6),
     ]);
 }
 

@@ -21,10 +21,13 @@ pub const GEMMA4: Family = Family {
         "Gemma4UnifiedForConditionalGeneration",
     ],
     gguf_architectures: &["gemma4"],
+    gguf_pre_tokenizer: "gemma4",
     aliases: &[
         Alias::new("router.proj.weight", &["mlp.gate.weight"]),
         Alias::new("experts.gate_up_proj", &["mlp.experts.gate_proj.weight", "mlp.experts.up_proj.weight"]),
         Alias::new("experts.down_proj", &["mlp.experts.down_proj.weight"]),
+        // In Ollama's first files.
+        Alias::new("ffn_gate_inp.per_expert_scale", &["ffn_down_exps.scale"]),
     ],
     read,
     ..Family::DEFAULT
@@ -75,15 +78,19 @@ fn add_defaults(config: &mut Config) -> Result<()> {
     } else {
         config.json_defaults(&[("sliding_window", 512.0), ("hidden_size_per_layer_input", 256.0)]);
     }
-    if config.get::<f64>(Key::json("rope_parameters.rope_theta"))?.is_none() {
+    if !config.has(Key::json("rope_parameters")) {
         config.default(Key::json("rope_parameters.rope_type"), "proportional");
         config.json_defaults(&[("rope_parameters.partial_rotary_factor", 0.25)]);
     }
+    // Nothing else in a GGUF file says which pairs of a global head are rotated.
+    if config.is_gguf() && !config.has_tensor("rope_freqs.weight") {
+        return Err(config.damaged(keys::ROPE_THETA, "comes without the tensor rope_freqs.weight"));
+    }
     config.json_defaults(&[("vocab_size", 262_144.0), ("num_hidden_layers", 30.0)]);
     add_gemma_defaults(config);
-    config.alias(keys::EXPERTS, "num_experts");
-    config.alias(keys::TOP_K, "top_k_experts");
-    config.alias(keys::EXPERT_SIZE, "expert_intermediate_size");
+    config.alias(keys::EXPERTS, Key::json("num_experts"));
+    config.alias(keys::TOP_K, Key::json("top_k_experts"));
+    config.alias(keys::EXPERT_SIZE, Key::json("expert_intermediate_size"));
 
     // With `vision`, only an image's tokens see ahead.
     let bidirectional = Key::json("use_bidirectional_attention");

@@ -31,6 +31,21 @@ pub const GPT_OSS: Family = Family {
     ..Family::DEFAULT
 };
 
+/// Ollama's files have an architecture of their own, in which a fused tensor keeps the checkpoint's order of rows.
+pub const GPT_OSS_OF_OLLAMA: Family = Family {
+    gguf_architectures: &["gptoss"],
+    gguf_pre_tokenizer: "gpt-4o",
+    aliases: &[
+        Alias::new("attn_out.weight", &["attn_output.weight"]),
+        Alias::new("attn_out.bias", &["attn_output.bias"]),
+        Alias::new("attn_sinks", &["attn_sinks.weight"]),
+        Alias::new("ffn_gate_up_exps.weight", &["ffn_gate_exps.weight", "ffn_up_exps.weight"]).interleaved(),
+        Alias::new("ffn_gate_up_exps.bias", &["ffn_gate_exps.bias", "ffn_up_exps.bias"]).interleaved(),
+    ],
+    read,
+    ..Family::DEFAULT
+};
+
 fn read(config: &mut Config) -> Result<ModelSpec> {
     config.json_defaults(&[
         ("head_dim", 64.0),
@@ -39,13 +54,15 @@ fn read(config: &mut Config) -> Result<ModelSpec> {
         ("rope_parameters.rope_theta", 150_000.0),
     ]);
     config.default(Key::json("attention_bias"), true);
-    config.alias(keys::EXPERTS, "num_experts");
-    // The published config says so, and most GGUF files were made before there was a key for it.
-    config.default(Key::gguf("rope.scaling.yarn_truncate"), false);
+    config.alias(keys::EXPERTS, Key::json("num_experts"));
+    add_yarn_defaults(config);
     let mut spec = config.plain_decoder()?;
     config.apply_attention_bias(&mut spec)?;
     config.apply_windows(&mut spec, |index| index % 2 == 0)?;
-    spec.attention_layers_mut().for_each(|(_, attention)| attention.sinks = true);
+    for (_, attention) in spec.attention_layers_mut() {
+        // One switch gives all four projections their biases, whatever a file names the last.
+        (attention.sinks, attention.output_bias) = (true, attention.qkv_bias);
+    }
 
     let experts = ExpertsSpec { biases: true, ..config.experts(Key("intermediate_size", keys::EXPERT_SIZE.1))? };
     let gating = Gating::ClampedSwiglu {
@@ -56,4 +73,17 @@ fn read(config: &mut Config) -> Result<ModelSpec> {
         (layer.ffn, layer.gating) = (Ffn::Experts(experts), gating);
     }
     Ok(spec)
+}
+
+fn add_yarn_defaults(config: &mut Config) {
+    let is_described = config.has(Key::json("rope_scaling")) || config.has(Key::json("rope_parameters"));
+    if !config.is_gguf() && !is_described {
+        config.default(keys::ROPE_FACTOR, 32);
+        config.default(keys::ORIGINAL_CONTEXT, 4096);
+    }
+    // Ollama's files give only the factor, and most others were made before there was a key for truncation.
+    if !is_described && config.has(keys::ROPE_FACTOR) {
+        config.default(keys::ROPE_TYPE, "yarn");
+        config.default(keys::YARN_TRUNCATE, false);
+    }
 }

@@ -17,7 +17,7 @@ pub(crate) use family::Family;
 use crate::json::Settings;
 use crate::{Error, Result};
 
-const ALL: [&Family; 12] = [
+const ALL: [&Family; 13] = [
     &llama::LLAMA,
     &mistral::MISTRAL,
     &mistral::MINISTRAL3,
@@ -29,6 +29,7 @@ const ALL: [&Family; 12] = [
     &gemma3::GEMMA3,
     &gemma4::GEMMA4,
     &gpt_oss::GPT_OSS,
+    &gpt_oss::GPT_OSS_OF_OLLAMA,
     &phi3::PHI3,
 ];
 

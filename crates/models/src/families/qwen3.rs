@@ -37,7 +37,7 @@ fn read_dense(config: &mut Config) -> Result<ModelSpec> {
 }
 
 fn read_with_experts(config: &mut Config) -> Result<ModelSpec> {
-    config.alias(keys::EXPERTS, "num_experts");
+    config.alias(keys::EXPERTS, Key::json("num_experts"));
     let mut spec = decoder(config)?;
     // Here a window is in every layer, whatever `max_window_layers` says.
     if config.flag(Key::json("use_sliding_window"))? {
@@ -46,8 +46,10 @@ fn read_with_experts(config: &mut Config) -> Result<ModelSpec> {
     }
     config.ignore(Key::json(keys::WINDOW.0));
 
-    // GGUF files do not say, and llama.cpp always renormalizes, as the published models do.
-    let renormalize = config.get(Key("norm_topk_prob", "expert_weights_norm"))?.unwrap_or(config.is_gguf());
+    // Of GGUF files only Ollama's say, and llama.cpp always renormalizes, as the published models do.
+    let renormalizes = Key("norm_topk_prob", "expert_weights_norm");
+    config.alias(renormalizes, Key::gguf("norm_top_k_prob"));
+    let renormalize = config.get(renormalizes)?.unwrap_or(config.is_gguf());
     let experts = ExpertsSpec { renormalize, ..config.experts(keys::EXPERT_SIZE)? };
     let period = config.size(Key::json("decoder_sparse_step"), Some(1), usize::MAX)?;
     let dense_layers: Vec<usize> = config.get(Key::json("mlp_only_layers"))?.unwrap_or_default();

@@ -10,9 +10,13 @@ use super::locate::parts;
 use super::mixture;
 use super::vocabulary::Vocabulary;
 use crate::config::Config;
+use crate::families::{self, Family};
 use crate::tensors::{ModelTensors, Naming};
 use crate::weights::{Entry, Shard, Weights};
-use crate::{Error, ModelSpec, Result, families};
+use crate::{Error, ModelSpec, Result};
+
+/// Ollama keeps the vision and audio towers, and their projector, in the same file. Their tensors' names start so.
+const TOWERS: [&str; 4] = ["v.", "a.", "mm.", "model.vision_tower."];
 
 /// A file's model, whose weights are known to fit its config.
 pub(crate) struct Gguf {
@@ -70,10 +74,11 @@ fn read_model(mut headers: impl Iterator<Item = Result<Header>>, shards: Vec<Sha
     }
     shards.into_iter().for_each(|shard| weights.add_shard(shard));
 
-    let spec = read_spec(&header, &mut weights)?;
+    let (family, architecture) = families::of_gguf(&header.settings)?;
+    let spec = read_spec(&header, family, architecture, &mut weights)?;
     let mixture = header.settings.get("general.file_type").ok().flatten().and_then(mixture::name);
-    let vocabulary = Vocabulary::new(header)?;
-    if vocabulary.size() > spec.vocab_size {
+    let vocabulary = Vocabulary::new(header, family.gguf_pre_tokenizer)?;
+    if !vocabulary.fits(spec.vocab_size) {
         let (tokens, rows) = (vocabulary.size(), spec.vocab_size);
         return Err(Error::damaged(&path, format!("it has {tokens} tokens, but its embedding has {rows}")));
     }
@@ -81,14 +86,12 @@ fn read_model(mut headers: impl Iterator<Item = Result<Header>>, shards: Vec<Sha
 }
 
 /// Also finds the spec's tensors among `weights`.
-fn read_spec(header: &Header, weights: &mut Weights) -> Result<ModelSpec> {
-    let (family, architecture) = families::of_gguf(&header.settings)?;
+fn read_spec(header: &Header, family: &Family, architecture: &str, weights: &mut Weights) -> Result<ModelSpec> {
     let mut config = Config::gguf(header.hyperparameters(architecture), architecture, weights);
     let spec = family.spec(&mut config)?;
     let read_tensors = Vec::from_iter(weights.stored_names().filter(|name| config.was_read(name)).map(str::to_owned));
 
-    // Ollama keeps the vision and audio towers, and their projector, in the same file.
-    let is_in_tower = |name: &str| ["v.", "a.", "mm."].iter().any(|tower| name.starts_with(tower));
+    let is_in_tower = |name: &str| TOWERS.iter().any(|tower| name.starts_with(tower));
     let naming = Naming { is_gguf: true, interleaved_rope: family.gguf_interleaves_rope, aliases: family.aliases };
     let stray = naming.resolve(&ModelTensors::of(&spec).list, weights)?;
     let Some(name) = stray.iter().find(|name| !read_tensors.contains(name) && !is_in_tower(name)) else {

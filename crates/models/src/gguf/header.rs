@@ -22,6 +22,8 @@ const MAX_NAME_BYTES: usize = 256;
 
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
+/// Ollama gave MXFP4 this id before ggml had the type, with another order of a block's codes.
+const EARLY_MXFP4: u32 = 4;
 
 pub struct Header {
     /// Lists stand here as empty ones.
@@ -236,9 +238,13 @@ impl<'a> Reader<'a> {
         let mut shape: Vec<_> = (0..rank).map(|_| self.count(&what, 1 << 30)).collect::<Result<_>>()?;
         let (columns, elements) = (shape[0], shape.iter().fold(1usize, |count, &size| count.saturating_mul(size)));
         shape.reverse();
-        let encoding = encoding(u32::from_le_bytes(self.array()?)).map_err(|kind| Error::Unsupported {
+        let id = u32::from_le_bytes(self.array()?);
+        let encoding = encoding(id).map_err(|kind| Error::Unsupported {
             what: format!("the type {kind} of the tensor {name} in {}", self.path.display()),
-            instead: "a Q4_K_M, Q5_K_M, Q6_K, Q8_0, Q4_0, IQ4_XS, Q3_K_M, F16 or BF16 file",
+            instead: match id {
+                EARLY_MXFP4 => "a newer copy: run `ollama pull`",
+                _ => "a Q4_K_M, Q5_K_M, Q6_K, Q8_0, Q4_0, IQ4_XS, Q3_K_M, F16 or BF16 file",
+            },
         })?;
         if !(1..1 << 40).contains(&elements) || encoding.quant().is_some_and(|q| !columns.is_multiple_of(q.group())) {
             return Err(self.damaged(format!("the tensor {name} cannot have the shape {shape:?} in {encoding}")));
@@ -259,7 +265,8 @@ fn real(number: f64) -> Value {
 
 /// The encoding of a ggml type, or else that type's name.
 fn encoding(kind: u32) -> Result<Encoding, String> {
-    const OTHERS: [(u32, &str); 12] = [
+    const OTHERS: [(u32, &str); 13] = [
+        (EARLY_MXFP4, "4 (Ollama's early MXFP4)"),
         (16, "IQ2_XXS"),
         (17, "IQ2_XS"),
         (18, "IQ3_XXS"),

@@ -26,7 +26,10 @@ pub struct PreTokenizer {
     pub split: Split,
     /// Whether a word that is in the vocabulary is one token, whatever the merges would make of it.
     pub ignores_merges: bool,
-    /// Gemma 4's kind of SentencePiece, whose merges are listed instead of following from scores.
+    /// Whether the merges follow from the tokens' scores instead of being listed.
+    pub merges_by_score: bool,
+    /// Converters give some tokens of these two vocabularies the wrong type.
+    pub is_gemma3: bool,
     pub is_gemma4: bool,
     /// Whether a control token takes the blank space after it, as Phi-3's do.
     pub controls_strip_right: bool,
@@ -36,8 +39,9 @@ pub struct PreTokenizer {
 }
 
 impl PreTokenizer {
-    pub fn read(settings: &Settings) -> Result<Self> {
-        let name = settings.get("tokenizer.ggml.pre")?.unwrap_or("default");
+    /// `usual_name` stands in if the file names none.
+    pub fn read(settings: &Settings, usual_name: &str) -> Result<Self> {
+        let name = settings.get("tokenizer.ggml.pre")?.filter(|&name| name != "default").unwrap_or(usual_name);
         let (model, architecture) = (settings.require("tokenizer.ggml.model")?, settings.get("general.architecture")?);
         let (split, ignores_merges) = match model {
             "llama" | "gemma4" => (Split::SentencePiece, false),
@@ -70,18 +74,23 @@ impl PreTokenizer {
             Split::Llama3 => !matches!(name, "smaug-bpe" | "dbrx"),
             Split::Gpt2 | Split::Gpt4o | Split::Qwen2 | Split::SmolLm => false,
         };
-        let is_gemma4 = model == "gemma4";
+        let is_pieces = split == Split::SentencePiece;
+        // Ollama calls both `llama`, and lists their merges. Its scores for Gemma 4 are only the tokens' ids.
+        let (is_gemma3, is_gemma4) = (is_pieces && name == "gemma3", is_pieces && [model, name].contains(&"gemma4"));
+        let lists_merges = is_gemma4 || (is_gemma3 && settings.mentions("tokenizer.ggml.merges"));
         // Qwen's files from before the key existed do not say that their tokenizer normalizes.
         let is_qwen = split == Split::Qwen2 && matches!(name, "qwen2" | "deepseek-r1-qwen");
         Ok(Self {
             split,
             ignores_merges,
+            merges_by_score: is_pieces && !lists_merges,
+            is_gemma3,
             is_gemma4,
-            controls_strip_right: split == Split::SentencePiece && architecture == Some("phi3"),
+            controls_strip_right: is_pieces && architecture == Some("phi3"),
             // Gemma 4 needs its BOS, although its first files say otherwise.
             adds_bos: is_gemma4 || settings.get("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos),
             normalizes_nfc: settings.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(is_qwen),
-            adds_space_prefix: settings.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(!is_gemma4),
+            adds_space_prefix: settings.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(!is_gemma3 && !is_gemma4),
         })
     }
 

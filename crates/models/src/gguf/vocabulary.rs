@@ -11,16 +11,22 @@ use super::pre_tokenizer::{PreTokenizer, Split};
 use crate::generation_config::GGUF_KEYS;
 use crate::json::Settings;
 use crate::stop_tokens::{END_OF_INFILL, end_of_turn};
+use crate::tokenizer::IMAGE_PLACEHOLDER;
 use crate::{Result, Tokenizer};
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
 /// Several times those of any published tokenizer. They bound the memory that building one takes.
 const MAX_TOKENS: usize = 1 << 20;
 const MAX_MERGES: usize = 1 << 21;
+const MAX_STOP_TOKENS: usize = 256;
 const MAX_PIECE_BYTES: usize = 128;
 const MAX_TOKEN_BYTES: usize = 4096;
 /// Of all tokens that are matched whole. The automaton that finds them takes hundreds of times as much.
 const MAX_ADDED_BYTES: usize = 1 << 19;
+
+/// These are special in Gemma 3's `tokenizer.json`, but not in its SentencePiece model, which converters read.
+const GEMMA3_MARKERS: [&str; 5] =
+    ["<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<end_of_image>", IMAGE_PLACEHOLDER];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -41,12 +47,18 @@ pub(crate) struct Vocabulary {
 }
 
 impl Vocabulary {
-    pub(super) fn new(Header { settings, lists, .. }: Header) -> Result<Self> {
-        Ok(Self { pre_tokenizer: PreTokenizer::read(&settings)?, settings, lists })
+    pub(super) fn new(Header { settings, lists, .. }: Header, usual_pre_tokenizer: &str) -> Result<Self> {
+        Ok(Self { pre_tokenizer: PreTokenizer::read(&settings, usual_pre_tokenizer)?, settings, lists })
     }
 
     pub fn size(&self) -> usize {
         self.lists.get(TOKENS).map_or(0, |tokens| tokens.length)
+    }
+
+    /// Whether each token has one of an embedding's `rows`. The placeholder of an image needs none.
+    pub(super) fn fits(&self, rows: usize) -> bool {
+        let beyond = self.lists.get(TOKENS).and_then(List::strings).into_iter().flatten().skip(rows);
+        self.size() <= rows || beyond.eq([IMAGE_PLACEHOLDER.as_bytes()])
     }
 
     /// The named special tokens and the chat templates, under the keys of `tokenizer_config.json`.
@@ -86,6 +98,9 @@ impl Vocabulary {
     pub fn stop_tokens(&self) -> Result<Vec<u32>> {
         let tokens = self.tokens()?;
         let mut named = vec![self.named("eos")?, self.named("eot")?, self.named("eom")?];
+        // Ollama's copy of the list in `generation_config.json`.
+        let listed = self.lists.get("tokenizer.ggml.eos_token_ids").and_then(List::numbers);
+        named.extend(listed.into_iter().flatten().take(MAX_STOP_TOKENS).map(|id| usize::try_from(id as i64).ok()));
         let mut spellings = end_of_turn(|wanted| tokens.iter().any(|&(spelling, _)| spelling == wanted));
         for (name, known_spellings) in END_OF_INFILL {
             match self.named(name)? {
@@ -123,7 +138,7 @@ impl Vocabulary {
             }
         }
         let is_pieces = self.pre_tokenizer.split == Split::SentencePiece;
-        let has_scores = is_pieces && !self.pre_tokenizer.is_gemma4;
+        let has_scores = self.pre_tokenizer.merges_by_score;
         let merges = if has_scores { self.merges_by_score(&tokens, &ids)? } else { self.listed_merges(&ids)? };
         let unknown = self.named("unknown")?.filter(|_| is_pieces).map(|id| tokens[id].0);
         let (pre_tokenizer, decoder) = self.pre_tokenizer.stages();
@@ -165,8 +180,14 @@ impl Vocabulary {
         let spellings = self.strings(TOKENS, MAX_TOKENS)?;
         let kinds = self.for_each_token("tokenizer.ggml.token_type")?;
         let end_of_turn = end_of_turn(|wanted| spellings.contains(&wanted));
-        let kind = |spelling: &str, kind: f64| match kind as i32 {
+        let is_gemma3 = self.pre_tokenizer.is_gemma3;
+        let scores = if is_gemma3 { self.for_each_token("tokenizer.ggml.scores")? } else { Vec::new() };
+        let kind = |id: usize, spelling: &str| match kinds[id] as i32 {
             _ if spelling.is_empty() => Kind::Unused,
+            _ if is_gemma3 && GEMMA3_MARKERS.contains(&spelling) => Kind::Control,
+            // Ollama makes Gemma 3's added tokens ordinary. They are tags, line breaks and tabs, and have no score.
+            1 if is_gemma3 && scores[id] == 0.0 && spelling.starts_with(['<', '[', '\n', '\t']) => Kind::Added,
+            4 if is_padding(spelling) => Kind::Unused,
             2 | 3 => Kind::Control,
             // Some converters leave these ordinary, and users' text could then end a turn.
             4 if end_of_turn.contains(&spelling) => Kind::Control,
@@ -179,7 +200,7 @@ impl Vocabulary {
             6 => Kind::Byte,
             _ => Kind::Normal,
         };
-        Ok(spellings.into_iter().zip(kinds).map(|(spelling, number)| (spelling, kind(spelling, number))).collect())
+        Ok(spellings.into_iter().enumerate().map(|(id, spelling)| (spelling, kind(id, spelling))).collect())
     }
 
     /// Each is two tokens and a space between them.
@@ -242,4 +263,9 @@ impl Vocabulary {
             .map(Vec::from_iter)
             .ok_or_else(|| self.settings.damaged(format!("{key} is not a number for each token")))
     }
+}
+
+/// Whether it is like `[PAD7]`, with which Ollama fills a vocabulary up as if they were added tokens.
+fn is_padding(spelling: &str) -> bool {
+    spelling.strip_prefix("[PAD").and_then(|rest| rest.strip_suffix(']')).is_some_and(|id| id.parse::<u32>().is_ok())
 }

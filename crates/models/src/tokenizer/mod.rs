@@ -23,7 +23,7 @@ use crate::{Error, Result};
 pub(crate) const NAMED_TOKENS: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
 
 /// The last token of Gemma 3's tokenizer. Its models that read no images have no embedding for it.
-const IMAGE_PLACEHOLDER: &str = "<image_soft_token>";
+pub(crate) const IMAGE_PLACEHOLDER: &str = "<image_soft_token>";
 
 /// A model's tokenizer. Clones share one copy.
 #[derive(Clone)]

@@ -9,6 +9,7 @@ mod gguf;
 mod hub;
 mod mock_hub;
 mod parity;
+mod rope_settings;
 mod stored_bits;
 mod templates;
 mod tokenizers;

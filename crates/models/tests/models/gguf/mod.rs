@@ -2,6 +2,7 @@
 
 mod bad_input;
 pub mod file;
+mod ollama;
 mod variants;
 mod vocabularies;
 

@@ -66,6 +66,18 @@ fn metadata_that_changes_the_computation_is_refused_by_name() {
 }
 
 #[test]
+fn settings_of_window_layers_that_the_family_would_ignore_are_refused() {
+    let (gemma4, gpt_oss) = (|| Parts::of("families/gemma4"), || Parts::of("families/gpt_oss"));
+    for (key, size) in [("gemma4.rope.dimension_count_swa", 32u32), ("gemma4.rope.dimension_count", 64)] {
+        assert_says(gemma4().set(key, 4, size.to_le_bytes()).open().unwrap_err(), &[key, "not supported"]);
+    }
+    assert_says(gemma4().without("rope_freqs.weight").open().unwrap_err(), &["without the tensor rope_freqs.weight"]);
+    let with_theta = |theta: f32| gpt_oss().set("gpt-oss.rope.freq_base_swa", 6, theta.to_le_bytes()).open();
+    assert_eq!(with_theta(150_000.0).unwrap().spec(), gpt_oss().open().unwrap().spec());
+    assert_says(with_theta(10_000.0).unwrap_err(), &["freq_base_swa", "not supported"]);
+}
+
+#[test]
 fn metadata_that_changes_nothing_is_accepted() {
     let parts = Parts::of("qwen3-Q4_K_M")
         .set("qwen3.rope.scaling.attn_factor", 6, 1f32.to_le_bytes())

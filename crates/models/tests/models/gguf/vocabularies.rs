@@ -8,12 +8,12 @@ use rekindle_models::{Checkpoint, SamplingDefaults, Tokenizer};
 use super::file::{Parts, string};
 use crate::fixture::assert_says;
 
-const NORMAL: i32 = 1;
-const CONTROL: i32 = 3;
-const USER_DEFINED: i32 = 4;
-const BYTE: i32 = 6;
+pub const NORMAL: i32 = 1;
+pub const CONTROL: i32 = 3;
+pub const USER_DEFINED: i32 = 4;
+pub const BYTE: i32 = 6;
 
-fn list(kind: u32, items: impl Iterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
+pub fn list(kind: u32, items: impl Iterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
     let items: Vec<Vec<u8>> = items.map(|item| item.as_ref().to_vec()).collect();
     [&kind.to_le_bytes()[..], &(items.len() as u64).to_le_bytes(), &items.concat()].concat()
 }
@@ -25,7 +25,7 @@ fn without_tokenizer() -> Parts {
 }
 
 /// A file with these tokens, whose scores fall with their ids.
-fn made_up(model: &str, groups: &[(i32, &[&str])], merges: &[&str]) -> Parts {
+pub fn made_up(model: &str, groups: &[(i32, &[&str])], merges: &[&str]) -> Parts {
     let tokens = || groups.iter().flat_map(|&(kind, spellings)| spellings.iter().map(move |text| (kind, text)));
     without_tokenizer()
         .set("tokenizer.ggml.model", 8, string(model))
@@ -41,12 +41,12 @@ fn spelled(tokenizer: &Tokenizer, ids: &[u32]) -> Vec<String> {
     ids.iter().map(|&id| String::from_utf8_lossy(tokenizer.token_bytes(id)).into_owned()).collect()
 }
 
-fn raw_tokens(checkpoint: &Checkpoint, text: &str) -> Vec<String> {
+pub fn raw_tokens(checkpoint: &Checkpoint, text: &str) -> Vec<String> {
     let tokenizer = checkpoint.tokenizer().unwrap();
     spelled(&tokenizer, &tokenizer.encode_raw(text, true).unwrap())
 }
 
-fn stop_tokens(checkpoint: &Checkpoint) -> Vec<String> {
+pub fn stop_tokens(checkpoint: &Checkpoint) -> Vec<String> {
     spelled(&checkpoint.tokenizer().unwrap(), checkpoint.stop_tokens())
 }
 
