@@ -44,7 +44,7 @@ pub fn run(mut args: Args) -> Result<()> {
     let source = input::read(&args.source, args.encoding)?;
     let kv = if let Input::Context(file) = &source { file.0.describe().kv } else { None };
     if let Some(kv) = &kv {
-        args.model.default_to_sender(kv);
+        args.model.default_to_sender(kv)?;
         Inputs::of_model(&args.model).protect(&[])?;
     }
     let model = args.model.load_model()?;

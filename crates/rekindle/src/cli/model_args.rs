@@ -90,12 +90,18 @@ impl ModelArgs {
     }
 
     /// Unless a model was chosen, takes the one that can use this KV, in the same format unless another was chosen.
-    pub fn default_to_sender(&mut self, kv: &KvHeader) {
-        if self.model.is_none()
-            && let Some(sender) = sender::find(kv, self.stores.options().hash_directory().as_deref())
-        {
+    pub fn default_to_sender(&mut self, kv: &KvHeader) -> anyhow::Result<()> {
+        if self.model.is_some() {
+            return Ok(());
+        }
+        if kv.model == DEFAULT_MODEL {
+            // It would be downloaded in any case, and only then can its format be matched with the file's.
+            self.open()?;
+        }
+        if let Some(sender) = sender::find(kv, self.stores.options().hash_directory().as_deref()) {
             (self.model, self.weights) = (Some(sender.path), self.weights.or(sender.weights));
         }
+        Ok(())
     }
 
     /// The names or paths of the model, of its drafter and of its chat template.

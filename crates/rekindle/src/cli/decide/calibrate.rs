@@ -123,8 +123,8 @@ impl Labelled {
         let bar = progress::rows(Some(jobs.len() as u64));
         let (mut jobs, mut running, mut examples) = (jobs.into_iter(), VecDeque::new(), Vec::new());
         for (row, (_, labels)) in self.rows.iter().enumerate() {
-            let room = PROMPTS_AHEAD.div_ceil(prepared.width()) + 1 - running.len();
-            running.extend(decider.start(jobs.by_ref().take(room).collect())?);
+            let wanted = PROMPTS_AHEAD.div_ceil(prepared.width()) + 1 - running.len();
+            running.extend(decider.start(jobs.by_ref().take(wanted).collect())?);
             let answers = running.pop_front().expect("each row has a job").wait()?.answers;
             for (question, (answer, label)) in answers.into_iter().zip(labels).enumerate() {
                 let bucket = prepared.questions()[question].bucket();
