@@ -23,7 +23,7 @@ fn read(config: &mut Config) -> Result<ModelSpec> {
     // Despite its name, `no_rope_layers` has a one for each layer with rope.
     let listed = config.per_layer_flags(Key("no_rope_layers", "attention.rope_pattern"), spec.layers.len())?;
     let period = config.size(Key::json("no_rope_layer_interval"), Some(4), usize::MAX)?;
-    let has_rope = |index: usize| listed.as_ref().map_or((index + 1) % period != 0, |listed| listed[index]);
+    let has_rope = |index: usize| listed.as_ref().map_or(!(index + 1).is_multiple_of(period), |listed| listed[index]);
     for (_, attention) in spec.attention_layers_mut().filter(|&(index, _)| !has_rope(index)) {
         attention.rope = Rope::NONE;
     }

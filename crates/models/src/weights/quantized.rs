@@ -89,7 +89,7 @@ fn fp8(weights: Entry, factors: Entry, block: Option<[usize; 2]>) -> Option<Entr
     let fits =
         matches!(factors.encoding, Ok(Encoding::Float(_))) && without_ones(&factors.shape) == without_ones(&shape);
     let scales = Some(Scales::Fp8 { factors: Box::new(factors), block });
-    fits.then(|| Entry { encoding: Ok(Encoding::Float(Format::F32)), scales, ..weights })
+    fits.then_some(Entry { encoding: Ok(Encoding::Float(Format::F32)), scales, ..weights })
 }
 
 /// Writes a row as GGUF's blocks. There a block's low nibbles are its first half; here neighbours share a byte.
