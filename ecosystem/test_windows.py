@@ -74,5 +74,5 @@ def test_an_extended_context_reads_only_its_new_messages(start: Start) -> None:
     turns = [{"role": "user", "content": "When?"}, {"role": "assistant", "content": "At noon."}]
     extended = server.post("/v1/contexts", context=context, messages=turns)["id"]
     metrics = server.metrics()
-    assert metrics("vllm:prefix_cache_queries_total") - metrics("vllm:prompt_tokens_cached_total") < 100
+    assert metrics("prefix_cache_queries_total") - metrics("prompt_tokens_cached_total") < 100
     assert tokens_read(server, "Why?", context=extended) < MOST_QUESTION_TOKENS
