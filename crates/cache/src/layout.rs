@@ -55,7 +55,8 @@ impl SlabLayout {
         self.slabs.count * self.slabs.bytes
     }
 
-    /// The unit in which the cache is reported: what a long sequence grows by with each page, or else its windows' page.
+    /// The unit in which the cache is reported: what a long sequence grows by with each page, or else its windows'
+    /// page.
     pub fn page_bytes(&self) -> usize {
         let has_full = self.groups.iter().any(|group| group.kind == GroupKind::Full && !group.optional);
         let counted = self.groups.iter().filter(|group| group.kind == GroupKind::Full || !has_full);
@@ -71,8 +72,8 @@ impl SlabLayout {
         self.slabs.pages_per_slab(self.groups[group].page_bytes)
     }
 
-    /// For whoever runs one sequence without a [`CacheManager`](crate::CacheManager): a table of so many `pages` in each
-    /// group, if they fit.
+    /// For whoever runs one sequence without a [`CacheManager`](crate::CacheManager): a table of so many `pages` in
+    /// each group, if they fit.
     pub fn separate_tables(&self, pages: usize) -> Option<Vec<Vec<PageId>>> {
         let mut used = 0;
         let table = |group| {

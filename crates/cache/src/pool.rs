@@ -1,7 +1,7 @@
 //! Accounts for the pages of all groups, and moves slabs between the groups.
 //!
-//! Every page of a group's slabs is free, held by sequences, or idle: held by none but worth keeping. A held or idle page
-//! may also be pinned, which keeps it from reuse until a lower tier has copied it.
+//! Every page of a group's slabs is free, held by sequences, or idle: held by none but worth keeping. A held or idle
+//! page may also be pinned, which keeps it from reuse until a lower tier has copied it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -143,8 +143,8 @@ impl SlabPool {
         }
     }
 
-    /// Holds one of the promised pages: a free one, or else the one that has been idle longest. That may be a whole slab
-    /// of another group. `None` if all that would do are pinned.
+    /// Holds one of the promised pages: a free one, or else the one that has been idle longest. That may be a whole
+    /// slab of another group. `None` if all that would do are pinned.
     pub fn take(&mut self, group: usize) -> Option<Taken> {
         let pages = &self.groups[group];
         let promised_slabs: usize = self.groups.iter().map(|pages| pages.slabs_for(pages.promised)).sum();

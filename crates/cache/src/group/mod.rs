@@ -205,8 +205,8 @@ impl PageGroup {
         table.public = tokens.len();
     }
 
-    /// Sends the table's full page at `depth` to the tiers that should have it. `new` says how it came to the device, if
-    /// it just has.
+    /// Sends the table's full page at `depth` to the tiers that should have it. `new` says how it came to the device,
+    /// if it just has.
     fn store(&mut self, pool: &mut SlabPool, table: &PageTable, depth: usize, new: Option<Reason>) {
         match (self.kind, new) {
             (GroupKind::Window(_), _) => self.keep_if_wanted(pool, table, depth, new.unwrap_or(Reason::Computed)),

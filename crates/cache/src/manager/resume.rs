@@ -51,7 +51,8 @@ impl CacheManager {
         })
     }
 
-    /// Starts filling newly opened pages from the lower tiers. The [ops](Self::take_ops) that opening left must be done.
+    /// Starts filling newly opened pages from the lower tiers. The [ops](Self::take_ops) that opening left must be
+    /// done.
     pub fn start_load(&mut self, sequence: &mut SequencePages, lookup: &Lookup) {
         if sequence.goal < lookup.limit() && lookup.retry.found.is_none() {
             let searched = |table: &PageTable| Some((self.groups[table.group].tiers.as_ref()?, table.kind, table.root));

@@ -1,8 +1,8 @@
 //! Fills a sequence's pages from the lower tiers, on a fixed set of workers while other requests go on.
 //!
-//! Full pages are asked for by key, each from the nearest tier that has it. Where that chain ends, the tiers' partial-page
-//! index leads to a page that holds at least some of the next tokens. A worker takes one page from a store and then
-//! queues the rest, so a long load holds up no short one.
+//! Full pages are asked for by key, each from the nearest tier that has it. Where that chain ends, the tiers'
+//! partial-page index leads to a page that holds at least some of the next tokens. A worker takes one page from a store
+//! and then queues the rest, so a long load holds up no short one.
 
 use std::cmp::Reverse;
 use std::ops::Range;

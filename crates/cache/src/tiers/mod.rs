@@ -1,6 +1,7 @@
 //! The tiers under the device: host memory, then the disk, then a remote store.
 //!
-//! A page that is worth keeping is written to all of them once, behind the step that computed it. A fault in any tier is a miss.
+//! A page that is worth keeping is written to all of them once, behind the step that computed it. A fault in any tier
+//! is a miss.
 
 mod buffers;
 mod checked_store;

@@ -78,8 +78,8 @@ impl Scheduler {
         }
     }
 
-    /// Admits sequences, each with the pages that its known tokens will need at once. Once a request cannot start, later
-    /// ones may only overtake it.
+    /// Admits sequences, each with the pages that its known tokens will need at once. Once a request cannot start,
+    /// later ones may only overtake it.
     pub(super) fn admit_waiting(&mut self) {
         let (mut widths, mut overtaking) = (widths(&self.running), Overtaking::new(self));
         let (mut blocked_request, mut wide_slots) = (None, self.slots_for_wide_requests());
