@@ -22,7 +22,7 @@ const LAYERS_OF_27B: usize = 62;
 /// Those of the 4B, the 12B and the 27B, which stretch the rope of their global layers.
 const LAYERS_OF_STRETCHED: [usize; 3] = [34, 48, LAYERS_OF_27B];
 
-// Only Ollama writes these three. Each of its files has one of the first two.
+// Only Ollama writes these three.
 const TOWER_LAYERS: Key = Key::gguf("vision.block_count");
 const LOCAL_THETA: Key = Key::gguf("rope.local.freq_base");
 const GLOBAL_THETA: Key = Key::gguf("rope.global.freq_base");
@@ -60,7 +60,9 @@ fn complete_ollama_s_keys(config: &mut Config) -> Result<()> {
     config.alias(keys::ROPE_THETA, GLOBAL_THETA);
     config.alias(keys::LOCAL_ROPE_THETA, LOCAL_THETA);
     let has_stretched_size = config.get(keys::LAYERS)?.is_some_and(|layers| LAYERS_OF_STRETCHED.contains(&layers));
-    if config.has(TOWER_LAYERS) || (config.has(LOCAL_THETA) && has_stretched_size) {
+    // A file whose tower was cut out is still known by its missing epsilon.
+    let is_from_ollama = config.has(LOCAL_THETA) || (config.is_gguf() && !config.has(keys::NORM_EPSILON));
+    if config.has(TOWER_LAYERS) || (is_from_ollama && has_stretched_size) {
         config.default(keys::ROPE_FACTOR, 8);
     }
     Ok(())

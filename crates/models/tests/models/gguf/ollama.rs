@@ -146,6 +146,8 @@ fn gemma_3_without_a_tower_stretches_its_rope_by_its_size_and_has_no_cap() {
     assert_eq!(spec(early(), 26), spec(usual().dropped("rope.scaling"), 26));
     assert_eq!(spec(early(), 34), spec(usual(), 34));
     assert_ne!(spec(usual().dropped("rope.scaling"), 34), spec(usual(), 34));
+    let cut_out = gemma3_without_rope().dropped("layer_norm_rms_epsilon");
+    assert_eq!(spec(cut_out, 48), spec(family("gemma3").real("gemma3.attention.layer_norm_rms_epsilon", 1e-6), 48));
     // Later versions write a cap only if the config has one.
     assert_eq!(spec(early().renamed("rope.global.", "rope."), 26).head.soft_cap, Some(30.0));
 }

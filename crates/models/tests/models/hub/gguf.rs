@@ -87,7 +87,7 @@ fn a_file_that_cannot_run_is_refused_from_its_header() {
         Files::from_iter((1..).zip(parts.split()).map(|(n, part)| (format!("m-Q4_K_M-0000{n}-of-00002.gguf"), part)))
     };
     let cases = [
-        (whole(qwen3().set("general.architecture", 8, string("gemma3"))), "gemma3"),
+        (whole(qwen3().set("general.architecture", 8, string("mamba2"))), "mamba2"),
         (whole(qwen3().set("tokenizer.ggml.pre", 8, string("bloom"))), "bloom"),
         (whole(qwen3().set("prism.hadamard.version", 4, 1u32.to_le_bytes())), "prism.hadamard"),
         (split(of_another_type), "IQ3_XXS"),
