@@ -78,7 +78,7 @@ fn mxfp4(blocks: Entry, scales: Entry) -> Option<Entry> {
     let [outer @ .., block_count, MXFP4_BYTES] = &blocks.shape[..] else { return None };
     let fits = scales.has_raw_format("U8") && scales.shape == [outer, &[*block_count]].concat();
     let (shape, encoding) = ([outer, &[block_count * MXFP4_VALUES]].concat(), Ok(Encoding::Quantized(Quant::MXFP4)));
-    fits.then(|| Entry { shape, encoding, scales: Some(Scales::Mxfp4(Box::new(scales))), ..blocks })
+    fits.then_some(Entry { shape, encoding, scales: Some(Scales::Mxfp4(Box::new(scales))), ..blocks })
 }
 
 fn fp8(weights: Entry, factors: Entry, block: Option<[usize; 2]>) -> Option<Entry> {
