@@ -62,6 +62,17 @@ fn gated<S: Simd>(simd: S, gating: Gating, gate: S::Vector, up: S::Vector) -> S:
 
 #[inline(always)]
 pub fn gate<S: Simd>(simd: S, gating: Gating, sums: &mut [f32]) {
+    // A call has only a few vectors, so each gating gets a loop that loads no other's constants.
+    match gating {
+        Gating::Silu => gate_panels(simd, Gating::Silu, sums),
+        Gating::Gelu => gate_panels(simd, Gating::Gelu, sums),
+        Gating::GeluTanh => gate_panels(simd, Gating::GeluTanh, sums),
+        Gating::ClampedSwiglu { .. } => gate_panels(simd, gating, sums),
+    }
+}
+
+#[inline(always)]
+fn gate_panels<S: Simd>(simd: S, gating: Gating, sums: &mut [f32]) {
     for panel in 0..sums.len() / (2 * S::LANES) {
         let (gate, up) = (simd.load(&sums[2 * panel * S::LANES..]), simd.load(&sums[(2 * panel + 1) * S::LANES..]));
         simd.store(gated(simd, gating, gate, up), &mut sums[panel * S::LANES..]);

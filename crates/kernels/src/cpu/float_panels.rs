@@ -90,10 +90,10 @@ impl FloatPanels {
 
     fn groups(&self, rows: usize, threads: usize) -> Groups {
         match self.streaming {
-            Streaming::Interleaved if rows <= WAITING_ROWS => Groups::spread(self.panels, INTERLEAVED_STREAMS, threads),
+            _ if rows > WAITING_ROWS => Groups::adjacent(self.panels, 1, threads),
+            Streaming::Interleaved => Groups::spread(self.panels, INTERLEAVED_STREAMS, threads),
             // A tile of few rows takes two panels at a time, and two streams are as fast as one.
-            Streaming::Sequential if rows <= self.layout.tile_rows => Groups::spread(self.panels, 2, threads),
-            _ => Groups::adjacent(self.panels, 1, threads),
+            Streaming::Sequential => Groups::spread(self.panels, 2, threads),
         }
     }
 
