@@ -39,7 +39,9 @@ async function ask(question, { id, text, name }) {
     context: id,
     document: text,
     messages: [{ role: "user", content: question }],
+    // As `rekindle ask` samples, whatever the model's own defaults are.
     temperature: 0,
+    repetition_penalty: 1,
     max_tokens: MAX_TOKENS,
     stream: true,
     stream_options: { include_usage: true },

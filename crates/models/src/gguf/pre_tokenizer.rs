@@ -31,8 +31,7 @@ pub struct PreTokenizer {
     /// Converters give some tokens of these two vocabularies the wrong type.
     pub is_gemma3: bool,
     pub is_gemma4: bool,
-    /// Whether a control token takes the blank space after it, as Phi-3's do.
-    pub controls_strip_right: bool,
+    is_phi: bool,
     pub adds_bos: bool,
     pub normalizes_nfc: bool,
     adds_space_prefix: bool,
@@ -46,6 +45,7 @@ impl PreTokenizer {
         let (split, ignores_merges) = match model {
             "llama" | "gemma4" => (Split::SentencePiece, false),
             "gpt2" => match name {
+                "gemma4" => (Split::SentencePiece, false),
                 "default" => return Err(settings.unsupported("a BPE tokenizer without a name", "a newer conversion")),
                 // The converter names a tokenizer by its tokens for one sample. These two get the name of another,
                 // from which their tokenizer.json differs on other texts.
@@ -86,12 +86,18 @@ impl PreTokenizer {
             merges_by_score: is_pieces && !lists_merges,
             is_gemma3,
             is_gemma4,
-            controls_strip_right: is_pieces && architecture == Some("phi3"),
+            is_phi: architecture == Some("phi3"),
             // Gemma 4 needs its BOS, although its first files say otherwise.
             adds_bos: is_gemma4 || settings.get("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos),
             normalizes_nfc: settings.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(is_qwen),
             adds_space_prefix: settings.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(!is_gemma3 && !is_gemma4),
         })
+    }
+
+    /// Whether an added token takes the blank space before it, and that after it. The file does not say that Phi's do.
+    pub fn strips(self, added_token: &str) -> (bool, bool) {
+        let strips_right = self.is_phi && !["<unk>", "<s>", "<|endoftext|>"].contains(&added_token);
+        (strips_right && added_token.starts_with("<|im_"), strips_right)
     }
 
     /// The pre-tokenizer and the decoder, as the family's own `tokenizer.json` has them.

@@ -129,11 +129,10 @@ impl Vocabulary {
                 return Err(self.settings.damaged(format!("{TOKENS} holds {spelling:.80?} twice")));
             }
             if is_added(kind) {
-                let strips =
-                    self.pre_tokenizer.controls_strip_right && !["<unk>", "<s>", "<|endoftext|>"].contains(&spelling);
+                let (lstrip, rstrip) = self.pre_tokenizer.strips(spelling);
                 added.push(json!({
                     "id": id, "content": spelling, "special": kind == Kind::Control,
-                    "single_word": false, "lstrip": false, "rstrip": strips, "normalized": false,
+                    "single_word": false, "lstrip": lstrip, "rstrip": rstrip, "normalized": false,
                 }));
             }
         }

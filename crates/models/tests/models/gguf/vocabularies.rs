@@ -18,16 +18,20 @@ pub fn list(kind: u32, items: impl Iterator<Item = impl AsRef<[u8]>>) -> Vec<u8>
     [&kind.to_le_bytes()[..], &(items.len() as u64).to_le_bytes(), &items.concat()].concat()
 }
 
-fn without_tokenizer() -> Parts {
-    let mut parts = Parts::of("mistral-F32");
+fn without_tokenizer(file: &str) -> Parts {
+    let mut parts = Parts::of(file);
     parts.keys.retain(|(key, ..)| !key.starts_with("tokenizer."));
     parts
 }
 
-/// A file with these tokens, whose scores fall with their ids.
 pub fn made_up(model: &str, groups: &[(i32, &[&str])], merges: &[&str]) -> Parts {
+    made_up_in("mistral-F32", model, groups, merges)
+}
+
+/// A fixture with these tokens in place of its own. Their scores fall with their ids.
+fn made_up_in(file: &str, model: &str, groups: &[(i32, &[&str])], merges: &[&str]) -> Parts {
     let tokens = || groups.iter().flat_map(|&(kind, spellings)| spellings.iter().map(move |text| (kind, text)));
-    without_tokenizer()
+    without_tokenizer(file)
         .set("tokenizer.ggml.model", 8, string(model))
         .set("tokenizer.ggml.tokens", 9, list(8, tokens().map(|(_, spelling)| string(spelling))))
         .set("tokenizer.ggml.token_type", 9, list(5, tokens().map(|(kind, _)| kind.to_le_bytes())))
@@ -63,6 +67,21 @@ fn each_pre_tokenizer_cuts_words_and_numbers_in_its_own_way() {
         let parts = made_up("gpt2", &[(CONTROL, &["<s>", "</s>"]), (NORMAL, &words)], &[]);
         let checkpoint = parts.set("tokenizer.ggml.pre", 8, string(name)).open().unwrap();
         assert_eq!(raw_tokens(&checkpoint, "it's aB 1234"), expected, "{name}");
+    }
+}
+
+#[test]
+fn a_family_keeps_what_the_name_of_its_tokenizer_does_not_say() {
+    let groups: [(i32, &[&str]); 2] = [(CONTROL, &["<s>", "<|im_end|>"]), (NORMAL, &["ab", "ĠĠ", "a", "b", "Ġ", "1"])];
+    for (family, name, text, own, usual) in [
+        ("smollm3", "smaug-bpe", "ab", &["ab"][..], &["a", "b"][..]),
+        ("granitemoe", "refact", "a  1", &["a", " ", " ", "1"], &["a", "  ", "1"]),
+        ("phi4", "dbrx", "a <|im_end|> b", &["a", "<|im_end|>", "b"], &["a", " ", "<|im_end|>", " ", "b"]),
+    ] {
+        for (file, expected) in [(format!("families/{family}"), own), ("mistral-F32".into(), usual)] {
+            let parts = made_up_in(&file, "gpt2", &groups, &["Ġ Ġ"]).set("tokenizer.ggml.pre", 8, string(name));
+            assert_eq!(raw_tokens(&parts.open().unwrap(), text), expected, "{name} in {file}");
+        }
     }
 }
 
@@ -129,7 +148,7 @@ fn a_file_carries_sampling_defaults_and_suppressed_tokens() {
 /// The tokenizer of a file that has only a vocabulary. It is put into a model with a large enough embedding.
 fn tokenizer_of(file: &[u8]) -> Tokenizer {
     const ROWS: usize = 1 << 18;
-    let mut parts = without_tokenizer().without("llama.vocab_size").without("output.weight");
+    let mut parts = without_tokenizer("mistral-F32").without("llama.vocab_size").without("output.weight");
     parts.keys.extend(Parts::parse(file).keys.into_iter().filter(|(key, ..)| key.starts_with("tokenizer.")));
     let embedding = parts.tensor("token_embd.weight");
     embedding.bytes = vec![0; 4 * embedding.shape[0] as usize * ROWS];
