@@ -2,13 +2,25 @@
 
 import json
 import os
+from dataclasses import replace
 from typing import Any
 
 import pytest
 from conftest import Launcher
 from harness.checks import output_of, refusal
 from harness.constraints import ask, json_format
-from harness.scripted import AVOID_REPEATS, GEMMA4, GPT_OSS, MINISTRAL, QWEN, SMOLLM3, Style, write_model
+from harness.scripted import (
+    AVOID_REPEATS,
+    GEMMA4,
+    GPT_OSS,
+    MINISTRAL,
+    QWEN,
+    SMOLLM3,
+    TAGS,
+    WITHOUT_TOOLS,
+    Style,
+    write_model,
+)
 from harness.server import Server, environment
 from safetensors.numpy import load
 
@@ -87,6 +99,12 @@ def test_thinking_can_be_turned_off_and_a_decision_is_read_where_the_answer_star
 def test_qwen3_thinks_unless_told_not_to(launch: Launcher) -> None:
     server = launch.scripted(style=QWEN)
     assert prompt(server) == prompt(server, **THINKING) != prompt(server, reasoning_effort="none")
+
+
+def test_a_model_that_only_has_the_tags_cannot_escape_a_constraint_into_them(launch: Launcher) -> None:
+    server = launch.scripted(style=replace(WITHOUT_TOOLS, tags=TAGS), script=["<think>", "Once upon a time"])
+    [choice] = ask(server, {"guided_choice": ["five"]}).json()["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("five", "stop")
 
 
 def test_a_constraint_and_a_prefill_hold_in_harmony_s_final_channel(launch: Launcher) -> None:

@@ -16,7 +16,7 @@ pub use self::frame::{Frame, Seam};
 pub(crate) use self::source::TemplateSource;
 pub use self::tojson::python_json;
 use crate::tokenizer::Marks;
-use crate::{Error, ReasoningFormat, Result, Tokenizer};
+use crate::{Error, ReasoningFormat, Result, Tags, Tokenizer};
 
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
@@ -51,6 +51,7 @@ pub struct ChatTemplate {
     reasoning: ReasoningFormat,
     /// Follows the generation prompt when thinking is off, if the template has no switch of its own. It is marked.
     answer_prefix: String,
+    expects_reasoning: bool,
 }
 
 impl ChatTemplate {
@@ -74,8 +75,14 @@ impl ChatTemplate {
             environment.add_global(*name, marks.mark_source(spelling));
         }
         let reasoning = ReasoningFormat::detect(&[default, tool_use].concat(), tokenizer);
-        let mut template =
-            Self { source: tool_use.to_owned(), environment, marks, reasoning, answer_prefix: String::new() };
+        let mut template = Self {
+            source: tool_use.to_owned(),
+            environment,
+            marks,
+            reasoning,
+            answer_prefix: String::new(),
+            expects_reasoning: false,
+        };
         template.refuse_assembled_tokens()?;
         template.probe_thinking_switch();
         Ok(template)
@@ -84,6 +91,12 @@ impl ChatTemplate {
     /// How the model's replies set their reasoning apart.
     pub fn reasoning(&self) -> ReasoningFormat {
         self.reasoning
+    }
+
+    /// Whether the template switches reasoning, asks for it, or takes it out of earlier replies. Granite 4 has the
+    /// tags in its vocabulary, for example, but was not trained to reason.
+    pub fn expects_reasoning(&self) -> bool {
+        self.expects_reasoning
     }
 
     /// The Jinja source. Where a model has a separate template for tools, it is that one.
@@ -150,6 +163,15 @@ impl ChatTemplate {
             self.environment.add_global(ENABLE_THINKING, false);
         }
         self.answer_prefix = self.marks.mark_source(&self.reasoning.answer_prefix(&off));
+        self.expects_reasoning = on != off || !self.answer_prefix.is_empty() || self.drops_earlier_reasoning();
+    }
+
+    fn drops_earlier_reasoning(&self) -> bool {
+        let ReasoningFormat::Tags(Tags { open, close, .. }) = self.reasoning else { return false };
+        let reply = format!("{}probe-thought{}Hi", open.spelling, close.spelling);
+        let turns = [("user", "Hello"), ("assistant", &reply), ("user", "Hello")];
+        let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
+        self.render(&Conversation::new(messages.into())).is_ok_and(|rendered| !rendered.contains("probe-thought"))
     }
 
     /// A control token that a template puts together from parts has no mark, and would reach the model as text.

@@ -1,7 +1,7 @@
 //! The grammar of a whole reply: reasoning, then tool calls or a constrained answer.
 
 use rekindle_engine::{Error, Grammar, GrammarBuilder, JsonOptions, Model};
-use rekindle_models::{Harmony, Marker, ReasoningFormat, Tags, Thinking};
+use rekindle_models::{ChatTemplate, Harmony, Marker, ReasoningFormat, Tags, Thinking};
 use serde_json::{Value, json};
 
 use super::call_format::{CALL_CLOSE, CALL_OPEN, CallFormat};
@@ -124,14 +124,17 @@ impl ReplyGrammar<'_> {
             }
         }
 
-        let reasoning = self.reasoning(model.reasoning(), free_text, &mut rules);
+        let reasoning = self.reasoning(model, free_text, &mut rules);
         (rules, format!("{reasoning} ({})", ways.join(" | ")))
     }
 
     /// The expression for all that precedes the answer, whose `rules` it adds. Reasoning is never constrained.
-    fn reasoning(&self, format: ReasoningFormat, free_text: bool, rules: &mut Vec<(String, String)>) -> String {
-        match format {
+    fn reasoning(&self, model: &Model, free_text: bool, rules: &mut Vec<(String, String)>) -> String {
+        let expects_reasoning = model.chat_template().is_ok_and(ChatTemplate::expects_reasoning);
+        match model.reasoning() {
             _ if self.thinking == Thinking::Never => String::new(),
+            // A model that does not reason would use the block to escape the constraint.
+            _ if self.thinking == Thinking::Possible && !expects_reasoning && !free_text => String::new(),
             ReasoningFormat::None => String::new(),
             ReasoningFormat::Tags(Tags { open, close, .. }) => {
                 rules.push(text_until("thought", close));
