@@ -4,16 +4,18 @@ use std::mem::take;
 
 use rekindle_engine::Model;
 use rekindle_models::{ChatTemplate, Conversation, Marker};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::call_format::{CALL_CLOSE, CALL_OPEN, CallFormat};
 use super::messages::{Message, Role, as_json, read_messages};
 use super::tool_prompt;
 
-/// The special tokens with which Granite 3, Gemma 4, Mistral and Phi-4-mini start a call in a format of their own.
+/// The special tokens with which Granite 3, Gemma 4 and Mistral start a call in a format of their own.
 const OTHER_CALL_TOKENS: [&str; 3] = ["<|tool_call|>", "<|tool_call>", "[TOOL_CALLS]"];
 /// In a system message, it makes SmolLM3's template leave out all that it would add there, the tools included.
 const SYSTEM_OVERRIDE: &str = "/system_override";
+/// The variable in which SmolLM3's first template, which many GGUF files have, takes tools in place of `tools`.
+const XML_TOOLS: &str = "xml_tools";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum ToolSupport {
@@ -68,7 +70,7 @@ impl Dialect {
     }
 
     /// Puts `messages` and `tools` into `conversation`, in a form that the template does not drop or refuse.
-    pub fn arrange(&self, mut messages: Vec<Message>, tools: &[Value], conversation: Conversation) -> Conversation {
+    pub fn arrange(&self, mut messages: Vec<Message>, tools: &[Value], mut conversation: Conversation) -> Conversation {
         if self.drops_later_system_messages {
             messages = one_system_message(messages);
         }
@@ -77,6 +79,7 @@ impl Dialect {
             ToolSupport::Full(CallFormat::Hermes) => (messages, tools.to_vec()),
             ToolSupport::Full(CallFormat::Llama) => (one_call_each(messages), tools.to_vec()),
             ToolSupport::DescribesOnly if !messages.first().is_some_and(overrides_system) => {
+                conversation.variables.extend((!tools.is_empty()).then(|| (XML_TOOLS.to_owned(), tools.into())));
                 (tool_prompt::spell_out_calls(messages, tool_prompt::as_trained), tools.to_vec())
             }
             ToolSupport::DescribesOnly | ToolSupport::None => {
@@ -108,7 +111,9 @@ fn tool_support(template: &ChatTemplate) -> ToolSupport {
         json!({"role": "tool", "tool_call_id": "probe0000", "content": "probe-result"}),
     ];
     let tools = vec![json!({"type": "function", "function": function})];
-    let rendered = template.render(&Conversation { tools, ..Conversation::new(messages) }).unwrap_or_default();
+    let variables = Map::from_iter([(XML_TOOLS.to_owned(), tools.clone().into())]);
+    let rendered =
+        template.render(&Conversation { tools, variables, ..Conversation::new(messages) }).unwrap_or_default();
 
     let dense = |text: &str| text.split_whitespace().collect::<String>();
     let has = |text: &str| dense(&rendered).contains(&dense(text));
