@@ -9,6 +9,11 @@ use serde_json::{Map, Value};
 
 use crate::{Description, FileText, Result, Source};
 
+/// Llama 3's templates take the date from this variable, if it is there.
+const DATE_VARIABLE: &str = "date_string";
+/// The date that Llama 3.1's template gives by itself. Stored documents start with it.
+const DOCUMENT_DATE: &str = "26 Jul 2024";
+
 type Arrange = dyn Fn(Conversation) -> Result<Conversation> + Send + Sync;
 
 /// Sends and receives contexts. Clones share the engine.
@@ -167,6 +172,11 @@ impl Agent {
     fn frame(&self, source: &Source, addition: &str, mut later: Conversation) -> Result<Frame> {
         later.variables.extend(self.variables.clone());
         later.has_fixed_date = self.has_fixed_date;
+        // A client may send today's date with each question, which must not cost the text its KV.
+        later.variables.remove(DATE_VARIABLE);
+        if matches!(source, Source::Document(_)) {
+            later.variables.insert(DATE_VARIABLE.to_owned(), DOCUMENT_DATE.into());
+        }
         let seam = Seam::default();
         let conversation = (self.arrange)(source.followed_by(&seam, addition, later)?)?;
         Ok(self.model().chat_template()?.cut(&self.model().tokenizer, &conversation, &seam)?)

@@ -27,17 +27,14 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     Ok(environment)
 }
 
-/// The variables that take today's date out of a prompt, whichever way its template asks for it.
-///
-/// Stored contexts start with these dates, so changing one has them read again.
-pub(super) fn fixed_date() -> [(&'static str, Value); 2] {
-    // Later than the knowledge cutoffs that templates print beside it.
+/// A `strftime_now` for which it is always 1 January 2026, which is later than the knowledge cutoffs that templates print
+/// beside it. Stored contexts start with this date, so changing it has them read again.
+pub(super) fn fixed_clock() -> (&'static str, Value) {
     let now = |format: &str| {
         let day = jiff::civil::date(2026, 1, 1).to_zoned_datetime(jiff::tz::TimeZone::UTC);
         strftime(format, &day.expect("every day exists in UTC"))
     };
-    // Llama 3.2 takes this variable in place of today. The date is the one that Llama 3.1's template gives.
-    [("date_string", "26 Jul 2024".into()), ("strftime_now", Value::from_function(now))]
+    ("strftime_now", Value::from_function(now))
 }
 
 fn strftime(format: &str, time: &jiff::ZonedDateTime) -> Result<String, Error> {

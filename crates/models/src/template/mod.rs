@@ -32,7 +32,7 @@ pub struct Conversation {
     pub variables: Map<String, Value>,
     /// Whether to end with the start of the assistant's turn.
     pub add_generation_prompt: bool,
-    /// Gives the template a date that never changes, so that the tokens, and with them their KV, outlast the day.
+    /// Gives `strftime_now` a date that never changes, so that the tokens, and with them their KV, outlast the day.
     pub has_fixed_date: bool,
 }
 
@@ -128,7 +128,7 @@ impl ChatTemplate {
             ("tools", if tools.is_empty() { none() } else { tools.iter().map(plain).collect() }),
             ("add_generation_prompt", (*add_generation_prompt).into()),
         ];
-        let date = has_fixed_date.then(jinja::fixed_date).into_iter().flatten();
+        let date = has_fixed_date.then(jinja::fixed_clock);
         let skips_reasoning = *add_generation_prompt && variables.get(ENABLE_THINKING).is_some_and(|on| on == false);
         // The harmony format knows no such effort. `enable_thinking` is what turns its reasoning off.
         let is_harmony = matches!(self.reasoning, ReasoningFormat::Harmony(_));

@@ -185,12 +185,11 @@ fn chat_template_json_serves_where_there_is_no_other_template() {
 }
 
 #[test]
-fn a_fixed_date_reaches_a_template_however_it_asks() {
-    let source = "{% macro day() %}{{ strftime_now('%F %T') }}{% endmacro %}{{ day() }}, {{ date_string }}";
+fn a_fixed_date_reaches_a_template_s_macros_too() {
+    let source = "{% macro day() %}{{ strftime_now('%F %T') }}{% endmacro %}{{ day() }}";
     let template = ChatTemplate::new(source, &fixture::open("qwen3").tokenizer().unwrap()).unwrap();
-    let variables = Map::from_iter([("date_string".into(), json!("today"))]);
-    let conversation = Conversation { variables, has_fixed_date: true, ..user_says("Hi") };
-    assert_eq!(template.render(&conversation).unwrap(), "2026-01-01 00:00:00, 26 Jul 2024");
+    let conversation = Conversation { has_fixed_date: true, ..user_says("Hi") };
+    assert_eq!(template.render(&conversation).unwrap(), "2026-01-01 00:00:00");
 }
 
 #[test]
