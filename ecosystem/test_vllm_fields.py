@@ -55,7 +55,7 @@ def test_min_tokens_holds_off_every_stop(greeter, route):
 
 
 @both_routes
-def test_only_allowed_tokens_are_picked(smol, route):
+def test_only_allowed_tokens_are_sampled(smol, route):
     allowed = ids(smol, " red green blue")
     tokens = choice_of(smol, route, allowed_token_ids=allowed, temperature=1, seed=1, max_tokens=12)["token_ids"]
     assert len(tokens) == 12 and set(tokens) <= set(allowed)

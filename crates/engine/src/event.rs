@@ -54,7 +54,7 @@ pub struct Finish {
     pub completion_tokens: usize,
     /// From submission until the request was first admitted.
     pub queued: Duration,
-    /// From submission until the prompt was read and the first token picked.
+    /// From submission until the prompt was prefilled and the first token sampled.
     pub first_token: Duration,
     /// From submission until the last token.
     pub total: Duration,

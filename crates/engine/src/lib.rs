@@ -1,7 +1,7 @@
-//! Turns requests into steps and picks into replies. It knows neither tensors nor wire formats.
+//! Turns requests into steps and sampled tokens into replies. It knows neither tensors nor wire formats.
 //!
 //! A request travels one way: [`Engine::submit`] checks it, the scheduler finds its cached prefix and packs its tokens
-//! into ragged batches, the executor picks tokens, and its reply sends them down a [`Stream`] as [`Event`]s.
+//! into ragged batches, the executor samples tokens, and its reply sends them down a [`Stream`] as [`Event`]s.
 
 mod drafting;
 mod engine;

@@ -40,7 +40,7 @@ impl Penalties {
 
     pub fn record(&mut self, generated: u32) {
         if self.penalty != Penalty::NONE {
-            self.penalty.record_pick(self.entry(generated));
+            self.penalty.record_generated(self.entry(generated));
         }
     }
 

@@ -1,11 +1,11 @@
-//! One request's side of generation: how its rows are sampled, and what its picks mean.
+//! One request's side of generation: how its rows are sampled, and what its sampled tokens mean.
 
 use std::any::Any;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rekindle_cache::Hits;
-use rekindle_kernels::sampling::{Fault, NoiseKey, Picked, SampleBatch, SampleRow};
+use rekindle_kernels::sampling::{Fault, NoiseKey, SampleBatch, SampleRow, SampledToken};
 use rekindle_kernels::selection::{Chain, Draw};
 
 use crate::drafting::Guess;
@@ -163,7 +163,7 @@ impl Reply {
         Chain { anchor, temperature: self.row.temperature, noise, draw }
     }
 
-    /// Adds the row that picks the next token, and one after each of the first `verified` tokens of `draft`.
+    /// Adds the row that samples the next token, and one after each of the first `verified` tokens of `draft`.
     pub fn push_sampling_rows(&mut self, draft: &[Guess], verified: usize, batch: &mut SampleBatch) {
         let (first, vocab_size) = (batch.rows.len(), self.model.config.vocab_size);
         self.push_next_row(batch);
@@ -214,11 +214,11 @@ impl Reply {
         self.filter.restrict(drafted, &mut masks[start..start + words]);
     }
 
-    pub fn take_score(&mut self, picked: Picked) {
-        self.scores.extend(picked.logprobs);
+    pub fn take_score(&mut self, sampled: SampledToken) {
+        self.scores.extend(sampled.logprobs);
     }
 
-    pub fn take_token(&mut self, Picked { token, logprobs }: Picked) -> Progress {
+    pub fn take_token(&mut self, SampledToken { token, logprobs }: SampledToken) -> Progress {
         if self.first_token.is_none() {
             self.first_token = Some(self.submitted.elapsed());
             if self.prompt_logprobs.is_some() {

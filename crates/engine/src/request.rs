@@ -11,7 +11,7 @@ const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_STOP_TOKENS: usize = 1024;
 
-/// How tokens are picked. The default is greedy. [`rekindle_kernels::sampling`] gives the order of the steps.
+/// How tokens are sampled. The default is greedy. [`rekindle_kernels::sampling`] gives the order of the steps.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Sampling {
     /// 0 is greedy.
@@ -67,9 +67,9 @@ pub struct Request {
     /// Keeps the stop string or stop token at the end of the reply's text. The model's own stop tokens need `spell_eos`.
     pub include_stop: bool,
     pub spell_eos: bool,
-    /// No stop token is picked and no stop string counts until the reply has so many tokens.
+    /// No stop token is sampled and no stop string counts until the reply has so many tokens.
     pub min_tokens: usize,
-    /// The only tokens that may be picked.
+    /// The only tokens that may be sampled.
     pub allowed_token_ids: Option<Arc<[u32]>>,
     /// Token sequences that the reply may not complete.
     pub bad_words: Arc<[Vec<u32>]>,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rekindle_cache::{GroupKind, Key, Lookup, Owner, PageTable, Retry, SequencePages};
 use rekindle_executor::{Export, Import, SequenceKv, Step};
-use rekindle_kernels::sampling::Pick;
+use rekindle_kernels::sampling::SampleResult;
 use rekindle_kernels::{PAGE_TOKENS, Slots};
 
 use crate::drafting::Speculation;
@@ -234,19 +234,19 @@ impl Sequence {
         }
     }
 
-    /// Takes the pick for its first output.
-    pub fn take(&mut self, pick: Pick) -> Progress {
+    /// Takes what was sampled for its first output.
+    pub fn take(&mut self, sample: SampleResult) -> Progress {
         self.first_output += 1;
-        match pick {
+        match sample {
             Err(fault) => self.reply.take_fault(fault),
-            Ok(picked) if self.first_output < self.tokens.len() => {
-                self.reply.take_score(picked);
+            Ok(sampled) if self.first_output < self.tokens.len() => {
+                self.reply.take_score(sampled);
                 Progress::Continues
             }
-            Ok(picked) => {
-                self.tokens.push(picked.token);
-                self.speculation.observe(picked.token);
-                self.reply.take_token(picked)
+            Ok(sampled) => {
+                self.tokens.push(sampled.token);
+                self.speculation.observe(sampled.token);
+                self.reply.take_token(sampled)
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The tokens that a reply may not pick: vLLM's `allowed_token_ids`, `bad_words` and `min_tokens`.
+//! The tokens that a reply may not sample: vLLM's `allowed_token_ids`, `bad_words` and `min_tokens`.
 
 use std::sync::Arc;
 

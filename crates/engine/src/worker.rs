@@ -5,8 +5,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rekindle_cache::{CacheManager, Change, Erasure, Key, LowerTiers, Owner, TextKeys};
-use rekindle_executor::{Block, Executor, Loaded, Run, Step, Verify};
-use rekindle_kernels::sampling::Pick;
+use rekindle_executor::{Block, Executor, Loaded, MultiStepDecode, Step, Verify};
+use rekindle_kernels::sampling::SampleResult;
 use rekindle_kernels::{Ceilings, PackedKv};
 use rekindle_models::ModelSpec;
 
@@ -37,7 +37,7 @@ pub(crate) struct Worker {
     scheduler: Scheduler,
     stats: Arc<Mutex<Stats>>,
     step: Step,
-    picks: Vec<Pick>,
+    samples: Vec<SampleResult>,
 }
 
 impl Worker {
@@ -46,7 +46,7 @@ impl Worker {
         let scheduler =
             Scheduler::new(placement.capacity, CacheManager::new(placement.layout.clone(), groups), spec, verify);
         let stats = Arc::new(Mutex::new(scheduler.stats()));
-        Self { executor, scheduler, stats, step: Step::default(), picks: Vec::new() }
+        Self { executor, scheduler, stats, step: Step::default(), samples: Vec::new() }
     }
 
     pub fn stats(&self) -> Arc<Mutex<Stats>> {
@@ -99,29 +99,29 @@ impl Worker {
 
     fn advance(&mut self) -> rekindle_kernels::Result<()> {
         self.scheduler.admit();
-        let (blocks, run) = (self.scheduler.draft(), self.scheduler.plan_run());
+        let (blocks, multi_step) = (self.scheduler.draft(), self.scheduler.plan_multi_step());
         Self::prepare_pages(&mut *self.executor, &mut self.scheduler)?;
-        match run {
-            Some(run) => self.run_steps(&run),
+        match multi_step {
+            Some(decode) => self.multi_step_decode(&decode),
             None => self.step(&blocks),
         }
     }
 
-    fn run_steps(&mut self, run: &Run) -> rekindle_kernels::Result<()> {
+    fn multi_step_decode(&mut self, decode: &MultiStepDecode) -> rekindle_kernels::Result<()> {
         let Self { executor, scheduler, stats, .. } = self;
         Self::update(stats, scheduler, |_| ());
         let start = Instant::now();
-        let gained = executor.run(run)?;
+        let accepted = executor.multi_step_decode(decode)?;
         // Nothing tells a drafter's part of the time from the target's.
-        if run.chains().is_empty() {
-            scheduler.record_time(run.rows(), start.elapsed() / run.steps as u32);
+        if decode.chains().is_empty() {
+            scheduler.record_time(decode.rows(), start.elapsed() / decode.steps as u32);
         }
-        Self::update(stats, scheduler, |scheduler| scheduler.complete_run(run.steps, gained));
+        Self::update(stats, scheduler, |scheduler| scheduler.complete_multi_step(decode.steps, accepted));
         Ok(())
     }
 
     fn step(&mut self, blocks: &[Block]) -> rekindle_kernels::Result<()> {
-        let Self { executor, scheduler, stats, step, picks, .. } = self;
+        let Self { executor, scheduler, stats, step, samples, .. } = self;
         if !blocks.is_empty() {
             let start = Instant::now();
             scheduler.take_drafts(blocks, &executor.draft(blocks)?);
@@ -132,12 +132,12 @@ impl Worker {
         Self::update(stats, scheduler, |_| ());
         if !step.is_empty() {
             let start = Instant::now();
-            executor.step(step, picks)?;
+            executor.step(step, samples)?;
             if step.imports.is_empty() {
                 scheduler.record_time(step.batch.tokens.len(), start.elapsed());
             }
             let weights = executor.take_key_weights().into_iter();
-            Self::update(stats, scheduler, |scheduler| scheduler.complete(picks.drain(..), weights));
+            Self::update(stats, scheduler, |scheduler| scheduler.complete(samples.drain(..), weights));
         } else if scheduler.is_paused() {
             thread::sleep(READER_POLL);
         } else if !scheduler.is_idle() {

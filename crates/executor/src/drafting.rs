@@ -1,6 +1,6 @@
 //! A drafter beside the decoder, with pages of its own.
 
-use rekindle_kernels::run::{LaneChain, OPEN};
+use rekindle_kernels::multi_step::{OPEN, SequenceChain};
 use rekindle_kernels::selection::{Chain, MAX_CHAINS};
 use rekindle_kernels::{AttentionShape, Backend, Batch, KvGroup, Limits, PageId, Result, Slots};
 use rekindle_models::{Decoder, Drafted, Drafter, DrafterCheckpoint};
@@ -78,14 +78,14 @@ impl<B: Backend> LoadedDrafter<B> {
         self.drafter.select(backend, &Vec::from_iter(blocks.iter().map(|block| block.chain)))
     }
 
-    /// The same within a run, for a `batch` with one block for each of `chains`.
+    /// The same within a multi-step decode, for a `batch` with one block for each of `chains`.
     pub fn queue_drafts(
         &mut self,
         backend: &mut B,
         target: &Decoder<B>,
         pages: &mut B::Pages,
         batch: &Batch,
-        chains: &[LaneChain],
+        chains: &[SequenceChain],
     ) -> Result<()> {
         self.forward(backend, target, pages, batch)?;
         self.drafter.queue_drafts(backend, chains)

@@ -1,12 +1,12 @@
 //! What a scheduler can have a device do.
 
 use rekindle_cache::{GroupStorage, PageOp};
-use rekindle_kernels::run::Gained;
-use rekindle_kernels::sampling::Pick;
+use rekindle_kernels::multi_step::AcceptedToken;
+use rekindle_kernels::sampling::SampleResult;
 use rekindle_kernels::{Ceilings, PackedKv};
 use rekindle_models::Drafted;
 
-use crate::{Block, Placement, Run, Step};
+use crate::{Block, MultiStepDecode, Placement, Step};
 
 /// A loaded model with its page memory.
 pub trait Executor: Send {
@@ -15,10 +15,10 @@ pub trait Executor: Send {
     fn prepare_pages(&mut self, ops: &[PageOp]) -> rekindle_kernels::Result<()>;
     /// Runs the drafter, and returns a draft for each block.
     fn draft(&mut self, blocks: &[Block]) -> rekindle_kernels::Result<Vec<Vec<Drafted>>>;
-    /// Runs `step`, and replaces the contents of `picks` with one for each of its outputs.
-    fn step(&mut self, step: &Step, picks: &mut Vec<Pick>) -> rekindle_kernels::Result<()>;
-    /// Queues all of `run`, waits once, and returns what each member has gained.
-    fn run(&mut self, run: &Run) -> rekindle_kernels::Result<Vec<Vec<Gained>>>;
+    /// Runs `step`, and replaces the contents of `samples` with one for each of its outputs.
+    fn step(&mut self, step: &Step, samples: &mut Vec<SampleResult>) -> rekindle_kernels::Result<()>;
+    /// Queues all steps of `decode`, waits once, and returns each sequence's accepted tokens.
+    fn multi_step_decode(&mut self, decode: &MultiStepDecode) -> rekindle_kernels::Result<Vec<Vec<AcceptedToken>>>;
     /// The weights for each of the last step's probes, by layer, head and slot.
     fn take_key_weights(&mut self) -> Vec<Vec<u64>>;
     /// Puts a packed prefix on the device, for the first group, and returns its id.

@@ -63,7 +63,7 @@ pub enum Draft {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Verify {
-    /// If it is the very token that would have been picked without it.
+    /// If it is the very token that would have been sampled without it.
     #[default]
     Exact,
     /// By the ratio test, which accepts a little more. It keeps the distribution of replies, but not a seed's tokens.

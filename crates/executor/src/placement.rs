@@ -16,7 +16,7 @@ pub struct Capacity {
     pub chunk: usize,
     /// The same while some sequence is decoding, and so waiting for the step to end.
     pub mixed_chunk: usize,
-    /// The most steps in a [`Run`], and whether to take them all even where fewer would serve better.
+    /// The most steps in a [`MultiStepDecode`], and whether to take them all even where fewer would serve better.
     pub steps: usize,
     pub fixed_steps: bool,
     /// About how many rows take as long to compute as the weights take to read.

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use bytesize::ByteSize;
 use rekindle_cache::{GroupKind, GroupSpec, PageOp, SlabLayout};
 use rekindle_kernels::Error::OutOfMemory;
-use rekindle_kernels::run::{Gained, MAX_STEPS};
-use rekindle_kernels::sampling::Pick;
+use rekindle_kernels::multi_step::{AcceptedToken, MAX_STEPS};
+use rekindle_kernels::sampling::SampleResult;
 use rekindle_kernels::{Backend, Batch, Ceilings, DenseKvIo, KvGroup, Limits, PackedKv, PageIo};
 use rekindle_models::{Checkpoint, Decoder, Drafted};
 
 use crate::drafting::LoadedDrafter;
 use crate::{
-    Block, Capacity, Device, Draft, Error, Executor, Loaded, Options, Placement, Run, SequenceKv, Step, tiers,
+    Block, Capacity, Device, Draft, Error, Executor, Loaded, MultiStepDecode, Options, Placement, SequenceKv, Step,
+    tiers,
 };
 
 /// The defaults that suit one kind of device. See [`Capacity`] for the sizes.
@@ -149,17 +150,17 @@ impl<B: Backend> Executor for Runner<B> {
         drafting.draft(&mut self.backend, &self.decoder, &mut self.pages[self.dense.len()], blocks)
     }
 
-    fn step(&mut self, step: &Step, picks: &mut Vec<Pick>) -> rekindle_kernels::Result<()> {
+    fn step(&mut self, step: &Step, samples: &mut Vec<SampleResult>) -> rekindle_kernels::Result<()> {
         step.imports.iter().try_for_each(|import| self.dense[import.group].write(&import.kv, &import.pages))?;
         if step.batch.tokens.is_empty() {
-            picks.clear();
+            samples.clear();
             return Ok(());
         }
         self.forward(&step.batch, &step.features)?;
         let Self { backend, decoder, dense, .. } = self;
-        backend.sample(decoder.logits(), &step.sampling, picks)?;
-        crate::candidates::report(backend, decoder.logits(), &step.candidates, picks)?;
-        crate::ranks::report(backend, decoder.logits(), &step.ranked, picks)?;
+        backend.sample(decoder.logits(), &step.sampling, samples)?;
+        crate::candidates::report(backend, decoder.logits(), &step.candidates, samples)?;
+        crate::ranks::report(backend, decoder.logits(), &step.ranked, samples)?;
         for export in &step.exports {
             let groups = dense.iter().zip(&export.groups).map(|(dense, (pages, tokens))| dense.read(pages, *tokens));
             // KV that cannot be sent is no longer wanted.
@@ -168,19 +169,20 @@ impl<B: Backend> Executor for Runner<B> {
         Ok(())
     }
 
-    fn run(&mut self, run: &Run) -> rekindle_kernels::Result<Vec<Vec<Gained>>> {
-        let (lanes, chains) = (Vec::from_iter(run.members.iter().map(|member| member.lane)), run.chains());
-        self.backend.start_run(&lanes, &run.sampling)?;
-        for step in 0..run.steps {
-            let batches = run.batches(step, self.drafting.as_ref().map_or(&[], |drafting| &drafting.block));
+    fn multi_step_decode(&mut self, decode: &MultiStepDecode) -> rekindle_kernels::Result<Vec<Vec<AcceptedToken>>> {
+        let (sequences, chains) =
+            (Vec::from_iter(decode.sequences.iter().map(|scheduled| scheduled.sequence)), decode.chains());
+        self.backend.start_multi_step(&sequences, &decode.sampling)?;
+        for step in 0..decode.steps {
+            let batches = decode.batches(step, self.drafting.as_ref().map_or(&[], |drafting| &drafting.block));
             if let Some(drafting) = self.drafting.as_mut().filter(|_| !chains.is_empty()) {
                 let pages = &mut self.pages[self.dense.len()];
                 drafting.queue_drafts(&mut self.backend, &self.decoder, pages, &batches.blocks, &chains)?;
             }
             self.forward(&batches.target, &batches.features)?;
-            self.backend.queue_picks(self.decoder.logits())?;
+            self.backend.queue_sampling(self.decoder.logits())?;
         }
-        self.backend.finish_run()
+        self.backend.finish_multi_step()
     }
 
     fn take_key_weights(&mut self) -> Vec<Vec<u64>> {

@@ -92,8 +92,8 @@ pub struct Batch {
     pub probes: Vec<Probe>,
     /// Batches of about this size will follow, as an encoder's do, so a back end may record the step.
     pub recurs: bool,
-    /// The lane of each span, if they follow those of a [run](crate::run).
-    pub lanes: Vec<usize>,
+    /// In a [multi-step decode](crate::multi_step), the index of each span's sequence. Otherwise it is empty.
+    pub sequence_ids: Vec<usize>,
 }
 
 impl Batch {
@@ -107,7 +107,7 @@ impl Batch {
         self.outputs.clear();
         self.probes.clear();
         self.recurs = false;
-        self.lanes.clear();
+        self.sequence_ids.clear();
     }
 
     /// Appends a sequence's next `tokens`, with their slots in each group, and returns their rows.

@@ -1,15 +1,15 @@
 //! How a row of logits becomes a token. Every back end follows these steps:
 //!
-//! 1. A row with a NaN or +∞ is [`Fault::NotFinite`]. A logit of −∞ is legal, and is never picked.
+//! 1. A row with a NaN or +∞ is [`Fault::NotFinite`]. A logit of −∞ is legal, and is never sampled.
 //! 2. Apply the row's [`Adjustment`]s, then its mask. With no finite logit left, it is [`Fault::NothingAllowed`].
-//! 3. Rank the tokens by falling logit, then rising id; −0 and +0 tie. At temperature 0, pick the first.
+//! 3. Rank the tokens by falling logit, then rising id; −0 and +0 tie. At temperature 0, take the first.
 //! 4. Give each token the score `z = (logit − best logit) / temperature` and the weight [`weight`]`(z)`.
 //! 5. Keep the first `top_k`. Of those, keep the shortest head of the ranking whose weights reach `top_p` times their
 //!    sum. Of those, keep the tokens with `exp(z) ≥ min_p`. The first token always stays.
-//! 6. Pick the largest `z + `[`gumbel`], ties going to the lower id.
+//! 6. Take the largest `z + `[`gumbel`], ties going to the lower id.
 //!
 //! A row with a draft that was drawn from `q` first makes the ratio test, where `p` is a kept token's share of the
-//! weights. It picks the draft if [`ratio_noise`]` × q < p`. If not, step 6 sees each `z` plus [`discount`].
+//! weights. It accepts the draft if [`ratio_noise`]` × q < p`. If not, step 6 sees each `z` plus [`discount`].
 //!
 //! Log-probabilities are those of the model: the log-softmax of the row before step 2.
 
@@ -17,7 +17,7 @@ use std::ops::Range;
 
 use crate::drawn::Drawn;
 
-/// The most alternatives that a [`Pick`] reports.
+/// The most alternatives that a [`SampledToken`] reports.
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
 /// No noise can make up a difference in score larger than this, so tokens further below the best need none drawn.
@@ -32,10 +32,10 @@ pub struct Adjustment {
     pub penalty: f32,
     pub bias: f32,
     /// 1 if the reply holds the token, and 0 if not.
-    pub picked: u32,
+    pub generated: u32,
 }
 
-/// What picking a token does to its [`Adjustment`].
+/// What generating a token does to its [`Adjustment`].
 #[derive(Debug, Clone, Copy, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Penalty {
@@ -47,16 +47,16 @@ pub struct Penalty {
 impl Penalty {
     pub const NONE: Self = Self { repetition: 1.0, frequency: 0.0, presence: 0.0 };
 
-    pub fn record_pick(self, adjustment: &mut Adjustment) {
+    pub fn record_generated(self, adjustment: &mut Adjustment) {
         adjustment.penalty = self.repetition;
-        adjustment.bias -= if adjustment.picked == 0 { self.frequency + self.presence } else { self.frequency };
-        adjustment.picked = 1;
+        adjustment.bias -= if adjustment.generated == 0 { self.frequency + self.presence } else { self.frequency };
+        adjustment.generated = 1;
     }
 }
 
 impl Adjustment {
     pub fn neutral(token: u32) -> Self {
-        Self { token, penalty: 1.0, bias: 0.0, picked: 0 }
+        Self { token, penalty: 1.0, bias: 0.0, generated: 0 }
     }
 
     /// The adjusted logit. It saturates, so that an extreme penalty cannot make a row infinite.
@@ -72,7 +72,7 @@ pub struct NoiseKey {
     pub seed: u64,
     /// Which of a request's parallel replies this is.
     pub choice: u32,
-    /// The position of the token that is being picked.
+    /// The position of the token that is being sampled.
     pub position: u32,
 }
 
@@ -95,7 +95,7 @@ pub struct SampleRow {
     pub draft: Option<usize>,
     /// Where its `vocabulary.div_ceil(32)` words start in [`SampleBatch::masks`]. A set bit allows that token.
     pub mask: Option<usize>,
-    /// Reports this token instead of picking one, which skips every step but the first.
+    /// Reports this token instead of sampling one, which skips every step but the first.
     pub forced: Option<u32>,
     /// Asks for the token's log-probability and for this many best tokens, at most [`MAX_TOP_LOGPROBS`].
     pub logprobs: Option<usize>,
@@ -138,7 +138,7 @@ impl SampleBatch {
         self.drafts.clear();
     }
 
-    /// The row for the next position, if `row` picks `token`. It has neither mask nor draft.
+    /// The row for the next position, if `row` samples `token`. It has neither mask nor draft.
     pub fn row_after(&mut self, row: &SampleRow, token: u32) -> SampleRow {
         let mut next = SampleRow { mask: None, draft: None, ..row.clone() };
         next.noise.position += 1;
@@ -147,7 +147,7 @@ impl SampleBatch {
             let (first, known) = (all.len(), all[row.adjustments.clone()].iter().position(|one| one.token == token));
             all.extend_from_within(start..row.adjustments.end);
             all.extend(known.is_none().then(|| Adjustment::neutral(token)));
-            row.penalty.record_pick(&mut all[first + known.unwrap_or(row.adjustments.len())]);
+            row.penalty.record_generated(&mut all[first + known.unwrap_or(row.adjustments.len())]);
             next.adjustments = first..all.len();
         }
         next
@@ -156,16 +156,16 @@ impl SampleBatch {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Logprobs {
-    /// Of the picked token.
+    /// Of the sampled token.
     pub chosen: f32,
     /// The model's likeliest tokens, by falling logit and then rising id.
     pub top: Vec<(u32, f32)>,
-    /// The picked token's place in that order, from 1. No back end fills it in; the executor does where it is asked to.
+    /// The sampled token's place in that order, from 1. No back end fills it in; the executor does on request.
     pub rank: Option<usize>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Picked {
+pub struct SampledToken {
     pub token: u32,
     pub logprobs: Option<Logprobs>,
 }
@@ -179,7 +179,7 @@ pub enum Fault {
     NothingAllowed,
 }
 
-pub type Pick = Result<Picked, Fault>;
+pub type SampleResult = Result<SampledToken, Fault>;
 
 /// `exp(z)` in units of 2⁻⁴⁰. Integers add up to the same sum in any order, which floats do not.
 pub fn weight(z: f32) -> u64 {

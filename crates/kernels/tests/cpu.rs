@@ -5,7 +5,7 @@ mod inputs;
 mod stored_bits;
 
 use rekindle_kernels::cpu::{Cpu, Isa};
-use rekindle_kernels::sampling::{Pick, SampleBatch, SampleRow};
+use rekindle_kernels::sampling::{SampleBatch, SampleResult, SampleRow};
 use rekindle_kernels::{
     AttentionLayer, AttentionOps, AttentionShape, Batch, DeviceOps, Error, Format, Gating, HeadNorms, KvGroup,
     KvStorage, Limits, LinearOps, Mask, Norm, PAGE_TOKENS, PackedKv, PackedPrefix, Rotary, RowOps, SamplingOps, Slots,
@@ -37,7 +37,7 @@ conformance::with_every_check!(on_every_kernel);
 struct Outcome {
     /// A hash of the rows and the pages. No function of the system's mathematics library enters it.
     bits: blake3::Hash,
-    picks: Vec<Pick>,
+    samples: Vec<SampleResult>,
 }
 
 fn run_layer(mut cpu: Cpu) -> Outcome {
@@ -68,7 +68,7 @@ fn run_layer(mut cpu: Cpu) -> Outcome {
     let mut loaded =
         cpu.batch(Limits { rows: ROWS, outputs: 1, context: 10 * PAGE_TOKENS }, &[KvGroup::full(shape)]).unwrap();
 
-    let (mut bits, mut picks, mut picked) = (blake3::Hasher::new(), Vec::new(), Vec::new());
+    let (mut bits, mut samples, mut sampled) = (blake3::Hasher::new(), Vec::new(), Vec::new());
     for slots in [0..ROWS, ROWS..ROWS + 8, ROWS + 8..ROWS + 9] {
         let mut batch = Batch::default();
         let tokens: Vec<u32> = numbers[slots.clone()].iter().map(|number| number.unsigned_abs() % 50).collect();
@@ -88,8 +88,8 @@ fn run_layer(mut cpu: Cpu) -> Outcome {
         .unwrap();
         let rows =
             vec![SampleRow { temperature: 30.0, top_p: 0.9, logprobs: Some(2), ..SampleRow::default() }; slots.len()];
-        cpu.sample(&x, &SampleBatch { rows, ..SampleBatch::default() }, &mut picked).unwrap();
-        picks.append(&mut picked);
+        cpu.sample(&x, &SampleBatch { rows, ..SampleBatch::default() }, &mut sampled).unwrap();
+        samples.append(&mut sampled);
         bits.update(bytemuck::cast_slice(&cpu.read(&x, slots.len()).unwrap()));
     }
     let (io, mut bytes) = (cpu.page_io(&pages).unwrap(), vec![0; cpu.page_bytes(shape)]);
@@ -97,8 +97,8 @@ fn run_layer(mut cpu: Cpu) -> Outcome {
         io.read(page, PAGE_TOKENS, &mut bytes).unwrap();
         bits.update(&bytes);
     }
-    assert!(picks.iter().all(Result::is_ok), "a row is not finite");
-    Outcome { bits: bits.finalize(), picks }
+    assert!(samples.iter().all(Result::is_ok), "a row is not finite");
+    Outcome { bits: bits.finalize(), samples }
 }
 
 #[test]

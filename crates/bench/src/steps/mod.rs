@@ -31,16 +31,16 @@ pub struct Plan {
 #[derive(Clone, Copy)]
 enum Call {
     /// So many steps without a return to the host.
-    Run(usize),
+    MultiStep(usize),
     /// One ordinary step of so many tokens.
     Step(usize),
 }
 
 impl Call {
-    /// A run's steps have `rows` rows each. An ordinary step verifies the start of `draft`.
+    /// The steps of a multi-step decode have `rows` rows each. An ordinary step verifies the start of `draft`.
     fn make(self, stream: &mut Stream, rows: usize, draft: &[u32]) -> Result<Vec<u32>> {
         match self {
-            Self::Run(steps) => stream.decode(steps, rows),
+            Self::MultiStep(steps) => stream.decode(steps, rows),
             Self::Step(tokens) => stream.verify(&draft[..tokens - 1]),
         }
     }
@@ -58,8 +58,8 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: Plan) -> Result<Rep
         Ok(())
     };
 
-    let runs = || STEPS.into_iter().chain([LONGEST]).map(Call::Run);
-    let calls = Vec::from_iter(runs().chain([Call::Step(1), Call::Step(VERIFIED)]));
+    let multi_steps = || STEPS.into_iter().chain([LONGEST]).map(Call::MultiStep);
+    let calls = Vec::from_iter(multi_steps().chain([Call::Step(1), Call::Step(VERIFIED)]));
     let times = interleave(plan, &calls, |call| check(call.make(&mut stream, 1, &expected)?))?;
     let plain = Sweep::new("plain", 1, &times);
     let [decode_ms, verify_ms] = [2, 1].map(|from_end| median(&times[times.len() - from_end].concat()));
@@ -70,7 +70,7 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: Plan) -> Result<Rep
         let mut stream = Stream::load(checkpoint, &options, plan.depth)?;
         let rows = VERIFIED.min(1 + stream.drafted_tokens());
         let times =
-            interleave(plan, &Vec::from_iter(runs()), |call| check(call.make(&mut stream, rows, &expected)?))?;
+            interleave(plan, &Vec::from_iter(multi_steps()), |call| check(call.make(&mut stream, rows, &expected)?))?;
         drafter = Some(Sweep::new("drafter", rows, &times));
     }
 

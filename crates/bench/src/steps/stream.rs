@@ -1,8 +1,8 @@
 //! One greedy stream, driven through the executor alone. Every call goes on from the same prompt.
 
 use anyhow::{Result, bail};
-use rekindle_executor::{Executor, Member, Options, Placement, Run, Step};
-use rekindle_kernels::run::Lane;
+use rekindle_executor::{Executor, MultiStepDecode, Options, Placement, ScheduledSequence, Step};
+use rekindle_kernels::multi_step::DecodeSequence;
 use rekindle_kernels::sampling::{NoiseKey, SampleBatch, SampleRow};
 use rekindle_kernels::selection::{Chain, Draw};
 use rekindle_kernels::{Batch, PAGE_TOKENS, PageId, Slots};
@@ -53,8 +53,8 @@ impl Stream {
     /// The tokens of `steps` steps in one call. Each has `rows` rows, of which all but one verify the drafter's tokens.
     pub fn decode(&mut self, steps: usize, rows: usize) -> Result<Vec<u32>> {
         let ((anchor, anchor_slot), drafts) = (self.anchor, rows > 1);
-        let member = Member {
-            lane: Lane { anchor, rows },
+        let scheduled = ScheduledSequence {
+            sequence: DecodeSequence { anchor, rows },
             slots: self.tables.iter().map(|table| Slots::new(anchor_slot, table).into()).collect(),
             drafter_slots: self
                 .drafter_table
@@ -69,8 +69,9 @@ impl Stream {
             }),
         };
         let sampling = SampleBatch { rows: vec![SampleRow::default()], ..SampleBatch::default() };
-        let gained = self.executor.run(&Run { steps, members: vec![member], sampling })?;
-        gained.into_iter().flatten().map(|gained| Ok(gained.pick?.token)).collect()
+        let accepted =
+            self.executor.multi_step_decode(&MultiStepDecode { steps, sequences: vec![scheduled], sampling })?;
+        accepted.into_iter().flatten().map(|accepted| Ok(accepted.sample?.token)).collect()
     }
 
     /// `count` plain steps, in a call each.
@@ -99,8 +100,8 @@ impl Stream {
 
     fn run(&mut self, mut step: Step) -> Result<Vec<u32>> {
         step.sampling.rows = vec![SampleRow::default(); step.batch.outputs.len()];
-        let mut picks = Vec::new();
-        self.executor.step(&step, &mut picks)?;
-        picks.into_iter().map(|pick| Ok(pick?.token)).collect()
+        let mut samples = Vec::new();
+        self.executor.step(&step, &mut samples)?;
+        samples.into_iter().map(|sample| Ok(sample?.token)).collect()
     }
 }

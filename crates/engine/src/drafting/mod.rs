@@ -1,7 +1,7 @@
 //! Guesses a reply's next tokens, so that one step can verify several.
 //!
 //! A guess only adds rows to a step. Each row is sampled as it would have been anyway, and counts only if the guesses
-//! before it were the tokens picked. So nothing here, timing included, can change a reply.
+//! before it were the tokens sampled. So nothing here, timing included, can change a reply.
 
 mod corpus;
 mod cost;
@@ -170,7 +170,7 @@ impl Speculation {
     }
 
     /// Learns from a draft of the model that the host has not seen.
-    pub fn learn_from_a_run(&mut self, accepted: usize, verified: usize) {
+    pub fn learn_from_multi_step(&mut self, accepted: usize, verified: usize) {
         (0..verified.min(accepted + 1)).for_each(|place| self.by_place.count(kind(place), place < accepted));
         self.record_model_gain(accepted as f32);
     }

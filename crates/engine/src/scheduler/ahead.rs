@@ -1,23 +1,27 @@
 //! The rows of a step that go beyond a sequence's known tokens: drafts to verify.
 
 use rekindle_executor::{Block, Drafted, Verify};
-use rekindle_kernels::sampling::Pick;
+use rekindle_kernels::sampling::SampleResult;
 
 use super::{Running, Scheduler};
 use crate::DraftCounts;
 use crate::reply::Progress;
 
 impl Running {
-    /// Takes the picks of its rows ahead for as long as each row was given the right token. Returns how many those were.
-    pub(super) fn take_ahead(&mut self, picks: impl Iterator<Item = Pick>, counts: &mut DraftCounts) -> usize {
+    /// Takes the sampled tokens of its rows ahead for as long as each row was given the right token. Returns how many.
+    pub(super) fn take_ahead(
+        &mut self,
+        samples: impl Iterator<Item = SampleResult>,
+        counts: &mut DraftCounts,
+    ) -> usize {
         let draft = std::mem::take(&mut self.sequence.speculation.draft);
         let (mut taken, mut on_track) = (0, true);
-        for (index, pick) in picks.take(std::mem::take(&mut self.ahead)).enumerate() {
+        for (index, sample) in samples.take(std::mem::take(&mut self.ahead)).enumerate() {
             // A fault may be the draft's. If it is not, the next step meets it again.
-            on_track &= !self.ended && self.sequence.tokens.last() == Some(&draft[index].token) && pick.is_ok();
+            on_track &= !self.ended && self.sequence.tokens.last() == Some(&draft[index].token) && sample.is_ok();
             if on_track {
                 counts.accepted[index] += 1;
-                self.ended = self.sequence.take(pick) == Progress::Ended;
+                self.ended = self.sequence.take(sample) == Progress::Ended;
                 taken += 1;
             }
         }

@@ -8,9 +8,9 @@ mod admission;
 mod ahead;
 mod chunks;
 mod loads;
+mod multi_step;
 mod owners;
 mod running;
-mod runs;
 mod shared_prefix;
 #[cfg(test)]
 mod tests;
@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use rekindle_cache::CacheManager;
 use rekindle_executor::{Capacity, Step, Verify};
-use rekindle_kernels::sampling::Pick;
+use rekindle_kernels::sampling::SampleResult;
 use rekindle_models::ModelSpec;
 use running::{Phase, Running};
 
@@ -102,11 +102,15 @@ impl Scheduler {
         }
     }
 
-    /// Takes the picks, and the probes' weights, of the step that was last planned.
-    pub fn complete(&mut self, mut picks: impl Iterator<Item = Pick>, mut weights: impl Iterator<Item = Vec<u64>>) {
+    /// Takes the sampled tokens, and the probes' weights, of the step that was last planned.
+    pub fn complete(
+        &mut self,
+        mut samples: impl Iterator<Item = SampleResult>,
+        mut weights: impl Iterator<Item = Vec<u64>>,
+    ) {
         self.count_steps(1);
         for running in self.running.iter_mut().filter(|running| running.scheduled > 0) {
-            let end = running.take_step(&mut picks, &mut weights, &mut self.counters);
+            let end = running.take_step(&mut samples, &mut weights, &mut self.counters);
             running.commit(end, &mut self.cache);
         }
         self.retire();

@@ -1,7 +1,7 @@
 //! A sequence that has pages.
 
 use rekindle_cache::{CacheManager, SequencePages};
-use rekindle_kernels::sampling::Pick;
+use rekindle_kernels::sampling::SampleResult;
 
 use crate::Stats;
 use crate::reply::Progress;
@@ -53,10 +53,10 @@ impl Running {
         *phase == Phase::Computing && sequence.reply.generated() > 0 && pages.computed() + 1 == sequence.tokens.len()
     }
 
-    /// Takes its part of a step's `picks` and `weights`, and returns how many of its tokens are computed now.
+    /// Takes its part of a step's `samples` and `weights`, and returns how many of its tokens are computed now.
     pub fn take_step(
         &mut self,
-        picks: &mut impl Iterator<Item = Pick>,
+        samples: &mut impl Iterator<Item = SampleResult>,
         weights: &mut impl Iterator<Item = Vec<u64>>,
         counters: &mut Stats,
     ) -> usize {
@@ -67,10 +67,10 @@ impl Running {
         if (imported + 1..sequence.tokens.len()).contains(&slots.end) {
             sequence.reply.report_prefill(slots.end - imported);
         }
-        for pick in picks.by_ref().take(sequence.outputs(slots.clone()).len()) {
-            *ended = *ended || sequence.take(pick) == Progress::Ended;
+        for sample in samples.by_ref().take(sequence.outputs(slots.clone()).len()) {
+            *ended = *ended || sequence.take(sample) == Progress::Ended;
         }
-        let end = slots.end + self.take_ahead(picks, &mut counters.drafts);
+        let end = slots.end + self.take_ahead(samples, &mut counters.drafts);
         counters.computed_tokens += end.saturating_sub(slots.start.max(imported)) as u64;
         counters.generated_tokens += (self.sequence.reply.generated() - generated) as u64;
         end

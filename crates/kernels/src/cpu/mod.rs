@@ -51,7 +51,7 @@ pub use rotary::sin_cos;
 use streaming::Streaming;
 use thread_pool::ThreadPool;
 
-use crate::lanes::Lanes;
+use crate::multi_step::host::MultiStepState;
 use crate::{Error, Format, Result};
 
 /// More threads than any machine has cores.
@@ -67,7 +67,7 @@ pub struct Cpu {
     attention: Attention,
     /// Whether any matrix is quantized, so that the integer instructions set the ceiling.
     quantized: bool,
-    lanes: Lanes,
+    multi_step: MultiStepState,
 }
 
 impl Cpu {
@@ -97,7 +97,7 @@ impl Cpu {
             arena: Arena::default(),
             attention: Attention::default(),
             quantized: false,
-            lanes: Lanes::default(),
+            multi_step: MultiStepState::default(),
         })
     }
 

@@ -10,7 +10,8 @@ use super::kernel::Kernel;
 use super::memory::Scratch;
 use super::thread_pool::ThreadPool;
 use crate::sampling::{
-    Fault, Logprobs, NOISE_RANGE, Pick, Picked, SampleBatch, SampleRow, discount, gumbel, ratio_noise, weight,
+    Fault, Logprobs, NOISE_RANGE, SampleBatch, SampleResult, SampleRow, SampledToken, discount, gumbel, ratio_noise,
+    weight,
 };
 use crate::selection::Drawn;
 
@@ -35,19 +36,19 @@ impl Candidate {
     }
 }
 
-/// Replaces the contents of `picks` with one for each row.
+/// Replaces the contents of `samples` with one for each row.
 pub fn sample(
     kernel: &dyn Kernel,
     pool: &mut ThreadPool,
     logits: &Floats,
     requests: &SampleBatch,
-    picks: &mut Vec<Pick>,
+    samples: &mut Vec<SampleResult>,
 ) {
-    picks.resize(requests.rows.len(), Err(Fault::NotFinite));
-    let picks = Mutex::new(picks);
+    samples.resize(requests.rows.len(), Err(Fault::NotFinite));
+    let samples = Mutex::new(samples);
     pool.run(requests.rows.len(), |index, scratch| {
-        let pick = sample_row(kernel, logits.row(index), &requests.rows[index], requests, scratch);
-        picks.lock().unwrap_or_else(PoisonError::into_inner)[index] = pick;
+        let sample = sample_row(kernel, logits.row(index), &requests.rows[index], requests, scratch);
+        samples.lock().unwrap_or_else(PoisonError::into_inner)[index] = sample;
     });
 }
 
@@ -57,7 +58,7 @@ fn sample_row(
     row: &SampleRow,
     batch: &SampleBatch,
     scratch: &mut Scratch,
-) -> Pick {
+) -> SampleResult {
     if !logits.iter().fold(true, |legal, &logit| legal & (logit < f32::INFINITY)) {
         return Err(Fault::NotFinite);
     }
@@ -82,7 +83,7 @@ fn sample_row(
         let top = top.iter().map(|candidate| (candidate.token, logprob(candidate.logit))).collect();
         Logprobs { chosen: logprob(logits[token as usize]), top, rank: None }
     });
-    Ok(Picked { token, logprobs })
+    Ok(SampledToken { token, logprobs })
 }
 
 /// The logits after the row's adjustments and mask, in `adjusted` if they change.
@@ -118,7 +119,7 @@ fn draw(
         return Ok(first.token);
     }
     let score = |candidate: &Candidate| (candidate.logit - best) / row.temperature;
-    // Tokens below this score neither count towards the nucleus nor can be picked.
+    // Tokens below this score neither count towards the nucleus nor can be sampled.
     let least_score = if row.top_p < 1.0 { WEIGHTLESS } else { (row.min_p.ln() - 0.01).max(-NOISE_RANGE) };
     let least_logit = (best + least_score * row.temperature).next_down().max(f32::MIN);
     let top_k = if row.top_k == 0 { logits.len() } else { row.top_k as usize };

@@ -9,8 +9,8 @@ use super::compile::Target;
 use super::defines::NONE;
 use super::extent::{Extent, GroupExtent, Section};
 use super::group::LoadedGroup;
-use super::lanes::Lanes;
 use super::memory::{Memory, Place};
+use super::multi_step::MultiStepState;
 use super::packed::PackedPrefixes;
 use super::stream::{Argument, Graph, Grid, Stream};
 use crate::{Batch, KvGroup, Limits, PAGE_TOKENS, PageId, Result};
@@ -21,11 +21,11 @@ const MAX_GRAPH_ROWS: usize = 256;
 const MAX_RECURRING_ROWS: usize = 2048;
 const MAX_GRAPHS: usize = 128;
 
-/// See follow_batch.cu. If a batch follows lanes, one for each group and row lies after its tables.
+/// See follow_batch.cu. In a multi-step decode, one for each group and row lies after its tables.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Follower {
-    lane: u32,
+    sequence_id: u32,
     row_in_span: u32,
     slot: u32,
     table: u32,
@@ -83,30 +83,33 @@ impl LoadedBatch {
         self.memory.at(self.extent.start(section))
     }
 
-    /// Uploads `batch`, and has the device move its spans to where their `lanes` are.
+    /// Uploads `batch`, and has the device move its spans to where their sequences are in `multi_step`.
     pub(super) fn load(
         &mut self,
         stream: &Stream,
         batch: &Batch,
         prefixes: &PackedPrefixes,
-        lanes: &Lanes,
+        multi_step: &MultiStepState,
     ) -> Result<()> {
         self.check(batch);
         self.probe_count = batch.probes.len();
         self.tables.clear();
-        let max_lag = |span: usize| batch.lanes.get(span).map_or(0, |&lane| lanes.max_lag(lane));
+        let max_lag = |span: usize| batch.sequence_ids.get(span).map_or(0, |&id| multi_step.max_lag(id));
         for (group, tables) in self.groups.iter_mut().zip(&batch.groups) {
             group.plan(tables, &batch.probes, prefixes, max_lag, &mut self.tables);
         }
         self.measure(batch);
         self.stage(batch);
         stream.upload(bytemuck::cast_slice(&self.staged), self.memory.start())?;
-        if batch.lanes.is_empty() { Ok(()) } else { self.follow(stream, batch.tokens.len(), lanes) }
+        if batch.sequence_ids.is_empty() { Ok(()) } else { self.follow(stream, batch.tokens.len(), multi_step) }
     }
 
     fn check(&self, batch: &Batch) {
         assert!(batch.groups.len() >= self.groups.len(), "a batch has tables for every group");
-        assert!(batch.lanes.is_empty() || batch.lanes.len() == batch.spans().len(), "all spans have a lane, or none");
+        assert!(
+            batch.sequence_ids.is_empty() || batch.sequence_ids.len() == batch.spans().len(),
+            "all spans have a sequence id, or none"
+        );
         for tables in &batch.groups[..self.groups.len()] {
             let mut next_row = 0;
             for span in &tables.spans {
@@ -156,16 +159,16 @@ impl LoadedBatch {
         append(&mut batch.spans().iter().flat_map(|span| span.positions()).map(|p| p as u32), 0, Section::Outputs);
         append(&mut batch.outputs.iter().map(|&row| row as u32), 0, Section::Tables);
         staged.extend(&*tables);
-        for (span, &lane) in groups.iter().flat_map(|group| group.spans.iter().zip(&batch.lanes)) {
+        for (span, &id) in groups.iter().flat_map(|group| group.spans.iter().zip(&batch.sequence_ids)) {
             for row_in_span in 0..span.rows {
                 let slot = span.first_slot + row_in_span;
-                let follower = Follower { lane: lane as u32, row_in_span, slot, table: span.table };
+                let follower = Follower { sequence_id: id as u32, row_in_span, slot, table: span.table };
                 staged.extend(bytemuck::cast::<_, [u32; 4]>(follower));
             }
         }
     }
 
-    fn follow(&self, stream: &Stream, rows: usize, lanes: &Lanes) -> Result<()> {
+    fn follow(&self, stream: &Stream, rows: usize, multi_step: &MultiStepState) -> Result<()> {
         let work_count: usize = self.extent.groups.iter().map(|group| group.works).sum();
         let followers = self.memory.at(self.extent.start(Section::Tables) + 4 * self.tables.len());
         let [works, tokens, positions, places, tables] =
@@ -173,7 +176,7 @@ impl LoadedBatch {
                 .map(|section| self.section(section));
         let padded_rows = self.extent.rows;
         let arguments: [&dyn Argument; _] = [
-            &lanes.progress,
+            &multi_step.progress,
             &followers,
             &rows,
             &padded_rows,
@@ -185,7 +188,7 @@ impl LoadedBatch {
             &tables,
         ];
         let grid = Grid::new([rows.max(work_count).div_ceil(256), self.groups.len(), 1], 256);
-        // SAFETY: the lanes exist, and a span moves back by no more than its uploaded table allows for.
+        // SAFETY: the sequences exist, and a span moves back by no more than its uploaded table allows for.
         unsafe { stream.launch(&self.groups[0].kernels.follow_batch, grid, &arguments) }?;
         stream.fence();
         Ok(())

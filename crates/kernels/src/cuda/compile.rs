@@ -10,7 +10,7 @@ use cudarc::nvrtc::{result, sys};
 use super::defines::{self, MAX_STAGES};
 use super::libraries::nvrtc_version;
 use super::quant::form::Form;
-use crate::run::MAX_LANE_ROWS;
+use crate::multi_step::MAX_SEQUENCE_ROWS;
 use crate::sampling::{MAX_TOP_LOGPROBS, NOISE_RANGE};
 use crate::selection::{MAX_CHAINS, MAX_RANK, TILE};
 use crate::{Error, ExpertShape, Format, Quant, Result};
@@ -71,8 +71,8 @@ impl Unit {
 
     fn source(self, format: Format) -> &'static str {
         match (self, format) {
-            (Self::Sampling, _) => sources!("common.cu", "noise.cu", "lane.cu", "sample.cu"),
-            (Self::Selection, _) => sources!("common.cu", "noise.cu", "select.cu", "lane.cu", "follow_chains.cu"),
+            (Self::Sampling, _) => sources!("common.cu", "noise.cu", "multi_step.cu", "sample.cu"),
+            (Self::Selection, _) => sources!("common.cu", "noise.cu", "select.cu", "multi_step.cu", "follow_chains.cu"),
             (Self::Rows, Format::F32) => {
                 sources!("common.cu", "rows.cu", "read_at.cu", "encoder.cu", "measure.cu", "product_f32.cu")
             }
@@ -106,7 +106,7 @@ impl Unit {
                     "rotate.cu",
                     "attention_f32.cu",
                     "probe.cu",
-                    "lane.cu",
+                    "multi_step.cu",
                     "follow_batch.cu"
                 )
             }
@@ -124,7 +124,7 @@ impl Unit {
                     "attention_brief.cu",
                     "attention_hopper.cu",
                     "probe.cu",
-                    "lane.cu",
+                    "multi_step.cu",
                     "follow_batch.cu"
                 )
             }
@@ -157,7 +157,7 @@ impl Unit {
             ),
             Self::Sampling => format!(
                 "-DFORMAT_F32 -DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS} -DNOISE_RANGE={NOISE_RANGE:?}f {faults} \
-                 -DMAX_LANE_ROWS={MAX_LANE_ROWS} -DMAX_PARTS={}",
+                 -DMAX_SEQUENCE_ROWS={MAX_SEQUENCE_ROWS} -DMAX_PARTS={}",
                 defines::MAX_PARTS
             ),
             Self::Selection => format!(

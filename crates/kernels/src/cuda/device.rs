@@ -4,8 +4,8 @@ use super::card::Card;
 use super::compile::{Target, Unit};
 use super::encoder::EncoderKernels;
 use super::experts::LiveRows;
-use super::lanes::Lanes;
 use super::module::Module;
+use super::multi_step::MultiStepState;
 use super::packed::PackedPrefixes;
 use super::product::Products;
 use super::quant::QuantizedLoader;
@@ -24,7 +24,7 @@ pub struct Cuda {
     pub(super) quantized: QuantizedLoader,
     pub(super) live_rows: LiveRows,
     pub(super) sampler: Sampler,
-    pub(super) lanes: Lanes,
+    pub(super) multi_step: MultiStepState,
     pub(super) reader: Reader,
     pub(super) encoder: EncoderKernels,
     pub(super) prefixes: PackedPrefixes,
@@ -51,7 +51,7 @@ impl Cuda {
             quantized: QuantizedLoader::new(target),
             live_rows: LiveRows::new(&stream)?,
             sampler: Sampler::new(&stream, Module::load(card, Unit::Sampling, target)?)?,
-            lanes: Lanes::new(&stream, 1)?,
+            multi_step: MultiStepState::new(&stream, 1)?,
             reader: Reader::new(&stream, module)?,
             encoder: EncoderKernels::new(&stream, module)?,
             prefixes: PackedPrefixes::default(),

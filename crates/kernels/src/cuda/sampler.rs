@@ -4,13 +4,15 @@ use bytemuck::{Pod, Zeroable};
 
 use super::buffers::{Rows, padded_rows};
 use super::defines::{MAX_PARTS, NONE, NOT_FINITE, NOTHING_ALLOWED};
-use super::lanes::Lanes;
 use super::memory::{Memory, Pinned};
 use super::module::{Kernel, Module};
+use super::multi_step::MultiStepState;
 use super::stream::{Argument, ByValue, Grid, Stream};
 use crate::Result;
-use crate::run::{Gained, Lane, MAX_STEPS};
-use crate::sampling::{Adjustment, Fault, Logprobs, MAX_TOP_LOGPROBS, Penalty, Pick, Picked, SampleBatch, SampleRow};
+use crate::multi_step::{AcceptedToken, DecodeSequence, MAX_STEPS};
+use crate::sampling::{
+    Adjustment, Fault, Logprobs, MAX_TOP_LOGPROBS, Penalty, SampleBatch, SampleResult, SampleRow, SampledToken,
+};
 use crate::selection::Drawn;
 
 const SURVEY_BYTES: usize = 16 * MAX_PARTS;
@@ -35,8 +37,8 @@ struct Request {
     logprobs: u32,
     draft: u32,
     penalty: Penalty,
-    /// In a run: its lane, and the rows that come before it there.
-    lane: u32,
+    /// In a multi-step decode: its sequence, and that sequence's rows before it.
+    sequence_id: u32,
     ahead: u32,
 }
 
@@ -59,7 +61,7 @@ impl Request {
             logprobs: row.logprobs.map_or(NONE, |count| count as u32),
             draft: row.draft.map_or(NONE, |index| (first_draft + index * size_of::<Drawn>() / 4) as u32),
             penalty: row.penalty,
-            lane: NONE,
+            sequence_id: NONE,
             ahead: 0,
         }
     }
@@ -69,7 +71,7 @@ impl Request {
 #[repr(C)]
 struct Outcome {
     token: u32,
-    /// In the first row of a lane: how many of its picks count.
+    /// In the first row of a sequence: how many of its rows are accepted.
     counted: u32,
     logprob: f32,
     /// How many of the best tokens follow.
@@ -79,12 +81,12 @@ struct Outcome {
 }
 
 impl Outcome {
-    fn pick(&self, request: &Request) -> Pick {
+    fn result(&self, request: &Request) -> SampleResult {
         let logprobs = || {
             let top = self.top_tokens.into_iter().zip(self.top_logprobs).take(self.listed as usize);
             Logprobs { chosen: self.logprob, top: top.collect(), rank: None }
         };
-        Ok(Picked { token: token_or_fault(self.token)?, logprobs: (request.logprobs != NONE).then(logprobs) })
+        Ok(SampledToken { token: token_or_fault(self.token)?, logprobs: (request.logprobs != NONE).then(logprobs) })
     }
 }
 
@@ -134,51 +136,63 @@ impl Sampler {
         stream: &Stream,
         logits: &Rows,
         batch: &SampleBatch,
-        lanes: &Lanes,
-        picks: &mut Vec<Pick>,
+        multi_step: &MultiStepState,
+        samples: &mut Vec<SampleResult>,
     ) -> Result<()> {
-        assert!(lanes.planned.is_empty(), "a run is under way");
+        assert!(multi_step.planned.is_empty(), "a multi-step decode is under way");
         for row in &batch.rows {
             assert!(row.mask.is_none_or(|start| start + logits.width.div_ceil(32) <= batch.masks.len()));
             let tokens = [row.forced, row.draft.map(|index| batch.drafts[index].token)];
             assert!(tokens.into_iter().flatten().all(|token| (token as usize) < logits.width));
         }
         self.load(stream, &Vec::from_iter(batch.rows.iter().map(|row| Request::new(row, batch))), batch, 1)?;
-        self.launch(stream, logits, lanes)?;
+        self.launch(stream, logits, multi_step)?;
         stream.wait()?;
-        picks.clear();
-        picks.extend(self.outcomes(0).iter().zip(self.requests()).map(|(outcome, request)| outcome.pick(request)));
+        samples.clear();
+        samples.extend(self.outcomes(0).iter().zip(self.requests()).map(|(outcome, request)| outcome.result(request)));
         Ok(())
     }
 
-    pub fn start_run(&mut self, stream: &Stream, lanes: &[Lane], batch: &SampleBatch) -> Result<()> {
-        assert_eq!(lanes.len(), batch.rows.len());
+    pub fn start_multi_step(
+        &mut self,
+        stream: &Stream,
+        sequences: &[DecodeSequence],
+        batch: &SampleBatch,
+    ) -> Result<()> {
+        assert_eq!(sequences.len(), batch.rows.len());
         let mut requests = Vec::new();
-        for ((&Lane { rows, .. }, row), lane) in lanes.iter().zip(&batch.rows).zip(0..) {
+        for ((&DecodeSequence { rows, .. }, row), sequence_id) in sequences.iter().zip(&batch.rows).zip(0..) {
             assert!(row.mask.is_none() && row.draft.is_none() && row.forced.is_none());
-            requests.extend((0..rows as u32).map(|ahead| Request { lane, ahead, ..Request::new(row, batch) }));
+            requests.extend((0..rows as u32).map(|ahead| Request { sequence_id, ahead, ..Request::new(row, batch) }));
         }
         self.load(stream, &requests, batch, MAX_STEPS)
     }
 
-    pub fn queue_picks(&mut self, stream: &Stream, logits: &Rows, lanes: &mut Lanes) -> Result<()> {
-        assert_eq!(self.rows, (0..lanes.planned.len()).map(|index| lanes.lane(index).rows).sum::<usize>());
-        self.launch(stream, logits, lanes)?;
-        lanes.steps += 1;
+    pub fn queue_sampling(&mut self, stream: &Stream, logits: &Rows, multi_step: &mut MultiStepState) -> Result<()> {
+        assert_eq!(
+            self.rows,
+            (0..multi_step.planned.len()).map(|index| multi_step.sequence(index).rows).sum::<usize>()
+        );
+        self.launch(stream, logits, multi_step)?;
+        multi_step.steps += 1;
         Ok(())
     }
 
-    pub fn finish_run(&self, stream: &Stream, lanes: &mut Lanes) -> Result<Vec<Vec<Gained>>> {
+    pub fn finish_multi_step(
+        &self,
+        stream: &Stream,
+        multi_step: &mut MultiStepState,
+    ) -> Result<Vec<Vec<AcceptedToken>>> {
         stream.wait()?;
-        let mut gained = vec![Vec::new(); std::mem::take(&mut lanes.planned).len()];
-        for outcomes in (0..std::mem::take(&mut lanes.steps)).map(|step| self.outcomes(step)) {
+        let mut accepted = vec![Vec::new(); std::mem::take(&mut multi_step.planned).len()];
+        for outcomes in (0..std::mem::take(&mut multi_step.steps)).map(|step| self.outcomes(step)) {
             for (first, request) in self.requests().iter().enumerate().filter(|(_, request)| request.ahead == 0) {
                 let counted = outcomes[first..][..outcomes[first].counted as usize].iter().enumerate();
-                gained[request.lane as usize]
-                    .extend(counted.map(|(row, outcome)| Gained { row, pick: outcome.pick(request) }));
+                accepted[request.sequence_id as usize]
+                    .extend(counted.map(|(row, outcome)| AcceptedToken { row, sample: outcome.result(request) }));
             }
         }
-        Ok(gained)
+        Ok(accepted)
     }
 
     fn requests(&self) -> &[Request] {
@@ -214,7 +228,7 @@ impl Sampler {
         Ok(())
     }
 
-    fn launch(&mut self, stream: &Stream, logits: &Rows, lanes: &Lanes) -> Result<()> {
+    fn launch(&mut self, stream: &Stream, logits: &Rows, multi_step: &MultiStepState) -> Result<()> {
         let rows = self.rows;
         assert!(rows <= logits.capacity());
         if self.surveys.bytes() < rows * SURVEY_BYTES {
@@ -223,15 +237,24 @@ impl Sampler {
         if self.adjusts && self.copies.bytes() < rows * logits.row_bytes {
             self.copies = Memory::uninitialized(stream.card, padded_rows(rows) * logits.row_bytes, "sampling")?;
         }
-        let offsets = [0, rows * size_of::<Request>(), self.outcomes_at + lanes.steps * rows * size_of::<Outcome>()];
+        let offsets =
+            [0, rows * size_of::<Request>(), self.outcomes_at + multi_step.steps * rows * size_of::<Outcome>()];
         let [requests, lists, outcomes] = offsets.map(|offset| ByValue(self.shared.address() + offset as u64));
         let parts = (stream.card.processors / rows.max(1)).clamp(1, MAX_PARTS);
         let (by_part, by_row) = (Grid::new([rows, parts, 1], THREADS), Grid::new([rows, 1, 1], THREADS));
         let survey: [&dyn Argument; _] = [&logits.memory, &logits.width, &logits.stride, &self.surveys];
-        let rest: [&dyn Argument; _] =
-            [&parts, &requests, &lists, &self.copies, &outcomes, &lanes.progress, &lanes.picks, &lanes.tests];
-        // SAFETY: the requests point within the lists and the lanes, and the host leaves the pinned memory alone until
-        // it has waited.
+        let rest: [&dyn Argument; _] = [
+            &parts,
+            &requests,
+            &lists,
+            &self.copies,
+            &outcomes,
+            &multi_step.progress,
+            &multi_step.sampled_tokens,
+            &multi_step.tests,
+        ];
+        // SAFETY: the requests point within the lists and the sequences, and the host leaves the pinned memory alone
+        // until it has waited.
         unsafe {
             stream.launch(&self.rank_parts, by_part, &survey)?;
             if self.weighs {

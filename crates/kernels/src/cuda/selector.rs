@@ -8,12 +8,12 @@ use half::bf16;
 use super::buffers::{Rows, padded_width};
 use super::compile::{Target, Unit};
 use super::defines::SELECTOR_THREADS;
-use super::lanes::Lanes;
 use super::memory::{Memory, Pinned};
 use super::module::{Kernel, Module};
+use super::multi_step::MultiStepState;
 use super::sampler::token_or_fault;
 use super::stream::{Argument, ByValue, Graph, Grid, Stream};
-use crate::run::LaneChain;
+use crate::multi_step::SequenceChain;
 use crate::selection::{Blocks, CANDIDATES, Chain, Draw, Drawn, MAX_CHAINS, MAX_DEPTH, Selection, TILE, Vocabulary};
 use crate::{Result, Tensor};
 
@@ -135,23 +135,28 @@ impl Selector {
         stream: &Stream,
         logits: &Rows,
         blocks: &Blocks,
-        chains: &[LaneChain],
-        lanes: &Lanes,
+        chains: &[SequenceChain],
+        multi_step: &MultiStepState,
     ) -> Result<()> {
         let (mut owners, count, depth) = (ByValue([0; MAX_CHAINS]), chains.len(), blocks.positions.len());
         for (index, own) in chains.iter().enumerate() {
-            assert!(lanes.lane(own.lane).rows <= 1 + depth);
-            owners.0[index] = own.lane as u32;
+            assert!(multi_step.sequence(own.sequence_id).rows <= 1 + depth);
+            owners.0[index] = own.sequence_id as u32;
         }
         self.upload(stream, chains.iter().map(|own| &own.chain))?;
-        // SAFETY: the chains have been uploaded, and their lanes exist.
+        // SAFETY: the chains have been uploaded, and their sequences exist.
         unsafe {
-            stream.launch(&self.follow_chains, Grid::new([count, 1, 1], 1), &[&lanes.progress, &owners, &self.chains])
+            stream.launch(
+                &self.follow_chains,
+                Grid::new([count, 1, 1], 1),
+                &[&multi_step.progress, &owners, &self.chains],
+            )
         }?;
         self.replay(stream, logits, blocks, count)?;
         let drawn = ByValue(self.drawn.address());
-        let arguments: [&dyn Argument; _] = [&lanes.progress, &owners, &self.chains, &drawn, &depth, &lanes.tests];
-        // SAFETY: no lane takes more tokens than its chain has drawn, and each can hold them.
+        let arguments: [&dyn Argument; _] =
+            [&multi_step.progress, &owners, &self.chains, &drawn, &depth, &multi_step.tests];
+        // SAFETY: no sequence takes more tokens than its chain has drawn, and each can hold them.
         unsafe { stream.launch(&self.take_drafts, Grid::new([count, 1, 1], 512), &arguments) }
     }
 

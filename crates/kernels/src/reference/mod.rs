@@ -13,16 +13,16 @@ pub use checks::{selector_edge_cases, upload};
 pub use sample::sample_row;
 
 use crate::Format;
-use crate::lanes::Lanes;
+use crate::multi_step::host::MultiStepState;
 
 /// Rounds unquantized weights and KV to its format, and nothing else.
 pub struct Reference {
     format: Format,
-    lanes: Lanes,
+    multi_step: MultiStepState,
 }
 
 impl Reference {
     pub fn new(format: Format) -> Self {
-        Self { format, lanes: Lanes::default() }
+        Self { format, multi_step: MultiStepState::default() }
     }
 }

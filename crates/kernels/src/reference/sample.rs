@@ -1,9 +1,11 @@
 //! The steps of [`crate::sampling`], with a full sort.
 
-use crate::sampling::{Fault, Logprobs, Pick, Picked, SampleBatch, SampleRow, discount, gumbel, ratio_noise, weight};
+use crate::sampling::{
+    Fault, Logprobs, SampleBatch, SampleResult, SampleRow, SampledToken, discount, gumbel, ratio_noise, weight,
+};
 use crate::selection::Drawn;
 
-pub fn sample_row(logits: &[f32], row: &SampleRow, batch: &SampleBatch) -> Pick {
+pub fn sample_row(logits: &[f32], row: &SampleRow, batch: &SampleBatch) -> SampleResult {
     if logits.iter().any(|&logit| logit.is_nan() || logit == f32::INFINITY) {
         return Err(Fault::NotFinite);
     }
@@ -11,7 +13,7 @@ pub fn sample_row(logits: &[f32], row: &SampleRow, batch: &SampleBatch) -> Pick 
         Some(token) => token,
         None => draw(&adjusted(logits, row, batch), row, row.draft.map(|index| &batch.drafts[index]))?,
     };
-    Ok(Picked { token, logprobs: row.logprobs.map(|count| logprobs(logits, token, count)) })
+    Ok(SampledToken { token, logprobs: row.logprobs.map(|count| logprobs(logits, token, count)) })
 }
 
 fn adjusted(logits: &[f32], row: &SampleRow, batch: &SampleBatch) -> Vec<f32> {

@@ -4,9 +4,9 @@ pub mod attention;
 pub mod encoder;
 pub mod handoff;
 pub mod layers;
+pub mod multi_step;
 pub mod products;
 pub mod rows;
-pub mod runs;
 pub mod sampling;
 pub mod selection;
 
@@ -48,7 +48,7 @@ macro_rules! with_every_check {
             sampling::sampling_handles_edge_cases,
             encoder::encoder_operations_match_the_reference,
             encoder::encoder_operations_are_the_same_for_any_rows,
-            runs::a_run_equals_single_steps,
+            multi_step::a_multi_step_decode_equals_single_steps,
             selection::selection_equals_the_reference_in_any_shards,
             selection::selection_equals_the_reference_on_a_large_vocabulary,
             selection::selection_handles_edge_cases,

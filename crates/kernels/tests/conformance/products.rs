@@ -66,7 +66,7 @@ fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32], wanted: &[us
     let batch = Batch { outputs: wanted.to_vec(), ..batch_of(tokens) };
     let mut loaded = batch_buffer(backend, rows);
     let mut input = backend.floats(rows, inputs).unwrap();
-    let [mut normed, mut picked] = [(); 2].map(|()| backend.operand(rows, inputs).unwrap());
+    let [mut normed, mut output_rows] = [(); 2].map(|()| backend.operand(rows, inputs).unwrap());
     let mut gated = backend.operand(rows, outputs).unwrap();
     let mut residual = backend.floats(rows, outputs).unwrap();
     let mut results = [(); 4].map(|()| backend.floats(rows, outputs).unwrap());
@@ -76,12 +76,12 @@ fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32], wanted: &[us
         backend.embed(batch, &input_table, 1.0, &mut input)?;
         backend.embed(batch, &residual_table, 1.0, &mut residual)?;
         backend.rms_norm(&input, &norm, &mut normed)?;
-        backend.gather_operand(batch, &normed, &mut picked)?;
+        backend.gather_operand(batch, &normed, &mut output_rows)?;
         backend.gather(batch, &residual, gathered)?;
         backend.gather(batch, &residual, added)?;
-        backend.project(&picked, &weights, projected)?;
-        backend.project_add(&picked, &weights, added)?;
-        backend.project_gated(&picked, &gated_weights, GATINGS[case.seed as usize % GATINGS.len()], &mut gated)?;
+        backend.project(&output_rows, &weights, projected)?;
+        backend.project_add(&output_rows, &weights, added)?;
+        backend.project_gated(&output_rows, &gated_weights, GATINGS[case.seed as usize % GATINGS.len()], &mut gated)?;
         backend.project(&gated, &identity, gated_out)
     };
     backend.run(&batch, &mut loaded, operations).unwrap();

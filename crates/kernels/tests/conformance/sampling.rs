@@ -4,18 +4,18 @@ use proptest::prelude::*;
 use rekindle_kernels::Backend;
 use rekindle_kernels::reference::sample_row;
 use rekindle_kernels::sampling::{
-    Adjustment, Fault, MAX_TOP_LOGPROBS, NoiseKey, Penalty, Pick, SampleBatch, SampleRow,
+    Adjustment, Fault, MAX_TOP_LOGPROBS, NoiseKey, Penalty, SampleBatch, SampleResult, SampleRow,
 };
 use rekindle_kernels::selection::{CANDIDATES, Drawn, tickets};
 
 use super::{floats, for_all, random};
 
 /// Samples one row of `logits` for each request.
-fn sample<B: Backend>(backend: &mut B, logits: &[f32], requests: &SampleBatch) -> Vec<Pick> {
+fn sample<B: Backend>(backend: &mut B, logits: &[f32], requests: &SampleBatch) -> Vec<SampleResult> {
     let floats = floats(backend, logits, logits.len() / requests.rows.len());
-    let mut picks = Vec::new();
-    backend.sample(&floats, requests, &mut picks).unwrap();
-    picks
+    let mut samples = Vec::new();
+    backend.sample(&floats, requests, &mut samples).unwrap();
+    samples
 }
 
 pub(super) fn push_random_row(rng: &mut fastrand::Rng, vocabulary: u32, batch: &mut SampleBatch) {
@@ -26,7 +26,7 @@ pub(super) fn push_random_row(rng: &mut fastrand::Rng, vocabulary: u32, batch: &
             token,
             penalty: rng.choice([1.0, 0.5, 2.0]).unwrap(),
             bias: rng.i8(-4..4).into(),
-            picked: rng.u32(..2),
+            generated: rng.u32(..2),
         });
     }
     let mask = (rng.u8(..4) == 0).then_some(batch.masks.len());
@@ -61,12 +61,12 @@ pub(super) fn push_random_row(rng: &mut fastrand::Rng, vocabulary: u32, batch: &
 }
 
 #[track_caller]
-pub(super) fn assert_agree(actual: &Pick, expected: &Pick, row: &SampleRow) {
-    let reported = |pick: &Pick| {
-        let picked = pick.clone()?;
-        let logprobs = picked.logprobs.map_or(Vec::new(), |l| [vec![(picked.token, l.chosen)], l.top].concat());
+pub(super) fn assert_agree(actual: &SampleResult, expected: &SampleResult, row: &SampleRow) {
+    let reported = |result: &SampleResult| {
+        let sampled = result.clone()?;
+        let logprobs = sampled.logprobs.map_or(Vec::new(), |l| [vec![(sampled.token, l.chosen)], l.top].concat());
         let (tokens, values): (Vec<u32>, Vec<f32>) = logprobs.into_iter().unzip();
-        Ok::<_, Fault>(((picked.token, tokens), values))
+        Ok::<_, Fault>(((sampled.token, tokens), values))
     };
     let (actual, expected) = (reported(actual), reported(expected));
     assert_eq!(actual.as_ref().map(|a| &a.0), expected.as_ref().map(|e| &e.0), "{row:?}");
@@ -91,12 +91,12 @@ pub fn sampling_matches_the_reference<B: Backend>(backend: &mut B) {
                     .map(|x| (x.powi(5) / scale.powi(4) * 16.0).round() / 16.0),
             );
         }
-        let picks = sample(backend, &logits, &requests);
-        assert_eq!(picks.len(), rows);
-        for ((pick, row), logits) in picks.iter().zip(&requests.rows).zip(logits.chunks(vocabulary as usize)) {
-            assert_agree(pick, &sample_row(logits, row, &requests), row);
+        let samples = sample(backend, &logits, &requests);
+        assert_eq!(samples.len(), rows);
+        for ((result, row), logits) in samples.iter().zip(&requests.rows).zip(logits.chunks(vocabulary as usize)) {
+            assert_agree(result, &sample_row(logits, row, &requests), row);
             let alone = SampleBatch { rows: vec![row.clone()], ..requests.clone() };
-            assert_eq!(&sample(backend, logits, &alone)[0], pick, "a row alone gives other bits");
+            assert_eq!(&sample(backend, logits, &alone)[0], result, "a row alone gives other bits");
         }
     });
 }
@@ -121,8 +121,8 @@ pub fn sampling_handles_edge_cases<B: Backend>(backend: &mut B) {
     for row in
         [SampleRow::default(), SampleRow { temperature: 1.0, top_k: 1, logprobs: Some(1), ..SampleRow::default() }]
     {
-        let picks = sample(backend, &all, &SampleBatch { rows: vec![row; cases.len()], ..SampleBatch::default() });
-        let tokens: Vec<_> = picks.into_iter().map(|pick| pick.map(|picked| picked.token)).collect();
+        let samples = sample(backend, &all, &SampleBatch { rows: vec![row; cases.len()], ..SampleBatch::default() });
+        let tokens: Vec<_> = samples.into_iter().map(|sample| sample.map(|sampled| sampled.token)).collect();
         assert_eq!(tokens, cases.iter().map(|case| case.1).collect::<Vec<_>>());
     }
 }

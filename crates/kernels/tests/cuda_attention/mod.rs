@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
+use rekindle_kernels::multi_step::{DecodeSequence, MAX_STEPS, SequenceChain};
 use rekindle_kernels::reference::{Reference, upload};
-use rekindle_kernels::run::{Lane, LaneChain, MAX_STEPS};
 use rekindle_kernels::sampling::{NoiseKey, SampleBatch, SampleRow};
 use rekindle_kernels::selection::{Blocks, Chain, Draw, Vocabulary};
 use rekindle_kernels::{
@@ -169,16 +169,20 @@ pub fn windows_follow_a_sequence_that_lags<B: Backend>(backend: &mut B) {
         let mut rig = Rig::new(backend, &groups);
         let prefilled = rig.prefill();
         for (start, rows) in [(110, 2), (1010, 6), (8370, 2), (9200, 6)] {
-            rig.backend.start_run(&[Lane { anchor: 0, rows }], &requests).unwrap();
+            rig.backend.start_multi_step(&[DecodeSequence { anchor: 0, rows }], &requests).unwrap();
             for step in 0..MAX_STEPS {
                 let blocks = Blocks { rows: rows - 1, positions: 0..rows - 1 };
-                rig.backend.queue_drafts(&mut selector, &drafter, &blocks, &[LaneChain { lane: 0, chain }]).unwrap();
-                let batch =
-                    Batch { lanes: vec![0], ..rig.batch(start + step..start + step + rows, start + step * rows) };
+                rig.backend
+                    .queue_drafts(&mut selector, &drafter, &blocks, &[SequenceChain { sequence_id: 0, chain }])
+                    .unwrap();
+                let batch = Batch {
+                    sequence_ids: vec![0],
+                    ..rig.batch(start + step..start + step + rows, start + step * rows)
+                };
                 rig.assert_repeats(&batch, start + step, &prefilled);
-                rig.backend.queue_picks(&target).unwrap();
+                rig.backend.queue_sampling(&target).unwrap();
             }
-            assert_eq!(rig.backend.finish_run().unwrap()[0].len(), MAX_STEPS);
+            assert_eq!(rig.backend.finish_multi_step().unwrap()[0].len(), MAX_STEPS);
         }
     }
 }

@@ -11,7 +11,7 @@ use std::slice;
 pub use checkpoint::DrafterCheckpoint;
 use checkpoint::{CONFIDENCE, MARKOV};
 pub use config::DrafterConfig;
-use rekindle_kernels::run::LaneChain;
+use rekindle_kernels::multi_step::SequenceChain;
 use rekindle_kernels::selection::{Chain, Drawn, Vocabulary};
 use rekindle_kernels::{Backend, Norm, Result, Tensor};
 
@@ -152,8 +152,8 @@ impl<B: Backend> Drafter<B> {
         &self.buffers.logits
     }
 
-    /// Gives the lanes of a run their drafts, one from each of the last blocks.
-    pub fn queue_drafts(&mut self, backend: &mut B, chains: &[LaneChain]) -> Result<()> {
+    /// Gives the sequences of a multi-step decode their drafts, one from each of the last blocks.
+    pub fn queue_drafts(&mut self, backend: &mut B, chains: &[SequenceChain]) -> Result<()> {
         backend.queue_drafts(&mut self.selector, &self.buffers.logits, &self.config.blocks, chains)
     }
 

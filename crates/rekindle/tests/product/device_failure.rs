@@ -5,9 +5,9 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::time::Duration;
 
 use rekindle_engine::{Device, Engine};
-use rekindle_executor::{Block, Drafted, Executor, PageOp, Placement, Run, Step};
-use rekindle_kernels::run::Gained;
-use rekindle_kernels::sampling::Pick;
+use rekindle_executor::{Block, Drafted, Executor, MultiStepDecode, PageOp, Placement, Step};
+use rekindle_kernels::multi_step::AcceptedToken;
+use rekindle_kernels::sampling::SampleResult;
 use rekindle_kernels::{Ceilings, Error, PackedKv, Result};
 use rekindle_models::Checkpoint;
 use rekindle_server::{Config, Server};
@@ -40,11 +40,11 @@ impl Executor for Broken {
         self.fail()
     }
 
-    fn step(&mut self, _: &Step, _: &mut Vec<Pick>) -> Result<()> {
+    fn step(&mut self, _: &Step, _: &mut Vec<SampleResult>) -> Result<()> {
         self.fail()
     }
 
-    fn run(&mut self, _: &Run) -> Result<Vec<Vec<Gained>>> {
+    fn multi_step_decode(&mut self, _: &MultiStepDecode) -> Result<Vec<Vec<AcceptedToken>>> {
         self.fail()
     }
 

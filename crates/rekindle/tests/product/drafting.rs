@@ -1,4 +1,4 @@
-//! Drafts and runs of steps make a reply faster, and change nothing else about it.
+//! Drafts and multi-step decode make a reply faster, and change nothing else about it.
 
 use std::num::NonZeroUsize;
 
@@ -18,7 +18,7 @@ fn with_drafter(layout: &str, options: Options) -> Options {
     Options { draft: Draft::Model(fixture(&format!("drafters/{layout}"))), ..options }
 }
 
-fn in_runs(options: Options) -> Options {
+fn with_multi_step(options: Options) -> Options {
     Options { steps: NonZeroUsize::new(8), ..options }
 }
 
@@ -84,18 +84,20 @@ fn assert_nothing_changes_a_reply(device: Device) {
         assert_unchanged(&plain, &drafted, Drafting::Adaptive, layout);
     }
     let five_pages = engine(&model, &with_drafter("deepspec", on(device))).model().placement.layout.bytes_for(5);
-    let cramped =
-        engine(&model, &with_drafter("deepspec", in_runs(Options { cache_bytes: Some(five_pages), ..on(device) })));
+    let cramped = engine(
+        &model,
+        &with_drafter("deepspec", with_multi_step(Options { cache_bytes: Some(five_pages), ..on(device) })),
+    );
     assert_unchanged(&plain, &cramped, Drafting::AllModel, "preempted");
     assert!(cramped.stats().preemptions > 0);
 
-    let running_on = engine(&model, &in_runs(on(device)));
-    assert_unchanged(&plain, &running_on, Drafting::Off, "8 steps");
-    assert!(running_on.stats().later_steps > 300, "{:?}", running_on.stats());
+    let multi_step = engine(&model, &with_multi_step(on(device)));
+    assert_unchanged(&plain, &multi_step, Drafting::Off, "8 steps");
+    assert!(multi_step.stats().later_steps > 300, "{:?}", multi_step.stats());
 }
 
 #[test]
-fn neither_drafts_nor_runs_of_steps_change_a_reply() {
+fn neither_drafts_nor_multi_step_decode_changes_a_reply() {
     assert_nothing_changes_a_reply(Device::Cpu);
 }
 
@@ -106,12 +108,12 @@ fn nor_do_they_on_the_gpu() {
 }
 
 /// The prompts end shortly before attention's pages and segments do, so that rounds are planned beyond their true place.
-fn assert_rounds_run_on_unchanged(device: Device) {
+fn assert_multi_step_rounds_unchanged(device: Device) {
     let model = fixture("qwen3");
     for (layout, format) in LAYOUTS.into_iter().zip([Format::Bf16, Format::F16, Format::F32, Format::Bf16]) {
         let options = Options { format: Some(format), ..on(device) };
         let plain = engine(&model, &Options { draft: Draft::Off, steps: NonZeroUsize::new(1), ..options.clone() });
-        let drafted = engine(&model, &with_drafter(layout, in_runs(options.clone())));
+        let drafted = engine(&model, &with_drafter(layout, with_multi_step(options.clone())));
         for drafting in [Drafting::AllModel, Drafting::Adaptive] {
             assert_unchanged(&plain, &drafted, drafting, layout);
         }
@@ -132,16 +134,16 @@ fn assert_rounds_run_on_unchanged(device: Device) {
 
         // The drafter must see what it sees when it waits for the host, which shows in its tokens' being accepted.
         let waiting = engine(&model, &with_drafter(layout, Options { steps: NonZeroUsize::new(1), ..options }));
-        let [(in_runs, later_steps), (singly, _)] = [&drafted, &waiting].map(|engine| {
+        let [(accepted, later_steps), (singly, _)] = [&drafted, &waiting].map(|engine| {
             let before = engine.stats();
             assert!(requests.iter().map(|request| whole(&complete(engine, request))).eq(expected.clone()), "{layout}");
             let after = engine.stats();
             (after.drafts.accepted_tokens() - before.drafts.accepted_tokens(), after.later_steps - before.later_steps)
         });
-        println!("{layout}: {in_runs} accepted in runs with {later_steps} later steps, and {singly} without");
-        assert!(later_steps > 400 && in_runs > 0 && in_runs.abs_diff(singly) <= 3);
+        println!("{layout}: {accepted} accepted with {later_steps} later steps, and {singly} without");
+        assert!(later_steps > 400 && accepted > 0 && accepted.abs_diff(singly) <= 3);
 
-        // What a run computed past a stop must not be taken for the KV of the tokens that come instead.
+        // What a multi-step decode computed past a stop must not be taken for the KV of the tokens that come instead.
         let reply = complete(&drafted, &requests[7]).tokens.into_iter().map(|token| token.id);
         let after = request([requests[7].prompt.clone(), reply.collect(), tokens(9, 5)].concat(), 10, 1);
         let continued = complete(&drafted, &after);
@@ -154,14 +156,14 @@ fn assert_rounds_run_on_unchanged(device: Device) {
 }
 
 #[test]
-fn a_drafters_rounds_run_on_without_changing_a_reply() {
-    assert_rounds_run_on_unchanged(Device::Cpu);
+fn a_drafters_rounds_are_queued_without_changing_a_reply() {
+    assert_multi_step_rounds_unchanged(Device::Cpu);
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn a_drafters_rounds_run_on_on_the_gpu() {
-    assert_rounds_run_on_unchanged(Device::Cuda(0));
+fn a_drafters_rounds_are_queued_on_the_gpu() {
+    assert_multi_step_rounds_unchanged(Device::Cuda(0));
 }
 
 #[test]
@@ -236,9 +238,10 @@ fn a_drafter_that_yields_nan_changes_nothing() {
     let damaged = copy_of("drafters/deepspec");
     edit_tensor(damaged.path(), "fc.weight", |weights| weights.fill(0xFF));
     let options = Options { draft: Draft::Model(damaged.path().display().to_string()), ..on(Device::Cpu) };
-    let [waiting, running_on] = [options.clone(), in_runs(options)].map(|options| engine(&fixture("qwen3"), &options));
+    let [waiting, multi_step] =
+        [options.clone(), with_multi_step(options)].map(|options| engine(&fixture("qwen3"), &options));
     for mode in [Drafting::AllModel, Drafting::Adaptive] {
-        [&waiting, &running_on]
+        [&waiting, &multi_step]
             .into_iter()
             .for_each(|engine| assert_unchanged(&plain(Device::Cpu), engine, mode, "NaN"));
     }
@@ -246,7 +249,7 @@ fn a_drafter_that_yields_nan_changes_nothing() {
 }
 
 /// Replies of four tokens over an alphabet of three, whose exact distribution the plain engine's log-probabilities give.
-/// In runs they go on for longer, so that there is room for several rounds.
+/// In a multi-step decode they go on for longer, so that there is room for several rounds.
 fn assert_rejection_keeps_the_distribution(device: Device, steps: usize) {
     const REPLIES: u64 = 4000;
     const TEMPERATURE: f32 = 3.0;

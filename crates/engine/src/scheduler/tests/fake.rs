@@ -1,4 +1,4 @@
-//! An executor whose picks are a hash of everything that it reads through the page tables.
+//! An executor whose sampled tokens are a hash of everything that it reads through the page tables.
 //!
 //! A token's KV is its [`History`], in every group. So a page of the right tokens after other ones is as wrong as one
 //! that is missing, and all groups lie in one memory, where a slab that two of them use shows too.
@@ -8,9 +8,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::iter::successors;
 
 use rekindle_cache::{PageOp, SlabLayout};
-use rekindle_executor::{Block, Capacity, DraftCapacity, Drafted, Member, MemberSlots, Run, Step};
-use rekindle_kernels::run::Gained;
-use rekindle_kernels::sampling::{Fault, Logprobs, Pick, Picked, SampleRow};
+use rekindle_executor::{
+    Block, Capacity, DraftCapacity, Drafted, MultiStepDecode, ScheduledSequence, SequenceSlots, Step,
+};
+use rekindle_kernels::multi_step::AcceptedToken;
+use rekindle_kernels::sampling::{Fault, Logprobs, SampleResult, SampleRow, SampledToken};
 use rekindle_kernels::selection::{CANDIDATES, Drawn};
 use rekindle_kernels::{Batch, PAGE_TOKENS, PageId};
 
@@ -83,7 +85,7 @@ impl Fake {
         self.draft_after(chain.anchor, *anchor_slot, pages).into_iter().skip(1).map(drafted).collect()
     }
 
-    pub fn step(&mut self, Step { batch, sampling, features, .. }: &Step) -> Vec<Pick> {
+    pub fn step(&mut self, Step { batch, sampling, features, .. }: &Step) -> Vec<SampleResult> {
         assert!(batch.spans().len().max(batch.outputs.len()) <= self.capacity.sequences);
         assert!(batch.tokens.len() <= self.capacity.chunk + self.capacity.sequences);
         assert_eq!(batch.outputs.len(), sampling.rows.len());
@@ -96,39 +98,51 @@ impl Fake {
             let stored = self.store(features, 0, self.drafter(), &tokens);
             assert!(stored.into_iter().eq(features.outputs.iter().map(|&row| rows[row])));
         }
-        batch.outputs.iter().zip(&sampling.rows).map(|(&output, row)| self.pick(rows[output], row)).collect()
+        batch.outputs.iter().zip(&sampling.rows).map(|(&output, row)| self.sample(rows[output], row)).collect()
     }
 
-    pub fn run(&mut self, run: &Run) -> Vec<Vec<Gained>> {
-        assert!(run.steps <= self.capacity.steps && run.rows() <= self.capacity.sequences);
-        assert!(run.chains().len() <= DRAFTER.blocks && run.members.len() == run.sampling.rows.len());
-        run.members.iter().zip(&run.sampling.rows).map(|(member, row)| self.run_lane(member, row, run.steps)).collect()
+    pub fn multi_step_decode(&mut self, decode: &MultiStepDecode) -> Vec<Vec<AcceptedToken>> {
+        assert!(decode.steps <= self.capacity.steps && decode.rows() <= self.capacity.sequences);
+        assert!(decode.chains().len() <= DRAFTER.blocks && decode.sequences.len() == decode.sampling.rows.len());
+        decode
+            .sequences
+            .iter()
+            .zip(&decode.sampling.rows)
+            .map(|(scheduled, row)| self.decode_sequence(scheduled, row, decode.steps))
+            .collect()
     }
 
-    fn run_lane(&mut self, member: &Member, request: &SampleRow, steps: usize) -> Vec<Gained> {
-        let (Member { lane, slots, drafter_slots, chain }, mut gained) = (member, Vec::new());
-        let (mut last, last_planned) = (lane.anchor, slots[0].anchor_slot + (steps - 1) * lane.rows);
-        let reaches = |slots: &MemberSlots, rows| last_planned + rows <= slots.table.len() * PAGE_TOKENS;
-        assert!(slots.iter().all(|slots| reaches(slots, lane.rows)));
-        assert!(drafter_slots.iter().all(|slots| reaches(slots, lane.rows.max(chain.map_or(0, |_| DRAFTER.slots)))));
+    fn decode_sequence(
+        &mut self,
+        scheduled: &ScheduledSequence,
+        request: &SampleRow,
+        steps: usize,
+    ) -> Vec<AcceptedToken> {
+        let (ScheduledSequence { sequence, slots, drafter_slots, chain }, mut accepted) = (scheduled, Vec::new());
+        let (mut last, last_planned) = (sequence.anchor, slots[0].anchor_slot + (steps - 1) * sequence.rows);
+        let reaches = |slots: &SequenceSlots, rows| last_planned + rows <= slots.table.len() * PAGE_TOKENS;
+        assert!(slots.iter().all(|slots| reaches(slots, sequence.rows)));
+        assert!(
+            drafter_slots.iter().all(|slots| reaches(slots, sequence.rows.max(chain.map_or(0, |_| DRAFTER.slots))))
+        );
         for _ in 0..steps {
-            let slot = slots[0].anchor_slot + gained.len();
+            let slot = slots[0].anchor_slot + accepted.len();
             let mut tokens =
                 chain.map_or(vec![last], |_| self.draft_after(last, slot, &drafter_slots.as_ref().unwrap().table));
-            tokens.truncate(lane.rows);
+            tokens.truncate(sequence.rows);
             let groups = slots.iter().chain(drafter_slots).enumerate();
             let groups = Vec::from_iter(groups.map(|(group, slots)| self.append(group, &slots.table, slot, &tokens)));
             assert!(groups.iter().all(|group| *group == groups[0]), "the groups have seen different tokens");
             for (row, &history) in groups[0].iter().enumerate() {
-                let pick = self.pick(history, request);
-                last = pick.as_ref().map_or(0, |picked| picked.token);
-                gained.push(Gained { row, pick });
+                let sample = self.sample(history, request);
+                last = sample.as_ref().map_or(0, |sampled| sampled.token);
+                accepted.push(AcceptedToken { row, sample });
                 if tokens.get(row + 1) != Some(&last) {
                     break;
                 }
             }
         }
-        gained
+        accepted
     }
 
     /// The anchor and its draft. The block leaves its slots unfit for later ones.
@@ -138,7 +152,7 @@ impl Fake {
         successors(Some(anchor), |&token| Some(looped(token))).take(1 + DRAFTER.depth).collect()
     }
 
-    fn pick(&self, history: History, row: &SampleRow) -> Pick {
+    fn sample(&self, history: History, row: &SampleRow) -> SampleResult {
         let histories =
             successors(Some(history), |&history| Some(self.steps[history].0)).take_while(|&history| history > 0);
         let mut seen = Vec::from_iter(histories.map(|history| self.steps[history].1));
@@ -146,7 +160,7 @@ impl Fake {
         let token = row.forced.unwrap_or(digest(&seen));
         let logprobs =
             row.logprobs.map(|_| Logprobs { chosen: digest(&seen) as f32, top: vec![(token, 0.0)], rank: None });
-        if seen.contains(&POISON) { Err(Fault::NotFinite) } else { Ok(Picked { token, logprobs }) }
+        if seen.contains(&POISON) { Err(Fault::NotFinite) } else { Ok(SampledToken { token, logprobs }) }
     }
 
     fn drafter(&self) -> usize {

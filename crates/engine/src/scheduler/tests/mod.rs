@@ -111,10 +111,10 @@ impl Rig {
     fn step(&mut self) {
         let Self { scheduler, step, fake, .. } = self;
         scheduler.admit();
-        let (blocks, run) = (scheduler.draft(), scheduler.plan_run());
+        let (blocks, multi_step) = (scheduler.draft(), scheduler.plan_multi_step());
         fake.prepare_pages(scheduler.cache.take_ops());
-        if let Some(run) = run {
-            return scheduler.complete_run(run.steps, fake.run(&run));
+        if let Some(decode) = multi_step {
+            return scheduler.complete_multi_step(decode.steps, fake.multi_step_decode(&decode));
         }
         scheduler.take_drafts(&blocks, &Vec::from_iter(blocks.iter().map(|block| fake.draft(block))));
         let admitted = scheduler.running.len();
@@ -251,11 +251,11 @@ fn a_fault_fails_its_request_and_no_neighbour() {
     assert_eq!(receive(&neighbour).tokens, oracle(&prompt, 20));
 }
 
-const RUNNING_ON: Capacity = Capacity { steps: 8, sequences: 40, drafter: Some(DRAFTER), ..ROOMY };
+const MULTI_STEP: Capacity = Capacity { steps: 8, sequences: 40, drafter: Some(DRAFTER), ..ROOMY };
 
 #[test]
-fn a_drafters_rounds_run_on_beside_replies_that_have_none_and_count_as_single_ones_do() {
-    let [single, run] = [Capacity { steps: 1, ..RUNNING_ON }, RUNNING_ON].map(|capacity| {
+fn a_drafters_rounds_are_queued_beside_replies_that_have_none_and_count_as_single_ones_do() {
+    let [single, multi] = [Capacity { steps: 1, ..MULTI_STEP }, MULTI_STEP].map(|capacity| {
         let mut rig = Rig::new(capacity);
         let streams = [(0, Drafting::AllModel), (1, Drafting::Off), (2, Drafting::AllModel)]
             .map(|(seed, drafting)| rig.submit(Request { drafting, ..request(&text(seed, 20), 400) }));
@@ -263,16 +263,16 @@ fn a_drafters_rounds_run_on_beside_replies_that_have_none_and_count_as_single_on
         (0..).zip(&streams).for_each(|(seed, events)| assert_eq!(receive(events).tokens, oracle(&text(seed, 20), 400)));
         stats
     });
-    assert!(single.later_steps == 0 && run.later_steps > run.steps * 3 / 4, "{run:?}");
-    assert_eq!([run.generated_tokens, run.computed_tokens], [single.generated_tokens, single.computed_tokens]);
-    // Only the last few drafts of a reply are cut shorter in a run.
-    assert!(run.drafts.accepted_tokens().abs_diff(single.drafts.accepted_tokens()) < 8, "{run:?} {single:?}");
-    assert!(run.drafts.from_model.abs_diff(single.drafts.from_model) < 8 && run.drafts.accepted[4] > 0);
+    assert!(single.later_steps == 0 && multi.later_steps > multi.steps * 3 / 4, "{multi:?}");
+    assert_eq!([multi.generated_tokens, multi.computed_tokens], [single.generated_tokens, single.computed_tokens]);
+    // Only the last few drafts of a reply are cut shorter in a multi-step decode.
+    assert!(multi.drafts.accepted_tokens().abs_diff(single.drafts.accepted_tokens()) < 8, "{multi:?} {single:?}");
+    assert!(multi.drafts.from_model.abs_diff(single.drafts.from_model) < 8 && multi.drafts.accepted[4] > 0);
 }
 
 #[test]
-fn a_run_gives_way_to_a_suffix_draft_that_promises_more_than_the_drafter() {
-    let mut rig = Rig::new(RUNNING_ON);
+fn a_multi_step_decode_gives_way_to_a_suffix_draft_that_promises_more_than_the_drafter() {
+    let mut rig = Rig::new(MULTI_STEP);
     let [first, again] = [(); 2].map(|()| {
         let _events = rig.submit(Request { drafting: Drafting::Adaptive, ..request(&text(0, 20), 300) });
         rig.run_to_the_end()

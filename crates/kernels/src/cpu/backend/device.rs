@@ -55,7 +55,7 @@ impl DeviceOps for Cpu {
         loaded: &mut LoadedBatch,
         operations: impl FnOnce(&mut Self, &LoadedBatch) -> Result<()>,
     ) -> Result<()> {
-        loaded.load(&self.lanes.follow(batch));
+        loaded.load(&self.multi_step.follow(batch));
         operations(self, loaded)
     }
 

@@ -3,8 +3,8 @@
 use crate::cpu::buffers::Floats;
 use crate::cpu::selector::Selector;
 use crate::cpu::{Cpu, sampler};
-use crate::lanes::{Lanes, run_on_the_host};
-use crate::sampling::{Pick, SampleBatch};
+use crate::multi_step::host::{MultiStepState, multi_step_on_the_host};
+use crate::sampling::{SampleBatch, SampleResult};
 use crate::selection::{Blocks, Chain, Selection, Vocabulary};
 use crate::{Result, SamplingOps};
 
@@ -15,8 +15,8 @@ impl SamplingOps for Cpu {
         Selector::new(vocabulary)
     }
 
-    fn sample(&mut self, logits: &Floats, requests: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()> {
-        sampler::sample(&*self.kernel, &mut self.pool, logits, requests, picks);
+    fn sample(&mut self, logits: &Floats, requests: &SampleBatch, samples: &mut Vec<SampleResult>) -> Result<()> {
+        sampler::sample(&*self.kernel, &mut self.pool, logits, requests, samples);
         Ok(())
     }
 
@@ -30,5 +30,5 @@ impl SamplingOps for Cpu {
         Ok(selector.select(&*self.kernel, &mut self.pool, logits, blocks, chains))
     }
 
-    run_on_the_host!();
+    multi_step_on_the_host!();
 }

@@ -73,7 +73,7 @@ impl DeviceOps for Cuda {
         loaded: &mut LoadedBatch,
         operations: impl FnOnce(&mut Self, &LoadedBatch) -> Result<()>,
     ) -> Result<()> {
-        loaded.load(&self.stream, batch, &self.prefixes, &self.lanes)?;
+        loaded.load(&self.stream, batch, &self.prefixes, &self.multi_step)?;
         self.live_rows.begin_step(&self.stream, batch)?;
         let outcome = self.launch_or_replay(loaded, operations);
         self.live_rows.end_step();

@@ -3,8 +3,8 @@
 use crate::cuda::buffers::Floats;
 use crate::cuda::device::Cuda;
 use crate::cuda::selector::Selector;
-use crate::run::{Gained, Lane, LaneChain};
-use crate::sampling::{Pick, SampleBatch};
+use crate::multi_step::{AcceptedToken, DecodeSequence, SequenceChain};
+use crate::sampling::{SampleBatch, SampleResult};
 use crate::selection::{Blocks, Chain, Selection, Vocabulary};
 use crate::{Result, SamplingOps};
 
@@ -15,8 +15,8 @@ impl SamplingOps for Cuda {
         Selector::new(&self.stream, self.target, vocabulary)
     }
 
-    fn sample(&mut self, logits: &Floats, requests: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()> {
-        self.sampler.sample(&self.stream, &logits.0, requests, &self.lanes, picks)
+    fn sample(&mut self, logits: &Floats, requests: &SampleBatch, samples: &mut Vec<SampleResult>) -> Result<()> {
+        self.sampler.sample(&self.stream, &logits.0, requests, &self.multi_step, samples)
     }
 
     fn select(
@@ -29,9 +29,9 @@ impl SamplingOps for Cuda {
         selector.select(&self.stream, &logits.0, blocks, chains)
     }
 
-    fn start_run(&mut self, lanes: &[Lane], requests: &SampleBatch) -> Result<()> {
-        self.sampler.start_run(&self.stream, lanes, requests)?;
-        self.lanes.start(&self.stream, lanes)
+    fn start_multi_step(&mut self, sequences: &[DecodeSequence], requests: &SampleBatch) -> Result<()> {
+        self.sampler.start_multi_step(&self.stream, sequences, requests)?;
+        self.multi_step.start(&self.stream, sequences)
     }
 
     fn queue_drafts(
@@ -39,16 +39,16 @@ impl SamplingOps for Cuda {
         selector: &mut Selector,
         logits: &Floats,
         blocks: &Blocks,
-        chains: &[LaneChain],
+        chains: &[SequenceChain],
     ) -> Result<()> {
-        selector.queue_drafts(&self.stream, &logits.0, blocks, chains, &self.lanes)
+        selector.queue_drafts(&self.stream, &logits.0, blocks, chains, &self.multi_step)
     }
 
-    fn queue_picks(&mut self, logits: &Floats) -> Result<()> {
-        self.sampler.queue_picks(&self.stream, &logits.0, &mut self.lanes)
+    fn queue_sampling(&mut self, logits: &Floats) -> Result<()> {
+        self.sampler.queue_sampling(&self.stream, &logits.0, &mut self.multi_step)
     }
 
-    fn finish_run(&mut self) -> Result<Vec<Vec<Gained>>> {
-        self.sampler.finish_run(&self.stream, &mut self.lanes)
+    fn finish_multi_step(&mut self) -> Result<Vec<Vec<AcceptedToken>>> {
+        self.sampler.finish_multi_step(&self.stream, &mut self.multi_step)
     }
 }

@@ -9,13 +9,13 @@ struct Request {
     float temperature, top_p, min_p;
     u32 top_k, seed[2], choice, position, first_adjustment, adjustments, mask, forced, logprobs, draft;
     float repetition, frequency, presence;
-    u32 lane, ahead;
+    u32 sequence_id, ahead;
 };
 
 struct Adjustment {
     u32 token;
     float penalty, bias;
-    u32 picked;
+    u32 generated;
 };
 
 struct Drawn {
@@ -192,31 +192,31 @@ DEVICE u32 draw(Row row, const Request& request, const Drawn* test, u64 first) {
     return (u32)block_min(winner);
 }
 
-// Step 2, on a copy of the row. The host's adjustments do not know of the `earlier` picks.
+// Step 2, on a copy of the row. The host's adjustments do not know of the `earlier` sampled tokens.
 DEVICE Row adjusted(Row row, const Request& request, const u32* lists, const u32* earlier, u32 count, float* copy) {
-    __shared__ Adjustment picked[MAX_LANE_ROWS];
+    __shared__ Adjustment recent[MAX_SEQUENCE_ROWS];
     auto apply = [&](Adjustment a) {
         float logit = row.logits[checked(a.token, row.size)];
         copy[a.token] = fminf((logit > 0 ? logit / a.penalty : logit * a.penalty) + a.bias, 0x1.fffffep127f);
     };
     row.each([&](float logit, u32 token) { copy[token] = logit; });
-    if (threadIdx.x < count) picked[threadIdx.x] = {earlier[threadIdx.x], 1, 0, 0};
+    if (threadIdx.x < count) recent[threadIdx.x] = {earlier[threadIdx.x], 1, 0, 0};
     __syncthreads();
     for (u32 i = threadIdx.x; i < request.adjustments; i += THREADS) {
         Adjustment a = ((const Adjustment*)(lists + request.first_adjustment))[i];
         apply(a);
         for (u32 j = 0; j < count; j++) {
-            if (picked[j].token == a.token) picked[j].bias = a.bias, picked[j].picked = a.picked;
+            if (recent[j].token == a.token) recent[j].bias = a.bias, recent[j].generated = a.generated;
         }
     }
     __syncthreads();
     if (threadIdx.x < count) {
-        Adjustment a = picked[threadIdx.x];
+        Adjustment a = recent[threadIdx.x];
         a.penalty = request.repetition;
         for (u32 j = 0; j < count; j++) {
-            if (picked[j].token != a.token) continue;
-            a.bias -= a.picked ? request.frequency : request.frequency + request.presence;
-            a.picked = 1;
+            if (recent[j].token != a.token) continue;
+            a.bias -= a.generated ? request.frequency : request.frequency + request.presence;
+            a.generated = 1;
         }
         apply(a);
     }
@@ -278,26 +278,27 @@ DEVICE void report_logprobs(Row row, u64 first, u64 total, u32 token, u32 count,
     }
 }
 
-// Records this row's pick. The last of the lane's rows to do so takes those that count.
-DEVICE void advance(Lane& lane, u32 token, u32* picks, Outcome* outcomes) {
-    picks[blockIdx.x] = token;
+// Records this row's sampled token. The last of the sequence's rows to do so takes those that are accepted.
+DEVICE void advance(SequenceProgress& sequence, u32 token, u32* sampled_tokens, Outcome* outcomes) {
+    sampled_tokens[blockIdx.x] = token;
     __threadfence();
     // The count wraps to zero, ready for the next step.
-    if (atomicInc(&lane.rows_done, lane.rows - 1) != lane.rows - 1) return;
+    if (atomicInc(&sequence.rows_done, sequence.rows - 1) != sequence.rows - 1) return;
     __threadfence();
-    const u32 rows = lane.rows, first_row = lane.first_row;
-    u32 *draft = lane.tokens + lane.gained, counted = 0;
-    do token = __ldcg(picks + first_row + counted++);
+    const u32 rows = sequence.rows, first_row = sequence.first_row;
+    u32 *draft = sequence.tokens + sequence.accepted, counted = 0;
+    do token = __ldcg(sampled_tokens + first_row + counted++);
     while (counted < rows && draft[counted - 1] == token);
-    lane.last = draft[counted - 1] = token;
-    lane.gained += counted, lane.lag += rows - counted;
+    sequence.last = draft[counted - 1] = token;
+    sequence.accepted += counted, sequence.lag += rows - counted;
     outcomes[first_row].counted = counted;
 }
 
-// `requests`, the `lists` that they point into and `outcomes` lie in pinned host memory. What follows serves a run.
+// `requests`, the `lists` that they point into and `outcomes` lie in pinned host memory.
+// The arguments after them serve a multi-step decode.
 KERNEL __launch_bounds__(THREADS) sample(const float* logits, u32 size, u32 stride, const Survey* surveys, u32 parts,
                                          const Request* requests, const u32* lists, float* copies, Outcome* outcomes,
-                                         Lane* lanes, u32* picks, const Drawn* tests) {
+                                         SequenceProgress* sequences, u32* sampled_tokens, const Drawn* tests) {
     __shared__ Request request;
     __shared__ const Drawn* test;
     __shared__ const u32* earlier;
@@ -307,13 +308,13 @@ KERNEL __launch_bounds__(THREADS) sample(const float* logits, u32 size, u32 stri
     const Row row = {logits + (u64)blockIdx.x * stride, size};
     Outcome& outcome = outcomes[blockIdx.x];
     if (threadIdx.x == 0) test = request.draft == NONE ? nullptr : (const Drawn*)(lists + request.draft);
-    if (threadIdx.x == 0 && request.lane != NONE) {
-        const Lane lane = lanes[request.lane];
-        if (request.ahead + 1 < lane.rows && tests[blockIdx.x].token < size) test = tests + blockIdx.x;
+    if (threadIdx.x == 0 && request.sequence_id != NONE) {
+        const SequenceProgress sequence = sequences[request.sequence_id];
+        if (request.ahead + 1 < sequence.rows && tests[blockIdx.x].token < size) test = tests + blockIdx.x;
         // From here on it counts the tokens of the earlier steps too.
-        request.ahead += lane.gained;
+        request.ahead += sequence.accepted;
         request.position += request.ahead;
-        earlier = lane.tokens;
+        earlier = sequence.tokens;
     }
 
     const u64 first = surveys[blockIdx.x].first(parts);
@@ -330,7 +331,9 @@ KERNEL __launch_bounds__(THREADS) sample(const float* logits, u32 size, u32 stri
         else token = request.temperature == 0 ? (u32)first_allowed : draw(allowed, request, test, first_allowed);
     }
     if (threadIdx.x == 0) outcome.token = token;
-    if (threadIdx.x == 0 && request.lane != NONE) advance(lanes[request.lane], token < size ? token : 0, picks, outcomes);
+    if (threadIdx.x == 0 && request.sequence_id != NONE) {
+        advance(sequences[request.sequence_id], token < size ? token : 0, sampled_tokens, outcomes);
+    }
     if (token < size && request.logprobs != NONE) {
         report_logprobs(row, first, surveys[blockIdx.x].total(parts), token, min(request.logprobs, size), outcome);
     }

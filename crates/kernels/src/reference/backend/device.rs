@@ -52,7 +52,7 @@ impl DeviceOps for Reference {
         loaded: &mut Batch,
         operations: impl FnOnce(&mut Self, &Batch) -> Result<()>,
     ) -> Result<()> {
-        loaded.clone_from(&self.lanes.follow(batch));
+        loaded.clone_from(&self.multi_step.follow(batch));
         operations(self, loaded)
     }
 

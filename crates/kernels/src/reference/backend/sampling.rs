@@ -1,11 +1,11 @@
 //! Sampling and drafting.
 
-use crate::lanes::{Lanes, run_on_the_host};
+use crate::multi_step::host::{MultiStepState, multi_step_on_the_host};
 use crate::reference::Reference;
 use crate::reference::math::Rows;
 use crate::reference::sample_row;
 use crate::reference::select::Selector;
-use crate::sampling::{Pick, SampleBatch};
+use crate::sampling::{SampleBatch, SampleResult};
 use crate::selection::{Blocks, Chain, Selection, Vocabulary};
 use crate::{Result, SamplingOps};
 
@@ -16,8 +16,8 @@ impl SamplingOps for Reference {
         Ok(Selector::new(vocabulary))
     }
 
-    fn sample(&mut self, logits: &Rows, requests: &SampleBatch, picks: &mut Vec<Pick>) -> Result<()> {
-        *picks = requests.rows.iter().zip(logits).map(|(row, logits)| sample_row(logits, row, requests)).collect();
+    fn sample(&mut self, logits: &Rows, requests: &SampleBatch, samples: &mut Vec<SampleResult>) -> Result<()> {
+        *samples = requests.rows.iter().zip(logits).map(|(row, logits)| sample_row(logits, row, requests)).collect();
         Ok(())
     }
 
@@ -34,5 +34,5 @@ impl SamplingOps for Reference {
             .collect())
     }
 
-    run_on_the_host!();
+    multi_step_on_the_host!();
 }

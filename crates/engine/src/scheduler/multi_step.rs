@@ -1,52 +1,52 @@
 //! Lets the device run several steps by itself, while the host would have nothing to add to them.
 
-use rekindle_executor::{Member, Run};
-use rekindle_kernels::run::{Gained, Lane, MAX_LANE_ROWS};
+use rekindle_executor::{MultiStepDecode, ScheduledSequence};
+use rekindle_kernels::multi_step::{AcceptedToken, DecodeSequence, MAX_SEQUENCE_ROWS};
 
 use super::{Running, Scheduler};
 use crate::DraftCounts;
 use crate::reply::Progress;
 
-/// A run holds up new requests and streamed tokens for at most about this many seconds.
-const LONGEST_RUN: f32 = 0.015;
-/// A run may pass a stop token or a good guess, so it gains a step only for every so many tokens without either.
+/// A multi-step decode holds up new requests and streamed tokens for at most about this many seconds.
+const MAX_SECONDS: f32 = 0.015;
+/// It may pass a stop token or a good guess, so it grows by a step only for every so many tokens without either.
 const TOKENS_FOR_A_STEP: usize = 6;
 
 impl Scheduler {
-    /// Plans a run in place of the next step, after [`draft`](Self::draft), if there can be one.
-    pub fn plan_run(&mut self) -> Option<Run> {
+    /// Plans a multi-step decode in place of the next step, after [`draft`](Self::draft), if there can be one.
+    pub fn plan_multi_step(&mut self) -> Option<MultiStepDecode> {
         let needs_host = |running: &Running| !running.is_decoding() || running.sequence.reply.is_masked();
         if self.capacity.steps < 2 || self.running.is_empty() || self.running.iter().any(needs_host) {
             return None;
         }
-        let rows = self.rows_in_a_run()?;
-        let steps = self.steps_in_a_run(&rows);
-        if steps < 2 || !self.reserve_for_a_run(&rows, steps) {
+        let rows = self.rows_per_step()?;
+        let steps = self.steps_to_queue(&rows);
+        if steps < 2 || !self.reserve_for_steps(&rows, steps) {
             return None;
         }
-        let mut run = Run { steps, ..Run::default() };
+        let mut decode = MultiStepDecode { steps, ..MultiStepDecode::default() };
         for (Running { sequence, pages, ahead, .. }, rows) in self.running.iter_mut().zip(rows) {
             let (anchor, anchor_slot) = (sequence.tokens[pages.computed()], pages.computed());
             *ahead = rows - 1;
             sequence.speculation.draft.clear();
-            sequence.reply.push_sampling_rows(&[], 0, &mut run.sampling);
-            run.members.push(Member {
-                lane: Lane { anchor, rows },
+            sequence.reply.push_sampling_rows(&[], 0, &mut decode.sampling);
+            decode.sequences.push(ScheduledSequence {
+                sequence: DecodeSequence { anchor, rows },
                 slots: pages.tables().iter().map(|table| sequence.slots(table, anchor_slot).into()).collect(),
                 drafter_slots: pages.optional().map(|table| sequence.slots(table, anchor_slot).into()),
                 chain: (rows > 1).then(|| sequence.reply.chain(anchor, self.verify)),
             });
         }
-        Some(run)
+        Some(decode)
     }
 
-    /// Takes what each sequence has gained in the run that was last planned, of `steps` steps.
-    pub fn complete_run(&mut self, steps: usize, gained: Vec<Vec<Gained>>) {
+    /// Takes each sequence's accepted tokens from the multi-step decode that was last planned, of `steps` steps.
+    pub fn complete_multi_step(&mut self, steps: usize, accepted: Vec<Vec<AcceptedToken>>) {
         self.count_steps(steps as u64);
         self.counters.later_steps += steps as u64 - 1;
-        for (running, gained) in self.running.iter_mut().zip(gained) {
+        for (running, accepted) in self.running.iter_mut().zip(accepted) {
             let (start, generated) = (running.pages.computed(), running.sequence.reply.generated());
-            let taken = running.take_gains(&gained, &mut self.counters.drafts);
+            let taken = running.take_accepted(&accepted, &mut self.counters.drafts);
             running.commit(start + taken, &mut self.cache);
             self.counters.computed_tokens += taken as u64;
             self.counters.generated_tokens += (running.sequence.reply.generated() - generated) as u64;
@@ -55,11 +55,11 @@ impl Scheduler {
     }
 
     /// Each sequence's rows in every step. `None` if a draft is worth verifying that only the host can make or judge.
-    fn rows_in_a_run(&self) -> Option<Vec<usize>> {
+    fn rows_per_step(&self) -> Option<Vec<usize>> {
         let depth = self.capacity.drafter.map_or(0, |drafter| drafter.depth);
         let prospect = |Running { sequence, awaits_drafter, .. }: &Running| {
             let (speculation, most) = (&sequence.speculation, sequence.most_ahead());
-            // Where runs are asked for, drafts give way to a second step.
+            // Where a number of steps is asked for, drafts give way to a second step.
             let fitting = if self.capacity.fixed_steps { most.saturating_sub(1) / 2 } else { most };
             match awaits_drafter {
                 true => speculation.forecast(depth.min(fitting)),
@@ -72,20 +72,20 @@ impl Scheduler {
         self.running.iter().zip(verified).map(rows).collect()
     }
 
-    fn steps_in_a_run(&self, rows: &[usize]) -> usize {
-        let fitting = |(running, rows): (&Running, _)| MAX_LANE_ROWS.min(1 + running.sequence.most_ahead()) / rows;
+    fn steps_to_queue(&self, rows: &[usize]) -> usize {
+        let fitting = |(running, rows): (&Running, _)| MAX_SEQUENCE_ROWS.min(1 + running.sequence.most_ahead()) / rows;
         let most = self.running.iter().zip(rows).map(fitting).fold(self.capacity.steps, usize::min);
         if self.capacity.fixed_steps {
             return most;
         }
         let all_rows = rows.iter().sum();
         let drafting = if all_rows > rows.len() { self.costs.drafter_share(all_rows) } else { 0.0 };
-        let in_time = (LONGEST_RUN / (self.costs.step(all_rows) * (1.0 + drafting))) as usize;
+        let in_time = (MAX_SECONDS / (self.costs.step(all_rows) * (1.0 + drafting))) as usize;
         let earned = self.running.iter().map(|running| 1 + running.sequence.speculation.unguessed / TOKENS_FOR_A_STEP);
         earned.fold(most.min(in_time), usize::min)
     }
 
-    fn reserve_for_a_run(&mut self, rows: &[usize], steps: usize) -> bool {
+    fn reserve_for_steps(&mut self, rows: &[usize], steps: usize) -> bool {
         let block = self.capacity.drafter.map_or(0, |drafter| drafter.slots);
         self.running.iter_mut().zip(rows).all(|(Running { pages, .. }, &rows)| {
             let end = pages.computed() + steps * rows;
@@ -95,20 +95,20 @@ impl Scheduler {
 }
 
 impl Running {
-    /// Takes picks until the reply ends, and returns how many.
-    fn take_gains(&mut self, gained: &[Gained], counts: &mut DraftCounts) -> usize {
+    /// Takes accepted tokens until the reply ends, and returns how many.
+    fn take_accepted(&mut self, accepted: &[AcceptedToken], counts: &mut DraftCounts) -> usize {
         let (verified, mut taken) = (std::mem::take(&mut self.ahead), 0);
-        for step in gained.chunk_by(|_, next| next.row > 0) {
+        for step in accepted.chunk_by(|_, next| next.row > 0) {
             if verified > 0 {
                 counts.count(verified, true);
-                self.sequence.speculation.learn_from_a_run(step.len() - 1, verified);
+                self.sequence.speculation.learn_from_multi_step(step.len() - 1, verified);
             }
-            for Gained { row, pick } in step {
+            for AcceptedToken { row, sample } in step {
                 if *row > 0 {
                     counts.accepted[row - 1] += 1;
                 }
                 taken += 1;
-                if self.sequence.take(pick.clone()) == Progress::Ended {
+                if self.sequence.take(sample.clone()) == Progress::Ended {
                     self.ended = true;
                     return taken;
                 }

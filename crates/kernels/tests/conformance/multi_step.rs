@@ -1,9 +1,9 @@
-//! Runs of steps, against one reply at a time in the plain reference.
+//! Multi-step decode, against one sequence at a time in the plain reference.
 
 use proptest::prelude::*;
+use rekindle_kernels::multi_step::{DecodeSequence, OPEN, SequenceChain};
 use rekindle_kernels::reference::{Reference, sample_row};
-use rekindle_kernels::run::{Lane, LaneChain, OPEN};
-use rekindle_kernels::sampling::{Pick, SampleBatch};
+use rekindle_kernels::sampling::{SampleBatch, SampleResult};
 use rekindle_kernels::selection::{Blocks, Chain, Draw, Vocabulary};
 use rekindle_kernels::{AttentionShape, Backend, Batch, Format, KvGroup, Limits, SamplingOps, Slots, Tensor};
 
@@ -24,29 +24,30 @@ fn table(rng: &mut fastrand::Rng) -> Vec<f32> {
     table
 }
 
-fn token_of(pick: &Pick) -> u32 {
-    pick.as_ref().map_or(0, |picked| picked.token)
+fn token_of(sample: &SampleResult) -> u32 {
+    sample.as_ref().map_or(0, |sampled| sampled.token)
 }
 
-pub fn a_run_equals_single_steps<B: Backend>(backend: &mut B) {
+pub fn a_multi_step_decode_equals_single_steps<B: Backend>(backend: &mut B) {
     let rows = prop::collection::vec(prop_oneof![Just(1), 2..=1 + DEPTH], 1..7);
     for_all(backend, 16, (rows, 1..13usize, any::<u64>()), |backend, (rows, steps, seed)| {
         let (rng, mut requests) = (&mut fastrand::Rng::with_seed(seed), SampleBatch::default());
         rows.iter().for_each(|_| push_random_row(rng, WIDTH as u32, &mut requests));
         requests.rows.iter_mut().for_each(|row| (row.mask, row.draft, row.forced) = (None, None, None));
-        let lanes: Vec<_> = rows.iter().map(|&rows| Lane { anchor: rng.u32(..WIDTH as u32), rows }).collect();
-        let chain = |lane: usize| {
+        let sequences: Vec<_> =
+            rows.iter().map(|&rows| DecodeSequence { anchor: rng.u32(..WIDTH as u32), rows }).collect();
+        let chain = |id: usize| {
             let (row, draw) =
-                (&requests.rows[lane], rng.choice([Draw::SharedNoise, Draw::Ticket { round: 0xffff_fffd }]));
+                (&requests.rows[id], rng.choice([Draw::SharedNoise, Draw::Ticket { round: 0xffff_fffd }]));
             let chain = Chain {
-                anchor: lanes[lane].anchor,
+                anchor: sequences[id].anchor,
                 temperature: row.temperature,
                 noise: row.noise,
                 draw: draw.unwrap(),
             };
-            LaneChain { lane, chain }
+            SequenceChain { sequence_id: id, chain }
         };
-        let chains: Vec<_> = (0..lanes.len()).filter(|&lane| rows[lane] > 1).map(chain).collect();
+        let chains: Vec<_> = (0..sequences.len()).filter(|&id| rows[id] > 1).map(chain).collect();
         let (logits, tokens) = (table(rng), Vec::from_iter(0..WIDTH as u32));
         let markov = random(rng, WIDTH * 4, 0.7);
         let vocabulary =
@@ -57,45 +58,44 @@ pub fn a_run_equals_single_steps<B: Backend>(backend: &mut B) {
         let shape = AttentionShape { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 64 };
         let (mut loaded, mut selector) =
             (backend.batch(LIMITS, &[KvGroup::full(shape)]).unwrap(), backend.selector(vocabulary).unwrap());
-        backend.start_run(&lanes, &requests).unwrap();
+        backend.start_multi_step(&sequences, &requests).unwrap();
         for step in 0..steps {
             let mut embed = |backend: &mut B, out: &mut B::Floats, spans: Vec<(usize, &[u32])>| {
                 let mut batch = Batch::default();
-                for (lane, tokens) in spans {
-                    let rows =
-                        batch.push(tokens, [Slots::new(step * rows[lane], &[2 * lane as u32, 2 * lane as u32 + 1])]);
+                for (id, tokens) in spans {
+                    let rows = batch.push(tokens, [Slots::new(step * rows[id], &[2 * id as u32, 2 * id as u32 + 1])]);
                     batch.outputs.extend(rows);
-                    batch.lanes.push(lane);
+                    batch.sequence_ids.push(id);
                 }
                 backend.run(&batch, &mut loaded, |backend, batch| backend.embed(batch, &table, 1.0, out)).unwrap();
             };
             if !chains.is_empty() {
-                embed(backend, &mut out, chains.iter().map(|own| (own.lane, &block[..])).collect());
+                embed(backend, &mut out, chains.iter().map(|own| (own.sequence_id, &block[..])).collect());
                 backend
                     .queue_drafts(&mut selector, &out, &Blocks { rows: DEPTH, positions: 0..DEPTH }, &chains)
                     .unwrap();
             }
             embed(backend, &mut out, rows.iter().map(|&rows| &[OPEN; 1 + DEPTH][..rows]).enumerate().collect());
-            backend.queue_picks(&out).unwrap();
+            backend.queue_sampling(&out).unwrap();
         }
-        let gained = backend.finish_run().unwrap();
+        let accepted = backend.finish_multi_step().unwrap();
 
         let oracle = Reference::new(Format::F32).selector(vocabulary).unwrap();
         let logits_of = |token: u32| logits[token as usize * WIDTH..][..WIDTH].to_vec();
-        for (lane, gained) in gained.iter().enumerate() {
-            let (mut last, mut request, mut seen) = (lanes[lane].anchor, requests.rows[lane].clone(), 0);
-            let chain = chains.iter().find(|own| own.lane == lane).map(|own| own.chain);
+        for (id, accepted) in accepted.iter().enumerate() {
+            let (mut last, mut request, mut seen) = (sequences[id].anchor, requests.rows[id].clone(), 0);
+            let chain = chains.iter().find(|own| own.sequence_id == id).map(|own| own.chain);
             for _ in 0..steps {
                 let block = block.map(|token| logits_of(if token == OPEN { last } else { token }));
                 let draft = chain.map_or(Vec::new(), |chain| oracle.chain(&chain.moved_on(seen as u32, last), &block));
-                for row in 0..rows[lane] {
-                    let drafted = draft[..rows[lane] - 1].get(row);
+                for row in 0..rows[id] {
+                    let drafted = draft[..rows[id] - 1].get(row);
                     let tested =
                         drafted.and_then(|drawn| drawn.ok()).filter(|_| chain.unwrap().draw != Draw::SharedNoise);
                     (request.draft, requests.drafts) = (tested.map(|_| 0), Vec::from_iter(tested));
                     let expected = sample_row(&logits_of(last), &request, &requests);
-                    assert_eq!(gained[seen].row, row);
-                    assert_agree(&gained[seen].pick, &expected, &request);
+                    assert_eq!(accepted[seen].row, row);
+                    assert_agree(&accepted[seen].sample, &expected, &request);
                     (last, seen) = (token_of(&expected), seen + 1);
                     request = requests.row_after(&request, last);
                     if drafted.map(|drawn| drawn.map_or(0, |drawn| drawn.token)) != Some(last) {
@@ -103,7 +103,7 @@ pub fn a_run_equals_single_steps<B: Backend>(backend: &mut B) {
                     }
                 }
             }
-            assert_eq!(gained.len(), seen);
+            assert_eq!(accepted.len(), seen);
         }
     });
 }

@@ -1,46 +1,46 @@
 //! Several steps of decoding replies, drafts included, which the device runs without the host.
 
-use rekindle_kernels::run::{Lane, LaneChain, OPEN};
+use rekindle_kernels::multi_step::{DecodeSequence, OPEN, SequenceChain};
 use rekindle_kernels::sampling::SampleBatch;
 use rekindle_kernels::selection::{Chain, MAX_DEPTH};
 use rekindle_kernels::{Batch, PackedPrefix, PageId, Slots};
 
-/// See [`rekindle_kernels::run`].
+/// See [`rekindle_kernels::multi_step`].
 #[derive(Debug, Default)]
-pub struct Run {
+pub struct MultiStepDecode {
     pub steps: usize,
-    pub members: Vec<Member>,
-    /// Each member's first row.
+    pub sequences: Vec<ScheduledSequence>,
+    /// Each sequence's first row.
     pub sampling: SampleBatch,
 }
 
-/// A reply in a run. It has pages for all its rows of all steps, and in the drafter's group also for the last block.
+/// A sequence and its pages, which hold its rows of all steps, and in the drafter's group also the last block.
 #[derive(Debug)]
-pub struct Member {
-    pub lane: Lane,
+pub struct ScheduledSequence {
+    pub sequence: DecodeSequence,
     /// One for each of the model's groups.
-    pub slots: Vec<MemberSlots>,
+    pub slots: Vec<SequenceSlots>,
     /// Where the drafter stores its features.
-    pub drafter_slots: Option<MemberSlots>,
-    /// How the drafter draws, if the lane has more than one row.
+    pub drafter_slots: Option<SequenceSlots>,
+    /// How the drafter draws, if the sequence has more than one row.
     pub chain: Option<Chain>,
 }
 
-/// The [`Slots`] of a member's first step.
+/// The [`Slots`] of a sequence's first step.
 #[derive(Debug)]
-pub struct MemberSlots {
+pub struct SequenceSlots {
     pub anchor_slot: usize,
     pub table: Vec<PageId>,
     pub packed: Option<PackedPrefix>,
 }
 
-impl From<Slots<'_>> for MemberSlots {
+impl From<Slots<'_>> for SequenceSlots {
     fn from(Slots { first_slot, table, packed }: Slots) -> Self {
         Self { anchor_slot: first_slot, table: table.to_vec(), packed }
     }
 }
 
-impl MemberSlots {
+impl SequenceSlots {
     fn after(&self, rows: usize) -> Slots<'_> {
         Slots { first_slot: self.anchor_slot + rows, table: &self.table, packed: self.packed }
     }
@@ -54,31 +54,33 @@ pub(crate) struct Batches {
     pub features: Batch,
 }
 
-impl Run {
+impl MultiStepDecode {
     pub fn rows(&self) -> usize {
-        self.members.iter().map(|member| member.lane.rows).sum()
+        self.sequences.iter().map(|scheduled| scheduled.sequence.rows).sum()
     }
 
-    pub fn chains(&self) -> Vec<LaneChain> {
-        let chain = |(lane, member): (usize, &Member)| Some(LaneChain { lane, chain: member.chain? });
-        self.members.iter().enumerate().filter_map(chain).collect()
+    pub fn chains(&self) -> Vec<SequenceChain> {
+        let chain = |(sequence_id, scheduled): (usize, &ScheduledSequence)| {
+            Some(SequenceChain { sequence_id, chain: scheduled.chain? })
+        };
+        self.sequences.iter().enumerate().filter_map(chain).collect()
     }
 
     /// `block` has the tokens of a drafter's block.
     pub(crate) fn batches(&self, step: usize, block: &[u32]) -> Batches {
         let Batches { mut blocks, mut target, mut features } = Batches::default();
-        for (lane, member) in self.members.iter().enumerate() {
-            let push = |batch: &mut Batch, tokens: &[u32], groups: &[MemberSlots]| {
-                batch.lanes.push(lane);
-                batch.push(tokens, groups.iter().map(|slots| slots.after(step * member.lane.rows)))
+        for (sequence_id, scheduled) in self.sequences.iter().enumerate() {
+            let push = |batch: &mut Batch, tokens: &[u32], groups: &[SequenceSlots]| {
+                batch.sequence_ids.push(sequence_id);
+                batch.push(tokens, groups.iter().map(|slots| slots.after(step * scheduled.sequence.rows)))
             };
-            let tokens = &[OPEN; 1 + MAX_DEPTH][..member.lane.rows];
-            let rows = push(&mut target, tokens, &member.slots);
+            let tokens = &[OPEN; 1 + MAX_DEPTH][..scheduled.sequence.rows];
+            let rows = push(&mut target, tokens, &scheduled.slots);
             target.outputs.extend(rows.clone());
-            let drafter @ [_] = member.drafter_slots.as_slice() else { continue };
+            let drafter @ [_] = scheduled.drafter_slots.as_slice() else { continue };
             push(&mut features, tokens, drafter);
             features.outputs.extend(rows);
-            if member.chain.is_some() {
+            if scheduled.chain.is_some() {
                 let rows = push(&mut blocks, block, drafter);
                 blocks.outputs.extend(rows);
             }
