@@ -18,7 +18,7 @@ pub use sampling::SamplingOps;
 
 /// Rises whenever a CPU kernel or a model's code changes a bit of a result or the layout of a page, so that cached
 /// pages are not reused. Every device's [`DeviceOps::arithmetic`] names it, since all of them run the same model code.
-pub(crate) const ARITHMETIC_VERSION: u32 = 1;
+pub(crate) const ARITHMETIC_VERSION: u32 = 2;
 
 /// A device that runs models in one [`Format`](crate::Format).
 ///
