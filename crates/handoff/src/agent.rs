@@ -23,14 +23,14 @@ pub struct Agent {
     pub(crate) cache_salt: Option<String>,
     arrange: Arc<Arrange>,
     /// For the chat template, beside those of each question.
-    variables: Map<String, Value>,
+    variables: Arc<Map<String, Value>>,
     /// False only to find what ordinary conversations have cached, since those have today's date.
     has_fixed_date: bool,
 }
 
 impl Agent {
     pub fn new(engine: Engine) -> Self {
-        Self { engine, cache_salt: None, arrange: Arc::new(Ok), variables: Map::new(), has_fixed_date: true }
+        Self { engine, cache_salt: None, arrange: Arc::new(Ok), variables: Arc::default(), has_fixed_date: true }
     }
 
     /// Passes every conversation through `arrange` before the template, as a server does to spell out tools.
@@ -56,7 +56,7 @@ impl Agent {
     /// The same agent with `variables` for the chat template, if they change the opening of `source`. SmolLM3's
     /// `enable_thinking` and gpt-oss's `reasoning_effort` do, since both stand in the system prompt.
     pub(crate) fn if_opening_changes(&self, source: &Source, variables: &Map<String, Value>) -> Result<Option<Self>> {
-        let other = Self { variables: variables.clone(), ..self.clone() };
+        let other = Self { variables: Arc::new(variables.clone()), ..self.clone() };
         Ok((!variables.is_empty() && !self.opens_like(&other, source)?).then_some(other))
     }
 
@@ -70,7 +70,7 @@ impl Agent {
         let mut distinct = vec![self.clone()];
         let dates: &[bool] = if matches!(text.source, Source::Document(_)) { &[true] } else { &[true, false] };
         for &has_fixed_date in dates {
-            for variables in [Map::new(), thinking(true)] {
+            for variables in [Map::new(), thinking(true)].map(Arc::new) {
                 let other = Self { variables, has_fixed_date, ..self.clone() };
                 if distinct.iter().all(|known| known.opens_like(&other, &text.source).is_ok_and(|is_same| !is_same)) {
                     distinct.push(other);
@@ -170,7 +170,7 @@ impl Agent {
     }
 
     fn frame(&self, source: &Source, addition: &str, mut later: Conversation) -> Result<Frame> {
-        later.variables.extend(self.variables.clone());
+        later.variables.extend(Map::clone(&self.variables));
         later.has_fixed_date = self.has_fixed_date;
         // A client may send today's date with each question, which must not cost the text its KV.
         later.variables.remove(DATE_VARIABLE);

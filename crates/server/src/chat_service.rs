@@ -73,7 +73,8 @@ impl FromRequest<Arc<ChatService>> for JsonBody {
 
 /// Logs them, since they change what a request means.
 fn sampling_defaults(engine: &Engine, config: &Config) -> SamplingDefaults {
-    let defaults = config.uses_generation_config.then(|| engine.model().sampling_defaults()).unwrap_or_default();
+    let defaults =
+        if config.uses_generation_config { engine.model().sampling_defaults() } else { SamplingDefaults::default() };
     if defaults != SamplingDefaults::default() {
         tracing::info!("requests default to the model's {defaults}; --generation-config none turns that off");
     }
