@@ -169,7 +169,7 @@ impl Engine {
         let owner = self.resolve_prefix(&mut request, reusable);
         let model = &self.0.model;
         model.check_fits("the prompt", request.positions())?;
-        request.validate(model.config.vocab_size)?;
+        request.validate(model.spec.vocab_size)?;
         if !self.0.drafts {
             request.drafting = Drafting::Off;
         }

@@ -16,7 +16,7 @@ use crate::{Error, Result};
 
 pub struct Model {
     pub name: String,
-    pub config: ModelSpec,
+    pub spec: ModelSpec,
     /// The layers that are cached together, full attention first.
     pub kv_groups: Vec<KvGroup>,
     pub placement: Placement,
@@ -54,7 +54,7 @@ impl Model {
     ) -> Self {
         Self {
             name: checkpoint.name().to_owned(),
-            config: checkpoint.spec().clone(),
+            spec: checkpoint.spec().clone(),
             kv_groups: checkpoint.spec().kv_groups(),
             storage: checkpoint.storage(placement.format),
             stop_tokens: checkpoint.stop_tokens().to_vec(),
@@ -114,7 +114,7 @@ impl Model {
     /// The most tokens that a prompt and its reply may have together: the model's context, or the whole KV cache if
     /// that holds fewer.
     pub fn context_length(&self) -> usize {
-        self.config.context_length.min(self.cache_tokens)
+        self.spec.context_length.min(self.cache_tokens)
     }
 
     /// Whether some layers attend only to a sliding window.
@@ -138,7 +138,7 @@ impl Model {
     }
 
     fn too_long(&self, what: &str, count: impl Display, tokens: usize) -> Error {
-        let (name, context, cache) = (&self.name, self.config.context_length, self.context_length());
+        let (name, context, cache) = (&self.name, self.spec.context_length, self.context_length());
         if tokens < context {
             return Error::TooLong(format!(
                 "{what} has {count} tokens, but the KV cache holds {cache}, the reply included; raise --cache-device or free some memory"

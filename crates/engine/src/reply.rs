@@ -71,7 +71,7 @@ impl Reply {
                 ..SampleRow::default()
             },
             penalties: Penalties::new(sampling, request.text()).suppressing(model.suppressed_tokens()),
-            filter: TokenFilter::new(&request, &model.stop_tokens, model.config.vocab_size),
+            filter: TokenFilter::new(&request, &model.stop_tokens, model.spec.vocab_size),
             draft_grammar: request.grammar.as_ref().filter(|_| request.drafting != Drafting::Off).cloned(),
             grammar: request.grammar,
             text: TextStream::new(request.stop, request.include_stop, strip_space),
@@ -165,7 +165,7 @@ impl Reply {
 
     /// Adds the row that samples the next token, and one after each of the first `verified` tokens of `draft`.
     pub fn push_sampling_rows(&mut self, draft: &[Guess], verified: usize, batch: &mut SampleBatch) {
-        let (first, vocab_size) = (batch.rows.len(), self.model.config.vocab_size);
+        let (first, vocab_size) = (batch.rows.len(), self.model.spec.vocab_size);
         self.push_next_row(batch);
         let mut grammar = self.draft_grammar.as_ref().filter(|_| verified > 0).map(Grammar::fork);
         let mut drafted = Vec::new();
@@ -196,7 +196,7 @@ impl Reply {
         row.adjustments = batch.adjustments.len()..batch.adjustments.len() + self.penalties.adjustments().len();
         batch.adjustments.extend_from_slice(self.penalties.adjustments());
         row.mask =
-            self.grammar.as_mut().map(|grammar| grammar.write_mask(self.model.config.vocab_size, &mut batch.masks));
+            self.grammar.as_mut().map(|grammar| grammar.write_mask(self.model.spec.vocab_size, &mut batch.masks));
         self.apply_filter(&[], &mut row, &mut batch.masks);
         batch.rows.push(row);
     }
@@ -206,7 +206,7 @@ impl Reply {
         if !self.filter.is_active() {
             return;
         }
-        let words = self.model.config.vocab_size.div_ceil(32);
+        let words = self.model.spec.vocab_size.div_ceil(32);
         let start = *row.mask.get_or_insert_with(|| {
             masks.resize(masks.len() + words, u32::MAX);
             masks.len() - words

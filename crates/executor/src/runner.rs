@@ -48,7 +48,7 @@ impl<B: Backend> Runner<B> {
         checkpoint: &Checkpoint,
         options: &Options,
     ) -> Result<Loaded, Error> {
-        let config = checkpoint.spec();
+        let spec = checkpoint.spec();
         let format = backend.format();
         let (weights, free) = (checkpoint.bytes_on(&backend), backend.free_memory()?);
         let drafter = match &options.draft {
@@ -70,9 +70,9 @@ impl<B: Backend> Runner<B> {
         }
 
         let sequences = tuning.sequences;
-        let chunk = options.chunk.map_or(tuning.chunk, Into::into).min(config.context_length);
-        let limits = Limits { rows: chunk + sequences, outputs: sequences, context: config.context_length };
-        let kv_groups = config.kv_groups();
+        let chunk = options.chunk.map_or(tuning.chunk, Into::into).min(spec.context_length);
+        let limits = Limits { rows: chunk + sequences, outputs: sequences, context: spec.context_length };
+        let kv_groups = spec.kv_groups();
         let placed = Decoder::load(&mut backend, checkpoint, limits).and_then(|decoder| {
             let drafting =
                 drafter.as_ref().map(|drafter| LoadedDrafter::load(&mut backend, drafter, limits)).transpose()?;

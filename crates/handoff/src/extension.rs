@@ -1,4 +1,4 @@
-//! Packs a stored context with further messages, reading only those where the stored KV allows it.
+//! Packs a stored context with further messages, prefilling only those where the stored KV allows it.
 
 use rekindle_engine::Prefix;
 

@@ -12,7 +12,7 @@ use crate::{Agent, Error, Result, Source};
 #[non_exhaustive]
 pub enum Stage {
     /// Computing the source's KV.
-    Reading,
+    Prefill,
     /// Finding out which tokens matter.
     Scoring,
     /// Writing a summary or notes.
@@ -86,7 +86,7 @@ impl<'a> Packer<'a> {
         }
         let (start, tokens) = (Instant::now(), self.tokens()?[..count].to_vec());
         let pending = self.agent.engine.export_kv(tokens, self.agent.cache_salt.clone())?;
-        let kv = self.wait(pending, Stage::Reading, count, |read| read)?;
+        let kv = self.wait(pending, Stage::Prefill, count, |read| read)?;
         let earlier = self.prefill_time.unwrap_or_default();
         let time = earlier + start.elapsed();
         self.saved.kv.get_or_insert(earlier);
@@ -135,7 +135,7 @@ impl<'a> Packer<'a> {
         let (mut text, mut logprobs, mut written) = (String::new(), Vec::new(), 0);
         for event in self.agent.engine.submit(request)? {
             let flow = match event? {
-                Event::Prefill(read) => (self.progress)(Stage::Reading, read, prompt),
+                Event::Prefill(read) => (self.progress)(Stage::Prefill, read, prompt),
                 Event::PromptLogprobs(scores) => {
                     logprobs.extend(scores.iter().map(|score| score.chosen));
                     continue;

@@ -14,7 +14,7 @@ use crate::{Error, Result};
 #[must_use = "dropping a reply cancels it"]
 pub struct Reply {
     stream: Stream,
-    to_read: usize,
+    prompt_tokens: usize,
     on_reading: Box<dyn FnMut(usize, usize) + Send>,
     on_reasoning: Box<dyn FnMut(&str) + Send>,
     parser: ReasoningParser,
@@ -79,7 +79,7 @@ pub enum FinishReason {
 impl Reply {
     pub(crate) fn start(engine: &Engine, request: Request) -> Result<Self> {
         Ok(Self {
-            to_read: request.prompt.len(),
+            prompt_tokens: request.prompt.len(),
             parser: engine.model().reasoning_parser(&request.prompt),
             stream: engine.submit(request)?,
             on_reading: Box::new(|_, _| ()),
@@ -137,7 +137,7 @@ impl Iterator for Reply {
     fn next(&mut self) -> Option<Result<String>> {
         loop {
             match self.stream.next()?.map_err(Error::from) {
-                Ok(Event::Prefill(tokens)) => (self.on_reading)(tokens, self.to_read),
+                Ok(Event::Prefill(tokens)) => (self.on_reading)(tokens, self.prompt_tokens),
                 Ok(Event::PromptLogprobs(_)) => {}
                 Ok(Event::Token(rekindle_engine::Token { id, text, logprobs })) => {
                     let (logprob, top) = logprobs.map(|logprobs| (logprobs.chosen, logprobs.top)).unzip();

@@ -37,14 +37,14 @@ pub(super) struct ExpertsRead {
 impl ExpertsRead {
     /// From the back end's `count` over so many `steps`. `None` for a dense model.
     pub fn new(model: &Model, count: u64, steps: u64) -> Option<Self> {
-        let layers = Vec::from_iter(model.config.expert_layers());
+        let layers = Vec::from_iter(model.spec.expert_layers());
         Some(Self { of: layers.first()?.count, distinct: count as f64 / steps as f64 / layers.len() as f64 })
     }
 }
 
 impl CostModel {
     pub fn of(model: &Model) -> Self {
-        let (spec, storage, value_bytes) = (&model.config, &model.storage, model.placement.format.size());
+        let (spec, storage, value_bytes) = (&model.spec, &model.storage, model.placement.format.size());
         let head_weights = spec.vocab_size * spec.hidden_size;
         let chosen_experts: usize = spec.expert_layers().map(|experts| experts.top_k).sum();
         let attention = spec.attention_layers().map(|(_, layer)| AttentionCost {

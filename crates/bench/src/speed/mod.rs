@@ -55,7 +55,7 @@ pub fn run(
     let cache_pages = |pages| model.placement.layout.bytes_for(pages).div_ceil(model.placement.page_bytes);
     let workloads = plan.workloads(Limits::of(model, &cache_pages), over_http)?;
     // Streams with the same prompt would choose the same experts, and so read fewer than real ones do.
-    let has_experts = model.config.expert_layers().next().is_some();
+    let has_experts = model.spec.expert_layers().next().is_some();
     let passages = if has_experts { Passages::new(model)?.with_many_starts() } else { Passages::new(model)? };
     let agreed_tokens =
         peers.iter_mut().map(|peer| agreement::check(&engine, peer.as_mut())).collect::<Result<Vec<_>>>()?;

@@ -10,7 +10,7 @@ use serde::Serialize;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(tag = "work", rename_all = "snake_case")]
 pub enum Workload {
-    /// Reading a prompt with nothing cached, up to the first token of the reply.
+    /// The prefill of a prompt with nothing cached, up to the first token of the reply.
     Prefill { tokens: usize },
     /// `tokens` steps in which every stream gains a token, each after `depth` tokens of its own that were read before.
     Decode { streams: usize, depth: usize, tokens: usize },

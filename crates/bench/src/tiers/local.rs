@@ -37,15 +37,15 @@ pub(super) struct Local {
 impl<'a> Site<'a> {
     /// Budgets that `options` leave open are no larger than needed, so that two engines fit one device.
     pub fn new(checkpoint: &'a Checkpoint, options: &Options, plan: &Plan) -> Result<Self> {
-        let (config, format) = (checkpoint.spec(), options.format.unwrap_or(checkpoint.stored_format()));
-        let groups = config.kv_groups();
+        let (spec, format) = (checkpoint.spec(), options.format.unwrap_or(checkpoint.stored_format()));
+        let groups = spec.kv_groups();
         let page_bytes: usize = groups.iter().map(|group| PAGE_TOKENS * group.shape.token_bytes(format)).sum();
         // The host tier gives window layers a small part of its budget, which must still hold their window.
         let window_pages =
             groups.iter().filter_map(|group| group.window).max().map_or(0, |window| 4 * (window / PAGE_TOKENS + 5));
         // A back end may pad its pages.
         let budget = |pages: usize| pages * page_bytes / 4 * 5 + SPARE_BYTES;
-        let lengths = plan.lengths_within(config.context_length)?;
+        let lengths = plan.lengths_within(spec.context_length)?;
         let pages = || lengths.iter().map(|length| (length + plan.tokens).div_ceil(PAGE_TOKENS) + 2);
         // The device and the host hold one prompt at a time. The disk holds all of them until the restart.
         let one_prompt = budget(pages().max().unwrap_or(0));

@@ -40,7 +40,7 @@ impl Compiler {
 
 impl Vocabulary {
     fn new(model: &Model) -> Result<Self, String> {
-        let (tokenizer, vocab_size) = (&model.tokenizer, model.config.vocab_size as u32);
+        let (tokenizer, vocab_size) = (&model.tokenizer, model.spec.vocab_size as u32);
         let word = |token| {
             // A stop token that is not special, such as Qwen's `<|file_sep|>`, must not pass for text inside a string.
             let is_control = tokenizer.is_special(token) || model.stop_tokens.contains(&token);

@@ -40,7 +40,7 @@ pub(crate) fn pack(packer: &mut Packer, recipe: Recipe) -> Result<ContextFile> {
     let (full, in_windows) = kv.groups.split_at(usize::from(groups.full.is_some()));
     let mut parts = windows::encode(&header, in_windows);
     if let [dense] = full {
-        parts.extend(body::encode(dense, &kept, &header, &recipe, &Rotations::new(&model.config, positions))?);
+        parts.extend(body::encode(dense, &kept, &header, &recipe, &Rotations::new(&model.spec, positions))?);
     }
     parts.extend(kept.part(&header));
     parts.extend((!recipe.no_text).then(|| tokens_part(&tokens)));

@@ -27,7 +27,7 @@ pub(crate) fn receive(agent: &Agent, file: &ContextFile, header: &KvHeader) -> R
     }
     model.check_fits("the context", header.tokens())?;
     let mut tokens = tokens(container, header, recipe)?;
-    if tokens.iter().any(|&token| token as usize >= model.config.vocab_size) {
+    if tokens.iter().any(|&token| token as usize >= model.spec.vocab_size) {
         return Err(Error::damaged("it has tokens that its model does not know"));
     }
     let to_recompute = tokens.split_off(tokens.len() - header.recomputed);
@@ -52,7 +52,7 @@ pub(crate) fn receive(agent: &Agent, file: &ContextFile, header: &KvHeader) -> R
 /// The part in which heads have dropped tokens, if any has, and the tokens after that.
 fn decode_full_layers(model: &Model, header: &KvHeader, body: &Body) -> Result<(Option<PackedKv>, DenseKv)> {
     let (format, positions) = (model.placement.format, header.positions);
-    let rotations = Rotations::new(&model.config, positions);
+    let rotations = Rotations::new(&model.spec, positions);
     let heads = || (0..header.heads()).into_par_iter().map(|head| body.head(head, &rotations));
     if body.kept.is_all() {
         let (keys, values) = body.stored_as(format).unwrap_or_else(|| {

@@ -4,8 +4,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use super::layout::{LINE, PanelLayout};
 use super::memory::Region;
+use super::panel_layout::{LINE, PanelLayout};
 use super::simd::prefetch;
 use crate::Result;
 

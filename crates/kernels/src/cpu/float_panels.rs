@@ -7,9 +7,9 @@ use std::array::from_fn;
 
 use super::groups::{Groups, INTERLEAVED_STREAMS, even_slab};
 use super::kernel::Kernel;
-use super::layout::PanelLayout;
 use super::memory::Region;
 use super::packer::{Packer, Stack};
+use super::panel_layout::PanelLayout;
 use super::prefetch::{Lookahead, prefetch_range};
 use super::simd::MAX_LANES;
 use super::streaming::Streaming;

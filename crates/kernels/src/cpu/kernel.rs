@@ -2,7 +2,7 @@
 
 use super::buffers::OperandRow;
 use super::isa::Isa;
-use super::layout::PanelLayout;
+use super::panel_layout::PanelLayout;
 use super::product::{PlainF32, Product, WidenedBf16, WidenedF16};
 #[cfg(target_arch = "x86_64")]
 use super::simd::{Avx2, Avx512, Avx512Bf16};

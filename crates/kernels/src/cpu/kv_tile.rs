@@ -1,7 +1,7 @@
 //! For each layer and KV head, a page holds one *KV tile*: its keys and its values as two packed matrices, so that
 //! attention is two ordinary products. For the keys, a token is an output; for the values, it is an input.
 
-use super::layout::PanelLayout;
+use super::panel_layout::PanelLayout;
 use crate::{KvTileMap, PAGE_TOKENS};
 
 /// The size of one of a KV tile's matrices.

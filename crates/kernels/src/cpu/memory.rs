@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::layout::LINE;
+use super::panel_layout::LINE;
 use crate::{Error, Result};
 
 const HUGE_PAGE: usize = 2 << 20;

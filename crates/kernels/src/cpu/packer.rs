@@ -1,8 +1,8 @@
 //! What packing weights at load needs of the back end.
 
 use super::isa::Isa;
-use super::layout::PanelLayout;
 use super::memory::Arena;
+use super::panel_layout::PanelLayout;
 use super::streaming::Streaming;
 use super::thread_pool::ThreadPool;
 use crate::Tensor;

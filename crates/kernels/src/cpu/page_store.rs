@@ -7,8 +7,8 @@ use std::ops::Range;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use super::kv_tile::KvTileLayout;
-use super::layout::LINE;
 use super::memory::Region;
+use super::panel_layout::LINE;
 use crate::{AttentionShape, HostMemory, PAGE_TOKENS, PageId, PageIo, Result, Slabs};
 
 /// The memory that some pools share.

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::layout::LINE;
+use super::panel_layout::LINE;
 use super::simd::prefetch;
 
 /// Further panels are left to the processor. Only heads wider than 128 have as many.

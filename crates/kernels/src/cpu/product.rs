@@ -1,6 +1,6 @@
 //! How each number format is multiplied on an instruction set.
 
-use super::layout::{Order, PanelLayout};
+use super::panel_layout::{Order, PanelLayout};
 use super::simd::Simd;
 use crate::Format;
 

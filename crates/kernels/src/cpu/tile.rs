@@ -4,7 +4,7 @@
 
 use std::slice;
 
-use super::layout::{BLOCK_STEPS, LINE};
+use super::panel_layout::{BLOCK_STEPS, LINE};
 use super::prefetch::Prefetch;
 use super::product::{Product, Vector};
 use super::simd::Simd;

@@ -4,7 +4,7 @@ use std::f32::consts::LOG2_E;
 use std::hint::black_box;
 
 use super::buffers::OperandRow;
-use super::layout::{LINE, PanelLayout};
+use super::panel_layout::{LINE, PanelLayout};
 use super::product::Product;
 use super::simd::{MAX_LANES, Simd, prefetch};
 use super::streaming::Streaming;

@@ -7,7 +7,7 @@ use super::buffers::{Rows, Vector};
 use super::extent::Section;
 use super::group::LoadedGroup;
 use super::memory::Memory;
-use super::pages::{PagePool, PoolLayer};
+use super::pages::{PagePool, PagePoolLayer};
 use super::probe::DeviceProbe;
 use super::schedule::WARP_LINES;
 use super::stream::{Argument, ByValue, Grid, Stream};
@@ -19,7 +19,7 @@ const WARPS: usize = 8;
 /// See `Attention` in kv.cu.
 #[repr(C)]
 struct AttentionArguments {
-    pool: PoolLayer,
+    pool: PagePoolLayer,
     works: u64,
     tables: u64,
     qkv: u64,
@@ -61,7 +61,7 @@ impl<'a, B: DeviceOps<Vector = Vector>> LayerStep<'a, B> {
         Self { stream, batch, group, layer, pool, qkv }
     }
 
-    fn pool_layer(&self) -> PoolLayer {
+    fn pool_layer(&self) -> PagePoolLayer {
         self.pool.layer(self.stream, self.layer.layer)
     }
 

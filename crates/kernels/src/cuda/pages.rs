@@ -23,7 +23,7 @@ impl Divisor {
 
 /// One layer of a pool. See kv.cu.
 #[repr(C)]
-pub struct PoolLayer {
+pub struct PagePoolLayer {
     slabs: u64,
     slab_bytes: u64,
     pages_per_slab: Divisor,
@@ -51,10 +51,10 @@ impl PagePool {
     }
 
     /// For a kernel on `stream`.
-    pub fn layer(&self, stream: &Stream, layer: usize) -> PoolLayer {
+    pub fn layer(&self, stream: &Stream, layer: usize) -> PagePoolLayer {
         let AttentionShape { layers, query_heads, kv_heads, head_dim } = self.layout.shape;
         let pages_per_slab = self.slabs.pages_per_slab(self.page_bytes());
-        PoolLayer {
+        PagePoolLayer {
             slabs: stream.address(self.memory.start(), self.slabs.count * self.slabs.bytes),
             slab_bytes: self.slabs.bytes as u64,
             pages_per_slab: Divisor::new(pages_per_slab),

@@ -48,7 +48,7 @@ pub(crate) use multi_step_on_the_host;
 #[derive(Default)]
 pub(crate) struct MultiStepState {
     sequences: Vec<Progress>,
-    /// Each lane's first row in the next step.
+    /// Each sequence's first row in the next step.
     requests: SampleBatch,
     steps: usize,
 }

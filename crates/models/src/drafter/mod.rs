@@ -60,7 +60,7 @@ struct Buffers<B: Backend> {
 }
 
 impl<B: Backend> Drafter<B> {
-    /// Packs the weights, with room for the features of `rows` rows and for `chains` blocks, which have no more.
+    /// Packs the weights, with scratch for the features of `rows` rows and for `chains` blocks, which have no more.
     pub fn load(backend: &mut B, checkpoint: &DrafterCheckpoint, rows: usize, chains: usize) -> crate::Result<Self> {
         let DrafterCheckpoint { config, weights, tokens } = checkpoint;
         let (backbone, block_rows) = (&config.backbone, chains * config.blocks.rows);

@@ -7,7 +7,7 @@ use rekindle_kernels::Format;
 use serde_json::Value;
 
 use super::config::HeadConfig;
-use super::layout::{self, Route};
+use super::tensor_names::{self, Route};
 use super::{EncoderConfig, EncoderFamily, LayaSettings, QuestionType};
 use crate::hub::stays_inside;
 use crate::json::Settings;
@@ -98,7 +98,7 @@ impl EncoderCheckpoint {
         let routes = QuestionType::ALL.map(|kind| Route::new(&manifest.family, kind));
         let tensors: BTreeMap<_, _> = routes.iter().flat_map(|route| route.tensors(&config)).collect();
         let parameters = tensors.values().map(|shape| shape.iter().product::<usize>()).sum();
-        weights.check(tensors.into_iter().collect(), layout::is_unused)?;
+        weights.check(tensors.into_iter().collect(), tensor_names::is_unused)?;
         Ok(Self {
             name: model.to_owned(),
             stored_format: weights.format(&format!("{}.0.mlp.Wo.weight", routes[0].layers))?,
@@ -167,7 +167,7 @@ impl Manifest {
         Ok(Self {
             family: EncoderFamily::Laya(LayaSettings {
                 question_length: settings.size("head_max_len", Some(192), 1 << 15)?,
-                temperatures: QuestionType::ALL.map(|kind| bounded(by_index[layout::laya_index(kind)])),
+                temperatures: QuestionType::ALL.map(|kind| bounded(by_index[tensor_names::laya_index(kind)])),
                 bucket_temperatures: by_bucket.into_iter().map(|(key, value)| (key, bounded(value))).collect(),
             }),
             head: HeadConfig {

@@ -3,7 +3,7 @@
 use rekindle_kernels::{EncoderBackend, LayerNorm, Rotary, Tensor};
 
 use super::config::Reach;
-use super::layout::Route;
+use super::tensor_names::Route;
 use super::weights::{Layer, Network, Stack};
 use super::{EncoderCheckpoint, EncoderFamily, QuestionType};
 use crate::Result;

@@ -3,10 +3,10 @@
 mod checkpoint;
 mod config;
 mod family;
-mod layout;
 mod load;
 mod network;
 mod stream;
+mod tensor_names;
 mod weights;
 mod yarn;
 

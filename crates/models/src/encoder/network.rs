@@ -33,7 +33,7 @@ struct Buffers<B: EncoderBackend> {
 }
 
 impl<B: EncoderBackend> Encoder<B> {
-    /// Packs the weights for `backend`, with room for any batch within `limits`.
+    /// Packs the weights for `backend`, with scratch for any batch within `limits`.
     pub fn load(backend: &mut B, checkpoint: &EncoderCheckpoint, limits: Limits) -> crate::Result<Self> {
         let config = &checkpoint.config;
         Ok(Self {

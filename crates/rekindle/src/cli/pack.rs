@@ -120,7 +120,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn pack_with_model(model: &ModelArgs, source: &Source, recipe: &Recipe) -> Result<ContextFile> {
-    let (agent, bar, mut drawn) = (model.load_model()?.agent(), progress::prefill(), Stage::Reading);
+    let (agent, bar, mut drawn) = (model.load_model()?.agent(), progress::prefill(), Stage::Prefill);
     let mut draw = |stage, done, total| {
         if std::mem::replace(&mut drawn, stage) != stage {
             bar.reset();

@@ -120,7 +120,7 @@ fn tokens_read(desk: &Desk, cold: &Value, more: &[&str]) -> u64 {
 }
 
 #[test]
-fn a_new_process_skips_the_reading_with_no_flag() {
+fn a_new_process_skips_the_prefill_with_no_flag() {
     let (desk, cold) = desk_with_cold_reply(20);
     let ask = || Outcome::of(desk.asking(&[]).env_remove("REKINDLE_CACHE_DIR"), "").objects().remove(0);
     let (first, second) = (ask(), ask());

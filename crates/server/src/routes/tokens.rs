@@ -55,7 +55,7 @@ pub async fn tokenize(State(chat): State<Arc<ChatService>>, body: JsonBody) -> R
 pub async fn detokenize(State(chat): State<Arc<ChatService>>, body: JsonBody) -> Result<Response> {
     chat.offload(move |chat| {
         let (Detokenize { tokens }, model) = (body.parse()?, chat.engine.model());
-        let vocab_size = model.config.vocab_size;
+        let vocab_size = model.spec.vocab_size;
         if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocab_size) {
             let reason = format!("has token id {token}, but the model's ids end at {}", vocab_size - 1);
             return Err(ApiError::invalid("tokens", reason));

@@ -54,7 +54,7 @@ impl Peer for PeerCommand {
     fn continuation(&mut self, prompt: &[u32], tokens: usize, model: &Model) -> Result<Option<String>> {
         let request = json!({ "work": "continue", "prompt": prompt, "tokens": tokens });
         let Some(tokens) = self.process.ask::<Continued>(request)?.tokens else { return Ok(None) };
-        let known = tokens.iter().all(|&token| (token as usize) < model.config.vocab_size);
+        let known = tokens.iter().all(|&token| (token as usize) < model.spec.vocab_size);
         ensure!(known, "{} wrote tokens that {} lacks; give both the same model", self.name(), model.name);
         Ok(Some(crate::text::spell(model, &tokens)))
     }

@@ -87,7 +87,7 @@ impl Rig {
         let storage = (0..layout.groups.len()).map(|group| Key::root(&group.to_string()));
         let cache = CacheManager::new(layout.clone(), storage.map(|root| GroupStorage { root, tiers: None }).collect());
         Self {
-            scheduler: Scheduler::new(capacity, cache, &MODELS[0].config, Verify::Exact),
+            scheduler: Scheduler::new(capacity, cache, &MODELS[0].spec, Verify::Exact),
             model: MODELS[usize::from(groups.iter().any(|group| group.kind != GroupKind::Full))].clone(),
             step: Step::default(),
             fake: Fake::new(capacity, layout),

@@ -9,10 +9,10 @@ use routing::{Router, Routing};
 
 use super::buffers::{Floats, Operand};
 use super::kernel::Kernel;
-use super::layout::PanelLayout;
 use super::matmul::{add_to, write_gated};
 use super::matrix::{GatedMatrix, Panels, row_among};
 use super::packer::{Packer, Stack};
+use super::panel_layout::PanelLayout;
 use super::tasks::Inputs;
 use super::thread_pool::ThreadPool;
 use crate::{ExpertLayer, ExpertShape, Gating, Result};

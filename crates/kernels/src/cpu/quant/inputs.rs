@@ -12,7 +12,7 @@
 
 use std::array::from_fn;
 
-use super::layout::{STEPS, input_at};
+use super::block_layout::{STEPS, input_at};
 use crate::quant::{BLOCK, Quant, Scaling, magnitude, nearest};
 
 /// The steps in half a block, which is the shortest run.

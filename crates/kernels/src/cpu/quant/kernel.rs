@@ -2,16 +2,16 @@
 
 use std::hint::black_box;
 
+use super::block_layout::BlockLayout;
 use super::dot::Dot;
 use super::inputs::InputBlock;
-use super::layout::BlockLayout;
 use super::tile::{self, Tile};
 use super::weights::{Scheme, Unpacked};
 #[cfg(target_arch = "x86_64")]
 use super::x86::Vnni;
 use crate::cpu::buffers::Operand;
 use crate::cpu::isa::Isa;
-use crate::cpu::layout::{LINE, Order};
+use crate::cpu::panel_layout::{LINE, Order};
 #[cfg(target_arch = "x86_64")]
 use crate::cpu::simd::Avx2;
 use crate::cpu::simd::{Portable, Simd};

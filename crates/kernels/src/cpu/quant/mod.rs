@@ -1,10 +1,10 @@
 //! Products with quantized weights, in integers. `docs/quantization.md` describes their arithmetic.
 
 mod band;
+mod block_layout;
 mod dot;
 mod inputs;
 mod kernel;
-mod layout;
 mod panels;
 #[cfg(test)]
 mod tests;

@@ -2,9 +2,9 @@
 
 use std::array::from_fn;
 
+use super::block_layout::input_at;
 use super::inputs::{InputBlock, Rounded};
 use super::kernel::choose;
-use super::layout::input_at;
 use super::tile::Tile;
 use super::weights::Unpacked;
 use crate::cpu::buffers::Operand;

@@ -7,9 +7,9 @@ use std::hint::black_box;
 use std::mem::MaybeUninit;
 use std::slice;
 
+use super::block_layout::STEPS;
 use super::dot::{Dot, Vector};
 use super::inputs::{InputBlock, center, run_steps};
-use super::layout::STEPS;
 use super::weights::{Packed, Scheme, Unpacked, Weights};
 use crate::cpu::prefetch::Prefetch;
 use crate::cpu::simd::Simd;

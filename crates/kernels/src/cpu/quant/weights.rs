@@ -3,9 +3,9 @@
 
 use std::marker::PhantomData;
 
+use super::block_layout::{BlockLayout, STEPS};
 use super::dot::{Dot, Vector};
 use super::inputs::center;
-use super::layout::{BlockLayout, STEPS};
 use crate::cpu::simd::Simd;
 use crate::quant::{Piece, Pieces, Quant, Scaling, pieces};
 

@@ -12,7 +12,7 @@ KERNEL __launch_bounds__(256) attend_f32(const __grid_constant__ Attention atten
     constexpr u32 PANELS = HEAD_DIM / 64;
     // By line: a panel of queries, later the weights. By slot: a panel of keys, later of values.
     __shared__ __align__(16) float left[64][68], right[64][68];
-    const PoolLayer& pool = attention.pool;
+    const PagePoolLayer& pool = attention.pool;
     const Work work = attention.works[blockIdx.y];
     take_turn();
     if (work.lines == 0) return;

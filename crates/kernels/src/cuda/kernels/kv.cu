@@ -31,8 +31,8 @@ struct Divisor {
     DEVICE u32 remainder(u32 n) const { return n - quotient(n) * value; }
 };
 
-// One layer of a page pool, whose pages fill slabs. Mirrors `PoolLayer` in pages.rs.
-struct PoolLayer {
+// One layer of a page pool, whose pages fill slabs. Mirrors `PagePoolLayer` in pages.rs.
+struct PagePoolLayer {
     char* slabs;
     u64 slab_bytes;
     // The second is how many query heads read each KV head.
@@ -61,7 +61,7 @@ struct Work {
 
 // What every attention kernel is given. Mirrors `AttentionArguments` in attention.rs.
 struct Attention {
-    PoolLayer pool;
+    PagePoolLayer pool;
     const Work* works;
     const u32* tables;
     const float* qkv;

@@ -94,7 +94,7 @@ fn key_weights_are_probabilities_and_leave_no_trace(device: Device) {
     let query = KeyQuery { first_query: 190, keys: 0..300, tail: 0 };
     let weights =
         engine.weigh_keys(prompt.clone(), None, query).unwrap().wait(|_| ControlFlow::Continue(())).unwrap().unwrap();
-    let shape = engine.model().config.kv_groups()[0].shape;
+    let shape = engine.model().spec.kv_groups()[0].shape;
     assert_eq!(weights.len(), shape.layers * shape.kv_heads * 300);
     for head in weights.chunks(300) {
         assert!((head.iter().sum::<f32>() - (110 * shape.query_heads / shape.kv_heads) as f32).abs() < 0.02);
