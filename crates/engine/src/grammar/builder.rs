@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::budget::unusable;
 use super::lark::Lark;
 use super::regex::{Regex, Solver, Spelling};
-use super::{Grammar, JsonOptions, gbnf, lark_source, structural_tag};
+use super::{Grammar, JsonOptions, gbnf, lark_source};
 use crate::{Model, Result};
 
 /// The longest GBNF or Lark source.
@@ -53,11 +53,6 @@ impl<'a> GrammarBuilder<'a> {
         }
         lark_source::check(source)?;
         self.lark.subgrammar(source)
-    }
-
-    /// Text in which tags have constrained content, as vLLM's `structural_tag` describes it.
-    pub fn structural_tag(&mut self, tag: &Value, options: &JsonOptions) -> Result<String> {
-        structural_tag::translate(tag, options, self)
     }
 
     /// Adds a Lark rule of the caller's. The builder's own names are `r` or `T` and a number.

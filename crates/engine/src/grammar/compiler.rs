@@ -7,10 +7,11 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use llguidance::api::{GrammarInit, GrammarWithLexer, ParserLimits, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Logger, Matcher, ParserFactory};
+use rekindle_models::Tokenizer;
 
-use super::Grammar;
 use super::budget::{too_large, unusable};
-use crate::{Error, Model, Result};
+use super::matcher::{Grammar, explain};
+use crate::Result;
 
 /// `llguidance` recurses once for each rule or group inside another, and an overflow would end the process. So it gets a
 /// stack in proportion to the grammar, of which only the pages that are used take memory.
@@ -29,8 +30,8 @@ pub struct Vocabulary {
 }
 
 impl Compiler {
-    pub fn new(model: &Model) -> Self {
-        Self(Vocabulary::new(model))
+    pub fn new(tokenizer: &Tokenizer, vocab_size: usize, stop_tokens: &[u32]) -> Self {
+        Self(Vocabulary::new(tokenizer, vocab_size as u32, stop_tokens))
     }
 
     pub fn vocabulary(&self) -> Result<&Vocabulary> {
@@ -39,17 +40,16 @@ impl Compiler {
 }
 
 impl Vocabulary {
-    fn new(model: &Model) -> Result<Self, String> {
-        let (tokenizer, vocab_size) = (&model.tokenizer, model.spec.vocab_size as u32);
+    fn new(tokenizer: &Tokenizer, vocab_size: u32, stop_tokens: &[u32]) -> Result<Self, String> {
         let word = |token| {
             // A stop token that is not special, such as Qwen's `<|file_sep|>`, must not pass for text inside a string.
-            let is_control = tokenizer.is_special(token) || model.stop_tokens.contains(&token);
+            let is_control = tokenizer.is_special(token) || stop_tokens.contains(&token);
             let marker: &[u8] = if is_control { &[TokTrie::SPECIAL_TOKEN_MARKER] } else { &[] };
             [marker, tokenizer.token_bytes(token)].concat()
         };
-        let &stop_token = model.stop_tokens.first().ok_or("the model has no stop token")?;
+        let &stop_token = stop_tokens.first().ok_or("the model has no stop token")?;
         let words: Vec<Vec<u8>> = (0..vocab_size).map(word).collect();
-        let trie = TokTrie::from(&TokRxInfo::new(vocab_size, stop_token), &words).with_eos_tokens(&model.stop_tokens);
+        let trie = TokTrie::from(&TokRxInfo::new(vocab_size, stop_token), &words).with_eos_tokens(stop_tokens);
         let vocabulary: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
 
         let is_spelled_special = |&token: &u32| tokenizer.is_special(token) && !tokenizer.token_bytes(token).is_empty();
@@ -99,24 +99,5 @@ impl Vocabulary {
         }
         runs.push((&text[start..], None));
         runs
-    }
-}
-
-/// Puts an error of `llguidance` in terms of what the caller sent.
-pub fn explain(error: impl ToString) -> Error {
-    let message = error.to_string();
-    let first = message.lines().next().unwrap_or_default();
-    // It asserts that a grammar has fewer than 65,536 symbols.
-    if first.starts_with("panic:") {
-        return too_large();
-    }
-    let limits = ["too big", "Too many items", "Current row has", "too many states", "too many expressions", "fuel"];
-    if limits.iter().any(|limit| first.contains(limit)) {
-        return unusable(format!("it is too large or too complex for a grammar ({first}); simplify it"));
-    }
-    match message.lines().find_map(|line| line.strip_prefix("error:")) {
-        Some(cause) => unusable(format!("{first}{cause}")),
-        None if first.contains("NoExtensionBias") => unusable("nothing matches it"),
-        None => unusable(first),
     }
 }

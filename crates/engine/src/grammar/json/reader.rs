@@ -6,8 +6,8 @@ use std::{fmt, ptr};
 
 use serde_json::Value;
 
-use super::JsonOptions;
 use super::document::Document;
+use super::options::JsonOptions;
 use super::shape::{ANYTHING, Array, Count, SetId, Shape, ValueSet, Variant};
 use crate::grammar::budget::Budget;
 use crate::grammar::regex::{Regex, Solver};

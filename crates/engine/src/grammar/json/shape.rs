@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::number::Numbers;
+use super::number_set::Numbers;
 use crate::grammar::regex::Regex;
 
 /// The index of a [`ValueSet`].

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use super::members::Members;
+use super::options::{JsonOptions, whitespace};
 use super::shape::{Array, Count, Object, SetId, Shape, ValueSet};
-use super::{JsonOptions, whitespace};
 use crate::Result;
 use crate::grammar::lark::{Lark, literal, repeat};
 use crate::grammar::regex::{Regex, Spelling};

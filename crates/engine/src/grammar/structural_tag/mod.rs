@@ -25,8 +25,15 @@ enum Piece {
 /// Pieces that follow each other.
 type Pieces = Vec<Piece>;
 
+impl GrammarBuilder<'_> {
+    /// Text in which tags have constrained content, as vLLM's `structural_tag` describes it.
+    pub fn structural_tag(&mut self, tag: &Value, options: &JsonOptions) -> Result<String> {
+        translate(tag, options, self)
+    }
+}
+
 /// Defines the rules of `tag`, and returns the name of the first.
-pub fn translate(tag: &Value, options: &JsonOptions, builder: &mut GrammarBuilder) -> Result<String> {
+fn translate(tag: &Value, options: &JsonOptions, builder: &mut GrammarBuilder) -> Result<String> {
     let tag = StructuralTag::deserialize(tag).map_err(unusable)?;
     let format = match (tag.format, tag.structures, tag.triggers) {
         (Some(format), None, None) => format,
