@@ -33,8 +33,8 @@ impl Document {
         self.context.kv_unused()
     }
 
-    /// Starts the document's prefill ahead of the first question, unless its KV came whole from a file. The reply has no
-    /// text.
+    /// Starts the document's prefill ahead of the first question, unless its KV came whole from a file. The reply has
+    /// no text.
     pub fn read_ahead(&self) -> Result<Option<Reply>> {
         let request = self.context.opening().request(Request { max_tokens: Some(0), ..Request::default() });
         (!request.prompt.is_empty()).then(|| Reply::start(&self.engine, request)).transpose()

@@ -1,7 +1,8 @@
 //! Multi-step decode: several steps are queued at once, each going on from the tokens that the one before has sampled.
 //!
 //! In every step a sequence has a row for its last token, and one for each token of a draft. A row's sampled token is
-//! *accepted* if the drafted tokens before it were the ones sampled. A fault in either stands as token 0.
+//! *accepted* if the drafted tokens before it were the ones sampled. A fault in a draft or a sample
+//! stands as token 0.
 //!
 //! The host cannot know how far a sequence has come, so it plans every batch as if all rows had been accepted. The back
 //! end moves each span of [`Batch::sequence_ids`](crate::Batch::sequence_ids) back by the rows that were not, and fills

@@ -59,7 +59,8 @@ struct Lines {
 
 // Adds to `out`, which has a weight for each KV head and scored slot.
 KERNEL __launch_bounds__(256)
-    weigh_keys(const PagePoolLayer pool, Probe probe, const u32* tables, const float* qkv, u32 stride, float scale, u64* out) {
+    weigh_keys(const PagePoolLayer pool, Probe probe, const u32* tables, const float* qkv, u32 stride, float scale,
+               u64* out) {
     const u32 lane = threadIdx.x % 32, kv_head = blockIdx.y, block_lines = blockDim.x / 2, group = pool.group.value;
     take_turn();
     Lines lines;

@@ -37,8 +37,8 @@ struct Head {
 
 // A warp takes one of a row's first `heads`: a query head, or a KV head's key and value. `places` holds
 // page * 64 + slot, or NONE for padding. Gains and query scales may be null.
-KERNEL rotate_and_store(const PagePoolLayer pool, u32 heads, const u32* places, const u32* positions, float* qkv, u32 stride,
-                        const float* angles, u32 angle_stride, const float* query_gain, float query_epsilon,
+KERNEL rotate_and_store(const PagePoolLayer pool, u32 heads, const u32* places, const u32* positions, float* qkv,
+                        u32 stride, const float* angles, u32 angle_stride, const float* query_gain, float query_epsilon,
                         const float* key_gain, float key_epsilon, const float* value_gain, float value_epsilon,
                         const float* query_scales, u32 scale_step, u32 last_scale) {
     admit_next_kernel();
