@@ -145,7 +145,8 @@ impl TierMonitor {
         self.0.io.faults()
     }
 
-    /// The statistics of groups that have the same tiers, together. They divide the host's budget and share the others.
+    /// The statistics of all groups together. They share the stores and divide the host's budget, which may leave a
+    /// group without a host tier.
     pub fn total(groups: &[Self]) -> Vec<TierStats> {
         let add = |a: TierStats, b: TierStats| TierStats {
             tier: a.tier,
@@ -156,8 +157,8 @@ impl TierMonitor {
             store_time: a.store_time + b.store_time,
             faults: a.faults + b.faults,
         };
-        let totals =
-            groups.iter().map(Self::stats).reduce(|a, b| a.into_iter().zip(b).map(|(a, b)| add(a, b)).collect());
-        totals.unwrap_or_default()
+        let all = Vec::from_iter(groups.iter().flat_map(Self::stats));
+        let total = |tier| all.iter().copied().filter(|stats| stats.tier == tier).reduce(add);
+        Tier::ALL.into_iter().filter_map(total).collect()
     }
 }

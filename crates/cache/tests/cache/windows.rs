@@ -1,7 +1,9 @@
 //! Window groups: what they hold, where they resume, and what they store.
 
 use proptest::prelude::*;
-use rekindle_cache::{Change, GroupKind, GroupSpec, Hits, Key, Owner, SlabLayout, TextKeys, TierStores};
+use rekindle_cache::{
+    Change, GroupKind, GroupSpec, Hits, Key, Owner, SlabLayout, TextKeys, Tier, TierMonitor, TierStores,
+};
 use rekindle_kernels::PAGE_TOKENS;
 
 use crate::owners::erase;
@@ -191,4 +193,16 @@ fn a_watcher_hears_of_the_full_group_alone() {
     simulation.cache.watch(watcher);
     simulation.run(&text(0, 20 * PAGE_TOKENS));
     assert!(changes.len() == 20 && changes.drain().all(|change| matches!(change, Change::Stored { .. })));
+}
+
+#[test]
+fn statistics_add_up_by_tier_where_the_host_holds_no_page_of_a_group() {
+    let store = FakeStore::default();
+    let mut simulation =
+        Simulation::of_groups(&GROUPS, PLENTY, || TierStores { host_bytes: PAGE_BYTES, ..store.as_disk() });
+    simulation.run(&text(0, PAGE_TOKENS));
+    simulation.cache.tiers().for_each(|tiers| tiers.flush());
+    let totals = TierMonitor::total(&Vec::from_iter(simulation.cache.tiers().map(|tiers| tiers.monitor())));
+    let stored = Vec::from_iter(totals.iter().map(|stats| (stats.tier, stats.stored_bytes as usize)));
+    assert_eq!(stored, [(Tier::Host, PAGE_BYTES), (Tier::Disk, 4 * PAGE_BYTES)]);
 }
