@@ -105,7 +105,12 @@ impl KvHeader {
 
     /// The bytes that the KV of the whole context takes in a cache.
     pub fn whole_bytes(&self) -> usize {
-        self.elements(self.heads() * self.tokens()) * self.dtype.bitsize() / 8
+        self.decoded_bytes(self.heads() * self.tokens())
+    }
+
+    /// The bytes of its windows and of so many `entries`. Counted in bits, they could overflow.
+    pub(crate) fn decoded_bytes(&self, entries: usize) -> usize {
+        self.elements(entries) * (self.dtype.bitsize() / 8)
     }
 
     /// The numbers in its windows, and in so many `entries` of the full-attention layers.
@@ -158,5 +163,29 @@ pub(crate) fn dtype(format: Format) -> Dtype {
         Format::F32 => Dtype::F32,
         Format::F16 => Dtype::F16,
         Format::Bf16 => Dtype::BF16,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_largest_sizes_that_pass_the_check_do_not_overflow() {
+        let (layers, kv_heads, head_dim, positions) = (1 << 10, 1 << 10, 1 << 12, 1 << 24);
+        let header = KvHeader {
+            model: String::new(),
+            fingerprint: String::new(),
+            dtype: Dtype::F32,
+            layers,
+            kv_heads,
+            head_dim,
+            positions,
+            recomputed: positions,
+            entries: layers * kv_heads * positions,
+            windows: vec![WindowHeader { window: positions, layers, kv_heads, head_dim, positions }; 8],
+        };
+        header.check().unwrap();
+        assert_eq!(header.whole_bytes(), (2 + 8) << 59);
     }
 }

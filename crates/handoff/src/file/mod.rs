@@ -55,7 +55,7 @@ impl Description {
 
     /// About the memory that its KV takes once it is decoded.
     pub fn decoded_bytes(&self) -> usize {
-        self.kv.as_ref().map_or(0, |kv| kv.elements(kv.entries) * kv.dtype.bitsize() / 8)
+        self.kv.as_ref().map_or(0, |kv| kv.decoded_bytes(kv.entries))
     }
 
     fn new(Header { version, recipe, source, kv }: Header, index: &Index) -> Self {
