@@ -140,13 +140,16 @@ impl Quant {
 /// `count` bits of each of the first bytes, moved from bit `from` to bit `to`.
 #[inline(always)]
 fn bit_field(bytes: &[u8], from: usize, count: usize, to: usize) -> [u8; BLOCK] {
-    let bytes = &bytes[..BLOCK];
-    from_fn(|i| ((bytes[i] >> from) & ((1 << count) - 1)) << to)
+    // x86 has no shift for vectors of bytes, so the compiler would take them one at a time.
+    let words: [u64; BLOCK / 8] = bytemuck::pod_read_unaligned(&bytes[..BLOCK]);
+    let mask = u64::from_ne_bytes([(1 << count) - 1; 8]);
+    bytemuck::cast(words.map(|word| (word >> from & mask) << to))
 }
 
 #[inline(always)]
 fn join(low: [u8; BLOCK], high: [u8; BLOCK]) -> [u8; BLOCK] {
-    from_fn(|i| low[i] | high[i])
+    let [low, high]: [[u64; BLOCK / 8]; 2] = bytemuck::cast([low, high]);
+    bytemuck::cast::<[u64; BLOCK / 8], _>(from_fn(|i| low[i] | high[i]))
 }
 
 /// The first four pairs fill the low six bits of eight bytes. The others have the top bits, and four bytes of nibbles.

@@ -16,6 +16,9 @@ use crate::quant::{BLOCK, Block, Pieces, Quant, Scaling, pack_codes};
 /// Steps in a block.
 pub const STEPS: usize = BLOCK / 4;
 
+/// A block's codes in the order of [`input_at`].
+pub type Steps = [[u8; 4]; STEPS];
+
 /// The input that a byte of a step stands for. In this order inputs are quantized with no shuffle, and the first four
 /// steps are the block's first half.
 #[inline(always)]
@@ -95,9 +98,9 @@ impl BlockLayout {
         }
     }
 
-    /// Writes one output's block at `index`. `pieces` are those of this type.
+    /// Writes one output's block at `index`. `pieces` are those of this type, and `steps` are the block's codes.
     #[inline(always)]
-    pub fn put(self, pieces: &Pieces, panel: &mut [u8], output: usize, index: usize, block: &Block) {
+    pub fn put(self, pieces: &Pieces, panel: &mut [u8], output: usize, index: usize, block: &Block, steps: Steps) {
         let (Places { scales, factors, codes }, unit) = (self.places(index), self.unit());
         if self.has_scales() {
             panel[scales + 2 * output..][..2].copy_from_slice(&block.scale.to_le_bytes());
@@ -108,12 +111,8 @@ impl BlockLayout {
         for which in 0..self.quant.scaling().factors() {
             panel[factors + which * self.panel_width() + output] = block.factors[which].cast_unsigned();
         }
-        let mut ordered = [[0; 4]; STEPS];
-        for input in 0..BLOCK {
-            ordered[input / 4][input % 4] = block.codes[input_at(input / 4, input % 4)];
-        }
         let to = &mut panel[codes..][..2 * self.quant.bits() * unit];
-        for (word, to) in pack_codes(pieces, ordered).into_iter().zip(to.chunks_exact_mut(2 * unit)) {
+        for (word, to) in pack_codes(pieces, steps).into_iter().zip(to.chunks_exact_mut(2 * unit)) {
             to[4 * output..][..4].copy_from_slice(&word.to_le_bytes());
         }
     }

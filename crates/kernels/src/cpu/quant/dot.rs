@@ -2,6 +2,7 @@
 
 use std::array::from_fn;
 
+use super::block_layout::{Steps, input_at};
 use super::inputs::Rounded;
 use crate::cpu::simd::{Portable, Simd};
 use crate::quant::BLOCK;
@@ -32,6 +33,11 @@ pub trait Dot: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn round(self, values: &[f32; BLOCK], for_bytes: bool) -> Rounded {
         Rounded::plainly(values, for_bytes)
+    }
+
+    #[inline(always)]
+    fn order_codes(self, codes: [u8; BLOCK]) -> Steps {
+        from_fn(|step| from_fn(|byte| codes[input_at(step, byte)]))
     }
 
     fn splat(self, word: u32) -> Self::Words;

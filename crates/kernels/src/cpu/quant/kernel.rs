@@ -75,7 +75,9 @@ impl<D: Dot, const QUANT: usize> IntegerKernel for Typed<D, QUANT> {
             || {
                 let layout = Scheme::<D, QUANT>::LAYOUT;
                 for index in 0..blocks {
-                    layout.put(&Scheme::<D, QUANT>::PIECES, panel, output, index, &layout.quant.block(row, index));
+                    let block = layout.quant.block(row, index);
+                    let steps = self.0.order_codes(block.codes);
+                    layout.put(&Scheme::<D, QUANT>::PIECES, panel, output, index, &block, steps);
                 }
             },
         )

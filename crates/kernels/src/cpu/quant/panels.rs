@@ -1,20 +1,25 @@
 //! Quantized weights: packs them into panels, rounds the inputs of their products, and shares those among the threads.
 
+use std::array::from_fn;
 use std::sync::PoisonError;
 
 use super::band::{Band, PanelBytes, Walk};
 use super::inputs::InputBlock;
 use super::kernel::{IntegerKernel, choose};
-use crate::Result;
 use crate::cpu::memory::Region;
 use crate::cpu::packer::{Packer, Stack};
+use crate::cpu::prefetch::prefetch_range;
+use crate::cpu::simd::MAX_LANES;
 use crate::cpu::streaming::Streaming;
 use crate::cpu::tasks::{Finish, Inputs, Task, Tasks};
 use crate::cpu::thread_pool::ThreadPool;
 use crate::quant::{BLOCK, Quant};
+use crate::{Encoding, Result};
 
 /// The most rows in a band. They share the cost of unpacking, and a slab of their inputs fits the second-level cache.
 const BAND_ROWS: usize = 192;
+/// So many blocks of a panel stay in the first-level cache while all its outputs are written. They are whole groups.
+const PACKING_BLOCKS: usize = 16;
 
 /// A stack of matrices, or some outputs of a matrix, that have one block type.
 pub struct QuantizedPanels {
@@ -39,12 +44,20 @@ impl QuantizedPanels {
         let grain = packer.layout.panel_width().div_ceil(width);
         let panels = outputs.div_ceil(width).next_multiple_of(grain);
         let memory = packer.arena.take((matrices * panels).saturating_mul(stride))?;
+        let stored_bytes = |blocks: usize| Encoding::Quantized(quant).bytes(blocks * BLOCK);
         packer.pool.run(matrices * panels, |index, _| {
             // SAFETY: each task has one panel.
             let panel = unsafe { memory.claim::<u8>(index * stride..(index + 1) * stride) };
-            for output in 0..width {
-                let Some(row) = row(index / panels, index % panels * width + output) else { continue };
-                kernel.put_output(panel, output, row.bytes, blocks);
+            let rows: [_; 2 * MAX_LANES] =
+                from_fn(|output| (output < width).then(|| row(index / panels, index % panels * width + output))?);
+            let runs = panel.chunks_mut(kernel.layout().panel_bytes(PACKING_BLOCKS));
+            for (first, run) in (0..blocks).step_by(PACKING_BLOCKS).zip(runs) {
+                let [start, next, end] = [0, 1, 2].map(|runs| stored_bytes(first + runs * PACKING_BLOCKS));
+                for (output, row) in rows.iter().enumerate() {
+                    let Some(row) = row else { continue };
+                    prefetch_range(row.bytes, next..end);
+                    kernel.put_output(run, output, &row.bytes[start..], PACKING_BLOCKS.min(blocks - first));
+                }
             }
         });
         Ok(Self { kernel, memory, panels, grain, blocks, streaming: packer.streaming, outputs })

@@ -2,7 +2,9 @@
 
 use std::arch::asm;
 use std::arch::x86_64::*;
+use std::array::from_fn;
 
+use super::block_layout::{Steps, input_at};
 use super::dot::{Dot, Vector};
 use super::inputs::{RUN_SHARE, Rounded, TINY};
 use crate::cpu::simd::{Avx2, Avx512};
@@ -32,6 +34,7 @@ impl Dot for Avx2 {
 
     operations! {
         fn round(values: &[f32; BLOCK], for_bytes: bool) -> Rounded { round(values, for_bytes) }
+        fn order_codes(codes: [u8; BLOCK]) -> Steps { order_codes(codes) }
         fn splat(word: u32) -> __m256i { _mm256_set1_epi32(word as i32) }
         fn load(bytes: &[u8]) -> __m256i { _mm256_loadu_si256(bytes[..32].as_ptr().cast()) }
         fn store(x: __m256i, out: &mut [u8]) { _mm256_storeu_si256(out[..32].as_mut_ptr().cast(), x) }
@@ -80,6 +83,18 @@ fn accumulate_in_order(partial: __m256i, weights: __m256i, inputs: __m256i) -> _
         );
     }
     sum
+}
+
+/// One shuffle, where the compiler would move each byte by itself and double the time that a model takes to load.
+///
+/// # Safety
+/// The processor has AVX2.
+#[inline(always)]
+unsafe fn order_codes(codes: [u8; BLOCK]) -> Steps {
+    // The shuffle ignores the bit that tells the halves apart, and no code leaves its half.
+    let sources: [u8; BLOCK] = from_fn(|index| input_at(index / 4, index % 4) as u8);
+    // SAFETY: the caller's promise.
+    bytemuck::cast(unsafe { _mm256_shuffle_epi8(bytemuck::cast(codes), bytemuck::cast(sources)) })
 }
 
 /// [`Rounded::plainly`], with a lane for each step.
@@ -161,6 +176,7 @@ impl Dot for Vnni {
 
     operations! {
         fn round(values: &[f32; BLOCK], for_bytes: bool) -> Rounded { round(values, for_bytes) }
+        fn order_codes(codes: [u8; BLOCK]) -> Steps { order_codes(codes) }
         fn splat(word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
         fn load(bytes: &[u8]) -> __m512i { _mm512_loadu_si512(bytes[..64].as_ptr().cast()) }
         fn store(x: __m512i, out: &mut [u8]) { _mm512_storeu_si512(out[..64].as_mut_ptr().cast(), x) }
