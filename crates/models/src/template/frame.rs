@@ -41,7 +41,7 @@ impl ChatTemplate {
 
     /// The frame of a conversation that holds `seam` once.
     pub fn cut(&self, tokenizer: &Tokenizer, conversation: &Conversation, seam: &Seam) -> Result<Frame> {
-        let rendered = self.render_marked(conversation)?;
+        let rendered = self.render_marked(conversation, &seam.0)?;
         let [head, tail] = rendered.split(&seam.0).collect::<Vec<_>>()[..] else {
             return Err(Error::Template("it does not hold the user's message exactly once".into()));
         };

@@ -3,6 +3,7 @@
 mod frame;
 mod jinja;
 mod source;
+mod switches;
 mod tojson;
 mod value;
 
@@ -14,6 +15,7 @@ use serde_json::{Map, Value, json};
 
 pub use self::frame::{Frame, Seam};
 pub(crate) use self::source::TemplateSource;
+use self::switches::TextSwitches;
 pub use self::tojson::python_json;
 use crate::tokenizer::Marks;
 use crate::{Error, ReasoningFormat, Result, Tags, Tokenizer};
@@ -48,6 +50,7 @@ pub struct ChatTemplate {
     source: String,
     environment: Environment<'static>,
     marks: Arc<Marks>,
+    switches: TextSwitches,
     reasoning: ReasoningFormat,
     /// Follows the generation prompt when thinking is off, if the template has no switch of its own. It is marked.
     answer_prefix: String,
@@ -74,12 +77,13 @@ impl ChatTemplate {
         for (name, spelling) in tokenizer.named_tokens() {
             environment.add_global(*name, marks.mark_source(spelling));
         }
-        let reasoning = ReasoningFormat::detect(&[default, tool_use].concat(), tokenizer);
+        let both = [default, tool_use].concat();
         let mut template = Self {
             source: tool_use.to_owned(),
             environment,
             marks,
-            reasoning,
+            switches: TextSwitches::of(&both),
+            reasoning: ReasoningFormat::detect(&both, tokenizer),
             answer_prefix: String::new(),
             expects_reasoning: false,
         };
@@ -107,20 +111,21 @@ impl ChatTemplate {
     /// The prompt's tokens. Only the template's own control tokens become tokens, and in assistant messages also the
     /// tags that are not special, such as `<think>`.
     pub fn encode(&self, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<Vec<u32>> {
-        self.marks.encode(tokenizer, &self.render_marked(conversation)?)
+        self.marks.encode(tokenizer, &self.render_marked(conversation, "")?)
     }
 
     /// The prompt as text, for people. Tokenizing it would turn users' spellings of special tokens into tokens.
     pub fn render(&self, conversation: &Conversation) -> Result<String> {
-        Ok(self.marks.remove(&self.render_marked(conversation)?))
+        Ok(self.marks.remove(&self.render_marked(conversation, "")?))
     }
 
-    fn render_marked(&self, conversation: &Conversation) -> Result<String> {
+    /// `seam` is the [`Seam`] that the conversation holds, or else empty.
+    fn render_marked(&self, conversation: &Conversation, seam: &str) -> Result<String> {
         let Conversation { messages, tools, variables, add_generation_prompt, has_fixed_date } = conversation;
         let plain = |value| value::from_json(value, &str::to_owned);
         let messages = messages.iter().map(|message| match message["role"].as_str() {
             Some("assistant") => value::from_json(message, &|text| self.marks.mark_tags(text)),
-            _ => plain(message),
+            _ => value::from_json(message, &|text| self.switches.hide_embedded(text, seam)),
         });
         let none = || minijinja::Value::from(());
         let fixed = [
@@ -139,11 +144,11 @@ impl ChatTemplate {
         let context = minijinja::Value::from_pairs(context);
 
         let template = self.environment.get_template(if tools.is_empty() { DEFAULT } else { TOOL_USE });
-        match template.and_then(|template| template.render(context)) {
+        match template.and_then(|template| template.render(context)).map(|text| self.switches.restore(&text)) {
             Ok(rendered) if skips_reasoning => Ok(self.marks.settle(rendered + &self.answer_prefix)),
             Ok(rendered) => Ok(self.marks.settle(rendered)),
             Err(error) => Err(match jinja::refusal(&error) {
-                Some(reason) => Error::TemplateRefused(jinja::one_line(reason, &self.marks)),
+                Some(reason) => Error::TemplateRefused(jinja::one_line(&self.switches.restore(reason), &self.marks)),
                 None => Error::TemplateFailed(jinja::describe(&error, &self.marks)),
             }),
         }
@@ -177,7 +182,7 @@ impl ChatTemplate {
     /// A control token that a template puts together from parts has no mark, and would reach the model as text.
     fn refuse_assembled_tokens(&self) -> Result<()> {
         let turns = ["user", "assistant", "user"].map(|role| json!({"role": role, "content": "Hello"}));
-        let rendered = self.render_marked(&Conversation::new(turns.into())).unwrap_or_default();
+        let rendered = self.render_marked(&Conversation::new(turns.into()), "").unwrap_or_default();
         match self.marks.unmarked_control(&rendered) {
             Some(token) => Err(Error::Template(format!("it builds {token} from parts instead of spelling it out"))),
             None => Ok(()),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;
-use rekindle_models::{ChatTemplate, Checkpoint, Conversation, ENABLE_THINKING, Error, Thinking, Tokenizer};
+use rekindle_models::{ChatTemplate, Checkpoint, Conversation, ENABLE_THINKING, Error, Seam, Thinking, Tokenizer};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -190,6 +190,24 @@ fn a_fixed_date_reaches_a_template_s_macros_too() {
     let template = ChatTemplate::new(source, &fixture::open("qwen3").tokenizer().unwrap()).unwrap();
     let conversation = Conversation { has_fixed_date: true, ..user_says("Hi") };
     assert_eq!(template.render(&conversation).unwrap(), "2026-01-01 00:00:00");
+}
+
+#[test]
+fn a_switch_in_a_message_counts_only_as_a_word_of_its_own() {
+    let source = r#"{% set text = messages[0].content %}{{ "on" if "/think" in text else "off" }}:{{ text.replace("/think", "") }}."#;
+    let tokenizer = fixture::open("qwen3").tokenizer().unwrap();
+    let template = ChatTemplate::new(source, &tokenizer).unwrap();
+    let render = |text: &str| template.render(&user_says(text)).unwrap();
+    for text in ["See example.com/thinking-guide", "src/think.rs", "End with </think>", "GET /think/2", "/thinker"] {
+        assert_eq!(render(text), format!("off:{text}."));
+    }
+    for (text, rest) in [("/think", ""), ("Be brief. /think\n", "Be brief. \n"), ("/think, in a/think", ", in a/think")]
+    {
+        assert_eq!(render(text), format!("on:{rest}."));
+    }
+    let seam = Seam::default();
+    let frame = template.cut(&tokenizer, &user_says(&format!("a/think /think{seam}")), &seam).unwrap();
+    assert_eq!(tokenizer.decode(&frame.context(&tokenizer, "").unwrap(), true), "on:a/think ");
 }
 
 #[test]
