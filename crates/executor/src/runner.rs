@@ -73,7 +73,9 @@ impl<B: Backend> Runner<B> {
         let chunk = options.chunk.map_or(tuning.chunk, Into::into).min(spec.context_length);
         let limits = Limits { rows: chunk + sequences, outputs: sequences, context: spec.context_length };
         let kv_groups = spec.kv_groups();
-        let placed = Decoder::load(&mut backend, checkpoint, limits).and_then(|decoder| {
+        let (decoder, fingerprint) =
+            tiers::fingerprint_during(checkpoint, &options.tiers, || Decoder::load(&mut backend, checkpoint, limits));
+        let placed = decoder.and_then(|decoder| {
             let drafting =
                 drafter.as_ref().map(|drafter| LoadedDrafter::load(&mut backend, drafter, limits)).transpose()?;
             Ok((decoder, drafting, backend.batch(limits, &kv_groups)?))
@@ -104,7 +106,14 @@ impl<B: Backend> Runner<B> {
         let pages = backend.shared_pages(&shapes, layout.slabs)?;
         let (description, page_bytes) = (backend.describe(), layout.page_bytes());
         let placement = Placement { device, description, format, layout, page_bytes, capacity };
-        let groups = tiers::attach(&mut backend, &pages, &placement, &options.tiers, (checkpoint, drafter.as_deref()))?;
+        let groups = tiers::attach(
+            &mut backend,
+            &pages,
+            &placement,
+            &options.tiers,
+            (checkpoint, drafter.as_deref()),
+            fingerprint,
+        )?;
         let page_io = pages.iter().map(|pages| backend.page_io(pages)).collect::<Result<_, _>>()?;
         let dense = kv_groups.iter().zip(&pages).map(|(group, pages)| DenseKvIo::new(&mut backend, pages, group.shape));
         let dense = dense.collect::<Result<_, _>>()?;

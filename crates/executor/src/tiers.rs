@@ -1,6 +1,7 @@
 //! Puts the lower cache tiers under a back end's pages, and names what those pages depend on.
 
 use std::path::Path;
+use std::{panic, thread};
 
 use rekindle_cache::{GroupKind, GroupSpec, GroupStorage, Key, LowerTiers, TierOptions};
 use rekindle_kernels::{Backend, cpu};
@@ -11,25 +12,42 @@ use crate::{Device, Error, Placement};
 /// The host tier holds so many pages of a full group for each of a window group, of which only some are kept.
 const FULL_PAGES_PER_WINDOW_PAGE: usize = 4;
 
-/// The storage for each of the placement's groups, whose `pages` these are.
+/// Runs `load`, and meanwhile hashes the weights if a tier will need that, which takes seconds the first time.
+pub(crate) fn fingerprint_during<T>(
+    checkpoint: &Checkpoint,
+    options: &TierOptions,
+    load: impl FnOnce() -> T,
+) -> (T, Option<[u8; 32]>) {
+    if options.remote.is_none() && options.disk().is_none_or(|disk| disk.budget() == 0) {
+        return (load(), None);
+    }
+    thread::scope(|scope| {
+        // `attach` meets any error again, and reports it.
+        let hashing = scope.spawn(|| checkpoint.fingerprint(options.hash_directory().as_deref()).ok());
+        (load(), hashing.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
+    })
+}
+
+/// The storage for each of the placement's groups, whose `pages` these are. `known` is the checkpoint's fingerprint.
 pub(crate) fn attach<B: Backend>(
     backend: &mut B,
     pages: &[B::Pages],
     placement: &Placement,
     options: &TierOptions,
     (checkpoint, drafter): (&Checkpoint, Option<&DrafterCheckpoint>),
+    known: Option<[u8; 32]>,
 ) -> Result<Vec<GroupStorage>, Error> {
     let specs = &placement.layout.groups;
     let open = |_| options.open(default_host_bytes(placement)).map_err(Error::Tiers);
     let stores: Vec<_> = specs.iter().map(open).collect::<Result<_, _>>()?;
-    // Only pages that leave the process can meet other weights, and hashing those takes seconds the first time.
+    // Only pages that leave the process can meet other weights.
     let leaves_process = stores[0].disk.is_some() || stores[0].remote.is_some();
     let with_weights = |root: Key, fingerprint: &dyn Fn(Option<&Path>) -> rekindle_models::Result<[u8; 32]>| {
         let fingerprint = leaves_process.then(|| fingerprint(options.hash_directory().as_deref())).transpose()?;
         Ok::<_, Error>(fingerprint.map_or(root, |fingerprint| root.with("checkpoint", &fingerprint)))
     };
     let first = Key::root("target").with("arithmetic", backend.arithmetic().as_bytes());
-    let first = with_weights(first, &|memos| checkpoint.fingerprint(memos))?;
+    let first = with_weights(first, &|memos| known.map_or_else(|| checkpoint.fingerprint(memos), Ok))?;
 
     let total_weight: usize = specs.iter().map(host_weight).sum();
     let attach = |(index, mut stores): (usize, rekindle_cache::TierStores)| {
