@@ -8,6 +8,10 @@ use crate::file::kv::Kept;
 use crate::file::kv::body::SINKS;
 use crate::{Packer, Recipe, Result, Select, Source};
 
+/// The tokens that always stay count towards the share to keep, but the others get at least this much of their own share.
+/// A chat template's head can be a quarter of a short document's tokens, and would leave nothing for its text.
+const MIN_TEXT_SHARE: f64 = 0.9;
+
 /// Which of the first `length` of `tokens` each full-attention head keeps. The share to keep is one of all the tokens.
 pub(super) fn select(
     packer: &mut Packer,
@@ -17,7 +21,8 @@ pub(super) fn select(
     length: usize,
 ) -> Result<Kept> {
     let heads = shape.layers * shape.kv_heads;
-    let share = recipe.keep.unwrap_or(1.0) * tokens.len() as f64;
+    let keep = recipe.keep.unwrap_or(1.0);
+    let share = keep * tokens.len() as f64;
     if share >= length as f64 {
         return Ok(Kept::all(heads, length));
     }
@@ -26,7 +31,8 @@ pub(super) fn select(
     if pinned >= positions {
         return Ok(Kept::all(heads, length));
     }
-    let (free, spare) = (positions - pinned, (share - (pinned + length - positions) as f64).max(0.0));
+    let free = positions - pinned;
+    let spare = (share - (length - free) as f64).max(MIN_TEXT_SHARE * keep * free as f64);
     let in_every_head = |positions: Vec<usize>| -> Vec<_> {
         (0..heads).flat_map(|head| positions.iter().map(move |&at| (head, at))).collect()
     };

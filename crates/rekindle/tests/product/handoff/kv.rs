@@ -156,7 +156,7 @@ fn a_file_from_the_cpu_serves_on_the_gpu_and_back() {
 
 #[test]
 fn evicted_tokens_leave_the_file_and_the_memory() {
-    let (engine, text) = (engine(&fixture("qwen3"), &on(Device::Cpu)), document(36));
+    let (engine, text) = (engine(&fixture("qwen3"), &on(Device::Cpu)), document(48));
     let measure = |fields| {
         let file = pack(&engine, &text, fields).unwrap();
         assert!(engine.reset_cache().unwrap());
@@ -169,9 +169,26 @@ fn evicted_tokens_leave_the_file_and_the_memory() {
         let [in_file, in_memory, pages] = measure(json!({"keep": 0.25, "select": select}));
         assert!(
             (0.24..0.26).contains(&(in_file / whole[0])) && (0.24..=0.25).contains(&(in_memory / whole[1])),
-            "{select}"
+            "{select}: {in_file} and {in_memory} of {whole:?}"
         );
         assert!(pages <= 1.0 && whole[2] > 10.0);
+    }
+}
+
+#[test]
+fn a_long_template_head_leaves_a_short_document_its_share() {
+    let checkpoint = crate::support::copy_of("qwen3");
+    let template = format!("{}{{{{ messages[0].content }}}}<|im_end|>", document(8));
+    std::fs::write(checkpoint.path().join("chat_template.jinja"), template).unwrap();
+    let (engine, text) = (engine(checkpoint.path().to_str().unwrap(), &on(Device::Cpu)), document(16));
+    let head = from_text(&engine, "?").positions() as f64;
+    for select in ["replay", "attention", "recent", "stride"] {
+        let kv = pack(&engine, &text, json!({"keep": 0.25, "select": select})).unwrap().describe().kv.unwrap();
+        let (all, kept) = (kv.tokens() as f64, kv.kept_share() * kv.tokens() as f64);
+        assert!(
+            head > 0.25 * all && (0.2..0.25).contains(&((kept - head) / (all - head))),
+            "{select}: {kept} of {all}"
+        );
     }
 }
 
