@@ -91,6 +91,11 @@ impl Model {
         })
     }
 
+    /// See [`Processor::replacement_template`](rekindle_models::Processor::replacement_template).
+    pub fn replacement_template(&self) -> Option<&str> {
+        self.checkpoint.processor().replacement_template()
+    }
+
     /// How its replies in a chat set their reasoning apart.
     pub fn reasoning(&self) -> ReasoningFormat {
         self.chat_template.as_ref().map_or(ReasoningFormat::None, ChatTemplate::reasoning)

@@ -103,10 +103,11 @@ impl Agent {
         Ok(self.engine.erase(owner, texts.iter().cloned())??)
     }
 
-    /// Whether a file has KV, and for this agent's weights.
+    /// Whether a file has KV, and for this agent's weights and chat template.
     pub fn can_use(&self, file: &Description) -> Result<bool> {
         let Some(kv) = &file.kv else { return Ok(false) };
-        Ok(kv.fingerprint == self.fingerprint()?)
+        Ok(kv.chat_template.as_deref() == self.model().replacement_template()
+            && kv.fingerprint == self.fingerprint()?)
     }
 
     pub(crate) fn fingerprint(&self) -> Result<String> {

@@ -74,8 +74,8 @@ impl Context {
         let (theirs, ours) = (header.model.escape_debug(), &agent.model().name);
         let source = source.ok_or_else(|| {
             Error::Refused(format!(
-                "holds the KV of other weights ({theirs}) than those of {ours}, and no text; \
-                 use those weights, or pack it again with its text"
+                "has no text, and its KV is for other weights or another chat template ({theirs}) than those of {ours}; \
+                 use the sender's model, --weights and --chat-template, or pack it again with its text"
             ))
         })?;
         Ok(Self { kv_unused: true, ..Self::of(agent, source)? })
@@ -108,7 +108,7 @@ impl Context {
         self.kv_bytes + self.source.bytes() + size_of::<u32>() * self.positions() + passages
     }
 
-    /// Its file has KV, but for other weights, so the text is read instead.
+    /// Its file has KV, but for other weights or another chat template, so the text is read instead.
     pub fn kv_unused(&self) -> bool {
         self.kv_unused
     }

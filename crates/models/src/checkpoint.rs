@@ -93,7 +93,7 @@ impl Checkpoint {
 
     /// Replaces its chat template with a Jinja file, or with that of a folder or of a Hugging Face name.
     pub fn with_chat_template(mut self, name: &str, progress: Option<Arc<dyn DownloadProgress>>) -> Result<Self> {
-        self.processor.template = TemplateSource::open(name, progress)?;
+        self.processor.replace_template(TemplateSource::open(name, progress)?)?;
         Ok(self)
     }
 

@@ -27,7 +27,8 @@ pub struct Processor {
     generation_config: Settings,
     tokenizer_config: Settings,
     tokenizer_source: TokenizerSource,
-    pub(crate) template: TemplateSource,
+    template: TemplateSource,
+    replacement_template: Option<String>,
     tokenizer: OnceLock<Tokenizer>,
 }
 
@@ -65,6 +66,7 @@ impl Processor {
             tokenizer_config,
             tokenizer_source: TokenizerSource::File(tokenizer_file),
             template,
+            replacement_template: None,
             tokenizer: OnceLock::new(),
         })
     }
@@ -79,10 +81,31 @@ impl Processor {
             generation_config,
             stop_tokens: OnceLock::new(),
             template: TemplateSource::in_config(tokenizer_config.clone()),
+            replacement_template: None,
             tokenizer_config,
             tokenizer_source: TokenizerSource::Gguf(Arc::new(vocabulary)),
             tokenizer: OnceLock::new(),
         })
+    }
+
+    pub(crate) fn replace_template(&mut self, template: TemplateSource) -> Result<()> {
+        // Blank space around a file and its line endings depend on the editor that saved it.
+        let hash = |sources: [String; 2]| {
+            let sources = sources.map(|source| source.trim().replace("\r\n", "\n"));
+            blake3::hash(sources.join("\0").as_bytes()).to_string()
+        };
+        // The checkpoint's own may be replaced because it cannot be read.
+        let (own, replacement) = (self.template.read().ok().flatten().map(hash), template.read()?.map(hash));
+        if replacement != own {
+            self.replacement_template = replacement;
+        }
+        self.template = template;
+        Ok(())
+    }
+
+    /// A hash of the chat template, if it is not the checkpoint's own. A context's KV begins with its template's head.
+    pub fn replacement_template(&self) -> Option<&str> {
+        self.replacement_template.as_deref()
     }
 
     /// Each call warns of the values that it cannot use.

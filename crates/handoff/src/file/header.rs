@@ -33,6 +33,9 @@ pub struct KvHeader {
     pub model: String,
     /// Of the weights, their config and any conversion, in hexadecimal.
     pub fingerprint: String,
+    /// The hash of the sender's chat template, unless that was the checkpoint's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chat_template: Option<String>,
     pub dtype: Dtype,
     /// The shape of the full-attention layers. All of it is zero if there are none.
     pub layers: usize,
@@ -85,7 +88,7 @@ impl Header {
             return Err(Error::damaged("its method and its content disagree"));
         }
         if header.kv.as_ref().is_some_and(|kv| kv.version() > header.version) {
-            return Err(Error::damaged("it has windows, which its version does not know"));
+            return Err(Error::damaged("it has windows or a chat template, which its version does not know"));
         }
         header.kv.iter().try_for_each(KvHeader::check)?;
         Ok(Self { recipe, ..header })
@@ -120,7 +123,7 @@ impl KvHeader {
     }
 
     fn version(&self) -> u64 {
-        if self.windows.is_empty() { 1 } else { 2 }
+        if self.windows.is_empty() && self.chat_template.is_none() { 1 } else { 2 }
     }
 
     pub(crate) fn heads(&self) -> usize {
@@ -176,6 +179,7 @@ mod tests {
         let header = KvHeader {
             model: String::new(),
             fingerprint: String::new(),
+            chat_template: None,
             dtype: Dtype::F32,
             layers,
             kv_heads,

@@ -28,6 +28,7 @@ pub(crate) fn pack(packer: &mut Packer, recipe: Recipe) -> Result<ContextFile> {
     let header = KvHeader {
         model: model.name.clone(),
         fingerprint: agent.fingerprint()?,
+        chat_template: model.replacement_template().map(str::to_owned),
         dtype: dtype(model.placement.format),
         layers,
         kv_heads,

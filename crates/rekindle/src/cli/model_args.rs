@@ -68,7 +68,7 @@ impl DeviceArgs {
 fn model_help() -> String {
     format!(
         "A Hugging Face name, a folder, a GGUF file, or a GGUF on Hugging Face as in owner/name:Q4_K_M \
-         [default: a context file's own model if it is on this machine, or else {DEFAULT_MODEL}]"
+         [default: {DEFAULT_MODEL}, or for `ask FILE.ctx` the file's own model if it is on this machine]"
     )
 }
 

@@ -80,7 +80,10 @@ impl Contexts {
         blocking(move || {
             let (_decoding, context) = (decoding, Context::open(&agent, &ContextFile::read(file)?)?);
             if context.kv_unused() {
-                tracing::warn!("the KV of {} is for other weights, so its text is read instead", stored.id);
+                tracing::warn!(
+                    "the KV of {} is for other weights or another chat template, so its text is read instead",
+                    stored.id
+                );
             }
             Ok(reservation.fill(&stored, context))
         })

@@ -102,3 +102,22 @@ fn the_default_model_is_in_8_bits_on_a_cpu_unless_a_file_or_an_option_says_other
     let from_file = ask(&desk, &[]).objects().remove(0);
     assert!(said(&from_file) == said(&bf16) && from_file["cached_tokens"].as_u64() > Some(100), "{from_file}");
 }
+
+#[test]
+fn kv_serves_only_under_the_chat_template_that_it_was_made_with() {
+    let (desk, snapshot) = desk();
+    desk.save("plain.jinja", "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:");
+    let own = format!("--chat-template={}", snapshot.display());
+    let choices =
+        [&["-m", "some/model"][..], &["-m", "some/model", &own], &["-m", "some/model", "--chat-template=plain.jinja"]];
+    let from_text = choices.map(|choice| desk.ask(choice));
+    assert_ne!(said(&from_text[0]), said(&from_text[2]));
+    for (sender, choice) in choices.iter().enumerate() {
+        pack(&desk, choice);
+        for (receiver, choice) in choices.iter().enumerate() {
+            let answer = ask(&desk, &choice[2..]).objects().remove(0);
+            assert_eq!(said(&answer), said(&from_text[receiver]), "{sender} to {receiver}");
+            assert_eq!(answer["cached_tokens"] != 0, (sender == 2) == (receiver == 2), "{sender} to {receiver}");
+        }
+    }
+}
