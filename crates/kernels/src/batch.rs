@@ -146,9 +146,9 @@ impl Mask {
     /// The whole sequence: an encoder's rows, or a draft block over its prefix.
     pub const BIDIRECTIONAL: Self = Self { behind: u32::MAX, ahead: u32::MAX };
 
-    /// Causal within a `window` that counts the row's own slot.
-    pub fn sliding(window: usize) -> Self {
-        Self { behind: window as u32 - 1, ahead: 0 }
+    /// Causal, and within any `window`, which counts the row's own slot.
+    pub fn causal_within(window: Option<usize>) -> Self {
+        Self { behind: window.and_then(|window| u32::try_from(window - 1).ok()).unwrap_or(u32::MAX), ahead: 0 }
     }
 
     /// The slots that the row at `slot` sees, in a sequence of `length` slots.

@@ -1,7 +1,7 @@
 //! Rotary embeddings and paged attention.
 
 use super::{DeviceOps, KvStorage, Norm};
-use crate::{Mask, Result};
+use crate::{AttentionShape, Mask, Result};
 
 /// A rotary embedding, with one entry in each vector for each pair of a head's elements.
 pub struct Rotary<B: DeviceOps> {
@@ -68,6 +68,11 @@ impl<B: DeviceOps> AttentionLayer<B> {
             score_divisor: (head_dim as f32).sqrt(),
             sinks: None,
         }
+    }
+
+    /// The values in a row of its input: queries alone, if it reads another layer's KV.
+    pub fn row_width(&self, shape: AttentionShape) -> usize {
+        if self.stores_kv { shape.qkv_width() } else { shape.query_width() }
     }
 }
 

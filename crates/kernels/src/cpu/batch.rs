@@ -53,7 +53,7 @@ impl LoadedBatch {
 impl LoadedGroup {
     /// `mask`, cut to the group's window.
     pub fn within_window(&self, mask: Mask) -> Mask {
-        Mask { behind: mask.behind.min(self.window.map_or(Mask::CAUSAL, Mask::sliding).behind), ..mask }
+        Mask { behind: mask.behind.min(Mask::causal_within(self.window).behind), ..mask }
     }
 
     /// Also checks what keeps threads from writing to the same place.

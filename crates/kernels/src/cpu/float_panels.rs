@@ -125,7 +125,7 @@ impl FloatPanels {
         let tasks = Tasks::new(inputs.assignments, [tile_rows, BAND_TILES * tile_rows], pool.threads(), groups);
 
         pool.run(tasks.count, |index, scratch| {
-            let (Task { matrix, rows: band, group }, after) = tasks.with_next(index);
+            let (Task { rows: band, group, .. }, after) = tasks.with_next(index);
             let (width, panel_stride) = (group.count * layout.panel_width(), group.step * self.stride());
             let [sums] = scratch.split([band.len() * width]);
             let lookahead = Lookahead::new([band.len(), tile_rows], group.count, panel_stride, layout.panel_bytes(1));
@@ -153,7 +153,7 @@ impl FloatPanels {
                     });
                     if slab.end == blocks {
                         for (row, sums) in rows.zip(sums.chunks_exact_mut(width)) {
-                            for (first, sums) in group.runs(matrix * self.panels, sums, layout.panel_width()) {
+                            for (first, sums) in group.runs(sums, layout.panel_width()) {
                                 finish(band.start + row, first, sums);
                             }
                         }

@@ -28,6 +28,8 @@ pub struct Group {
     pub first: usize,
     pub count: usize,
     pub step: usize,
+    /// The panels of the stack before this group's matrix.
+    earlier: usize,
 }
 
 impl Groups {
@@ -59,29 +61,23 @@ impl Groups {
         match self.shape {
             Shape::Adjacent { grain } => {
                 let grains = part(self.panels / grain, self.count, index);
-                Group { first: earlier + grains.start * grain, count: grains.len() * grain, step: 1 }
+                Group { first: earlier + grains.start * grain, count: grains.len() * grain, step: 1, earlier }
             }
             Shape::Spread { threads } => {
                 let step = self.count / threads;
                 let share = part(self.panels, threads, index / step);
                 let first = share.start + index % step;
-                Group { first: earlier + first, count: (share.end - first).div_ceil(step), step }
+                Group { first: earlier + first, count: (share.end - first).div_ceil(step), step, earlier }
             }
         }
     }
 }
 
 impl Group {
-    /// Cuts a row's `sums` into those of adjacent panels, each with the first of its outputs. The matrix starts
-    /// after `earlier` panels.
-    pub fn runs(
-        self,
-        earlier: usize,
-        sums: &mut [f32],
-        panel_width: usize,
-    ) -> impl Iterator<Item = (usize, &mut [f32])> {
+    /// Cuts a row's `sums` into those of adjacent panels, each with the first of its outputs.
+    pub fn runs(self, sums: &mut [f32], panel_width: usize) -> impl Iterator<Item = (usize, &mut [f32])> {
         let panels = if self.step == 1 { self.count } else { 1 };
-        ((self.first - earlier) * panel_width..)
+        ((self.first - self.earlier) * panel_width..)
             .step_by(self.step * panel_width)
             .zip(sums.chunks_mut(panels * panel_width))
     }

@@ -13,6 +13,14 @@ use super::vector_ops::{self, Softmax};
 use super::{activations, markov};
 use crate::{Format, Gating};
 
+impl Isa {
+    /// Those that this processor can run, the fastest first. The portable one is always among them.
+    pub fn supported() -> Vec<Self> {
+        let all = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Portable];
+        all.into_iter().filter(|&isa| choose(isa, Format::Bf16).is_some()).collect()
+    }
+}
+
 /// `None` if the processor lacks the instructions.
 pub fn choose(isa: Isa, format: Format) -> Option<Box<dyn Kernel>> {
     fn widening<S: Simd>(simd: S, format: Format) -> Box<dyn Kernel> {

@@ -56,7 +56,7 @@ pub struct Rotation<'a, B: DeviceOps> {
 impl<B: DeviceOps<Vector = Vec<f32>>> Rotation<'_, B> {
     pub fn rotate_and_store(&self, pool: &mut ThreadPool, batch: &LoadedBatch, qkv: &mut Floats, pages: &mut Pages) {
         let (layer, shape, limit) = (self.layer, pages.shape, overflow_threshold(pages.kv_tile.layout.format));
-        let width = if layer.stores_kv { shape.qkv_width() } else { shape.query_width() };
+        let width = layer.row_width(shape);
         assert!(qkv.width == width && self.angles.width == shape.head_dim, "the rows have another width");
         if !layer.stores_kv {
             // SAFETY: each row is visited once.

@@ -6,12 +6,11 @@ use super::defines::{BRIEF_TILES, HEAD_DIMS};
 use super::module::{Kernel, Module};
 use super::page_layout::PageLayout;
 use super::schedule::{BlockSizes, Blocks, WARP_LINES};
+use super::streamed::SWIZZLE_BYTES;
 use crate::{Error, Format, PAGE_TOKENS, Result};
 
 /// The dimensions in a slice of a tile. A warp has registers for the sums of one slice; wider heads need a team.
 const SLICE: usize = 128;
-/// What aligning the ring to the swizzle may skip.
-const ALIGNMENT_BYTES: usize = 1024;
 
 /// A kernel that attends, and how it is launched.
 pub struct Attend {
@@ -34,12 +33,12 @@ pub struct Block {
 
 impl Block {
     pub fn shared_bytes(self) -> usize {
-        self.stages * self.stage_bytes + self.other_bytes + ALIGNMENT_BYTES
+        self.stages * self.stage_bytes + self.other_bytes + SWIZZLE_BYTES
     }
 
     /// With no more stages than the card's shared memory holds.
     fn fitted(self, card: &Card) -> Self {
-        let stages = (card.shared_bytes - self.other_bytes - ALIGNMENT_BYTES) / self.stage_bytes;
+        let stages = (card.shared_bytes - self.other_bytes - SWIZZLE_BYTES) / self.stage_bytes;
         Self { stages: self.stages.min(stages), ..self }
     }
 }

@@ -21,8 +21,7 @@ impl PackedPrefixes {
     pub fn add(&mut self, stream: &Stream, pages: &mut Pages, kv: &PackedKv) -> Result<u32> {
         let layout = pages.pool.layout;
         let bytes = layout.pack(kv);
-        let memory = Memory::uninitialized(stream.card, bytes.len(), "a packed prefix")?;
-        stream.upload(&bytes, memory.start())?;
+        let memory = stream.uploaded(&bytes, "a packed prefix")?;
         let tiles = kv.lengths.iter().max().map_or(0, |length| length.div_ceil(PAGE_TOKENS) as u32);
         let id = self.next_id;
         self.next_id = id.wrapping_add(1);

@@ -87,10 +87,7 @@ impl Selector {
             }
         }
         let bounds: Vec<[u32; 2]> = tiles.iter().map(|tile| [tile.start as u32, tile.len() as u32]).collect();
-        let constant = |bytes: &[u8]| {
-            let memory = Memory::uninitialized(stream.card, bytes.len(), "weights")?;
-            stream.upload(bytes, memory.start()).map(|()| memory)
-        };
+        let constant = |bytes: &[u8]| stream.uploaded(bytes, "weights");
         let zeroed = |bytes| stream.zeroed(bytes, "the selector");
         let kernel = |power| module.kernel(&format!("select_{}", 1 << power));
         let selector = Self {

@@ -87,6 +87,12 @@ impl Stream {
         Ok(memory)
     }
 
+    pub fn uploaded(&self, bytes: &[u8], what: &'static str) -> Result<Memory> {
+        let memory = Memory::uninitialized(self.card, bytes.len(), what)?;
+        self.upload(bytes, memory.start())?;
+        Ok(memory)
+    }
+
     pub fn zero(&self, place: Place, bytes: usize) -> Result<()> {
         // SAFETY: `address` checks the range.
         Ok(unsafe { result::memset_d8_async(self.address(place, bytes), 0, bytes, self.raw()?) }?)

@@ -35,7 +35,7 @@ pub(super) fn rotate(
     position: usize,
     angles: &[f32],
 ) {
-    assert_eq!(qkv.len(), if layer.stores_kv { shape.qkv_width() } else { shape.query_width() });
+    assert_eq!(qkv.len(), layer.row_width(shape));
     let half = shape.head_dim / 2;
     let (cos, sin) = angles.split_at(half);
     for (index, head) in qkv.chunks_mut(shape.head_dim).enumerate() {

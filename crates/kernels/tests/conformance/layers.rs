@@ -118,8 +118,7 @@ impl<B: Backend> Layer<B> {
     fn new(backend: &mut B, rng: &mut fastrand::Rng, case: &Case, [group, index]: [usize; 2]) -> Self {
         let KvGroup { shape, window } = case.groups[group];
         let (stores_kv, half) = (index < shape.layers, shape.head_dim / 2);
-        let plain =
-            AttentionLayer::plain(index % shape.layers, shape.head_dim, window.map_or(Mask::CAUSAL, Mask::sliding));
+        let plain = AttentionLayer::plain(index % shape.layers, shape.head_dim, Mask::causal_within(window));
         let mut attention = AttentionLayer { group, stores_kv, ..plain };
         let mut around = |middle: f32, count: usize, spread: f32| -> Vec<f32> {
             random(rng, count, spread).iter().map(|x| middle + x).collect()

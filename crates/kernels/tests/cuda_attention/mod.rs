@@ -43,7 +43,7 @@ struct Layer<B: Backend> {
 
 impl<B: Backend> Layer<B> {
     fn new(backend: &mut B, rng: &mut fastrand::Rng, group: usize, KvGroup { shape, window }: KvGroup) -> Self {
-        let plain = AttentionLayer::plain(0, shape.head_dim, window.map_or(Mask::CAUSAL, Mask::sliding));
+        let plain = AttentionLayer::plain(0, shape.head_dim, Mask::causal_within(window));
         let sinks = Some(backend.vector(&random(rng, shape.query_heads, 8.0)).unwrap());
         let (qkv_width, query_width) = (shape.qkv_width(), shape.query_width());
         let matrices = [(VOCABULARY, qkv_width, 2.5), (READ_WIDTH, query_width, 2.0 / (query_width as f32).sqrt())];

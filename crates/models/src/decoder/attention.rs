@@ -45,7 +45,7 @@ impl<B: Backend> Attention<B> {
             factors.map(|factors| PositionScales { step: scaling.step, factors })
         });
         let query_scales = query_scales.transpose()?;
-        let (mask, score_divisor) = (spec.window.map_or(Mask::CAUSAL, Mask::sliding), spec.score_divisor);
+        let (mask, score_divisor) = (Mask::causal_within(spec.window), spec.score_divisor);
         let (qkv_width, query_width) = (spec.qkv_width(), spec.query_width());
         Ok(Self {
             qkv,

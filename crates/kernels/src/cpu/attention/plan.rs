@@ -50,7 +50,7 @@ impl<'a> Context<'a> {
             mask: group.within_window(mask),
             score_divisor: layer.score_divisor,
             sinks: layer.sinks.as_deref(),
-            width: if layer.stores_kv { pages.shape.qkv_width() } else { pages.shape.query_width() },
+            width: layer.row_width(pages.shape),
             _held: pages.store.share(group.visible_pages.iter().copied()),
         }
     }

@@ -128,7 +128,7 @@ impl QuantizedPanels {
             let after = after.map(|after| weights.starting_at(after.group.first, 0));
             Band { weights, walk, inputs: rounded, rows: rows.clone(), group, sums, slab_blocks, unpacked }.run(after);
             for (row, sums) in rows.zip(sums.chunks_exact_mut(width)) {
-                for (first, sums) in group.runs(matrix * self.panels, sums, layout.panel_width()) {
+                for (first, sums) in group.runs(sums, layout.panel_width()) {
                     let outputs = sums.len().min(self.outputs - first);
                     finish(row, first, &mut sums[..outputs]);
                 }

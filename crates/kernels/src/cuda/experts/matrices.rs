@@ -96,8 +96,7 @@ impl Loader<'_> {
             let row = projection.row(tile % tiles * COUPLES + index % COUPLES, side);
             (row < tensor.rows).then(|| tensor.slice(row..row + 1).bytes)
         });
-        let memory = Memory::uninitialized(stream.card, packed.bytes.len(), "weights")?;
-        stream.upload(&packed.bytes, memory.start())?;
+        let memory = stream.uploaded(&packed.bytes, "weights")?;
         Ok((memory, packed.form))
     }
 

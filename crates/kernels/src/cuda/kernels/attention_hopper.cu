@@ -7,9 +7,6 @@
     PTX_WGMMA(64) "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"   \
     " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
 
-DEVICE void fence_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
 // The queries lie in shared memory: NVRTC 13.0 overwrites a register operand that lives on through the loop.
 template <u32 WIDTH> DEVICE void start_scoring(float (&scores)[32], u32 queries, u32 keys, bool adds = false) {
     UNROLL for (u32 k = 0; k < WIDTH / 16; k++) {
@@ -253,7 +250,7 @@ KERNEL __launch_bounds__(384, 1) attend_pipelined(const __grid_constant__ Attent
     if (Block::is_padding(attention)) return;
     const Block block(attention, blockIdx.x / SHARES, threadIdx.x / 32 * 16);
     const u32 first_dimension = blockIdx.x % SHARES * BLOCK_WIDTH;
-    const u32 team = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0), busy_teams = (block.work.lines + 63) / 64;
+    const u32 team = from_first_lane(threadIdx.x / 128), busy_teams = (block.work.lines + 63) / 64;
     const Ring ring = {shared_address(barriers), attention.stages};
     ring.prepare(1, 4 * busy_teams);
     await_earlier_kernels();

@@ -20,7 +20,7 @@ template <u32 TEAMS, u32 PARTS> DEVICE void attend_in_teams(const Attention& att
     __shared__ u64 barriers[2 * MAX_STAGES];
     admit_next_kernel();
     if (Block::is_padding(attention)) return;
-    const u32 lane = threadIdx.x % 32, warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), stages = attention.stages;
+    const u32 lane = threadIdx.x % 32, warp = from_first_lane(threadIdx.x / 32), stages = attention.stages;
     const u32 part = warp % PARTS, team = TEAMS > 1 ? warp / PARTS : 0;
     const Block block(attention, blockIdx.x, 16 * team);
     const bool has_lines = TEAMS == 1 || block.warp_line < block.work.lines;

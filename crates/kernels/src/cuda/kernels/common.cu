@@ -113,3 +113,5 @@ template <class Use> DEVICE void with_gating(const Gating& gating, Use use) {
     else if (gating.kind == Gating::GELU_TANH) use([](float gate, float up) { return gated(gate, up, {Gating::GELU_TANH}); });
     else use([&](float gate, float up) { return gated(gate, up, {Gating::CLAMPED_SWIGLU, gating.alpha, gating.limit}); });
 }
+
+DEVICE u32 from_first_lane(u32 x) { return __shfl_sync(WHOLE_WARP, x, 0); }

@@ -52,7 +52,7 @@ struct GatedTiles {
     static DEVICE void start_multiplying(float (&sums)[128], const Ring& ring, u32 team) {
         // The upper bits of an address name the block in its pair, and have no place in a descriptor.
         const u32 stage = memory(ring) & 0x3ffff;
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        fence_products();
         UNROLL for (u32 k = 0; k < 4; k++) {
             asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." PTX_FORMAT "." PTX_FORMAT
                          " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"
@@ -67,7 +67,7 @@ struct GatedTiles {
                          : THIRTY_TWO(sums, 0), THIRTY_TWO(sums, 32), THIRTY_TWO(sums, 64), THIRTY_TWO(sums, 96)
                          : "l"(descriptor(stage + team * BOX_BYTES / 2, 32 * k)), "l"(descriptor(stage, BOX_BYTES + 32 * k)));
         }
-        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+        commit_products();
     }
 
     // A lane has two columns in every eight. Neighbours trade them, so that each stores four that adjoin.
@@ -114,7 +114,7 @@ KERNEL __cluster_dims__(2, 1, 1) __launch_bounds__(32 * MULTIPLYING_WARPS + 32, 
     __shared__ u64 barriers[2 * MAX_STAGES];
     const GatedTiles tiles = {rows, inner, width, stride, band, gating};
     const Ring ring = {shared_address(barriers), stages};
-    const u32 team = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
+    const u32 team = from_first_lane(threadIdx.x / 128);
     ring.prepare(1, 2 * MULTIPLYING_WARPS);
     meet_pair();
     take_turn();

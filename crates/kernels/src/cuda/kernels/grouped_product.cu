@@ -22,9 +22,9 @@ template <u32 ROWS> DEVICE void add_panel(float (&sums)[ROWS / 2], u32 tile, u32
 #if HOPPER
             // Keeps the compiler from widening past the fence.
             UNROLL for (u32 i = 0; i < 8; i++) asm volatile("" : "+r"(weights[i / 4][i % 4])::"memory");
-            asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+            fence_products();
             UNROLL for (u32 i = 0; i < 2; i++) start_product(sums, weights[i], descriptor(x, 32 * (step + i)));
-            asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+            commit_products();
             // The other teams keep the tensor cores busy. With steps in flight from one panel to the next, the compiler
             // would run all steps one by one.
             if (step == 2) await_products<0>(sums);

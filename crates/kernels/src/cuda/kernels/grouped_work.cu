@@ -2,8 +2,6 @@
 
 DEVICE u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }
 
-DEVICE u32 from_first_lane(u32 x) { return __shfl_sync(WHOLE_WARP, x, 0); }
-
 // The sum of `x` over this lane and all lower ones.
 DEVICE u32 sum_through_lane(u32 x) {
     UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {

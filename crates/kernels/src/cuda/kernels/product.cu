@@ -64,7 +64,7 @@ template <u32 TILES, u32 BOXES> struct Stages {
         Ring previous = ring;
         ROLLED for (u32 chunk = 0; chunk < chunks(); chunk++, previous = ring, ring.advance()) {
             ring.await_full();
-            asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+            fence_products();
             UNROLL for (u32 k = 0; k < 4 * PANELS; k++) {
                 UNROLL for (u32 box = 0; box < BOXES; box++) {
                     start_product(sums[box], descriptor(weights_at(ring.stage, box, k / 4), k % 4 * 32),
@@ -153,7 +153,7 @@ template <u32 TILES, u32 BOXES> DEVICE void product(const Product& p, const Tens
     __shared__ Flag has_turn;
     if (threadIdx.x == 0) has_turn = {};
     ring.prepare(2, MULTIPLIERS);
-    const u32 warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
+    const u32 warp = from_first_lane(threadIdx.x / 32);
     if (warp < MULTIPLIERS / 32) {
         stages.multiply(ring);
     } else if (is_elected()) {

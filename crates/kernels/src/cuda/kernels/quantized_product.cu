@@ -64,7 +64,7 @@ template <u32 TILES> struct Stages {
         UNROLL for (u32 step = 0; step < STEPS; step++) share.widen(step, weights[step]);
         // Keeps the compiler from widening past the fence.
         UNROLL for (u32 i = 0; i < 4 * STEPS; i++) asm volatile("" : "+r"(weights[i / 4][i % 4])::"memory");
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        fence_products();
         UNROLL for (u32 step = 0; step < STEPS; step++) {
             start_product(sums, weights[step], descriptor(x_at(stage, 2 * chunk + step / 4), step % 4 * 32));
         }
@@ -165,13 +165,13 @@ template <u32 TILES> DEVICE void product(const Weights& w, const Product& p, con
     admit_next_kernel();
     const Stages<TILES> stages = {w, p, swizzled_memory()};
     // The shuffle keeps the compiler from working the address out again, slowly, at each use.
-    const Ring ring = {__shfl_sync(WHOLE_WARP, shared_address(barriers), 0), p.stages};
+    const Ring ring = {from_first_lane(shared_address(barriers)), p.stages};
     const u32 multipliers = blockDim.x - LOADERS;
 #if HOPPER
     __shared__ Flag has_turn;
     if (threadIdx.x == 0) has_turn = {};
     ring.prepare(2, multipliers);
-    const u32 warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
+    const u32 warp = from_first_lane(threadIdx.x / 32);
     if (warp < multipliers / 32) {
         stages.multiply(ring);
     } else if (is_elected()) {

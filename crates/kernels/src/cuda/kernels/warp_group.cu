@@ -55,6 +55,9 @@ template <u32 COUNT> DEVICE void pin(float (&sums)[COUNT]) {
     UNROLL for (u32 i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+DEVICE void fence_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
 // Waits until all but the last LATER batches of products are done.
 template <u32 LATER, u32 COUNT> DEVICE void await_products(float (&sums)[COUNT]) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");

@@ -91,14 +91,13 @@ impl QuantizedLoader {
     fn segment(&self, stream: &Stream, packed: &Packed, first: usize, outputs: usize) -> Result<Segment> {
         let module = Module::load(stream.card, Unit::Quantized(packed.form), self.target)?;
         let in_turn = |name| module.kernel(name).map(|kernel| Kernel { starts_early: false, ..kernel });
-        let memory = Memory::uninitialized(stream.card, packed.bytes.len(), "weights")?;
-        stream.upload(&packed.bytes, memory.start())?;
+        let memory = stream.uploaded(&packed.bytes, "weights")?;
         Ok(Segment {
             memory,
             tiles: packed.tiles,
             first,
             outputs,
-            product: StreamedProduct::new(module, packed.span_bytes)?,
+            product: StreamedProduct::new(module, packed.form.span_bytes())?,
             embed: module.kernel("embed")?,
             expand: in_turn("expand")?,
             fence: in_turn("fence")?,

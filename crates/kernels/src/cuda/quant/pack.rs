@@ -31,7 +31,6 @@ type Quads = [[u8; 4]; 8];
 pub struct Packed {
     pub form: Form,
     pub tiles: usize,
-    pub span_bytes: usize,
     /// The tiles, and then a span of zeros.
     pub bytes: Vec<u8>,
 }
@@ -77,7 +76,7 @@ pub fn pack<'t>(
     if !small_scales {
         pack_with(false);
     }
-    Packed { form: Form { small_scales, ..form }, tiles, span_bytes, bytes }
+    Packed { form: Form { small_scales, ..form }, tiles, bytes }
 }
 
 struct Packer {

@@ -6,7 +6,7 @@ use std::iter;
 use bytemuck::{Pod, Zeroable};
 
 use super::defines::{BRIEF_TILES, EARLY_SEGMENT, LATE_SEGMENT, NONE};
-use crate::{AttentionShape, PAGE_TOKENS};
+use crate::{AttentionShape, Mask, PAGE_TOKENS};
 
 const TILE_SLOTS: u32 = PAGE_TOKENS as u32;
 /// Segments are short at first, so that a short context fills the card, and then long, so that they are few.
@@ -19,7 +19,7 @@ const BRIEF_WAVES: usize = 2;
 /// How far back the rows of a group see, and how its tiles form segments. Both are fixed for a model.
 #[derive(Debug, Clone, Copy)]
 pub struct Reach {
-    /// As in a [`Mask`](crate::Mask).
+    /// As in a [`Mask`].
     pub behind: u32,
     /// Segments are short before this tile.
     pub early_tiles: u32,
@@ -27,7 +27,7 @@ pub struct Reach {
 
 impl Reach {
     pub fn new(window: Option<usize>) -> Self {
-        let behind = window.and_then(|window| u32::try_from(window - 1).ok()).unwrap_or(u32::MAX);
+        let behind = Mask::causal_within(window).behind;
         // A short window is a short context, wherever it lies.
         let early_tiles = if behind < EARLY_TILES * TILE_SLOTS { u32::MAX } else { EARLY_TILES };
         Self { behind, early_tiles }
