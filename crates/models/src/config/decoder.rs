@@ -5,7 +5,7 @@ use rekindle_kernels::ExpertShape;
 use super::keys::{self, Key};
 use super::source::Config;
 use crate::Result;
-use crate::spec::{AttentionSpec, ExpertsSpec, HeadSpec, LayerSpec, ModelSpec, Rope, RopeScaling};
+use crate::spec::{AttentionSpec, ExpertsSpec, HeadSpec, LayerSpec, MAX_LAYERS, ModelSpec, Rope, RopeScaling};
 
 // The bounds are far above any published model, and keep every product of sizes from overflowing.
 const MAX_HEADS: usize = 1 << 10;
@@ -24,7 +24,7 @@ impl Config<'_> {
     /// The same, with the rope that `rope` makes for the width of a head.
     pub fn decoder_with_rope(&self, rope: impl FnOnce(usize) -> Result<Rope>) -> Result<ModelSpec> {
         let hidden_size = self.size(keys::HIDDEN_SIZE, None, 1 << 17)?;
-        let layer_count = self.size(keys::LAYERS, None, 1 << 10)?;
+        let layer_count = self.size(keys::LAYERS, None, MAX_LAYERS)?;
         let query_heads = self.size(keys::QUERY_HEADS, None, MAX_HEADS)?;
         let head_dim = self.head_dim(keys::HEAD_DIM, Some(hidden_size / query_heads))?;
         let rope = rope(head_dim)?;

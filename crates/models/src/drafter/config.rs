@@ -120,14 +120,12 @@ impl Publisher {
 
 /// Reads the sizes as those of a Qwen3 model, without the keys whose meaning differs in a drafter.
 fn backbone(layers: &Settings) -> Result<ModelSpec> {
-    let cleared =
-        ["architectures", "layer_types", "is_causal", "use_sliding_window"].map(|key| (key, serde_json::Value::Null));
-    let fields = cleared.into_iter().chain([("model_type", "qwen3".into())]);
-    let settings = layers.with(fields.map(|(key, value)| (key.to_owned(), value)));
+    let cleared = ["layer_types", "is_causal", "use_sliding_window"];
+    let settings = layers.with(cleared.map(|key| (key.to_owned(), serde_json::Value::Null)));
     if Quantization::read(&settings)?.is_some() {
         return Err(settings.unsupported("quantization_config", "a drafter in bf16, f16 or f32"));
     }
-    families::of_config(&settings)?.0.spec(&mut Config::json(&settings)?)
+    families::QWEN3.spec(&mut Config::json(&settings)?)
 }
 
 fn refuse_unimplemented(config: &Settings) -> Result<()> {

@@ -183,12 +183,8 @@ impl<B: Backend> Drafter<B> {
 
 fn fusers<B: Backend>(loader: &mut Loader<B>) -> crate::Result<Vec<B::Matrix>> {
     let (fc, hidden) = (loader.weights.map("fc.weight")?, loader.spec.hidden_size);
-    let (values, taps) = (Vec::from_iter(fc.tensor().values()), fc.tensor().columns / hidden);
-    let part = |tap| {
-        let columns: Vec<f32> = values.chunks(hidden).skip(tap).step_by(taps).flatten().copied().collect();
-        Ok(loader.backend.matrix(&[Tensor::from_f32(&columns, hidden)], None)?)
-    };
-    (0..taps).map(part).collect()
+    let part = |tap| Ok(loader.backend.matrix(&[fc.columns(tap * hidden, hidden)?.tensor()], None)?);
+    (0..fc.tensor().columns / hidden).map(part).collect()
 }
 
 impl<B: Backend> Confidence<B> {

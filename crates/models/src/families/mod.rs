@@ -13,6 +13,7 @@ mod qwen3;
 mod smollm3;
 
 pub(crate) use family::Family;
+pub(crate) use qwen3::QWEN3;
 
 use crate::json::Settings;
 use crate::{Error, Result};

@@ -32,7 +32,7 @@ fn decoder(config: &Config) -> Result<ModelSpec> {
 fn read_dense(config: &mut Config) -> Result<ModelSpec> {
     config.json_defaults(&[("head_dim", 128.0)]);
     let mut spec = decoder(config)?;
-    apply_late_windows(config, &mut spec, 28)?;
+    apply_late_windows(config, &mut spec)?;
     Ok(spec)
 }
 

@@ -10,6 +10,7 @@ use rekindle_kernels::{Encoding, Format, Quant};
 use serde_json::{Map, Value};
 
 use crate::json::Settings;
+use crate::spec::MAX_LAYERS;
 use crate::{Error, Result};
 
 pub const MAGIC: &[u8] = b"GGUF";
@@ -17,7 +18,6 @@ pub const MAGIC: &[u8] = b"GGUF";
 const MAX_HEADER_BYTES: usize = 64 << 20;
 const MAX_KEYS: usize = 4096;
 const MAX_TENSORS: usize = 16_384;
-const MAX_LAYERS: usize = 1024;
 const MAX_NAME_BYTES: usize = 256;
 
 const STRING: u32 = 8;

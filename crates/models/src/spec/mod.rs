@@ -8,6 +8,9 @@ mod rope;
 pub use layer::{AttentionSpec, ExpertsSpec, Ffn, LayerSpec, Mixer, QueryScaling};
 pub use rope::{Llama3Scaling, Rope, RopeScaling, Yarn};
 
+/// The most layers that a config may have, and so the longest list of values by layer.
+pub(crate) const MAX_LAYERS: usize = 1 << 10;
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct ModelSpec {
     /// Rows of the embedding, and so the width of the logits. The tokenizer may know fewer tokens.
