@@ -44,6 +44,10 @@ impl Prefix {
         Self(self.0, Some(owner))
     }
 
+    pub fn owner(&self) -> Option<&Arc<Owner>> {
+        self.1.as_ref()
+    }
+
     /// The tokens that it stands for, or none if they are not known.
     pub fn tokens(&self) -> &[u32] {
         &self.0.tokens

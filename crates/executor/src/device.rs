@@ -17,7 +17,7 @@ const GPU: Tuning =
 
 /// Loads `checkpoint` onto the device that `options` name.
 pub fn load(checkpoint: &Checkpoint, options: &Options) -> Result<Loaded, Error> {
-    match open(options, options.format.unwrap_or(checkpoint.stored_format()))? {
+    match open(options, options.format.unwrap_or_else(|| checkpoint.stored_format()))? {
         Opened::Cpu(cpu) => Runner::load(*cpu, Device::Cpu, CPU, checkpoint, options),
         Opened::Cuda(ordinal, gpu) => Runner::load(*gpu, Device::Cuda(ordinal), GPU, checkpoint, options),
     }

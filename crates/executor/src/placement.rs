@@ -8,7 +8,7 @@ use crate::{Device, DraftCapacity};
 /// What a scheduler may ask of an executor.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Capacity {
-    /// The size of the KV cache, in units of [`Placement::page_bytes`].
+    /// The size of the KV cache, in units of [`SlabLayout::page_bytes`].
     pub pages: usize,
     /// Sequences in a step, and also rows whose logits it computes.
     pub sequences: usize,
@@ -34,7 +34,5 @@ pub struct Placement {
     pub format: Format,
     /// The groups of KV pages: the model's, and then any drafter's.
     pub layout: SlabLayout,
-    /// See [`SlabLayout::page_bytes`].
-    pub page_bytes: usize,
     pub capacity: Capacity,
 }

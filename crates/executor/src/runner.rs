@@ -104,8 +104,7 @@ impl<B: Backend> Runner<B> {
             drafter: drafting.as_ref().map(|drafting| drafting.capacity),
         };
         let pages = backend.shared_pages(&shapes, layout.slabs)?;
-        let (description, page_bytes) = (backend.describe(), layout.page_bytes());
-        let placement = Placement { device, description, format, layout, page_bytes, capacity };
+        let placement = Placement { device, description: backend.describe(), format, layout, capacity };
         let groups = tiers::attach(
             &mut backend,
             &pages,

@@ -106,8 +106,7 @@ impl Agent {
     /// Whether a file has KV, and for this agent's weights and chat template.
     pub fn can_use(&self, file: &Description) -> Result<bool> {
         let Some(kv) = &file.kv else { return Ok(false) };
-        Ok(kv.chat_template.as_deref() == self.model().replacement_template()
-            && kv.fingerprint == self.fingerprint()?)
+        Ok(kv.chat_template.as_deref() == self.model().replacement_template() && kv.is_for(self.model().fingerprint()?))
     }
 
     pub(crate) fn fingerprint(&self) -> Result<String> {

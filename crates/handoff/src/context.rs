@@ -21,7 +21,6 @@ pub struct Context {
     digest: Option<Arc<Digest>>,
     kv_bytes: usize,
     kv_unused: bool,
-    owner: Option<Arc<Owner>>,
 }
 
 /// A context and some turns after it.
@@ -45,7 +44,7 @@ impl Context {
     /// A context that is read with the first question.
     pub fn of(agent: &Agent, source: Source) -> Result<Self> {
         let (tokens, agent, source) = (agent.opening(&source)?.into(), agent.clone(), Arc::new(source));
-        Ok(Self { agent, source, prefix: None, tokens, digest: None, kv_bytes: 0, kv_unused: false, owner: None })
+        Ok(Self { agent, source, prefix: None, tokens, digest: None, kv_bytes: 0, kv_unused: false })
     }
 
     /// Uses the file's KV if it is for this agent's weights, and otherwise its text.
@@ -60,16 +59,7 @@ impl Context {
             let kv::Received { prefix, to_recompute, bytes } = kv::receive(agent, file, header)?;
             let (agent, source) = (agent.clone(), Arc::new(source.unwrap_or(Source::Document(String::new()))));
             let (prefix, tokens) = (Some(prefix), to_recompute.into());
-            return Ok(Self {
-                agent,
-                source,
-                prefix,
-                tokens,
-                digest: None,
-                kv_bytes: bytes,
-                kv_unused: false,
-                owner: None,
-            });
+            return Ok(Self { agent, source, prefix, tokens, digest: None, kv_bytes: bytes, kv_unused: false });
         }
         let (theirs, ours) = (header.model.escape_debug(), &agent.model().name);
         let source = source.ok_or_else(|| {
@@ -85,7 +75,7 @@ impl Context {
     /// each of its requests for as long as that needs the context's KV.
     pub fn owned_by(&self, owner: Arc<Owner>) -> Self {
         let prefix = self.prefix.clone().unwrap_or_else(Prefix::empty).owned_by(owner.clone());
-        Self { agent: self.agent.owned_by(owner.clone()), prefix: Some(prefix), owner: Some(owner), ..self.clone() }
+        Self { agent: self.agent.owned_by(owner), prefix: Some(prefix), ..self.clone() }
     }
 
     pub fn source(&self) -> &Source {
@@ -137,7 +127,7 @@ impl Context {
             return Err(Error::invalid("context", reason));
         }
         let tokens = agent.opening(&self.source)?;
-        let prefix = self.owner.clone().map(|owner| Prefix::empty().owned_by(owner));
+        let prefix = self.prefix.as_ref().and_then(Prefix::owner).map(|owner| Prefix::empty().owned_by(owner.clone()));
         Ok(Prompt { prefix, shared_tokens: tokens.len(), tokens, fetched_bytes: 0 })
     }
 

@@ -52,7 +52,7 @@ pub fn run(
     let peak_of_load = peak.bytes();
 
     let over_http = sources.iter().any(|source| matches!(source, PeerSource::Server(_)));
-    let cache_pages = |pages| model.placement.layout.bytes_for(pages).div_ceil(model.placement.page_bytes);
+    let cache_pages = |pages| model.placement.layout.bytes_for(pages).div_ceil(model.placement.layout.page_bytes());
     let workloads = plan.workloads(Limits::of(model, &cache_pages), over_http)?;
     // Streams with the same prompt would choose the same experts, and so read fewer than real ones do.
     let has_experts = model.spec.expert_layers().next().is_some();

@@ -49,7 +49,8 @@ impl Memory {
     pub fn new(model: &Model, peak: Option<u64>, peak_of_load: Option<u64>, in_use: usize, touched: usize) -> Self {
         let placement = &model.placement;
         let leftover = if placement.device == Device::Cpu { touched.saturating_sub(in_use) } else { 0 };
-        let [kv_bytes, leftover_kv_bytes] = [in_use, leftover].map(|pages| (pages * placement.page_bytes) as u64);
+        let [kv_bytes, leftover_kv_bytes] =
+            [in_use, leftover].map(|pages| (pages * placement.layout.page_bytes()) as u64);
         // A peak reached while loading owes nothing to the cache.
         let peak_bytes = peak.map(|peak| peak.saturating_sub(leftover_kv_bytes).max(peak_of_load.unwrap_or(0)));
         Self { peak_bytes, weight_bytes: model.storage.bytes as u64, kv_bytes, leftover_kv_bytes }

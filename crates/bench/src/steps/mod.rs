@@ -85,7 +85,7 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: Plan) -> Result<Rep
     Ok(Report::new(subject, with(&figures, json!(plain)), Table::of(sweeps().flat_map(Sweep::rows)), notes, chart))
 }
 
-/// Rounds each of `calls` in every round, after a warm-up. Odd rounds take them backwards.
+/// Times each of `calls` in every round, after a warm-up. Odd rounds take them backwards.
 fn interleave(plan: Plan, calls: &[Call], mut make: impl FnMut(Call) -> Result<()>) -> Result<Vec<Rounds>> {
     calls.repeat(2).into_iter().try_for_each(&mut make)?;
     let cases = calls.len();

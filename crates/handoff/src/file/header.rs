@@ -96,6 +96,11 @@ impl Header {
 }
 
 impl KvHeader {
+    /// Whether the weights of this `fingerprint` made it.
+    pub fn is_for(&self, fingerprint: [u8; 32]) -> bool {
+        self.fingerprint == blake3::Hash::from_bytes(fingerprint).to_string()
+    }
+
     /// The length of the whole context.
     pub fn tokens(&self) -> usize {
         self.positions + self.recomputed

@@ -51,7 +51,7 @@ pub(super) fn attention(packer: &mut Packer, tokens: &[u32], question: Option<&s
 
 fn repeat(packer: &mut Packer, tokens: &[u32], first: usize) -> Result<Vec<f32>> {
     let (agent, length) = (packer.agent, tokens.len());
-    let (model, shape) = (agent.model(), agent.model().spec.kv_groups()[0].shape);
+    let (model, shape) = (agent.model(), agent.model().kv_groups[0].shape);
     let spare = model.context_length().saturating_sub(length + REPLAY_REQUEST_TOKENS);
     let chunk = REPLAY_CHUNK.min(spare / PAGE_TOKENS * PAGE_TOKENS);
     if chunk == 0 {

@@ -23,9 +23,8 @@ pub fn find(kv: &KvHeader, hash_directory: Option<&Path>) -> Option<Sender> {
     let (stored, kv_format) = (Checkpoint::open(&path, None).ok()?, kv.format().ok()?);
     let is_senders = |weights: &Option<Weights>| {
         let checkpoint = weights.iter().map(|weights| weights.conversion()).fold(stored.clone(), Checkpoint::converted);
-        let hex = |fingerprint: [u8; 32]| fingerprint.map(|byte| format!("{byte:02x}")).concat();
         weights.map_or(stored.stored_format(), Weights::kv_format) == kv_format
-            && checkpoint.fingerprint(hash_directory).is_ok_and(|fingerprint| hex(fingerprint) == kv.fingerprint)
+            && checkpoint.fingerprint(hash_directory).is_ok_and(|fingerprint| kv.is_for(fingerprint))
     };
     let converted = [Weights::Q8, Weights::Q4, Weights::Bf16, Weights::F16, Weights::F32].map(Some);
     [None].into_iter().chain(converted).find(is_senders).map(|weights| Sender { path, weights })

@@ -46,7 +46,7 @@ impl Contexts {
             decoding: Arc::new(Semaphore::new(1)),
             packing: Arc::new(Semaphore::new(MAX_PACKING)),
             waiting_to_pack: Arc::default(),
-            ready: Arc::new(Ready::new(placement.capacity.pages * placement.page_bytes / READY_SHARE)),
+            ready: Arc::new(Ready::new(placement.capacity.pages * placement.layout.page_bytes() / READY_SHARE)),
             backlog: Backlog::default(),
         };
         contexts.tidy();

@@ -21,7 +21,7 @@ pub async fn describe(State(service): State<Arc<Service>>) -> Result<Json<Value>
         "max_model_len": decider.context_length(),
     });
     if let Some(engine) = decider.engine() {
-        let (stats, page_bytes) = (engine.stats(), engine.model().placement.page_bytes);
+        let (stats, page_bytes) = (engine.stats(), engine.model().placement.layout.page_bytes());
         let waiting = stats.waiting + service.contexts.as_ref().map_or(0, |contexts| contexts.waiting());
         status["requests"] = json!({"running": stats.running, "waiting": waiting, "preempted": stats.preemptions});
         status["pages"] = json!({"total": stats.pages.total, "held": stats.pages.held, "bytes_each": page_bytes});
@@ -37,7 +37,7 @@ pub async fn describe(State(service): State<Arc<Service>>) -> Result<Json<Value>
 
 /// Those that are on, nearest first. A remote store has no size that the server knows of.
 fn tiers(engine: &Engine, stats: &Stats) -> Value {
-    let bytes = |pages: usize| (pages * engine.model().placement.page_bytes) as u64;
+    let bytes = |pages: usize| (pages * engine.model().placement.layout.page_bytes()) as u64;
     let device = (Tier::Device, Some((bytes(stats.pages.held + stats.pages.idle), bytes(stats.pages.total))));
     let lower = engine.tier_stats().into_iter().map(|lower| (lower.tier, lower.fill));
     let describe = |(tier, fill): (Tier, Option<(u64, u64)>)| {

@@ -26,27 +26,23 @@ enum Piece {
 type Pieces = Vec<Piece>;
 
 impl GrammarBuilder<'_> {
-    /// Text in which tags have constrained content, as vLLM's `structural_tag` describes it.
+    /// Text in which tags have constrained content, as vLLM's `structural_tag` describes it. Returns the name of
+    /// the first of its rules.
     pub fn structural_tag(&mut self, tag: &Value, options: &JsonOptions) -> Result<String> {
-        translate(tag, options, self)
+        let tag = StructuralTag::deserialize(tag).map_err(unusable)?;
+        let format = match (tag.format, tag.structures, tag.triggers) {
+            (Some(format), None, None) => format,
+            (None, Some(structures), Some(triggers)) => {
+                let tags = structures.into_iter().map(Tag::from).collect();
+                Format::TriggeredTags(TriggeredTags { triggers, tags, ..TriggeredTags::default() })
+            }
+            _ => return Err(unusable("it must have either format, or structures and triggers")),
+        };
+        let mut translator = Translator { builder: self, options };
+        let pieces = translator.format(&format, &[])?;
+        let body = translator.spell(pieces)?;
+        translator.builder.lark.rule(&body)
     }
-}
-
-/// Defines the rules of `tag`, and returns the name of the first.
-fn translate(tag: &Value, options: &JsonOptions, builder: &mut GrammarBuilder) -> Result<String> {
-    let tag = StructuralTag::deserialize(tag).map_err(unusable)?;
-    let format = match (tag.format, tag.structures, tag.triggers) {
-        (Some(format), None, None) => format,
-        (None, Some(structures), Some(triggers)) => {
-            let tags = structures.into_iter().map(Tag::from).collect();
-            Format::TriggeredTags(TriggeredTags { triggers, tags, ..TriggeredTags::default() })
-        }
-        _ => return Err(unusable("it must have either format, or structures and triggers")),
-    };
-    let mut translator = Translator { builder, options };
-    let pieces = translator.format(&format, &[])?;
-    let body = translator.spell(pieces)?;
-    translator.builder.lark.rule(&body)
 }
 
 struct Translator<'a, 'm> {

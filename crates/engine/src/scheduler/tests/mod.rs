@@ -55,7 +55,6 @@ fn model(group: GroupSpec) -> Arc<Model> {
         description: String::new(),
         format: Format::F32,
         layout: layout(&[group], ROOMY),
-        page_bytes: 0,
         capacity: ROOMY,
     };
     Arc::new(Model::new(&checkpoint, Language::load(&checkpoint).unwrap(), placement, None))
