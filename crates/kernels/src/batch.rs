@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::state::StateSpan;
 use crate::{PAGE_TOKENS, PackedPrefix, PageId, Probe};
 
 /// The largest batch that a step may hold. Buffers are sized by it once.
@@ -87,6 +88,8 @@ pub struct Batch {
     pub tokens: Vec<u32>,
     /// Each has a span for every sequence, with the same rows as in the others.
     pub groups: Vec<GroupTables>,
+    /// One for every sequence, if the model has recurrent layers.
+    pub states: Vec<StateSpan>,
     /// The rows whose logits are wanted, rising. May be empty.
     pub outputs: Vec<usize>,
     pub probes: Vec<Probe>,
@@ -104,6 +107,7 @@ impl Batch {
             group.spans.clear();
             group.pages.clear();
         }
+        self.states.clear();
         self.outputs.clear();
         self.probes.clear();
         self.recurs = false;

@@ -18,12 +18,14 @@ mod quant;
 pub mod reference;
 pub mod sampling;
 pub mod selection;
+pub mod state;
 mod tensor;
 
 pub use allocator::return_large_buffers;
 pub use backend::{
     AttentionLayer, AttentionOps, Backend, Branch, Ceilings, DeviceOps, Expert, ExpertBiases, ExpertLayer, ExpertOps,
-    ExpertShape, Gating, HeadNorms, KvStorage, LinearOps, Norm, PositionScales, Rotary, RowOps, SamplingOps,
+    ExpertShape, Gating, HeadNorms, HeadWeights, KeyHeadOrder, KvStorage, LinearOps, Norm, PositionScales,
+    RecurrentInputs, RecurrentOps, RecurrentWeights, Rotary, RowOps, SamplingOps,
 };
 pub use batch::{Batch, GroupTables, Limits, Mask, Slots, Span};
 pub use dense::{DenseKv, DenseKvIo};

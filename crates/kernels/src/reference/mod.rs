@@ -6,6 +6,7 @@ mod checks;
 mod encoder;
 mod experts;
 mod math;
+mod recurrent;
 mod sample;
 mod select;
 

@@ -6,5 +6,6 @@ mod encoder;
 mod experts;
 mod kv_storage;
 mod linear;
+mod recurrent;
 mod rows;
 mod sampling;

@@ -6,7 +6,7 @@ use crate::reference::Reference;
 use crate::reference::attention::Pages;
 use crate::{AttentionShape, Error, KvStorage, KvTileMap, PAGE_TOKENS, PackedKv, PageCopy, PageIo, Result, Slabs};
 
-fn no_layout() -> Error {
+pub(super) fn no_layout() -> Error {
     Error::Unsupported("the reference's pages have no byte layout".to_owned())
 }
 

@@ -5,5 +5,6 @@ mod device;
 mod experts;
 mod kv_storage;
 mod linear;
+mod recurrent;
 mod rows;
 mod sampling;
