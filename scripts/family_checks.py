@@ -5,11 +5,13 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import hybrid_checks
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 # Five times what the tests allow in f32.
 LEAST_EFFECT = 5e-3
+EPSILONS = {"rms_norm_eps", "norm_eps", "layer_norm_epsilon"}
 SWITCHES = {"norm_topk_prob", "truncate", "use_sliding_window"}
 COUNTS = {"sliding_window", "num_experts_per_tok", "top_k_experts"}
 
@@ -25,11 +27,14 @@ def logprobs(model: Any, tokens: torch.Tensor, positions: torch.Tensor | None = 
 class RouterMargin(torch.overrides.TorchFunctionMode):
     """Finds the least gap between the logits of the last expert chosen and the first one left out."""
 
-    least = math.inf
+    def __init__(self, chosen: int | None) -> None:
+        super().__init__()
+        self.chosen, self.least = chosen, math.inf
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in (torch.topk, torch.Tensor.topk):
+        # Nemotron also ranks groups of experts, of which it has but one.
+        if func in (torch.topk, torch.Tensor.topk) and result.indices.shape[-1] == self.chosen:
             scores, chosen = args[0], result.indices.shape[-1]
             ranked = (scores.log() if scores.min() >= 0 else scores).sort(descending=True).values
             self.least = min(self.least, (ranked[..., chosen - 1] - ranked[..., chosen]).min().item())
@@ -41,13 +46,15 @@ def wrong_configs(config: dict[str, Any], passage: int) -> Iterator[tuple[str, d
     for key, value in config.items():
         if isinstance(value, dict):
             yield from ((f"{key}.{name}", config | {key: wrong}) for name, wrong in wrong_configs(value, passage))
-        elif key in SWITCHES and "layer_types" not in config:
+        elif key in EPSILONS:
+            yield key, config | dict.fromkeys(EPSILONS & config.keys(), 0.0)
+        elif key in SWITCHES and not (key == "use_sliding_window" and "layer_types" in config):
             yield key, config | {key: not value}
         elif key in COUNTS and value and value < passage:
             yield from ((f"{key} {step:+}", config | {key: value + step}) for step in (-1, 1))
-        elif isinstance(value, float) and not key.startswith(("beta_", "partial_rotary")):
-            # YaRN rounds what it derives from a beta, and the rotated share sets the length of LongRoPE's tables.
-            yield key, config | {key: 0.0 if key == "rms_norm_eps" else 1.1 * value}
+        elif isinstance(value, float) and not key.startswith(("beta_", "partial_rotary", "block_ffn")):
+            # YaRN rounds what it derives from a beta, and the others set the lengths of tables and matrices.
+            yield key, config | {key: 1.1 * value}
 
 
 def wrong_weight(name: str, weight: torch.Tensor) -> torch.Tensor:
@@ -71,9 +78,12 @@ def effects(model_type: str, config: dict[str, Any], weights: Any, tokens: torch
     model = build(config)
     right = logprobs(model, tokens)
     results = {name: logprobs(build(wrong), tokens) for name, wrong in wrong_configs(config, len(tokens))}
-    if config.get("position_embedding_type") != "nope":
+    if config.get("position_embedding_type") != "nope" and model_type != "nemotron_h":
         positions = torch.arange(len(tokens) - 1)[None]
         results["positions"] = logprobs(model, tokens, positions + (positions >= 100))
+    for name, mistake in hybrid_checks.mistakes(model):
+        with mistake:
+            results[name] = logprobs(model, tokens)
     for name, weight in model.state_dict().items():
         if weight.dim() != 2 or name.endswith("bias"):
             weight.copy_(wrong_weight(name, weight))

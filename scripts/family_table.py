@@ -4,50 +4,9 @@ Configs are spelled as the published ones are. Heads are at least 64 wide, since
 lie on both sides of a page of 64 tokens, and none is a multiple of it.
 """
 
-from dataclasses import dataclass, field
 from typing import Any
 
-Config = dict[str, Any]
-
-
-@dataclass
-class Wrapper:
-    """A multimodal checkpoint around a text model."""
-
-    config: Config
-    # What takes the place of `model.` and of `lm_head.` in the text model's tensor names.
-    body: str
-    head: str
-    # A few tensors of the vision and audio parts.
-    others: dict[str, tuple[int, ...]]
-
-
-@dataclass
-class Family:
-    model_type: str
-    config: Config
-    # The name of a tokenizer in make_family_fixtures.py.
-    tokenizer: str = "qwen3"
-    wrapper: Wrapper | None = None
-    quantization: Config | None = None
-    # Tensors that published checkpoints hold and the model never reads.
-    unused: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    # Why llama.cpp's converter cannot write this model, if it cannot.
-    no_gguf: str = ""
-
-
-def shape(layers: int, hidden: int, heads: int, kv_heads: int, mlp: int, head_dim: int | None = None) -> Config:
-    return {
-        "vocab_size": 512,
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "intermediate_size": mlp,
-        "max_position_embeddings": 4096,
-        # Far above any published value, so that a norm which ignores it fails the check.
-        "rms_norm_eps": 0.01,
-    } | ({"head_dim": head_dim} if head_dim else {})
+from family_entry import TIED, UNTIED, Config, Family, Quantized, Wrapper, shape
 
 
 def layer_types(pattern: str) -> Config:
@@ -59,8 +18,6 @@ def yarn(factor: float, **fields: Any) -> Config:
     return {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": int(4096 / factor), **fields}
 
 
-TIED = {"tie_word_embeddings": True}
-UNTIED = {"tie_word_embeddings": False}
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
 
 
@@ -335,18 +292,6 @@ FAMILIES = {
         no_gguf=NO_WINDOW,
     ),
 }
-
-
-@dataclass
-class Quantized:
-    """A file from llama.cpp's quantizer, made from an entry above with other sizes."""
-
-    family: str
-    preset: str
-    config: Config = field(default_factory=dict)
-    # The types of single tensors, by a part of their names.
-    types: dict[str, str] = field(default_factory=dict)
-
 
 # The K types need rows of 256.
 WIDE = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "num_experts": 4} | TIED

@@ -13,29 +13,32 @@ LOGIT_SPREAD = 1.5
 # The magnitudes that four bits stand for. The highest bit is the sign.
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 E4M3_LARGEST = 448
+FINAL_NORMS = ["norm", "norm_f", "embedding_norm"]
 
 
 def randomize(model: Any) -> None:
     """The usual initialization gives flat attention, equal gains and zero biases, under which mistakes would pass."""
-    config, attention = model.config, model.model.layers[0].self_attn
+    config, attention = model.config, next(module for module in model.modules() if hasattr(module, "scaling"))
+    final_norm = next(f"model.{name}.weight" for name in FINAL_NORMS if hasattr(model.model, name))
     embedding_scale = float(
-        getattr(model.model.embed_tokens, "embed_scale", getattr(config, "embedding_multiplier", 1))
+        getattr(model.get_input_embeddings(), "embed_scale", getattr(config, "embedding_multiplier", 1))
     )
     head_std = 1 / embedding_scale if config.tie_word_embeddings else config.hidden_size**-0.5
     final_gain = LOGIT_SPREAD * getattr(config, "logits_scaling", 1) / (head_std * config.hidden_size**0.5)
     peak = (SCORE_SPREAD / (attention.scaling * attention.head_dim**0.5)) ** 0.5
-    # Gemma 3 stores a gain less one, and so starts its norms at zero.
-    gain_offset = 1 - model.model.norm.weight[0].item()
+    # Gemma 3 and Qwen3.5 store a gain less one, and so start their norms at zero.
+    gain_offset = 1 - model.get_parameter(final_norm)[0].item()
+    has_qk_norms = hasattr(attention, "q_norm") or hasattr(attention, "q_layernorm")
     clamped = hasattr(config, "swiglu_limit")
 
     for name, weight in model.state_dict().items():
         if name == "lm_head.weight" and config.tie_word_embeddings:
             continue
         noise = torch.randn_like(weight)
-        if name == "model.norm.weight":
+        if name == final_norm:
             # Mixed signs keep a tied head from predicting the token that it has just read.
             value = final_gain * noise - gain_offset
-        elif "embed_tokens" in name:
+        elif re.search("embed_tokens|embeddings", name):
             value = noise / embedding_scale
         elif name.endswith("sinks"):
             value = 4 + noise
@@ -45,7 +48,7 @@ def randomize(model: Any) -> None:
             value = 0.6 + 0.3 * torch.rand_like(weight)
         elif weight.dim() == 1:
             ends_branch = hasattr(model.model.layers[0], "post_feedforward_layernorm") and "post_" in name
-            gain = peak if re.search("[qk]_norm", name) else 0.5 if ends_branch else 1
+            gain = peak if re.search("[qk]_(layer)?norm", name) else 0.5 if ends_branch else 1
             value = gain * (1 + 0.2 * noise) - gain_offset
         elif clamped and "experts" in name:
             # Some gates must reach the limit. These matrices are stored with their inputs first.
@@ -56,7 +59,7 @@ def randomize(model: Any) -> None:
         elif re.search(r"router|mlp\.gate\.", name):
             value = 2 * noise / weight.shape[-1] ** 0.5
         else:
-            is_query_or_key = re.search("(q|k|qkv)_proj", name) and not hasattr(attention, "q_norm")
+            is_query_or_key = re.search("(q|k|qkv)_proj", name) and not has_qk_norms
             value = (peak if is_query_or_key else 1) * noise / weight.shape[-1] ** 0.5
         weight.copy_(value)
 
@@ -91,7 +94,7 @@ def quantize(tensors: Tensors, config: dict[str, Any]) -> Tensors:
     for name, weight in tensors.items():
         if config["quant_method"] == "mxfp4" and re.search(r"experts\.\w+_proj$", name):
             stored |= mxfp4(name, weight)
-        elif config["quant_method"] == "fp8" and name.endswith("_proj.weight"):
+        elif config["quant_method"] == "fp8" and re.search(r"_proj(_qkv|_z)?\.weight$", name):
             stored |= fp8(name, weight, config["weight_block_size"])
         else:
             stored[name] = weight

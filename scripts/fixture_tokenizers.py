@@ -10,10 +10,11 @@ from transformers import PreTrainedTokenizerFast
 CORPUS = [" ".join((Path(__file__).parent.parent / "LICENSE").read_text(encoding="utf-8").split())]
 
 
-def byte_level(size: int, digits: str) -> Tokenizer:
-    """`digits` is the pattern of a number's pieces, in which Llama 3 and Qwen differ."""
-    words = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}|"
-    rest = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+def byte_level(size: int, digits: str, marks: bool = False) -> Tokenizer:
+    """`digits` is the pattern of a number's pieces, in which Llama 3 and Qwen differ. `marks` keeps accents in words."""
+    letter, mark = (r"[\p{L}\p{M}]", r"\p{M}") if marks else (r"\p{L}", "")
+    words = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{letter}+|{digits}|"
+    rest = rf" ?[^\s\p{{L}}{mark}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -40,9 +41,9 @@ def llama() -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<|begin_of_text|>", eos_token="<|eot_id|>")
 
 
-def qwen(tags: list[str]) -> PreTrainedTokenizerFast:
+def qwen(tags: list[str], marks: bool = False) -> PreTrainedTokenizerFast:
     """As in Qwen, `tags` are added tokens that are not special, and the embedding has rows to spare."""
-    tokenizer = byte_level(496, r"\p{N}")
+    tokenizer = byte_level(496, r"\p{N}", marks)
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     tokenizer.add_tokens([AddedToken(f"<{slash}{tag}>", normalized=False) for tag in tags for slash in ("", "/")])

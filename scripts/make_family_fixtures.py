@@ -1,4 +1,6 @@
-"""Writes the checkpoints of family_table.py to tests/fixtures/families, with what transformers computes in f32.
+"""Writes the checkpoints of family_table.py and hybrid_table.py to tests/fixtures/families.
+
+Each comes with what transformers computes in f32.
 
 Needs `pip install torch transformers accelerate`.
 """
@@ -7,6 +9,7 @@ import argparse
 import copy
 import itertools
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -14,20 +17,25 @@ from pathlib import Path
 from typing import Any
 
 import family_checks
+import family_table
 import family_weights
 import fixture_tokenizers
+import hybrid_table
+import hybrid_weights
 import torch
 import transformers
-from family_table import FAMILIES, Family
+from family_entry import Family
 from fixture_inputs import PASSAGE
 from make_fixtures import FIXTURES, SCRIPTS, write_json
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 OUT = FIXTURES / "families"
-# Each has a template of the same name in templates/.
+FAMILIES = family_table.FAMILIES | hybrid_table.FAMILIES
+# Each has the template in templates/ that is named as it is, up to an underscore.
 TOKENIZERS: dict[str, Callable[[], Any]] = {
     "qwen3": lambda: fixture_tokenizers.qwen(["tool_call", "tool_response", "think"]),
+    "qwen3_5": lambda: fixture_tokenizers.qwen(["tool_call", "tool_response", "think"], marks=True),
     "llama": fixture_tokenizers.llama,
     "gemma4": fixture_tokenizers.gemma,
 }
@@ -37,18 +45,36 @@ LEAST_ROUTER_MARGIN = 5e-4
 
 def write_tokenizer(name: str, folder: Path) -> Any:
     tokenizer = TOKENIZERS[name]()
-    tokenizer.chat_template = (SCRIPTS / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    tokenizer.chat_template = (SCRIPTS / "templates" / f"{name.split('_')[0]}.jinja").read_text(encoding="utf-8")
     tokenizer.save_pretrained(folder)
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     write_json(folder / "generation_config.json", {"eos_token_id": tokenizer.eos_token_id})
     return tokenizer
 
 
-def published_tensors(model: Any) -> family_weights.Tensors:
+def published_tensors(model: Any, stacked_experts: bool = False) -> family_weights.Tensors:
     """Saving turns the names and layouts that transformers uses in memory back into the published ones."""
     with tempfile.TemporaryDirectory() as folder:
-        copy.deepcopy(model).to(torch.bfloat16).save_pretrained(folder)
-        return load_file(Path(folder) / "model.safetensors")
+        copy.deepcopy(model).save_pretrained(folder, save_original_format=not stacked_experts)
+        saved = load_file(Path(folder) / "model.safetensors")
+    return {name.replace("model.language_model.", "model."): tensor for name, tensor in saved.items()}
+
+
+def random_model(model_type: str, config: dict[str, Any]) -> Any:
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(config)))
+    family_weights.randomize(model)
+    hybrid_weights.adjust(model)
+    return model
+
+
+def multi_token_head(model_type: str, config: dict[str, Any]) -> family_weights.Tensors:
+    """transformers skips Qwen's head. Its layer and last norm are those of a model with one attention layer."""
+    body = random_model(model_type, config | {"num_hidden_layers": 1, "layer_types": ["full_attention"]})
+    tensors = published_tensors(body).items()
+    head = {
+        name.replace("model.", "mtp."): tensor for name, tensor in tensors if ".layers." in name or ".norm." in name
+    }
+    return head | hybrid_weights.head_inputs(config["hidden_size"])
 
 
 def filler(shapes: dict[str, tuple[int, ...]]) -> family_weights.Tensors:
@@ -57,15 +83,17 @@ def filler(shapes: dict[str, tuple[int, ...]]) -> family_weights.Tensors:
 
 def write_model(family: Family, text_config: dict[str, Any], folder: Path) -> Any:
     """Returns the text model, with its weights as they were before rounding."""
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family.model_type, **copy.deepcopy(text_config)))
-    family_weights.randomize(model)
-    tensors = published_tensors(model) | filler(family.unused)
+    model = random_model(family.model_type, text_config)
+    tensors = published_tensors(model, family.stacked_experts) | filler(family.unused)
+    if family.wrapper and text_config.get("mtp_num_hidden_layers"):
+        tensors |= multi_token_head(family.model_type, text_config)
+    tensors = {name: tensor if name.endswith(family.in_f32) else tensor.bfloat16() for name, tensor in tensors.items()}
     if family.quantization:
         tensors = family_weights.quantize(tensors, family.quantization)
 
     config = text_config | {"model_type": family.model_type}
     if wrapper := family.wrapper:
-        prefixes = {"model": wrapper.body, "lm_head": wrapper.head}
+        prefixes = {"model": wrapper.body, "lm_head": wrapper.head, "mtp": "mtp."}
         tensors = {prefixes[name.split(".")[0]] + name.split(".", 1)[1]: tensor for name, tensor in tensors.items()}
         tensors |= filler(wrapper.others)
         config = wrapper.config | {"text_config": config}
@@ -93,9 +121,7 @@ def load(folder: Path) -> Any:
         experts_implementation="eager",
         output_loading_info=True,
     )
-    missing = [
-        name for name in report["missing_keys"] if not any(part in name for part in ("vision", "audio", "modal"))
-    ]
+    missing = [name for name in report["missing_keys"] if not re.search("vision|visual|audio|modal", name)]
     assert not missing, f"{folder.name} lacks {missing}"
     return model
 
@@ -106,9 +132,12 @@ def write_expected(path: Path, model: Any, tokens: torch.Tensor) -> None:
 
 
 def router_margin(model: Any, tokens: torch.Tensor) -> float:
-    with family_checks.RouterMargin() as margin:
+    config = model.config.get_text_config()
+    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+    with family_checks.RouterMargin(chosen) as margin:
         family_checks.logprobs(model, tokens)
-    return margin.least
+    # These routers rank sigmoids, which move by at most a quarter of what their logits do.
+    return margin.least * (4 if hasattr(config, "routed_scaling_factor") else 1)
 
 
 def prepare(family: Family, folder: Path) -> tuple[dict[str, Any], torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Writes tests/fixtures/gguf/families from the entries of family_table.py, with llama.cpp's converter and quantizer.
+"""Writes tests/fixtures/gguf/families from the checkpoints' entries, with llama.cpp's converter and quantizer.
 
 NAME.gguf has the weights of the checkpoint NAME, whose expected.json serves for both. NAME-TYPE.gguf is quantized, and
 NAME-TYPE.json is what transformers computes from its weights. Needs what make_gguf_fixtures.py needs, and accelerate.
@@ -12,30 +12,33 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import family_table
 import gguf
+import hybrid_table
 import make_family_fixtures as checkpoints
 import torch
-from family_table import FAMILIES, QUANTIZED, Family, Quantized
+from family_entry import Family, Quantized
+from make_family_fixtures import FAMILIES
 from make_fixtures import FIXTURES, write_json
 from make_gguf_fixtures import convert, quantize
 from safetensors.torch import load_file, save_file
 
 OUT = FIXTURES / "gguf" / "families"
 # llama.cpp's names for the pre-tokenizers of the tiny tokenizers.
-PRE_TOKENIZERS = {"qwen3": "qwen2", "llama": "llama-bpe", "gemma4": "gemma4"}
+PRE_TOKENIZERS = {"qwen3": "qwen2", "qwen3_5": "qwen35", "llama": "llama-bpe", "gemma4": "gemma4"}
 
 
-def convert_family(llama_cpp: Path, family: Family, folder: Path, kind: str, out: Path) -> None:
+def convert_family(llama_cpp: Path, family: Family, folder: Path, kind: str, out: Path, unmerged: bool = False) -> None:
     with tempfile.TemporaryDirectory() as work:
         copy = Path(shutil.copytree(folder, work, dirs_exist_ok=True))
         if family.model_type == "phi3":
             # The converter tells Phi-4 from Phi-3, which has a tokenizer.model, by this class.
             config = json.loads((copy / "tokenizer_config.json").read_text(encoding="utf-8"))
             write_json(copy / "tokenizer_config.json", config | {"tokenizer_class": "GPT2Tokenizer"})
-        convert(llama_cpp, copy, PRE_TOKENIZERS[family.tokenizer], kind, out)
+        convert(llama_cpp, copy, PRE_TOKENIZERS[family.tokenizer], kind, out, unmerged)
 
 
-def restore(llama_cpp: Path, family: Family, folder: Path, file: Path) -> None:
+def restore(llama_cpp: Path, family: Family, folder: Path, file: Path, unmerged: bool) -> None:
     """Gives the checkpoint in `folder` the weights that the gguf package reads from the quantized tensors of `file`.
 
     The converter renames, splits, stacks and permutes. Converting a checkpoint whose every weight is its own number
@@ -51,7 +54,7 @@ def restore(llama_cpp: Path, family: Family, folder: Path, file: Path) -> None:
         save_file(stored | {name: part.reshape(tensor.shape).clone() for (name, tensor), part in parts}, path)
 
     save(torch.arange(len(weights), dtype=torch.float32))
-    convert_family(llama_cpp, family, folder, "f32", numbered)
+    convert_family(llama_cpp, family, folder, "f32", numbered, unmerged)
     numbers = {tensor.name: tensor for tensor in gguf.GGUFReader(numbered).tensors}
     for tensor in gguf.GGUFReader(file).tensors:
         if tensor.tensor_type != numbers[tensor.name].tensor_type:
@@ -70,9 +73,9 @@ def write_quantized(llama_cpp: Path, entry: Quantized, out: Path, work: Path) ->
     for seed in itertools.count():
         torch.manual_seed(seed)
         checkpoints.write_model(family, config, folder)
-        convert_family(llama_cpp, family, folder, "bf16", whole)
+        convert_family(llama_cpp, family, folder, "bf16", whole, entry.unmerged)
         quantize(llama_cpp, whole, entry.preset, entry.types, out)
-        restore(llama_cpp, family, folder, out)
+        restore(llama_cpp, family, folder, out, entry.unmerged)
         model = checkpoints.load(folder)
         if checkpoints.router_margin(model, tokens) >= checkpoints.LEAST_ROUTER_MARGIN:
             break
@@ -90,7 +93,7 @@ def main() -> None:
     for name in arguments.names:
         if not FAMILIES[name].no_gguf:
             convert_family(llama_cpp, FAMILIES[name], checkpoints.OUT / name, "bf16", OUT / f"{name}.gguf")
-    for entry in QUANTIZED:
+    for entry in family_table.QUANTIZED + hybrid_table.QUANTIZED:
         if entry.family in arguments.names:
             with tempfile.TemporaryDirectory() as work:
                 write_quantized(llama_cpp, entry, OUT / f"{entry.family}-{entry.preset}.gguf", Path(work))

@@ -30,12 +30,16 @@ sys.path.insert(0, sys.argv.pop(1))
 from conversion.base import TextModel
 pre = sys.argv.pop(1)
 TextModel.get_vocab_base_pre = lambda *_: pre
+if sys.argv.pop(1) == "unmerged":
+    from conversion.qwen import Qwen3_5TextModel
+    Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
 runpy.run_path(sys.path[0] + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 
 
-def convert(llama_cpp: Path, folder: Path, pre: str, kind: str, out: Path) -> None:
-    options = [str(folder), "--outtype", kind, "--outfile", str(out), "--model-name", "fixture"]
+def convert(llama_cpp: Path, folder: Path, pre: str, kind: str, out: Path, unmerged: bool = False) -> None:
+    options = ["unmerged" if unmerged else "merged", str(folder)]
+    options += ["--outtype", kind, "--outfile", str(out), "--model-name", "fixture"]
     subprocess.run([sys.executable, "-c", CONVERTER, str(llama_cpp), pre, *options], check=True)
 
 
