@@ -23,16 +23,20 @@ OUT = FIXTURES / "gguf"
 BLOCK_TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
 BLOCK_TYPES += ["IQ4_NL", "IQ4_XS", "MXFP4", "Q3_K", "Q2_K", "IQ3_S"]
 
-# The converter knows a tokenizer by the tokens of a sample text, and these tiny ones are not on its list.
+# The converter knows a tokenizer by the tokens of a sample text, and these tiny ones are not on its list. It also takes
+# a dense Nemotron-H for one with experts, unless it reads config.json without the defaults that transformers adds.
 CONVERTER = """
-import runpy, sys
+import json, pathlib, runpy, sys
 sys.path.insert(0, sys.argv.pop(1))
-from conversion.base import TextModel
+from conversion.base import ModelBase, TextModel
 pre = sys.argv.pop(1)
 TextModel.get_vocab_base_pre = lambda *_: pre
 if sys.argv.pop(1) == "unmerged":
     from conversion.qwen import Qwen3_5TextModel
     Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
+config = json.loads(pathlib.Path(sys.argv[1], "config.json").read_text())
+if config["model_type"] == "nemotron_h" and "n_routed_experts" not in config:
+    ModelBase.load_hparams = staticmethod(lambda *_, **__: dict(config))
 runpy.run_path(sys.path[0] + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 
