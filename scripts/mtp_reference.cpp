@@ -1,0 +1,64 @@
+// Decodes greedily with llama.cpp, and before each step has llama.cpp's own `draft-mtp` driver draft from the last token.
+//
+// It takes llama.cpp's arguments, and the prompt's token ids on stdin. For each draft it prints a line with the target's
+// logits that gave the anchor, and then a line with the head's logits for each drafted token. See make_mtp_fixtures.py.
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <iostream>
+#include <iterator>
+
+#include "arg.h"
+#include "common.h"
+#include "speculative.h"
+
+static bool is_drafting = false;
+
+static void print(const char * label, const float * logits, int count) {
+    printf("%s", label);
+    for (int token = 0; token < count; token++) printf(" %.7g", logits[token]);
+    printf("\n");
+}
+
+// The driver returns only tokens, so the logits are taken from its graphs.
+static bool print_head_logits(ggml_tensor * tensor, bool is_asking, void *) {
+    if (is_asking) return is_drafting && strcmp(tensor->name, "result_output") == 0;
+    print("head", (const float *) tensor->data, tensor->ne[0]);
+    return true;
+}
+
+int main(int argc, char ** argv) {
+    common_params params;
+    GGML_ASSERT(common_params_parse(argc, argv, params, LLAMA_EXAMPLE_SPECULATIVE));
+    params.cb_eval = print_head_logits;
+    llama_backend_init();
+    auto target = common_init_from_params(params);
+    common_params head_params = common_base_params_to_speculative(params);
+    auto head = common_speculative_init_from_params(head_params, target->model(), target->context());
+    params.speculative.draft.ctx_tgt = target->context();
+    params.speculative.draft.ctx_dft = head->context();
+    common_speculative_ptr driver(common_speculative_init(params.speculative, 1));
+    const int vocab_size = llama_vocab_n_tokens(llama_model_get_vocab(target->model()));
+
+    llama_tokens text, pending(std::istream_iterator<llama_token>(std::cin), {});
+    for (int step = 0; step < params.n_predict; step++) {
+        common_batch batch(target->context());
+        for (const llama_token & token : pending) {
+            batch.add(token, text.size(), 0, &token == &pending.back());
+            text.push_back(token);
+        }
+        GGML_ASSERT(llama_process(target->context(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) == 0);
+        GGML_ASSERT(common_speculative_process(driver.get(), batch));
+        const float * logits = llama_get_logits_ith(target->context(), -1);
+        print("target", logits, vocab_size);
+        pending = {llama_token(std::max_element(logits, logits + vocab_size) - logits)};
+
+        llama_tokens draft;
+        common_speculative_get_draft_params(driver.get(), 0) = {true, -1, llama_pos(text.size()), pending[0], &text, &draft};
+        is_drafting = true;
+        common_speculative_draft(driver.get());
+        is_drafting = false;
+        llama_memory_seq_rm(llama_get_memory(head->context()), 0, text.size(), -1);
+    }
+}
