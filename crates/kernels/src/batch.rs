@@ -97,6 +97,8 @@ pub struct Batch {
     pub recurs: bool,
     /// In a [multi-step decode](crate::multi_step), the index of each span's sequence. Otherwise it is empty.
     pub sequence_ids: Vec<usize>,
+    /// There, how many of the tokens of a sequence's step come before its span. Only a drafter's later passes skip any.
+    pub skipped_tokens: usize,
 }
 
 impl Batch {
@@ -112,6 +114,7 @@ impl Batch {
         self.probes.clear();
         self.recurs = false;
         self.sequence_ids.clear();
+        self.skipped_tokens = 0;
     }
 
     /// Appends a sequence's next `tokens`, with their slots in each group, and returns their rows.

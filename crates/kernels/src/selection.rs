@@ -96,6 +96,13 @@ impl Chain {
         Self { anchor, noise: NoiseKey { position: self.noise.position + tokens, ..self.noise }, draw, ..self }
     }
 
+    /// The chain that draws this one's positions after the first `drafted`. `previous` is the token before those.
+    #[must_use]
+    pub fn rest_after(self, drafted: usize, previous: u32) -> Self {
+        let noise = NoiseKey { position: self.noise.position + drafted as u32, ..self.noise };
+        Self { anchor: previous, noise, ..self }
+    }
+
     /// Steps 2 and 4 for its position `index`. `best` holds tokens and their `x`, best first, with NaN as +∞.
     pub(crate) fn draw(&self, index: usize, best: [(u32, f32); CANDIDATES]) -> Selection {
         let (first, highest) = best[0];

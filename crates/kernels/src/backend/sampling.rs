@@ -28,13 +28,15 @@ pub trait SamplingOps: DeviceOps {
     /// draft, and the others are the [rows after](SampleBatch::row_after) it. Until the decode is finished,
     /// [`sample`](Self::sample) and [`select`](Self::select) must not be called.
     fn start_multi_step(&mut self, sequences: &[DecodeSequence], requests: &SampleBatch) -> Result<()>;
-    /// Drafts for some sequences as [`select`](Self::select) does, without waiting.
+    /// Drafts for some sequences as [`select`](Self::select) does, without waiting. The chains go on after the first
+    /// `drafted` tokens of this step's drafts, which earlier calls have drawn. Each sequence has a row for one more.
     fn queue_drafts(
         &mut self,
         selector: &mut Self::Selector,
         logits: &Self::Floats,
         blocks: &Blocks,
         chains: &[SequenceChain],
+        drafted: usize,
     ) -> Result<()>;
     /// Ends a step, without waiting: samples the sequences' rows, which follow one another, and advances each sequence.
     fn queue_sampling(&mut self, logits: &Self::Floats) -> Result<()>;

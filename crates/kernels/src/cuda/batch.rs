@@ -26,6 +26,7 @@ const MAX_GRAPHS: usize = 128;
 #[repr(C)]
 struct Follower {
     sequence_id: u32,
+    /// It counts the [skipped tokens](Batch::skipped_tokens) too.
     row_in_span: u32,
     slot: u32,
     table: u32,
@@ -160,8 +161,8 @@ impl LoadedBatch {
         append(&mut batch.outputs.iter().map(|&row| row as u32), 0, Section::Tables);
         staged.extend(&*tables);
         for (span, &id) in groups.iter().flat_map(|group| group.spans.iter().zip(&batch.sequence_ids)) {
-            for row_in_span in 0..span.rows {
-                let slot = span.first_slot + row_in_span;
+            for (slot, row_in_span) in (span.first_slot..span.first_slot + span.rows).zip(batch.skipped_tokens as u32..)
+            {
                 let follower = Follower { sequence_id: id as u32, row_in_span, slot, table: span.table };
                 staged.extend(bytemuck::cast::<_, [u32; 4]>(follower));
             }

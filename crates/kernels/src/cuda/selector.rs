@@ -133,11 +133,12 @@ impl Selector {
         logits: &Rows,
         blocks: &Blocks,
         chains: &[SequenceChain],
+        drafted: usize,
         multi_step: &MultiStepState,
     ) -> Result<()> {
         let (mut owners, count, depth) = (ByValue([0; MAX_CHAINS]), chains.len(), blocks.positions.len());
         for (index, own) in chains.iter().enumerate() {
-            assert!(multi_step.sequence(own.sequence_id).rows <= 1 + depth);
+            assert!(multi_step.sequence(own.sequence_id).rows > 1 + drafted);
             owners.0[index] = own.sequence_id as u32;
         }
         self.upload(stream, chains.iter().map(|own| &own.chain))?;
@@ -146,13 +147,13 @@ impl Selector {
             stream.launch(
                 &self.follow_chains,
                 Grid::new([count, 1, 1], 1),
-                &[&multi_step.progress, &owners, &self.chains],
+                &[&multi_step.progress, &owners, &drafted, &self.chains],
             )
         }?;
         self.replay(stream, logits, blocks, count)?;
         let drawn = ByValue(self.drawn.address());
         let arguments: [&dyn Argument; _] =
-            [&multi_step.progress, &owners, &self.chains, &drawn, &depth, &multi_step.tests];
+            [&multi_step.progress, &owners, &self.chains, &drawn, &drafted, &depth, &multi_step.tests];
         // SAFETY: no sequence takes more tokens than its chain has drawn, and each can hold them.
         unsafe { stream.launch(&self.take_drafts, Grid::new([count, 1, 1], 512), &arguments) }
     }

@@ -25,9 +25,10 @@ macro_rules! multi_step_on_the_host {
             logits: &Self::Floats,
             blocks: &Blocks,
             chains: &[$crate::multi_step::SequenceChain],
+            drafted: usize,
         ) -> Result<()> {
-            let selections = self.select(selector, logits, blocks, &self.multi_step.chains(chains))?;
-            self.multi_step.take_drafts(chains, &selections);
+            let selections = self.select(selector, logits, blocks, &self.multi_step.chains(chains, drafted))?;
+            self.multi_step.take_drafts(chains, drafted, &selections);
             Ok(())
         }
 
@@ -68,6 +69,12 @@ impl Progress {
     fn draft(&self) -> &[(u32, Option<Drawn>)] {
         &self.draft[..self.sequence.rows - 1]
     }
+
+    /// The token of one of its rows in this step.
+    fn token(&self, row: usize) -> u32 {
+        assert!(row < self.sequence.rows);
+        row.checked_sub(1).map_or(self.last(), |drafted| self.draft[drafted].0)
+    }
 }
 
 impl MultiStepState {
@@ -90,26 +97,27 @@ impl MultiStepState {
             for (row, token) in
                 tokens[batch.spans()[index].rows.clone()].iter_mut().enumerate().filter(|(_, token)| **token == OPEN)
             {
-                *token = row.checked_sub(1).map_or(own.last(), |drafted| own.draft()[drafted].0);
+                *token = own.token(batch.skipped_tokens + row);
             }
         }
         followed
     }
 
-    pub fn chains(&self, chains: &[SequenceChain]) -> Vec<Chain> {
+    pub fn chains(&self, chains: &[SequenceChain], drafted: usize) -> Vec<Chain> {
         let moved = |&SequenceChain { sequence_id, chain }: &SequenceChain| {
-            chain.moved_on(self.sequences[sequence_id].accepted.len() as u32, self.sequences[sequence_id].last())
+            let own = &self.sequences[sequence_id];
+            chain.moved_on(own.accepted.len() as u32, own.last()).rest_after(drafted, own.token(drafted))
         };
         chains.iter().map(moved).collect()
     }
 
-    pub fn take_drafts(&mut self, chains: &[SequenceChain], selections: &[Selection]) {
+    pub fn take_drafts(&mut self, chains: &[SequenceChain], drafted: usize, selections: &[Selection]) {
         for (SequenceChain { sequence_id, chain }, draft) in
             chains.iter().zip(selections.chunks(selections.len() / chains.len()))
         {
             let tested = |drawn| (chain.draw != Draw::SharedNoise).then_some(drawn);
             let guess = |selection: &Selection| selection.map_or((0, None), |drawn| (drawn.token, tested(drawn)));
-            self.sequences[*sequence_id].draft = draft.iter().map(guess).collect();
+            self.sequences[*sequence_id].draft.splice(drafted.., draft.iter().map(guess));
         }
     }
 

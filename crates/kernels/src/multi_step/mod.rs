@@ -17,7 +17,8 @@ use crate::selection::{Chain, MAX_DEPTH};
 pub const MAX_STEPS: usize = 32;
 /// The most rows that a sequence has in all its steps together.
 pub const MAX_SEQUENCE_ROWS: usize = 256;
-/// In a span's first row it stands for the sequence's last token, and in the others for the tokens of its draft.
+/// A span's rows stand for the sequence's last token and then for the tokens of its draft, less the
+/// [skipped](crate::Batch::skipped_tokens) ones.
 pub const OPEN: u32 = u32::MAX;
 
 /// A sequence in a multi-step decode.

@@ -30,7 +30,7 @@ fn token_of(sample: &SampleResult) -> u32 {
 
 pub fn a_multi_step_decode_equals_single_steps<B: Backend>(backend: &mut B) {
     let rows = prop::collection::vec(prop_oneof![Just(1), 2..=1 + DEPTH], 1..7);
-    for_all(backend, 16, (rows, 1..13usize, any::<u64>()), |backend, (rows, steps, seed)| {
+    for_all(backend, 32, (rows, 1..13usize, any::<bool>(), any::<u64>()), |backend, (rows, steps, in_passes, seed)| {
         let (rng, mut requests) = (&mut fastrand::Rng::with_seed(seed), SampleBatch::default());
         rows.iter().for_each(|_| push_random_row(rng, WIDTH as u32, &mut requests));
         requests.rows.iter_mut().for_each(|row| (row.mask, row.draft, row.forced) = (None, None, None));
@@ -60,22 +60,26 @@ pub fn a_multi_step_decode_equals_single_steps<B: Backend>(backend: &mut B) {
             (backend.batch(LIMITS, &[KvGroup::full(shape)]).unwrap(), backend.selector(vocabulary).unwrap());
         backend.start_multi_step(&sequences, &requests).unwrap();
         for step in 0..steps {
-            let mut embed = |backend: &mut B, out: &mut B::Floats, spans: Vec<(usize, &[u32])>| {
-                let mut batch = Batch::default();
+            let mut embed = |backend: &mut B, out: &mut B::Floats, skipped_tokens, spans: Vec<(usize, &[u32])>| {
+                let mut batch = Batch { skipped_tokens, ..Batch::default() };
                 for (id, tokens) in spans {
-                    let rows = batch.push(tokens, [Slots::new(step * rows[id], &[2 * id as u32, 2 * id as u32 + 1])]);
+                    let table = [2 * id as u32, 2 * id as u32 + 1];
+                    let rows = batch.push(tokens, [Slots::new(step * rows[id] + skipped_tokens, &table)]);
                     batch.outputs.extend(rows);
                     batch.sequence_ids.push(id);
                 }
                 backend.run(&batch, &mut loaded, |backend, batch| backend.embed(batch, &table, 1.0, out)).unwrap();
             };
-            if !chains.is_empty() {
-                embed(backend, &mut out, chains.iter().map(|own| (own.sequence_id, &block[..])).collect());
-                backend
-                    .queue_drafts(&mut selector, &out, &Blocks { rows: DEPTH, positions: 0..DEPTH }, &chains)
-                    .unwrap();
+            let block = if in_passes { &block[..1] } else { &block };
+            let blocks = Blocks { rows: block.len(), positions: 0..block.len() };
+            for drafted in (0..DEPTH).step_by(block.len()) {
+                let chains = Vec::from_iter(chains.iter().copied().filter(|own| rows[own.sequence_id] > 1 + drafted));
+                if !chains.is_empty() {
+                    embed(backend, &mut out, drafted, chains.iter().map(|own| (own.sequence_id, block)).collect());
+                    backend.queue_drafts(&mut selector, &out, &blocks, &chains, drafted).unwrap();
+                }
             }
-            embed(backend, &mut out, rows.iter().map(|&rows| &[OPEN; 1 + DEPTH][..rows]).enumerate().collect());
+            embed(backend, &mut out, 0, rows.iter().map(|&rows| &[OPEN; 1 + DEPTH][..rows]).enumerate().collect());
             backend.queue_sampling(&out).unwrap();
         }
         let accepted = backend.finish_multi_step().unwrap();
@@ -86,8 +90,15 @@ pub fn a_multi_step_decode_equals_single_steps<B: Backend>(backend: &mut B) {
             let (mut last, mut request, mut seen) = (sequences[id].anchor, requests.rows[id].clone(), 0);
             let chain = chains.iter().find(|own| own.sequence_id == id).map(|own| own.chain);
             for _ in 0..steps {
-                let block = block.map(|token| logits_of(if token == OPEN { last } else { token }));
-                let draft = chain.map_or(Vec::new(), |chain| oracle.chain(&chain.moved_on(seen as u32, last), &block));
+                let mut block = block.map(|token| logits_of(if token == OPEN { last } else { token }));
+                let draw = |block: &[Vec<f32>]| {
+                    chain.map_or(Vec::new(), |chain| oracle.chain(&chain.moved_on(seen as u32, last), block))
+                };
+                // In passes, each position has the logits of the token that was drawn before it.
+                for position in (1..rows[id] - 1).filter(|_| in_passes) {
+                    block[position] = logits_of(draw(&block)[position - 1].map_or(0, |drawn| drawn.token));
+                }
+                let draft = draw(&block);
                 for row in 0..rows[id] {
                     let drafted = draft[..rows[id] - 1].get(row);
                     let tested =

@@ -173,7 +173,7 @@ pub fn windows_follow_a_sequence_that_lags<B: Backend>(backend: &mut B) {
             for step in 0..MAX_STEPS {
                 let blocks = Blocks { rows: rows - 1, positions: 0..rows - 1 };
                 rig.backend
-                    .queue_drafts(&mut selector, &drafter, &blocks, &[SequenceChain { sequence_id: 0, chain }])
+                    .queue_drafts(&mut selector, &drafter, &blocks, &[SequenceChain { sequence_id: 0, chain }], 0)
                     .unwrap();
                 let batch = Batch {
                     sequence_ids: vec![0],

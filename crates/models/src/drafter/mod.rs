@@ -154,7 +154,7 @@ impl<B: Backend> Drafter<B> {
 
     /// Gives the sequences of a multi-step decode their drafts, one from each of the last blocks.
     pub fn queue_drafts(&mut self, backend: &mut B, chains: &[SequenceChain]) -> Result<()> {
-        backend.queue_drafts(&mut self.selector, &self.buffers.logits, &self.config.blocks, chains)
+        backend.queue_drafts(&mut self.selector, &self.buffers.logits, &self.config.blocks, chains, 0)
     }
 
     /// Draws a chain from each of the last blocks. A chain ends before its first fault.

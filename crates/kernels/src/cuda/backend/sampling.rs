@@ -40,8 +40,9 @@ impl SamplingOps for Cuda {
         logits: &Floats,
         blocks: &Blocks,
         chains: &[SequenceChain],
+        drafted: usize,
     ) -> Result<()> {
-        selector.queue_drafts(&self.stream, &logits.0, blocks, chains, &self.multi_step)
+        selector.queue_drafts(&self.stream, &logits.0, blocks, chains, drafted, &self.multi_step)
     }
 
     fn queue_sampling(&mut self, logits: &Floats) -> Result<()> {
