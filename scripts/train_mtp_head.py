@@ -41,7 +41,10 @@ def train(folder: Path, text: list[int]) -> dict[str, torch.Tensor]:
     model: Any = Qwen3_5ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
     target = model.model.language_model
     texts = torch.cat([torch.tensor([text]), torch.randint(target.config.vocab_size, (TEXTS, len(text)))])
-    embedded, hidden = target.embed_tokens(texts), torch.cat([target(some).last_hidden_state for some in texts.split(32)])
+    embedded, hidden = (
+        target.embed_tokens(texts),
+        torch.cat([target(some).last_hidden_state for some in texts.split(32)]),
+    )
 
     head, stored = Head(target.config), load_file(folder / "model.safetensors")
     head.load_state_dict({name: stored[f"mtp.{name}"] for name in head.state_dict()})
