@@ -12,6 +12,7 @@ use super::group::LoadedGroup;
 use super::memory::{Memory, Place};
 use super::multi_step::MultiStepState;
 use super::packed::PackedPrefixes;
+use super::state_tables::StateTables;
 use super::stream::{Argument, Graph, Grid, Stream};
 use crate::{Batch, KvGroup, Limits, PAGE_TOKENS, PageId, Result};
 
@@ -42,6 +43,7 @@ pub enum Route<'a> {
 pub struct LoadedBatch {
     pub(super) extent: Extent,
     pub(super) groups: Vec<LoadedGroup>,
+    pub(super) states: StateTables,
     /// The results of segments that are computed apart, for one layer at a time.
     pub(super) partials: Memory,
     pub(super) probe_count: usize,
@@ -63,6 +65,7 @@ impl LoadedBatch {
             rows: padded_rows(limits.rows),
             outputs: padded_rows(limits.outputs),
             groups: groups.iter().map(|group| group.largest_extent(limits)).collect(),
+            ..Extent::default()
         };
         let tables = 4 * limits.outputs * limits.context.div_ceil(PAGE_TOKENS);
         let bytes = largest.start(Section::Tables) + groups.len() * (tables + limits.rows * size_of::<Follower>());
@@ -70,6 +73,7 @@ impl LoadedBatch {
         Ok(Self {
             extent: Extent::default(),
             groups,
+            states: StateTables::new(limits),
             partials: Memory::uninitialized(stream.card, partial_bytes, "attention")?,
             probe_count: 0,
             recurs: false,
@@ -100,6 +104,7 @@ impl LoadedBatch {
             group.plan(tables, &batch.probes, prefixes, max_lag, &mut self.tables);
         }
         self.measure(batch);
+        self.extent.states = self.states.load(stream, batch, self.recurs)?;
         self.stage(batch);
         stream.upload(bytemuck::cast_slice(&self.staged), self.memory.start())?;
         if batch.sequence_ids.is_empty() { Ok(()) } else { self.follow(stream, batch.tokens.len(), multi_step) }
@@ -132,7 +137,7 @@ impl LoadedBatch {
             merges: padded(schedule.merges.len()),
             blocks: schedule.blocks,
         });
-        self.extent = Extent { rows, outputs, groups: groups.collect() };
+        self.extent = Extent { rows, outputs, groups: groups.collect(), ..Extent::default() };
     }
 
     fn stage(&mut self, batch: &Batch) {

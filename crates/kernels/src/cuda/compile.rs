@@ -13,6 +13,7 @@ use super::quant::form::Form;
 use crate::multi_step::MAX_SEQUENCE_ROWS;
 use crate::sampling::{MAX_TOP_LOGPROBS, NOISE_RANGE};
 use crate::selection::{MAX_CHAINS, MAX_RANK, TILE};
+use crate::state::{MAX_UNCONFIRMED, Recurrence};
 use crate::{Error, ExpertShape, Format, Quant, Result};
 
 /// What machine code is made for.
@@ -39,6 +40,11 @@ pub enum Unit {
     Routing,
     /// The experts' products on tensor cores, for quantized weights or for floats.
     GroupedProduct(Option<Form>),
+    Recurrent {
+        kind: Recurrence,
+        key_dim: usize,
+        taps: usize,
+    },
 }
 
 macro_rules! sources {
@@ -69,6 +75,14 @@ impl Unit {
         Quant::ALL.map(|quant| Self::Quantized(Form::of(quant, small_scales)))
     }
 
+    /// One for each kind of recurrent layer, in the shapes of published models. Other shapes have the same sources.
+    pub const RECURRENT: [Self; 4] = [
+        Self::Recurrent { kind: Recurrence::DeltaNet, key_dim: 128, taps: 4 },
+        Self::Recurrent { kind: Recurrence::Mamba2, key_dim: 128, taps: 4 },
+        Self::Recurrent { kind: Recurrence::ShortConv, key_dim: 0, taps: 3 },
+        Self::Recurrent { kind: Recurrence::TokenShift, key_dim: 0, taps: 2 },
+    ];
+
     fn source(self, format: Format) -> &'static str {
         match (self, format) {
             (Self::Sampling, _) => sources!("common.cu", "noise.cu", "multi_step.cu", "sample.cu"),
@@ -87,6 +101,18 @@ impl Unit {
             (Self::Routing, _) => sources!("common.cu", "routing.cu", "experts.cu"),
             (Self::GroupedProduct(Some(_)), _) => grouped_product_sources!("quantized.cu"),
             (Self::GroupedProduct(None), _) => grouped_product_sources!("float_tiles.cu"),
+            (Self::Recurrent { key_dim: 0, .. }, _) => sources!("common.cu", "recurrent_state.cu", "short_conv.cu"),
+            (Self::Recurrent { .. }, _) => sources!(
+                "common.cu",
+                "tensor_core.cu",
+                "streaming.cu",
+                "recurrent_state.cu",
+                "recurrent_log.cu",
+                "recurrent_chunk.cu",
+                "recurrent_prepare.cu",
+                "recurrent_scan.cu",
+                "recurrent_norm.cu"
+            ),
             (Self::Rows, _) => sources!(
                 "common.cu",
                 "rows.cu",
@@ -154,6 +180,15 @@ impl Unit {
                 defines::MAX_STAGE_PANELS,
                 defines::max_slice_rows(target.hopper),
                 form.map_or(String::new(), |form| format!(" {}", weights(form)))
+            ),
+            Self::Recurrent { kind, key_dim, taps } => format!(
+                "{format} -DLOADERS=32 -DKIND={kind:?} -DKEY_DIM={key_dim} -DTAPS={taps} -DLOG_ROWS={} -DMAX_REPLAYED={} \
+                 -DPARTS={} -DPREPARED_HEADS={} -DMAX_SCAN_TILES={}",
+                taps - 1 + if key_dim > 0 { defines::MAX_REPLAYED } else { MAX_UNCONFIRMED },
+                defines::MAX_REPLAYED,
+                defines::bf16_parts(target.format),
+                defines::PREPARED_HEADS,
+                defines::MAX_SCAN_TILES
             ),
             Self::Sampling => format!(
                 "-DFORMAT_F32 -DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS} -DNOISE_RANGE={NOISE_RANGE:?}f {faults} \
@@ -260,7 +295,11 @@ mod tests {
         let grouped = [(None, Format::F16), (Some(Form::of(Quant::MXFP4, true)), Format::Bf16)]
             .map(|(form, format)| (Unit::GroupedProduct(form), format));
         let others = [(Unit::Sampling, Format::F32), (Unit::Selection, Format::Bf16)];
-        for (unit, format) in by_format.chain(others).chain(quantized).chain(grouped) {
+        assert_all_compile(architecture, by_format.chain(others).chain(quantized).chain(grouped));
+    }
+
+    fn assert_all_compile(architecture: u32, units: impl Iterator<Item = (Unit, Format)>) {
+        for (unit, format) in units {
             let code = unit.compile(Target { architecture, hopper: architecture == 90, format });
             let code = code.unwrap_or_else(|error| panic!("{unit:?} in {format}: {error}"));
             assert!(code.starts_with(b"\x7fELF"), "{unit:?} in {format} gave no machine code");
@@ -275,6 +314,15 @@ mod tests {
     #[test]
     fn every_kernel_compiles_for_hopper() {
         assert_everything_compiles(90);
+    }
+
+    #[test]
+    fn recurrent_kernels_compile_for_ampere_and_hopper() {
+        let widest = Unit::Recurrent { kind: Recurrence::DeltaNet, key_dim: 256, taps: 8 };
+        for (architecture, first_format) in [(80, 1), (90, 0)] {
+            let formats = Format::ALL.into_iter().cycle().skip(first_format);
+            assert_all_compile(architecture, Unit::RECURRENT.into_iter().chain([widest]).zip(formats));
+        }
     }
 
     #[test]

@@ -1,6 +1,8 @@
 //! The constants on which host code and kernels agree. Kernels are compiled with most of them as macros.
 
+use crate::Format;
 use crate::selection::TILE;
+use crate::state::MAX_UNCONFIRMED;
 
 /// In place of an index. See common.cu.
 pub const NONE: u32 = u32::MAX;
@@ -47,4 +49,22 @@ pub const ROW_GRANULE: usize = 32;
 /// The most rows of one expert that a block multiplies at once. Their sums fill its registers.
 pub fn max_slice_rows(hopper: bool) -> usize {
     if hopper { 192 } else { 128 }
+}
+
+/// The tokens by which a state's base moves, and that the kernels of a recurrent layer take together.
+pub const STATE_CHUNK: usize = 16;
+/// The most tokens that lie between a state's base and a span's first row.
+pub const MAX_REPLAYED: usize = STATE_CHUNK - 1 + MAX_UNCONFIRMED;
+/// The most value heads whose mixing one block of the prepare kernel makes.
+pub const PREPARED_HEADS: usize = 8;
+/// The most tiles of a head's matrix in a block of the scan. Each takes a warp.
+pub const MAX_SCAN_TILES: usize = 4;
+
+/// Into how many values of bf16 the scan splits an operand, to be no less precise than `format`.
+pub fn bf16_parts(format: Format) -> usize {
+    match format {
+        Format::Bf16 => 1,
+        Format::F16 => 2,
+        Format::F32 => 3,
+    }
 }

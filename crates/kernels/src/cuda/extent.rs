@@ -8,6 +8,14 @@ pub struct Extent {
     pub rows: usize,
     pub outputs: usize,
     pub groups: Vec<GroupExtent>,
+    pub states: StateExtent,
+}
+
+/// The lengths of the lists in a batch's [`StateTables`](super::state_tables::StateTables).
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct StateExtent {
+    pub spans: usize,
+    pub chunks: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -1,12 +1,12 @@
-//! The page pools, and the way in and out of them.
+//! The KV page pools, and the way in and out of them.
 
 use std::collections::HashMap;
 
-use super::card::Card;
-use super::memory::{Memory, Pinned, Place};
+use super::memory::Memory;
 use super::page_layout::PageLayout;
+use super::slab_pool::SlabPool;
 use super::stream::Stream;
-use crate::{AttentionShape, Error, HostMemory, PageCopy, PageId, PageIo, Result, Slabs};
+use crate::{AttentionShape, HostMemory, PageId, PageIo, Result, Slabs};
 
 /// See kv.cu.
 #[repr(C)]
@@ -36,30 +36,23 @@ pub struct PagePoolLayer {
     head_dim: u32,
 }
 
-/// The pages of one group, in slabs that other pools may share. Page I/O runs on a stream of the calling thread's own.
+/// The pages of one group.
 #[derive(Clone)]
 pub struct PagePool {
-    card: &'static Card,
-    memory: Memory,
-    slabs: Slabs,
+    pub pages: SlabPool,
     pub layout: PageLayout,
 }
 
 impl PagePool {
-    fn page(&self, page: PageId) -> Place<'_> {
-        self.memory.at(self.slabs.offset(page, self.page_bytes()))
-    }
-
     /// For a kernel on `stream`.
     pub fn layer(&self, stream: &Stream, layer: usize) -> PagePoolLayer {
         let AttentionShape { layers, query_heads, kv_heads, head_dim } = self.layout.shape;
-        let pages_per_slab = self.slabs.pages_per_slab(self.page_bytes());
         PagePoolLayer {
-            slabs: stream.address(self.memory.start(), self.slabs.count * self.slabs.bytes),
-            slab_bytes: self.slabs.bytes as u64,
-            pages_per_slab: Divisor::new(pages_per_slab),
+            slabs: self.pages.address(stream),
+            slab_bytes: self.pages.slabs.bytes as u64,
+            pages_per_slab: Divisor::new(self.pages.pages_per_slab()),
             group: Divisor::new(query_heads / kv_heads),
-            page_count: (self.slabs.count * pages_per_slab) as u32,
+            page_count: self.pages.page_count() as u32,
             layers: layers as u32,
             layer: layer as u32,
             query_heads: query_heads as u32,
@@ -75,27 +68,21 @@ impl PageIo for PagePool {
     }
 
     fn allocate(&self, bytes: usize) -> Result<HostMemory> {
-        Ok(Box::new(Pinned::zeroed(self.card, bytes)?))
+        self.pages.allocate(bytes)
     }
 
     fn read(&self, page: PageId, tokens: usize, into: &mut [u8]) -> Result<()> {
-        assert_eq!(into.len(), self.page_bytes());
-        Stream::of_this_thread(self.card).download(self.page(page), into)?;
+        self.pages.read(page, tokens, into)?;
         self.layout.clear_slots(into, tokens);
         Ok(())
     }
 
     fn write(&self, page: PageId, from: &[u8]) -> Result<()> {
-        assert_eq!(from.len(), self.page_bytes());
-        let stream = Stream::of_this_thread(self.card);
-        stream.upload(from, self.page(page))?;
-        stream.wait()
+        self.pages.write(page, from)
     }
 
     fn zero(&self, page: PageId) -> Result<()> {
-        let stream = Stream::of_this_thread(self.card);
-        stream.zero(self.page(page), self.page_bytes())?;
-        stream.wait()
+        self.pages.zero(page)
     }
 }
 
@@ -107,20 +94,9 @@ pub struct Pages {
 impl Pages {
     /// A pool for each of `layouts`, all in the same `slabs`.
     pub(super) fn shared(stream: &Stream, layouts: &[PageLayout], slabs: Slabs) -> Result<Vec<Self>> {
-        let what = "the KV cache";
-        assert!(layouts.iter().all(|layout| layout.page_bytes() <= slabs.bytes), "a slab holds a page of every pool");
-        assert!(layouts.iter().any(|layout| slabs.bytes.is_multiple_of(layout.page_bytes())), "tiles are aligned");
-        let bytes = slabs.count.checked_mul(slabs.bytes).ok_or(Error::OutOfMemory { what, bytes: usize::MAX })?;
         // Attention multiplies the values of unseen slots by zero, so they must be finite from the start.
-        let memory = stream.zeroed(bytes, what)?;
-        stream.wait()?;
-        let pool = |layout| PagePool { card: stream.card, memory: memory.clone(), slabs, layout };
+        let zeroed = SlabPool::of_whole_slabs(stream, slabs)?;
+        let pool = |layout: PageLayout| PagePool { pages: zeroed.with_pages_of(layout.page_bytes()), layout };
         Ok(layouts.iter().map(|&layout| Self { pool: pool(layout), packed: HashMap::new() }).collect())
-    }
-
-    pub(super) fn copy(&mut self, stream: &Stream, copies: &[PageCopy]) -> Result<()> {
-        let pool = &self.pool;
-        let mut needed = copies.iter().filter(|copy| copy.from != copy.to);
-        needed.try_for_each(|copy| stream.copy(pool.page(copy.from), pool.page(copy.to), pool.page_bytes()))
     }
 }

@@ -31,6 +31,7 @@ impl DeviceOps for Cuda {
             .into_iter()
             .chain([Unit::Rows, Unit::Sampling, Unit::Routing, Unit::GroupedProduct(None)])
             .chain(Unit::quantized(false))
+            .chain(Unit::RECURRENT)
         {
             sources.update(unit.fingerprint(self.target).as_bytes());
         }

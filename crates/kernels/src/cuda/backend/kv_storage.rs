@@ -33,7 +33,7 @@ impl KvStorage for Cuda {
     }
 
     fn copy_pages(&mut self, pages: &mut Pages, copies: &[PageCopy]) -> Result<()> {
-        pages.copy(&self.stream, copies)
+        pages.pool.pages.copy(&self.stream, copies)
     }
 
     fn add_packed(&mut self, pages: &mut Pages, kv: &PackedKv) -> Result<u32> {

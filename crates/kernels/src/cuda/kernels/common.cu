@@ -73,6 +73,10 @@ DEVICE u32 checked(u32 index, u32 count) {
     return index;
 }
 
+DEVICE float4 zero_past(float4 x, u32 column, u32 width) {
+    return {column < width ? x.x : 0, column + 1 < width ? x.y : 0, column + 2 < width ? x.z : 0, column + 3 < width ? x.w : 0};
+}
+
 DEVICE float warp_sum(float x) {
     UNROLL for (u32 distance = 16; distance; distance /= 2) x += __shfl_xor_sync(WHOLE_WARP, x, distance);
     return x;

@@ -2,10 +2,6 @@
 
 DEVICE u32 grid_column() { return blockIdx.y * blockDim.x + threadIdx.x; }
 
-DEVICE float4 zero_past(float4 x, u32 column, u32 width) {
-    return {column < width ? x.x : 0, column + 1 < width ? x.y : 0, column + 2 < width ? x.z : 0, column + 3 < width ? x.w : 0};
-}
-
 // Every thread of the block gets the sum. `sums` is shared, and serves one call.
 DEVICE float block_sum(float x, float* sums) {
     x = warp_sum(x);

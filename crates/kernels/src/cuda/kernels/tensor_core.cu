@@ -97,6 +97,7 @@ DEVICE void load_matrices_transposed(u32 (&m)[4], u32 address) {
                  : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory");
 }
 
+#if !defined(FORMAT_F32)
 // sums (16 x 8) += a (16 x 16) b (16 x 8). Lane `l` holds rows `l / 4` and `l / 4 + 8`, columns `l % 4 * 2` and the next.
 DEVICE void multiply_add(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32." PTX_FORMAT "." PTX_FORMAT ".f32 "
@@ -104,3 +105,4 @@ DEVICE void multiply_add(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
+#endif
