@@ -32,8 +32,13 @@ pub fn apply_gelu<S: Simd>(simd: S, sums: &mut [f32]) {
 
 /// `x / (1 + 2^power)`, which is `x` times a sigmoid.
 #[inline(always)]
-fn times_sigmoid<S: Simd>(simd: S, x: S::Vector, power: S::Vector) -> S::Vector {
+pub fn times_sigmoid<S: Simd>(simd: S, x: S::Vector, power: S::Vector) -> S::Vector {
     simd.div(x, simd.add(simd.splat(1.0), simd.exp2(simd.min(simd.splat(128.0), power))))
+}
+
+#[inline(always)]
+pub fn silu<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    times_sigmoid(simd, x, simd.mul(x, simd.splat(-LOG2_E)))
 }
 
 /// Keeps a NaN.
@@ -45,7 +50,7 @@ fn clamp<S: Simd>(simd: S, x: S::Vector, limit: f32) -> S::Vector {
 #[inline(always)]
 fn gated<S: Simd>(simd: S, gating: Gating, gate: S::Vector, up: S::Vector) -> S::Vector {
     match gating {
-        Gating::Silu => simd.mul(times_sigmoid(simd, gate, simd.mul(gate, simd.splat(-LOG2_E))), up),
+        Gating::Silu => simd.mul(silu(simd, gate), up),
         Gating::Gelu => simd.mul(gelu(simd, gate), up),
         Gating::GeluTanh => {
             const SLOPE: f32 = -2.0 * FRAC_1_SQRT_2 * FRAC_2_SQRT_PI * LOG2_E;

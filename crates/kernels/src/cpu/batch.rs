@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::{Batch, GroupTables, KvGroup, Mask, PAGE_TOKENS, PageId, Probe};
+use crate::state::StateSpan;
+use crate::{Batch, GroupTables, KvGroup, Mask, PAGE_TOKENS, PageId, Probe, Span};
 
 /// Rows that follow each other within one page.
 pub(super) struct PageRows {
@@ -20,6 +21,7 @@ pub struct LoadedBatch {
     pub(super) outputs: Vec<usize>,
     pub(super) probes: Vec<Probe>,
     pub(super) groups: Vec<LoadedGroup>,
+    pub(super) states: Vec<StateSpan>,
 }
 
 #[derive(Default)]
@@ -42,11 +44,17 @@ impl LoadedBatch {
         self.tokens.clone_from(&batch.tokens);
         self.outputs.clone_from(&batch.outputs);
         self.probes.clone_from(&batch.probes);
+        self.states.clone_from(&batch.states);
         self.positions.clear();
         self.positions.extend(batch.spans().iter().flat_map(|span| span.positions()));
         for (index, group) in self.groups.iter_mut().enumerate() {
             group.load(batch.groups.get(index).unwrap_or(&GroupTables::default()), batch.tokens.len());
         }
+    }
+
+    /// The first group's spans, which cover the rows in order.
+    pub(super) fn spans(&self) -> &[Span] {
+        self.groups.first().map_or(&[], |group| &group.tables.spans)
     }
 }
 

@@ -1,9 +1,11 @@
 //! The kernel that is chosen at run time: everything that depends on the instruction set and the format.
 
 use super::buffers::OperandRow;
+use super::convolution::{self, Convolution};
 use super::isa::Isa;
 use super::panel_layout::PanelLayout;
 use super::product::{PlainF32, Product, WidenedBf16, WidenedF16};
+use super::scan::{self, HeadTokens, Rule};
 #[cfg(target_arch = "x86_64")]
 use super::simd::{Avx2, Avx512, Avx512Bf16};
 use super::simd::{Portable, Simd};
@@ -64,6 +66,20 @@ pub trait Kernel: Send + Sync {
     fn softmax(&self, scores: &[f32], scale: f32, weights: OperandRow) -> Softmax;
     /// Adds the weighted values of further keys to those of earlier ones. Both are whole vectors long.
     fn merge(&self, scale: f32, whole: (&mut Softmax, &mut [f32]), part: (Softmax, &[f32]));
+
+    /// Rounds `values` to the format.
+    fn round(&self, values: &[f32], out: &mut [f32]);
+    /// Writes a row of `out` for each row of `window` that has a whole convolution's inputs before it.
+    fn convolve(&self, convolution: Convolution, window: &[f32], out: &mut [f32]);
+    /// Scales each row, which is whole vectors, by `length / sqrt(sum of squares + 1e-6)`.
+    fn set_lengths(&self, rows: &mut [f32], width: usize, length: f32);
+    /// `x *= silu(gates)`, for whole vectors.
+    fn scale_by_silu(&self, x: &mut [f32], gates: &[f32]);
+    /// Turns whole vectors of a head's inputs `a` and `b` into its decays and strengths, given its decay rate and step
+    /// bias.
+    fn head_gates(&self, rule: Rule, rate_and_bias: [f32; 2], decays: &mut [f32], strengths: &mut [f32]);
+    /// Takes `tokens` into one tile of a matrix. Each token's values, `stride` apart, are replaced by its output.
+    fn scan(&self, tokens: &HeadTokens, tile: &mut [f32], values: &mut [f32], stride: usize);
 
     /// The largest value that is not NaN, or −∞.
     fn max(&self, values: &[f32]) -> f32;
@@ -128,6 +144,30 @@ impl<P: Product> Kernel for P {
 
     fn merge(&self, scale: f32, whole: (&mut Softmax, &mut [f32]), part: (Softmax, &[f32])) {
         vectorized!(self, vector_ops::merge(self.simd(), scale, whole, part))
+    }
+
+    fn round(&self, values: &[f32], out: &mut [f32]) {
+        vectorized!(self, convolution::round(P::FORMAT, values, out))
+    }
+
+    fn convolve(&self, convolution: Convolution, window: &[f32], out: &mut [f32]) {
+        vectorized!(self, convolution::convolve(self.simd(), convolution, window, out))
+    }
+
+    fn set_lengths(&self, rows: &mut [f32], width: usize, length: f32) {
+        vectorized!(self, convolution::set_lengths(self.simd(), rows, width, length))
+    }
+
+    fn scale_by_silu(&self, x: &mut [f32], gates: &[f32]) {
+        vectorized!(self, convolution::scale_by_silu(self.simd(), x, gates))
+    }
+
+    fn head_gates(&self, rule: Rule, rate_and_bias: [f32; 2], decays: &mut [f32], strengths: &mut [f32]) {
+        vectorized!(self, scan::head_gates(self.simd(), rule, rate_and_bias, decays, strengths))
+    }
+
+    fn scan(&self, tokens: &HeadTokens, tile: &mut [f32], values: &mut [f32], stride: usize) {
+        vectorized!(self, scan::scan(self.simd(), tokens, tile, values, stride))
     }
 
     fn max(&self, values: &[f32]) -> f32 {

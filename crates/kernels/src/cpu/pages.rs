@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use super::kv_tile::KvTileLayout;
 use super::memory::Region;
-use super::page_store::{PageStore, SlabMemory};
+use super::page_store::PageStore;
+use super::slabs::SlabMemory;
 use super::thread_pool::ThreadPool;
-use crate::{AttentionShape, PAGE_TOKENS, PackedKv, PageCopy, Result};
+use crate::{AttentionShape, PAGE_TOKENS, PackedKv, Result};
 
 /// A [`PackedKv`] as KV tiles.
 struct Packed {
@@ -26,17 +27,6 @@ pub struct Pages {
 impl Pages {
     pub(super) fn new(kv_tile: KvTileLayout, shape: AttentionShape, memory: Arc<SlabMemory>) -> Self {
         Self { packed: Vec::new(), store: Arc::new(PageStore::new(kv_tile, shape, memory)), shape, kv_tile }
-    }
-
-    pub(super) fn copy(&mut self, pool: &mut ThreadPool, copies: &[PageCopy]) {
-        let (store, heads) = (&self.store, self.shape.kv_heads);
-        for &PageCopy { from, to, .. } in copies.iter().filter(|copy| copy.from != copy.to) {
-            let _held = store.own([from.min(to), from.max(to)]);
-            // SAFETY: both pages are owned, they differ, and each task has one layer.
-            pool.run(self.shape.layers, |layer, _| unsafe {
-                store.claim_kv_tiles(to, layer, 0..heads).copy_from_slice(store.kv_tiles(from, layer, 0..heads));
-            });
-        }
     }
 
     pub(super) fn add_packed(&mut self, pool: &mut ThreadPool, kv: &PackedKv) -> Result<u32> {

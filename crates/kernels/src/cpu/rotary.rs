@@ -66,7 +66,7 @@ impl<B: DeviceOps<Vector = Vec<f32>>> Rotation<'_, B> {
 
         let (head_dim, group_width) = (shape.head_dim, shape.query_width() / shape.kv_heads);
         let by_page = &batch.groups[layer.group].by_page;
-        let _owned = pages.store.own(by_page.iter().map(|rows| rows.page));
+        let _owned = pages.store.slabs.own(by_page.iter().map(|rows| rows.page));
         pool.run(shape.kv_heads * by_page.len(), |task, scratch| {
             let (head, PageRows { rows, page, first_token }) = (task / by_page.len(), &by_page[task % by_page.len()]);
             let [staging] = scratch.split([head_dim]);

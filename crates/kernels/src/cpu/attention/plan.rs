@@ -51,7 +51,7 @@ impl<'a> Context<'a> {
             score_divisor: layer.score_divisor,
             sinks: layer.sinks.as_deref(),
             width: layer.row_width(pages.shape),
-            _held: pages.store.share(group.visible_pages.iter().copied()),
+            _held: pages.store.slabs.share(group.visible_pages.iter().copied()),
         }
     }
 

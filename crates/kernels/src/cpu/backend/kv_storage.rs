@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use crate::cpu::Cpu;
 use crate::cpu::kv_tile::KvTileLayout;
-use crate::cpu::page_store::{PageStore, SlabMemory};
+use crate::cpu::page_store::PageStore;
 use crate::cpu::pages::Pages;
+use crate::cpu::slabs::SlabMemory;
 use crate::{AttentionShape, KvStorage, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
 
 impl KvStorage for Cpu {
@@ -31,7 +32,7 @@ impl KvStorage for Cpu {
     }
 
     fn copy_pages(&mut self, pages: &mut Pages, copies: &[PageCopy]) -> Result<()> {
-        pages.copy(&mut self.pool, copies);
+        pages.store.slabs.copy(&mut self.pool, copies);
         Ok(())
     }
 

@@ -1,0 +1,91 @@
+//! A recurrent layer's weights, as the kernels read them.
+
+use std::ops::Range;
+
+use crate::cpu::convolution::{Convolution, TILE};
+use crate::cpu::scan::Rule;
+use crate::state::{InputColumns, Recurrence, RecurrentShape};
+use crate::{Error, KeyHeadOrder, RecurrentWeights, Result};
+
+pub struct RecurrentLayer {
+    pub shape: RecurrentShape,
+    pub(super) columns: InputColumns,
+    /// Which of a span's pages has its state.
+    pub(super) index: usize,
+    /// In the order of [`Convolution::weights`], with zeros to fill the last tile.
+    conv: Vec<[f32; TILE]>,
+    /// One for each value head, if the layer has matrices.
+    pub(super) heads: Vec<Head>,
+    pub(super) norm_width: usize,
+    pub(super) norm_gain: Vec<f32>,
+    pub(super) norm_epsilon: f32,
+}
+
+pub struct Head {
+    pub key_head: usize,
+    pub rule: Rule,
+    pub decay_rate: f32,
+    pub step_bias: f32,
+}
+
+fn check(shape: RecurrentShape) -> Result<()> {
+    let RecurrentShape { key_dim, value_dim, taps, .. } = shape;
+    let (most_taps, most_key_dim) = (RecurrentShape::MAX_TAPS, RecurrentShape::MAX_KEY_DIM);
+    if !(2..=most_taps).contains(&taps) {
+        return Err(Error::Unsupported(format!("a convolution has {taps} taps; the kernels take 2 to {most_taps}")));
+    }
+    let whole_tiles = key_dim.is_multiple_of(TILE) && value_dim.is_multiple_of(TILE);
+    if shape.matrix_values() > 0 && !(whole_tiles && key_dim <= most_key_dim) {
+        return Err(Error::Unsupported(format!(
+            "a recurrent head has keys of {key_dim} and values of {value_dim}; the kernels take multiples of {TILE}, \
+             and keys of up to {most_key_dim}"
+        )));
+    }
+    Ok(())
+}
+
+impl RecurrentLayer {
+    pub fn new(RecurrentWeights { shape, layer, conv, conv_bias, heads }: RecurrentWeights) -> Result<Self> {
+        check(shape)?;
+        let (channels, taps) = (shape.conv_channels(), shape.taps);
+        assert!(shape.kind == Recurrence::TokenShift || conv.len() == channels * taps, "the taps have another shape");
+        assert_eq!(heads.is_some(), shape.matrix_values() > 0, "the layer's kind has other weights");
+        let mut tiles = vec![[0.0; TILE]; channels.div_ceil(TILE) * (1 + taps)];
+        for (channel, weights) in conv.chunks(taps).enumerate() {
+            let bias = conv_bias.map_or(0.0, |bias| bias[channel]);
+            for (row, &weight) in tiles[channel / TILE * (1 + taps)..].iter_mut().zip([bias].iter().chain(weights)) {
+                row[channel % TILE] = weight;
+            }
+        }
+        let each_head = heads.iter().flat_map(|heads| {
+            (0..shape.value_heads).map(|head| Head {
+                key_head: match heads.order {
+                    KeyHeadOrder::Grouped => head / (shape.value_heads / shape.key_heads),
+                    KeyHeadOrder::Tiled => head % shape.key_heads,
+                },
+                rule: match shape.kind {
+                    Recurrence::DeltaNet => Rule::Delta,
+                    _ => Rule::Additive { skip: heads.skip[head] },
+                },
+                decay_rate: heads.decay_rates[head],
+                step_bias: heads.step_bias[head],
+            })
+        });
+        let (norm_width, norm_gain, norm_epsilon) =
+            heads.map(|heads| (heads.norm_width, heads.norm_gain.to_vec(), heads.norm_epsilon)).unwrap_or_default();
+        let (columns, heads) = (shape.columns(), each_head.collect());
+        Ok(Self { shape, columns, index: layer, conv: tiles, heads, norm_width, norm_gain, norm_epsilon })
+    }
+
+    /// The column of an input row at which the convolution's channels start, unless they are a product of two parts.
+    pub(super) fn first_channel(&self) -> usize {
+        self.columns.q.start.min(self.columns.v.start)
+    }
+
+    /// That of some `channels`, which start a tile.
+    pub(super) fn convolution(&self, channels: &Range<usize>) -> Convolution<'_> {
+        let taps = self.shape.taps;
+        let weights = &self.conv[channels.start / TILE * (1 + taps)..channels.end.div_ceil(TILE) * (1 + taps)];
+        Convolution { weights, taps, activated: !self.heads.is_empty() }
+    }
+}
