@@ -6,17 +6,9 @@ mod inputs;
 mod stored_bits;
 
 use expert_conformance as conformance;
-use rekindle_kernels::cpu::{Cpu, Isa};
+use inputs::cpus;
 use rekindle_kernels::cuda::Cuda;
 use rekindle_kernels::{DeviceOps, Format};
-
-/// Every kernel of this processor for these formats, each once.
-fn cpus(formats: &[Format], threads: usize) -> impl Iterator<Item = Cpu> {
-    let all = Isa::supported().into_iter().flat_map(move |isa| formats.iter().map(move |&format| (isa, format)));
-    all.filter(|&(isa, format)| isa != Isa::Avx512Bf16 || format == Format::Bf16)
-        .inspect(|(isa, format)| println!("{isa}, {format}"))
-        .map(move |(isa, format)| Cpu::with_isa(isa, format, Some(threads)).unwrap())
-}
 
 /// Defines a module with every check, on each of these back ends and for each of these lists of cases.
 macro_rules! checks {

@@ -3,13 +3,22 @@
 #![allow(dead_code, reason = "each program uses some of them")]
 
 use half::f16;
+use rekindle_kernels::cpu::{Cpu, Isa};
 use rekindle_kernels::{
-    AttentionShape, Backend, Batch, Encoding, Gating, KvGroup, Limits, PageId, Quant, Slots, Tensor,
+    AttentionShape, Backend, Batch, Encoding, Format, Gating, KvGroup, Limits, PageId, Quant, Slots, Tensor,
 };
 
 /// The limit is low enough to clamp some of the values that the checks use.
 pub const GATINGS: [Gating; 4] =
     [Gating::Silu, Gating::Gelu, Gating::GeluTanh, Gating::ClampedSwiglu { alpha: 1.702, limit: 1.5 }];
+
+/// Every kernel of this processor for these formats, each once.
+pub fn cpus(formats: &[Format], threads: usize) -> impl Iterator<Item = Cpu> {
+    let all = Isa::supported().into_iter().flat_map(move |isa| formats.iter().map(move |&format| (isa, format)));
+    all.filter(|&(isa, format)| isa != Isa::Avx512Bf16 || format == Format::Bf16)
+        .inspect(|(isa, format)| println!("{isa}, {format}"))
+        .map(move |(isa, format)| Cpu::with_isa(isa, format, Some(threads)).unwrap())
+}
 
 /// Values spread evenly over `-scale..scale`.
 pub fn random(rng: &mut fastrand::Rng, count: usize, scale: f32) -> Vec<f32> {
