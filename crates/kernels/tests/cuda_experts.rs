@@ -6,7 +6,7 @@ use inputs::{batch_buffer, batch_of, matrix, quantized_weights, random};
 use rekindle_kernels::cuda::Cuda;
 use rekindle_kernels::{
     Batch, Conversion, DeviceOps, Encoding, Expert, ExpertBiases, ExpertLayer, ExpertOps, ExpertShape, Format, Gating,
-    LinearOps, Norm, Quant, RowOps, Tensor,
+    LinearOps, Norm, Quant, RowOps, Scoring, Tensor,
 };
 
 const TOKENS: usize = 256;
@@ -20,13 +20,16 @@ struct Model {
     encodings: [Encoding; 2],
     gating: Gating,
     biases: bool,
+    has_gates: bool,
+    scoring: Scoring<'static>,
+    last_is_shared: bool,
 }
 
 const GEMMA: Model = Model {
     shape: ExpertShape { count: 24, top_k: 8, hidden_size: 2816, intermediate_size: 704 },
     encodings: [Encoding::Quantized(Quant::Q4_K), Encoding::Quantized(Quant::Q8_0)],
     gating: Gating::GeluTanh,
-    biases: false,
+    ..GRANITE
 };
 
 const GPT_OSS: Model = Model {
@@ -34,6 +37,7 @@ const GPT_OSS: Model = Model {
     encodings: [Encoding::Quantized(Quant::MXFP4); 2],
     gating: Gating::ClampedSwiglu { alpha: 1.702, limit: 7.0 },
     biases: true,
+    ..GRANITE
 };
 
 const GRANITE: Model = Model {
@@ -41,6 +45,25 @@ const GRANITE: Model = Model {
     encodings: [BF16; 2],
     gating: Gating::Silu,
     biases: false,
+    has_gates: true,
+    scoring: Scoring::Softmax,
+    last_is_shared: false,
+};
+
+const QWEN_3_5: Model = Model {
+    shape: ExpertShape { count: 257, top_k: 9, hidden_size: 2048, intermediate_size: 512 },
+    encodings: [Encoding::Quantized(Quant::Q4_K), Encoding::Quantized(Quant::Q6_K)],
+    last_is_shared: true,
+    ..GRANITE
+};
+
+const NEMOTRON: Model = Model {
+    shape: ExpertShape { count: 16, top_k: 6, hidden_size: 2688, intermediate_size: 1856 },
+    encodings: [Encoding::Quantized(Quant::Q5_0), Encoding::Quantized(Quant::Q8_0)],
+    gating: Gating::Relu,
+    has_gates: false,
+    scoring: Scoring::Sigmoid { choice_bias: None, epsilon: 1e-20 },
+    ..GRANITE
 };
 
 /// Random weights, of which each expert takes its own overlapping run of rows.
@@ -76,7 +99,7 @@ impl Weights {
         };
         let bias = |first: usize, length: usize| &self.biases[first..first + length];
         Expert {
-            gate: tensor(0, 2 * index, intermediate, hidden),
+            gate: self.model.has_gates.then(|| tensor(0, 2 * index, intermediate, hidden)),
             up: tensor(0, 2 * index + 1, intermediate, hidden),
             down: tensor(1, index, hidden, intermediate),
             biases: self.model.biases.then(|| ExpertBiases {
@@ -88,9 +111,11 @@ impl Weights {
     }
 
     fn load(&self, gpu: &mut Cuda) -> <Cuda as ExpertOps>::Experts {
-        let Model { shape, gating, .. } = self.model;
+        let Model { shape, gating, scoring, last_is_shared, .. } = self.model;
         let experts = Vec::from_iter((0..shape.count).map(|index| self.expert(index)));
-        gpu.experts(ExpertLayer { shape, experts: &experts, gating, renormalize: true, scales: None }).unwrap()
+        let layer =
+            ExpertLayer { shape, experts: &experts, gating, scoring, renormalize: true, scales: None, last_is_shared };
+        gpu.experts(layer).unwrap()
     }
 }
 
@@ -197,16 +222,28 @@ fn any_rows_give_the_same_bits_on_the_widths_of_granite() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
+fn any_rows_give_the_same_bits_on_the_widths_of_qwen_3_5() {
+    assert_any_rows_give_the_same_bits(QWEN_3_5);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn any_rows_give_the_same_bits_on_the_widths_of_nemotron() {
+    assert_any_rows_give_the_same_bits(NEMOTRON);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
 fn a_lone_expert_gives_the_bits_of_a_dense_mlp() {
-    for model in [GEMMA, GRANITE, Model { biases: false, ..GPT_OSS }] {
+    for model in [GEMMA, GRANITE, Model { biases: false, ..GPT_OSS }, Model { scoring: Scoring::Softmax, ..NEMOTRON }] {
         let weights = Weights::new(Model { shape: ExpertShape { count: 1, top_k: 1, ..model.shape }, ..model });
         let mut layer = Layer::new(Cuda::new(0, Format::Bf16).unwrap(), &weights, |_, _| 0.0);
         let routed = layer.step(&Vec::from_iter(0..TOKENS as u32));
 
         let (Layer { gpu, normed, floats: [.., results], .. }, Expert { gate, up, down, .. }) =
             (&mut layer, weights.expert(0));
-        let (gate_up, down) = (gpu.gated_matrix(gate, up).unwrap(), gpu.matrix(&[down], None).unwrap());
-        let mut gated = gpu.operand(TOKENS, gate.rows).unwrap();
+        let (gate_up, down) = (gpu.gated_matrix(gate.unwrap_or(up), up).unwrap(), gpu.matrix(&[down], None).unwrap());
+        let mut gated = gpu.operand(TOKENS, up.rows).unwrap();
         gpu.project_gated(normed, &gate_up, model.gating, &mut gated).unwrap();
         gpu.project(&gated, &down, results).unwrap();
         let dense = Vec::from_iter(gpu.read(results, TOKENS).unwrap().into_iter().map(|x| Format::Bf16.round(x)));

@@ -43,11 +43,18 @@ macro_rules! on_a_gpu {
     };
 }
 
-checks!(cpu: floats on cpus(&Format::ALL, 2), quantized on cpus(&[Format::Bf16], 2), mixed on cpus(&Format::ALL, 2));
-on_a_gpu!(gpu_bf16: Cuda::new(0, Format::Bf16), floats, quantized, mixed);
-on_a_gpu!(gpu_f16: Cuda::new(0, Format::F16), floats, quantized, mixed);
-on_a_gpu!(gpu_f32: Cuda::new(0, Format::F32), floats);
-on_a_gpu!(gpu_ampere: Cuda::with_ampere_kernels(0, Format::Bf16), floats, quantized);
+checks!(cpu:
+    floats on cpus(&Format::ALL, 2),
+    quantized on cpus(&[Format::Bf16], 2),
+    mixed on cpus(&Format::ALL, 2),
+    routers on cpus(&Format::ALL, 2),
+    ungated_floats on cpus(&Format::ALL, 2),
+    ungated_quantized on cpus(&[Format::Bf16], 2)
+);
+on_a_gpu!(gpu_bf16: Cuda::new(0, Format::Bf16), floats, quantized, mixed, routers, ungated_floats, ungated_quantized);
+on_a_gpu!(gpu_f16: Cuda::new(0, Format::F16), floats, quantized, mixed, ungated_floats);
+on_a_gpu!(gpu_f32: Cuda::new(0, Format::F32), floats, routers, ungated_floats);
+on_a_gpu!(gpu_ampere: Cuda::with_ampere_kernels(0, Format::Bf16), floats, quantized, routers, ungated_floats);
 
 #[test]
 fn the_thread_count_changes_no_bit() {
@@ -64,5 +71,16 @@ fn the_arithmetic_version_rises_when_bits_change() {
     let cases = [&conformance::floats()[..5], &conformance::quantized()[..1], &conformance::mixed()].concat();
     let hashes =
         Vec::from_iter(cpus(&Format::ALL, 2).map(|mut cpu| (cpu.arithmetic(), conformance::bits(&mut cpu, &cases))));
+    stored_bits::assert_stored("crates/kernels/tests/expert_bits.txt", include_str!("expert_bits.txt"), &hashes);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_arithmetic_version_rises_when_the_bits_of_sigmoids_or_ungated_experts_change() {
+    let cases = [&conformance::routers()[..4], &conformance::ungated_floats()[..1]].concat();
+    let hash = |mut cpu: rekindle_kernels::cpu::Cpu| {
+        (format!("{}, sigmoid and ungated", cpu.arithmetic()), conformance::bits(&mut cpu, &cases))
+    };
+    let hashes = Vec::from_iter(cpus(&Format::ALL, 2).map(hash));
     stored_bits::assert_stored("crates/kernels/tests/expert_bits.txt", include_str!("expert_bits.txt"), &hashes);
 }

@@ -11,7 +11,8 @@ mod sampling;
 
 pub use attention::{AttentionLayer, AttentionOps, HeadNorms, PositionScales, Rotary};
 pub use device::{Ceilings, DeviceOps};
-pub use experts::{Expert, ExpertBiases, ExpertLayer, ExpertOps, ExpertShape};
+pub(crate) use experts::SigmoidScoring;
+pub use experts::{Expert, ExpertBiases, ExpertLayer, ExpertOps, ExpertShape, Scoring};
 pub use kv_storage::KvStorage;
 pub use linear::LinearOps;
 pub use recurrent::{HeadWeights, KeyHeadOrder, RecurrentInputs, RecurrentOps, RecurrentWeights};

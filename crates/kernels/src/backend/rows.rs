@@ -22,6 +22,8 @@ impl<B: DeviceOps> Norm<B> {
 pub enum Gating {
     /// `g × sigmoid(g) × u`
     Silu,
+    /// `max(g, 0) × u`. With the up projection as its own gate, this is squared ReLU.
+    Relu,
     /// `g × Φ(g) × u`, with the normal distribution function Φ.
     Gelu,
     /// `g × sigmoid(2 sqrt(2/π) (g + 0.044715 g³)) × u`, which is GELU's tanh approximation.
@@ -45,6 +47,8 @@ pub trait RowOps: DeviceOps {
     /// Combines `gates` and `ups`, which have the same shape.
     fn gate(&mut self, gates: &Self::Floats, ups: &Self::Floats, gating: Gating, out: &mut Self::Operand)
     -> Result<()>;
+    /// `x = x × sigmoid(gates)`. `gates` has the rows of `x`, and either its width or one gate for each row.
+    fn scale_by_sigmoid(&mut self, gates: &Self::Floats, x: &mut Self::Operand) -> Result<()>;
     /// `x = cap × tanh(x / cap)`
     fn soft_cap(&mut self, x: &mut Self::Floats, cap: f32) -> Result<()>;
 

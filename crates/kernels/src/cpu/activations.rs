@@ -51,6 +51,7 @@ fn clamp<S: Simd>(simd: S, x: S::Vector, limit: f32) -> S::Vector {
 fn gated<S: Simd>(simd: S, gating: Gating, gate: S::Vector, up: S::Vector) -> S::Vector {
     match gating {
         Gating::Silu => simd.mul(silu(simd, gate), up),
+        Gating::Relu => simd.mul(simd.max(simd.splat(0.0), gate), up),
         Gating::Gelu => simd.mul(gelu(simd, gate), up),
         Gating::GeluTanh => {
             const SLOPE: f32 = -2.0 * FRAC_1_SQRT_2 * FRAC_2_SQRT_PI * LOG2_E;
@@ -70,6 +71,7 @@ pub fn gate<S: Simd>(simd: S, gating: Gating, sums: &mut [f32]) {
     // A call has only a few vectors, so each gating gets a loop that loads no other's constants.
     match gating {
         Gating::Silu => gate_panels(simd, Gating::Silu, sums),
+        Gating::Relu => gate_panels(simd, Gating::Relu, sums),
         Gating::Gelu => gate_panels(simd, Gating::Gelu, sums),
         Gating::GeluTanh => gate_panels(simd, Gating::GeluTanh, sums),
         Gating::ClampedSwiglu { .. } => gate_panels(simd, gating, sums),
@@ -100,14 +102,47 @@ fn tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     clamp(simd, simd.div(top, bottom), 1.0)
 }
 
+/// Replaces each of any number of values by what `function` makes of it.
+#[inline(always)]
+fn map<S: Simd>(simd: S, values: &mut [f32], function: impl Fn(S::Vector) -> S::Vector) {
+    let mut vectors = values.chunks_exact_mut(S::LANES);
+    for vector in &mut vectors {
+        simd.store(function(simd.load(vector)), vector);
+    }
+    let (rest, mut last) = (vectors.into_remainder(), [0.0; MAX_LANES]);
+    if !rest.is_empty() {
+        simd.store(function(simd.load_padded(rest)), &mut last);
+        rest.copy_from_slice(&last[..rest.len()]);
+    }
+}
+
 #[inline(always)]
 pub fn soft_cap<S: Simd>(simd: S, x: &mut [f32], cap: f32) {
     let cap = simd.splat(cap);
-    let mut vectors = x.chunks_exact_mut(S::LANES);
-    for vector in &mut vectors {
-        simd.store(simd.mul(cap, tanh(simd, simd.div(simd.load(vector), cap))), vector);
-    }
-    let (rest, mut last) = (vectors.into_remainder(), [0.0; MAX_LANES]);
-    simd.store(simd.mul(cap, tanh(simd, simd.div(simd.load_padded(rest), cap))), &mut last);
-    rest.copy_from_slice(&last[..rest.len()]);
+    map(
+        simd,
+        x,
+        #[inline(always)]
+        |x| simd.mul(cap, tanh(simd, simd.div(x, cap))),
+    );
+}
+
+#[inline(always)]
+pub fn sigmoid<S: Simd>(simd: S, x: &mut [f32]) {
+    map(
+        simd,
+        x,
+        #[inline(always)]
+        |x| times_sigmoid(simd, simd.splat(1.0), simd.mul(x, simd.splat(-LOG2_E))),
+    );
+}
+
+#[inline(always)]
+pub fn squared_relu<S: Simd>(simd: S, x: &mut [f32]) {
+    map(
+        simd,
+        x,
+        #[inline(always)]
+        |x| gated(simd, Gating::Relu, x, x),
+    );
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use super::memory::Region;
-use super::panel_layout::{LINE, PanelLayout};
+use super::panel_layout::{LINE, Order, PanelLayout};
 use super::simd::prefetch;
 use crate::Result;
 
@@ -94,6 +94,26 @@ impl Operand {
     /// Everything from the first line of this row on.
     pub(super) fn lines(&self, row: usize) -> &[u8] {
         &self.memory[self.layout.row_offset(row, self.blocks)..]
+    }
+
+    /// Widens a row into `out`, which is whole blocks long. It touches no other row's lines.
+    pub(super) fn read_row(&self, row: usize, out: &mut [f32]) {
+        assert!(row < self.rows && out.len() == self.padded_width(), "out of an operand's bounds");
+        let start = self.layout.row_offset(row, self.blocks);
+        for (block, out) in out.chunks_exact_mut(self.layout.block_inputs()).enumerate() {
+            let first = start + self.layout.tile_bytes(block);
+            let line: &[u8] = self.memory.get(first..first + LINE);
+            if self.layout.order == Order::Pairs {
+                let halves: &[u16] = bytemuck::cast_slice(line);
+                out.iter_mut().zip(halves).for_each(|(value, &half)| *value = f32::from_bits(u32::from(half) << 16));
+            } else {
+                out[..LINE / 4].copy_from_slice(bytemuck::cast_slice(line));
+            }
+        }
+    }
+
+    pub(super) fn padded_width(&self) -> usize {
+        self.blocks * self.layout.block_inputs()
     }
 
     /// # Safety

@@ -60,6 +60,10 @@ pub trait Kernel: Send + Sync {
     fn gate(&self, gating: Gating, sums: &mut [f32]);
     /// `x = cap × tanh(x / cap)`
     fn soft_cap(&self, x: &mut [f32], cap: f32);
+    /// `x = sigmoid(x)`
+    fn sigmoid(&self, x: &mut [f32]);
+    /// `x = max(x, 0) × x`
+    fn squared_relu(&self, x: &mut [f32]);
     /// Applies GELU to whole vectors.
     fn gelu(&self, sums: &mut [f32]);
     /// Writes the weights `2^((score − max) × scale)` of whole grains of scores. Scores of −∞ change no other result.
@@ -132,6 +136,14 @@ impl<P: Product> Kernel for P {
 
     fn soft_cap(&self, x: &mut [f32], cap: f32) {
         vectorized!(self, activations::soft_cap(self.simd(), x, cap))
+    }
+
+    fn sigmoid(&self, x: &mut [f32]) {
+        vectorized!(self, activations::sigmoid(self.simd(), x))
+    }
+
+    fn squared_relu(&self, x: &mut [f32]) {
+        vectorized!(self, activations::squared_relu(self.simd(), x))
     }
 
     fn gelu(&self, sums: &mut [f32]) {

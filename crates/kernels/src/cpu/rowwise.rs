@@ -87,6 +87,22 @@ pub fn gate(kernel: &dyn Kernel, pool: &mut ThreadPool, [gates, ups]: [&Floats; 
     });
 }
 
+pub fn scale_by_sigmoid(kernel: &dyn Kernel, pool: &mut ThreadPool, gates: &Floats, x: &mut Operand) {
+    assert!(gates.rows == x.rows && [1, x.width].contains(&gates.width), "the gates have another shape");
+    pool.run_rows(x.rows, NORM_GRAIN, |row, scratch| {
+        let [factors, values] = scratch.split([gates.width, x.padded_width()]);
+        factors.copy_from_slice(gates.row(row));
+        kernel.sigmoid(factors);
+        x.read_row(row, values);
+        match *factors {
+            [factor] => values.iter_mut().for_each(|value| *value *= factor),
+            _ => values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= *factor),
+        }
+        // SAFETY: each row is visited once.
+        kernel.write_inputs(&values[..x.width], 0, unsafe { x.claim(row) });
+    });
+}
+
 pub fn gather(rows: &[usize], x: &Floats, out: &mut Floats) {
     out.reset(rows.len(), x.width);
     for (to, &from) in rows.iter().enumerate() {

@@ -96,6 +96,7 @@ impl Unit {
                 "warp_group.cu",
                 "streaming.cu",
                 "quantized.cu",
+                "quantized_rows.cu",
                 "quantized_product.cu"
             ),
             (Self::Routing, _) => sources!("common.cu", "routing.cu", "experts.cu"),
@@ -162,13 +163,14 @@ impl Unit {
         let faults = format!("-DNOT_FINITE={}u -DNOTHING_ALLOWED={}u", defines::NOT_FINITE, defines::NOTHING_ALLOWED);
         let loaders = format!("-DLOADERS={}", defines::loaders(target.hopper));
         let experts = format!("-DMAX_EXPERTS={} -DMAX_TOP_K={}", ExpertShape::MAX_COUNT, ExpertShape::MAX_TOP_K);
-        let weights =
-            |form: Form| format!("{} -DEXPANDING_WARPS={}", form.defines(target.format), defines::EXPANDING_WARPS);
         let own = match self {
             Self::Rows => format!("{format} {loaders}"),
-            Self::Quantized(form) => {
-                format!("{format} {loaders} {} -DMAX_BLOCK_TILES={}", weights(form), defines::MAX_BLOCK_TILES)
-            }
+            Self::Quantized(form) => format!(
+                "{format} {loaders} {} -DEXPANDING_WARPS={} -DMAX_BLOCK_TILES={}",
+                form.defines(target.format),
+                defines::EXPANDING_WARPS,
+                defines::MAX_BLOCK_TILES
+            ),
             Self::Routing => format!("{format} {experts}"),
             Self::GroupedProduct(form) => format!(
                 "{format} {experts} -DGROUPED_TILES={} -DLOADERS={} -DSELF_ROUTED_ROWS={} -DROW_GRANULE={} \
@@ -179,7 +181,7 @@ impl Unit {
                 defines::ROW_GRANULE,
                 defines::MAX_STAGE_PANELS,
                 defines::max_slice_rows(target.hopper),
-                form.map_or(String::new(), |form| format!(" {}", weights(form)))
+                form.map_or(String::new(), |form| format!(" {}", form.defines(target.format)))
             ),
             Self::Recurrent { kind, key_dim, taps } => format!(
                 "{format} -DLOADERS=32 -DKIND={kind:?} -DKEY_DIM={key_dim} -DTAPS={taps} -DLOG_ROWS={} -DMAX_REPLAYED={} \

@@ -2,14 +2,14 @@
 
 use super::buffers::{Rows, padded_width};
 use super::gate::GatedProduct;
-use super::gating::KernelGating;
+use super::gating::{ApplyGate, GatesAndUps, KernelGating};
 use super::matrix::Matrix;
 use super::memory::Memory;
 use super::module::{Kernel, Module};
 use super::multiplier::Multiplier;
 use super::operands::{Operands, Size};
 use super::plans::Plans;
-use super::stream::{ByValue, Grid, Stream};
+use super::stream::{Grid, Stream};
 use super::streamed::Epilogue;
 use crate::{Format, Result};
 
@@ -31,7 +31,7 @@ pub struct Products {
     multiplier: Multiplier,
     library: Plans,
     add_bias: Kernel,
-    apply_gate: Kernel,
+    apply_gate: ApplyGate,
     gated_product: Option<GatedProduct>,
     gate_products: Option<Memory>,
 }
@@ -39,7 +39,7 @@ pub struct Products {
 impl Products {
     pub fn new(stream: &Stream, module: Module, format: Format) -> Result<Self> {
         let multiplier = Multiplier::new(module, format)?;
-        let (add_bias, apply_gate) = (module.kernel("add_bias")?, module.kernel("apply_gate")?);
+        let (add_bias, apply_gate) = (module.kernel("add_bias")?, ApplyGate::new(module)?);
         let gated_product = (module.hopper && format != Format::F32).then(|| GatedProduct::new(module)).transpose()?;
         let library = Plans::new(stream, module, format)?;
         Ok(Self { multiplier, library, add_bias, apply_gate, gated_product, gate_products: None })
@@ -104,20 +104,9 @@ impl Products {
                     }
                     _ => {
                         self.multiply(stream, size, Operands { out: products.start(), ..on }, None, false)?;
-                        let grid = Grid::over(size.rows, out.stride / 4);
-                        stream.launch(
-                            &self.apply_gate,
-                            grid,
-                            &[
-                                products,
-                                &products.at(4 * out.stride),
-                                &(2 * out.stride),
-                                &ByValue(gating),
-                                &out.width,
-                                &out.stride,
-                                &on.out,
-                            ],
-                        )?;
+                        let (gates, ups) = (products.start(), products.at(4 * out.stride));
+                        let from = GatesAndUps { gates, ups, stride: 2 * out.stride };
+                        self.apply_gate.run(stream, from, gating, out, first..first + size.rows)?;
                     }
                 }
             }

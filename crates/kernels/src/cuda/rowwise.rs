@@ -3,10 +3,10 @@
 use super::batch::LoadedBatch;
 use super::buffers::{Rows, Vector};
 use super::extent::Section;
-use super::gating::KernelGating;
+use super::gating::{ApplyGate, GatesAndUps};
 use super::matrix::Matrix;
 use super::module::{Kernel, Module};
-use super::stream::{Argument, ByValue, Grid, Stream};
+use super::stream::{Argument, Grid, Stream};
 use crate::{Branch, DeviceOps, Error, Gating, Norm, Result};
 
 /// The values that a thread of the norm keeps in registers.
@@ -19,7 +19,8 @@ pub struct Rowwise {
     gather: Kernel,
     rms_norm: Kernel,
     add_branch: Kernel,
-    gate: Kernel,
+    gate: ApplyGate,
+    scale_by_sigmoid: Kernel,
     soft_cap: Kernel,
 }
 
@@ -31,7 +32,8 @@ impl Rowwise {
             gather: module.kernel("gather")?,
             rms_norm: module.kernel("rms_norm")?,
             add_branch: module.kernel("add_branch")?,
-            gate: module.kernel("apply_gate")?,
+            gate: ApplyGate::new(module)?,
+            scale_by_sigmoid: module.kernel("scale_by_sigmoid")?,
             soft_cap: module.kernel("soft_cap")?,
         })
     }
@@ -128,11 +130,17 @@ impl Rowwise {
     pub fn gate(&self, stream: &Stream, gates: &Rows, ups: &Rows, gating: Gating, out: &mut Rows) -> Result<()> {
         assert_eq!((gates.count, gates.width), (ups.count, ups.width));
         out.prepare(gates.count, gates.width);
-        let gating = ByValue(KernelGating::from(gating));
-        let arguments: [&dyn Argument; _] =
-            [&gates.memory, &ups.memory, &gates.stride, &gating, &out.width, &out.stride, &out.memory];
+        let from = GatesAndUps { gates: gates.row(0), ups: ups.row(0), stride: gates.stride };
         // SAFETY: all three have the same shape.
-        unsafe { stream.launch(&self.gate, Grid::over(out.count, out.stride / 4), &arguments) }
+        unsafe { self.gate.run(stream, from, gating.into(), out, 0..out.count) }
+    }
+
+    pub fn scale_by_sigmoid(&self, stream: &Stream, gates: &Rows, x: &mut Rows) -> Result<()> {
+        assert!(gates.count == x.count && [1, x.width].contains(&gates.width), "the gates have another shape");
+        let arguments: [&dyn Argument; _] =
+            [&gates.memory, &gates.width, &gates.stride, &x.width, &x.stride, &x.memory];
+        // SAFETY: the shapes were checked above.
+        unsafe { stream.launch(&self.scale_by_sigmoid, Grid::over(x.count, x.stride / 4), &arguments) }
     }
 
     pub fn soft_cap(&self, stream: &Stream, x: &mut Rows, cap: f32) -> Result<()> {

@@ -47,17 +47,21 @@ pub fn gelu(x: f32) -> f32 {
     (f64::from(x) * (0.5 + (-z * z / 2.0).exp() / TAU.sqrt() * terms.sum::<f64>())) as f32
 }
 
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
 pub fn gated(gates: &[f32], ups: &[f32], gating: Gating) -> Vec<f32> {
-    let sigmoid = |x: f32| 1.0 / (1.0 + (-x).exp());
     let combine = |(&gate, &up): (&f32, &f32)| match gating {
         Gating::Silu => gate / (1.0 + (-gate).exp()) * up,
+        // Unlike `min` and `max`, `clamp` keeps a NaN.
+        Gating::Relu => gate.clamp(0.0, f32::INFINITY) * up,
         Gating::Gelu => gelu(gate) * up,
         Gating::GeluTanh => {
             let g = f64::from(gate);
             (0.5 * g * (1.0 + (FRAC_2_PI.sqrt() * (g + 0.044715 * g.powi(3))).tanh())) as f32 * up
         }
         Gating::ClampedSwiglu { alpha, limit } => {
-            // Unlike `min`, `clamp` keeps a NaN.
             let (gate, up) = (gate.clamp(f32::NEG_INFINITY, limit), up.clamp(-limit, limit));
             gate * sigmoid(alpha * gate) * (up + 1.0)
         }

@@ -1,6 +1,6 @@
 //! Recurrent layers. A state is all the rows that its sequence has had, and every span is computed from the first.
 
-use super::math::{Rows, dot, rms_norm};
+use super::math::{Rows, dot, rms_norm, sigmoid};
 use crate::state::{InputColumns, Recurrence, RecurrentShape};
 use crate::{Format, KeyHeadOrder, RecurrentWeights};
 
@@ -20,10 +20,6 @@ struct Heads {
     norm_width: usize,
     norm_gain: Vec<f32>,
     norm_epsilon: f32,
-}
-
-fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + (-x).exp())
 }
 
 fn silu(x: f32) -> f32 {

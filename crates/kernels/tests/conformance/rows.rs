@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use rekindle_kernels::reference::Reference;
-use rekindle_kernels::{Backend, Branch, Format, Norm};
+use rekindle_kernels::{Backend, Branch, Format, Gating, Norm};
 
 use super::{assert_close, bits, for_all, identity, matrix, random};
 use crate::inputs::{GATINGS, batch_buffer, batch_of};
@@ -21,7 +21,7 @@ fn cases() -> impl Strategy<Value = Case> {
 }
 
 /// The first five are rows of f32 throughout, and the others pass through an operand.
-const RESULTS: [&str; 9] = [
+const RESULTS: [&str; 12] = [
     "embed with a scale",
     "rms_norm_in_place",
     "add_branch",
@@ -31,10 +31,13 @@ const RESULTS: [&str; 9] = [
     "gate with Gelu",
     "gate with GeluTanh",
     "gate with ClampedSwiglu",
+    "gate with Relu",
+    "scale_by_sigmoid",
+    "scale_by_sigmoid with one gate",
 ];
 
 /// The [`RESULTS`]. Token `t` has the same inputs in any batch, and token `rows` has only NaN.
-fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32]) -> [Vec<f32>; 9] {
+fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32]) -> [Vec<f32>; 12] {
     let (rng, width) = (&mut fastrand::Rng::with_seed(case.seed), case.width);
     let mut values = random(rng, case.rows * width, 4.0);
     values.extend(vec![f32::NAN; width]);
@@ -43,11 +46,13 @@ fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32]) -> [Vec<f32>
     let branches =
         [(None, 0.22, 1.0), (Some(norm()), 0.7, 1.3)].map(|(norm, weight, scale)| Branch { norm, weight, scale });
     let (norm, identity) = (norm(), identity(backend, width));
+    let to_one_gate = matrix(backend, &random(rng, width, 3.0 / (width as f32).sqrt()), width);
 
     let mut loaded = batch_buffer(backend, tokens.len());
-    let [mut ups, mut results @ ..] = [(); 10].map(|()| backend.floats(tokens.len(), width).unwrap());
+    let [mut ups, mut results @ ..] = [(); 13].map(|()| backend.floats(tokens.len(), width).unwrap());
     let mut gated = backend.operand(tokens.len(), width).unwrap();
-    let [x, normed, added, added_normed, capped, gates @ ..] = &mut results;
+    let mut one_gate = backend.floats(tokens.len(), 1).unwrap();
+    let [x, normed, added, added_normed, capped, gates @ .., scaled, scaled_by_one] = &mut results;
     let operations = |backend: &mut B, batch: &B::Batch| {
         backend.embed(batch, &first, 1.7, x)?;
         backend.embed(batch, &second, 1.0, &mut ups)?;
@@ -61,6 +66,14 @@ fn compute<B: Backend>(backend: &mut B, case: Case, tokens: &[u32]) -> [Vec<f32>
         backend.soft_cap(capped, 30.0)?;
         for (gating, result) in GATINGS.into_iter().zip(gates) {
             backend.gate(x, &ups, gating, &mut gated)?;
+            backend.project(&gated, &identity, result)?;
+        }
+        // Here the NaN is among the gates.
+        backend.rms_norm(x, &norm, &mut gated)?;
+        backend.project(&gated, &to_one_gate, &mut one_gate)?;
+        for (gates, result) in [(&*x, scaled), (&one_gate, scaled_by_one)] {
+            backend.rms_norm(&ups, &norm, &mut gated)?;
+            backend.scale_by_sigmoid(gates, &mut gated)?;
             backend.project(&gated, &identity, result)?;
         }
         Ok(())
@@ -99,13 +112,13 @@ pub fn row_operations_are_the_same_for_any_rows<B: Backend>(backend: &mut B) {
 
 /// Each value by itself, from far below to far above where the functions bend, so that none hides behind a larger one.
 pub fn gates_and_the_cap_are_right_at_any_size<B: Backend>(backend: &mut B) {
-    fn compute<B: Backend>(backend: &mut B, values: &[f32]) -> [Vec<f32>; 5] {
+    fn compute<B: Backend>(backend: &mut B, values: &[f32]) -> [Vec<f32>; 7] {
         let width = values.len();
         let [table, halves] = [values, &vec![0.5; width]].map(|values| matrix(backend, values, width));
         let (identity, mut loaded) = (identity(backend, width), batch_buffer(backend, 1));
-        let [mut ups, mut results @ ..] = [(); 6].map(|()| backend.floats(1, width).unwrap());
+        let [mut ups, mut results @ ..] = [(); 8].map(|()| backend.floats(1, width).unwrap());
         let mut gated = backend.operand(1, width).unwrap();
-        let [x, gates @ ..] = &mut results;
+        let [x, gates @ .., scaled] = &mut results;
         let operations = |backend: &mut B, batch: &B::Batch| {
             backend.embed(batch, &table, 1.0, x)?;
             backend.embed(batch, &halves, 1.0, &mut ups)?;
@@ -113,6 +126,9 @@ pub fn gates_and_the_cap_are_right_at_any_size<B: Backend>(backend: &mut B) {
                 backend.gate(x, &ups, gating, &mut gated)?;
                 backend.project(&gated, &identity, result)?;
             }
+            backend.gate(&ups, &ups, Gating::Relu, &mut gated)?;
+            backend.scale_by_sigmoid(x, &mut gated)?;
+            backend.project(&gated, &identity, scaled)?;
             backend.soft_cap(x, 30.0)
         };
         backend.run(&batch_of(&[0]), &mut loaded, operations).unwrap();
@@ -131,9 +147,9 @@ pub fn gates_and_the_cap_are_right_at_any_size<B: Backend>(backend: &mut B) {
     }
 }
 
-/// A hash of the results of one case.
+/// A hash of the first nine results of one case. The experts' stored bits cover ReLU and the sigmoid.
 #[allow(dead_code, reason = "only the CPU's bits are stored")]
 pub fn row_bits<B: Backend>(backend: &mut B) -> blake3::Hash {
     let results = compute(backend, Case { rows: 30, width: 75, seed: 1 }, &Vec::from_iter(0..30));
-    blake3::hash(bytemuck::cast_slice(&results.concat()))
+    blake3::hash(bytemuck::cast_slice(&results[..9].concat()))
 }

@@ -1,98 +1,25 @@
 //! What every back end must do with experts. Each check takes a back end of any format, and some cases.
 
+mod cases;
+
 use std::collections::HashSet;
 
+use cases::{Case, Routing, Scores};
+pub use cases::{floats, mixed, quantized, routers, ungated_floats, ungated_quantized};
 use rekindle_kernels::reference::Reference;
 use rekindle_kernels::{
-    Backend, Conversion, Encoding, Expert, ExpertBiases, ExpertLayer, ExpertShape, Format, Gating, Norm, Quant, Tensor,
+    Backend, Conversion, Encoding, Expert, ExpertBiases, ExpertLayer, ExpertShape, Format, Norm, Scoring, Tensor,
 };
 
-use crate::inputs::{GATINGS, batch_buffer, batch_of, matrix, quantized_weights, random};
+use crate::inputs::{batch_buffer, batch_of, matrix, quantized_weights, random};
 
 /// Tokens with ordinary inputs. A batch repeats them.
 const TOKENS: u32 = 37;
-/// Tokens whose results are NaN: for a NaN among the logits, for +∞ among them, and for a NaN among the inputs.
+/// Tokens whose results are NaN: for a NaN among the logits, for +∞ among those of a softmax, and for a NaN
+/// among the inputs.
 const FAILING: [u32; 3] = [TOKENS, TOKENS + 1, TOKENS + 2];
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Routing {
-    /// With many ties, some of them between zeros of both signs, and some logits of −∞.
-    Random,
-    /// The last expert gets every row, and the first gets none unless all are chosen.
-    Skewed,
-    /// All logits are equal.
-    Tied,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub struct Case {
-    shape: ExpertShape,
-    /// Of gate and up, and of down.
-    encodings: [Encoding; 2],
-    /// The most in a batch.
-    rows: usize,
-    routing: Routing,
-    gating: Gating,
-    renormalize: bool,
-    biases: bool,
-    scales: bool,
-}
-
-impl Case {
-    /// The options that `index` chooses change at different rates, so that a few cases meet most pairs of them.
-    fn new(
-        index: usize,
-        [count, top_k, hidden_size, intermediate_size, rows]: [usize; 5],
-        encodings: [Encoding; 2],
-    ) -> Self {
-        Self {
-            shape: ExpertShape { count, top_k, hidden_size, intermediate_size },
-            encodings,
-            rows,
-            routing: [Routing::Random, Routing::Skewed, Routing::Random, Routing::Random, Routing::Tied][index % 5],
-            gating: GATINGS[index % 4],
-            renormalize: index % 3 != 1,
-            biases: index % 4 == 3 || index % 7 == 1,
-            scales: index / 2 % 2 == 1,
-        }
-    }
-}
-
-pub fn floats() -> Vec<Case> {
-    let sizes = [
-        [8, 2, 64, 128, 150],
-        [3, 2, 72, 40, 700],
-        [128, 8, 96, 64, 330],
-        [32, 4, 200, 24, 70],
-        [6, 3, 128, 64, 40],
-        [1, 1, 8, 5, 9],
-        [4, 4, 33, 70, 40],
-        [5, 2, 1100, 300, 50],
-        [1024, 16, 16, 8, 20],
-        [37, 1, 50, 129, 100],
-    ];
-    let case = |(index, sizes)| Case::new(index, sizes, [Encoding::Float(Format::ALL[index % 3]); 2]);
-    sizes.into_iter().enumerate().map(case).collect()
-}
-
-/// Each type in gate and up with itself in down, and with another.
-pub fn quantized() -> Vec<Case> {
-    let width = |quant: Quant, blocks: usize| (32 * blocks).next_multiple_of(quant.group());
-    let cases = Quant::ALL.into_iter().enumerate().flat_map(|(index, quant)| {
-        let other = Quant::ALL[(index + 3) % Quant::ALL.len()];
-        let hidden = width(quant, 3);
-        let same = Case::new(index, [3, 2, hidden, width(quant, 5), 260], [Encoding::Quantized(quant); 2]);
-        let sizes = [9, 3, width(quant, 22), width(other, 2), 40];
-        [same, Case::new(index + 2, sizes, [quant, other].map(Encoding::Quantized))]
-    });
-    cases.collect()
-}
-
-/// Floats beside quantized weights, as a file has them where a width is not whole blocks.
-pub fn mixed() -> Vec<Case> {
-    let (float, quantized) = (Encoding::Float(Format::F16), Encoding::Quantized(Quant::Q8_0));
-    vec![Case::new(3, [6, 2, 96, 50, 90], [quantized, float]), Case::new(0, [6, 2, 50, 96, 90], [float, quantized])]
-}
+/// Large enough to show in the results.
+const EPSILON: f32 = 0.25;
 
 fn weights(rng: &mut fastrand::Rng, encoding: Encoding, rows: usize, columns: usize) -> Vec<u8> {
     match encoding {
@@ -104,6 +31,13 @@ fn weights(rng: &mut fastrand::Rng, encoding: Encoding, rows: usize, columns: us
             bytes
         }
     }
+}
+
+/// Eighths, so that sums with the sigmoids of the logits either tie or differ by far more than any rounding.
+fn choice_bias(case: Case) -> Option<Vec<f32>> {
+    let rng = &mut fastrand::Rng::with_seed(0);
+    let bias = (0..case.shape.count).map(|_| f32::from(rng.i8(-2..=2)) / 8.0);
+    (case.scores == Scores::SigmoidWithChoiceBias).then(|| bias.collect())
 }
 
 fn load_experts<B: Backend>(backend: &mut B, rng: &mut fastrand::Rng, case: Case) -> B::Experts {
@@ -122,7 +56,7 @@ fn load_experts<B: Backend>(backend: &mut B, rng: &mut fastrand::Rng, case: Case
             (all.slice(own.clone()), &biases[part][own])
         });
         Expert {
-            gate,
+            gate: case.has_gates.then_some(gate),
             up,
             down,
             biases: case.biases.then_some(ExpertBiases { gate: gate_bias, up: up_bias, down: down_bias }),
@@ -130,10 +64,14 @@ fn load_experts<B: Backend>(backend: &mut B, rng: &mut fastrand::Rng, case: Case
     };
     let (experts, scales) =
         (Vec::from_iter((0..count).map(expert)), Vec::from_iter((0..count).map(|_| 0.5 + rng.f32())));
-    let Case { shape, gating, renormalize, .. } = case;
-    backend
-        .experts(ExpertLayer { shape, experts: &experts, gating, renormalize, scales: case.scales.then_some(&scales) })
-        .unwrap()
+    let (Case { shape, gating, renormalize, last_is_shared, .. }, choice_bias) = (case, choice_bias(case));
+    let scoring = match case.scores {
+        Scores::Softmax => Scoring::Softmax,
+        _ => Scoring::Sigmoid { choice_bias: choice_bias.as_deref(), epsilon: EPSILON },
+    };
+    let scales = case.scales.then_some(&scales[..]);
+    let layer = ExpertLayer { shape, experts: &experts, gating, scoring, renormalize, scales, last_is_shared };
+    backend.experts(layer).unwrap()
 }
 
 /// Each token's logits, which are exact in every format.
@@ -148,8 +86,11 @@ fn router_logits(rng: &mut fastrand::Rng, case: Case) -> Vec<Vec<f32>> {
             Routing::Skewed => (logits[0], logits[count - 1]) = (-2.0, 2.0),
             Routing::Tied => logits.fill(-0.5),
         }
-        if let Some(&bad) = token.checked_sub(TOKENS).and_then(|index| [f32::NAN, f32::INFINITY].get(index as usize)) {
-            logits[rng.usize(..count)] = bad;
+        if token == FAILING[0] {
+            logits[rng.usize(..count)] = f32::NAN;
+        } else if token == FAILING[1] {
+            let bad = if case.scores == Scores::Softmax { f32::INFINITY } else { f32::NAN };
+            logits[rng.usize(..count - usize::from(case.last_is_shared))] = bad;
         }
         logits
     };
@@ -266,12 +207,17 @@ pub fn are_the_same_for_any_rows<B: Backend>(backend: &mut B, case: Case) {
 
 pub fn are_counted_when_they_have_rows<B: Backend>(backend: &mut B, case: Case) {
     let (mut rig, mut expected) = (Rig::new(backend, case), 0);
+    let (shared, bias) = (usize::from(case.last_is_shared), choice_bias(case));
     for tokens in [vec![5], vec![6], vec![7], vec![1, 2, 3], ordinary_tokens(case.rows)] {
         rig.step(&tokens);
         let chosen = tokens.iter().flat_map(|&token| {
-            let (logits, mut experts) = (&rig.logits[token as usize], Vec::from_iter(0..case.shape.count));
-            experts.sort_by(|&a, &b| logits[b].partial_cmp(&logits[a]).unwrap());
-            experts.into_iter().take(case.shape.top_k)
+            let (logits, mut experts) = (&rig.logits[token as usize], Vec::from_iter(0..case.shape.count - shared));
+            let key = |expert: usize| match &bias {
+                Some(bias) => 1.0 / (1.0 + (-logits[expert]).exp()) + bias[expert],
+                None => logits[expert],
+            };
+            experts.sort_by(|&a, &b| key(b).partial_cmp(&key(a)).unwrap());
+            experts.into_iter().take(case.shape.top_k - shared)
         });
         expected += 2 * chosen.collect::<HashSet<_>>().len() as u64;
         assert_eq!(

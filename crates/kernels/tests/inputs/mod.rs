@@ -9,8 +9,8 @@ use rekindle_kernels::{
 };
 
 /// The limit is low enough to clamp some of the values that the checks use.
-pub const GATINGS: [Gating; 4] =
-    [Gating::Silu, Gating::Gelu, Gating::GeluTanh, Gating::ClampedSwiglu { alpha: 1.702, limit: 1.5 }];
+pub const GATINGS: [Gating; 5] =
+    [Gating::Silu, Gating::Gelu, Gating::GeluTanh, Gating::ClampedSwiglu { alpha: 1.702, limit: 1.5 }, Gating::Relu];
 
 /// Every kernel of this processor for these formats, each once.
 pub fn cpus(formats: &[Format], threads: usize) -> impl Iterator<Item = Cpu> {

@@ -1,6 +1,8 @@
 //! The feed-forward network of one layer: a gated MLP, experts, or both.
 
-use rekindle_kernels::{Backend, Branch, Expert, ExpertBiases, ExpertLayer, ExpertShape, Gating, Norm, Result};
+use rekindle_kernels::{
+    Backend, Branch, Expert, ExpertBiases, ExpertLayer, ExpertShape, Gating, Norm, Result, Scoring,
+};
 
 use super::loader::Loader;
 use super::scratch::FfnScratch;
@@ -172,11 +174,19 @@ impl<B: Backend> Experts<B> {
         }
         let experts = matrices.as_chunks().0.iter().enumerate().map(|(index, [gate, up, down])| {
             let biases = biases.as_chunks().0.get(index).map(|[gate, up, down]| ExpertBiases { gate, up, down });
-            Expert { gate: gate.tensor(), up: up.tensor(), down: down.tensor(), biases }
+            Expert { gate: Some(gate.tensor()), up: up.tensor(), down: down.tensor(), biases }
         });
         let experts = Vec::from_iter(experts);
         let scales = tensors.scales.as_ref().map(|name| files.values(name)).transpose()?;
-        let layer = ExpertLayer { shape, experts: &experts, gating, renormalize, scales: scales.as_deref() };
+        let layer = ExpertLayer {
+            shape,
+            experts: &experts,
+            gating,
+            scoring: Scoring::Softmax,
+            renormalize,
+            scales: scales.as_deref(),
+            last_is_shared: false,
+        };
 
         let Loader { backend, ffn_rows: rows, scratch, .. } = loader;
         let buffers = || Ok((backend.floats(*rows, count)?, backend.expert_scratch(*rows, shape)?));

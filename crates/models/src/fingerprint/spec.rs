@@ -75,6 +75,7 @@ fn layer_settings(layer: &LayerSpec) -> Vec<Setting> {
     settings.extend([
         match gating {
             Gating::Silu => ("silu", Vec::new()),
+            Gating::Relu => ("relu", Vec::new()),
             Gating::Gelu => ("gelu", Vec::new()),
             Gating::GeluTanh => ("tanh gelu", Vec::new()),
             Gating::ClampedSwiglu { alpha, limit } => ("clamped swiglu", floats([alpha, limit])),

@@ -27,6 +27,11 @@ impl RowOps for Cpu {
         Ok(())
     }
 
+    fn scale_by_sigmoid(&mut self, gates: &Floats, x: &mut Operand) -> Result<()> {
+        rowwise::scale_by_sigmoid(&*self.kernel, &mut self.pool, gates, x);
+        Ok(())
+    }
+
     fn soft_cap(&mut self, x: &mut Floats, cap: f32) -> Result<()> {
         rowwise::in_place(&mut self.pool, x, |row| self.kernel.soft_cap(row, cap));
         Ok(())

@@ -3,9 +3,11 @@
 //! A step's rows are sorted by expert, so that each expert multiplies whole tiles. All experts' gate and up products
 //! are one job for the threads, and their down products another. A row sums its experts' outputs from the best down.
 
+mod router;
 mod routing;
 
-use routing::{Router, Routing};
+use router::Router;
+use routing::Routing;
 
 use super::buffers::{Floats, Operand};
 use super::kernel::Kernel;
@@ -15,7 +17,7 @@ use super::packer::{Packer, Stack};
 use super::panel_layout::PanelLayout;
 use super::tasks::Inputs;
 use super::thread_pool::ThreadPool;
-use crate::{ExpertLayer, ExpertShape, Gating, Result};
+use crate::{ExpertLayer, ExpertShape, Gating, Result, Tensor};
 
 /// The rows in a task that sums experts' outputs. Fewer are not worth another thread.
 const SUM_GRAIN: usize = 4;
@@ -23,11 +25,13 @@ const SUM_GRAIN: usize = 4;
 /// A layer's experts, as two stacks of matrices.
 pub struct Experts {
     shape: ExpertShape,
-    gate_up: GatedMatrix,
+    /// The panels of a [`GatedMatrix`], or without `gating` those of the ups alone.
+    gate_up: Panels,
     down: Panels,
     /// For each expert, those of `gate_up` in the order of its panels, and those of `down`.
     biases: Option<Vec<[Vec<f32>; 2]>>,
-    gating: Gating,
+    /// `None` for experts without gates.
+    gating: Option<Gating>,
     router: Router,
 }
 
@@ -57,36 +61,24 @@ impl ExpertScratch {
 
 impl Experts {
     pub(super) fn pack(packer: &mut Packer, layer: ExpertLayer) -> Result<Self> {
-        let ExpertLayer { shape, experts, gating, renormalize, scales } = layer;
-        let (ExpertShape { count, hidden_size: hidden, intermediate_size: intermediate, .. }, lanes) =
-            (shape, packer.layout.lanes);
-        let scales = scales.map_or(vec![1.0; count], <[f32]>::to_vec);
-        assert!(
-            experts.len() == count && scales.len() == count && (1..=count).contains(&shape.top_k),
-            "the count is wrong"
-        );
-        let quant = experts[0].down.encoding.quant();
-        for expert in experts {
-            let sizes = [expert.gate.rows, expert.gate.columns, expert.down.rows, expert.down.columns];
-            assert_eq!(sizes, [intermediate, hidden, hidden, intermediate], "an expert has another shape");
-            assert_eq!(expert.down.encoding.quant(), quant, "the experts differ in type");
-        }
-
-        let gate_up =
-            GatedMatrix::pack(packer, &Vec::from_iter(experts.iter().map(|expert| [expert.gate, expert.up])))?;
-        let row = &|expert: usize, output| row_among(&[experts[expert].down], output);
-        let down = Panels::pack(packer, quant, Stack { matrices: count, outputs: hidden, inputs: intermediate, row })?;
+        layer.assert_consistent();
+        let (ExpertLayer { shape, experts, gating, .. }, lanes) = (layer, packer.layout.lanes);
+        let pairs: Option<Vec<_>> = experts.iter().map(|expert| Some([expert.gate?, expert.up])).collect();
+        let gate_up = match &pairs {
+            Some(pairs) => GatedMatrix::pack(packer, pairs)?.panels,
+            None => pack_stack(packer, &Vec::from_iter(experts.iter().map(|expert| expert.up)))?,
+        };
+        let down = pack_stack(packer, &Vec::from_iter(experts.iter().map(|expert| expert.down)))?;
         let biases = experts.iter().map(|expert| {
             let biases = expert.biases?;
-            let lengths = [biases.gate, biases.up, biases.down].map(<[f32]>::len);
-            assert_eq!(lengths, [intermediate, intermediate, hidden], "a bias has another width");
-            let interleaved = (0..2 * intermediate.next_multiple_of(lanes)).map(|output| {
+            let interleaved = (0..2 * shape.intermediate_size.next_multiple_of(lanes)).map(|output| {
                 let (part, row) = GatedMatrix::source(output, lanes);
                 [biases.gate, biases.up][part].get(row).copied().unwrap_or(0.0)
             });
             Some([interleaved.collect(), biases.down.to_vec()])
         });
-        Ok(Self { shape, gate_up, down, biases: biases.collect(), gating, router: Router { renormalize, scales } })
+        let gating = pairs.is_some().then_some(gating);
+        Ok(Self { shape, gate_up, down, biases: biases.collect(), gating, router: Router::new(layer) })
     }
 
     /// Routes the rows of `x`, and leaves the output of each route in `scratch`.
@@ -101,7 +93,7 @@ impl Experts {
         assert!(scratch.shape == self.shape && logits.rows == x.rows, "the buffers have another shape");
         let ExpertScratch { routing, inputs, gated, outputs, experts_read, .. } = scratch;
         routing.route(kernel, pool, &self.router, logits);
-        *experts_read += routing.assignments.len() as u64;
+        *experts_read += routing.assignments.len().saturating_sub(self.router.last_is_shared.into()) as u64;
         inputs.reset(routing.rows.len(), x.width);
         gated.reset(inputs.rows, self.shape.intermediate_size);
         outputs.reset(inputs.rows, x.width);
@@ -114,10 +106,16 @@ impl Experts {
 
         let inputs =
             Inputs { operand: inputs, assignments: &routing.assignments, gathered_from: Some((x, &routing.rows)) };
-        self.gate_up.panels.multiply_assigned(kernel, pool, inputs, &|place, first, sums| {
+        self.gate_up.multiply_assigned(kernel, pool, inputs, &|place, first, sums| {
             add_bias(0, place, first, sums);
             // SAFETY: each row and column of the product is finished once.
-            write_gated(kernel, self.gating, first, sums, unsafe { gated.claim(place) });
+            let out = unsafe { gated.claim(place) };
+            if let Some(gating) = self.gating {
+                write_gated(kernel, gating, first, sums, out);
+            } else {
+                kernel.squared_relu(sums);
+                kernel.write_inputs(&sums[..sums.len().min(gated.width - first)], first, out);
+            }
         });
         let inputs = Inputs { operand: gated, gathered_from: None, ..inputs };
         self.down.multiply_assigned(kernel, pool, inputs, &|place, first, sums| {
@@ -127,6 +125,13 @@ impl Experts {
             out.copy_from_slice(&sums[..out.len()]);
         });
     }
+}
+
+/// Packs `matrices` of one shape and type.
+fn pack_stack(packer: &mut Packer, matrices: &[Tensor]) -> Result<Panels> {
+    let Tensor { encoding, rows, columns, .. } = matrices[0];
+    let row = &|matrix: usize, output| row_among(&matrices[matrix..=matrix], output);
+    Panels::pack(packer, encoding.quant(), Stack { matrices: matrices.len(), outputs: rows, inputs: columns, row })
 }
 
 impl ExpertScratch {

@@ -1,59 +1,16 @@
-//! Chooses each row's experts, and sorts the rows by expert.
+//! Routes a step's rows, and sorts them by expert.
 
+use super::router::{Route, Router};
 use crate::ExpertShape;
 use crate::Result;
 use crate::cpu::buffers::Floats;
 use crate::cpu::kernel::Kernel;
 use crate::cpu::memory::Region;
-use crate::cpu::simd::MAX_LANES;
 use crate::cpu::tasks::Assignment;
 use crate::cpu::thread_pool::ThreadPool;
 
 /// The rows in a task. Fewer are not worth another thread.
 const GRAIN: usize = 32;
-
-/// One row's way through one of its experts.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct Route {
-    pub weight: f32,
-    expert: u32,
-    /// Its row among those that are sorted by expert.
-    pub place: u32,
-}
-
-pub struct Router {
-    pub renormalize: bool,
-    pub scales: Vec<f32>,
-}
-
-impl Router {
-    /// Fills `routes`, the best first. `powers` is whole vectors long. A NaN or +∞ makes the weights NaN.
-    fn choose(&self, kernel: &dyn Kernel, logits: &[f32], powers: &mut [f32], routes: &mut [Route]) {
-        for (expert, &logit) in logits.iter().enumerate() {
-            // Until the softmax, a route's weight is its logit. Only a higher one overtakes it, not a tie.
-            let mut rank = expert.min(routes.len());
-            while rank > 0 && logit > routes[rank - 1].weight {
-                rank -= 1;
-                if rank + 1 < routes.len() {
-                    routes[rank + 1] = routes[rank];
-                }
-            }
-            if let Some(route) = routes.get_mut(rank) {
-                *route = Route { weight: logit, expert: expert as u32, place: 0 };
-            }
-        }
-        powers[..logits.len()].copy_from_slice(logits);
-        powers[logits.len()..].fill(f32::NEG_INFINITY);
-        let mut total = kernel.exponentiate(powers);
-        if self.renormalize && !total.is_nan() {
-            total = routes.iter().map(|route| powers[route.expert as usize]).sum();
-        }
-        for route in routes {
-            route.weight = powers[route.expert as usize] / total * self.scales[route.expert as usize];
-        }
-    }
-}
 
 /// The routes of one layer's rows.
 pub struct Routing {
@@ -96,10 +53,9 @@ impl Routing {
         let ExpertShape { count, top_k, .. } = self.shape;
         assert_eq!(logits.width, count, "the router has another width");
         pool.run_rows(logits.rows, GRAIN, |row, scratch| {
-            let [powers] = scratch.split([count.next_multiple_of(MAX_LANES)]);
             // SAFETY: each row is visited once.
             router
-                .choose(kernel, logits.row(row), powers, unsafe { self.routes.claim(row * top_k..(row + 1) * top_k) });
+                .route(kernel, logits.row(row), scratch, unsafe { self.routes.claim(row * top_k..(row + 1) * top_k) });
         });
 
         let routes: &mut [Route] = self.routes.get_mut(0..logits.rows * top_k);

@@ -22,6 +22,10 @@ impl RowOps for Cuda {
         self.rowwise.gate(&self.stream, &gates.0, &ups.0, gating, &mut out.0)
     }
 
+    fn scale_by_sigmoid(&mut self, gates: &Floats, x: &mut Operand) -> Result<()> {
+        self.rowwise.scale_by_sigmoid(&self.stream, &gates.0, &mut x.0)
+    }
+
     fn soft_cap(&mut self, x: &mut Floats, cap: f32) -> Result<()> {
         self.rowwise.soft_cap(&self.stream, &mut x.0, cap)
     }

@@ -1,5 +1,6 @@
 //! One matrix of every expert of a layer, laid out in tiles. `Product` in routing.cu describes them.
 
+use super::parameters::Projection;
 use crate::cuda::buffers::{Vector, padded_width, upload_rows};
 use crate::cuda::compile::{Target, Unit};
 use crate::cuda::memory::Memory;
@@ -13,19 +14,16 @@ use crate::{Expert, Quant, Result, Tensor};
 /// In a tile.
 pub const COUPLES: usize = TILE_ROWS / 2;
 
-/// Which of an expert's two products a matrix is for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Projection {
-    GateUp,
-    Down,
-}
-
 impl Projection {
     /// The tensors that it is made of, each with its bias.
     fn parts<'a>(self, expert: &Expert<'a>) -> [(Tensor<'a>, Option<&'a [f32]>); 2] {
         let Expert { gate, up, down, biases } = *expert;
         match self {
-            Self::GateUp => [(gate, biases.map(|biases| biases.gate)), (up, biases.map(|biases| biases.up))],
+            Self::GateUp => {
+                let gate = gate.expect("all of a layer's experts have gates, or none");
+                [(gate, biases.map(|biases| biases.gate)), (up, biases.map(|biases| biases.up))]
+            }
+            Self::Up => [(up, None); 2],
             Self::Down => [(down, biases.map(|biases| biases.down)); 2],
         }
     }
@@ -34,7 +32,7 @@ impl Projection {
     fn row(self, couple: usize, side: usize) -> usize {
         match self {
             Self::GateUp => couple,
-            Self::Down => 2 * couple + side,
+            Self::Up | Self::Down => 2 * couple + side,
         }
     }
 
@@ -44,6 +42,7 @@ impl Projection {
 }
 
 pub struct ExpertMatrices {
+    pub projection: Projection,
     pub weights: Memory,
     /// Two for each couple.
     pub biases: Option<Vector>,
@@ -70,7 +69,7 @@ impl ExpertMatrices {
             None => (loader.floats()?, None, loader.float_tile_bytes()),
         };
         let biases = bias.map(|_| Vector::new(stream, &loader.biases())).transpose()?;
-        Ok(Self { weights, biases, form, tiles, tile_bytes, inner })
+        Ok(Self { projection, weights, biases, form, tiles, tile_bytes, inner })
     }
 
     pub fn expert_bytes(&self) -> usize {

@@ -8,8 +8,8 @@ mod parameters;
 mod product;
 
 pub use live_rows::LiveRows;
-use matrices::{ExpertMatrices, Projection};
-use parameters::{Groups, Router};
+use matrices::ExpertMatrices;
+use parameters::{Groups, Projection, Router};
 use product::{GroupedProduct, Routes};
 
 use super::buffers::{Rows, Vector, padded_rows};
@@ -17,7 +17,7 @@ use super::compile::{Target, Unit};
 use super::memory::{Memory, Place};
 use super::module::{Kernel, Module};
 use super::stream::{Argument, ByValue, Grid, Stream};
-use crate::{Expert, ExpertLayer, ExpertShape, Format, Result, Tensor};
+use crate::{ExpertLayer, ExpertShape, Format, Result};
 
 /// In a block of `route`, each for a row.
 const ROUTING_WARPS: usize = 4;
@@ -28,38 +28,32 @@ pub struct Experts {
     gate_up: GroupedProduct,
     down: GroupedProduct,
     scales: Vector,
+    /// `None` if the scores are a softmax.
+    choice_bias: Option<Vector>,
+    epsilon: f32,
     renormalize: bool,
+    last_is_shared: bool,
 }
 
 impl Experts {
     pub(super) fn new(stream: &Stream, target: Target, layer: ExpertLayer) -> Result<Self> {
-        assert_consistent(layer);
-        let ExpertLayer { shape, experts, gating, renormalize, scales } = layer;
-        let product = |projection, gating| {
-            GroupedProduct::new(stream, target, ExpertMatrices::new(stream, target, experts, projection)?, gating)
+        layer.assert_consistent();
+        let ExpertLayer { shape, experts, gating, renormalize, last_is_shared, .. } = layer;
+        let product = |projection| {
+            let matrices = ExpertMatrices::new(stream, target, experts, projection)?;
+            GroupedProduct::new(stream, target, matrices, gating.into())
         };
+        let sigmoid = layer.sigmoid_scoring();
         Ok(Self {
             shape,
-            gate_up: product(Projection::GateUp, Some(gating.into()))?,
-            down: product(Projection::Down, None)?,
-            scales: Vector::new(stream, scales.unwrap_or(&vec![1.0; shape.count]))?,
+            gate_up: product(if experts[0].gate.is_some() { Projection::GateUp } else { Projection::Up })?,
+            down: product(Projection::Down)?,
+            scales: Vector::new(stream, &layer.scales())?,
+            choice_bias: sigmoid.as_ref().map(|sigmoid| Vector::new(stream, &sigmoid.choice_bias)).transpose()?,
+            epsilon: sigmoid.map_or(0.0, |sigmoid| sigmoid.epsilon),
             renormalize,
+            last_is_shared,
         })
-    }
-}
-
-fn assert_consistent(ExpertLayer { shape, experts, scales, .. }: ExpertLayer) {
-    let ExpertShape { count, top_k, hidden_size, intermediate_size } = shape;
-    assert!(count <= ExpertShape::MAX_COUNT && (1..=count.min(ExpertShape::MAX_TOP_K)).contains(&top_k), "{shape:?}");
-    assert!(experts.len() == count && scales.is_none_or(|scales| scales.len() == count), "not {count} experts");
-    let first = experts[0];
-    for &Expert { gate, up, down, biases } in experts {
-        let sizes = [(gate.rows, gate.columns), (up.rows, up.columns), (down.columns, down.rows)];
-        assert_eq!(sizes, [(intermediate_size, hidden_size); 3], "an expert has another shape");
-        let quant = |tensor: Tensor| tensor.encoding.quant();
-        assert_eq!([gate, up, down].map(quant), [first.gate, first.gate, first.down].map(quant), "types differ");
-        let lengths = biases.map(|biases| [biases.gate, biases.up, biases.down].map(<[f32]>::len));
-        assert_eq!(lengths, first.biases.map(|_| [intermediate_size, intermediate_size, hidden_size]), "biases differ");
     }
 }
 
@@ -123,6 +117,7 @@ impl ExpertScratch {
         let router = Router {
             logits: address(&router_logits.memory),
             scales: address(&experts.scales.memory),
+            choice_bias: experts.choice_bias.as_ref().map_or(0, |bias| address(&bias.memory)),
             live_rows: stream.address(live_rows, size_of::<u32>()),
             weights: address(&self.weights),
             groups: Groups {
@@ -134,13 +129,16 @@ impl ExpertScratch {
             count: shape.count as u32,
             top_k: shape.top_k as u32,
             renormalize: experts.renormalize.into(),
+            routed_count: shape.count as u32 - u32::from(experts.last_is_shared),
+            routed_top_k: shape.top_k as u32 - u32::from(experts.last_is_shared),
+            epsilon: experts.epsilon,
         };
         let (routes, router, accumulate) = (Routes { router, rows }, ByValue(router), usize::from(accumulate));
         let combined: [&dyn Argument; _] =
             [&router, &self.outputs.memory, &out.width, &out.stride, &accumulate, &out.memory, &self.experts_read];
         // SAFETY: the scratch was made for this shape and at least these rows, and the others were checked above.
         unsafe {
-            if !experts.gate_up.routes_itself(rows) {
+            if !experts.gate_up.routes_itself(routes) {
                 let grid = Grid::new([rows.div_ceil(ROUTING_WARPS), 1, 1], 32 * ROUTING_WARPS);
                 stream.launch(&self.route, grid, &[&router, &rows])?;
             }

@@ -30,8 +30,7 @@ enum Kernels {
 pub struct GroupedProduct {
     matrices: ExpertMatrices,
     kernels: Kernels,
-    /// `None` for the product that leads back to the layer's width.
-    gating: Option<KernelGating>,
+    gating: KernelGating,
 }
 
 /// What both products of a layer are given.
@@ -43,12 +42,7 @@ pub struct Routes {
 }
 
 impl GroupedProduct {
-    pub fn new(
-        stream: &Stream,
-        target: Target,
-        matrices: ExpertMatrices,
-        gating: Option<KernelGating>,
-    ) -> Result<Self> {
+    pub fn new(stream: &Stream, target: Target, matrices: ExpertMatrices, gating: KernelGating) -> Result<Self> {
         let kernels = if target.format == Format::F32 {
             Kernels::Plain(Module::load(stream.card, Unit::Routing, target)?.kernel("grouped_product_f32")?)
         } else {
@@ -63,16 +57,17 @@ impl GroupedProduct {
     }
 
     /// Whether it needs no launch of `route` before it.
-    pub fn routes_itself(&self, rows: usize) -> bool {
-        rows <= SELF_ROUTED_ROWS && matches!(self.kernels, Kernels::TensorCores { .. })
+    pub fn routes_itself(&self, Routes { router, rows }: Routes) -> bool {
+        let pairs_fit_a_byte = rows * router.top_k as usize <= 1 << u8::BITS;
+        rows <= SELF_ROUTED_ROWS && pairs_fit_a_byte && matches!(self.kernels, Kernels::TensorCores { .. })
     }
 
     /// # Safety
     /// The router's buffers are large enough for the routes' rows, and it has as many experts as the matrices. `x` has
-    /// those rows if the product is gated, and otherwise one for each pair. `out` has one for each pair, in the width
-    /// and format that the product writes.
+    /// those rows, or for the down product one for each pair. `out` has one for each pair, in the width and
+    /// format that the product writes.
     pub unsafe fn run(&self, stream: &Stream, routes: Routes, x: &Rows, out: &Rows, next: Option<&Self>) -> Result<()> {
-        let ExpertMatrices { weights, biases, tiles, tile_bytes, inner, .. } = &self.matrices;
+        let ExpertMatrices { projection, weights, biases, tiles, tile_bytes, inner, .. } = &self.matrices;
         assert_eq!(x.stride, *inner);
         let product = ByValue(Product {
             weights: stream.address(weights.start(), 0),
@@ -83,8 +78,8 @@ impl GroupedProduct {
             tile_bytes: *tile_bytes as u32,
             inner: *inner as u32,
             out_row_bytes: out.row_bytes as u32,
-            is_gated: self.gating.is_some().into(),
-            gating: self.gating.unwrap_or_default(),
+            projection: *projection,
+            gating: self.gating,
         });
         let router = ByValue(routes.router);
         match &self.kernels {
@@ -97,7 +92,7 @@ impl GroupedProduct {
                 let (staging, shared_bytes) = self.staging(stream.card, routes, *max_rows);
                 let threads = 32 * GROUPED_TILES + GROUPED_LOADERS;
                 let grid = Grid { blocks: [stream.card.processors, 1, 1], threads, shared_bytes };
-                if !self.routes_itself(routes.rows) {
+                if !self.routes_itself(routes) {
                     // SAFETY: as above.
                     return unsafe { stream.launch(grouped, grid, &[&router, &product, &ByValue(staging)]) };
                 }
@@ -117,18 +112,18 @@ impl GroupedProduct {
     }
 
     /// The ring of a block, and all the shared memory that the block needs.
-    fn staging(&self, card: &Card, Routes { router, rows }: Routes, max_rows: usize) -> (Staging, usize) {
+    fn staging(&self, card: &Card, routes: Routes, max_rows: usize) -> (Staging, usize) {
+        let (Routes { router, rows }, routes_itself) = (routes, self.routes_itself(routes));
         let (experts, top_k) = (router.count as usize, router.top_k as usize);
         let panel_bytes = self.matrices.tile_bytes / (self.matrices.inner / PANEL_COLUMNS);
-        let table_bytes =
-            experts * (2 * size_of::<u32>() + if self.routes_itself(rows) { SELF_ROUTED_ROWS } else { 0 });
+        let table_bytes = experts * (2 * size_of::<u32>() + if routes_itself { SELF_ROUTED_ROWS } else { 0 });
         let spare_bytes = SWIZZLE_BYTES + table_bytes;
         let stage_bytes = |rows: usize, panels: usize| {
             (panels * (rows * ROW_BYTES + GROUPED_TILES * panel_bytes)).next_multiple_of(SWIZZLE_BYTES)
         };
         let stages = |rows, panels| ((card.shared_bytes - spare_bytes) / stage_bytes(rows, panels)).min(MAX_STAGES);
 
-        let slice_rows = if self.routes_itself(rows) {
+        let slice_rows = if routes_itself {
             rows.next_multiple_of(8)
         } else {
             // Popular experts get several times the mean. A larger group is cut, and reads its weights again.
@@ -137,7 +132,7 @@ impl GroupedProduct {
             choices.into_iter().find(|&rows| stages(rows, 1) >= MIN_STAGES).unwrap_or(ROW_GRANULE)
         };
         // Narrow steps gain more from long stages than from many.
-        let wanted_stages = if self.routes_itself(rows) { MIN_STAGES } else { MIN_STAGES + 1 };
+        let wanted_stages = if routes_itself { MIN_STAGES } else { MIN_STAGES + 1 };
         let is_deep = |&panels: &usize| stages(slice_rows, panels) >= wanted_stages;
         let panels = [MAX_STAGE_PANELS, 2].into_iter().find(is_deep).unwrap_or(1);
         let (stages, stage_bytes) = (stages(slice_rows, panels), stage_bytes(slice_rows, panels));

@@ -96,7 +96,7 @@ DEVICE float times_sigmoid(float x, float z) {
 
 // Mirrors `KernelGating` in gating.rs.
 struct Gating {
-    enum Kind : u32 { SILU, GELU, GELU_TANH, CLAMPED_SWIGLU } kind;
+    enum Kind : u32 { SILU, GELU, GELU_TANH, CLAMPED_SWIGLU, RELU } kind;
     float alpha, limit;
 };
 
@@ -104,7 +104,8 @@ DEVICE float gated(float gate, float up, const Gating& gating) {
     if (gating.kind == Gating::SILU) return times_sigmoid(gate, gate) * up;
     if (gating.kind == Gating::GELU) return gelu(gate) * up;
     if (gating.kind == Gating::GELU_TANH) return times_sigmoid(gate, gate * fmaf(0.07135481627f, gate * gate, 1.5957691216f)) * up;
-    // Unlike `fminf`, these comparisons keep a NaN.
+    // Unlike `fminf` and `fmaxf`, these comparisons keep a NaN.
+    if (gating.kind == Gating::RELU) return (gate < 0.0f ? 0.0f : gate) * up;
     gate = gate > gating.limit ? gating.limit : gate;
     up = up > gating.limit ? gating.limit : up < -gating.limit ? -gating.limit : up;
     return times_sigmoid(gate, gating.alpha * gate) * (up + 1.0f);
@@ -115,6 +116,7 @@ template <class Use> DEVICE void with_gating(const Gating& gating, Use use) {
     if (gating.kind == Gating::SILU) use([](float gate, float up) { return gated(gate, up, {Gating::SILU}); });
     else if (gating.kind == Gating::GELU) use([](float gate, float up) { return gated(gate, up, {Gating::GELU}); });
     else if (gating.kind == Gating::GELU_TANH) use([](float gate, float up) { return gated(gate, up, {Gating::GELU_TANH}); });
+    else if (gating.kind == Gating::RELU) use([](float gate, float up) { return gated(gate, up, {Gating::RELU}); });
     else use([&](float gate, float up) { return gated(gate, up, {Gating::CLAMPED_SWIGLU, gating.alpha, gating.limit}); });
 }
 

@@ -129,3 +129,19 @@ KERNEL apply_gate(const float* gates, const float* ups, u32 in_stride, const Gat
     float4 result = {gated(g.x, u.x, gating), gated(g.y, u.y, gating), gated(g.z, u.z, gating), gated(g.w, u.w, gating)};
     store_four(out + (u64)blockIdx.x * stride + column, zero_past(result, column, width));
 }
+
+// `gates` has a row's width, or 1.
+KERNEL scale_by_sigmoid(const float* gates, u32 gate_width, u32 gate_stride, u32 width, u32 stride, Element* x) {
+    struct alignas(4 * sizeof(Element)) Four {
+        Element x, y, z, w;
+    };
+    take_turn();
+    const u32 column = 4 * grid_column();
+    if (column >= width) return;
+    const float* row = gates + (u64)blockIdx.x * gate_stride;
+    const float4 g = gate_width == 1 ? float4{row[0], row[0], row[0], row[0]} : *(const float4*)(row + column);
+    Element* four = x + (u64)blockIdx.x * stride + column;
+    const Four v = *(const Four*)four;
+    const auto scaled = [](Element value, float gate) { return times_sigmoid(widen(value), gate); };
+    store_four(four, zero_past({scaled(v.x, g.x), scaled(v.y, g.y), scaled(v.z, g.z), scaled(v.w, g.w)}, column, width));
+}

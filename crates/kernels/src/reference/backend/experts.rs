@@ -34,7 +34,9 @@ impl ExpertOps for Reference {
         let mut used = BTreeSet::new();
         for ((row, logits), sums) in x.iter().zip(router_logits).zip(out) {
             for (expert, weight) in experts.route(logits) {
-                used.insert(expert);
+                if experts.shared != Some(expert) {
+                    used.insert(expert);
+                }
                 sums.iter_mut().zip(experts.output(expert, row)).for_each(|(sum, term)| *sum += weight * term);
             }
         }

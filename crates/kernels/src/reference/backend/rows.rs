@@ -1,7 +1,7 @@
 //! The operations that treat each row by itself.
 
 use crate::reference::Reference;
-use crate::reference::math::{Rows, gated, rms_norm};
+use crate::reference::math::{Rows, gated, rms_norm, sigmoid};
 use crate::{Batch, Branch, Gating, Norm, Result, RowOps};
 
 impl RowOps for Reference {
@@ -25,6 +25,15 @@ impl RowOps for Reference {
 
     fn gate(&mut self, gates: &Rows, ups: &Rows, gating: Gating, out: &mut Rows) -> Result<()> {
         *out = gates.iter().zip(ups).map(|(gates, ups)| gated(gates, ups, gating)).collect();
+        Ok(())
+    }
+
+    fn scale_by_sigmoid(&mut self, gates: &Rows, x: &mut Rows) -> Result<()> {
+        assert_eq!(gates.len(), x.len());
+        for (gates, row) in gates.iter().zip(x) {
+            assert!(gates.len() == 1 || gates.len() == row.len());
+            row.iter_mut().zip(gates.iter().cycle()).for_each(|(x, &gate)| *x *= sigmoid(gate));
+        }
         Ok(())
     }
 
