@@ -125,10 +125,12 @@ impl<B: Backend> Runner<B> {
         let Self { backend, decoder, drafting, pages, loaded, dense, .. } = self;
         let (pages, drafter_pages) = pages.split_at_mut(dense.len());
         let Some(drafting) = drafting else {
-            return backend.run(batch, loaded, |backend, batch| decoder.forward(backend, batch, pages));
+            return backend.run(batch, loaded, |backend, batch| decoder.forward(backend, batch, pages, None));
         };
         backend.run(batch, loaded, |backend, batch| {
-            decoder.forward_tapped(backend, batch, pages, |backend, depth, x| drafting.drafter.tap(backend, depth, x))
+            decoder.forward_tapped(backend, batch, pages, None, |backend, depth, x| {
+                drafting.drafter.tap(backend, depth, x)
+            })
         })?;
         drafting.store_features(backend, features, &mut drafter_pages[0])
     }

@@ -11,7 +11,7 @@ use crate::json::Settings;
 use crate::source::{CONFIG, Source};
 use crate::template::TemplateSource;
 use crate::tensors::{EMBEDDING, HEAD, ModelTensors, Naming};
-use crate::weights::{Quantization, Weights};
+use crate::weights::{MTP, Quantization, Weights};
 use crate::{ChatTemplate, DownloadProgress, DrafterCheckpoint, Error, ModelSpec, Processor, Result, Tokenizer};
 
 /// Lists the weights that are stored rotated, which is of no use without the same rotation of their inputs.
@@ -23,6 +23,9 @@ pub struct Checkpoint {
     name: String,
     spec: ModelSpec,
     pub(crate) weights: Arc<Weights>,
+    /// How the files name their tensors.
+    #[allow(dead_code)]
+    pub(crate) naming: Naming,
     /// What the files call their mixture of block types.
     pub(crate) mixture: Option<&'static str>,
     processor: Processor,
@@ -52,33 +55,36 @@ impl Checkpoint {
         let processor = Processor::open(model, &source, &model_config, spec.vocab_size)?;
 
         let mut weights = Weights::open(model, source.weights()?)?;
-        if text_config.is_some() {
-            weights.keep_text_model();
-        }
+        weights.keep_text_model();
+        weights.rename_prefix("model.mtp.", MTP);
+        weights.rename_prefix(family.model_prefix, "model.");
         if let Some(quantization) = quantization {
             weights.join_scales(quantization)?;
         }
+        let naming = family.naming(false);
         // Like transformers, believe the weights if the config ties a head that differs from the embedding.
         if spec.head.tied && weights.contains(HEAD) {
-            spec.head.tied = weights.map(HEAD)?.tensor().bytes == weights.map(EMBEDDING)?.tensor().bytes;
+            spec.head.tied =
+                weights.map(HEAD)?.tensor().bytes == weights.map(&naming.renamed(EMBEDDING))?.tensor().bytes;
         }
-        let naming = Naming { is_gguf: false, interleaved_rope: false, aliases: family.aliases };
         let stray = naming.resolve(&ModelTensors::of(&spec).list, &mut weights)?;
         // Early checkpoints stored the rotary frequencies.
-        if let Some(name) = stray.iter().find(|name| !name.ends_with(".rotary_emb.inv_freq")) {
+        if let Some(name) = stray.iter().find(|name| !name.ends_with(".rotary_emb.inv_freq") && !name.starts_with(MTP))
+        {
             return Err(weights.stray(name));
         }
 
         let mixture = (quantization == Some(Quantization::Mxfp4)).then_some("MXFP4");
-        Ok(Self { name: model.to_owned(), spec, weights: Arc::new(weights), mixture, processor, drafter: None })
+        Ok(Self { name: model.to_owned(), spec, weights: Arc::new(weights), naming, mixture, processor, drafter: None })
     }
 
-    fn from_gguf(model: &str, Gguf { spec, weights, vocabulary, mixture }: Gguf) -> Result<Self> {
+    fn from_gguf(model: &str, Gguf { spec, weights, naming, vocabulary, mixture }: Gguf) -> Result<Self> {
         Ok(Self {
             name: model.to_owned(),
             processor: Processor::from_gguf(model, vocabulary, spec.vocab_size)?,
             spec,
             weights: Arc::new(weights),
+            naming,
             mixture,
             drafter: None,
         })

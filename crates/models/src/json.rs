@@ -17,6 +17,24 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     }
 }
 
+/// Python writes a bare `Infinity`, which is no JSON. It becomes the object that transformers 5 writes for it.
+fn tag_infinities(text: &str) -> String {
+    let (mut tagged, mut rest) = (String::new(), text);
+    let (mut in_string, mut is_escaped) = (false, false);
+    while let Some(character) = rest.chars().next() {
+        if let Some(word) = ["Infinity", "-Infinity"].into_iter().find(|word| !in_string && rest.starts_with(word)) {
+            tagged += &format!(r#"{{"__float__": "{word}"}}"#);
+            rest = &rest[word.len()..];
+            continue;
+        }
+        in_string ^= character == '"' && !is_escaped;
+        is_escaped = in_string && character == '\\' && !is_escaped;
+        tagged.push(character);
+        rest = &rest[character.len_utf8()..];
+    }
+    tagged
+}
+
 /// A JSON object and the file that it came from. The default stands for a file that is absent.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Settings {
@@ -26,7 +44,9 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub fn read(path: &Path) -> Result<Self> {
-        let fields = serde_json::from_str(&read_text(path)?).map_err(|problem| Error::damaged(path, problem))?;
+        let text = read_text(path)?;
+        let fields = serde_json::from_str(&text).or_else(|_| serde_json::from_str(&tag_infinities(&text)));
+        let fields = fields.map_err(|problem| Error::damaged(path, problem))?;
         Ok(Self { path: path.to_owned(), fields })
     }
 
@@ -103,5 +123,18 @@ impl Settings {
             _ => key.to_owned(),
         };
         Error::Unsupported { what: format!("{what} in {}", self.path.display()), instead }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_bare_infinities_are_tagged() {
+        let text = r#"{"a": [-Infinity, Infinity], "é\" Infinity\\": Infinity}"#;
+        let expected = serde_json::json!({
+            "a": [{"__float__": "-Infinity"}, {"__float__": "Infinity"}],
+            "é\" Infinity\\": {"__float__": "Infinity"},
+        });
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&super::tag_infinities(text)).unwrap(), expected);
     }
 }

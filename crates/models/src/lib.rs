@@ -35,8 +35,8 @@ pub use hub::DownloadProgress;
 pub use processor::Processor;
 pub use reasoning::{Harmony, Marker, ReasoningFormat, ReasoningParser, Separated, Tags, Thinking, settled_before};
 pub use spec::{
-    AttentionSpec, ExpertsSpec, Ffn, HeadSpec, LayerSpec, Llama3Scaling, Mixer, ModelSpec, QueryScaling, Rope,
-    RopeScaling, Yarn,
+    AttentionSpec, ExpertsSpec, Ffn, HeadSpec, LayerSpec, Llama3Scaling, Mixer, ModelSpec, QueryScaling, RecurrentSpec,
+    Rope, RopeScaling, RouterScoring, Yarn,
 };
 pub use storage::Storage;
 pub use template::{ChatTemplate, Conversation, ENABLE_THINKING, Frame, Seam, python_json};

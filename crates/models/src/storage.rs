@@ -34,7 +34,8 @@ impl Checkpoint {
             return Format::Bf16;
         }
         let first_down = matrices().find(|tensor| tensor.name.ends_with("down_proj.weight"));
-        self.weights.format(&first_down.expect("each layer has one").name).expect("the tensors were checked")
+        let sample = first_down.or_else(|| matrices().next()).expect("every model has attention");
+        self.weights.format(&sample.name).expect("the tensors were checked")
     }
 
     /// On a back end that keeps unquantized weights in `format`.
@@ -46,7 +47,7 @@ impl Checkpoint {
             let size = encoding.bytes(tensor.shape.iter().product());
             bytes += size;
             match tensor.role {
-                Role::Head | Role::Matrix | Role::Router => dense_bytes += size,
+                Role::Head | Role::Matrix | Role::PerHead | Role::Router => dense_bytes += size,
                 Role::Expert => all_expert_bytes += size,
                 Role::Embedding if tensor.name == EMBEDDING => embedding_bytes = size,
                 Role::Embedding | Role::Vector => {}

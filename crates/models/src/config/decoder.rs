@@ -5,10 +5,12 @@ use rekindle_kernels::ExpertShape;
 use super::keys::{self, Key};
 use super::source::Config;
 use crate::Result;
-use crate::spec::{AttentionSpec, ExpertsSpec, HeadSpec, LayerSpec, MAX_LAYERS, ModelSpec, Rope, RopeScaling};
+use crate::spec::{
+    AttentionSpec, ExpertsSpec, HeadSpec, LayerSpec, MAX_LAYERS, ModelSpec, Rope, RopeScaling, RouterScoring,
+};
 
 // The bounds are far above any published model, and keep every product of sizes from overflowing.
-const MAX_HEADS: usize = 1 << 10;
+pub(super) const MAX_HEADS: usize = 1 << 10;
 const MAX_INTERMEDIATE_SIZE: usize = 1 << 20;
 /// Past this an f32 no longer tells neighbouring positions apart.
 const MAX_CONTEXT: usize = 1 << 24;
@@ -84,10 +86,11 @@ impl Config<'_> {
     /// Gives attention's four projections biases if `attention_bias` says so, or those that a GGUF file has.
     pub fn apply_attention_bias(&self, spec: &mut ModelSpec) -> Result<()> {
         let all_biased = self.flag(Key::json("attention_bias"))?;
+        let first = spec.attention_layers().next().map_or(0, |(index, _)| index);
+        let has_bias = |module| all_biased || self.has_tensor(&format!("blk.{first}.{module}.bias"));
         for (_, attention) in spec.attention_layers_mut() {
-            attention.qkv_bias =
-                all_biased || self.has_tensor("blk.0.attn_q.bias") || self.has_tensor("blk.0.attn_qkv.bias");
-            attention.output_bias = all_biased || self.has_tensor("blk.0.attn_output.bias");
+            attention.qkv_bias = has_bias("attn_q") || has_bias("attn_qkv");
+            attention.output_bias = has_bias("attn_output");
         }
         Ok(())
     }
@@ -131,11 +134,35 @@ impl Config<'_> {
             count,
             top_k: self.size(keys::TOP_K, None, count.min(ExpertShape::MAX_TOP_K))?,
             intermediate_size: self.size(size_key, stored_size, MAX_INTERMEDIATE_SIZE)?,
+            scoring: RouterScoring::Softmax,
             renormalize: true,
+            routed_scale: 1.0,
             biases: false,
             expert_scales: false,
             shared_size: None,
+            shared_gate: false,
+            latent_size: None,
             separate_norms: false,
+        })
+    }
+
+    /// Experts that are scored by a sigmoid. See [`RouterScoring::Sigmoid`].
+    pub fn sigmoid_experts(&self, choice_bias: bool, epsilon: f32) -> Result<ExpertsSpec> {
+        const GROUPS: Key = Key("n_group", "expert_group_count");
+        const SCORING: Key = Key::gguf("expert_gating_func");
+        const LLAMA_CPP_SIGMOID: u32 = 2;
+        if self.get::<usize>(GROUPS)?.is_some_and(|groups| groups > 1) {
+            return Err(self.unsupported(GROUPS, "a model that chooses among all its experts, in one group"));
+        }
+        self.ignore(Key::gguf("expert_group_used_count"));
+        if !matches!(self.get(SCORING)?, None | Some(LLAMA_CPP_SIGMOID)) {
+            return Err(self.unsupported(SCORING, "a model of this family whose router uses a sigmoid"));
+        }
+        Ok(ExpertsSpec {
+            scoring: RouterScoring::Sigmoid { choice_bias, epsilon },
+            renormalize: self.get(keys::RENORMALIZE)?.unwrap_or(true),
+            routed_scale: self.positive_if_on(keys::ROUTED_SCALE)?.unwrap_or(1.0),
+            ..self.experts(keys::EXPERT_SIZE)?
         })
     }
 

@@ -27,10 +27,15 @@ pub const WINDOW: Key = Key("sliding_window", "attention.sliding_window");
 /// A list of booleans, or the period after which a layer has full attention.
 pub const WINDOW_PATTERN: Key = Key("sliding_window_pattern", "attention.sliding_window_pattern");
 pub const LAYER_TYPES: Key = Key::json("layer_types");
+pub const RECURRENT_LAYERS: Key = Key::gguf("attention.recurrent_layers");
 pub const SOFT_CAP: Key = Key("final_logit_softcapping", "final_logit_softcapping");
 pub const EXPERTS: Key = Key("num_local_experts", "expert_count");
 pub const TOP_K: Key = Key("num_experts_per_tok", "expert_used_count");
 pub const EXPERT_SIZE: Key = Key("moe_intermediate_size", "expert_feed_forward_length");
+pub const RENORMALIZE: Key = Key("norm_topk_prob", "expert_weights_norm");
+pub const ROUTED_SCALE: Key = Key("routed_scaling_factor", "expert_weights_scale");
+/// The layers of a multi-token prediction head, which a GGUF file counts among the model's.
+pub const MTP_LAYERS: Key = Key::gguf("nextn_predict_layers");
 pub const ORIGINAL_CONTEXT: Key =
     Key("rope_parameters.original_max_position_embeddings", "rope.scaling.original_context_length");
 pub const ROPE_THETA: Key = Key("rope_parameters.rope_theta", "rope.freq_base");

@@ -5,9 +5,11 @@
 
 mod decoder;
 pub(crate) mod keys;
+mod recurrent;
 mod refusals;
 mod rope;
 mod source;
 
 pub(crate) use keys::Key;
+pub(crate) use recurrent::StateKeys;
 pub(crate) use source::Config;

@@ -54,8 +54,15 @@ impl<'a> Config<'a> {
 
     /// Gives `key` a value, unless the file mentions it or its kind of file has no such key.
     pub fn default(&mut self, key: Key, value: impl Into<Value>) {
+        if !self.settings.mentions(&self.name(key)) {
+            self.set(key, value);
+        }
+    }
+
+    /// Gives `key` a value in place of the file's, unless its kind of file has no such key.
+    pub fn set(&mut self, key: Key, value: impl Into<Value>) {
         let name = self.name(key);
-        if !name.is_empty() && !self.settings.mentions(&name) {
+        if !name.is_empty() {
             self.settings = self.settings.with([(name, value.into())]);
         }
     }
@@ -177,6 +184,19 @@ impl<'a> Config<'a> {
     /// Whether a GGUF file has this tensor. It has no keys for what its tensors show.
     pub fn has_tensor(&self, name: &str) -> bool {
         self.gguf.is_some_and(|(_, tensors)| tensors.contains(name))
+    }
+
+    /// Whether any layer of a GGUF file has a tensor of this name.
+    pub fn has_layer_tensor(&self, name: &str) -> bool {
+        let is_it = |stored: &str| {
+            stored.strip_suffix(name).is_some_and(|layer| layer.starts_with("blk.") && layer.ends_with('.'))
+        };
+        self.gguf.is_some_and(|(_, tensors)| tensors.stored_names().any(is_it))
+    }
+
+    /// The rows of a GGUF file's matrix, if it has one of this name.
+    pub fn tensor_rows(&self, name: &str) -> Option<usize> {
+        self.gguf?.1.shape(name).ok()?.first().copied()
     }
 
     /// A GGUF file's tensor of `count` positive numbers, which stands for a list in `config.json`.

@@ -2,11 +2,27 @@
 
 use rekindle_kernels::{Backend, Norm};
 
-use super::scratch::{AttentionScratch, FfnScratch, Scratch};
+use super::scratch::{FfnScratch, MixerScratch, Scratch};
 use crate::Result;
 use crate::spec::ModelSpec;
 use crate::tensors::Linear;
 use crate::weights::{Mapped, Weights};
+
+/// A linear layer in host memory.
+pub(crate) struct MappedLinear {
+    weight: Mapped,
+    /// Empty if it has none.
+    bias: Vec<f32>,
+}
+
+impl MappedLinear {
+    /// Splits outputs that take turns, in runs of `run`, into two layers.
+    pub fn deinterleaved(&self, run: usize) -> Result<[Self; 2]> {
+        let [first, second] = self.weight.deinterleaved(run)?;
+        let bias = |turn| self.bias.chunks(run).skip(turn).step_by(2).flatten().copied().collect();
+        Ok([Self { weight: first, bias: bias(0) }, Self { weight: second, bias: bias(1) }])
+    }
+}
 
 pub(crate) struct Loader<'a, B: Backend> {
     pub backend: &'a mut B,
@@ -15,7 +31,9 @@ pub(crate) struct Loader<'a, B: Backend> {
     /// The most rows whose keys and values a step stores, and the most that pass through whole layers.
     pub attention_rows: usize,
     pub ffn_rows: usize,
-    pub attention_scratch: AttentionScratch<B>,
+    /// The most sequences in a step.
+    pub spans: usize,
+    pub mixer_scratch: MixerScratch<B>,
     pub scratch: Scratch<B>,
 }
 
@@ -35,7 +53,8 @@ impl<'a, B: Backend> Loader<'a, B> {
             spec,
             attention_rows,
             ffn_rows,
-            attention_scratch: AttentionScratch::new(),
+            spans: ffn_rows,
+            mixer_scratch: MixerScratch::new(),
             scratch,
         })
     }
@@ -51,14 +70,20 @@ impl<'a, B: Backend> Loader<'a, B> {
 
     /// Stacks linear layers of the same input into one.
     pub fn stacked(&mut self, linears: &[Linear]) -> Result<B::Matrix> {
-        let parts: Vec<Mapped> =
-            linears.iter().map(|linear| self.weights.map(&linear.weight)).collect::<Result<_>>()?;
-        let mut bias = Vec::new();
-        for name in linears.iter().filter_map(|linear| linear.bias.as_ref()) {
-            bias.extend(self.weights.values(name)?);
-        }
-        let parts = Vec::from_iter(parts.iter().map(Mapped::tensor));
-        Ok(self.backend.matrix(&parts, (!bias.is_empty()).then_some(&bias))?)
+        let parts = linears.iter().map(|linear| self.map(linear)).collect::<Result<Vec<_>>>()?;
+        self.stack(&parts)
+    }
+
+    pub fn map(&self, linear: &Linear) -> Result<MappedLinear> {
+        let bias = linear.bias.as_ref().map(|name| self.weights.values(name)).transpose()?;
+        Ok(MappedLinear { weight: self.weights.map(&linear.weight)?, bias: bias.unwrap_or_default() })
+    }
+
+    /// Either all `parts` have a bias, or none has.
+    pub fn stack(&mut self, parts: &[MappedLinear]) -> Result<B::Matrix> {
+        let bias = Vec::from_iter(parts.iter().flat_map(|part| part.bias.iter().copied()));
+        let weights = Vec::from_iter(parts.iter().map(|part| part.weight.tensor()));
+        Ok(self.backend.matrix(&weights, (!bias.is_empty()).then_some(&bias))?)
     }
 
     pub fn norm(&mut self, name: &str) -> Result<Norm<B>> {

@@ -1,19 +1,23 @@
 //! The one decoder, which runs any [`ModelSpec`](crate::ModelSpec) on any back end.
 
 mod attention;
+mod experts;
 mod ffn;
 mod layer;
 mod loader;
+mod mlp;
 mod per_layer_embedding;
+mod recurrent;
 mod scratch;
 
-pub(crate) use layer::Layer;
+pub(crate) use layer::{Caches, Layer};
 pub(crate) use loader::Loader;
 use per_layer_embedding::PerLayerEmbeddings;
 use rekindle_kernels::{Backend, Limits, Norm, Result};
-pub(crate) use scratch::{AttentionScratch, Scratch};
+pub(crate) use scratch::{MixerScratch, Scratch};
 
 use crate::Checkpoint;
+use crate::spec::Mixer;
 use crate::tensors::{LayerTensors, ModelTensors};
 
 /// A model's weights on a device, and the buffers that a step passes through.
@@ -29,11 +33,11 @@ pub struct Decoder<B: Backend> {
     soft_cap: Option<f32>,
 
     residual: B::Floats,
-    /// The output rows' residual stream, and what the last attention found for them.
+    /// The output rows' residual stream, and what the last layer's mixer gave for them.
     output_residual: B::Floats,
-    output_attended: B::Operand,
+    output_mixed: Option<B::Operand>,
     logits: B::Floats,
-    attention_scratch: AttentionScratch<B>,
+    mixer_scratch: MixerScratch<B>,
     scratch: Scratch<B>,
     key_weights: Vec<Vec<u64>>,
 }
@@ -44,6 +48,7 @@ impl<B: Backend> Decoder<B> {
         let (spec, weights) = (checkpoint.spec(), &*checkpoint.weights);
         let tensors = ModelTensors::of(spec);
         let mut loader = Loader::new(backend, weights, spec, limits.rows, limits.rows)?;
+        loader.spans = limits.outputs;
         let output_scale =
             |layer: &LayerTensors| layer.output_scale.as_ref().map_or(Ok(1.0), |name| Ok(weights.values(name)?[0]));
         let output_scales: Vec<f32> = tensors.layers.iter().map(output_scale).collect::<crate::Result<_>>()?;
@@ -62,8 +67,8 @@ impl<B: Backend> Decoder<B> {
         }
         let final_norm = loader.scaled_norm(&tensors.final_norm, spec.head.logit_divisor)?;
 
-        let Loader { backend, attention_scratch, scratch, .. } = loader;
-        let last_width = spec.attention_layers().last().map_or(0, |(_, attention)| attention.query_width());
+        let Loader { backend, mixer_scratch, scratch, .. } = loader;
+        let last_width = spec.layers.last().and_then(|layer| layer.mixer.as_ref()).map(Mixer::output_width);
         Ok(Self {
             embedding,
             embedding_scale: spec.embedding_scale,
@@ -74,18 +79,25 @@ impl<B: Backend> Decoder<B> {
             soft_cap: spec.head.soft_cap,
             residual: backend.floats(limits.rows, spec.hidden_size)?,
             output_residual: backend.floats(limits.outputs, spec.hidden_size)?,
-            output_attended: backend.operand(limits.outputs, last_width)?,
+            output_mixed: last_width.map(|width| backend.operand(limits.outputs, width)).transpose()?,
             logits: backend.floats(limits.outputs, spec.vocab_size)?,
-            attention_scratch,
+            mixer_scratch,
             scratch,
             key_weights: Vec::new(),
         })
     }
 
-    /// Stores the batch's keys and values, and computes the logits of its output rows. `pages` has a pool for each of
-    /// the spec's [groups](crate::ModelSpec::kv_groups). Call it inside [`run`](rekindle_kernels::DeviceOps::run).
-    pub fn forward(&mut self, backend: &mut B, batch: &B::Batch, pages: &mut [B::Pages]) -> Result<()> {
-        self.forward_tapped(backend, batch, pages, |_, _, _| Ok(()))
+    /// Stores the batch's keys and values, updates its recurrent states, and computes the logits of its output rows.
+    /// `pages` has a pool for each of the spec's [groups](crate::ModelSpec::kv_groups), and `states` is needed if it has
+    /// [recurrent layers](crate::ModelSpec::recurrent_layers). Call it inside [`run`](rekindle_kernels::DeviceOps::run).
+    pub fn forward(
+        &mut self,
+        backend: &mut B,
+        batch: &B::Batch,
+        pages: &mut [B::Pages],
+        states: Option<&mut B::StatePages>,
+    ) -> Result<()> {
+        self.forward_tapped(backend, batch, pages, states, |_, _, _| Ok(()))
     }
 
     /// The same, and before each layer shows `tap` the layer's number and the residual stream of all rows.
@@ -94,35 +106,37 @@ impl<B: Backend> Decoder<B> {
         backend: &mut B,
         batch: &B::Batch,
         pages: &mut [B::Pages],
+        states: Option<&mut B::StatePages>,
         mut tap: impl FnMut(&mut B, usize, &B::Floats) -> Result<()>,
     ) -> Result<()> {
-        let Self { residual, output_residual, output_attended, attention_scratch, scratch, logits, .. } = self;
+        let Self { residual, output_residual, output_mixed, mixer_scratch, scratch, logits, .. } = self;
         backend.embed(batch, &self.embedding, self.embedding_scale, residual)?;
-        attention_scratch.compute_angles(backend, batch)?;
+        mixer_scratch.compute_angles(backend, batch)?;
         if let Some(embeddings) = &mut self.per_layer_embeddings {
             embeddings.start(backend, residual)?;
         }
 
+        let mut caches = Caches { pages, states, key_weights: std::mem::take(&mut self.key_weights) };
         for (index, layer) in self.layers.iter().enumerate() {
             tap(backend, index, residual)?;
-            backend.rms_norm(residual, &layer.mixer_norm, &mut scratch.normed)?;
-            layer.attention.store(backend, batch, &scratch.normed, attention_scratch, pages)?;
-            let attended = layer.attention.attend(backend, batch, attention_scratch, pages, &mut self.key_weights)?;
+            let mut mixed = layer.mix(backend, batch, residual, mixer_scratch, scratch, &mut caches)?;
 
-            // Once the last keys and values are stored, only the rows that need logits go on.
+            // Once the last layer has entered all rows into the caches, only the rows that need logits go on.
             let is_last = index + 1 == self.layers.len();
-            let (attended, residual) = if is_last {
+            if is_last {
                 backend.gather(batch, residual, output_residual)?;
-                backend.gather_operand(batch, attended, output_attended)?;
-                (&*output_attended, &mut *output_residual)
-            } else {
-                (attended, &mut *residual)
-            };
-            layer.finish(backend, attended, residual, scratch)?;
+                if let Some((all_rows, output_rows)) = mixed.zip(output_mixed.as_mut()) {
+                    backend.gather_operand(batch, all_rows, output_rows)?;
+                    mixed = Some(output_rows);
+                }
+            }
+            let residual = if is_last { &mut *output_residual } else { &mut *residual };
+            layer.finish(backend, mixed, residual, scratch)?;
             if let Some(embeddings) = &mut self.per_layer_embeddings {
                 embeddings.add_to(backend, batch, index, is_last, residual, scratch)?;
             }
         }
+        self.key_weights = caches.key_weights;
 
         backend.rms_norm(output_residual, &self.final_norm, &mut scratch.normed)?;
         backend.project(&scratch.normed, self.head.as_ref().unwrap_or(&self.embedding), logits)?;
@@ -151,6 +165,6 @@ impl<B: Backend> Decoder<B> {
 
     /// How many experts have had rows, summed over all layers and steps so far.
     pub fn experts_read(&mut self, backend: &mut B) -> Result<u64> {
-        self.scratch.ffn.experts.iter_mut().map(|(_, scratch)| backend.experts_read(scratch)).sum()
+        self.scratch.ffn.experts.routed.iter_mut().map(|(_, scratch)| backend.experts_read(scratch)).sum()
     }
 }

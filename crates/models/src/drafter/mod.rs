@@ -16,7 +16,7 @@ use rekindle_kernels::selection::{Chain, Drawn, Vocabulary};
 use rekindle_kernels::{Backend, Norm, Result, Tensor};
 
 use crate::Decoder;
-use crate::decoder::{AttentionScratch, Layer, Loader, Scratch};
+use crate::decoder::{Caches, Layer, Loader, MixerScratch, Scratch};
 use crate::tensors::TensorList;
 
 /// A drafted token.
@@ -54,7 +54,7 @@ struct Buffers<B: Backend> {
     /// For the rows of the target's last batch.
     features: B::Floats,
     residual: B::Floats,
-    attention_scratch: AttentionScratch<B>,
+    mixer_scratch: MixerScratch<B>,
     scratch: Scratch<B>,
     logits: B::Floats,
 }
@@ -76,7 +76,7 @@ impl<B: Backend> Drafter<B> {
         let mut layers = Vec::new();
         for (index, tensors) in TensorList::default().layers("", backbone).iter().enumerate() {
             layers.push(Layer::load(&mut loader, index, tensors, 1.0)?);
-            layers[index].attention.layer.mask = config.masks[index];
+            layers[index].attention().layer.mask = config.masks[index];
         }
         Ok(Self {
             fusers: fusers(&mut loader)?,
@@ -91,7 +91,7 @@ impl<B: Backend> Drafter<B> {
                 features: loader.backend.floats(rows, hidden)?,
                 residual: loader.backend.floats(rows, hidden)?,
                 logits: loader.backend.floats(block_rows, config.vocab_size)?,
-                attention_scratch: loader.attention_scratch,
+                mixer_scratch: loader.mixer_scratch,
                 scratch: loader.scratch,
             },
             config: config.clone(),
@@ -111,12 +111,12 @@ impl<B: Backend> Drafter<B> {
 
     /// Stores keys and values for the batch's slots. Its outputs name, row for row, rows of the target's last batch.
     pub fn store_features(&mut self, backend: &mut B, batch: &B::Batch, pages: &mut B::Pages) -> Result<()> {
-        let Buffers { features, residual, attention_scratch, scratch, .. } = &mut self.buffers;
+        let Buffers { features, residual, mixer_scratch, scratch, .. } = &mut self.buffers;
         backend.gather(batch, features, residual)?;
-        attention_scratch.compute_angles(backend, batch)?;
+        mixer_scratch.compute_angles(backend, batch)?;
         backend.rms_norm(residual, &self.feature_norm, &mut scratch.normed)?;
-        for layer in &self.layers {
-            layer.attention.store(backend, batch, &scratch.normed, attention_scratch, slice::from_mut(pages))?;
+        for layer in &mut self.layers {
+            layer.attention().store(backend, batch, &scratch.normed, mixer_scratch, slice::from_mut(pages))?;
         }
         Ok(())
     }
@@ -129,15 +129,12 @@ impl<B: Backend> Drafter<B> {
         pages: &mut B::Pages,
         target: &Decoder<B>,
     ) -> Result<()> {
-        let (Buffers { residual, attention_scratch, scratch, logits, .. }, pages) =
-            (&mut self.buffers, slice::from_mut(pages));
+        let Buffers { residual, mixer_scratch, scratch, logits, .. } = &mut self.buffers;
+        let mut caches = Caches::new(slice::from_mut(pages));
         target.embed(backend, batch, residual)?;
-        attention_scratch.compute_angles(backend, batch)?;
+        mixer_scratch.compute_angles(backend, batch)?;
         for layer in &self.layers {
-            backend.rms_norm(residual, &layer.mixer_norm, &mut scratch.normed)?;
-            layer.attention.store(backend, batch, &scratch.normed, attention_scratch, pages)?;
-            let attended = layer.attention.attend(backend, batch, attention_scratch, pages, &mut Vec::new())?;
-            layer.finish(backend, attended, residual, scratch)?;
+            layer.forward(backend, batch, residual, mixer_scratch, scratch, &mut caches)?;
         }
         let normed = &mut scratch.normed;
         backend.rms_norm(residual, &self.final_norm, normed)?;

@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::config::Config;
 use crate::spec::ModelSpec;
-use crate::tensors::Alias;
+use crate::tensors::{Alias, Naming};
 
 pub(crate) struct Family {
     /// Its `model_type`s in `config.json`.
@@ -18,6 +18,10 @@ pub(crate) struct Family {
     pub gguf_interleaves_rope: bool,
     /// Its `tokenizer.ggml.pre`, for the files that give none or `default`, as Ollama's do.
     pub gguf_pre_tokenizer: &'static str,
+    /// What its checkpoints' names may start with in place of `model.`.
+    pub model_prefix: &'static str,
+    /// See [`Naming::renames`].
+    pub renames: &'static [(&'static str, &'static str)],
     /// The tensors that either kind of file may store under other names than the usual ones.
     pub aliases: &'static [Alias],
     pub read: fn(&mut Config) -> Result<ModelSpec>,
@@ -32,9 +36,16 @@ impl Family {
         gguf_architectures: &[],
         gguf_interleaves_rope: false,
         gguf_pre_tokenizer: "default",
+        model_prefix: "model.",
+        renames: &[],
         aliases: &[],
         read: |config| config.plain_decoder(),
     };
+
+    pub fn naming(&self, is_gguf: bool) -> Naming {
+        let interleaved_rope = is_gguf && self.gguf_interleaves_rope;
+        Naming { is_gguf, interleaved_rope, renames: self.renames, aliases: self.aliases }
+    }
 
     pub fn spec(&self, config: &mut Config) -> Result<ModelSpec> {
         let spec = (self.read)(config)?;

@@ -63,10 +63,10 @@ fn read(config: &mut Config) -> Result<ModelSpec> {
     let doubles_sharing_mlps = config.flag(Key::json("use_double_wide_mlp"))?;
     for (index, layer) in spec.layers.iter_mut().enumerate() {
         let factor = if doubles_sharing_mlps && index >= first_sharing { 2 } else { 1 };
-        let size = factor * layer.ffn.dense_size().expect("the plain decoder is dense");
-        layer.ffn = experts.map_or(Ffn::Dense(size), |experts| {
+        let size = factor * layer.dense_size().expect("the plain decoder is dense");
+        layer.ffn = Some(experts.map_or(Ffn::Dense(size), |experts| {
             Ffn::Experts(ExpertsSpec { shared_size: Some(size), separate_norms: true, expert_scales: true, ..experts })
-        });
+        }));
         layer.output_scale = !config.is_gguf() || config.has_tensor(&format!("blk.{index}.layer_output_scale.weight"));
     }
     Ok(spec)

@@ -70,7 +70,7 @@ fn read(config: &mut Config) -> Result<ModelSpec> {
         limit: config.positive(Key::json("swiglu_limit"))?.unwrap_or(7.0),
     };
     for layer in &mut spec.layers {
-        (layer.ffn, layer.gating) = (Ffn::Experts(experts), gating);
+        (layer.ffn, layer.gating) = (Some(Ffn::Experts(experts)), gating);
     }
     Ok(spec)
 }

@@ -1,15 +1,17 @@
-//! Granite 3 and 4, dense and with experts, but without Mamba layers: Llama with four multipliers.
+//! Granite 3 and 4, dense and with experts: Llama with four multipliers. In Granite 4 H most mixers are Mamba-2.
+
+use serde_json::Value;
 
 use super::family::Family;
 use crate::Result;
-use crate::config::{Config, Key, keys};
-use crate::spec::{ExpertsSpec, Ffn, ModelSpec, Rope};
+use crate::config::{Config, Key, StateKeys, keys};
+use crate::spec::{ExpertsSpec, Ffn, ModelSpec, RecurrentSpec, Rope};
 use crate::tensors::Alias;
 
 pub const GRANITE: Family = Family {
     model_types: &["granite", "granitemoe", "granitemoehybrid"],
     classes: &["GraniteForCausalLM", "GraniteMoeForCausalLM", "GraniteMoeHybridForCausalLM"],
-    gguf_architectures: &["granite", "granitemoe"],
+    gguf_architectures: &["granite", "granitemoe", "granitehybrid"],
     gguf_interleaves_rope: true,
     aliases: &[
         Alias::new("block_sparse_moe.router.layer.weight", &["mlp.gate.weight"]),
@@ -20,9 +22,6 @@ pub const GRANITE: Family = Family {
         Alias::new("block_sparse_moe.output_linear.weight", &["mlp.experts.down_proj.weight"]),
         Alias::new("shared_mlp.input_linear.weight", &["mlp.gate_proj.weight", "mlp.up_proj.weight"]),
         Alias::new("shared_mlp.output_linear.weight", &["mlp.down_proj.weight"]),
-        Alias::new("ffn_gate_shexp.weight", &["ffn_gate.weight"]),
-        Alias::new("ffn_up_shexp.weight", &["ffn_up.weight"]),
-        Alias::new("ffn_down_shexp.weight", &["ffn_down.weight"]),
     ],
     read,
     ..Family::DEFAULT
@@ -30,17 +29,19 @@ pub const GRANITE: Family = Family {
 
 fn read(config: &mut Config) -> Result<ModelSpec> {
     config.json_defaults(&[("attention_multiplier", 1.0)]);
+    let mut is_mamba = config.layers_without(keys::KV_HEADS)?.unwrap_or_default();
     let mut spec = config.plain_decoder()?;
-    config.apply_attention_bias(&mut spec)?;
-
     let is_hybrid = config.get(Key::json("model_type"))? == Some("granitemoehybrid");
     if is_hybrid {
-        // Without a list, every layer is a Mamba layer.
-        let kinds: Option<Vec<&str>> = config.per_layer(keys::LAYER_TYPES, spec.layers.len())?;
-        if !kinds.is_some_and(|kinds| kinds.iter().all(|&kind| kind == "attention" || kind == "full_attention")) {
-            return Err(config.unsupported(keys::LAYER_TYPES, "a Granite model without Mamba layers"));
-        }
+        let listed = config.listed_recurrent_layers(spec.layers.len(), &["mamba", "linear_attention"])?;
+        is_mamba = listed.unwrap_or(vec![true; spec.layers.len()]);
     }
+    if is_mamba.contains(&true) {
+        let mamba = mamba(config, spec.hidden_size)?;
+        config.apply_recurrent_layers(&mut spec, &is_mamba, mamba)?;
+    }
+    config.apply_attention_bias(&mut spec)?;
+
     // The converter writes the sizes of Mamba layers even if there are none, and switches rope off with this key.
     config.ignore(Key::gguf("ssm."));
     let has_rope = config.get(Key::gguf("rope.scaling.finetuned"))?.unwrap_or(true)
@@ -65,7 +66,29 @@ fn read(config: &mut Config) -> Result<ModelSpec> {
     };
     for layer in &mut spec.layers {
         layer.branch_scale = branch_scale;
-        layer.ffn = ffn.unwrap_or(layer.ffn);
+        layer.ffn = ffn.or(layer.ffn);
     }
     Ok(spec)
+}
+
+fn mamba(config: &mut Config, hidden_size: usize) -> Result<RecurrentSpec> {
+    const NAMES: StateKeys = StateKeys {
+        key_heads: "mamba_n_groups",
+        key_dim: "mamba_d_state",
+        value_heads: "mamba_n_heads",
+        value_dim: "mamba_d_head",
+        taps: "mamba_d_conv",
+    };
+    config.json_defaults(&[
+        (NAMES.key_heads, 1.0),
+        (NAMES.key_dim, 256.0),
+        (NAMES.value_heads, 128.0),
+        (NAMES.taps, 4.0),
+    ]);
+    let head_dim = Key::json(NAMES.value_dim);
+    if !config.is_gguf() && config.get::<Value>(head_dim)?.is_none_or(|size| size == "auto") {
+        let width = hidden_size * config.size(Key::json("mamba_expand"), Some(2), 64)?;
+        config.set(head_dim, width / config.size(Key::json(NAMES.value_heads), None, usize::MAX)?);
+    }
+    config.mamba2(NAMES, ["mamba_conv_bias", "mamba_proj_bias"])
 }

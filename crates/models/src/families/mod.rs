@@ -5,11 +5,14 @@ mod gemma3;
 mod gemma4;
 mod gpt_oss;
 mod granite;
+mod lfm2;
 mod llama;
 mod mistral;
+mod nemotron_h;
 mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
 mod smollm3;
 
 pub(crate) use family::Family;
@@ -18,13 +21,15 @@ pub(crate) use qwen3::QWEN3;
 use crate::json::Settings;
 use crate::{Error, Result};
 
-const ALL: [&Family; 13] = [
+const ALL: [&Family; 18] = [
     &llama::LLAMA,
     &mistral::MISTRAL,
     &mistral::MINISTRAL3,
     &qwen2::QWEN2,
     &qwen3::QWEN3,
     &qwen3::QWEN3_MOE,
+    &qwen3_5::QWEN3_5,
+    &qwen3_5::QWEN3_5_MOE,
     &smollm3::SMOLLM3,
     &granite::GRANITE,
     &gemma3::GEMMA3,
@@ -32,10 +37,13 @@ const ALL: [&Family; 13] = [
     &gpt_oss::GPT_OSS,
     &gpt_oss::GPT_OSS_OF_OLLAMA,
     &phi3::PHI3,
+    &lfm2::LFM2,
+    &lfm2::LFM2_MOE,
+    &nemotron_h::NEMOTRON_H,
 ];
 
-const SUPPORTED: &str = "a Llama, Mistral, Qwen2, Qwen3, SmolLM3, Granite, Gemma 3, Gemma 4, gpt-oss or Phi-4 model that \
-                         generates text";
+const SUPPORTED: &str = "a Llama, Mistral, Qwen2, Qwen3, Qwen3.5, SmolLM3, Granite, Gemma 3, Gemma 4, gpt-oss, Phi-4, \
+                         LFM2 or Nemotron-H model that generates text";
 
 /// The family of a `config.json`, and the settings of its text model if it is that of a multimodal checkpoint.
 pub(crate) fn of_config(config: &Settings) -> Result<(&'static Family, Option<Settings>)> {

@@ -47,16 +47,15 @@ fn read_with_experts(config: &mut Config) -> Result<ModelSpec> {
     config.ignore(Key::json(keys::WINDOW.0));
 
     // Of GGUF files only Ollama's say, and llama.cpp always renormalizes, as the published models do.
-    let renormalizes = Key("norm_topk_prob", "expert_weights_norm");
-    config.alias(renormalizes, Key::gguf("norm_top_k_prob"));
-    let renormalize = config.get(renormalizes)?.unwrap_or(config.is_gguf());
+    config.alias(keys::RENORMALIZE, Key::gguf("norm_top_k_prob"));
+    let renormalize = config.get(keys::RENORMALIZE)?.unwrap_or(config.is_gguf());
     let experts = ExpertsSpec { renormalize, ..config.experts(keys::EXPERT_SIZE)? };
     let period = config.size(Key::json("decoder_sparse_step"), Some(1), usize::MAX)?;
     let dense_layers: Vec<usize> = config.get(Key::json("mlp_only_layers"))?.unwrap_or_default();
     for (index, layer) in spec.layers.iter_mut().enumerate() {
         let is_dense = dense_layers.contains(&index) || config.has_tensor(&format!("blk.{index}.ffn_down.weight"));
         if (index + 1) % period == 0 && !is_dense {
-            layer.ffn = Ffn::Experts(experts);
+            layer.ffn = Some(Ffn::Experts(experts));
         }
     }
     Ok(spec)

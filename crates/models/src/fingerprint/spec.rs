@@ -4,11 +4,13 @@
 //! describe a model whose layers are all Llama's. Every other setting is hashed only where it differs from that, so a
 //! new setting leaves the models without it as they were.
 
-use rekindle_kernels::Gating;
+use rekindle_kernels::state::{Recurrence, RecurrentShape};
+use rekindle_kernels::{Gating, KeyHeadOrder};
 
 use super::fields::Fields;
 use crate::spec::{
-    AttentionSpec, ExpertsSpec, Ffn, HeadSpec, LayerSpec, Llama3Scaling, Mixer, ModelSpec, Rope, RopeScaling, Yarn,
+    AttentionSpec, ExpertsSpec, Ffn, HeadSpec, LayerSpec, Llama3Scaling, Mixer, ModelSpec, RecurrentSpec, Rope,
+    RopeScaling, RouterScoring, Yarn,
 };
 
 /// A setting's name and its value.
@@ -27,7 +29,8 @@ pub(super) fn spec_fields(spec: &ModelSpec) -> Fields {
         norm_offset,
         head: HeadSpec { tied, logit_divisor, soft_cap },
     } = spec;
-    let (Mixer::Attention(first), mlp_size) = (&layers[0].mixer, layers[0].ffn.dense_size().unwrap_or(0));
+    let (_, first) = spec.attention_layers().next().expect("every model has attention");
+    let mlp_size = layers[0].dense_size().unwrap_or(0);
     let &AttentionSpec { query_heads, kv_heads, head_dim, qkv_bias, output_bias, qk_norms, ref rope, .. } = first;
 
     let mut fields = Fields::new("rekindle decoder checkpoint 1");
@@ -69,43 +72,84 @@ pub(super) fn spec_fields(spec: &ModelSpec) -> Fields {
 }
 
 fn layer_settings(layer: &LayerSpec) -> Vec<Setting> {
-    let &LayerSpec { mixer: Mixer::Attention(ref attention), ffn, gating, post_norms, branch_scale, output_scale } =
-        layer;
-    let mut settings = attention_settings(attention);
+    let &LayerSpec { ref mixer, ffn, gating, gate_projection, post_norms, branch_scale, output_scale } = layer;
+    let mut settings = match mixer {
+        Some(Mixer::Attention(attention)) => attention_settings(attention),
+        Some(Mixer::Recurrent(recurrent)) => recurrent_settings(recurrent),
+        None => vec![("no mixer", Vec::new())],
+    };
     settings.extend([
         match gating {
             Gating::Silu => ("silu", Vec::new()),
-            Gating::Relu => ("relu", Vec::new()),
             Gating::Gelu => ("gelu", Vec::new()),
+            Gating::Relu => ("relu", Vec::new()),
             Gating::GeluTanh => ("tanh gelu", Vec::new()),
             Gating::ClampedSwiglu { alpha, limit } => ("clamped swiglu", floats([alpha, limit])),
         },
         ("post norms", vec![post_norms.into()]),
         ("branch scale", floats([branch_scale])),
         ("output scale", vec![output_scale.into()]),
-        ("mlp size", sizes(ffn.dense_size())),
+        ("mlp size", sizes(layer.dense_size())),
+        ("gate projection", vec![gate_projection.into()]),
     ]);
-    if let Ffn::Experts(experts) = ffn {
-        let ExpertsSpec {
-            count,
-            top_k,
-            intermediate_size,
-            renormalize,
-            biases,
-            expert_scales,
-            shared_size: _,
-            separate_norms,
-        } = experts;
-        settings.push(("experts", sizes([count, top_k, intermediate_size])));
-        let switches = [
-            ("renormalized routing", renormalize),
-            ("expert biases", biases),
-            ("expert scales", expert_scales),
-            ("separate expert norms", separate_norms),
-        ];
-        settings.extend(switches.into_iter().filter(|&(_, is_on)| is_on).map(|(name, _)| (name, Vec::new())));
+    if let Some(Ffn::Experts(experts)) = ffn {
+        settings.extend(expert_settings(experts));
     }
     settings
+}
+
+/// The assumed layer has no experts to differ from, so these are listed only where they are switched on.
+fn expert_settings(experts: ExpertsSpec) -> Vec<Setting> {
+    let ExpertsSpec {
+        count,
+        top_k,
+        intermediate_size,
+        scoring,
+        renormalize,
+        routed_scale,
+        biases,
+        expert_scales,
+        shared_size: _,
+        shared_gate,
+        latent_size,
+        separate_norms,
+    } = experts;
+    let mut settings = vec![("experts", sizes([count, top_k, intermediate_size]))];
+    let switches = [
+        ("renormalized routing", renormalize),
+        ("expert biases", biases),
+        ("expert scales", expert_scales),
+        ("separate expert norms", separate_norms),
+        ("shared expert gate", shared_gate),
+    ];
+    settings.extend(switches.into_iter().filter(|&(_, is_on)| is_on).map(|(name, _)| (name, Vec::new())));
+    if let RouterScoring::Sigmoid { choice_bias, epsilon } = scoring {
+        settings.push(("sigmoid routing", floats([choice_bias.into(), epsilon])));
+    }
+    settings.extend((routed_scale != 1.0).then(|| ("routed scale", floats([routed_scale]))));
+    settings.extend(latent_size.map(|size| ("latent size", sizes([size]))));
+    settings
+}
+
+fn recurrent_settings(recurrent: &RecurrentSpec) -> Vec<Setting> {
+    let &RecurrentSpec {
+        shape: RecurrentShape { kind, key_heads, key_dim, value_heads, value_dim, taps },
+        key_head_order,
+        log_decay_rates,
+        conv_bias,
+        projection_bias,
+    } = recurrent;
+    let kind = match kind {
+        Recurrence::DeltaNet => "gated deltanet",
+        Recurrence::Mamba2 => "mamba-2",
+        Recurrence::ShortConv => "short convolution",
+        Recurrence::TokenShift => "token shift",
+    };
+    let switches = [key_head_order == KeyHeadOrder::Tiled, log_decay_rates, conv_bias, projection_bias];
+    vec![
+        (kind, sizes([key_heads, key_dim, value_heads, value_dim, taps])),
+        ("recurrent switches", switches.map(u8::from).to_vec()),
+    ]
 }
 
 fn attention_settings(attention: &AttentionSpec) -> Vec<Setting> {
@@ -123,6 +167,7 @@ fn attention_settings(attention: &AttentionSpec) -> Vec<Setting> {
         value_norm,
         values_from_keys,
         sinks,
+        output_gate,
         kv_from,
     } = attention;
     let query_scaling = query_scaling.map(|scaling| [floats([scaling.beta]), sizes([scaling.step])].concat());
@@ -137,6 +182,7 @@ fn attention_settings(attention: &AttentionSpec) -> Vec<Setting> {
         ("value norm", vec![value_norm.into()]),
         ("values from keys", vec![values_from_keys.into()]),
         ("sinks", vec![sinks.into()]),
+        ("output gate", vec![output_gate.into()]),
         ("kv from", sizes(kv_from)),
     ]
 }

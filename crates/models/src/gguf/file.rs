@@ -9,10 +9,11 @@ use super::header::{self, Header, TensorInfo};
 use super::locate::parts;
 use super::mixture;
 use super::vocabulary::Vocabulary;
-use crate::config::Config;
+use crate::config::{Config, keys};
 use crate::families::{self, Family};
+use crate::spec::MAX_LAYERS;
 use crate::tensors::{ModelTensors, Naming};
-use crate::weights::{Entry, Shard, Weights};
+use crate::weights::{Entry, MTP, Shard, Weights};
 use crate::{Error, ModelSpec, Result};
 
 /// Ollama keeps the vision and audio towers, and their projector, in the same file. Their tensors' names start so.
@@ -22,6 +23,7 @@ const TOWERS: [&str; 4] = ["v.", "a.", "mm.", "model.vision_tower."];
 pub(crate) struct Gguf {
     pub spec: ModelSpec,
     pub weights: Weights,
+    pub naming: Naming,
     pub vocabulary: Vocabulary,
     /// The name of its mixture of block types, such as `Q4_K_M`.
     pub mixture: Option<&'static str>,
@@ -82,23 +84,29 @@ fn read_model(mut headers: impl Iterator<Item = Result<Header>>, shards: Vec<Sha
         let (tokens, rows) = (vocabulary.size(), spec.vocab_size);
         return Err(Error::damaged(&path, format!("it has {tokens} tokens, but its embedding has {rows}")));
     }
-    Ok(Gguf { spec, weights, vocabulary, mixture })
+    Ok(Gguf { spec, weights, naming: family.naming(true), vocabulary, mixture })
 }
 
 /// Also finds the spec's tensors among `weights`.
 fn read_spec(header: &Header, family: &Family, architecture: &str, weights: &mut Weights) -> Result<ModelSpec> {
     let mut config = Config::gguf(header.hyperparameters(architecture), architecture, weights);
     let spec = family.spec(&mut config)?;
+    let mtp_layers =
+        spec.layers.len()..spec.layers.len() + config.optional_size(keys::MTP_LAYERS, MAX_LAYERS)?.unwrap_or(0);
     let read_tensors = Vec::from_iter(weights.stored_names().filter(|name| config.was_read(name)).map(str::to_owned));
 
     let is_in_tower = |name: &str| TOWERS.iter().any(|tower| name.starts_with(tower));
-    let naming = Naming { is_gguf: true, interleaved_rope: family.gguf_interleaves_rope, aliases: family.aliases };
-    let stray = naming.resolve(&ModelTensors::of(&spec).list, weights)?;
-    let Some(name) = stray.iter().find(|name| !read_tensors.contains(name) && !is_in_tower(name)) else {
+    let layer_of =
+        |name: &str| name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')?.0.parse::<usize>().ok());
+    let is_in_mtp_head =
+        |name: &str| name.starts_with(MTP) || layer_of(name).is_some_and(|layer| mtp_layers.contains(&layer));
+    let stray = family.naming(true).resolve(&ModelTensors::of(&spec).list, weights)?;
+    let Some(name) =
+        stray.iter().find(|name| !read_tensors.contains(name) && !is_in_tower(name) && !is_in_mtp_head(name))
+    else {
         return Ok(spec);
     };
-    let layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')?.0.parse::<usize>().ok());
-    if layer.is_some_and(|layer| layer >= spec.layers.len()) {
+    if layer_of(name).is_some_and(|layer| layer >= spec.layers.len()) {
         return Err(weights.stray(name));
     }
     // It is a bias, a scale or a head that the decoder would ignore.

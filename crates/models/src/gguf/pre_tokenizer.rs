@@ -15,6 +15,8 @@ pub enum Split {
     Gpt4o,
     Llama3,
     Qwen2,
+    /// The same, but combining marks stay with their letters.
+    Qwen35,
     SmolLm,
     Tekken,
     /// The same, with digits in groups of three from the right.
@@ -58,6 +60,7 @@ impl PreTokenizer {
                 "smaug-bpe" | "dbrx" => (Split::Llama3, false),
                 "qwen2" | "deepseek-r1-qwen" | "kormo" | "f2llmv2" | "domyn-edge" | "megrez" | "stablelm2"
                 | "hunyuan" | "solar-open" => (Split::Qwen2, false),
+                "qwen35" => (Split::Qwen35, false),
                 "smollm" | "starcoder" | "refact" | "command-r" | "codeshell" | "exaone" | "minerva-7b" | "mellum2" => {
                     (Split::SmolLm, false)
                 }
@@ -72,14 +75,14 @@ impl PreTokenizer {
         let adds_bos = match split {
             Split::SentencePiece | Split::Tekken | Split::TekkenThousands => true,
             Split::Llama3 => !matches!(name, "smaug-bpe" | "dbrx"),
-            Split::Gpt2 | Split::Gpt4o | Split::Qwen2 | Split::SmolLm => false,
+            Split::Gpt2 | Split::Gpt4o | Split::Qwen2 | Split::Qwen35 | Split::SmolLm => false,
         };
         let is_pieces = split == Split::SentencePiece;
         // Ollama calls both `llama`, and lists their merges. Its scores for Gemma 4 are only the tokens' ids.
         let (is_gemma3, is_gemma4) = (is_pieces && name == "gemma3", is_pieces && [model, name].contains(&"gemma4"));
         let lists_merges = is_gemma4 || (is_gemma3 && settings.mentions("tokenizer.ggml.merges"));
         // Qwen's files from before the key existed do not say that their tokenizer normalizes.
-        let is_qwen = split == Split::Qwen2 && matches!(name, "qwen2" | "deepseek-r1-qwen");
+        let is_qwen = !is_pieces && matches!(name, "qwen2" | "deepseek-r1-qwen" | "qwen35");
         Ok(Self {
             split,
             ignores_merges,
@@ -106,17 +109,19 @@ impl PreTokenizer {
         const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
         const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
         const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
+        let letters = if self.split == Split::Qwen35 { r"\p{L}\p{M}" } else { r"\p{L}" };
         let split = |words: &str, number: &str, after_signs: &str| {
-            let pattern = format!(r"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[{after_signs}]*|\s*[\r\n]+|\s+(?!\S)|\s+");
+            let pattern =
+                format!(r"{words}|{number}| ?[^\s{letters}\p{{N}}]+[{after_signs}]*|\s*[\r\n]+|\s+(?!\S)|\s+");
             json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
         };
-        let words = format!(r"{CONTRACTION}|{LEAD}\p{{L}}+");
+        let words = format!(r"{CONTRACTION}|{LEAD}[{letters}]+");
         let cased_words = |ending: &str| format!("{LEAD}{UPPER}*{LOWER}+{ending}|{LEAD}{UPPER}+{LOWER}*{ending}");
         let first = match self.split {
             Split::Gpt2 => None,
             Split::Gpt4o => Some(split(&cased_words(&format!("{CONTRACTION}?")), r"\p{N}{1,3}", r"\r\n/")),
             Split::Llama3 => Some(split(&words, r"\p{N}{1,3}", r"\r\n")),
-            Split::Qwen2 => Some(split(&words, r"\p{N}", r"\r\n")),
+            Split::Qwen2 | Split::Qwen35 => Some(split(&words, r"\p{N}", r"\r\n")),
             Split::Tekken => Some(split(&cased_words(""), r"\p{N}", r"\r\n/")),
             Split::TekkenThousands => {
                 Some(split(&cased_words(""), r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}", r"\r\n/"))

@@ -5,7 +5,8 @@ mod kv_groups;
 mod layer;
 mod rope;
 
-pub use layer::{AttentionSpec, ExpertsSpec, Ffn, LayerSpec, Mixer, QueryScaling};
+pub use layer::{AttentionSpec, ExpertsSpec, Ffn, LayerSpec, Mixer, QueryScaling, RecurrentSpec, RouterScoring};
+use rekindle_kernels::state::RecurrentShape;
 pub use rope::{Llama3Scaling, Rope, RopeScaling, Yarn};
 
 /// The most layers that a config may have, and so the longest list of values by layer.
@@ -38,17 +39,35 @@ pub struct HeadSpec {
 }
 
 impl ModelSpec {
-    /// The layers that mix tokens by attention, each with its index among all layers.
+    /// The layers that mix tokens by attention, each with its index among all layers. There is at least one.
     pub fn attention_layers(&self) -> impl Iterator<Item = (usize, &AttentionSpec)> {
-        self.layers.iter().map(|LayerSpec { mixer: Mixer::Attention(attention), .. }| attention).enumerate()
+        self.layers.iter().enumerate().filter_map(|(index, layer)| Some((index, layer.attention()?)))
     }
 
     pub(crate) fn attention_layers_mut(&mut self) -> impl Iterator<Item = (usize, &mut AttentionSpec)> {
-        self.layers.iter_mut().map(|LayerSpec { mixer: Mixer::Attention(attention), .. }| attention).enumerate()
+        self.layers.iter_mut().enumerate().filter_map(|(index, layer)| match &mut layer.mixer {
+            Some(Mixer::Attention(attention)) => Some((index, attention)),
+            _ => None,
+        })
+    }
+
+    /// The layers that keep a recurrent state, each with its index among all layers. A sequence has a state page for
+    /// each of them, in this order.
+    pub fn recurrent_layers(&self) -> impl Iterator<Item = (usize, &RecurrentSpec)> {
+        self.layers.iter().enumerate().filter_map(|(index, layer)| Some((index, layer.recurrent()?)))
+    }
+
+    pub fn recurrent_layer_count(&self) -> usize {
+        self.recurrent_layers().count()
+    }
+
+    /// The shape that all recurrent layers have, or `None` if there are none.
+    pub fn recurrent_shape(&self) -> Option<RecurrentShape> {
+        self.recurrent_layers().next().map(|(_, recurrent)| recurrent.shape)
     }
 
     /// The experts of each layer that has some.
     pub fn expert_layers(&self) -> impl Iterator<Item = &ExpertsSpec> {
-        self.layers.iter().filter_map(|layer| layer.ffn.experts())
+        self.layers.iter().filter_map(LayerSpec::experts)
     }
 }

@@ -16,8 +16,16 @@ pub(crate) struct TensorSpec {
     pub role: Role,
     /// Its expert's index and the layer's number of experts. Most files stack all experts in one tensor.
     pub(super) expert: Option<(usize, usize)>,
-    /// `head_dim` and `rotary_dim`, if its rows are the elements of rotated heads.
-    pub(super) rotated: Option<(usize, usize)>,
+    pub(super) rotated: Option<RotatedHeads>,
+}
+
+/// Says that a tensor's rows are the elements of rotated heads.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct RotatedHeads {
+    pub head_dim: usize,
+    pub rotary_dim: usize,
+    /// Whether each head's rows are followed by those of its output gate.
+    pub with_gates: bool,
 }
 
 /// The names of a linear layer's tensors.
@@ -66,11 +74,16 @@ impl TensorList {
     }
 
     /// Notes that the rows of the tensors which `add` adds are the elements of `attention`'s rotated heads.
-    pub(super) fn rotated<T>(&mut self, attention: &AttentionSpec, add: impl FnOnce(&mut Self) -> T) -> T {
+    pub(super) fn rotated<T>(
+        &mut self,
+        attention: &AttentionSpec,
+        with_gates: bool,
+        add: impl FnOnce(&mut Self) -> T,
+    ) -> T {
         let first = self.tensors.len();
         let names = add(self);
-        let dimensions = Some((attention.head_dim, attention.rope.rotary_dim));
-        self.tensors[first..].iter_mut().for_each(|tensor| tensor.rotated = dimensions);
+        let heads = RotatedHeads { head_dim: attention.head_dim, rotary_dim: attention.rope.rotary_dim, with_gates };
+        self.tensors[first..].iter_mut().for_each(|tensor| tensor.rotated = Some(heads));
         names
     }
 

@@ -2,10 +2,13 @@
 
 mod list;
 mod model;
+mod recurrent;
 mod resolve;
 
 pub(crate) use list::{Linear, TensorList, TensorSpec};
 pub(crate) use model::{
-    AttentionTensors, EMBEDDING, ExpertTensors, HEAD, LayerTensors, MlpTensors, ModelTensors, PerLayerTensors,
+    AttentionTensors, EMBEDDING, ExpertTensors, FfnTensors, HEAD, LayerTensors, MixerTensors, MlpTensors, ModelTensors,
+    PerLayerTensors,
 };
+pub(crate) use recurrent::RecurrentTensors;
 pub(crate) use resolve::{Alias, Naming};

@@ -1,7 +1,8 @@
-//! Each tensor of a decoder, with its usual names and its shape. This is the only list of them.
+//! Each tensor of a decoder, with its usual names and its shape. This and `recurrent` are the only list of them.
 
 use super::list::{Linear, Name, TensorList};
-use crate::spec::{AttentionSpec, ExpertsSpec, Mixer, ModelSpec};
+use super::recurrent::RecurrentTensors;
+use crate::spec::{AttentionSpec, ExpertsSpec, LayerSpec, Mixer, ModelSpec, RouterScoring};
 use crate::weights::Role;
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -26,16 +27,19 @@ pub(crate) struct PerLayerTensors {
 }
 
 pub(crate) struct LayerTensors {
-    pub mixer_norm: String,
-    pub attention: AttentionTensors,
-    pub ffn_norm: String,
-    pub mlp: Option<MlpTensors>,
-    pub experts: Option<ExpertTensors>,
+    /// The mixer's input norm, and the mixer.
+    pub mixer: Option<(String, MixerTensors)>,
+    pub ffn: Option<FfnTensors>,
     /// After the mixer, and after the feed-forward network.
     pub post_norms: [Option<String>; 2],
     /// The gate, the projection and the norm of the branch that takes in the per-layer embedding.
     pub per_layer_input: Option<(Linear, Linear, String)>,
     pub output_scale: Option<String>,
+}
+
+pub(crate) enum MixerTensors {
+    Attention(AttentionTensors),
+    Recurrent(RecurrentTensors),
 }
 
 pub(crate) struct AttentionTensors {
@@ -47,8 +51,14 @@ pub(crate) struct AttentionTensors {
     pub sinks: Option<String>,
 }
 
+pub(crate) struct FfnTensors {
+    pub norm: String,
+    pub mlp: Option<MlpTensors>,
+    pub experts: Option<ExpertTensors>,
+}
+
 pub(crate) struct MlpTensors {
-    pub gate: Linear,
+    pub gate: Option<Linear>,
     pub up: Linear,
     pub down: Linear,
 }
@@ -57,6 +67,10 @@ pub(crate) struct ExpertTensors {
     pub router: Linear,
     pub experts: Vec<MlpTensors>,
     pub scales: Option<String>,
+    pub choice_bias: Option<String>,
+    pub shared_gate: Option<Linear>,
+    /// The projections to the experts' width, and back.
+    pub latent: Option<[Linear; 2]>,
     /// The router's input, the experts' input, the shared MLP's output and the experts' output.
     pub separate_norms: Option<[String; 4]>,
 }
@@ -89,30 +103,27 @@ impl ModelTensors {
 impl TensorList {
     /// Adds the tensors of all layers, whose names start with `parent`.
     pub fn layers(&mut self, parent: &str, spec: &ModelSpec) -> Vec<LayerTensors> {
-        let layer = |index| {
-            self.prefixes = [format!("{parent}layers.{index}."), format!("blk.{index}.")];
-            self.layer(spec, index)
-        };
+        let layer = |index| self.layer([format!("{parent}layers.{index}."), format!("blk.{index}.")], spec, index);
         (0..spec.layers.len()).map(layer).collect()
     }
 
-    fn layer(&mut self, spec: &ModelSpec, index: usize) -> LayerTensors {
+    /// Adds the tensors of the layer at `index`, whose names start with `prefixes` in safetensors and in GGUF.
+    pub fn layer(&mut self, prefixes: [String; 2], spec: &ModelSpec, index: usize) -> LayerTensors {
+        self.prefixes = prefixes;
         let (layer, hidden) = (&spec.layers[index], spec.hidden_size);
-        let Mixer::Attention(attention) = &layer.mixer;
-        // Llama's "post-attention" norm is the MLP's input norm. Where outputs are normed, the name means what it says.
-        let ffn_norm = if layer.post_norms { "pre_feedforward_layernorm" } else { "post_attention_layernorm" };
         let post_norms = [
             Name("post_attention_layernorm", "post_attention_norm"),
             Name("post_feedforward_layernorm", "post_ffw_norm"),
         ];
-        let dense =
-            [Name("mlp.gate_proj", "ffn_gate"), Name("mlp.up_proj", "ffn_up"), Name("mlp.down_proj", "ffn_down")];
         LayerTensors {
-            mixer_norm: self.norm(Name("input_layernorm", "attn_norm"), hidden),
-            attention: self.attention(attention, hidden),
-            ffn_norm: self.norm(Name(ffn_norm, "ffn_norm"), hidden),
-            mlp: layer.ffn.dense_size().map(|size| self.mlp(dense, [size, hidden], Role::Matrix, false)),
-            experts: layer.ffn.experts().map(|experts| self.experts(experts, hidden)),
+            mixer: layer.mixer.as_ref().map(|mixer| {
+                let norm = self.norm(Name("input_layernorm", "attn_norm"), hidden);
+                match mixer {
+                    Mixer::Attention(attention) => (norm, MixerTensors::Attention(self.attention(attention, hidden))),
+                    Mixer::Recurrent(recurrent) => (norm, MixerTensors::Recurrent(self.recurrent(recurrent, hidden))),
+                }
+            }),
+            ffn: layer.ffn.is_some().then(|| self.ffn(layer, hidden)),
             post_norms: post_norms.map(|name| layer.post_norms.then(|| self.norm(name, hidden))),
             per_layer_input: spec.per_layer_embedding.map(|width| {
                 (
@@ -132,13 +143,13 @@ impl TensorList {
         let (query_norm, key_norm) = (Name("self_attn.q_norm", "attn_q_norm"), Name("self_attn.k_norm", "attn_k_norm"));
         let projection =
             |list: &mut Self, name, outputs| list.linear(name, [outputs, hidden], Role::Matrix, spec.qkv_bias);
-        let head_norm = |list: &mut Self, name| list.rotated(spec, |list| list.norm(name, spec.head_dim));
+        let head_norm = |list: &mut Self, name| list.rotated(spec, false, |list| list.norm(name, spec.head_dim));
         let stores_kv = spec.kv_from.is_none();
 
-        let mut qkv =
-            vec![self.rotated(spec, |list| projection(list, Name("self_attn.q_proj", "attn_q"), spec.query_width()))];
+        let (query, query_rows) = (Name("self_attn.q_proj", "attn_q"), spec.query_width() + spec.gate_width());
+        let mut qkv = vec![self.rotated(spec, spec.output_gate, |list| projection(list, query, query_rows))];
         if stores_kv {
-            qkv.push(self.rotated(spec, |list| projection(list, key, spec.kv_width())));
+            qkv.push(self.rotated(spec, false, |list| projection(list, key, spec.kv_width())));
             qkv.push(if spec.values_from_keys { qkv[1].clone() } else { projection(self, value, spec.kv_width()) });
         } else {
             [key, value, key_norm].into_iter().for_each(|name| self.allow_unused(name));
@@ -154,24 +165,51 @@ impl TensorList {
         }
     }
 
-    fn mlp(&mut self, [gate, up, down]: [Name; 3], [size, hidden]: [usize; 2], role: Role, biased: bool) -> MlpTensors {
-        MlpTensors {
-            gate: self.linear(gate, [size, hidden], role, biased),
-            up: self.linear(up, [size, hidden], role, biased),
-            down: self.linear(down, [hidden, size], role, biased),
+    fn ffn(&mut self, layer: &LayerSpec, hidden: usize) -> FfnTensors {
+        // Llama's "post-attention" norm is the MLP's input norm. Where outputs are normed, the name means what it says.
+        let norm = if layer.post_norms { "pre_feedforward_layernorm" } else { "post_attention_layernorm" };
+        let dense =
+            [Name("mlp.gate_proj", "ffn_gate"), Name("mlp.up_proj", "ffn_up"), Name("mlp.down_proj", "ffn_down")];
+        FfnTensors {
+            norm: self.norm(Name(norm, "ffn_norm"), hidden),
+            mlp: layer.dense_size().map(|size| self.mlp(layer, dense, [size, hidden], Role::Matrix, false)),
+            experts: layer.experts().map(|experts| self.experts(layer, experts, hidden)),
         }
     }
 
-    fn experts(&mut self, spec: &ExpertsSpec, hidden: usize) -> ExpertTensors {
+    fn mlp(
+        &mut self,
+        layer: &LayerSpec,
+        [gate, up, down]: [Name; 3],
+        [size, width]: [usize; 2],
+        role: Role,
+        biased: bool,
+    ) -> MlpTensors {
+        MlpTensors {
+            gate: layer.gate_projection.then(|| self.linear(gate, [size, width], role, biased)),
+            up: self.linear(up, [size, width], role, biased),
+            down: self.linear(down, [width, size], role, biased),
+        }
+    }
+
+    fn experts(&mut self, layer: &LayerSpec, spec: &ExpertsSpec, hidden: usize) -> ExpertTensors {
+        let width = spec.latent_size.unwrap_or(hidden);
         let expert = |index| {
             let [gate, up, down] = ["gate", "up", "down"].map(|part| format!("mlp.experts.{index}.{part}_proj"));
             let names = [Name(&gate, "ffn_gate_exps"), Name(&up, "ffn_up_exps"), Name(&down, "ffn_down_exps")];
             self.expert = Some((index, spec.count));
-            self.mlp(names, [spec.intermediate_size, hidden], Role::Expert, spec.biases)
+            self.mlp(layer, names, [spec.intermediate_size, width], Role::Expert, spec.biases)
         };
         let experts = (0..spec.count).map(expert).collect();
         self.expert = None;
 
+        let choice_bias = Name("mlp.gate.e_score_correction_bias", "exp_probs_b.bias");
+        let has_choice_bias = matches!(spec.scoring, RouterScoring::Sigmoid { choice_bias: true, .. });
+        let shared_gate = Name("mlp.shared_expert_gate", "ffn_gate_inp_shexp");
+        let latent = [
+            (Name("mlp.fc1_latent_proj", "ffn_latent_down"), [width, hidden]),
+            (Name("mlp.fc2_latent_proj", "ffn_latent_up"), [hidden, width]),
+        ];
         let scales = Name("router.per_expert_scale", "ffn_down_exps.scale");
         let separate_norms = [
             Name("router.scale", "ffn_gate_inp.scale"),
@@ -183,6 +221,9 @@ impl TensorList {
             router: self.linear(Name("mlp.gate", "ffn_gate_inp"), [spec.count, hidden], Role::Router, spec.biases),
             experts,
             scales: spec.expert_scales.then(|| self.tensor(scales, &[spec.count], Role::Vector)),
+            choice_bias: has_choice_bias.then(|| self.tensor(choice_bias, &[spec.count], Role::Vector)),
+            shared_gate: spec.shared_gate.then(|| self.linear(shared_gate, [1, hidden], Role::Router, false)),
+            latent: spec.latent_size.map(|_| latent.map(|(name, shape)| self.linear(name, shape, Role::Matrix, false))),
             separate_norms: spec
                 .separate_norms
                 .then(|| separate_norms.map(|name| self.tensor(name, &[hidden], Role::Vector))),

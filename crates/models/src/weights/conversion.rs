@@ -5,6 +5,13 @@ use rekindle_kernels::{Conversion, Encoding, Quant};
 use super::{Role, Weights};
 use crate::Result;
 
+/// The projections that are always multiplied as one matrix.
+const STACKED: [&[&str]; 3] = [
+    &["q_proj.weight", "k_proj.weight", "v_proj.weight"],
+    &["in_proj_qkv.weight", "in_proj_z.weight"],
+    &["in_proj_b.weight", "in_proj_a.weight"],
+];
+
 impl Weights {
     /// The encoding that [`map`](Self::map) gives.
     pub fn loaded_encoding(&self, name: &str) -> Result<Encoding> {
@@ -19,7 +26,10 @@ impl Weights {
 
     /// The same, where `fuses_gate_and_up` says whether this tensor's gate and up matrices must be of one type.
     pub fn conversion_to_match(&self, name: &str, fuses_gate_and_up: bool) -> Result<Option<Conversion>> {
-        let stacked = self.partner_types(name, &["q_proj.weight", "k_proj.weight", "v_proj.weight"])?;
+        let mut stacked = Vec::new();
+        for modules in STACKED {
+            stacked.extend(self.partner_types(name, modules)?);
+        }
         let gated = self.partner_types(name, &["gate_proj.weight", "up_proj.weight"])?;
         // A back end could not multiply such a matrix together with its partners. In 8 bits it can.
         let is_ill_matched = stacked.windows(2).any(|pair| pair[0].is_some() != pair[1].is_some())
@@ -37,8 +47,9 @@ impl Weights {
             (Some(Conversion::Float(_)), _) => self.conversion.filter(|_| is_quantized),
             // It is tiny, and a rounding error there sends a token to another expert.
             (_, Role::Router) => None,
-            // At 4 bits, these would cost more accuracy than all the layers.
-            (Some(Conversion::Q4), Role::Embedding | Role::Head) => {
+            // At 4 bits, the first two would cost more accuracy than all the layers. The third is tiny, and sets how
+            // fast a whole head forgets.
+            (Some(Conversion::Q4), Role::Embedding | Role::Head | Role::PerHead) => {
                 (has_blocks && !is_quantized).then_some(Conversion::Q8)
             }
             (conversion, _) => conversion.filter(|_| has_blocks),

@@ -76,6 +76,20 @@ impl Mapped {
         })
     }
 
+    /// Splits rows that take turns, in runs of `run` rows, into the first and the second of each two runs.
+    pub fn deinterleaved(&self, run: usize) -> Result<[Self; 2]> {
+        let (tensor, row_bytes) = (self.tensor(), self.encoding.bytes(self.columns));
+        let half = |turn: usize| {
+            Self::make(self.encoding, [self.rows / 2, self.columns], |first_row, out| {
+                for (row, out) in (first_row..).zip(out.chunks_exact_mut(row_bytes)) {
+                    let source = (2 * (row / run) + turn) * run + row % run;
+                    out.copy_from_slice(tensor.slice(source..source + 1).bytes);
+                }
+            })
+        };
+        Ok([half(0)?, half(1)?])
+    }
+
     /// `count` columns from `first` on. If they cut through a quantized group, they are widened.
     pub fn columns(&self, first: usize, count: usize) -> Result<Self> {
         let (tensor, encoding) = (self.tensor(), self.encoding);

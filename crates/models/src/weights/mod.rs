@@ -24,6 +24,9 @@ pub(crate) use view::{Role, View};
 
 use crate::{Error, Result};
 
+/// How the names of a multi-token prediction head start. It lies beside the model, which runs without it.
+pub(crate) const MTP: &str = "mtp.";
+
 /// The tensors of a checkpoint's files. Only the headers have been read.
 ///
 /// A tensor is asked for by the name of a view, or else by the name that the files give it.
@@ -81,11 +84,25 @@ impl Weights {
         self.shards.push(Arc::new(shard));
     }
 
-    /// Keeps only the text model of a multimodal checkpoint, under the names that it would have by itself.
+    /// If the tensors are named as a multimodal checkpoint's, keeps only the text model, under the names that it would
+    /// have by itself.
     pub fn keep_text_model(&mut self) {
-        let is_text = |name: &str| name.contains("language_model.") || name.starts_with("lm_head.");
-        let text = std::mem::take(&mut self.entries).into_iter().filter(|(name, _)| is_text(name));
-        self.entries = text.map(|(name, entry)| (name.replacen("language_model.", "", 1), entry)).collect();
+        const TEXT_MODEL: &str = "language_model.";
+        if self.stored_names().any(|name| name.contains(TEXT_MODEL)) {
+            let is_beside_it = |name: &str| ["lm_head.", MTP, "model.mtp."].iter().any(|start| name.starts_with(start));
+            self.entries.retain(|name, _| name.contains(TEXT_MODEL) || is_beside_it(name));
+            self.rename(|name| Some(name.replacen(TEXT_MODEL, "", 1)));
+        }
+    }
+
+    /// Has the names that start with `old` start with `new` instead.
+    pub fn rename_prefix(&mut self, old: &str, new: &str) {
+        self.rename(|name| name.strip_prefix(old).map(|rest| format!("{new}{rest}")));
+    }
+
+    fn rename(&mut self, new_name: impl Fn(&str) -> Option<String>) {
+        let entries = std::mem::take(&mut self.entries).into_iter();
+        self.entries = entries.map(|(name, entry)| (new_name(&name).unwrap_or(name), entry)).collect();
     }
 
     /// Makes each quantized tensor and its scales one tensor.
@@ -112,7 +129,7 @@ impl Weights {
     pub fn check_view(&self, view: &View, stored_shape: &[usize]) -> Result<()> {
         let (stored, entry) = (&view.stored, self.entry(&view.stored)?);
         let (encoding, found) = (readable_encoding(stored, entry)?, &entry.shape);
-        if found != stored_shape {
+        if !view.fits(found, stored_shape) {
             return Err(self.mismatched(format!("the tensor {stored} has the shape {found:?}, not {stored_shape:?}")));
         }
         let is_quantized = encoding.quant().is_some() || entry.scales.is_some();

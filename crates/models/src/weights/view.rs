@@ -17,11 +17,14 @@ const TRANSPOSED_ROWS: usize = 32;
 /// What a tensor is for, which decides how it may be converted and how often it is read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
+    /// A vector, or a convolution's taps: read as floats, and no part of a matrix product.
     Vector,
     /// A table whose rows are looked up.
     Embedding,
     Head,
     Matrix,
+    /// A recurrent layer's projection to one value for each head, such as its time step.
+    PerHead,
     Router,
     /// A matrix of one expert.
     Expert,
@@ -51,6 +54,17 @@ impl View {
         let (stored, shape) = (name.to_owned(), shape.to_vec());
         let role = if shape.len() < 2 { Role::Vector } else { Role::Matrix };
         Self { stored, shape, role, expert: None, transposed: false, first_row: 0, row_step: 1, head_order: None }
+    }
+
+    /// Whether a stored tensor of the shape `found` has its values where one of the `expected` shape has. Files differ
+    /// in which dimensions of 1 they keep, and GGUF folds some vectors into rows.
+    pub(super) fn fits(&self, found: &[usize], expected: &[usize]) -> bool {
+        let without_ones = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&size| size != 1));
+        match *expected {
+            _ if self.expert.is_some() => found == expected,
+            [length] => found.iter().try_fold(1usize, |count, &size| count.checked_mul(size)) == Some(length),
+            _ => without_ones(found) == without_ones(expected),
+        }
     }
 
     /// A vector comes as a matrix of one row.

@@ -46,9 +46,13 @@ fn check<B: Backend>(mut backend: B, layout: &str) {
     for (index, chunk) in context.chunks(CHUNK).enumerate() {
         let batch = batch(chunk, index * CHUNK);
         let read = |backend: &mut B, batch: &B::Batch| {
-            decoder.forward_tapped(backend, batch, std::slice::from_mut(&mut target_pages), |backend, depth, x| {
-                drafter.tap(backend, depth, x)
-            })
+            decoder.forward_tapped(
+                backend,
+                batch,
+                std::slice::from_mut(&mut target_pages),
+                None,
+                |backend, depth, x| drafter.tap(backend, depth, x),
+            )
         };
         backend.run(&batch, &mut reading, read).unwrap();
         backend.run(&batch, &mut storing, |backend, batch| drafter.store_features(backend, batch, &mut pages)).unwrap();

@@ -63,7 +63,7 @@ pub fn compute_one_token(checkpoint: &Checkpoint) -> Result<()> {
     let mut pages = groups.iter().map(|group| Ok(cpu.pages(group.shape, 1)?)).collect::<Result<Vec<_>>>()?;
     let (mut batch, mut loaded) = (Batch::default(), cpu.batch(limits, &groups)?);
     batch.outputs = batch.push(&[0], groups.iter().map(|_| Slots::new(0, &[0]))).collect();
-    Ok(cpu.run(&batch, &mut loaded, |cpu, batch| decoder.forward(cpu, batch, &mut pages))?)
+    Ok(cpu.run(&batch, &mut loaded, |cpu, batch| decoder.forward(cpu, batch, &mut pages, None))?)
 }
 
 pub struct Scratch(TempDir);

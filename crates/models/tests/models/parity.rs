@@ -87,7 +87,9 @@ impl Case {
             let shift = empty.map(|id| PackedPrefix { id, positions: step * gap });
             let slots = Slots { first_slot: errors.len(), table: &table, packed: shift };
             batch.outputs = batch.push(chunk, groups.iter().map(|_| slots)).collect();
-            backend.run(&batch, &mut loaded, |backend, batch| decoder.forward(backend, batch, &mut pages)).unwrap();
+            backend
+                .run(&batch, &mut loaded, |backend, batch| decoder.forward(backend, batch, &mut pages, None))
+                .unwrap();
             for row in backend.read(decoder.logits(), chunk.len()).unwrap().chunks(spec.vocab_size) {
                 let position = errors.len();
                 let total: f64 = row.iter().map(|&logit| f64::from(logit).exp()).sum();

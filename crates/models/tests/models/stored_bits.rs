@@ -105,7 +105,7 @@ fn run(cpu: &mut Cpu, case: &Case) -> blake3::Hash {
         let mut batch = Batch::default();
         batch.outputs = batch.push(&tokens, target.pages.iter().map(|_| Slots::new(length, &PAGES))).collect();
         cpu.run(&batch, &mut target.batch, |cpu, batch| {
-            decoder.forward_tapped(cpu, batch, &mut target.pages, |cpu, layer, residual| {
+            decoder.forward_tapped(cpu, batch, &mut target.pages, None, |cpu, layer, residual| {
                 drafting.as_mut().map_or(Ok(()), |(drafter, _)| drafter.tap(cpu, layer, residual))
             })
         })
