@@ -39,9 +39,16 @@ impl Index {
             .max_by_key(|found| found.shared)
     }
 
+    pub fn page(&self, content: &Content) -> Option<PageId> {
+        self.pages.get(content).copied()
+    }
+
+    pub fn has_children(&self, parent: Key) -> bool {
+        self.children(parent).next().is_some()
+    }
+
     /// Lists a page that is not listed, under contents that no other page has.
-    pub fn insert(&mut self, page: PageId, parent: Key, tokens: &[u32], owner: Option<OwnerId>) {
-        let content = Content::new(parent, tokens);
+    pub fn insert(&mut self, page: PageId, content: Content, owner: Option<OwnerId>) {
         self.add_owner(page, owner);
         self.pages.insert(content.clone(), page);
         self.contents.insert(page, content);

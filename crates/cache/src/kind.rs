@@ -14,6 +14,8 @@ pub enum GroupKind {
     /// Needs the pages of so many tokens, the one that is being computed included. It can resume where those were kept:
     /// computing them again would take the window before them, and so on for each layer.
     Window(usize),
+    /// Needs the recurrent state of so many `layers`, a page for each. It can resume where a snapshot was taken.
+    State { layers: usize },
 }
 
 impl GroupKind {
@@ -21,20 +23,32 @@ impl GroupKind {
         window.map_or(Self::Full, Self::Window)
     }
 
+    pub fn is_window(self) -> bool {
+        matches!(self, Self::Window(_))
+    }
+
+    /// The pages of a state or a snapshot, if it is a group of those.
+    pub fn state_layers(self) -> Option<usize> {
+        if let Self::State { layers } = self { Some(layers) } else { None }
+    }
+
     /// The depths of the pages that must hold the tokens before `position`, for the sequence to go on from there.
     pub fn pages_before(self, position: usize) -> Range<usize> {
         let first = match self {
             Self::Full => 0,
             Self::Window(window) => position.saturating_sub(window - 1) / PAGE_TOKENS,
+            Self::State { .. } => return 0..0,
         };
         first..position.div_ceil(PAGE_TOKENS)
     }
 
-    /// The most pages that a sequence of so many `pages` needs at once, to go on token by token.
+    /// The most pages that a sequence of so many `pages` needs at once, to go on token by token. A state counts
+    /// twice, since it starts as a copy of a snapshot.
     pub(crate) fn pages_held(self, pages: usize) -> usize {
         match self {
             Self::Full => pages,
             Self::Window(window) => pages.min(window.div_ceil(PAGE_TOKENS) + 1),
+            Self::State { layers } => 2 * layers,
         }
     }
 
@@ -55,15 +69,18 @@ pub(crate) struct Reach {
     pub resumable: usize,
 }
 
-/// The last position in `floor..=end` before which every one of the `windows` is whole, or else `floor`.
+/// The last position in `floor..=end` that has a snapshot, and before which every one of the `windows` is whole, or
+/// else `floor`. `last_snapshot(end)` is the last position up to `end` at which the state can resume.
 /// `matching(index, depth)` says with how many of the sequence's tokens a page of that window group starts.
-pub(crate) fn last_whole_windows(
+pub(crate) fn last_resumable(
     windows: &[GroupKind],
     floor: usize,
     mut end: usize,
+    mut last_snapshot: impl FnMut(usize) -> usize,
     mut matching: impl FnMut(usize, usize) -> usize,
 ) -> usize {
     while end > floor {
+        end = last_snapshot(end);
         // From each window's start, since a page that is missing there rules out a whole window of positions.
         let needed =
             windows.iter().enumerate().flat_map(|(index, kind)| kind.pages_before(end).map(move |at| (index, at)));
@@ -73,7 +90,7 @@ pub(crate) fn last_whole_windows(
         });
         match lacks.next() {
             Some(reached) => end = reached,
-            None => return end,
+            None => return end.max(floor),
         }
     }
     floor

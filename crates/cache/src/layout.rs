@@ -15,12 +15,13 @@ pub struct GroupSpec {
     pub kind: GroupKind,
     pub page_bytes: usize,
     /// A sequence may go without it, as without a drafter's. Its KV is made only while the others compute the same
-    /// tokens. Only the last group may be optional.
+    /// tokens.
     pub optional: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SlabLayout {
+    /// The model's KV groups, then at most one that is optional, and then at most one of state.
     pub groups: Vec<GroupSpec>,
     pub slabs: Slabs,
 }
@@ -59,7 +60,8 @@ impl SlabLayout {
     /// page.
     pub fn page_bytes(&self) -> usize {
         let has_full = self.groups.iter().any(|group| group.kind == GroupKind::Full && !group.optional);
-        let counted = self.groups.iter().filter(|group| group.kind == GroupKind::Full || !has_full);
+        let counted =
+            self.groups.iter().filter(|group| group.kind == GroupKind::Full || (!has_full && group.kind.is_window()));
         counted.map(|group| group.page_bytes).sum()
     }
 
@@ -68,15 +70,26 @@ impl SlabLayout {
         self.bytes() / self.page_bytes()
     }
 
+    /// The index of the group of recurrent state, if there is one.
+    pub fn state_group(&self) -> Option<usize> {
+        self.groups.iter().rposition(|group| group.kind.state_layers().is_some())
+    }
+
+    /// The size of a sequence's recurrent state, and of a snapshot.
+    pub fn state_bytes(&self) -> usize {
+        self.groups.iter().filter_map(|group| Some(group.kind.state_layers()? * group.page_bytes)).sum()
+    }
+
     pub fn pages_per_slab(&self, group: usize) -> usize {
         self.slabs.pages_per_slab(self.groups[group].page_bytes)
     }
 
     /// For whoever runs one sequence without a [`CacheManager`](crate::CacheManager): a table of so many `pages` in
-    /// each group, if they fit.
+    /// each group, or of two states, if they fit.
     pub fn separate_tables(&self, pages: usize) -> Option<Vec<Vec<PageId>>> {
         let mut used = 0;
-        let table = |group| {
+        let table = |group: usize| {
+            let pages = self.groups[group].kind.state_layers().map_or(pages, |layers| 2 * layers);
             let first = used * self.pages_per_slab(group);
             used += pages.div_ceil(self.pages_per_slab(group));
             (used <= self.slabs.count).then(|| (first as PageId..).take(pages).collect())
@@ -86,9 +99,9 @@ impl SlabLayout {
 
     fn slabs_for(&self, pages: usize) -> usize {
         let slabs = |(index, group): (usize, &GroupSpec)| match group.kind {
-            GroupKind::Full => pages.div_ceil(self.pages_per_slab(index)),
             // A window's pages come and go, so each may end up in another slab.
             window @ GroupKind::Window(_) => window.pages_held(pages),
+            other => other.pages_held(pages).div_ceil(self.pages_per_slab(index)),
         };
         self.groups.iter().enumerate().map(slabs).sum()
     }

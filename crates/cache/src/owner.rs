@@ -54,6 +54,10 @@ impl Owner {
         self.0.erased.load(SeqCst)
     }
 
+    pub(crate) fn may_leave_device(&self) -> bool {
+        !self.is_erased() && !self.is_device_only()
+    }
+
     pub(crate) fn is_device_only(&self) -> bool {
         self.0.device_only
     }

@@ -69,6 +69,6 @@ impl PageTable {
     }
 
     pub(crate) fn may_leave_device(&self) -> bool {
-        self.may_publish() && !self.owner.as_ref().is_some_and(Owner::is_device_only)
+        self.owner.as_ref().is_none_or(Owner::may_leave_device)
     }
 }

@@ -109,8 +109,8 @@ impl Engine {
     }
 
     /// The same where only some of the first `positions` tokens are left in each head of the full-attention layers.
-    /// That part goes to the device now. A model with windows also needs the `rest`: the windows, and the full layers'
-    /// tokens after those `positions`, which are then whole pages.
+    /// That part goes to the device now. A model with windows or recurrent layers also needs the `rest`: the windows or
+    /// states, and the full layers' tokens after those `positions`, which are then whole pages.
     pub fn packed_prefix(
         &self,
         name: [u8; 32],
@@ -121,7 +121,7 @@ impl Engine {
         assert!(if rest.is_some() {
             positions.is_multiple_of(crate::PAGE_TOKENS)
         } else {
-            !self.model().has_windows()
+            !self.model().has_windows() && !self.model().has_state()
         });
         let prefix = PackedPrefix { id: self.ask(|answer| Command::AddPacked(kv, answer))??, positions };
         let worker = self.0.worker.weak_sender();

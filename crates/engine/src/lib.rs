@@ -34,7 +34,10 @@ pub use model::Model;
 pub use owners::CachedText;
 pub use pending::Pending;
 pub use prefix::Prefix;
-pub use rekindle_cache::{Change, GroupKind, Hits, Key, Owner, RemoteUrl, TextKeys, Tier, TierOptions, TierStats};
+pub use rekindle_cache::{
+    Change, GroupKind, Hits, Key, MIN_SNAPSHOT_GAP, Owner, RemoteUrl, SNAPSHOT_INTERVAL, TextKeys, Tier, TierOptions,
+    TierStats,
+};
 pub use rekindle_executor::{Device, Draft, Options, SequenceKv, Verify};
 pub use rekindle_kernels::PAGE_TOKENS;
 pub use rekindle_kernels::sampling::{Logprobs, MAX_TOP_LOGPROBS};

@@ -4,7 +4,6 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use rekindle_cache::GroupKind;
 use rekindle_executor::Placement;
 use rekindle_kernels::{KvGroup, PAGE_TOKENS};
 use rekindle_models::{
@@ -124,7 +123,12 @@ impl Model {
 
     /// Whether some layers attend only to a sliding window.
     pub fn has_windows(&self) -> bool {
-        self.placement.layout.groups.iter().any(|group| group.kind != GroupKind::Full)
+        self.placement.layout.groups.iter().any(|group| group.kind.is_window())
+    }
+
+    /// Whether some layers are recurrent.
+    pub fn has_state(&self) -> bool {
+        self.placement.layout.state_group().is_some()
     }
 
     /// Refuses a text that is surely beyond the context, without tokenizing all of it. `what` names it for the message.

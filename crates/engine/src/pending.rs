@@ -41,7 +41,7 @@ impl Engine {
             self.prepare(Request { max_tokens: Some(0), cache_salt, ..Request::new(prompt) }, reusable)?;
         let (answer, result) = flume::bounded(1);
         sequence.inspection = Some(inspection(answer));
-        sequence.resume_points.insert(sequence.public());
+        sequence.resume_points.likely.insert(sequence.public());
         self.0.worker.send(Command::Submit(vec![sequence]))?;
         Ok(Pending { stream, result })
     }

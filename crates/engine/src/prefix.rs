@@ -63,10 +63,12 @@ impl Prefix {
         let shared = self.tokens().iter().zip(prompt).take_while(|(a, b)| a == b).count();
         let start = match self.dense().filter(|_| self.packed().is_none()) {
             Some(kv) if shared == kv.tokens => self.clone(),
-            Some(kv) if shared > 0 && kv.groups.iter().all(|group| group.tokens == kv.tokens) => {
+            Some(kv)
+                if shared > 0 && kv.states.is_empty() && kv.groups.iter().all(|group| group.tokens == kv.tokens) =>
+            {
                 let groups =
                     kv.groups.iter().zip(shapes).map(|(kv, group)| first_tokens(kv, group.shape.head_dim, shared));
-                let kv = SequenceKv { tokens: shared, groups: groups.collect() };
+                let kv = SequenceKv { tokens: shared, groups: groups.collect(), states: Vec::new() };
                 Self::new(self.0.name, prompt[..shared].to_vec(), None, Some(kv))
             }
             _ => Self::empty(),

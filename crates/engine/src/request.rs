@@ -52,8 +52,8 @@ pub struct Request {
     /// What stands before the prompt.
     pub prefix: Option<Prefix>,
     pub prompt: Vec<u32>,
-    /// So many of the prompt's first tokens, such as a document's, will start other prompts too. Layers with a sliding
-    /// window can resume only where their window was kept, and it is kept there.
+    /// So many of the prompt's first tokens, such as a document's, will start other prompts too. Sliding windows and
+    /// recurrent layers can resume only where the cache has kept them, and it keeps them there.
     pub shared_tokens: usize,
     /// `None` runs to the end of the context. 0 only reads the prompt into the cache.
     pub max_tokens: Option<usize>,

@@ -1,20 +1,20 @@
 //! A request as the scheduler sees it: tokens, and the rows whose logits it still needs.
 
-use std::collections::BTreeSet;
 use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
 
 use rekindle_cache::{GroupKind, Key, Lookup, Owner, PageTable, Retry, SequencePages};
-use rekindle_executor::{Export, Import, SequenceKv, Step};
+use rekindle_executor::{Export, Import, SequenceKv, StateImport, Step};
 use rekindle_kernels::sampling::SampleResult;
+use rekindle_kernels::state::MAX_UNCONFIRMED;
 use rekindle_kernels::{PAGE_TOKENS, Slots};
 
 use crate::drafting::Speculation;
 use crate::inspection::Inspection;
 use crate::prefix::root_after_prefix;
 use crate::reply::{Progress, Reply};
-use crate::resume_points::resume_points;
+use crate::resume_points::ResumePoints;
 use crate::{Drafting, Event, Model, Prefix, Request, Result};
 
 #[cfg(test)]
@@ -34,6 +34,7 @@ pub(crate) struct Sequence {
     /// Given by the scheduler, in order of arrival. Sequences that were submitted together share a `request_id`.
     pub id: u64,
     pub request_id: u64,
+    model: Arc<Model>,
     /// Those of a dense prefix, the prompt, and then the reply so far.
     pub tokens: Vec<u32>,
     prefix: Option<Prefix>,
@@ -48,8 +49,7 @@ pub(crate) struct Sequence {
     pub awaited: Option<AwaitedPrefix>,
     candidates: Vec<u32>,
     prompt_ranks: bool,
-    /// See [`Lookup::resume_points`].
-    pub resume_points: BTreeSet<usize>,
+    pub resume_points: ResumePoints,
     pub retry: Retry,
     pub speculation: Speculation,
     pub reply: Reply,
@@ -87,14 +87,15 @@ impl Sequence {
             feeds_drafter,
             first_output: if request.prompt_logprobs.is_some() { first_prompt_token } else { tokens.len() - 1 },
             awaited: None,
-            resume_points: resume_points(&model, &request, first_prompt_token),
+            resume_points: ResumePoints::new(&model, &request, first_prompt_token),
             retry: Retry::default(),
             speculation,
             prefix: request.prefix.clone(),
             inspection: None,
             candidates: request.candidates.clone(),
             prompt_ranks: request.prompt_ranks,
-            reply: Reply::new(model, request, events),
+            reply: Reply::new(model.clone(), request, events),
+            model,
             tokens,
         }
     }
@@ -115,7 +116,9 @@ impl Sequence {
             with_optional: self.may_use_drafter(),
             imported: self.imported(),
             packed: self.packed_tokens(),
-            resume_points: &self.resume_points,
+            resume_points: &self.resume_points.likely,
+            forks: &self.resume_points.forks,
+            is_continued: self.resume_points.is_continued,
             retry: self.retry,
         }
     }
@@ -132,7 +135,14 @@ impl Sequence {
 
     /// The rows beyond its last token that could still give a token. Candidates are reported for one row only.
     pub fn most_ahead(&self) -> usize {
-        if self.candidates.is_empty() { self.reply.tokens_left() - 1 } else { 0 }
+        let most = if self.model.has_state() { MAX_UNCONFIRMED } else { usize::MAX };
+        if self.candidates.is_empty() { most.min(self.reply.tokens_left() - 1) } else { 0 }
+    }
+
+    /// The positions of the tags among its tokens from `first` on, such as `</think>` or `<tool_call>`. A reply that
+    /// comes back as history may be spelled otherwise from there on.
+    pub fn tags_from(&self, first: usize) -> impl Iterator<Item = usize> {
+        (first..self.tokens.len()).filter(|&position| self.model.tokenizer.is_added(self.tokens[position]))
     }
 
     /// Where its tokens from `first` on go in one group. Only full groups see a packed prefix, and their slots start
@@ -187,6 +197,9 @@ impl Sequence {
     pub fn push_rows(&mut self, pages: &SequencePages, count: usize, verified: usize, step: &mut Step) {
         let slots = pages.computed()..pages.computed() + count;
         if let Some(kv) = self.prefix.as_ref().and_then(Prefix::dense).filter(|kv| slots.start < kv.tokens) {
+            if let Some(state) = pages.state().filter(|state| slots.end == kv.tokens && state.computed() < kv.tokens) {
+                step.state_imports.push(StateImport { kv: kv.clone(), pages: state.pages().to_vec() });
+            }
             return step.imports.extend(imports(kv, pages.tables(), slots.end));
         }
         let draft = &self.speculation.draft;
@@ -201,7 +214,7 @@ impl Sequence {
         }
         match &self.inspection {
             Some(Inspection::Export(to)) if slots.end == self.tokens.len() => {
-                step.exports.push(export(pages.tables(), slots.end, to.clone()));
+                step.exports.push(export(pages, slots.end, to.clone()));
             }
             Some(Inspection::Weigh(weighing)) if weighing.counts_any_of(&slots) => {
                 step.batch.probes.push(weighing.probe(step.batch.spans().len() - 1, rows.clone(), slots.clone()));
@@ -262,10 +275,11 @@ fn imports(kv: &SequenceKv, tables: &[PageTable], end: usize) -> impl Iterator<I
     })
 }
 
-fn export(tables: &[PageTable], tokens: usize, to: flume::Sender<SequenceKv>) -> Export {
+fn export(pages: &SequencePages, tokens: usize, to: flume::Sender<SequenceKv>) -> Export {
     let needed = |table: &PageTable| {
         let depths = table.kind().pages_before(tokens);
         (table.pages()[depths.clone()].to_vec(), tokens - depths.start * PAGE_TOKENS)
     };
-    Export { tokens, groups: tables.iter().map(needed).collect(), to }
+    let state = pages.state().map(|state| state.pages().to_vec()).unwrap_or_default();
+    Export { tokens, groups: pages.tables().iter().map(needed).collect(), state, to }
 }

@@ -133,7 +133,7 @@ impl Worker {
         if !step.is_empty() {
             let start = Instant::now();
             executor.step(step, samples)?;
-            if step.imports.is_empty() {
+            if !step.has_imports() {
                 scheduler.record_time(step.batch.tokens.len(), start.elapsed());
             }
             let weights = executor.take_key_weights().into_iter();

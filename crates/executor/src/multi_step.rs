@@ -3,6 +3,7 @@
 use rekindle_kernels::multi_step::{DecodeSequence, OPEN, SequenceChain};
 use rekindle_kernels::sampling::SampleBatch;
 use rekindle_kernels::selection::{Chain, MAX_DEPTH};
+use rekindle_kernels::state::StateSpan;
 use rekindle_kernels::{Batch, PackedPrefix, PageId, Slots};
 
 /// See [`rekindle_kernels::multi_step`].
@@ -22,6 +23,8 @@ pub struct ScheduledSequence {
     pub slots: Vec<SequenceSlots>,
     /// Where the drafter stores its features.
     pub drafter_slots: Option<SequenceSlots>,
+    /// Its recurrent state in the first step. Later steps confirm no more, and take no snapshots.
+    pub state: Option<StateSpan>,
     /// How the drafter draws, if the sequence has more than one row.
     pub chain: Option<Chain>,
 }
@@ -43,6 +46,14 @@ impl From<Slots<'_>> for SequenceSlots {
 impl SequenceSlots {
     fn after(&self, rows: usize) -> Slots<'_> {
         Slots { first_slot: self.anchor_slot + rows, table: &self.table, packed: self.packed }
+    }
+}
+
+impl ScheduledSequence {
+    fn state_in(&self, step: usize) -> Option<StateSpan> {
+        let mut state = self.state.clone()?;
+        state.snapshots.retain(|_| step == 0);
+        Some(state)
     }
 }
 
@@ -77,6 +88,7 @@ impl MultiStepDecode {
             let tokens = &[OPEN; 1 + MAX_DEPTH][..scheduled.sequence.rows];
             let rows = push(&mut target, tokens, &scheduled.slots);
             target.outputs.extend(rows.clone());
+            target.states.extend(scheduled.state_in(step));
             let drafter @ [_] = scheduled.drafter_slots.as_slice() else { continue };
             push(&mut features, tokens, drafter);
             features.outputs.extend(rows);

@@ -32,7 +32,7 @@ pub struct Placement {
     /// The hardware and its kernels, for people.
     pub description: String,
     pub format: Format,
-    /// The groups of KV pages: the model's, and then any drafter's.
+    /// The groups of pages: the model's KV, then any drafter's, and then any recurrent state.
     pub layout: SlabLayout,
     pub capacity: Capacity,
 }

@@ -11,6 +11,7 @@ use rekindle_kernels::{Backend, Batch, Ceilings, DenseKvIo, KvGroup, Limits, Pac
 use rekindle_models::{Checkpoint, Decoder, Drafted};
 
 use crate::drafting::LoadedDrafter;
+use crate::states::{StateSpec, States};
 use crate::{
     Block, Capacity, Device, Draft, Error, Executor, Loaded, MultiStepDecode, Options, Placement, SequenceKv, Step,
     tiers,
@@ -31,6 +32,8 @@ pub(crate) struct Runner<B: Backend> {
     loaded: B::Batch,
     /// By group. Any drafter's is the last.
     pages: Vec<B::Pages>,
+    states: Option<States<B>>,
+    /// For each of the `pages`, and then for any `states`.
     page_io: Vec<Arc<dyn PageIo>>,
     /// For the model's own groups.
     dense: Vec<DenseKvIo>,
@@ -87,11 +90,13 @@ impl<B: Backend> Runner<B> {
 
         let required = kv_groups.iter().map(|&group| (group, false));
         let groups = required.chain(drafting.iter().map(|drafting| (KvGroup::full(drafting.shape), true)));
-        let (shapes, specs): (Vec<_>, Vec<_>) = groups
+        let (shapes, mut specs): (Vec<_>, Vec<_>) = groups
             .map(|(KvGroup { shape, window }, optional)| {
                 (shape, GroupSpec { kind: GroupKind::of(window), page_bytes: backend.page_bytes(shape), optional })
             })
             .unzip();
+        let state = StateSpec::of(&backend, spec);
+        specs.extend(state.map(StateSpec::group));
         let layout = cache_layout(options.cache_bytes, tuning.cache_share, backend.free_memory()?, &specs)?;
         let capacity = Capacity {
             pages: layout.pages(),
@@ -105,30 +110,28 @@ impl<B: Backend> Runner<B> {
         };
         let pages = backend.shared_pages(&shapes, layout.slabs)?;
         let placement = Placement { device, description: backend.describe(), format, layout, capacity };
-        let groups = tiers::attach(
-            &mut backend,
-            &pages,
-            &placement,
-            &options.tiers,
-            (checkpoint, drafter.as_deref()),
-            fingerprint,
-        )?;
-        let page_io = pages.iter().map(|pages| backend.page_io(pages)).collect::<Result<_, _>>()?;
+        let states = state.map(|state| States::new(&mut backend, &pages[0], state)).transpose()?;
+        let mut page_io = pages.iter().map(|pages| backend.page_io(pages)).collect::<Result<Vec<_>, _>>()?;
+        page_io.extend(states.as_ref().map(|states| states.io.clone()));
+        let checkpoints = (checkpoint, drafter.as_deref());
+        let groups =
+            tiers::attach(&backend.arithmetic(), &page_io, &placement, &options.tiers, checkpoints, fingerprint)?;
         let dense = kv_groups.iter().zip(&pages).map(|(group, pages)| DenseKvIo::new(&mut backend, pages, group.shape));
         let dense = dense.collect::<Result<_, _>>()?;
-        let executor = Box::new(Self { loaded, pages, page_io, dense, decoder, drafting, backend, placement });
+        let executor = Box::new(Self { loaded, pages, states, page_io, dense, decoder, drafting, backend, placement });
         Ok(Loaded { executor, groups })
     }
 
     /// Computes the logits of `batch`, and stores its `features` for the drafter.
     fn forward(&mut self, batch: &Batch, features: &Batch) -> rekindle_kernels::Result<()> {
-        let Self { backend, decoder, drafting, pages, loaded, dense, .. } = self;
+        let Self { backend, decoder, drafting, pages, states, loaded, dense, .. } = self;
+        let states = states.as_mut().map(|states| &mut states.pages);
         let (pages, drafter_pages) = pages.split_at_mut(dense.len());
         let Some(drafting) = drafting else {
-            return backend.run(batch, loaded, |backend, batch| decoder.forward(backend, batch, pages, None));
+            return backend.run(batch, loaded, |backend, batch| decoder.forward(backend, batch, pages, states));
         };
         backend.run(batch, loaded, |backend, batch| {
-            decoder.forward_tapped(backend, batch, pages, None, |backend, depth, x| {
+            decoder.forward_tapped(backend, batch, pages, states, |backend, depth, x| {
                 drafting.drafter.tap(backend, depth, x)
             })
         })?;
@@ -144,7 +147,10 @@ impl<B: Backend> Executor for Runner<B> {
     fn prepare_pages(&mut self, ops: &[PageOp]) -> rekindle_kernels::Result<()> {
         for op in ops {
             match op {
-                PageOp::Copy { group, copy } => self.backend.copy_pages(&mut self.pages[*group], &[*copy])?,
+                PageOp::Copy { group, copy } => match self.states.as_mut().filter(|_| *group == self.pages.len()) {
+                    Some(states) => self.backend.copy_states(&mut states.pages, &[*copy])?,
+                    None => self.backend.copy_pages(&mut self.pages[*group], &[*copy])?,
+                },
                 PageOp::Zero { group, pages } => {
                     // An earlier copy may still be reading the slab.
                     self.backend.wait()?;
@@ -162,19 +168,25 @@ impl<B: Backend> Executor for Runner<B> {
 
     fn step(&mut self, step: &Step, samples: &mut Vec<SampleResult>) -> rekindle_kernels::Result<()> {
         step.imports.iter().try_for_each(|import| self.dense[import.group].write(&import.kv, &import.pages))?;
+        if let Some(states) = &self.states {
+            step.state_imports.iter().try_for_each(|import| states.import(import))?;
+        }
         if step.batch.tokens.is_empty() {
             samples.clear();
             return Ok(());
         }
         self.forward(&step.batch, &step.features)?;
-        let Self { backend, decoder, dense, .. } = self;
+        let Self { backend, decoder, dense, states, .. } = self;
         backend.sample(decoder.logits(), &step.sampling, samples)?;
         crate::candidates::report(backend, decoder.logits(), &step.candidates, samples)?;
         crate::ranks::report(backend, decoder.logits(), &step.ranked, samples)?;
         for export in &step.exports {
             let groups = dense.iter().zip(&export.groups).map(|(dense, (pages, tokens))| dense.read(pages, *tokens));
+            let groups = groups.collect::<Result<_, _>>()?;
+            let states =
+                states.as_ref().map_or(Ok(Vec::new()), |states| states.export(&export.state, export.tokens))?;
             // KV that cannot be sent is no longer wanted.
-            let _ = export.to.send(SequenceKv { tokens: export.tokens, groups: groups.collect::<Result<_, _>>()? });
+            let _ = export.to.send(SequenceKv { tokens: export.tokens, groups, states });
         }
         Ok(())
     }
@@ -226,7 +238,9 @@ fn cache_layout(asked: Option<usize>, share: f64, free: usize, groups: &[GroupSp
             format!("a KV cache of {cache} exceeds the {left} left after loading; lower --cache-device")
         }
         Some(_) if is_empty => {
-            format!("a KV cache of {cache} holds no page of {page}; raise --cache-device")
+            format!(
+                "a KV cache of {cache} is less than the {page} that the shortest sequence takes; raise --cache-device"
+            )
         }
         None if is_empty => {
             format!("the {left} left after loading holds no KV cache; choose a smaller model")

@@ -3,7 +3,7 @@
 use rekindle_kernels::Batch;
 use rekindle_kernels::sampling::SampleBatch;
 
-use crate::{Export, Import};
+use crate::{Export, Import, StateImport};
 
 /// Everything that one pass through the model needs.
 #[derive(Debug, Default)]
@@ -18,6 +18,7 @@ pub struct Step {
     /// Where the drafter stores the features of the batch's rows. Its outputs are those rows.
     pub features: Batch,
     pub imports: Vec<Import>,
+    pub state_imports: Vec<StateImport>,
     pub exports: Vec<Export>,
 }
 
@@ -30,10 +31,15 @@ impl Step {
         self.ranked.clear();
         self.features.clear();
         self.imports.clear();
+        self.state_imports.clear();
         self.exports.clear();
     }
 
     pub fn is_empty(&self) -> bool {
-        self.batch.tokens.is_empty() && self.imports.is_empty()
+        self.batch.tokens.is_empty() && !self.has_imports()
+    }
+
+    pub fn has_imports(&self) -> bool {
+        !self.imports.is_empty() || !self.state_imports.is_empty()
     }
 }

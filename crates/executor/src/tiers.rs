@@ -1,10 +1,11 @@
 //! Puts the lower cache tiers under a back end's pages, and names what those pages depend on.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::{panic, thread};
 
 use rekindle_cache::{GroupKind, GroupSpec, GroupStorage, Key, LowerTiers, TierOptions};
-use rekindle_kernels::{Backend, cpu};
+use rekindle_kernels::{PageIo, cpu};
 use rekindle_models::{Checkpoint, DrafterCheckpoint};
 
 use crate::{Device, Error, Placement};
@@ -28,10 +29,10 @@ pub(crate) fn fingerprint_during<T>(
     })
 }
 
-/// The storage for each of the placement's groups, whose `pages` these are. `known` is the checkpoint's fingerprint.
-pub(crate) fn attach<B: Backend>(
-    backend: &mut B,
-    pages: &[B::Pages],
+/// The storage for each of the placement's groups, whose `page_io` this is. `known` is the checkpoint's fingerprint.
+pub(crate) fn attach(
+    arithmetic: &str,
+    page_io: &[Arc<dyn PageIo>],
     placement: &Placement,
     options: &TierOptions,
     (checkpoint, drafter): (&Checkpoint, Option<&DrafterCheckpoint>),
@@ -46,25 +47,34 @@ pub(crate) fn attach<B: Backend>(
         let fingerprint = leaves_process.then(|| fingerprint(options.hash_directory().as_deref())).transpose()?;
         Ok::<_, Error>(fingerprint.map_or(root, |fingerprint| root.with("checkpoint", &fingerprint)))
     };
-    let first = Key::root("target").with("arithmetic", backend.arithmetic().as_bytes());
+    let first = Key::root("target").with("arithmetic", arithmetic.as_bytes());
     let first = with_weights(first, &|memos| known.map_or_else(|| checkpoint.fingerprint(memos), Ok))?;
 
-    let total_weight: usize = specs.iter().map(host_weight).sum();
+    let total_weight: usize = specs.iter().map(|group| host_weight(group, specs)).sum();
     let attach = |(index, mut stores): (usize, rekindle_cache::TierStores)| {
         let root = match drafter.filter(|_| specs[index].optional) {
             Some(drafter) => with_weights(first.with("group", b"drafter"), &|memos| drafter.fingerprint(memos))?,
             None if index == 0 => first,
+            // Its index depends on whether there is a drafter.
+            None if let GroupKind::State { layers } = specs[index].kind => {
+                first.with("state", &(layers as u64).to_le_bytes())
+            }
             None => first.with("group", &(index as u64).to_le_bytes()),
         };
         stores.host_bytes =
-            (stores.host_bytes as u128 * host_weight(&specs[index]) as u128 / total_weight as u128) as usize;
-        Ok(GroupStorage { root, tiers: LowerTiers::new(backend.page_io(&pages[index])?, root, stores) })
+            (stores.host_bytes as u128 * host_weight(&specs[index], specs) as u128 / total_weight as u128) as usize;
+        Ok(GroupStorage { root, tiers: LowerTiers::new(page_io[index].clone(), root, stores) })
     };
     stores.into_iter().enumerate().map(attach).collect()
 }
 
-fn host_weight(group: &GroupSpec) -> usize {
-    group.page_bytes * if group.kind == GroupKind::Full { FULL_PAGES_PER_WINDOW_PAGE } else { 1 }
+/// Snapshots get as much of the host tier as the first full group, since neither is of use without the other.
+fn host_weight(group: &GroupSpec, all: &[GroupSpec]) -> usize {
+    match group.kind {
+        GroupKind::Full => group.page_bytes * FULL_PAGES_PER_WINDOW_PAGE,
+        GroupKind::Window(_) => group.page_bytes,
+        GroupKind::State { .. } => host_weight(&all[0], all),
+    }
 }
 
 /// The host tier also holds what the device holds, so it only adds capacity beyond the device tier's size.

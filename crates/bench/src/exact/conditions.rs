@@ -140,7 +140,8 @@ pub(super) fn all(
 
     // A tier keeps an index beside its pages, and may divide its budget unevenly between the groups.
     let groups = &placement.layout.groups;
-    let budget = 2 * groups.len() * requests.pages() * groups.iter().map(|group| group.page_bytes).sum::<usize>();
+    let page_bytes = groups.iter().map(|group| group.page_bytes).sum::<usize>() + placement.layout.state_bytes();
+    let budget = 2 * groups.len() * requests.pages() * page_bytes;
     let no_tiers = TierOptions { always_load: true, ..TierOptions::default() };
     let host = TierOptions { host_bytes: Some(budget), ..no_tiers.clone() };
     let disk =

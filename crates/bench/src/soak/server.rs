@@ -48,6 +48,7 @@ pub struct Requests {
 pub struct Pages {
     pub held: usize,
     pub bytes_each: usize,
+    pub state_bytes: usize,
 }
 
 #[derive(Deserialize)]

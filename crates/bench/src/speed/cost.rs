@@ -17,6 +17,8 @@ pub(super) struct CostModel {
     /// Of one expert in every layer that has experts.
     expert_bytes: usize,
     attention: Vec<AttentionCost>,
+    /// The values in the matrices of all recurrent layers.
+    state_values: usize,
 }
 
 /// What one key costs a row in one layer.
@@ -58,18 +60,21 @@ impl CostModel {
             dense_bytes: storage.product_bytes - chosen_experts * storage.expert_bytes,
             expert_bytes: spec.expert_layers().count() * storage.expert_bytes,
             attention: attention.collect(),
+            state_values: spec.recurrent_shape().map_or(0, |shape| shape.matrix_values())
+                * spec.recurrent_layer_count(),
         }
     }
 
-    /// Counts matrix products and attention, and for each step one reading of the KV that its rows see and of the
-    /// weights that they use.
+    /// Counts matrix products and attention, and for each step one reading of the KV that its rows see, of their
+    /// recurrent state and of the weights that they use.
     pub fn cost(&self, workload: Workload, experts: Option<ExpertsRead>) -> Cost {
         let (prompt, reply) = workload.lengths();
         let (rows, steps) = match workload {
             Workload::Decode { tokens, .. } => (prompt..prompt + tokens, tokens),
             Workload::Prefill { .. } | Workload::Serve { .. } => (0..prompt + reply - 1, reply),
         };
-        let (mut multiplications, mut kv_bytes) = (rows.len() * self.layer_weights + steps * self.head_weights, 0);
+        let (mut multiplications, mut kv_bytes) =
+            (rows.len() * self.layer_weights + steps * self.head_weights, steps * self.state_values * size_of::<f32>());
         for layer in &self.attention {
             multiplications += layer.keys_seen(rows.clone()) * layer.multiplications;
             kv_bytes += layer.keys_seen(prompt..rows.end) * layer.bytes;
@@ -98,8 +103,14 @@ mod tests {
     fn costs_match_a_count_by_hand() {
         let layer = |window| AttentionCost { window, multiplications: 16, bytes: 8 };
         let attention = vec![layer(None), layer(Some(2))];
-        let model =
-            CostModel { layer_weights: 1000, head_weights: 100, dense_bytes: 2200, expert_bytes: 40, attention };
+        let model = CostModel {
+            layer_weights: 1000,
+            head_weights: 100,
+            dense_bytes: 2200,
+            expert_bytes: 40,
+            attention,
+            state_values: 0,
+        };
         let cost = |multiplications: u32, weight_bytes: u32, kv_bytes: u32| Cost {
             flops: (2 * multiplications).into(),
             bytes: (weight_bytes + kv_bytes).into(),
@@ -116,6 +127,11 @@ mod tests {
         assert_eq!(
             model.cost(Workload::Decode { streams: 5, depth: 10, tokens: 2 }, Some(experts)),
             cost(5 * (2 * 1100 + keys * 16), 2 * (2200 + 100), 5 * keys * 8)
+        );
+        let hybrid = CostModel { attention: Vec::new(), state_values: 30, ..model };
+        assert_eq!(
+            hybrid.cost(Workload::Decode { streams: 5, depth: 10, tokens: 2 }, None),
+            cost(5 * 2 * 1100, 2 * 2200, 5 * 2 * 30 * 4)
         );
     }
 }

@@ -18,6 +18,8 @@ use crate::report::{Lines, Report, Subject, Table};
 
 /// The tokens that a round verifies, the last known one included.
 const VERIFIED: usize = 8;
+/// The same for a short draft.
+const FEW_VERIFIED: usize = 4;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Plan {
@@ -59,26 +61,30 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: Plan) -> Result<Rep
     };
 
     let multi_steps = || STEPS.into_iter().chain([LONGEST]).map(Call::MultiStep);
-    let calls = Vec::from_iter(multi_steps().chain([Call::Step(1), Call::Step(VERIFIED)]));
-    let times = interleave(plan, &calls, |call| check(call.make(&mut stream, 1, &expected)?))?;
+    let calls = Vec::from_iter(multi_steps().chain([1, FEW_VERIFIED, VERIFIED].map(Call::Step)));
+    let times = interleave(plan, &calls, &mut stream, |call, stream| check(call.make(stream, 1, &expected)?))?;
     let plain = Sweep::new("plain", 1, &times);
-    let [decode_ms, verify_ms] = [2, 1].map(|from_end| median(&times[times.len() - from_end].concat()));
+    let [decode_ms, verify_few_ms, verify_ms] =
+        [3, 2, 1].map(|from_end| median(&times[times.len() - from_end].concat()));
 
     drop(stream);
     let mut drafter = None;
     if matches!(options.draft, Draft::Model(_)) {
         let mut stream = Stream::load(checkpoint, &options, plan.depth)?;
         let rows = VERIFIED.min(1 + stream.drafted_tokens());
-        let times =
-            interleave(plan, &Vec::from_iter(multi_steps()), |call| check(call.make(&mut stream, rows, &expected)?))?;
+        let times = interleave(plan, &Vec::from_iter(multi_steps()), &mut stream, |call, stream| {
+            check(call.make(stream, rows, &expected)?)
+        })?;
         drafter = Some(Sweep::new("drafter", rows, &times));
     }
 
     let Plan { depth, calls, .. } = plan;
-    let figures = json!({ "depth": depth, "calls": calls, "drafter": drafter, "decode_1_ms": decode_ms, "verify_8_ms": verify_ms });
-    let (sweeps, ratio) = (|| [&plain].into_iter().chain(&drafter), verify_ms / decode_ms);
-    let mut notes =
-        vec![format!("Verifying {VERIFIED} tokens: {verify_ms:.3} ms, or {ratio:.3} steps of {decode_ms:.3}.")];
+    let figures = json!({ "depth": depth, "calls": calls, "drafter": drafter, "decode_1_ms": decode_ms, "verify_4_ms": verify_few_ms, "verify_8_ms": verify_ms });
+    let sweeps = || [&plain].into_iter().chain(&drafter);
+    let verifying = |(tokens, ms): (usize, f64)| {
+        format!("Verifying {tokens} tokens: {ms:.3} ms, or {:.3} steps of {decode_ms:.3}.", ms / decode_ms)
+    };
+    let mut notes = Vec::from([(FEW_VERIFIED, verify_few_ms), (VERIFIED, verify_ms)].map(verifying));
     notes.extend(sweeps().map(Sweep::note));
     notes.push(format!("Outputs: after {depth} tokens, every call gave the tokens of single steps."));
     let chart = Lines { x_axis: "steps in a call", y_axis: "ms", lines: sweeps().map(Sweep::line).collect() };
@@ -86,20 +92,26 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: Plan) -> Result<Rep
 }
 
 /// Times each of `calls` in every round, after a warm-up. Odd rounds take them backwards.
-fn interleave(plan: Plan, calls: &[Call], mut make: impl FnMut(Call) -> Result<()>) -> Result<Vec<Rounds>> {
-    calls.repeat(2).into_iter().try_for_each(&mut make)?;
+fn interleave(
+    plan: Plan,
+    calls: &[Call],
+    stream: &mut Stream,
+    make: impl Fn(Call, &mut Stream) -> Result<()>,
+) -> Result<Vec<Rounds>> {
+    let mut time = |call| {
+        stream.rewind()?;
+        let start = Instant::now();
+        make(call, stream).map(|()| 1e3 * start.elapsed().as_secs_f64())
+    };
+    calls.repeat(2).into_iter().try_for_each(|call| time(call).map(drop))?;
     let cases = calls.len();
     let mut times = vec![Rounds::new(); cases];
     for round in 0..plan.rounds {
         eprintln!("round {} of {}", round + 1, plan.rounds);
         for case in (0..cases).map(|turn| if round % 2 == 0 { turn } else { cases - 1 - turn }) {
-            let time = |_| {
-                let start = Instant::now();
-                make(calls[case]).map(|()| 1e3 * start.elapsed().as_secs_f64())
-            };
             // The cases beyond the sweep need no percentiles.
             let repetitions = if case < STEPS.len() { plan.calls } else { plan.calls.div_ceil(4) };
-            times[case].push((0..repetitions).map(time).collect::<Result<_>>()?);
+            times[case].push((0..repetitions).map(|_| time(calls[case])).collect::<Result<_>>()?);
         }
     }
     Ok(times)

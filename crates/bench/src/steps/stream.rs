@@ -1,11 +1,12 @@
 //! One greedy stream, driven through the executor alone. Every call goes on from the same prompt.
 
 use anyhow::{Result, bail};
-use rekindle_executor::{Executor, MultiStepDecode, Options, Placement, ScheduledSequence, Step};
+use rekindle_executor::{Executor, MultiStepDecode, Options, PageOp, Placement, ScheduledSequence, Step};
 use rekindle_kernels::multi_step::DecodeSequence;
 use rekindle_kernels::sampling::{NoiseKey, SampleBatch, SampleRow};
 use rekindle_kernels::selection::{Chain, Draw};
-use rekindle_kernels::{Batch, PAGE_TOKENS, PageId, Slots};
+use rekindle_kernels::state::{MAX_UNCONFIRMED, StateSpan};
+use rekindle_kernels::{Batch, PAGE_TOKENS, PageCopy, PageId, Slots};
 use rekindle_models::Checkpoint;
 
 use crate::text::PASSAGES;
@@ -18,6 +19,8 @@ pub(super) struct Stream {
     /// For each of the model's groups.
     tables: Vec<Vec<PageId>>,
     drafter_table: Option<Vec<PageId>>,
+    /// The pages of any recurrent state, and of its copy from before the anchor.
+    state: Option<[Vec<PageId>; 2]>,
     /// The prompt's last token, which is not computed yet, and its slot.
     anchor: (u32, usize),
 }
@@ -32,14 +35,34 @@ impl Stream {
         };
         let prompt: Vec<u32> =
             checkpoint.tokenizer()?.encode_text(PASSAGES)?.into_iter().cycle().take(depth + 1).collect();
+        let state = tables.pop_if(|_| executor.placement().layout.state_group().is_some());
+        let state = state.map(|mut pages| [pages.split_off(pages.len() / 2), pages]);
         let drafter_table = tables.pop_if(|_| capacity.drafter.is_some());
-        let mut stream = Self { executor, tables, drafter_table, anchor: (prompt[depth], depth) };
+        let mut stream = Self { executor, tables, drafter_table, state, anchor: (prompt[depth], depth) };
         for (index, chunk) in prompt[..depth].chunks(capacity.chunk).enumerate() {
-            let mut step = stream.step(chunk, index * capacity.chunk);
+            let mut step = stream.step(chunk, index * capacity.chunk, 0);
             step.batch.outputs.clear();
             stream.run(step)?;
         }
+        stream.copy_state(0, 1)?;
         Ok(stream)
+    }
+
+    /// Makes it ready for the next call, which a recurrent state is not by itself.
+    pub fn rewind(&mut self) -> Result<()> {
+        self.copy_state(1, 0)
+    }
+
+    fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
+        let Some((group, state)) = self.placement().layout.state_group().zip(self.state.as_ref()) else {
+            return Ok(());
+        };
+        let copy = |(&from, &to)| PageOp::Copy { group, copy: PageCopy { from, to, tokens: PAGE_TOKENS } };
+        Ok(self.executor.prepare_pages(&Vec::from_iter(state[from].iter().zip(&state[to]).map(copy)))?)
+    }
+
+    fn state_span(&self, confirmed: usize) -> Option<StateSpan> {
+        self.state.as_ref().map(|[pages, _]| StateSpan { pages: pages.clone(), confirmed, snapshots: Vec::new() })
     }
 
     pub fn placement(&self) -> &Placement {
@@ -51,8 +74,19 @@ impl Stream {
     }
 
     /// The tokens of `steps` steps in one call. Each has `rows` rows, of which all but one verify the drafter's tokens.
+    /// A recurrent state cannot run far ahead of the host, so there it may take several calls, as it would the engine.
     pub fn decode(&mut self, steps: usize, rows: usize) -> Result<Vec<u32>> {
-        let ((anchor, anchor_slot), drafts) = (self.anchor, rows > 1);
+        let at_once = if self.state.is_some() { (1 + MAX_UNCONFIRMED) / rows } else { steps };
+        let mut tokens = vec![self.anchor.0];
+        for done in (0..steps).step_by(at_once) {
+            let anchor = (tokens[tokens.len() - 1], self.anchor.1 + tokens.len() - 1);
+            tokens.extend(self.decode_from(anchor, at_once.min(steps - done), rows)?);
+        }
+        Ok(tokens.split_off(1))
+    }
+
+    fn decode_from(&mut self, (anchor, anchor_slot): (u32, usize), steps: usize, rows: usize) -> Result<Vec<u32>> {
+        let drafts = rows > 1;
         let scheduled = ScheduledSequence {
             sequence: DecodeSequence { anchor, rows },
             slots: self.tables.iter().map(|table| Slots::new(anchor_slot, table).into()).collect(),
@@ -61,6 +95,7 @@ impl Stream {
                 .as_ref()
                 .filter(|_| drafts)
                 .map(|table| Slots::new(anchor_slot, table).into()),
+            state: self.state_span(anchor_slot + 1),
             chain: drafts.then_some(Chain {
                 anchor,
                 temperature: 0.0,
@@ -79,23 +114,29 @@ impl Stream {
         let (anchor, first_slot) = self.anchor;
         let mut tokens = vec![anchor];
         for index in 0..count {
-            tokens.extend(self.run(self.step(&tokens[index..], first_slot + index))?);
+            tokens.extend(self.run(self.step(&tokens[index..], first_slot + index, 0))?);
         }
         Ok(tokens.split_off(1))
     }
 
     /// The sampled tokens after the anchor and after each token of `draft`.
     pub fn verify(&mut self, draft: &[u32]) -> Result<Vec<u32>> {
-        self.run(self.step(&[&[self.anchor.0], draft].concat(), self.anchor.1))
+        self.run(self.step(&[&[self.anchor.0], draft].concat(), self.anchor.1, draft.len()))
     }
 
-    fn step(&self, tokens: &[u32], first_slot: usize) -> Step {
+    /// So many of the last `tokens` are `drafted`.
+    fn step(&self, tokens: &[u32], first_slot: usize, drafted: usize) -> Step {
         let batch = |tables: &[Vec<PageId>]| {
             let mut batch = Batch::default();
             batch.outputs = batch.push(tokens, tables.iter().map(|table| Slots::new(first_slot, table))).collect();
             batch
         };
-        Step { batch: batch(&self.tables), features: batch(self.drafter_table.as_slice()), ..Step::default() }
+        let states = Vec::from_iter(self.state_span(first_slot + tokens.len() - drafted));
+        Step {
+            batch: Batch { states, ..batch(&self.tables) },
+            features: batch(self.drafter_table.as_slice()),
+            ..Step::default()
+        }
     }
 
     fn run(&mut self, mut step: Step) -> Result<Vec<u32>> {

@@ -5,8 +5,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use rekindle_engine::{Engine, Options, TierOptions};
+use rekindle_engine::{Engine, Options, SNAPSHOT_INTERVAL, TierOptions};
 use rekindle_kernels::PAGE_TOKENS;
+use rekindle_kernels::state::{MAX_STATE_CHUNK, StateLayout};
 use rekindle_models::Checkpoint;
 
 use super::plan::{Mode, Plan};
@@ -16,6 +17,8 @@ use crate::process::ScratchFolder;
 
 /// Covers the warm-up of a small model, and whatever a tier keeps besides pages.
 const SPARE_BYTES: usize = 32 << 20;
+/// A sequence's recurrent state, and the snapshots near the end of its prompt and reply.
+const END_STATES: usize = 4;
 
 /// What the engines of one run have in common.
 pub(super) struct Site<'a> {
@@ -43,17 +46,24 @@ impl<'a> Site<'a> {
         // The host tier gives window layers a small part of its budget, which must still hold their window.
         let window_pages =
             groups.iter().filter_map(|group| group.window).max().map_or(0, |window| 4 * (window / PAGE_TOKENS + 5));
+        let state_page =
+            spec.recurrent_shape().map(|shape| StateLayout::new(shape, format, MAX_STATE_CHUNK).page_bytes());
+        let state_bytes = state_page.unwrap_or(0) * (spec.recurrent_layer_count() + 1);
+        let bytes =
+            |pages: usize| pages * page_bytes + (pages * PAGE_TOKENS / SNAPSHOT_INTERVAL + END_STATES) * state_bytes;
         // A back end may pad its pages.
-        let budget = |pages: usize| pages * page_bytes / 4 * 5 + SPARE_BYTES;
+        let budget = |bytes: usize| bytes / 4 * 5 + SPARE_BYTES;
         let lengths = plan.lengths_within(spec.context_length)?;
-        let pages = || lengths.iter().map(|length| (length + plan.tokens).div_ceil(PAGE_TOKENS) + 2);
+        let sizes = || lengths.iter().map(|length| bytes((length + plan.tokens).div_ceil(PAGE_TOKENS) + 2));
         // The device and the host hold one prompt at a time. The disk holds all of them until the restart.
-        let one_prompt = budget(pages().max().unwrap_or(0));
-        let all_prompts = budget(plan.prompts_per_length() * pages().sum::<usize>()) as u64;
+        let one_prompt = budget(sizes().max().unwrap_or(0));
+        let all_prompts = budget(plan.prompts_per_length() * sizes().sum::<usize>()) as u64;
 
+        // Snapshots get half of the host tier, whatever their size.
+        let host_copies = if state_page.is_some() { 3 } else { 1 };
         let mut options = options.clone();
         options.cache_bytes.get_or_insert(one_prompt);
-        options.tiers.host_bytes.get_or_insert(one_prompt + window_pages * page_bytes);
+        options.tiers.host_bytes.get_or_insert(host_copies * one_prompt + window_pages * page_bytes);
         options.tiers.always_load = true;
         let disk_bytes = *options.tiers.disk_bytes.get_or_insert(all_prompts);
         let mut folder = None;

@@ -3,6 +3,7 @@
 mod adopt;
 mod erase;
 mod kept;
+mod snapshots;
 mod windows;
 
 use std::time::Instant;
@@ -210,8 +211,8 @@ impl PageGroup {
     fn store(&mut self, pool: &mut SlabPool, table: &PageTable, depth: usize, new: Option<Reason>) {
         match (self.kind, new) {
             (GroupKind::Window(_), _) => self.keep_if_wanted(pool, table, depth, new.unwrap_or(Reason::Computed)),
-            (GroupKind::Full, Some(reason)) => self.save_listed(pool, table, depth, reason),
-            (GroupKind::Full, None) => self.adopt(pool, table, depth),
+            (_, Some(reason)) => self.save_listed(pool, table, depth, reason),
+            (_, None) => self.adopt(pool, table, depth),
         }
     }
 
@@ -279,7 +280,7 @@ impl PageGroup {
                     self.kept.pass_on(shorter.page, *page);
                     self.unlist(pool, shorter.page);
                 }
-                self.index.insert(*page, parent, tokens, owner);
+                self.index.insert(*page, Content::new(parent, tokens), owner);
                 true
             }
         }
@@ -292,7 +293,7 @@ impl PageGroup {
     }
 
     fn release(&mut self, pool: &mut SlabPool, page: PageId) {
-        let keep = self.index.contains(page) && (self.kind == GroupKind::Full || self.kept.contains(page));
+        let keep = self.index.contains(page) && (!self.kind.is_window() || self.kept.contains(page));
         if !keep && pool.holders(self.id, page) == 1 {
             self.evict(page);
         }

@@ -3,10 +3,11 @@
 //! A sequence is [`open`](CacheManager::open)ed and loaded. Each step then [`reserve`](CacheManager::reserve)s pages
 //! for its rows, and [`commit`](CacheManager::commit)s the tokens that count. Rows beyond those, such as a rejected
 //! draft's, are rolled back by leaving them out: nothing can find them, no window has moved for them, and the next step
-//! overwrites them.
+//! overwrites them. With recurrent layers, each step also [plans its state](CacheManager::plan_state).
 
 mod resume;
 mod sequence;
+mod state;
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -17,7 +18,9 @@ pub use sequence::{Lookup, Retry, SequencePages};
 
 use crate::group::PageGroup;
 use crate::pool::{SlabPool, Taken};
-use crate::{Change, Erasure, GroupKind, Key, LowerTiers, Owner, PageTable, SlabLayout, TextKeys};
+use crate::{
+    Change, Erasure, GroupKind, GroupSpec, Key, LowerTiers, Owner, PageTable, SequenceState, SlabLayout, TextKeys,
+};
 
 pub struct CacheManager {
     layout: SlabLayout,
@@ -41,7 +44,7 @@ pub enum PageOp {
         group: usize,
         copy: PageCopy,
     },
-    /// Their slab has come from another group, whose bytes may read as NaN here.
+    /// They are to hold a new state or snapshot, or their slab has come from another group, whose bytes may read as NaN.
     Zero {
         group: usize,
         pages: Range<PageId>,
@@ -61,9 +64,8 @@ pub struct Usage {
 impl CacheManager {
     /// `storage` has an entry for each of the layout's groups.
     pub fn new(layout: SlabLayout, storage: Vec<GroupStorage>) -> Self {
-        assert!(
-            storage.len() == layout.groups.len() && !layout.groups.iter().rev().skip(1).any(|group| group.optional)
-        );
+        let order = |group: &GroupSpec| (group.kind.state_layers().is_some(), group.optional);
+        assert!(storage.len() == layout.groups.len() && layout.groups.is_sorted_by_key(order));
         let roots = storage.iter().map(|storage| storage.root).collect();
         let group = |(id, storage): (usize, GroupStorage)| PageGroup::new(id, layout.groups[id].kind, storage.tiers);
         let groups = storage.into_iter().enumerate().map(group).collect();
@@ -108,7 +110,10 @@ impl CacheManager {
         let pages = tokens.div_ceil(PAGE_TOKENS);
         let slabs = |(index, group): (usize, &PageGroup)| {
             let tables = stay.iter().filter_map(|sequence| sequence.tables.get(index));
-            let held: HashSet<_> = tables.flat_map(PageTable::held).collect();
+            let states =
+                stay.iter().filter_map(|sequence| sequence.state()).filter(|_| self.state_group() == Some(index));
+            let held: HashSet<_> =
+                tables.flat_map(PageTable::held).chain(states.flat_map(SequenceState::held_pages)).collect();
             let shared = if group.kind == GroupKind::Full { shared / PAGE_TOKENS } else { 0 };
             (held.len() + group.kind.pages_held(pages) - shared).div_ceil(self.layout.pages_per_slab(index))
         };
@@ -122,7 +127,7 @@ impl CacheManager {
             return true;
         }
         let lengths = vec![end.div_ceil(PAGE_TOKENS); sequence.tables.len()];
-        self.promise(&sequence.tables, &lengths) && self.extend(&mut sequence.tables, &lengths)
+        self.promise(&sequence.tables, &lengths, 0) && self.extend(&mut sequence.tables, &lengths)
     }
 
     /// Gives every group pages as far towards `end` as there are any, and returns how far that is.
@@ -137,11 +142,13 @@ impl CacheManager {
         for table in sequence.tables.iter_mut().filter(|table| table.computed() < end) {
             self.groups[table.group].commit(&mut self.pool, table, &public[..end.min(public.len())], end);
         }
+        sequence.state.iter_mut().for_each(|state| self.commit_state(state, public, end));
     }
 
     /// Releases the pages of a sequence of `tokens`, whose load has ended. What it computed stays cached.
     pub fn close(&mut self, mut sequence: SequencePages, tokens: &[u32]) {
-        // What is released first is evicted first, and a window is of no use without the full pages before it.
+        // What is released first is evicted first, and a window or a snapshot is of no use without the full pages.
+        sequence.state.into_iter().for_each(|state| self.close_state(state, tokens));
         sequence.tables.sort_by_key(|table| table.kind == GroupKind::Full);
         sequence.tables.into_iter().for_each(|table| self.groups[table.group].close(&mut self.pool, table, tokens));
     }
@@ -164,19 +171,27 @@ impl CacheManager {
         self.groups.iter_mut().filter_map(|group| group.erase(&mut self.pool, owner, texts)).collect()
     }
 
-    /// The groups that are not optional.
+    /// The KV groups that are not optional.
     fn required(&self) -> &[PageGroup] {
-        &self.groups[..self.layout.groups.iter().filter(|group| !group.optional).count()]
+        &self.groups[..self.kv_groups() - self.layout.groups.iter().filter(|group| group.optional).count()]
+    }
+
+    /// How many groups have page tables.
+    fn kv_groups(&self) -> usize {
+        self.state_group().unwrap_or(self.groups.len())
     }
 
     fn first_full_group(&self) -> Option<usize> {
         self.required().iter().position(|group| group.kind == GroupKind::Full)
     }
 
-    /// Whether the `tables` can be extended to these `lengths`, which must be done next.
-    fn promise(&mut self, tables: &[PageTable], lengths: &[usize]) -> bool {
+    /// Whether the `tables` can be extended to these `lengths`, and so many `state_pages` taken. That must be done next.
+    fn promise(&mut self, tables: &[PageTable], lengths: &[usize], state_pages: usize) -> bool {
         let needs = tables.iter().zip(lengths).map(|(table, length)| length.saturating_sub(table.pages.len()));
-        self.pool.promise(&Vec::from_iter(needs))
+        let mut needs = Vec::from_iter(needs);
+        needs.resize(self.kv_groups(), 0);
+        needs.push(state_pages);
+        self.pool.promise(&needs)
     }
 
     fn extend(&mut self, tables: &mut [PageTable], lengths: &[usize]) -> bool {

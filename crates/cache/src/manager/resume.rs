@@ -1,7 +1,8 @@
 //! Gives a new sequence the longest prefix at which all groups can resume, from the device and the lower tiers.
 //!
-//! Full groups take what the device has and load until a page is missing. With window groups the position has to be
-//! chosen first: the sequence is opened where the device can resume, and again if the lower tiers have a later window.
+//! Full groups take what the device has and load until a page is missing. With windows or recurrent state the
+//! position has to be chosen first: the sequence is opened where the device can resume, and again if the lower tiers
+//! have a later window or snapshot.
 
 use std::time::Instant;
 
@@ -9,7 +10,8 @@ use rekindle_kernels::{PAGE_TOKENS, PageCopy};
 
 use super::{CacheManager, Lookup, PageOp, Retry, SequencePages};
 use crate::group::PageGroup;
-use crate::kind::{Reach, last_whole_windows};
+use crate::kind::{Reach, last_resumable};
+use crate::state::Purpose;
 use crate::tiers::Search;
 use crate::{GroupKind, Key, Owner, PageTable};
 
@@ -55,11 +57,16 @@ impl CacheManager {
     /// done.
     pub fn start_load(&mut self, sequence: &mut SequencePages, lookup: &Lookup) {
         if sequence.goal < lookup.limit() && lookup.retry.found.is_none() {
-            let searched = |table: &PageTable| Some((self.groups[table.group].tiers.as_ref()?, table.kind, table.root));
-            sequence.search = sequence.tables().iter().map(searched).collect::<Option<Vec<_>>>().map(|groups| {
+            let searched = |index: usize| {
+                let group = &self.groups[index];
+                Some((group.tiers.as_ref()?, group.kind, lookup.root.in_group(&self.roots, index)))
+            };
+            let groups = (0..sequence.required).chain(self.state_group()).map(searched);
+            sequence.search = groups.collect::<Option<Vec<_>>>().map(|groups| {
+                let expected = lookup.resume_points.union(lookup.forks).copied().collect();
                 let (reusable, owner) = (lookup.limit(), lookup.owner.map(Owner::id));
                 let on_device = self.reach(lookup, reusable);
-                Search { tokens: lookup.tokens.to_vec(), reusable, owner, on_device }.start(&groups)
+                Search { tokens: lookup.tokens.to_vec(), reusable, owner, on_device, expected }.start(&groups)
             });
         }
         if sequence.search.is_none() {
@@ -75,13 +82,14 @@ impl CacheManager {
             if found.resumable > sequence.goal {
                 return LoadState::Retry(Retry { found: Some(found), ..lookup.retry });
             }
-            self.keep_junction(sequence, found.full);
+            self.keep_junction(sequence, lookup, found.full);
             self.load_tables(sequence, lookup);
         }
         for table in &mut sequence.tables {
             self.groups[table.group].finish_load(&mut self.pool, table, lookup.tokens, deadline);
         }
-        if sequence.tables.iter().any(|table| table.loading.is_some()) {
+        sequence.state.iter_mut().for_each(|state| state.finish_load(deadline));
+        if sequence.is_loading() {
             return LoadState::Loading;
         }
         match self.lower_limit(sequence, lookup) {
@@ -101,13 +109,14 @@ impl CacheManager {
     /// Where the sequence has to start again, if its loaded groups cannot or should not go on as they are.
     fn lower_limit(&self, sequence: &SequencePages, lookup: &Lookup) -> Option<usize> {
         let (computed, tables) = (sequence.computed(), sequence.tables());
-        let agree = match self.has_windows() {
-            true => computed >= sequence.goal,
-            false => tables.iter().all(|table| table.computed() == computed),
+        let agree = match self.resumes_anywhere() {
+            true => tables.iter().all(|table| table.computed() == computed),
+            false => computed >= sequence.goal,
         };
         // An import fills in whatever each group lacks.
         if !agree && sequence.goal > lookup.imported {
-            return Some(computed);
+            // A snapshot that failed to load says nothing of the earlier ones.
+            return Some(tables.iter().map(PageTable::computed).fold(sequence.goal - 1, usize::min));
         }
         let optional = sequence.optional()?.computed();
         let is_near = |position: usize| (1..=WORTH_RECOMPUTING).contains(&computed.saturating_sub(position));
@@ -118,8 +127,8 @@ impl CacheManager {
         self.layout.groups[table.group].optional
     }
 
-    fn has_windows(&self) -> bool {
-        self.groups.iter().any(|group| group.kind != GroupKind::Full)
+    fn resumes_anywhere(&self) -> bool {
+        self.groups.iter().all(|group| group.kind == GroupKind::Full)
     }
 
     /// How far the device has the sequence's first `end` tokens.
@@ -132,7 +141,10 @@ impl CacheManager {
 
         let kinds = Vec::from_iter(windows.iter().map(|(group, _)| group.kind));
         let keys = Vec::from_iter(windows.iter().map(|(_, root)| root.chain(&tokens[..full])));
-        let resumable = last_whole_windows(&kinds, 0, full, |index, depth| {
+        let state = self.state_group().map(|index| (index, root.in_group(&self.roots, index).chain(&tokens[..full])));
+        let last_snapshot =
+            |end| state.as_ref().map_or(end, |(index, keys)| self.groups[*index].last_snapshot(keys, tokens, end));
+        let resumable = last_resumable(&kinds, 0, full, last_snapshot, |index, depth| {
             let page = &tokens[depth * PAGE_TOKENS..full.min((depth + 1) * PAGE_TOKENS)];
             windows[index].0.closest(keys[index][depth], page).map_or(0, |found| found.shared)
         });
@@ -142,22 +154,27 @@ impl CacheManager {
     fn try_open(&mut self, lookup: &Lookup) -> Option<SequencePages> {
         let (limit, found) = (lookup.limit(), lookup.retry.found.unwrap_or_default());
         let Reach { full, resumable } =
-            if self.has_windows() { self.reach(lookup, limit) } else { Reach { full: limit, resumable: limit } };
+            if self.resumes_anywhere() { Reach { full: limit, resumable: limit } } else { self.reach(lookup, limit) };
         let goal = resumable.max(found.resumable).max(lookup.imported).min(limit);
 
         let required = self.required().len();
-        let count = if lookup.with_optional { self.groups.len() } else { required };
+        let count = if lookup.with_optional { self.kv_groups() } else { required };
         let (mut tables, lengths): (Vec<_>, Vec<_>) = (0..count).map(|group| self.hold(group, lookup, goal)).unzip();
-        let has_pages = self.promise(&tables, &lengths)
+        let mut state = self.hold_state(lookup, goal);
+        let state_pages = state.as_ref().map_or(0, |state| self.pages_to_start(state));
+        let has_pages = self.promise(&tables, &lengths, state_pages)
             && tables.iter_mut().all(|table| self.copy_partial_page(table, lookup.tokens, goal))
-            && self.extend(&mut tables, &lengths);
+            && self.extend(&mut tables, &lengths)
+            && state.iter_mut().all(|state| self.fill_state(state));
         if !has_pages {
+            state.into_iter().for_each(|state| self.close_state(state, lookup.tokens));
             tables.iter().for_each(|table| self.groups[table.group].release_all(&mut self.pool, table));
             return None;
         }
-        let mut sequence = SequencePages { tables, required, goal, search: None };
+        let mut sequence = SequencePages { tables, required, state, goal, search: None };
         lookup.resume_points.iter().chain([&goal]).for_each(|&position| sequence.add_resume_point(position));
-        self.keep_junction(&mut sequence, full.max(found.full));
+        lookup.forks.iter().for_each(|&position| sequence.add_fork(position));
+        self.keep_junction(&mut sequence, lookup, full.max(found.full));
         Some(sequence)
     }
 
@@ -167,7 +184,7 @@ impl CacheManager {
         let (root, pages) = (lookup.root.in_group(&self.roots, index), lookup.tokens.len().div_ceil(PAGE_TOKENS));
         let first = match group.kind {
             GroupKind::Full => lookup.packed / PAGE_TOKENS,
-            window @ GroupKind::Window(_) => window.pages_before(goal.max(lookup.imported)).start,
+            window => window.pages_before(goal.max(lookup.imported)).start,
         };
         let table =
             group.hold(&mut self.pool, root, group.find(root, lookup.tokens, first, goal), lookup.owner.cloned());
@@ -195,8 +212,11 @@ impl CacheManager {
     }
 
     /// Two texts part where the full groups' hit ends, so a third is likely to part there too.
-    fn keep_junction(&self, sequence: &mut SequencePages, position: usize) {
-        if self.first_full_group().is_some() {
+    fn keep_junction(&self, sequence: &mut SequencePages, lookup: &Lookup, position: usize) {
+        if let Some(state) = sequence.state.as_mut().filter(|_| lookup.retry.limit == Some(position)) {
+            // This hit ends just before a snapshot that failed to load, which is better written again.
+            state.want(position + 1, Purpose::Likely);
+        } else if self.first_full_group().is_some() {
             sequence.add_resume_point(position);
         }
     }
@@ -205,5 +225,6 @@ impl CacheManager {
         for table in &mut sequence.tables {
             self.groups[table.group].start_load(&mut self.pool, table, lookup.tokens, sequence.goal);
         }
+        sequence.state.iter_mut().for_each(|state| self.start_state_load(state, lookup));
     }
 }

@@ -6,6 +6,7 @@ use rekindle_kernels::PAGE_TOKENS;
 
 use crate::kind::Reach;
 use crate::pending::Pending;
+use crate::state::{Purpose, SequenceState};
 use crate::{Hits, Key, Owner, PageTable};
 
 /// A sequence that wants pages, with as much of its start in them as is cached.
@@ -24,8 +25,12 @@ pub struct Lookup<'a> {
     pub imported: usize,
     /// Full groups have no pages for so many of those, since a packed prefix holds them. It is whole pages.
     pub packed: usize,
-    /// The positions at which later sequences are expected to resume, so that their windows are kept.
+    /// The positions at which later sequences are expected to resume, so that their windows and snapshots are kept.
     pub resume_points: &'a BTreeSet<usize>,
+    /// The same where other sequences are known to resume. Their snapshots are not evicted while this one runs.
+    pub forks: &'a BTreeSet<usize>,
+    /// Whether a later sequence may go on from where this one ends, so that its last state is worth a snapshot.
+    pub is_continued: bool,
     pub retry: Retry,
 }
 
@@ -42,6 +47,8 @@ impl<'a> Lookup<'a> {
             imported: 0,
             packed: 0,
             resume_points: &NO_POINTS,
+            forks: &NO_POINTS,
+            is_continued: true,
             retry: Retry::default(),
         }
     }
@@ -68,6 +75,7 @@ pub struct SequencePages {
     pub(super) tables: Vec<PageTable>,
     /// How many of them are not optional.
     pub(super) required: usize,
+    pub(super) state: Option<SequenceState>,
     /// The position up to which the tables are to be filled from the cache.
     pub(super) goal: usize,
     pub(super) search: Option<Pending<Reach>>,
@@ -84,9 +92,20 @@ impl SequencePages {
         self.tables.get(self.required)
     }
 
+    pub fn state(&self) -> Option<&SequenceState> {
+        self.state.as_ref()
+    }
+
     /// The position from which the sequence goes on.
     pub fn computed(&self) -> usize {
-        self.tables().iter().map(PageTable::computed).min().unwrap_or(0)
+        let state = self.state().map(SequenceState::computed);
+        self.tables().iter().map(PageTable::computed).chain(state).min().unwrap_or(0)
+    }
+
+    /// Whether others have all that it will leave them of its first `tokens`. A state that was loaded or imported becomes
+    /// a snapshot only in the next step.
+    pub fn has_passed(&self, tokens: usize) -> bool {
+        self.computed() >= tokens && self.state().is_none_or(|state| !state.wanted.contains_key(&tokens))
     }
 
     /// The position up to which every group has pages.
@@ -96,18 +115,34 @@ impl SequencePages {
 
     /// Where the tokens that it did not compute came from, by the group that the device had least of.
     pub fn hits(&self) -> Hits {
-        let hits = self.tables().iter().map(|table| table.hits);
-        hits.min_by_key(|hits| (hits.total(), hits.device)).unwrap_or_default()
+        let hits = self.tables().iter().map(|table| table.hits).chain(self.state().and_then(SequenceState::hits));
+        hits.min_by_key(|hits| (hits.total(), hits.device, hits.host, hits.disk)).unwrap_or_default()
     }
 
-    /// Adds one of the [`Lookup::resume_points`]. It has no effect on pages that the window has passed.
+    /// Adds one of the [`Lookup::resume_points`]. It has no effect on what a window or a state has passed.
     pub fn add_resume_point(&mut self, position: usize) {
+        self.keep(position, Purpose::Likely);
+    }
+
+    /// The same for one of the [`Lookup::forks`].
+    pub fn add_fork(&mut self, position: usize) {
+        self.keep(position, Purpose::Fork);
+    }
+
+    fn keep(&mut self, position: usize, purpose: Purpose) {
         self.tables.iter_mut().for_each(|table| table.keep_window(position));
+        self.state.iter_mut().for_each(|state| state.want(position, purpose));
+    }
+
+    pub(super) fn is_loading(&self) -> bool {
+        self.tables.iter().any(|table| table.loading.is_some())
+            || self.state().is_some_and(|state| state.loading.is_some())
     }
 
     /// Makes its load end early, with the pages that have arrived.
     pub fn cancel_load(&self) {
         self.search.iter().for_each(Pending::cancel);
         self.tables.iter().filter_map(|table| table.loading.as_ref()).for_each(Pending::cancel);
+        self.state.iter().filter_map(|state| state.loading.as_ref()).for_each(Pending::cancel);
     }
 }

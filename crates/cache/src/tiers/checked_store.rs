@@ -18,6 +18,7 @@ use crate::{Key, Owner, OwnerId, Store, TextKeys, Tier, TierStats, lock};
 /// An entry ends with a checksum of its bytes and its key, so one under another's name fails it too.
 pub(super) const SEAL_BYTES: usize = 16;
 /// An entry of the partial-page index is a token count and a page of token ids, as little-endian words, and its seal.
+/// For snapshots the count is 0, and then word `n` is 1 if one was stored after `n` of the page's tokens.
 const INDEX_WORDS: usize = 1 + PAGE_TOKENS + SEAL_BYTES / 4;
 
 /// A sequence finds the entries of its own `owner`, and those that have none.
@@ -87,10 +88,14 @@ impl CheckedStore {
 
     /// What the latest page holds that follows `parent` and starts with `token`.
     pub fn latest_child(&self, owner: Option<OwnerId>, parent: Key, token: u32) -> Option<Content> {
-        let mut words = [0u32; INDEX_WORDS];
-        self.get(owner, Entry::index(parent, parent.index_key(token)), bytemuck::cast_slice_mut(&mut words))
-            .then_some(())?;
-        indexed_content(parent, &words)
+        indexed_content(parent, &self.index_words(owner, Entry::index(parent, parent.index_key(token)))?)
+    }
+
+    /// After how many tokens of a page that follows `parent` and starts with `token` snapshots were stored. Some may be
+    /// of other tokens, or gone.
+    pub fn snapshot_lengths(&self, owner: Option<OwnerId>, parent: Key, token: u32) -> Vec<usize> {
+        let words = self.index_words(owner, Entry::index(parent, parent.index_key(token)));
+        words.iter().flat_map(|words| (1..=PAGE_TOKENS).filter(|&length| words[length] == 1)).collect()
     }
 
     /// Stores a sealed page, and then the index entry that leads to it.
@@ -98,26 +103,49 @@ impl CheckedStore {
         if self.reads.is_open() || self.writes.is_open() {
             return;
         }
-        let mut words = [0u32; INDEX_WORDS];
-        words[0] = content.tokens.len() as u32;
-        words[1..][..content.tokens.len()].copy_from_slice(&content.tokens);
-        let (index_key, listing) = (content.parent.index_key(content.tokens[0]), bytemuck::cast_slice_mut(&mut words));
-        seal(index_key, listing);
+        let (owner, index) = (owner.as_ref().map(Owner::id), Entry::index_of(content));
+        let mut words = self.index_words_with(owner, content);
+        words.iter_mut().for_each(|words| seal(index.key, bytemuck::cast_slice_mut(words)));
 
         let start = Instant::now();
-        let owner = owner.as_ref().map(Owner::id);
-        let put = |entry: Entry, bytes| self.store.put(&entry.name(self.group, owner), bytes, stamp.0);
-        let written =
-            put(Entry::page(content), entry).and_then(|()| put(Entry::index(content.parent, index_key), listing));
-        if self.attempt(&self.writes, "written", written).is_some() {
+        let put = |entry: Entry, bytes: &[u8]| self.store.put(&entry.name(self.group, owner), bytes, stamp.0);
+        let put_index = |()| words.map_or(Ok(()), |words| put(index, bytemuck::cast_slice(&words)));
+        if self.attempt(&self.writes, "written", put(Entry::page(content), entry).and_then(put_index)).is_some() {
             self.traffic.record_store(entry.len() - SEAL_BYTES, start.elapsed());
         }
     }
 
     /// Whether it works, and yet has no page that follows `parent` and starts with `token`.
     pub fn lacks(&self, owner: Option<OwnerId>, parent: Key, token: u32) -> bool {
-        let is_unlisted = || visible_to(owner).all(|owner| self.latest_child(owner, parent, token).is_none());
-        !self.writes.is_open() && is_unlisted() && !self.reads.is_open()
+        self.works_but(|| visible_to(owner).all(|owner| self.latest_child(owner, parent, token).is_none()))
+    }
+
+    /// Whether it takes writes, and `misses` something for another reason than a failure.
+    pub fn works_but(&self, misses: impl FnOnce() -> bool) -> bool {
+        !self.writes.is_open() && misses() && !self.reads.is_open()
+    }
+
+    fn index_words(&self, owner: Option<OwnerId>, index: Entry) -> Option<[u32; INDEX_WORDS]> {
+        let mut words = [0u32; INDEX_WORDS];
+        self.get(owner, index, bytemuck::cast_slice_mut(&mut words)).then_some(words)
+    }
+
+    /// The index entry once `content` is stored. Of a snapshot's pages, only the first layer's changes it.
+    fn index_words_with(&self, owner: Option<OwnerId>, content: &Content) -> Option<[u32; INDEX_WORDS]> {
+        let (mut words, length) = ([0u32; INDEX_WORDS], content.tokens.len());
+        match content.layer {
+            None => {
+                words[0] = length as u32;
+                words[1..=length].copy_from_slice(&content.tokens);
+            }
+            // Two processes may lose each other's change here, which costs a miss.
+            Some(0) => {
+                words = self.index_words(owner, Entry::index_of(content)).unwrap_or(words);
+                words[length] = 1;
+            }
+            Some(_) => return None,
+        }
+        Some(words)
     }
 
     pub fn touch(&self, owner: Option<OwnerId>, entry: Entry, stamp: Stamp) {

@@ -9,12 +9,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::time::Instant;
 
-use rekindle_kernels::{PAGE_TOKENS, PageId, PageIo};
+use rekindle_kernels::{PAGE_TOKENS, PageId};
 
 use super::buffers::LOAD_BUFFERS;
-use super::checked_store::{CheckedStore, visible_to};
+use super::checked_store::CheckedStore;
 use super::gaps::Gap;
 use super::names::Entry;
 use super::shared::Shared;
@@ -200,27 +199,10 @@ impl Load {
 
     /// Puts `entry` into the page at `depth`, which brings the sequence to `end` tokens.
     fn fetch(&self, entry: Entry, depth: usize, end: usize, parallel: usize) -> Option<Tier> {
-        let Shared { io, buffers, host, .. } = &*self.shared;
         let spared = self.spared(end - self.present.max(depth * PAGE_TOKENS));
-        let wanted = |traffic| !self.cancelled.load(Relaxed) && self.shared.worth_loading(traffic, spared, parallel);
-        let start = Instant::now();
-        if let Some((host, buffer)) =
-            host.as_ref().filter(|host| wanted(&host.traffic)).and_then(|host| Some((host, host.get(entry.key)?)))
-        {
-            io.write(self.pages[depth], buffer.page()).ok()?;
-            host.traffic.record_load(io.page_bytes(), start.elapsed());
-            return Some(Tier::Host);
-        }
-        for (store, owner) in self.places().filter(|(store, _)| wanted(&store.traffic)) {
-            let mut buffer = buffers.take_for_load()?;
-            let start = Instant::now();
-            if store.get(owner, entry, buffer.sealed_mut()) {
-                io.write(self.pages[depth], buffer.page()).ok()?;
-                store.traffic.record_load(io.page_bytes(), start.elapsed());
-                return Some(store.tier);
-            }
-        }
-        None
+        let wanted =
+            |traffic: &_| !self.cancelled.load(Relaxed) && self.shared.worth_loading(traffic, spared, parallel);
+        self.shared.fetch(entry, self.pages[depth], self.places(), wanted)
     }
 
     /// Asks whether the remote store has the last of so many `pages`, which came from nearer tiers.
@@ -244,12 +226,7 @@ impl Load {
             let (page, index) =
                 (self.page(depth), Entry::index(parent, parent.index_key(self.tokens[depth * PAGE_TOKENS])));
             let stamp = self.opened.at_depth(depth);
-            self.shared.host.iter().for_each(|host| host.touch(page.key, stamp));
-            for store in &self.shared.stores {
-                for owner in visible_to(self.owner_id()) {
-                    [page, index].into_iter().for_each(|entry| store.touch(owner, entry, stamp));
-                }
-            }
+            [page, index].into_iter().for_each(|entry| self.shared.touch(self.owner_id(), entry, stamp));
         }
     }
 }

@@ -10,6 +10,7 @@ mod erase;
 mod gaps;
 mod host;
 mod load;
+mod load_snapshot;
 mod meter;
 mod names;
 mod options;
@@ -38,8 +39,9 @@ pub(crate) use search::Search;
 use shared::Shared;
 use workers::Workers;
 
+use crate::pending::Pending;
 use crate::table::Loading;
-use crate::{Key, Owner, OwnerId, PageTable, TextKeys, Tier, TierStats};
+use crate::{Key, Owner, OwnerId, PageTable, SequenceState, TextKeys, Tier, TierStats};
 
 /// Dropping it finishes the writes that are under way.
 pub struct LowerTiers {
@@ -82,6 +84,15 @@ impl LowerTiers {
 
     pub(crate) fn load(&self, table: &PageTable, tokens: &[u32], reusable: usize) -> Option<Loading> {
         load::start(&self.shared, self.loaders.queue(), table, tokens, reusable)
+    }
+
+    pub(crate) fn load_snapshot(&self, state: &SequenceState, tokens: &[u32]) -> Option<Pending<Option<Tier>>> {
+        load_snapshot::start(&self.shared, self.loaders.queue(), state, tokens)
+    }
+
+    /// Whether so many `pages` could ever be loaded sooner than so many `tokens` are computed.
+    pub(crate) fn is_worth_storing(&self, pages: usize, tokens: usize) -> bool {
+        self.shared.is_worth_storing(pages, tokens)
     }
 
     /// Queues a page for the tiers that want it. If it returns true, the page must keep its tokens until it is

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | With an owner | 8 zeros, 16 of the owner, 40 of the key |
 //! | A page without one | 16 of the group, 10 of the parent, 2 for its tokens, 32 of its fingerprint, 4 of the key |
+//! | A snapshot's page without one | The same, but with 4 of its layer in place of the key's |
 //! | An index entry without one | 16 of the group, 10 of the parent, 2 zeros, 36 of the key |
 //!
 //! An entry's seal covers all of its key, so two that share a name cost only a miss.
@@ -27,22 +28,36 @@ pub(super) struct Entry {
     parent: Key,
     /// `None` for an entry of the partial-page index.
     fingerprint: Option<Fingerprint>,
+    layer: Option<u16>,
 }
 
 impl Entry {
     pub fn page(content: &Content) -> Self {
-        Self { key: content.key(), parent: content.parent, fingerprint: Some(Fingerprint::of(content)) }
+        Self {
+            key: content.key(),
+            parent: content.parent,
+            fingerprint: Some(Fingerprint::of(content)),
+            layer: content.layer,
+        }
     }
 
     pub fn index(parent: Key, key: Key) -> Self {
-        Self { key, parent, fingerprint: None }
+        Self { key, parent, fingerprint: None, layer: None }
+    }
+
+    /// The index entry that leads to `content`.
+    pub fn index_of(content: &Content) -> Self {
+        Self::index(content.parent, content.parent.index_key(content.tokens[0]))
     }
 
     pub fn name(&self, group: Key, owner: Option<OwnerId>) -> String {
         let siblings = || siblings_prefix(group, self.parent);
         let start = match (owner, self.fingerprint) {
             (Some(owner), _) => owner_prefix(owner),
-            (None, Some(Fingerprint { tokens, bits })) => format!("{}{tokens:02x}{bits:032x}", siblings()),
+            (None, Some(Fingerprint { tokens, bits })) => {
+                let layer = self.layer.map(|layer| format!("{layer:04x}")).unwrap_or_default();
+                format!("{}{tokens:02x}{bits:032x}{layer}", siblings())
+            }
             (None, None) => siblings() + "00",
         };
         format!("{start}{}", &self.key.to_hex()[..NAME_LENGTH - start.len()])

@@ -1,20 +1,23 @@
 //! Finds out where the lower tiers would let a sequence resume, without loading a page.
 //!
 //! A full group is simply loaded until a page is missing. A window group's pages are of use only if all of one window
-//! are there, and which window that is decides the pages that the sequence must be given.
+//! are there, and which window that is decides the pages that the sequence must be given. The same holds for
+//! the pages of a snapshot.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rekindle_kernels::PAGE_TOKENS;
 
 use super::LowerTiers;
+use super::buffers::LOAD_BUFFERS;
 use super::names::Entry;
 use super::shared::Shared;
 use crate::content::Content;
-use crate::kind::{Reach, last_whole_windows};
+use crate::kind::{Reach, last_resumable};
 use crate::pending::Pending;
+use crate::state::{MIN_SNAPSHOT_GAP, SNAPSHOT_INTERVAL};
 use crate::{GroupKind, Key, OwnerId};
 
 pub(crate) struct Search {
@@ -22,6 +25,8 @@ pub(crate) struct Search {
     pub reusable: usize,
     pub owner: Option<OwnerId>,
     pub on_device: Reach,
+    /// Where the sequence would take snapshots itself, and so where an earlier one may have.
+    pub expected: Vec<usize>,
 }
 
 /// One group's tiers, and the sequence's [chain](Key::chain) of keys in it.
@@ -40,14 +45,21 @@ impl Search {
         pending
     }
 
-    fn run(&self, groups: Vec<(GroupKind, Searched)>, cancelled: &AtomicBool) -> Reach {
+    fn run(&self, mut groups: Vec<(GroupKind, Searched)>, cancelled: &AtomicBool) -> Reach {
+        let state = groups.pop_if(|(kind, _)| kind.state_layers().is_some());
+        let last_snapshot = |end| match &state {
+            Some((GroupKind::State { layers }, group)) => {
+                self.last_snapshot(group, *layers, end, cancelled).unwrap_or(0)
+            }
+            _ => end,
+        };
         let matching = |group: &Searched, depth| if cancelled.load(Relaxed) { 0 } else { self.matching(group, depth) };
         let (full, windows): (Vec<_>, Vec<_>) = groups.into_iter().partition(|(kind, _)| *kind == GroupKind::Full);
         let ends = full.iter().map(|(_, group)| self.end_of_chain(|depth| matching(group, depth)));
         let full = ends.min().unwrap_or(self.reusable);
 
         let ((kinds, windows), mut known): ((Vec<_>, Vec<_>), _) = (windows.into_iter().unzip(), HashMap::new());
-        let resumable = last_whole_windows(&kinds, self.on_device.resumable, full, |index, depth| {
+        let resumable = last_resumable(&kinds, self.on_device.resumable, full, last_snapshot, |index, depth| {
             *known.entry((index, depth)).or_insert_with(|| matching(&windows[index], depth))
         });
         Reach { full, resumable }
@@ -72,6 +84,36 @@ impl Search {
             depth = depths.start.midpoint(depths.end);
         }
         end
+    }
+
+    /// The last position up to `end` with a snapshot that is worth loading. A store answers only to names, so its index
+    /// is read page by page for one interval, and before that only the usual positions are tried.
+    fn last_snapshot(&self, group: &Searched, layers: usize, end: usize, cancelled: &AtomicBool) -> Option<usize> {
+        let ((shared, keys), least) = (group, self.on_device.resumable + MIN_SNAPSHOT_GAP);
+        let spared = |position: usize| position - self.on_device.resumable;
+        let is_stored = |position: usize, in_stores: bool| {
+            let entry = Entry::page(&Content::snapshot_in(keys, &self.tokens[..position]));
+            let pays = |traffic| shared.worth_loading(traffic, spared(position) / layers.div_ceil(LOAD_BUFFERS), 1);
+            let mut places = shared.places(self.owner, spared(position)).filter(|_| in_stores);
+            shared.host.as_ref().is_some_and(|host| host.get(entry.key).is_some() && pays(&host.traffic))
+                || places.any(|(store, owner)| pays(&store.traffic) && store.contains(owner, entry))
+        };
+
+        let near = least.max(end.saturating_sub(SNAPSHOT_INTERVAL));
+        let depths = ((near - 1) / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS)).rev().filter(|_| near <= end);
+        let listed = depths.flat_map(|depth| {
+            let (start, places) = (depth * PAGE_TOKENS, shared.places(self.owner, spared(end)));
+            let lengths =
+                places.flat_map(|(store, owner)| store.snapshot_lengths(owner, keys[depth], self.tokens[start]));
+            let lengths = Vec::from_iter(lengths);
+            let positions = near.max(start + 1)..=end.min(start + PAGE_TOKENS);
+            positions.rev().map(move |position| (position, lengths.contains(&(position - start))))
+        });
+        let usual = self.expected.iter().copied().chain((0..near).step_by(SNAPSHOT_INTERVAL));
+        let usual = BTreeSet::from_iter(usual.filter(|position| (least..near).contains(position)));
+        let candidates = listed.chain(usual.into_iter().rev().map(|position| (position, true)));
+        let mut candidates = candidates.take_while(|_| !cancelled.load(Relaxed));
+        candidates.find(|&(position, in_stores)| is_stored(position, in_stores)).map(|(position, _)| position)
     }
 
     /// With how many of the reusable tokens the best page starts that a tier has at `depth`.

@@ -2,5 +2,6 @@ mod disk;
 mod owners;
 mod pages;
 mod simulation;
+mod snapshots;
 mod tiers;
 mod windows;

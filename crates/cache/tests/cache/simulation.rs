@@ -1,5 +1,5 @@
 //! Drives a cache manager against simulated memory, in which each slot holds a hash of its group and of the tokens up
-//! to it.
+//! to it. A state page holds that of its last token.
 
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -23,7 +23,7 @@ pub const fn group(kind: GroupKind, words: usize) -> GroupSpec {
     GroupSpec { kind, page_bytes: words * PAGE_BYTES, optional: false }
 }
 
-struct Memory {
+pub struct Memory {
     layout: SlabLayout,
     words: Mutex<Vec<u64>>,
     copies_fail: AtomicBool,
@@ -72,6 +72,7 @@ impl PageIo for GroupIo {
 
     fn read(&self, page: PageId, tokens: usize, into: &mut [u8]) -> Result<()> {
         self.0.check()?;
+        let tokens = if self.0.layout.state_group() == Some(self.1) { PAGE_TOKENS } else { tokens };
         let words = &self.0.words.lock().unwrap()[self.0.place(self.1, page, 0..tokens)];
         into.fill(0);
         into[..size_of_val(words)].copy_from_slice(bytemuck::cast_slice(words));
@@ -104,6 +105,11 @@ impl Sequence {
         };
         self.tokens.iter().map(word).collect()
     }
+
+    /// The word that fills a `layer`'s page of the state `group` after so many `tokens`.
+    fn expected_state(&self, group: usize, layer: usize, tokens: usize) -> u64 {
+        tokens.checked_sub(1).map_or(0, |last| self.expected(group)[last] ^ (layer as u64) << 32)
+    }
 }
 
 pub struct Simulation {
@@ -113,9 +119,10 @@ pub struct Simulation {
     /// Of the sequences that are opened from now on.
     pub owner: Option<Owner>,
     pub resume_points: BTreeSet<usize>,
+    pub forks: BTreeSet<usize>,
     /// Of each group.
     pub roots: Vec<Key>,
-    memory: Arc<Memory>,
+    pub memory: Arc<Memory>,
 }
 
 impl Simulation {
@@ -145,7 +152,16 @@ impl Simulation {
             tiers: LowerTiers::new(Arc::new(GroupIo(memory.clone(), group)), root, stores),
         });
         let cache = CacheManager::new(layout.clone(), storage.collect());
-        Self { cache, layout, open: Vec::new(), owner: None, resume_points: BTreeSet::new(), roots, memory }
+        Self {
+            cache,
+            layout,
+            open: Vec::new(),
+            owner: None,
+            resume_points: BTreeSet::new(),
+            forks: BTreeSet::new(),
+            roots,
+            memory,
+        }
     }
 
     pub fn fail_copies(&self) {
@@ -197,6 +213,7 @@ impl Simulation {
         let lookup = Lookup {
             owner: self.owner.as_ref(),
             resume_points: &self.resume_points,
+            forks: &self.forks,
             retry,
             ..Lookup::new(root, tokens)
         };
@@ -235,11 +252,25 @@ impl Simulation {
         let sequence = &mut self.open[index];
         let start = sequence.pages.computed();
         let end = self.cache.reserve_towards(&mut sequence.pages, start + count);
+        let state = (right && end > start).then(|| {
+            let mut spare_snapshots = 4;
+            self.cache.plan_state(&mut sequence.pages, &sequence.tokens, end, &mut spare_snapshots)
+        });
         self.cache.take_ops().into_iter().for_each(|op| self.memory.apply(op));
         let mut words = self.memory.words.lock().unwrap();
         for (group, table) in sequence.pages.tables().iter().enumerate() {
             let expected = if right { sequence.expected(group) } else { vec![group as u64 + 1; end] };
             (start..end).for_each(|slot| words[self.memory.slot(group, table.pages(), slot)].fill(expected[slot]));
+        }
+        if let Some((group, state)) = self.layout.state_group().zip(state.flatten()) {
+            let snapshots = state.snapshots.iter().map(|snapshot| (&snapshot.pages, 0, snapshot.position));
+            for (pages, before, after) in snapshots.chain([(&state.pages, start, end)]) {
+                for (layer, &page) in pages.iter().enumerate() {
+                    let page = &mut words[self.memory.place(group, page, 0..PAGE_TOKENS)];
+                    assert!(page.iter().eq(&vec![sequence.expected_state(group, layer, before); page.len()]));
+                    page.fill(sequence.expected_state(group, layer, after));
+                }
+            }
         }
         end
     }
@@ -291,6 +322,13 @@ impl Simulation {
                     table.held().iter().flat_map(|&page| &words[self.memory.place(group, page, 0..PAGE_TOKENS)]);
                 assert!(pages.into_iter().all(|word| [0, group as u64 + 1].contains(&(word & GROUP_BITS))));
                 held.extend(table.held().iter().map(|&page| (group, page)));
+            }
+            for (group, state) in self.layout.state_group().into_iter().zip(sequence.pages.state()) {
+                for (layer, &page) in state.pages().iter().enumerate() {
+                    let own = sequence.expected_state(group, layer, state.computed());
+                    assert!(words[self.memory.place(group, page, 0..PAGE_TOKENS)].iter().all(|&word| word == own));
+                }
+                held.extend(state.held_pages().map(|&page| (group, page)));
             }
         }
         let bytes: usize = held.iter().map(|&(group, _)| self.layout.groups[group].page_bytes).sum();

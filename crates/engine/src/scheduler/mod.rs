@@ -95,10 +95,13 @@ impl Scheduler {
         self.advance_loads();
         let spare_outputs = self.share_out_tokens();
         self.share_out_drafts(spare_outputs);
-        for Running { sequence, pages, scheduled, ahead, .. } in &mut self.running {
-            if *scheduled > 0 {
-                sequence.push_rows(pages, *scheduled, *ahead, step);
+        let mut spare_snapshots = self.capacity.sequences;
+        for running in self.running.iter_mut().filter(|running| running.scheduled > 0) {
+            if running.pages.computed() >= running.sequence.imported() {
+                step.batch.states.extend(running.plan_state(running.scheduled, &mut self.cache, &mut spare_snapshots));
             }
+            let Running { sequence, pages, scheduled, ahead, .. } = running;
+            sequence.push_rows(pages, *scheduled, *ahead, step);
         }
     }
 

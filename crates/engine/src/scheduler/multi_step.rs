@@ -25,7 +25,11 @@ impl Scheduler {
             return None;
         }
         let mut decode = MultiStepDecode { steps, ..MultiStepDecode::default() };
-        for (Running { sequence, pages, ahead, .. }, rows) in self.running.iter_mut().zip(rows) {
+        let mut spare_snapshots = self.capacity.sequences;
+        for (running, rows) in self.running.iter_mut().zip(rows) {
+            // The reply may end after any token, so only the first is confirmed.
+            let state = running.plan_state(1, &mut self.cache, &mut spare_snapshots);
+            let Running { sequence, pages, ahead, .. } = running;
             let (anchor, anchor_slot) = (sequence.tokens[pages.computed()], pages.computed());
             *ahead = rows - 1;
             sequence.speculation.draft.clear();
@@ -34,6 +38,7 @@ impl Scheduler {
                 sequence: DecodeSequence { anchor, rows },
                 slots: pages.tables().iter().map(|table| sequence.slots(table, anchor_slot).into()).collect(),
                 drafter_slots: pages.optional().map(|table| sequence.slots(table, anchor_slot).into()),
+                state,
                 chain: (rows > 1).then(|| sequence.reply.chain(anchor, self.verify)),
             });
         }

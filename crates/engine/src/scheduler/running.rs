@@ -2,6 +2,7 @@
 
 use rekindle_cache::{CacheManager, SequencePages};
 use rekindle_kernels::sampling::SampleResult;
+use rekindle_kernels::state::StateSpan;
 
 use crate::Stats;
 use crate::reply::Progress;
@@ -78,6 +79,22 @@ impl Running {
 
     /// Records that its first `end` tokens are computed.
     pub fn commit(&mut self, end: usize, cache: &mut CacheManager) {
-        cache.commit(&mut self.pages, &self.sequence.tokens[..self.sequence.public()], end);
+        let Self { sequence, pages, .. } = self;
+        if pages.state().is_some() {
+            let first_new = (pages.computed() + 1).max(sequence.tokens.len() - sequence.reply.generated());
+            sequence.tags_from(first_new).for_each(|position| pages.add_resume_point(position));
+        }
+        cache.commit(pages, &sequence.tokens[..sequence.public()], end);
+    }
+
+    /// Its recurrent state for a step that has `known` of its tokens, and perhaps guesses after them.
+    pub fn plan_state(
+        &mut self,
+        known: usize,
+        cache: &mut CacheManager,
+        spare_snapshots: &mut usize,
+    ) -> Option<StateSpan> {
+        let (public, confirmed) = (&self.sequence.tokens[..self.sequence.public()], self.pages.computed() + known);
+        cache.plan_state(&mut self.pages, public, confirmed, spare_snapshots)
     }
 }

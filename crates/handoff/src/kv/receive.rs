@@ -35,7 +35,7 @@ pub(crate) fn receive(agent: &Agent, file: &ContextFile, header: &KvHeader) -> R
     let full = groups.full.map(|_| decode_full_layers(model, header, &Body::read(container, header, recipe)?));
     let (packed, dense) = full.transpose()?.unzip();
     let windows = windows::read(container, header)?.into_iter().map(|kv| in_format(kv, format));
-    let kv = SequenceKv { tokens: positions, groups: dense.into_iter().chain(windows).collect() };
+    let kv = SequenceKv { tokens: positions, groups: dense.into_iter().chain(windows).collect(), states: Vec::new() };
     for DenseKv { keys, values, .. } in &kv.groups {
         require_finite(format, [keys, values]).map_err(Error::damaged)?;
     }

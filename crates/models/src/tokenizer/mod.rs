@@ -151,6 +151,11 @@ impl Tokenizer {
         self.0.tokens.get(id as usize).map_or(&[], |token| &token.bytes)
     }
 
+    /// Whether it was added to the vocabulary, as special tokens and tags such as `</think>` are.
+    pub fn is_added(&self, id: u32) -> bool {
+        self.0.library.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
+    }
+
     pub fn is_special(&self, id: u32) -> bool {
         self.0.tokens.get(id as usize).is_some_and(|token| token.special)
     }

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use rekindle_engine::{Device, Engine, Error, Options, Request, Stream};
+use rekindle_engine::{Device, Engine, Error, MIN_SNAPSHOT_GAP, Options, Request, Stream};
 use rekindle_kernels::cpu::Isa;
 use rekindle_kernels::{Format, PAGE_TOKENS};
 
@@ -32,7 +32,8 @@ pub fn assert_exact(model: &str, options: Options) {
     assert!(together(&first) == alone, "batched: {case}");
     for (request, alone) in requests().iter().zip(&alone) {
         let cached = complete(&first, request);
-        assert_eq!(cached.finish.cached_tokens, request.prompt.len() - 1);
+        let computed_again = request.prompt.len() - 1 - cached.finish.cached_tokens;
+        assert!(computed_again < if first.model().has_state() { MIN_SNAPSHOT_GAP } else { 1 }, "{case}");
         assert!(bits(&cached) == *alone, "cached: {case}");
     }
 

@@ -11,6 +11,7 @@ mod files;
 mod gpu_setup;
 mod grammar;
 mod handoff;
+mod hybrids;
 mod library;
 mod quantized;
 mod remote_faults;

@@ -97,7 +97,7 @@ fn entries_serve_only_the_weights_config_format_kernels_and_salt_that_made_them(
     assert_eq!([plain(), plain()], [0, 199]);
 }
 
-fn entries(desk: &Desk) -> Vec<PathBuf> {
+pub fn entries(desk: &Desk) -> Vec<PathBuf> {
     let list = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().map(|file| file.unwrap().path());
     let files = list(desk.path("cache/kv")).flat_map(|path| list(path.clone()).chain([path]));
     files.filter(|path| path.extension().is_some_and(|extension| extension == "rkv")).collect()

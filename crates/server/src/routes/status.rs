@@ -21,10 +21,15 @@ pub async fn describe(State(service): State<Arc<Service>>) -> Result<Json<Value>
         "max_model_len": decider.context_length(),
     });
     if let Some(engine) = decider.engine() {
-        let (stats, page_bytes) = (engine.stats(), engine.model().placement.layout.page_bytes());
+        let (stats, layout) = (engine.stats(), &engine.model().placement.layout);
         let waiting = stats.waiting + service.contexts.as_ref().map_or(0, |contexts| contexts.waiting());
         status["requests"] = json!({"running": stats.running, "waiting": waiting, "preempted": stats.preemptions});
-        status["pages"] = json!({"total": stats.pages.total, "held": stats.pages.held, "bytes_each": page_bytes});
+        status["pages"] = json!({
+            "total": stats.pages.total,
+            "held": stats.pages.held,
+            "bytes_each": layout.page_bytes(),
+            "state_bytes": layout.state_bytes(),
+        });
         status["tiers"] = tiers(engine, &stats);
     }
     if let Some(contexts) = &service.contexts {

@@ -2,6 +2,7 @@
 //!
 //! A token's KV is its [`History`], in every group. So a page of the right tokens after other ones is as wrong as one
 //! that is missing, and all groups lie in one memory, where a slab that two of them use shows too.
+//! A state page has the history of its last token, and the position before which it cannot go back.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -14,6 +15,7 @@ use rekindle_executor::{
 use rekindle_kernels::multi_step::AcceptedToken;
 use rekindle_kernels::sampling::{Fault, Logprobs, SampleResult, SampleRow, SampledToken};
 use rekindle_kernels::selection::{CANDIDATES, Drawn};
+use rekindle_kernels::state::{MAX_UNCONFIRMED, StateSpan};
 use rekindle_kernels::{Batch, PAGE_TOKENS, PageId};
 
 /// Makes the logits NaN from its position on.
@@ -43,6 +45,8 @@ struct Cell {
     /// That wrote it, unless it is zeroed.
     group: Option<usize>,
     history: History,
+    /// In a state page.
+    confirmed: usize,
 }
 
 pub struct Fake {
@@ -93,6 +97,10 @@ impl Fake {
             Vec::from_iter((0..batch.groups.len()).map(|group| self.store(batch, group, group, &batch.tokens)));
         let rows = groups.first().cloned().unwrap_or_default();
         assert!(groups.iter().all(|group| *group == rows), "the groups have seen different tokens");
+        assert_eq!(batch.states.len(), self.layout.state_group().map_or(0, |_| batch.spans().len()));
+        for (span, state) in batch.spans().iter().zip(&batch.states) {
+            self.recur(state, span.first_slot, &rows[span.rows.clone()]);
+        }
         if !features.tokens.is_empty() {
             let tokens = Vec::from_iter(features.outputs.iter().map(|&row| batch.tokens[row]));
             let stored = self.store(features, 0, self.drafter(), &tokens);
@@ -118,13 +126,15 @@ impl Fake {
         request: &SampleRow,
         steps: usize,
     ) -> Vec<AcceptedToken> {
-        let (ScheduledSequence { sequence, slots, drafter_slots, chain }, mut accepted) = (scheduled, Vec::new());
+        let (ScheduledSequence { sequence, slots, drafter_slots, state, chain }, mut accepted) =
+            (scheduled, Vec::new());
         let (mut last, last_planned) = (sequence.anchor, slots[0].anchor_slot + (steps - 1) * sequence.rows);
         let reaches = |slots: &SequenceSlots, rows| last_planned + rows <= slots.table.len() * PAGE_TOKENS;
         assert!(slots.iter().all(|slots| reaches(slots, sequence.rows)));
         assert!(
             drafter_slots.iter().all(|slots| reaches(slots, sequence.rows.max(chain.map_or(0, |_| DRAFTER.slots))))
         );
+        let mut state = state.clone();
         for _ in 0..steps {
             let slot = slots[0].anchor_slot + accepted.len();
             let mut tokens =
@@ -133,6 +143,10 @@ impl Fake {
             let groups = slots.iter().chain(drafter_slots).enumerate();
             let groups = Vec::from_iter(groups.map(|(group, slots)| self.append(group, &slots.table, slot, &tokens)));
             assert!(groups.iter().all(|group| *group == groups[0]), "the groups have seen different tokens");
+            if let Some(state) = &mut state {
+                self.recur(state, slot, &groups[0]);
+                state.snapshots.clear();
+            }
             for (row, &history) in groups[0].iter().enumerate() {
                 let sample = self.sample(history, request);
                 last = sample.as_ref().map_or(0, |sampled| sampled.token);
@@ -164,7 +178,39 @@ impl Fake {
     }
 
     fn drafter(&self) -> usize {
-        self.layout.groups.len() - 1
+        self.layout.groups.iter().position(|group| group.optional).unwrap()
+    }
+
+    /// The history of the first `tokens` tokens of `history`.
+    fn start_of(&self, history: History, tokens: usize) -> History {
+        let all = Vec::from_iter(successors(Some(history), |&history| (history > 0).then(|| self.steps[history].0)));
+        all[all.len() - 1 - tokens]
+    }
+
+    /// Takes `rows`, which attention has found to be these histories, into a state that must have had all before them.
+    fn recur(&mut self, state: &StateSpan, first_slot: usize, rows: &[History]) {
+        let (group, end) = (self.layout.state_group().unwrap(), first_slot + rows.len());
+        assert!(state.confirmed <= end && end - state.confirmed <= MAX_UNCONFIRMED);
+        for (layer, &page) in state.pages.iter().enumerate() {
+            let before = self.replace_state(group, page, rows[rows.len() - 1], state.confirmed);
+            assert!(before.confirmed <= first_slot.min(state.confirmed), "the state cannot go back so far");
+            assert_eq!(self.start_of(before.history, first_slot), self.steps[rows[0]].0, "the state is another's");
+            for snapshot in &state.snapshots {
+                assert!((before.confirmed..=state.confirmed).contains(&snapshot.position));
+                let history = self.start_of(rows[rows.len() - 1], snapshot.position);
+                assert!(self.replace_state(group, snapshot.pages[layer], history, snapshot.position).group.is_none());
+            }
+        }
+    }
+
+    /// Returns what the page held.
+    fn replace_state(&mut self, group: usize, page: PageId, history: History, confirmed: usize) -> Cell {
+        let cells = self.cells(group, &[page], 0).start..self.cells(group, &[page], PAGE_TOKENS - 1).end;
+        let (cells, after) = (&mut self.memory[cells], Cell { group: Some(group), history, confirmed });
+        let before = cells[0];
+        assert!(cells.iter().all(|cell| cell.history == before.history && cell.group.is_none_or(|own| own == group)));
+        cells.fill(after);
+        before
     }
 
     /// Computes the spans of the batch's group `index` into `group`, and returns each row's history.
@@ -209,7 +255,7 @@ impl Fake {
         let cells = self.cells(group, table, slot);
         for cell in &mut self.memory[cells] {
             assert!(cell.group.is_none_or(|own| own == group), "the slab was not zeroed, or is another group's");
-            *cell = Cell { group: Some(group), history };
+            *cell = Cell { group: Some(group), history, confirmed: 0 };
         }
     }
 

@@ -2,8 +2,10 @@
 
 mod fairness;
 mod fake;
+mod hybrids;
 mod windows;
 
+use std::mem::discriminant;
 use std::sync::Arc;
 use std::sync::LazyLock;
 
@@ -40,21 +42,28 @@ const FULL: GroupSpec = group(GroupKind::Full, 2);
 /// Has the capacity's pages, and just holds a sequence of as many in the model's `groups` and any drafter's.
 fn layout(groups: &[GroupSpec], capacity: Capacity) -> SlabLayout {
     let drafter = capacity.drafter.map(|_| GroupSpec { optional: true, ..group(GroupKind::Full, 1) });
-    let groups = [groups, drafter.as_slice()].concat();
+    let (kv, state) = groups.split_at(groups.partition_point(|group| group.kind.state_layers().is_none()));
+    let groups = [kv, drafter.as_slice(), state].concat();
     let large = SlabLayout::within(1 << 20, &groups);
     SlabLayout::within(large.bytes_for(capacity.pages).max(capacity.pages * large.page_bytes()), &groups)
 }
 
-/// One without windows, and one with.
-static MODELS: LazyLock<[Arc<Model>; 2]> = LazyLock::new(|| [FULL, group(GroupKind::Window(2), 1)].map(model));
+/// One with full attention alone, one with windows, and one with a state.
+static MODELS: LazyLock<[Arc<Model>; 3]> = LazyLock::new(|| {
+    [GroupKind::Full, GroupKind::Window(2), GroupKind::State { layers: 1 }].map(|kind| model(&[FULL, group(kind, 1)]))
+});
 
-fn model(group: GroupSpec) -> Arc<Model> {
+fn model_with(kind: GroupKind) -> usize {
+    MODELS.iter().position(|model| discriminant(&model.placement.layout.groups[1].kind) == discriminant(&kind)).unwrap()
+}
+
+fn model(groups: &[GroupSpec]) -> Arc<Model> {
     let checkpoint = Checkpoint::open("../../tests/fixtures/llama", None).unwrap();
     let placement = Placement {
         device: Device::Cpu,
         description: String::new(),
         format: Format::F32,
-        layout: layout(&[group], ROOMY),
+        layout: layout(groups, ROOMY),
         capacity: ROOMY,
     };
     Arc::new(Model::new(&checkpoint, Language::load(&checkpoint).unwrap(), placement, None))
@@ -87,7 +96,7 @@ impl Rig {
         let cache = CacheManager::new(layout.clone(), storage.map(|root| GroupStorage { root, tiers: None }).collect());
         Self {
             scheduler: Scheduler::new(capacity, cache, &MODELS[0].spec, Verify::Exact),
-            model: MODELS[usize::from(groups.iter().any(|group| group.kind != GroupKind::Full))].clone(),
+            model: MODELS[groups.last().map_or(0, |last| model_with(last.kind))].clone(),
             step: Step::default(),
             fake: Fake::new(capacity, layout),
         }
@@ -125,6 +134,16 @@ impl Rig {
         scheduler.complete(fake.step(step).into_iter(), std::iter::empty());
     }
 
+    /// Runs `request` alone, checks its reply, and returns how many tokens were cached.
+    fn reuse(&mut self, request: Request) -> usize {
+        let expected = oracle(&request.prompt, request.max_tokens.unwrap());
+        let events = self.submit(request);
+        self.run_to_the_end();
+        let received = receive(&events);
+        assert_eq!(received.tokens, expected);
+        received.end.unwrap().unwrap().cached_tokens
+    }
+
     fn run_to_the_end(&mut self) -> Stats {
         for _ in 0..100_000 {
             if self.scheduler.is_idle() {
@@ -139,6 +158,10 @@ impl Rig {
 
 fn request(prompt: &[u32], max_tokens: usize) -> Request {
     Request { max_tokens: Some(max_tokens), ignore_eos: true, drafting: Drafting::Off, ..Request::new(prompt.to_vec()) }
+}
+
+fn asking(document: &[u32], number: u32, length: usize) -> Request {
+    request(&[document, &vec![200 + number; length]].concat(), 5)
 }
 
 fn text(seed: u32, length: usize) -> Vec<u32> {
@@ -324,7 +347,7 @@ proptest! {
         clients in clients(),
         (pages, sequences, chunk, mixed_chunk, steps) in (4..16usize, 1..20usize, 1..200usize, 1..200usize, 1..9usize),
         drafter in prop::option::of(Just(DRAFTER)),
-        groups in windows::groups(),
+        groups in prop_oneof![windows::groups(), hybrids::groups()],
     ) {
         let mut rig = Rig::with_groups(&groups, Capacity { pages, sequences, chunk, mixed_chunk: mixed_chunk.min(chunk), steps, drafter, ..ROOMY });
         let mut streams: Vec<Vec<Events>> = vec![Vec::new(); clients.len()];

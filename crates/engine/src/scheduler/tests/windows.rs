@@ -22,22 +22,6 @@ pub fn groups() -> impl Strategy<Value = Vec<GroupSpec>> {
     ]
 }
 
-impl Rig {
-    /// Runs `request` alone, checks its reply, and returns how many tokens were cached.
-    fn reuse(&mut self, request: Request) -> usize {
-        let expected = oracle(&request.prompt, request.max_tokens.unwrap());
-        let events = self.submit(request);
-        self.run_to_the_end();
-        let received = receive(&events);
-        assert_eq!(received.tokens, expected);
-        received.end.unwrap().unwrap().cached_tokens
-    }
-}
-
-fn asking(document: &[u32], number: u32, length: usize) -> Request {
-    request(&[document, &vec![200 + number; length]].concat(), 5)
-}
-
 #[test]
 fn a_sequence_holds_its_window_and_its_step_however_long_it_grows() {
     let mut rig = Rig::with_groups(&WINDOWED, Capacity { steps: 4, drafter: Some(DRAFTER), ..LARGE });
