@@ -3,12 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use rekindle_kernels::Limits;
 use rekindle_kernels::cpu::Cpu;
-use rekindle_kernels::{Batch, DeviceOps, KvStorage, Limits, Slots};
 use rekindle_models::{Checkpoint, Decoder, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tempfile::TempDir;
+
+use crate::sequence::Sequence;
 
 pub const FAMILIES: [&str; 4] = ["llama", "qwen2", "qwen3", "mistral"];
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -57,13 +59,11 @@ pub fn all_with_expected() -> Vec<(Checkpoint, Value)> {
 
 /// Loads the weights on the CPU, and runs one step.
 pub fn compute_one_token(checkpoint: &Checkpoint) -> Result<()> {
-    let (mut cpu, groups) = (Cpu::new(checkpoint.stored_format(), Some(1))?, checkpoint.spec().kv_groups());
+    let mut cpu = Cpu::new(checkpoint.stored_format(), Some(1))?;
     let limits = Limits { rows: 1, outputs: 1, context: 1 };
     let mut decoder = Decoder::load(&mut cpu, checkpoint, limits)?;
-    let mut pages = groups.iter().map(|group| Ok(cpu.pages(group.shape, 1)?)).collect::<Result<Vec<_>>>()?;
-    let (mut batch, mut loaded) = (Batch::default(), cpu.batch(limits, &groups)?);
-    batch.outputs = batch.push(&[0], groups.iter().map(|_| Slots::new(0, &[0]))).collect();
-    Ok(cpu.run(&batch, &mut loaded, |cpu, batch| decoder.forward(cpu, batch, &mut pages, None))?)
+    let mut sequence = Sequence::new(&mut cpu, checkpoint.spec(), limits)?;
+    sequence.step(&mut cpu, &mut decoder, &sequence.batch(&[0], 0, 1)).map(drop)
 }
 
 pub struct Scratch(TempDir);

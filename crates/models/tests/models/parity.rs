@@ -6,11 +6,12 @@ use std::path::Path;
 use rekindle_kernels::cpu::{Cpu, Isa};
 use rekindle_kernels::cuda::Cuda;
 use rekindle_kernels::reference::Reference;
-use rekindle_kernels::{Backend, Batch, Format, Limits, PAGE_TOKENS, PackedKv, PackedPrefix, PageId, Slots};
+use rekindle_kernels::{Backend, Format, Limits, PackedKv, PackedPrefix};
 use rekindle_models::{Checkpoint, Decoder};
 use serde::Deserialize;
 
 use crate::fixture::{self, FAMILIES};
+use crate::sequence::Sequence;
 
 const F32_LARGEST_ERROR: f64 = 1e-3;
 const HALF_MEAN_ERROR: f64 = 0.03;
@@ -29,6 +30,25 @@ pub struct Expected {
     pub tokens: Vec<u32>,
     /// Of each token after the first.
     logprobs: Vec<f64>,
+}
+
+impl Expected {
+    /// The tokens that have a next one.
+    pub fn inputs(&self) -> &[u32] {
+        &self.tokens[..self.tokens.len() - 1]
+    }
+
+    /// `logits` has a row for each of the inputs.
+    pub fn errors(&self, logits: &[f32]) -> Errors {
+        assert!(self.logprobs.len() == self.inputs().len() && logits.len().is_multiple_of(self.logprobs.len()));
+        let rows = logits.chunks(logits.len() / self.logprobs.len());
+        let errors = Vec::from_iter(rows.zip(&self.tokens[1..]).zip(&self.logprobs).map(|((row, &next), expected)| {
+            let total: f64 = row.iter().map(|&logit| f64::from(logit).exp()).sum();
+            (f64::from(row[next as usize]) - total.ln() - expected).abs()
+        }));
+        let mean = errors.iter().sum::<f64>() / errors.len() as f64;
+        Errors { mean, largest: errors.into_iter().fold(0.0, f64::max) }
+    }
 }
 
 #[derive(Debug)]
@@ -67,39 +87,24 @@ impl Case {
 
     /// Every chunk's positions are `gap` further on than they should be after the chunk before it.
     pub fn errors<B: Backend>(&self, backend: &mut B, gap: usize) -> Errors {
-        let Expected { tokens, logprobs } = &self.expected;
-        let (spec, inputs) = (self.checkpoint.spec(), &tokens[..logprobs.len()]);
-        let limits = Limits { rows: CHUNK, outputs: CHUNK, context: tokens.len() };
+        let (spec, inputs) = (self.checkpoint.spec(), self.expected.inputs());
+        let limits = Limits { rows: CHUNK, outputs: CHUNK, context: inputs.len() };
         let mut decoder = Decoder::load(backend, &self.checkpoint, limits).unwrap();
-        let table: Vec<_> = (0..tokens.len().div_ceil(PAGE_TOKENS) as PageId).rev().collect();
-        let groups = spec.kv_groups();
-        let mut pages = Vec::from_iter(groups.iter().map(|group| backend.pages(group.shape, table.len()).unwrap()));
-        let mut loaded = backend.batch(limits, &groups).unwrap();
+        let mut sequence = Sequence::new(backend, spec, limits).unwrap();
         // A packed prefix without keys changes nothing but the positions.
-        let lengths = vec![0; groups[0].shape.layers * groups[0].shape.kv_heads];
-        let empty = (gap > 0).then(|| backend.add_packed(&mut pages[0], &PackedKv { lengths, ..PackedKv::default() }));
-        let empty = empty.transpose().unwrap();
+        let shape = spec.kv_groups()[0].shape;
+        let empty = PackedKv { lengths: vec![0; shape.layers * shape.kv_heads], ..PackedKv::default() };
+        let empty = (gap > 0).then(|| backend.add_packed(&mut sequence.pages[0], &empty).unwrap());
 
         let (prompt, decoded) = inputs.split_at(inputs.len() - DECODED);
-        let mut errors = Vec::new();
+        let (mut logits, mut position) = (Vec::new(), 0);
         for (step, chunk) in prompt.chunks(CHUNK).chain(decoded.chunks(1)).enumerate() {
-            let mut batch = Batch::default();
-            let shift = empty.map(|id| PackedPrefix { id, positions: step * gap });
-            let slots = Slots { first_slot: errors.len(), table: &table, packed: shift };
-            batch.outputs = batch.push(chunk, groups.iter().map(|_| slots)).collect();
-            backend
-                .run(&batch, &mut loaded, |backend, batch| decoder.forward(backend, batch, &mut pages, None))
-                .unwrap();
-            for row in backend.read(decoder.logits(), chunk.len()).unwrap().chunks(spec.vocab_size) {
-                let position = errors.len();
-                let total: f64 = row.iter().map(|&logit| f64::from(logit).exp()).sum();
-                let logprob = f64::from(row[tokens[position + 1] as usize]) - total.ln();
-                errors.push((logprob - logprobs[position]).abs());
-            }
+            let mut batch = sequence.batch(chunk, position, position + chunk.len());
+            batch.groups[0].spans[0].packed = empty.map(|id| PackedPrefix { id, positions: step * gap });
+            logits.extend(sequence.step(backend, &mut decoder, &batch).unwrap());
+            position += chunk.len();
         }
-        assert_eq!(errors.len(), tokens.len() - 1);
-        let mean = errors.iter().sum::<f64>() / errors.len() as f64;
-        Errors { mean, largest: errors.into_iter().fold(0.0, f64::max) }
+        self.expected.errors(&logits)
     }
 
     pub fn check_on_every_cpu_path(&self, formats: &[Format]) {

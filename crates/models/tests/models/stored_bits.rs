@@ -10,15 +10,15 @@ use std::fs;
 
 use blake3::Hasher;
 use rekindle_kernels::cpu::{Cpu, Isa};
-use rekindle_kernels::{Batch, Conversion, DeviceOps, Format, KvStorage, Limits, PAGE_TOKENS, PageId, Slots};
-use rekindle_models::{Checkpoint, Decoder, Drafter, DrafterCheckpoint, Llama3Scaling, ModelSpec, Rope, RopeScaling};
+use rekindle_kernels::{Conversion, DeviceOps, Format, KvStorage, Limits, PAGE_TOKENS, RecurrentOps};
+use rekindle_models::{Checkpoint, Decoder, Drafter, DrafterCheckpoint, Llama3Scaling, Rope, RopeScaling};
 
 use crate::fixture::{self, FAMILIES};
+use crate::sequence::Sequence;
 
 /// Two prefill chunks, a draft and a decode step. They pass the 256 keys at which attention starts a second segment.
 const STEPS: [usize; 4] = [150, 120, 7, 1];
-const PAGES: [PageId; 5] = [0, 1, 2, 3, 4];
-const LIMITS: Limits = Limits { rows: STEPS[0], outputs: STEPS[0], context: PAGES.len() * PAGE_TOKENS };
+const LIMITS: Limits = Limits { rows: STEPS[0], outputs: STEPS[0], context: 5 * PAGE_TOKENS };
 const GGUF_FILES: [&str; 4] = ["llama-BF16", "mistral-F32", "qwen2-Q4_0", "qwen3-Q4_K_M"];
 /// Between them they have every operation and weight format that the checkpoints above lack.
 const FAMILY_FIXTURES: [&str; 12] = [
@@ -62,30 +62,15 @@ fn cases() -> Vec<Case> {
     cases
 }
 
-/// The pages of each of a model's KV groups, and the buffers of a batch that writes to them.
-struct Cache {
-    pages: Vec<<Cpu as KvStorage>::Pages>,
-    batch: <Cpu as DeviceOps>::Batch,
-}
-
-impl Cache {
-    fn new(cpu: &mut Cpu, spec: &ModelSpec) -> Self {
-        let groups = spec.kv_groups();
-        Self {
-            pages: groups.iter().map(|group| cpu.pages(group.shape, PAGES.len()).unwrap()).collect(),
-            batch: cpu.batch(LIMITS, &groups).unwrap(),
-        }
-    }
-
-    /// Adds the pages' bytes as the lower cache tiers get them.
-    fn hash_pages(&self, cpu: &mut Cpu, tokens: usize, hasher: &mut Hasher) {
-        for pages in &self.pages {
-            let page_io = cpu.page_io(pages).unwrap();
-            let mut bytes = vec![0; page_io.page_bytes()];
-            for page in PAGES {
-                page_io.read(page, PAGE_TOKENS.min(tokens - page as usize * PAGE_TOKENS), &mut bytes).unwrap();
-                hasher.update(&bytes);
-            }
+/// Adds the bytes of a sequence's pages as the lower cache tiers get them.
+fn hash_pages(cpu: &mut Cpu, sequence: &Sequence<Cpu>, tokens: usize, hasher: &mut Hasher) {
+    let mut pools = Vec::from_iter(sequence.pages.iter().map(|pages| (cpu.page_io(pages).unwrap(), &sequence.table)));
+    pools.extend(sequence.states.as_ref().map(|states| (cpu.state_io(states).unwrap(), &sequence.state_pages)));
+    for (page_io, pages) in pools {
+        let mut bytes = vec![0; page_io.page_bytes()];
+        for (index, &page) in pages.iter().enumerate() {
+            page_io.read(page, PAGE_TOKENS.min(tokens.saturating_sub(index * PAGE_TOKENS)), &mut bytes).unwrap();
+            hasher.update(&bytes);
         }
     }
 }
@@ -93,25 +78,24 @@ impl Cache {
 /// Hashes the logits of every step, and the pages of the target and of any drafter.
 fn run(cpu: &mut Cpu, case: &Case) -> blake3::Hash {
     let mut decoder = Decoder::load(cpu, &case.target, LIMITS).unwrap();
-    let mut target = Cache::new(cpu, case.target.spec());
+    let mut target = Sequence::new(cpu, case.target.spec(), LIMITS).unwrap();
     let mut drafting = case.drafter.as_ref().map(|checkpoint| {
         let drafter = Drafter::load(cpu, checkpoint, LIMITS.rows, 1).unwrap();
-        (drafter, Cache::new(cpu, &checkpoint.config().backbone))
+        (drafter, Sequence::new(cpu, &checkpoint.config().backbone, LIMITS).unwrap())
     });
 
     let (mut hasher, mut length) = (Hasher::new(), 0);
     for rows in STEPS {
         let tokens: Vec<u32> = (length..length + rows).map(|position| (position * 131 % 397) as u32).collect();
-        let mut batch = Batch::default();
-        batch.outputs = batch.push(&tokens, target.pages.iter().map(|_| Slots::new(length, &PAGES))).collect();
-        cpu.run(&batch, &mut target.batch, |cpu, batch| {
-            decoder.forward_tapped(cpu, batch, &mut target.pages, None, |cpu, layer, residual| {
+        let batch = target.batch(&tokens, length, length + rows);
+        cpu.run(&batch, &mut target.loaded, |cpu, batch| {
+            decoder.forward_tapped(cpu, batch, &mut target.pages, target.states.as_mut(), |cpu, layer, residual| {
                 drafting.as_mut().map_or(Ok(()), |(drafter, _)| drafter.tap(cpu, layer, residual))
             })
         })
         .unwrap();
         if let Some((drafter, cache)) = &mut drafting {
-            cpu.run(&batch, &mut cache.batch, |cpu, batch| drafter.store_features(cpu, batch, &mut cache.pages[0]))
+            cpu.run(&batch, &mut cache.loaded, |cpu, batch| drafter.store_features(cpu, batch, &mut cache.pages[0]))
                 .unwrap();
         }
         let logits = cpu.read(decoder.logits(), rows).unwrap();
@@ -119,9 +103,9 @@ fn run(cpu: &mut Cpu, case: &Case) -> blake3::Hash {
         add_floats(&mut hasher, &logits);
         length += rows;
     }
-    target.hash_pages(cpu, length, &mut hasher);
+    hash_pages(cpu, &target, length, &mut hasher);
     if let Some((_, cache)) = &drafting {
-        cache.hash_pages(cpu, length, &mut hasher);
+        hash_pages(cpu, cache, length, &mut hasher);
     }
     hasher.finalize()
 }

@@ -15,16 +15,16 @@ fn start(copy: &Scratch) -> Result<()> {
 }
 
 #[track_caller]
-fn refused(copy: Scratch, parts: &[&str]) {
+pub fn refused(copy: Scratch, parts: &[&str]) {
     assert_says(start(&copy).expect_err(parts[0]), parts);
 }
 
-fn with_config(family: &str, edit: impl FnOnce(&mut Value)) -> Scratch {
+pub fn with_config(family: &str, edit: impl FnOnce(&mut Value)) -> Scratch {
     Scratch::of(&format!("families/{family}")).edit_json("config.json", edit)
 }
 
 /// Leaves out the tensor `name`, or gives it another format and shape, and zeros.
-fn with_tensor(family: &str, name: &str, replacement: Option<(Dtype, &[usize])>) -> Scratch {
+pub fn with_tensor(family: &str, name: &str, replacement: Option<(Dtype, &[usize])>) -> Scratch {
     Scratch::of(&format!("families/{family}")).edit("model.safetensors", |bytes| {
         let file = SafeTensors::deserialize(bytes).unwrap();
         let size = replacement.map_or(0, |(dtype, shape)| shape.iter().product::<usize>() * dtype.bitsize() / 8);

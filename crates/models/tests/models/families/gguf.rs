@@ -21,11 +21,16 @@ pub fn files() -> impl Iterator<Item = Case> {
         .map(|file| Case { checkpoint: fixture::open_folder(&file).unwrap(), expected: expected(&file) })
 }
 
-/// Checks the file `name` after an `edit` that does not change what it computes.
-fn check_edited(name: &str, edit: impl FnOnce(Parts) -> Parts) {
+/// The file `name` after an `edit`, with the expectation from before it.
+pub fn edited(name: &str, edit: impl FnOnce(Parts) -> Parts) -> Case {
     let checkpoint = edit(Parts::of(&format!("families/{name}"))).open().unwrap();
     let expected = expected(&fixture::path(&format!("gguf/families/{name}.gguf")));
-    Case { checkpoint, expected }.check(Reference::new(Format::F32));
+    Case { checkpoint, expected }
+}
+
+/// Checks the file `name` after an `edit` that does not change what it computes.
+pub fn check_edited(name: &str, edit: impl FnOnce(Parts) -> Parts) {
+    edited(name, edit).check(Reference::new(Format::F32));
 }
 
 /// Most published files are older than these keys.

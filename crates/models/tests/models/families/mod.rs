@@ -1,10 +1,11 @@
 //! Every checkpoint in `tests/fixtures/families` and every file in `tests/fixtures/gguf/families`, against transformers.
-//! `scripts/family_table.py` lists them, and a new one needs no change here. `--nocapture` shows the measured errors.
+//! `scripts/family_table.py` and `hybrid_table.py` list them, and a new one needs no change here.
+//! `--nocapture` shows the measured errors.
 
-mod bad_input;
+pub mod bad_input;
 mod configs;
 mod fingerprints;
-mod gguf;
+pub mod gguf;
 mod trained;
 
 use std::path::Path;
@@ -25,7 +26,7 @@ fn checkpoints() -> impl Iterator<Item = Case> {
     fixture::list("families").into_iter().map(|folder| Case::in_folder(&folder))
 }
 
-fn checkpoints_and_gguf_files() -> impl Iterator<Item = Case> {
+pub fn checkpoints_and_gguf_files() -> impl Iterator<Item = Case> {
     checkpoints().chain(gguf::files())
 }
 
@@ -34,14 +35,22 @@ fn copy_of(folder: &Path) -> Scratch {
 }
 
 /// The text model's part of a `config.json`.
-fn text_config(config: &mut Value) -> &mut Value {
+pub fn text_config(config: &mut Value) -> &mut Value {
     if config.get("text_config").is_some() { &mut config["text_config"] } else { config }
+}
+
+pub fn is_quantized(case: &Case) -> bool {
+    case.checkpoint.storage(Format::F32).name != Format::F32.to_string()
+}
+
+/// With all its weights in f32.
+pub fn widened(case: Case) -> Case {
+    Case { checkpoint: case.checkpoint.converted(Conversion::Float(Format::F32)), ..case }
 }
 
 /// Checks `case` in f32 and in bf16. Quantized weights run as they are in bf16, and are widened for f32.
 fn check<B: Backend>(case: Case, backend: impl Fn(Format) -> B) {
-    let is_quantized = case.checkpoint.storage(Format::F32).name != Format::F32.to_string();
-    if !is_quantized {
+    if !is_quantized(&case) {
         case.check(backend(Format::F32));
         case.check(backend(Format::Bf16));
         return;
@@ -52,8 +61,7 @@ fn check<B: Backend>(case: Case, backend: impl Fn(Format) -> B) {
     println!("{outcome}");
     assert!(errors.mean <= QUANTIZED_MEAN_ERROR, "{outcome}");
 
-    let widened = Case { checkpoint: case.checkpoint.converted(Conversion::Float(Format::F32)), ..case };
-    widened.check(backend(Format::F32));
+    widened(case).check(backend(Format::F32));
 }
 
 fn assert_tokenizes_the_passage(case: &Case) {

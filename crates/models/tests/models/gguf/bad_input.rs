@@ -17,7 +17,7 @@ fn start(bytes: &[u8]) -> Result<()> {
 }
 
 #[track_caller]
-fn refused(parts: Parts, words: &[&str]) {
+pub fn refused(parts: Parts, words: &[&str]) {
     assert_says(start(&parts.bytes()).unwrap_err(), words);
 }
 

@@ -1,6 +1,6 @@
 //! Files from llama.cpp's converter and quantizer (see `scripts/make_gguf_fixtures.py`), and converted weights.
 
-mod bad_input;
+pub mod bad_input;
 pub mod file;
 mod ollama;
 mod variants;

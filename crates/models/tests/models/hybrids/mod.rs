@@ -1,0 +1,6 @@
+//! What the recurrent hybrids need beyond the tests of every family. `scripts/hybrid_table.py` lists their fixtures.
+
+mod bad_input;
+mod sizes;
+mod steps;
+mod variants;
