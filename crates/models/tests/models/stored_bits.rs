@@ -21,18 +21,24 @@ const STEPS: [usize; 4] = [150, 120, 7, 1];
 const LIMITS: Limits = Limits { rows: STEPS[0], outputs: STEPS[0], context: 5 * PAGE_TOKENS };
 const GGUF_FILES: [&str; 4] = ["llama-BF16", "mistral-F32", "qwen2-Q4_0", "qwen3-Q4_K_M"];
 /// Between them they have every operation and weight format that the checkpoints above lack.
-const FAMILY_FIXTURES: [&str; 12] = [
+const FAMILY_FIXTURES: [&str; 18] = [
     "families/gemma3_text",
     "families/gemma4-e2b",
     "families/gemma4_unified",
     "families/gpt_oss",
     "families/gpt_oss-mxfp4",
     "families/granitemoehybrid-experts",
+    "families/granitemoehybrid-mamba",
+    "families/lfm2_moe",
     "families/ministral3-fp8",
+    "families/nemotron_h",
+    "families/nemotron_h-latent",
     "families/phi4-mini",
+    "families/qwen3_5_text",
     "families/qwen3_moe-dense-layers",
     "families/smollm3",
     "gguf/families/gemma4-experts-Q4_K_M.gguf",
+    "gguf/families/qwen3_5-Q4_K_M.gguf",
     "gguf/families/qwen3_moe-Q4_K_M.gguf",
 ];
 

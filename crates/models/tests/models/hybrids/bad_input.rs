@@ -51,7 +51,7 @@ fn settings_that_would_change_the_result_are_refused() {
 fn tensors_that_are_missing_or_do_not_fit_are_refused() {
     let cases: [(_, _, &[usize]); 9] = [
         ("qwen3_5", "model.language_model.layers.3.linear_attn.A_log", &[2]),
-        ("qwen3_5", "model.language_model.layers.0.linear_attn.conv1d.weight", &[320, 4, 1]),
+        ("qwen3_5", "model.language_model.layers.0.linear_attn.conv1d.weight", &[320, 3]),
         ("qwen3_5", "model.language_model.layers.0.linear_attn.norm.weight", &[192]),
         ("qwen3_5", "model.language_model.layers.2.self_attn.q_proj.weight", &[128, 32]),
         ("qwen3_5_moe", "model.language_model.layers.1.mlp.shared_expert_gate.weight", &[2, 32]),

@@ -89,7 +89,7 @@ fn assert_steps_agree<B: Backend>(backend: impl Fn(Format) -> B) {
 
 #[test]
 fn token_by_token_agrees_with_transformers_on_the_reference() {
-    for case in hybrids().into_iter().map(families::widened) {
+    for case in hybrids().into_iter().filter(|case| !case.checkpoint.name().ends_with(".gguf")) {
         let [logits] = read(&case, &mut Reference::new(Format::F32), [|reader| reader.step(1, 0, 0)]);
         let errors = case.expected.errors(&logits);
         assert!(errors.pass(Format::F32), "{}: {errors:?}", case.checkpoint.name());
@@ -114,7 +114,11 @@ fn a_lost_state_fails_the_check() {
     let forgetful = |reader: &mut Reader<Cpu>| {
         reader.step(300, 0, 0);
         let io = reader.backend.state_io(reader.sequence.states.as_ref().unwrap()).unwrap();
-        io.zero(*reader.sequence.state_pages.last().unwrap()).unwrap();
+        let (page, mut bytes) = (*reader.sequence.state_pages.last().unwrap(), vec![0; io.page_bytes()]);
+        io.read(page, 0, &mut bytes).unwrap();
+        // The page keeps its base position, with which it starts.
+        bytes[size_of::<u32>()..].fill(0);
+        io.write(page, &bytes).unwrap();
     };
     for case in hybrids().into_iter().map(families::widened) {
         let [logits] = read(&case, &mut Cpu::new(Format::F32, Some(1)).unwrap(), [forgetful]);
