@@ -17,6 +17,9 @@ use crate::{ChatTemplate, DownloadProgress, DrafterCheckpoint, Error, ModelSpec,
 /// Lists the weights that are stored rotated, which is of no use without the same rotation of their inputs.
 const HADAMARD_MANIFEST: &str = "hadamard_packing.json";
 
+/// Many of NVIDIA's checkpoints say only here that they are quantized.
+const MODEL_OPTIMIZER_CONFIG: &str = "hf_quant_config.json";
+
 /// A model on this machine, whose weights are known to fit its config. None of them is in memory yet.
 #[derive(Debug, Clone)]
 pub struct Checkpoint {
@@ -45,7 +48,7 @@ impl Checkpoint {
         let (family, text_config) = families::of_config(&model_config)?;
         let settings = text_config.as_ref().unwrap_or(&model_config);
         let mut spec = family.spec(&mut Config::json(settings)?)?;
-        let quantization = Quantization::read(settings)?;
+        let quantization = read_quantization(&source, settings)?;
 
         if source.optional_if(false, HADAMARD_MANIFEST)?.is_some() {
             let instead = "a checkpoint whose weights are not rotated by a Hadamard transform";
@@ -146,4 +149,12 @@ impl Checkpoint {
     pub fn chat_template(&self) -> Result<Option<ChatTemplate>> {
         self.processor.chat_template()
     }
+}
+
+fn read_quantization(source: &Source, config: &Settings) -> Result<Option<Quantization>> {
+    if let Some(quantization) = Quantization::read(config)? {
+        return Ok(Some(quantization));
+    }
+    let own_file = Settings::read_optional(source.optional_if(false, MODEL_OPTIMIZER_CONFIG)?)?;
+    Quantization::of_model_optimizer(&own_file.section("quantization")?.unwrap_or_default())
 }

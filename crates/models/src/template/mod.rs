@@ -1,5 +1,6 @@
 //! Chat templates: conversations to tokens, as `apply_chat_template` makes them.
 
+mod ending;
 mod frame;
 mod jinja;
 mod source;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use minijinja::Environment;
 use serde_json::{Map, Value, json};
 
+use self::ending::NewEnding;
 pub use self::frame::{Frame, Seam};
 pub(crate) use self::source::TemplateSource;
 use self::switches::TextSwitches;
@@ -52,8 +54,8 @@ pub struct ChatTemplate {
     marks: Arc<Marks>,
     switches: TextSwitches,
     reasoning: ReasoningFormat,
-    /// Follows the generation prompt when thinking is off, if the template has no switch of its own. It is marked.
-    answer_prefix: String,
+    /// Turns thinking off where the template does not obey `enable_thinking`.
+    thinking_off: NewEnding,
     expects_reasoning: bool,
 }
 
@@ -84,7 +86,7 @@ impl ChatTemplate {
             marks,
             switches: TextSwitches::of(&both),
             reasoning: ReasoningFormat::detect(&both, tokenizer),
-            answer_prefix: String::new(),
+            thinking_off: NewEnding::default(),
             expects_reasoning: false,
         };
         template.refuse_assembled_tokens()?;
@@ -145,7 +147,7 @@ impl ChatTemplate {
 
         let template = self.environment.get_template(if tools.is_empty() { DEFAULT } else { TOOL_USE });
         match template.and_then(|template| template.render(context)).map(|text| self.switches.restore(&text)) {
-            Ok(rendered) if skips_reasoning => Ok(self.marks.settle(rendered + &self.answer_prefix)),
+            Ok(rendered) if skips_reasoning => Ok(self.marks.settle(self.thinking_off.apply(rendered))),
             Ok(rendered) => Ok(self.marks.settle(rendered)),
             Err(error) => Err(match jinja::refusal(&error) {
                 Some(reason) => Error::TemplateRefused(jinja::one_line(&self.switches.restore(reason), &self.marks)),
@@ -157,18 +159,27 @@ impl ChatTemplate {
     /// Finds out what `enable_thinking` does in this template, and makes up for what it does not do.
     fn probe_thinking_switch(&mut self) {
         const MESSAGE: &str = "probe-message";
-        let [on, off] = [true, false].map(|enabled| {
+        let probe = |message: &str, enabled: bool| {
             let variables = Map::from_iter([(ENABLE_THINKING.to_owned(), enabled.into())]);
-            let conversation = Conversation::new(vec![json!({"role": "user", "content": MESSAGE})]);
+            let conversation = Conversation::new(vec![json!({"role": "user", "content": message})]);
             self.render(&Conversation { variables, has_fixed_date: true, ..conversation }).unwrap_or_default()
-        });
+        };
+        let (on, off) = (probe(MESSAGE, true), probe(MESSAGE, false));
+        // Nemotron Nano 2 knows only this switch. Its template takes it out of the message, and ends the prompt otherwise.
+        let asked_in_text = probe(&format!("{MESSAGE} /no_think"), false);
+        let obeys_text = asked_in_text != off && !asked_in_text.contains("/no_think");
+        let for_answer = if on == off && obeys_text && asked_in_text.starts_with(off.trim_end()) {
+            asked_in_text
+        } else {
+            off.clone() + &self.reasoning.answer_prefix(&off)
+        };
         // SmolLM3 and Gemma 4 write the switch into the system prompt, which a document's KV then depends on. With
         // thinking off unless it is asked for, questions, decisions and summaries all share that KV.
         if on.split(MESSAGE).next() != off.split(MESSAGE).next() {
             self.environment.add_global(ENABLE_THINKING, false);
         }
-        self.answer_prefix = self.marks.mark_source(&self.reasoning.answer_prefix(&off));
-        self.expects_reasoning = on != off || !self.answer_prefix.is_empty() || self.drops_earlier_reasoning();
+        self.thinking_off = NewEnding::between(&off, &for_answer, &self.marks);
+        self.expects_reasoning = on != off || for_answer != off || self.drops_earlier_reasoning();
     }
 
     fn drops_earlier_reasoning(&self) -> bool {

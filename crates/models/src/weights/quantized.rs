@@ -36,11 +36,21 @@ impl Quantization {
                 Some(block) if block.contains(&0) => Err(section.damaged("weight_block_size holds a zero".into())),
                 block => Ok(Some(Self::Fp8 { block })),
             },
+            (Some("modelopt"), _) => Self::of_model_optimizer(&section),
             (Some("fp8"), Some(_)) => Err(section.unsupported("fmt", INSTEAD)),
             (method, _) => {
                 let what = format!("quantization_config with the quant_method {:?}", method.unwrap_or_default());
                 Err(config.unsupported(&what, INSTEAD))
             }
+        }
+    }
+
+    /// Reads what NVIDIA's Model Optimizer writes: a `quantization_config`, or the `quantization` section of its own file.
+    pub fn of_model_optimizer(section: &Settings) -> Result<Option<Self>> {
+        match section.get("quant_algo")? {
+            None => Ok(None),
+            Some("FP8") => Ok(Some(Self::Fp8 { block: None })),
+            Some(_) => Err(section.unsupported("quant_algo", INSTEAD)),
         }
     }
 
@@ -50,6 +60,8 @@ impl Quantization {
             Self::Mxfp4 => entry.has_raw_format("U8") && name.ends_with("_blocks"),
             Self::Fp8 { .. } => entry.has_raw_format("F8_E4M3"),
         };
+        // The KV cache is never in FP8, so the scales for that are of no use.
+        entries.retain(|name, _| !name.ends_with(".k_scale") && !name.ends_with(".v_scale"));
         let names = entries.iter().filter(|(name, entry)| is_quantized(name, entry)).map(|(name, _)| name.clone());
         for name in Vec::from_iter(names) {
             let entry = entries.remove(&name).expect("it was just listed");

@@ -225,6 +225,23 @@ fn a_block_that_the_template_always_opens_is_closed_when_thinking_is_off() {
 }
 
 #[test]
+fn a_template_whose_only_switch_is_in_the_text_gets_its_own_ending_when_thinking_is_off() {
+    let source = r#"{% set text = messages[0].content %}{{ text.replace("/no_think", "").strip() }}<|im_start|>
+{{- "<think></think>" if "/no_think" in text else "<think>\n" }}"#;
+    let tokenizer = fixture::open("qwen3").tokenizer().unwrap();
+    let template = ChatTemplate::new(source, &tokenizer).unwrap();
+    let encode = |text, enabled: bool| {
+        let variables = Map::from_iter([(ENABLE_THINKING.into(), json!(enabled))]);
+        template.encode(&tokenizer, &Conversation { variables, ..user_says(text) }).unwrap()
+    };
+    assert_eq!(encode("Hi", true), tokenizer.encode_raw("Hi<|im_start|><think>\n", false).unwrap());
+    for (text, enabled) in [("Hi", false), ("Hi /no_think", false), ("Hi /no_think", true)] {
+        assert_eq!(encode(text, enabled), tokenizer.encode_raw("Hi<|im_start|><think></think>", false).unwrap());
+    }
+    assert!(template.expects_reasoning());
+}
+
+#[test]
 fn the_template_named_tool_use_takes_conversations_with_tools() {
     let named = json!([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]);
     let copy = Scratch::of("llama").set("tokenizer_config.json", json!({"chat_template": named}));

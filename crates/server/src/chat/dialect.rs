@@ -31,7 +31,8 @@ enum ToolSupport {
 pub struct Dialect {
     tools: ToolSupport,
     takes_system_message: bool,
-    drops_later_system_messages: bool,
+    /// The template drops them, or refuses them as Qwen3.5's does.
+    lacks_later_system_messages: bool,
     /// The engine leaves special tokens out of the text unless it is told to keep them.
     pub has_special_call_tags: bool,
     /// Under the tool prompt, it would start a call that the client could only get as garbled content.
@@ -47,7 +48,7 @@ impl Dialect {
         Self {
             tools,
             takes_system_message: shows_system_message(&["system", "user"]) == Some(true),
-            drops_later_system_messages: shows_system_message(&["user", "assistant", "system", "user"]) == Some(false),
+            lacks_later_system_messages: shows_system_message(&["user", "assistant", "system", "user"]) != Some(true),
             has_special_call_tags: [CALL_OPEN, CALL_CLOSE].into_iter().any(|tag| special_token(tag).is_some()),
             other_call_token: OTHER_CALL_TOKENS
                 .into_iter()
@@ -71,7 +72,7 @@ impl Dialect {
 
     /// Puts `messages` and `tools` into `conversation`, in a form that the template does not drop or refuse.
     pub fn arrange(&self, mut messages: Vec<Message>, tools: &[Value], mut conversation: Conversation) -> Conversation {
-        if self.drops_later_system_messages {
+        if self.lacks_later_system_messages {
             messages = one_system_message(messages);
         }
         let overrides_system = |first: &Message| first.role == Role::System && first.content.contains(SYSTEM_OVERRIDE);

@@ -71,6 +71,23 @@ fn each_pre_tokenizer_cuts_words_and_numbers_in_its_own_way() {
 }
 
 #[test]
+fn qwen35_keeps_a_combining_mark_with_its_letter() {
+    // `Ì` and `ģ` stand for the two bytes of an acute accent, which NFC joins with `e` but not with `x`.
+    let words = ["x", "Ì", "ģ", "Ìģ", "xÌģ", "Ã", "©", "Ã©"];
+    let parts = |name| {
+        made_up("gpt2", &[(CONTROL, &["<s>", "</s>"]), (NORMAL, &words)], &["Ì ģ", "x Ìģ", "Ã ©"]).set(
+            "tokenizer.ggml.pre",
+            8,
+            string(name),
+        )
+    };
+    let (old, new) = (parts("qwen2").open().unwrap(), parts("qwen35").open().unwrap());
+    assert_eq!(raw_tokens(&old, "x\u{301}"), ["x", "\u{301}"]);
+    assert_eq!(raw_tokens(&new, "x\u{301}"), ["x\u{301}"]);
+    assert_eq!(raw_tokens(&new, "e\u{301}"), ["é"]);
+}
+
+#[test]
 fn a_family_keeps_what_the_name_of_its_tokenizer_does_not_say() {
     let groups: [(i32, &[&str]); 2] = [(CONTROL, &["<s>", "<|im_end|>"]), (NORMAL, &["ab", "ĠĠ", "a", "b", "Ġ", "1"])];
     for (family, name, text, own, usual) in [
@@ -160,7 +177,7 @@ fn tokenizer_of(file: &[u8]) -> Tokenizer {
 #[ignore = "needs LLAMA_CPP, the folder of a checkout of llama.cpp"]
 fn published_vocabularies_give_llama_cpp_s_expected_tokens() {
     let folder = PathBuf::from(env::var_os("LLAMA_CPP").expect("LLAMA_CPP names a checkout")).join("models");
-    for name in ["gemma-4", "gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "refact", "starcoder"] {
+    for name in ["gemma-4", "gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "qwen35", "refact", "starcoder"] {
         let read = |ending: &str| fs::read(folder.join(format!("ggml-vocab-{name}.gguf{ending}"))).unwrap();
         let [texts, expected] = [".inp", ".out"].map(|ending| String::from_utf8(read(ending)).unwrap());
         let (tokenizer, mut checked) = (tokenizer_of(&read("")), 0);
