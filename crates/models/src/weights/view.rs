@@ -63,7 +63,8 @@ impl View {
         match *expected {
             _ if self.expert.is_some() => found == expected,
             [length] => found.iter().try_fold(1usize, |count, &size| count.checked_mul(size)) == Some(length),
-            _ => without_ones(found) == without_ones(expected),
+            // MLX ends a convolution's shape with a 1, and its checkpoints also store the norms in another way.
+            _ => without_ones(found) == without_ones(expected) && found.last() == expected.last(),
         }
     }
 

@@ -1,6 +1,6 @@
 //! The families' files, rewritten with the names, keys and orders that the versions of Ollama's converter use.
 
-use rekindle_kernels::Format;
+use rekindle_kernels::{Conversion, Format};
 use rekindle_kernels::reference::Reference;
 use rekindle_models::{Checkpoint, Conversation};
 use serde_json::json;
@@ -254,6 +254,37 @@ fn qwen3_s_experts_take_their_size_from_the_tensors_and_say_whether_they_renorma
         |flag| family("qwen3_moe").dropped("expert_feed_forward_length").set("qwen3moe.norm_top_k_prob", 7, [flag]);
     check("qwen3_moe", &parts(1));
     assert!(!parts(0).open().unwrap().spec().expert_layers().next().unwrap().renormalize);
+}
+
+#[test]
+fn qwen3_5_lists_its_kv_heads_and_keeps_its_multi_token_head_beside_the_layers() {
+    let mut parts = family("qwen3_5_moe").renamed("ssm_dt.bias", "ssm_dt").renamed("blk.3.", "mtp.layers.0.");
+    let kv_heads = parts.open().unwrap().spec().group_layers(0)[0].kv_heads as u32;
+    parts = parts.dropped("nextn_predict_layers").dropped("recurrent_layers").dropped("full_attention_interval");
+    let parts = parts
+        .count("qwen35moe.block_count", 3)
+        .count("qwen35moe.feed_forward_length", 0)
+        .count("qwen35moe.image_token_id", 500)
+        .count("qwen35moe.vision_start_token_id", 501)
+        .set("qwen35moe.attention.head_count_kv", 9, list(4, [0, kv_heads, 0].map(u32::to_le_bytes).iter()))
+        .set("qwen35moe.mrope_sections", 9, list(5, [3i32, 3, 2].map(i32::to_le_bytes).iter()))
+        .set("qwen35moe.rope.mrope_interleaved", 7, [1])
+        .with_tower("qwen35moe");
+    check("qwen3_5_moe", &parts);
+}
+
+#[test]
+fn lfm2_and_nemotron_have_other_names_and_take_sizes_from_their_tensors() {
+    let lfm2 = family("lfm2-Q4_0").renamed("token_embd_norm", "output_norm").count("lfm2.feed_forward_length", 96);
+    let nemotron = family("nemotron_h-latent-Q4_0")
+        .renamed("ffn_latent_down", "ffn_latent_in")
+        .renamed("ffn_latent_up", "ffn_latent_out")
+        .dropped("moe_latent_size");
+    for (name, parts) in [("lfm2-Q4_0", lfm2), ("nemotron_h-latent-Q4_0", nemotron)] {
+        let checkpoint = parts.open().unwrap().converted(Conversion::Float(Format::F32));
+        let expected = fixture::read_json(&fixture::path(&format!("gguf/families/{name}.json")));
+        Case { checkpoint, expected }.check(Reference::new(Format::F32));
+    }
 }
 
 #[test]
