@@ -3,7 +3,7 @@
 use std::error::Error as _;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 
 use crate::tokenizer::Marks;
 
@@ -18,6 +18,7 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", super::tojson::tojson);
+    environment.add_filter("string", python_string);
     // Templates ask this of `tools`, which is none where there are no tools.
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", |reason: String| -> Result<Value, Error> {
@@ -25,6 +26,14 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     });
     environment.add_function("strftime_now", |format: &str| strftime(format, &jiff::ZonedDateTime::now()));
     Ok(environment)
+}
+
+/// Templates write the arguments of earlier calls with `string`, which in Python gives `1e-07` for a small float.
+fn python_string(state: &State, value: &Value) -> Result<Value, Error> {
+    if value.is_number() && !value.is_integer() {
+        return Ok(super::tojson::python_float(value.clone().try_into()?).into());
+    }
+    minijinja::filters::string(state, value)
 }
 
 /// A `strftime_now` for which it is always 1 January 2026, which is later than the knowledge cutoffs that templates print

@@ -112,7 +112,7 @@ impl Writer {
 }
 
 /// Rust's debug form has the same digits and turns to an exponent at the same sizes. Python pads and signs it.
-fn python_float(number: f64) -> String {
+pub(super) fn python_float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),

@@ -185,6 +185,14 @@ fn chat_template_json_serves_where_there_is_no_other_template() {
 }
 
 #[test]
+fn the_string_filter_spells_numbers_as_python_does() {
+    let source = "{% for value in values %}{{ value | string }} {% endfor %}";
+    let template = ChatTemplate::new(source, &fixture::open("qwen3").tokenizer().unwrap()).unwrap();
+    let variables = Map::from_iter([("values".into(), json!([1e-7, 1e21, 2.0, 3, true, "a"]))]);
+    assert_eq!(template.render(&Conversation { variables, ..user_says("") }).unwrap(), "1e-07 1e+21 2.0 3 True a ");
+}
+
+#[test]
 fn a_fixed_date_reaches_a_template_s_macros_too() {
     let source = "{% macro day() %}{{ strftime_now('%F %T') }}{% endmacro %}{{ day() }}";
     let template = ChatTemplate::new(source, &fixture::open("qwen3").tokenizer().unwrap()).unwrap();

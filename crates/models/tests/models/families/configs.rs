@@ -68,7 +68,8 @@ fn model_optimizer_s_fp8_is_read_and_its_other_formats_are_refused() {
     };
     let in_own_file = |copy: Scratch, algorithm: &str| {
         let own = json!({"quantization": {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8"}}).to_string();
-        copy.set("config.json", json!({"quantization_config": null})).edit("hf_quant_config.json", |bytes| *bytes = own.into())
+        copy.set("config.json", json!({"quantization_config": null}))
+            .edit("hf_quant_config.json", |bytes| *bytes = own.into())
     };
     [in_config, in_own_file].into_iter().fold(copy, |copy, describe| {
         let copy = describe(copy, "FP8");

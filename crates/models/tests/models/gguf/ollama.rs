@@ -1,7 +1,7 @@
 //! The families' files, rewritten with the names, keys and orders that the versions of Ollama's converter use.
 
-use rekindle_kernels::{Conversion, Format};
 use rekindle_kernels::reference::Reference;
+use rekindle_kernels::{Conversion, Format};
 use rekindle_models::{Checkpoint, Conversation};
 use serde_json::json;
 

@@ -186,6 +186,10 @@ fn published_vocabularies_give_llama_cpp_s_expected_tokens() {
             if tokenizer.strips_leading_space() && text.starts_with(' ') {
                 continue;
             }
+            // And here too: llama.cpp does not normalize Qwen's text to NFC.
+            if name == "qwen35" && tokenizer.decode(&tokenizer.encode_raw(text, false).unwrap(), true) != text {
+                continue;
+            }
             let ids: Vec<u32> = ids.split_whitespace().map(|id| id.parse().unwrap()).collect();
             assert_eq!(tokenizer.encode_raw(text, false).unwrap(), ids, "{name}: {text:?}");
             checked += 1;
