@@ -22,8 +22,9 @@ use crate::{Error, Format, Quant, Result, Tensor};
 
 /// Each 64 rows pass over the weights once more. Expanding takes about as long as four such passes.
 const FEW_ROWS: usize = 256;
-/// A matrix with more outputs is a head. It is too large to expand, and has few rows as a rule.
-const MAX_EXPANDED_OUTPUTS: usize = 16_384;
+/// A matrix with more outputs is taken for a head, which is too large to expand and has few rows as a rule. The input
+/// projection of a recurrent layer can have over 20,000, and small vocabularies have 32,000.
+const MAX_EXPANDED_OUTPUTS: usize = 30_000;
 
 /// Outputs of a matrix that have one block type.
 struct Segment {
