@@ -59,6 +59,11 @@ checks!(#[ignore = "needs an NVIDIA GPU"] gpu_f16: [Cuda::new(0, Format::F16).un
 checks!(#[ignore = "needs an NVIDIA GPU"] gpu_f32: [Cuda::new(0, Format::F32).unwrap()]);
 checks!(#[ignore = "needs an NVIDIA GPU"] gpu_ampere: [Cuda::with_ampere_kernels(0, Format::Bf16).unwrap()]);
 
+/// Only these take the GPU's kernels for large grids, for many readers of one key head, and for wide norms.
+mod gpu_filled {
+    checks!(@kinds [#[ignore = "needs an NVIDIA GPU"]], [Cuda::new(0, Format::Bf16).unwrap()], many_heads);
+}
+
 fn all_cases() -> Vec<Case> {
     [cases::delta_net(), cases::mamba2(), cases::short_conv(), cases::token_shift()].concat()
 }

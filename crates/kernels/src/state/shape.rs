@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::{Error, Result};
+
 /// What a layer computes for each token. `conv` is a causal convolution of each channel by itself, which takes the
 /// tokens before the first as zeros. Each value head has a matrix `S` of `key_dim × value_dim`, and `dt` is
 /// `softplus(a + step_bias)`.
@@ -71,6 +73,25 @@ impl RecurrentShape {
 
     pub fn token_shift(width: usize) -> Self {
         Self { kind: Recurrence::TokenShift, ..Self::short_conv(width, 2) }
+    }
+
+    /// Fails if no back end has kernels for this shape.
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self { key_dim, value_dim, taps, .. } = *self;
+        let (most_taps, most_key_dim, tile) = (Self::MAX_TAPS, Self::MAX_KEY_DIM, Self::TILE_COLUMNS);
+        if !(2..=most_taps).contains(&taps) {
+            return Err(Error::Unsupported(format!(
+                "a convolution has {taps} taps; the kernels take 2 to {most_taps}"
+            )));
+        }
+        let whole_tiles = key_dim.is_multiple_of(tile) && value_dim.is_multiple_of(tile);
+        if self.matrix_values() > 0 && !(whole_tiles && key_dim <= most_key_dim) {
+            return Err(Error::Unsupported(format!(
+                "a recurrent head has keys of {key_dim} and values of {value_dim}; the kernels take multiples of {tile}, \
+                 and keys of up to {most_key_dim}"
+            )));
+        }
+        Ok(())
     }
 
     pub fn key_width(&self) -> usize {

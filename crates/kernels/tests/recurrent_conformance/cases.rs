@@ -57,6 +57,12 @@ pub fn mamba2() -> Vec<Case> {
     with_matrices(Recurrence::Mamba2, &sizes)
 }
 
+/// Heads as Qwen3.5, Granite and Nemotron have them, and enough of them to fill a GPU.
+pub fn many_heads() -> Vec<Case> {
+    let mamba2 = with_matrices(Recurrence::Mamba2, &[[1, 128, 20, 64, 4, 20], [2, 128, 18, 64, 4, 9]]);
+    [with_matrices(Recurrence::DeltaNet, &[[4, 128, 12, 128, 4, 1]]), mamba2].concat()
+}
+
 pub fn short_conv() -> Vec<Case> {
     let case = |(width, taps, conv_bias)| Case { conv_bias, ..Case::plain(RecurrentShape::short_conv(width, taps)) };
     [(64, 3, false), (600, 4, true), (37, 8, true), (16, 2, false)].map(case).into()

@@ -9,7 +9,7 @@ pub mod truth;
 use cases::{Case, NAN_TOKEN, TOKENS};
 use rekindle_kernels::cpu::{Cpu, Isa};
 use rekindle_kernels::reference::Reference;
-use rekindle_kernels::state::{DenseState, MAX_STATE_CHUNK};
+use rekindle_kernels::state::{DenseState, MAX_STATE_CHUNK, StateLayout};
 use rekindle_kernels::{Backend, Format};
 use rig::{Part, Rig};
 use truth::{Truth, random_tokens};
@@ -18,12 +18,15 @@ fn reference(format: Format, case: Case, tokens: &[u32]) -> Vec<Vec<f32>> {
     Rig::new(&mut Reference::new(format), case).span(0, tokens, 0..tokens.len())
 }
 
-/// Allows for operands rounded to `format`, relative to each row's largest expected value.
+/// Allows for operands rounded to the format of `layout`, relative to each row's largest expected value.
 #[track_caller]
-fn assert_close(format: Format, case: Case, actual: &[Vec<f32>], expected: &[Vec<f32>]) {
+fn assert_close(layout: StateLayout, case: Case, actual: &[Vec<f32>], expected: &[Vec<f32>]) {
+    let format = layout.format;
     let relative = match format {
         Format::F32 => 1e-4,
         Format::F16 => 4e-3,
+        // Chunks round queries and keys too, which shows where their product nearly cancels and the step is huge.
+        Format::Bf16 if layout.chunk > 1 => 8e-2,
         Format::Bf16 => 3e-2,
     };
     assert_eq!(actual.len(), expected.len());
@@ -39,7 +42,7 @@ fn assert_close(format: Format, case: Case, actual: &[Vec<f32>], expected: &[Vec
 pub fn match_the_reference<B: Backend>(backend: &mut B, case: Case) {
     let (format, tokens) = (backend.format(), random_tokens(1, 300));
     let mut rig = Rig::new(backend, case);
-    assert_close(format, case, &rig.span(0, &tokens, 0..tokens.len()), &reference(format, case, &tokens));
+    assert_close(rig.layout, case, &rig.span(0, &tokens, 0..tokens.len()), &reference(format, case, &tokens));
     rig.assert_in_bounds();
 }
 
@@ -53,7 +56,7 @@ pub fn a_nan_reaches_what_depends_on_it_and_nothing_else<B: Backend>(backend: &m
     truth.assert_rows(0, &outputs[0][..AT], "the rows before a NaN");
     truth.assert_rows(0, &outputs[1], "the sequence beside a NaN");
     outputs[0].extend(rig.span(1, &damaged, AT + 2..60));
-    assert_close(format, case, &outputs[0], &reference(format, case, &damaged));
+    assert_close(rig.layout, case, &outputs[0], &reference(format, case, &damaged));
 }
 
 pub fn dense_states_are_plain_and_serve_as_the_originals<B: Backend>(backend: &mut B, case: Case) {
@@ -102,7 +105,7 @@ pub fn states_pass_to_and_from_the_cpu<B: Backend>(backend: &mut B, case: Case) 
     rig.set_dense(1, 53, &other.dense(0, 53));
     outputs.extend(rig.span(1, &tokens, 53..54));
     outputs.extend(rig.span(1, &tokens, 54..90));
-    assert_close(format, case, &outputs, &reference(format, case, &tokens));
+    assert_close(rig.layout, case, &outputs, &reference(format, case, &tokens));
 }
 
 /// A hash of the outputs and the state, after a long span, a few drafts and a decode step.

@@ -50,6 +50,8 @@ pub fn batch(parts: &[Part]) -> Batch {
         let (pages, confirmed, snapshots) = (pages(part.state), part.confirmed, snapshots.collect());
         batch.states.push(StateSpan { pages, confirmed, snapshots });
     }
+    // A GPU then replays short steps as graphs, with other pages, positions and snapshots than they were recorded with.
+    batch.recurs = batch.tokens.len() <= 64;
     batch
 }
 

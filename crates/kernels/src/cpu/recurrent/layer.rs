@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::cpu::convolution::{Convolution, TILE};
 use crate::cpu::scan::Rule;
 use crate::state::{InputColumns, Recurrence, RecurrentShape};
-use crate::{Error, KeyHeadOrder, RecurrentWeights, Result};
+use crate::{KeyHeadOrder, RecurrentWeights, Result};
 
 pub struct RecurrentLayer {
     pub shape: RecurrentShape,
@@ -28,25 +28,9 @@ pub struct Head {
     pub step_bias: f32,
 }
 
-fn check(shape: RecurrentShape) -> Result<()> {
-    let RecurrentShape { key_dim, value_dim, taps, .. } = shape;
-    let (most_taps, most_key_dim) = (RecurrentShape::MAX_TAPS, RecurrentShape::MAX_KEY_DIM);
-    if !(2..=most_taps).contains(&taps) {
-        return Err(Error::Unsupported(format!("a convolution has {taps} taps; the kernels take 2 to {most_taps}")));
-    }
-    let whole_tiles = key_dim.is_multiple_of(TILE) && value_dim.is_multiple_of(TILE);
-    if shape.matrix_values() > 0 && !(whole_tiles && key_dim <= most_key_dim) {
-        return Err(Error::Unsupported(format!(
-            "a recurrent head has keys of {key_dim} and values of {value_dim}; the kernels take multiples of {TILE}, \
-             and keys of up to {most_key_dim}"
-        )));
-    }
-    Ok(())
-}
-
 impl RecurrentLayer {
     pub fn new(RecurrentWeights { shape, layer, conv, conv_bias, heads }: RecurrentWeights) -> Result<Self> {
-        check(shape)?;
+        shape.check()?;
         let (channels, taps) = (shape.conv_channels(), shape.taps);
         assert!(shape.kind == Recurrence::TokenShift || conv.len() == channels * taps, "the taps have another shape");
         assert_eq!(heads.is_some(), shape.matrix_values() > 0, "the layer's kind has other weights");

@@ -149,10 +149,14 @@ struct ScanBlock {
         int first_row_in_span = start - sequence.first;
         Carried* to = (Carried*)sequence.layer.readouts + tile * TILE_COLUMNS + lane_first_column();
         to += ((long long)sequence.span.first_row + first_row_in_span) * width;
-        bool is_full = false;
+        // A stage is released only once its chunk is done. An arrival can overtake the loads just before it.
+        const bool releases = threadIdx.x % 32 == 0;
+        Ring taken = ring;
+        bool is_full = false, has_taken = false;
         ROLLED for (; start < end; start += CHUNK, first_row_in_span += CHUNK, to += CHUNK * width) {
+            taken.release(releases && has_taken);
             if (!is_full) ring.await_full();
-            const Ring current = ring;
+            taken = ring, has_taken = true;
             const u32 current_stage = stage();
             ring.advance();
             // A barrier answers slowly, so the next stage's is asked a chunk ahead.
@@ -160,11 +164,11 @@ struct ScanBlock {
             Sums readouts;
             take_chunk(state, readouts, current_stage);
             __syncwarp();
-            current.release(threadIdx.x % 32 == 0);
             for_each_pair([&](u32 i) {
                 if (first_row_in_span + sum_column(i) < rows) store_pair(to + sum_column(i) * width, readouts[i], readouts[i + 2]);
             });
         }
+        taken.release(releases && has_taken);
     }
 
     DEVICE void scan() {
@@ -182,7 +186,7 @@ struct ScanBlock {
     }
 };
 
-KERNEL __launch_bounds__(32 * (MAX_SCAN_TILES + 1), 1) scan_chunks(const Recurrent layer) {
+DEVICE void scan_span(const Recurrent& layer) {
     __shared__ u64 barriers[2 * MAX_STAGES];
     admit_next_kernel();
     const StateSpan span = layer.spans[blockIdx.y];
@@ -201,3 +205,9 @@ KERNEL __launch_bounds__(32 * (MAX_SCAN_TILES + 1), 1) scan_chunks(const Recurre
     asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
+
+// The two give the same bits. Many short spans are bound by reading their matrices, which more blocks at once do sooner.
+constexpr u32 SCAN_THREADS = 32 * (MAX_SCAN_TILES + 1);
+constexpr bool FITS_FEW_REGISTERS = KEY_DIM <= 128 && PARTS == 1;
+KERNEL __launch_bounds__(SCAN_THREADS, FITS_FEW_REGISTERS ? 2 : 1) scan_chunks(const Recurrent layer) { scan_span(layer); }
+KERNEL __launch_bounds__(SCAN_THREADS, FITS_FEW_REGISTERS ? 3 : KEY_DIM <= 128 ? 2 : 1) scan_chunks_of_many(const Recurrent layer) { scan_span(layer); }

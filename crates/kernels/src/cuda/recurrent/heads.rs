@@ -16,8 +16,8 @@ use crate::{Error, HeadWeights, KeyHeadOrder, Result};
 const PREPARED_COLUMNS: usize = 256;
 /// Of a block of the prepare kernel. Few chunks end soonest with many threads, and many chunks with few.
 const PREPARE_THREADS: [usize; 2] = [512, 128];
-/// A deeper ring made the scan no faster.
-const SCAN_STAGES: usize = 3;
+/// Of the scan's ring: for short spans, which leave room for other blocks, and for long ones.
+const SCAN_STAGES: [usize; 2] = [3, 6];
 /// From this many rows beyond one for each span, the scan takes much longer than its launch.
 const LONG_SCAN_ROWS: usize = 256;
 /// The values that a thread of the norm keeps in registers.
@@ -45,6 +45,7 @@ pub struct Heads {
     /// For each of [`PREPARE_THREADS`].
     prepare: [Kernel; 2],
     scan: Kernel,
+    scan_of_many: Kernel,
     norm: Kernel,
     order: KeyHeadOrder,
     per_head: Memory,
@@ -73,6 +74,7 @@ impl Heads {
             layout,
             prepare: [for_few?, for_many?],
             scan: module.staged_kernel("scan_chunks")?,
+            scan_of_many: module.staged_kernel("scan_chunks_of_many")?,
             norm: module.kernel("norm_readouts")?,
             order,
             per_head: stream.uploaded(bytemuck::cast_slice(&per_head), "weights")?,
@@ -92,7 +94,10 @@ impl Heads {
         common: RecurrentArguments,
     ) -> Result<()> {
         let (layout, shape) = (self.layout, self.layout.shape);
-        let (scan_grid, stages) = self.scan_grid(stream, extent);
+        let has_long_span = extent.rows >= extent.states.spans + LONG_SCAN_ROWS;
+        let (scan_grid, stages) = self.scan_grid(stream, extent, SCAN_STAGES[usize::from(has_long_span)]);
+        let has_many_blocks = scan_grid.blocks.iter().product::<usize>() > 2 * stream.card.processors;
+        let scan = if has_many_blocks && !has_long_span { &self.scan_of_many } else { &self.scan };
         let norm_team = self.norm_width.div_ceil(NORM_SHARE).next_power_of_two();
         let readout_bytes = extent.rows * shape.value_width() * layout.carried_bytes();
         let arguments = ByValue(RecurrentArguments {
@@ -115,11 +120,11 @@ impl Heads {
         // SAFETY: the caller vouches for the rows, and the kernels check pages, positions and the number of records.
         unsafe {
             stream.launch(prepare, prepare_grid, &[&arguments])?;
-            if extent.rows >= extent.states.spans + LONG_SCAN_ROWS {
+            if has_long_span {
                 // Blocks that start early crowd onto the first multiprocessors with room, and stay there.
                 stream.fence();
             }
-            stream.launch(&self.scan, scan_grid, &[&arguments])?;
+            stream.launch(scan, scan_grid, &[&arguments])?;
             stream.launch(&self.norm, Grid::new([1 + extent.rows, norm_blocks, 1], norm_threads), &[&arguments])
         }
     }
@@ -129,7 +134,7 @@ impl Heads {
         let key_blocks = shape.key_heads * (shape.value_heads / shape.key_heads).div_ceil(PREPARED_HEADS);
         let blocks = key_blocks + shape.value_width().div_ceil(PREPARED_COLUMNS);
         // A short span leaves about half of its chunks unused.
-        let variant = usize::from(blocks * extent.states.chunks > 4 * stream.card.processors);
+        let variant = usize::from(blocks * extent.states.chunks > 2 * stream.card.processors);
         let key_products_bytes = size_of::<[[f32; STATE_CHUNK]; 2 * STATE_CHUNK]>();
         let grid = Grid {
             blocks: [blocks, extent.states.chunks, 1],
@@ -140,7 +145,7 @@ impl Heads {
     }
 
     /// Also returns the stages of its ring. A block takes the fewest tiles that leave each block a multiprocessor.
-    fn scan_grid(&self, stream: &Stream, extent: &Extent) -> (Grid, usize) {
+    fn scan_grid(&self, stream: &Stream, extent: &Extent, most_stages: usize) -> (Grid, usize) {
         let (shape, spans) = (self.layout.shape, extent.states.spans);
         let head_tiles = shape.value_dim / RecurrentShape::TILE_COLUMNS;
         let blocks = |tiles: usize| shape.value_heads * head_tiles / tiles;
@@ -148,7 +153,7 @@ impl Heads {
         let spread = choices.clone().find(|&tiles| blocks(tiles) * spans <= stream.card.processors);
         let tiles = spread.or(choices.max()).expect("a head has a tile");
         let stage_bytes = self.layout.stage_bytes(tiles);
-        let stages = SCAN_STAGES.min(stream.card.shared_bytes / stage_bytes);
+        let stages = most_stages.min(stream.card.shared_bytes / stage_bytes);
         (
             Grid { blocks: [blocks(tiles), spans, 1], threads: 32 * (tiles + 1), shared_bytes: stages * stage_bytes },
             stages,

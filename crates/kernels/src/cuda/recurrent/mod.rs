@@ -40,13 +40,12 @@ enum Kernels {
 impl RecurrentLayer {
     pub(super) fn new(stream: &Stream, target: Target, weights: RecurrentWeights) -> Result<Self> {
         let RecurrentWeights { shape, layer, heads, .. } = weights;
-        let RecurrentShape { kind, key_dim, value_dim, taps, .. } = shape;
-        assert!((2..=RecurrentShape::MAX_TAPS).contains(&taps) && key_dim <= RecurrentShape::MAX_KEY_DIM);
+        let RecurrentShape { kind, key_dim, taps, .. } = shape;
+        shape.check()?;
         assert_eq!(heads.is_some(), shape.matrix_values() > 0, "only a layer with matrices has weights for its heads");
         let module = Module::load(stream.card, Unit::Recurrent { kind, key_dim, taps }, target)?;
         let kernels = match heads {
             Some(heads) => {
-                assert!([key_dim, value_dim].iter().all(|dim| dim.is_multiple_of(RecurrentShape::TILE_COLUMNS)));
                 let layout = RecordLayout { shape, format: target.format };
                 Kernels::Heads(Box::new(Heads::new(stream, module, layout, heads)?))
             }
