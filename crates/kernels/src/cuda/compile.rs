@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use cudarc::nvrtc::{result, sys};
 
-use super::defines::{self, MAX_STAGES};
+use super::defines::{self, ExpertFeatures, MAX_STAGES};
 use super::libraries::nvrtc_version;
 use super::quant::form::Form;
 use crate::multi_step::MAX_SEQUENCE_ROWS;
@@ -37,9 +37,9 @@ pub enum Unit {
     },
     Quantized(Form),
     /// What all experts need, whatever the type of their weights.
-    Routing,
+    Routing(ExpertFeatures),
     /// The experts' products on tensor cores, for quantized weights or for floats.
-    GroupedProduct(Option<Form>),
+    GroupedProduct(Option<Form>, ExpertFeatures),
     Recurrent {
         kind: Recurrence,
         key_dim: usize,
@@ -99,9 +99,9 @@ impl Unit {
                 "quantized_rows.cu",
                 "quantized_product.cu"
             ),
-            (Self::Routing, _) => sources!("common.cu", "routing.cu", "experts.cu"),
-            (Self::GroupedProduct(Some(_)), _) => grouped_product_sources!("quantized.cu"),
-            (Self::GroupedProduct(None), _) => grouped_product_sources!("float_tiles.cu"),
+            (Self::Routing(_), _) => sources!("common.cu", "routing.cu", "experts.cu"),
+            (Self::GroupedProduct(Some(_), _), _) => grouped_product_sources!("quantized.cu"),
+            (Self::GroupedProduct(None, _), _) => grouped_product_sources!("float_tiles.cu"),
             (Self::Recurrent { key_dim: 0, .. }, _) => sources!("common.cu", "recurrent_state.cu", "short_conv.cu"),
             (Self::Recurrent { .. }, _) => sources!(
                 "common.cu",
@@ -162,7 +162,15 @@ impl Unit {
         let format = format!("-DFORMAT_{}", target.format.to_string().to_uppercase());
         let faults = format!("-DNOT_FINITE={}u -DNOTHING_ALLOWED={}u", defines::NOT_FINITE, defines::NOTHING_ALLOWED);
         let loaders = format!("-DLOADERS={}", defines::loaders(target.hopper));
-        let experts = format!("-DMAX_EXPERTS={} -DMAX_TOP_K={}", ExpertShape::MAX_COUNT, ExpertShape::MAX_TOP_K);
+        let experts = |ExpertFeatures { ungated, sigmoid_scores, last_is_shared }| {
+            format!(
+                "-DMAX_EXPERTS={} -DMAX_TOP_K={} -DUNGATED={ungated} -DSIGMOID_SCORES={sigmoid_scores} \
+                 -DSHARED_EXPERTS={}u",
+                ExpertShape::MAX_COUNT,
+                ExpertShape::MAX_TOP_K,
+                u32::from(last_is_shared)
+            )
+        };
         let own = match self {
             Self::Rows => format!("{format} {loaders}"),
             Self::Quantized(form) => format!(
@@ -171,10 +179,11 @@ impl Unit {
                 defines::EXPANDING_WARPS,
                 defines::MAX_BLOCK_TILES
             ),
-            Self::Routing => format!("{format} {experts}"),
-            Self::GroupedProduct(form) => format!(
-                "{format} {experts} -DGROUPED_TILES={} -DLOADERS={} -DSELF_ROUTED_ROWS={} -DROW_GRANULE={} \
+            Self::Routing(features) => format!("{format} {}", experts(features)),
+            Self::GroupedProduct(form, features) => format!(
+                "{format} {} -DGROUPED_TILES={} -DLOADERS={} -DSELF_ROUTED_ROWS={} -DROW_GRANULE={} \
                  -DMAX_STAGE_PANELS={} -DMAX_SLICE_ROWS={}{}",
+                experts(features),
                 defines::GROUPED_TILES,
                 defines::GROUPED_LOADERS,
                 defines::SELF_ROUTED_ROWS,
@@ -287,15 +296,20 @@ mod tests {
 
     fn assert_everything_compiles(architecture: u32) {
         let attention = defines::HEAD_DIMS.map(|head_dim| Unit::Attention { head_dim });
-        let by_format = Format::ALL
-            .into_iter()
-            .flat_map(|f| attention.into_iter().chain([Unit::Rows, Unit::Routing]).map(move |u| (u, f)));
+        let plain = ExpertFeatures::default();
+        let with_all = ExpertFeatures { ungated: true, sigmoid_scores: true, last_is_shared: true };
+        let by_format = Format::ALL.into_iter().flat_map(|f| {
+            attention
+                .into_iter()
+                .chain([Unit::Rows, Unit::Routing(plain), Unit::Routing(with_all)])
+                .map(move |u| (u, f))
+        });
         let quantized = [Format::Bf16, Format::F16].into_iter().enumerate().flat_map(|(first, format)| {
             Unit::quantized(format == Format::Bf16).into_iter().skip(first).step_by(2).map(move |unit| (unit, format))
         });
         // The forms differ only in how they widen, which the dense products cover.
-        let grouped = [(None, Format::F16), (Some(Form::of(Quant::MXFP4, true)), Format::Bf16)]
-            .map(|(form, format)| (Unit::GroupedProduct(form), format));
+        let grouped = [(None, with_all, Format::F16), (Some(Form::of(Quant::MXFP4, true)), plain, Format::Bf16)]
+            .map(|(form, features, format)| (Unit::GroupedProduct(form, features), format));
         let others = [(Unit::Sampling, Format::F32), (Unit::Selection, Format::Bf16)];
         assert_all_compile(architecture, by_format.chain(others).chain(quantized).chain(grouped));
     }

@@ -35,6 +35,15 @@ pub fn loaders(hopper: bool) -> usize {
     if hopper { 64 } else { 128 }
 }
 
+/// What only some models' experts have. Kernels are compiled with or without each, because branches around them cost
+/// every other model's decode step up to a microsecond in each layer.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct ExpertFeatures {
+    pub ungated: bool,
+    pub sigmoid_scores: bool,
+    pub last_is_shared: bool,
+}
+
 /// The warps of an experts' product that multiply, each one tile of 16 rows of weights.
 pub const GROUPED_TILES: usize = 12;
 /// The threads that load for them.

@@ -5,7 +5,7 @@ use crate::cuda::batch::{LoadedBatch, Route};
 use crate::cuda::buffers::{Floats, Operand, Rows, Vector};
 use crate::cuda::card::Card;
 use crate::cuda::compile::Unit;
-use crate::cuda::defines::HEAD_DIMS;
+use crate::cuda::defines::{ExpertFeatures, HEAD_DIMS};
 use crate::cuda::device::Cuda;
 use crate::cuda::measure;
 use crate::{Batch, Ceilings, DeviceOps, Format, KvGroup, Limits, Result};
@@ -25,11 +25,11 @@ impl DeviceOps for Cuda {
     }
 
     fn arithmetic(&self) -> String {
-        let mut sources = blake3::Hasher::new();
+        let (mut sources, features) = (blake3::Hasher::new(), ExpertFeatures::default());
         for unit in HEAD_DIMS
             .map(|head_dim| Unit::Attention { head_dim })
             .into_iter()
-            .chain([Unit::Rows, Unit::Sampling, Unit::Routing, Unit::GroupedProduct(None)])
+            .chain([Unit::Rows, Unit::Sampling, Unit::Routing(features), Unit::GroupedProduct(None, features)])
             .chain(Unit::quantized(false))
             .chain(Unit::RECURRENT)
         {

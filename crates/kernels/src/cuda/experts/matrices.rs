@@ -1,8 +1,8 @@
 //! One matrix of every expert of a layer, laid out in tiles. `Product` in routing.cu describes them.
 
-use super::parameters::Projection;
 use crate::cuda::buffers::{Vector, padded_width, upload_rows};
 use crate::cuda::compile::{Target, Unit};
+use crate::cuda::defines::ExpertFeatures;
 use crate::cuda::memory::Memory;
 use crate::cuda::module::{Kernel, Module};
 use crate::cuda::quant::form::{Form, TILE_ROWS};
@@ -13,6 +13,15 @@ use crate::{Expert, Quant, Result, Tensor};
 
 /// In a tile.
 pub const COUPLES: usize = TILE_ROWS / 2;
+
+/// Which of an expert's products a matrix is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Projection {
+    GateUp,
+    /// Of experts without gates.
+    Up,
+    Down,
+}
 
 impl Projection {
     /// The tensors that it is made of, each with its bias.
@@ -106,7 +115,8 @@ impl Loader<'_> {
     /// Each expert is uploaded row by row, and the card lays it out, which is much faster than the host could.
     fn floats(&self) -> Result<Memory> {
         let Self { stream, target, experts, projection, tiles, inner } = *self;
-        let kernel = Module::load(stream.card, Unit::Routing, target)?.kernel("lay_out_tiles")?;
+        let kernel =
+            Module::load(stream.card, Unit::Routing(ExpertFeatures::default()), target)?.kernel("lay_out_tiles")?;
         let kernel = Kernel { starts_early: false, ..kernel };
         let expert_bytes = tiles * self.float_tile_bytes();
         let memory = Memory::uninitialized(stream.card, experts.len() * expert_bytes, "weights")?;

@@ -8,12 +8,13 @@ mod parameters;
 mod product;
 
 pub use live_rows::LiveRows;
-use matrices::ExpertMatrices;
-use parameters::{Groups, Projection, Router};
+use matrices::{ExpertMatrices, Projection};
+use parameters::{Groups, Router};
 use product::{GroupedProduct, Routes};
 
 use super::buffers::{Rows, Vector, padded_rows};
 use super::compile::{Target, Unit};
+use super::defines::ExpertFeatures;
 use super::memory::{Memory, Place};
 use super::module::{Kernel, Module};
 use super::stream::{Argument, ByValue, Grid, Stream};
@@ -25,6 +26,8 @@ const ROUTING_WARPS: usize = 4;
 /// One layer's experts.
 pub struct Experts {
     shape: ExpertShape,
+    route: Kernel,
+    combine: Kernel,
     gate_up: GroupedProduct,
     down: GroupedProduct,
     scales: Vector,
@@ -32,27 +35,30 @@ pub struct Experts {
     choice_bias: Option<Vector>,
     epsilon: f32,
     renormalize: bool,
-    last_is_shared: bool,
 }
 
 impl Experts {
     pub(super) fn new(stream: &Stream, target: Target, layer: ExpertLayer) -> Result<Self> {
         layer.assert_consistent();
         let ExpertLayer { shape, experts, gating, renormalize, last_is_shared, .. } = layer;
+        let sigmoid = layer.sigmoid_scoring();
+        let features =
+            ExpertFeatures { ungated: experts[0].gate.is_none(), sigmoid_scores: sigmoid.is_some(), last_is_shared };
+        let module = Module::load(stream.card, Unit::Routing(features), target)?;
         let product = |projection| {
             let matrices = ExpertMatrices::new(stream, target, experts, projection)?;
-            GroupedProduct::new(stream, target, matrices, gating.into())
+            GroupedProduct::new(stream, target, features, matrices, gating.into())
         };
-        let sigmoid = layer.sigmoid_scoring();
         Ok(Self {
             shape,
-            gate_up: product(if experts[0].gate.is_some() { Projection::GateUp } else { Projection::Up })?,
+            route: module.kernel("route")?,
+            combine: module.kernel("combine")?,
+            gate_up: product(if features.ungated { Projection::Up } else { Projection::GateUp })?,
             down: product(Projection::Down)?,
             scales: Vector::new(stream, &layer.scales())?,
             choice_bias: sigmoid.as_ref().map(|sigmoid| Vector::new(stream, &sigmoid.choice_bias)).transpose()?,
             epsilon: sigmoid.map_or(0.0, |sigmoid| sigmoid.epsilon),
             renormalize,
-            last_is_shared,
         })
     }
 }
@@ -62,8 +68,6 @@ pub struct ExpertScratch {
     shape: ExpertShape,
     /// The most rows, padding included.
     capacity: usize,
-    route: Kernel,
-    combine: Kernel,
     weights: Memory,
     /// With two counters after them. See `Router` in routing.cu.
     group_sizes: Memory,
@@ -85,7 +89,7 @@ pub struct Activations<'a> {
 
 impl ExpertScratch {
     pub(super) fn new(stream: &Stream, target: Target, rows: usize, shape: ExpertShape) -> Result<Self> {
-        let (module, capacity) = (Module::load(stream.card, Unit::Routing, target)?, padded_rows(rows));
+        let capacity = padded_rows(rows);
         let words = |count: usize| stream.zeroed(size_of::<u32>() * count, "activations");
         let pairs = capacity * shape.top_k;
         // As `Output` in routing.cu.
@@ -93,8 +97,6 @@ impl ExpertScratch {
         Ok(Self {
             shape,
             capacity,
-            route: module.kernel("route")?,
-            combine: module.kernel("combine")?,
             weights: words(pairs)?,
             group_sizes: words(shape.count + 2)?,
             group_pairs: words(shape.count * capacity)?,
@@ -117,7 +119,6 @@ impl ExpertScratch {
         let router = Router {
             logits: address(&router_logits.memory),
             scales: address(&experts.scales.memory),
-            choice_bias: experts.choice_bias.as_ref().map_or(0, |bias| address(&bias.memory)),
             live_rows: stream.address(live_rows, size_of::<u32>()),
             weights: address(&self.weights),
             groups: Groups {
@@ -129,8 +130,7 @@ impl ExpertScratch {
             count: shape.count as u32,
             top_k: shape.top_k as u32,
             renormalize: experts.renormalize.into(),
-            routed_count: shape.count as u32 - u32::from(experts.last_is_shared),
-            routed_top_k: shape.top_k as u32 - u32::from(experts.last_is_shared),
+            choice_bias: experts.choice_bias.as_ref().map_or(0, |bias| address(&bias.memory)),
             epsilon: experts.epsilon,
         };
         let (routes, router, accumulate) = (Routes { router, rows }, ByValue(router), usize::from(accumulate));
@@ -140,11 +140,11 @@ impl ExpertScratch {
         unsafe {
             if !experts.gate_up.routes_itself(routes) {
                 let grid = Grid::new([rows.div_ceil(ROUTING_WARPS), 1, 1], 32 * ROUTING_WARPS);
-                stream.launch(&self.route, grid, &[&router, &rows])?;
+                stream.launch(&experts.route, grid, &[&router, &rows])?;
             }
             experts.gate_up.run(stream, routes, x, &self.gated, Some(&experts.down))?;
             experts.down.run(stream, routes, &self.gated, &self.outputs, None)?;
-            stream.launch(&self.combine, Grid::over(rows + 1, out.stride / 4), &combined)
+            stream.launch(&experts.combine, Grid::over(rows + 1, out.stride / 4), &combined)
         }
     }
 

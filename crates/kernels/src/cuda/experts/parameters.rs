@@ -7,7 +7,6 @@ use crate::cuda::gating::KernelGating;
 pub struct Router {
     pub logits: u64,
     pub scales: u64,
-    pub choice_bias: u64,
     pub live_rows: u64,
     pub weights: u64,
     pub groups: Groups,
@@ -15,8 +14,7 @@ pub struct Router {
     pub count: u32,
     pub top_k: u32,
     pub renormalize: u32,
-    pub routed_count: u32,
-    pub routed_top_k: u32,
+    pub choice_bias: u64,
     pub epsilon: f32,
 }
 
@@ -26,16 +24,6 @@ pub struct Groups {
     pub sizes: u64,
     pub pairs: u64,
     pub capacity: u32,
-}
-
-/// Which of an expert's products a matrix is for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u32)]
-pub enum Projection {
-    GateUp,
-    /// Of experts without gates.
-    Up,
-    Down,
 }
 
 #[repr(C)]
@@ -48,7 +36,7 @@ pub struct Product {
     pub tile_bytes: u32,
     pub inner: u32,
     pub out_row_bytes: u32,
-    pub projection: Projection,
+    pub is_first: u32,
     pub gating: KernelGating,
 }
 

@@ -1,12 +1,13 @@
 //! Launches a grouped product: each expert's matrix times the rows that were routed to it.
 
-use super::matrices::{COUPLES, ExpertMatrices};
+use super::matrices::{COUPLES, ExpertMatrices, Projection};
 use super::parameters::{Lookahead, Product, Router, Staging};
 use crate::cuda::buffers::Rows;
 use crate::cuda::card::Card;
 use crate::cuda::compile::{Target, Unit};
 use crate::cuda::defines::{
-    GROUPED_LOADERS, GROUPED_TILES, MAX_STAGE_PANELS, MAX_STAGES, ROW_GRANULE, SELF_ROUTED_ROWS, max_slice_rows,
+    ExpertFeatures, GROUPED_LOADERS, GROUPED_TILES, MAX_STAGE_PANELS, MAX_STAGES, ROW_GRANULE, SELF_ROUTED_ROWS,
+    max_slice_rows,
 };
 use crate::cuda::gating::KernelGating;
 use crate::cuda::module::{Kernel, Module};
@@ -42,11 +43,17 @@ pub struct Routes {
 }
 
 impl GroupedProduct {
-    pub fn new(stream: &Stream, target: Target, matrices: ExpertMatrices, gating: KernelGating) -> Result<Self> {
+    pub fn new(
+        stream: &Stream,
+        target: Target,
+        features: ExpertFeatures,
+        matrices: ExpertMatrices,
+        gating: KernelGating,
+    ) -> Result<Self> {
         let kernels = if target.format == Format::F32 {
-            Kernels::Plain(Module::load(stream.card, Unit::Routing, target)?.kernel("grouped_product_f32")?)
+            Kernels::Plain(Module::load(stream.card, Unit::Routing(features), target)?.kernel("grouped_product_f32")?)
         } else {
-            let module = Module::load(stream.card, Unit::GroupedProduct(matrices.form), target)?;
+            let module = Module::load(stream.card, Unit::GroupedProduct(matrices.form, features), target)?;
             Kernels::TensorCores {
                 grouped: module.staged_kernel("grouped_product")?,
                 routed: module.staged_kernel("routed_product")?,
@@ -78,7 +85,7 @@ impl GroupedProduct {
             tile_bytes: *tile_bytes as u32,
             inner: *inner as u32,
             out_row_bytes: out.row_bytes as u32,
-            projection: *projection,
+            is_first: (*projection != Projection::Down).into(),
             gating: self.gating,
         });
         let router = ByValue(routes.router);

@@ -13,7 +13,7 @@ DEVICE void clear_groups(const Router& router, u64* experts_read) {
     for (u32 expert = threadIdx.x; expert < router.count; expert += blockDim.x) {
         if (router.groups.sizes[expert] == 0) continue;
         router.groups.sizes[expert] = 0;
-        if (expert < router.routed_count) atomicAdd(experts_read, 1ull);
+        if (!SHARED_EXPERTS || expert < router.routed_count()) atomicAdd(experts_read, 1ull);
     }
 }
 
@@ -21,8 +21,7 @@ DEVICE void clear_groups(const Router& router, u64* experts_read) {
 // The grid has one more row, for `clear_groups`.
 KERNEL __launch_bounds__(256) combine(
         const Router router, const Output* outputs, u32 width, u32 stride, u32 accumulate, float* out, u64* experts_read) {
-    // Eight routed experts and a shared one take one trip to memory.
-    constexpr u32 AT_ONCE = 9;
+    constexpr u32 AT_ONCE = 8 + SHARED_EXPERTS;
     admit_next_kernel();
     const u32 row = blockIdx.x, column = 4 * (blockIdx.y * blockDim.x + threadIdx.x), live_rows = *router.live_rows;
     await_earlier_kernels();
@@ -87,9 +86,9 @@ KERNEL grouped_product_f32(const Router router, const Product p) {
             second = fmaf(weights[p.inner + column], x[column], second);
         }
         first = warp_sum(first), second = warp_sum(second);
-        if (p.projection == Product::GATE_UP) p.store_gated(couple, bias, gate)(pair, first, second, lane == 0);
-        else if (p.projection == Product::UP) p.store_squared_relu(couple)(pair, first, second, lane == 0);
-        else p.store_outputs(couple, bias)(pair, first, second, lane == 0);
+        if (!p.is_first) p.store_outputs(couple, bias)(pair, first, second, lane == 0);
+        else if (UNGATED) p.store_squared_relu(couple)(pair, first, second, lane == 0);
+        else p.store_gated(couple, bias, gate)(pair, first, second, lane == 0);
     }
 }
 

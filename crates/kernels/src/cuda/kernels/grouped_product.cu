@@ -177,7 +177,7 @@ template <u32 MAX_ROWS, class Pair, class Works> struct GroupedProduct {
         const Pair* members = groups.of(work.expert) + work.first_member;
         u32 pairs[RUNS];
         UNROLL for (u32 run = 0; run < RUNS; run++) pairs[run] = members[min(RUN * run + lane, work.rows - 1)];
-        if (!p.is_first()) {
+        if (!p.is_first) {
             UNROLL for (u32 run = 0; run < RUNS; run++) {
                 each_couple<RUN>(sums + RUN / 2 * run, lane, pairs[run], work.rows - RUN * run, p.store_outputs(couple, bias));
             }
@@ -193,7 +193,7 @@ template <u32 MAX_ROWS, class Pair, class Works> struct GroupedProduct {
                 own_pairs = pairs[other];
             }
             const auto store_with = [&](auto store) { each_couple<RUN>(own_sums, lane, own_pairs, work.rows - RUN * run, store); };
-            if (p.projection == Product::UP) store_with(p.store_squared_relu(couple));
+            if constexpr (UNGATED) store_with(p.store_squared_relu(couple));
             else with_gating(p.gating, [&](auto gated) { store_with(p.store_gated(couple, bias, gated)); });
         }
     }
@@ -252,7 +252,7 @@ DEVICE u32* tables(const Staging& staging) {
 KERNEL __launch_bounds__(MULTIPLIERS + LOADERS, 1) grouped_product(const Router router, const Product p, const Staging staging) {
     typedef GroupedProduct<MAX_SLICE_ROWS, u32, WorkList> Block;
     __shared__ WorkQueue queue;
-    WorkList works = {tables(staging), tables(staging) + router.count, router.count, p.tiles, router.works_taken() + p.is_first(), queue};
+    WorkList works = {tables(staging), tables(staging) + router.count, router.count, p.tiles, router.works_taken() + p.is_first, queue};
     queue.ring().prepare(1, WARPS - 1);
     const Ring ring = Block::prepare_ring(staging);
     take_turn();
@@ -275,7 +275,7 @@ KERNEL __launch_bounds__(MULTIPLIERS + LOADERS, 1) routed_product(
     const u32 row = (threadIdx.x / 32 - 1) % WARPS, live_rows = *router.live_rows;
     ROLLED for (u32 expert = threadIdx.x; expert < router.count; expert += blockDim.x) groups.sizes[expert] = 0;
     if (row == 1) chosen[threadIdx.x % 32] = 0;
-    if (p.is_first()) await_earlier_kernels();
+    if (p.is_first) await_earlier_kernels();
     admit_next_kernel();
     Choice choice = {};
     if (row < rows) choice = router.choose(row);
@@ -288,6 +288,6 @@ KERNEL __launch_bounds__(MULTIPLIERS + LOADERS, 1) routed_product(
     __syncthreads();
     const ShortWorkList works(groups.sizes, chosen, p.tiles);
     // For `combine`. The last block is the likeliest to have no work.
-    if (p.is_first() && blockIdx.x == gridDim.x - 1 && is_live) router.record(row, choice);
+    if (p.is_first && blockIdx.x == gridDim.x - 1 && is_live) router.record(row, choice);
     Block{p, staging, groups, works, swizzled_memory()}.run(ring, router.top_k, next);
 }

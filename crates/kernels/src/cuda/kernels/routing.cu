@@ -2,6 +2,8 @@
 //
 // A *pair* is a row with one of its experts, and has the number `row * top_k + rank`. Activations on the way are stored
 // by pair. An expert's *group* lists its pairs in the order in which they happened to arrive, which changes no bit.
+//
+// UNGATED, SIGMOID_SCORES and SHARED_EXPERTS come from `ExpertFeatures` in defines.rs.
 
 // What a pair's expert gives. f16 lacks the range for it.
 #if defined(FORMAT_BF16)
@@ -66,8 +68,6 @@ DEVICE float routing_sigmoid(float logit) { return __fdividef(1.0f, 1.0f + expf(
 struct Router {
     const float* logits;
     const float* scales;
-    // Null if the scores are a softmax, and not sigmoids.
-    const float* choice_bias;
     // How many of the rows are not padding. It is in memory because one graph serves several row counts.
     const u32* live_rows;
     // One for each pair.
@@ -75,9 +75,13 @@ struct Router {
     // All are empty between one layer and the next.
     Groups<u32> groups;
     u32 stride, count, top_k, renormalize;
-    // `count` and `top_k` without a shared expert, which has the last number and the last rank.
-    u32 routed_count, routed_top_k;
+    // Only for SIGMOID_SCORES.
+    const float* choice_bias;
     float epsilon;
+
+    // A shared expert has the last number and the last rank.
+    DEVICE u32 routed_count() const { return count - SHARED_EXPERTS; }
+    DEVICE u32 routed_top_k() const { return top_k - SHARED_EXPERTS; }
 
     // Two counters follow the groups' sizes, one for each product. See `WorkList`.
     DEVICE u32* works_taken() const { return groups.sizes + count; }
@@ -91,13 +95,13 @@ struct Router {
         const auto expert_at = [&](u32 i) { return first + 32 * i + lane; };
         float values[PER_LANE];
         UNROLL for (u32 i = 0; i < PER_LANE; i++) values[i] = logit(row, min(expert_at(i), count - 1));
-        if (choice_bias) {
+        if constexpr (SIGMOID_SCORES) {
             UNROLL for (u32 i = 0; i < PER_LANE; i++) values[i] = routing_sigmoid(values[i]) + choice_bias[min(expert_at(i), count - 1)];
         }
         u32 keys[PER_LANE];
-        UNROLL for (u32 i = 0; i < PER_LANE; i++) keys[i] = expert_at(i) < routed_count ? key_of(values[i]) : 0;
+        UNROLL for (u32 i = 0; i < PER_LANE; i++) keys[i] = expert_at(i) < routed_count() ? key_of(values[i]) : 0;
         Choice choice = unchosen();
-        ROLLED for (u32 rank = 0; rank < routed_top_k; rank++) {
+        ROLLED for (u32 rank = 0; rank < routed_top_k(); rank++) {
             Choice own = earlier;
             UNROLL for (u32 i = 0; i < PER_LANE; i++) {
                 if (keys[i] > own.key) own = {expert_at(i), keys[i]};
@@ -112,13 +116,13 @@ struct Router {
     }
 
     // What the lanes after the routed ranks hold. The first of them thereby has the shared expert, if there is one.
-    DEVICE Choice unchosen() const { return {routed_count, 0}; }
+    DEVICE Choice unchosen() const { return {routed_count(), 0}; }
 
     // A decode step waits for this twice in each layer, and its time grows with PER_LANE.
     DEVICE Choice choose(u32 row) const {
-        if (routed_count <= 128) return choose_among<4>(row, 0, unchosen());
+        if (routed_count() <= 128) return choose_among<4>(row, 0, unchosen());
         Choice choice = unchosen();
-        ROLLED for (u32 first = 0; first < routed_count; first += 256) choice = choose_among<8>(row, first, choice);
+        ROLLED for (u32 first = 0; first < routed_count(); first += 256) choice = choose_among<8>(row, first, choice);
         return choice;
     }
 
@@ -126,24 +130,23 @@ struct Router {
     DEVICE float softmax_weight(u32 row, Choice choice) const {
         const u32 lane = threadIdx.x % 32;
         const float highest = logit_of(from_first_lane(choice.key));
-        const float own = lane < routed_top_k ? expf(logit_of(choice.key) - highest) : 0.0f;
+        const float own = lane < routed_top_k() ? expf(logit_of(choice.key) - highest) : 0.0f;
         float total = renormalize ? own : 0.0f;
-        for (u32 expert = lane; expert < routed_count && !renormalize; expert += 32) total += expf(logit(row, expert) - highest);
+        for (u32 expert = lane; expert < routed_count() && !renormalize; expert += 32) total += expf(logit(row, expert) - highest);
         return own / warp_sum(total);
+    }
+
+    DEVICE float sigmoid_weight(u32 row, Choice choice) const {
+        const float own = threadIdx.x % 32 < routed_top_k() ? routing_sigmoid(logit(row, choice.expert)) : 0.0f;
+        return renormalize ? own / (warp_sum(own) + epsilon) : own;
     }
 
     // Writes the row's routes to memory. A NaN has the first rank, so it always reaches a weight.
     DEVICE void record(u32 row, Choice choice) const {
         const u32 lane = threadIdx.x % 32;
-        const bool is_routed = lane < routed_top_k;
-        float weight = lane < top_k && (choice_bias || !is_routed) ? routing_sigmoid(logit(row, choice.expert)) : 0.0f;
-        if (!choice_bias) {
-            const float share = softmax_weight(row, choice);
-            if (is_routed) weight = share;
-        } else if (renormalize) {
-            const float total = warp_sum(is_routed ? weight : 0.0f) + epsilon;
-            if (is_routed) weight /= total;
-        }
+        const float shared_logit = SHARED_EXPERTS ? logit(row, routed_count()) : 0.0f;
+        float weight = SIGMOID_SCORES ? sigmoid_weight(row, choice) : softmax_weight(row, choice);
+        if (SHARED_EXPERTS && lane == routed_top_k()) weight = routing_sigmoid(shared_logit);
         if (lane >= top_k) return;
         weights[row * top_k + lane] = weight * scales[choice.expert];
         groups.join(choice.expert, row * top_k + lane);
@@ -164,12 +167,11 @@ struct Product {
     // Of one expert.
     u32 tiles, tile_bytes;
     u32 inner, out_row_bytes;
-    enum Projection : u32 { GATE_UP, UP, DOWN } projection;
+    u32 is_first;
     Gating gating;
 
-    DEVICE bool is_first() const { return projection != DOWN; }
     DEVICE u64 tile_index(u32 expert, u32 tile) const { return (u64)expert * tiles + tile; }
-    DEVICE u32 x_row(u32 pair, u32 top_k) const { return is_first() ? pair / top_k : pair; }
+    DEVICE u32 x_row(u32 pair, u32 top_k) const { return is_first ? pair / top_k : pair; }
     DEVICE float2 bias(u32 expert, u32 couple) const { return biases ? biases[8 * tile_index(expert, 0) + couple] : float2{}; }
 
     // These three give a function that takes a pair and its two sums of this couple, and stores what they come to.
