@@ -32,18 +32,47 @@ struct MappedExpert {
     biases: Vec<Vec<f32>>,
 }
 
+/// Whether the `shared` MLP can run as the last of the experts: it has a gate of its own, and their shape and types.
+pub(super) fn can_join_experts(
+    files: &Weights,
+    spec: &ExpertsSpec,
+    tensors: &ExpertTensors,
+    shared: &MlpTensors,
+) -> crate::Result<bool> {
+    let Some(shared_gate) = &tensors.shared_gate else { return Ok(false) };
+    // Scales, biases, projections and norms belong to the routed experts alone.
+    let is_plain = spec.scoring == RouterScoring::Softmax
+        && spec.routed_scale == 1.0
+        && spec.latent_size.is_none()
+        && !(spec.biases || spec.expert_scales || spec.separate_norms);
+    let fits = spec.shared_size == Some(spec.intermediate_size)
+        && spec.count < ExpertShape::MAX_COUNT
+        && spec.top_k < ExpertShape::MAX_TOP_K;
+    let types = |router: &Linear, MlpTensors { gate, up, down }: &MlpTensors| -> crate::Result<Vec<_>> {
+        let matrices = gate.iter().chain([up, down, router]);
+        matrices.map(|linear| Ok(files.loaded_encoding(&linear.weight)?.quant())).collect()
+    };
+    Ok(is_plain && fits && types(shared_gate, shared)? == types(&tensors.router, &tensors.experts[0])?)
+}
+
 impl<B: Backend> Experts<B> {
+    /// `shared` is an MLP that [can join](can_join_experts) them.
     pub fn load(
         loader: &mut Loader<B>,
         spec: &ExpertsSpec,
         tensors: &ExpertTensors,
+        shared: Option<&MlpTensors>,
         gating: Gating,
     ) -> crate::Result<Self> {
         let ExpertsSpec { count, top_k, intermediate_size, renormalize, routed_scale, .. } = *spec;
         let (files, hidden_size) = (loader.weights, spec.latent_size.unwrap_or(loader.spec.hidden_size));
+        let last_is_shared = shared.is_some();
+        let [count, top_k] = [count, top_k].map(|routed| routed + usize::from(last_is_shared));
+        let routers = [&tensors.router].into_iter().chain(shared.and(tensors.shared_gate.as_ref()));
+        let routers = routers.map(|linear| loader.map(linear)).collect::<crate::Result<Vec<_>>>()?;
         let shape = ExpertShape { count, top_k, hidden_size, intermediate_size };
 
-        let mapped = tensors.experts.iter().map(|expert| MappedExpert::new(files, expert));
+        let mapped = tensors.experts.iter().chain(shared).map(|expert| MappedExpert::new(files, expert));
         let mapped = mapped.collect::<crate::Result<Vec<_>>>()?;
         let experts = Vec::from_iter(mapped.iter().map(MappedExpert::expert));
         let values = |name: &Option<String>| name.as_ref().map(|name| files.values(name)).transpose();
@@ -57,15 +86,14 @@ impl<B: Backend> Experts<B> {
             RouterScoring::Sigmoid { epsilon, .. } => Scoring::Sigmoid { choice_bias: choice_bias.as_deref(), epsilon },
         };
         let scales = scales.as_deref();
-        let layer =
-            ExpertLayer { shape, experts: &experts, gating, scoring, renormalize, scales, last_is_shared: false };
+        let layer = ExpertLayer { shape, experts: &experts, gating, scoring, renormalize, scales, last_is_shared };
 
         let Loader { backend, ffn_rows: rows, scratch, .. } = loader;
         let buffers = || Ok((backend.floats(*rows, count)?, backend.expert_scratch(*rows, shape)?));
         Ok(Self {
             buffer: scratch.ffn.experts.routed.reserve(shape, buffers)?,
             weights: loader.backend.experts(layer)?,
-            router: loader.linear(&tensors.router)?,
+            router: loader.stack(&routers)?,
             latent: tensors.latent.as_ref().map(|tensors| Latent::load(loader, tensors, hidden_size)).transpose()?,
         })
     }

@@ -2,7 +2,7 @@
 
 use rekindle_kernels::{Backend, Branch, Norm, Result};
 
-use super::experts::Experts;
+use super::experts::{Experts, can_join_experts};
 use super::loader::Loader;
 use super::mlp::Mlp;
 use super::scratch::FfnScratch;
@@ -28,11 +28,17 @@ impl<B: Backend> FeedForward<B> {
         let (mlp, experts) = (tensors.mlp.as_ref(), tensors.experts.as_ref());
         let shared_gate = experts.and_then(|experts| experts.shared_gate.as_ref());
         let separate_norms = experts.and_then(|experts| experts.separate_norms.as_ref());
+        // As one of the experts, a shared MLP saves a decode step four launches in each layer.
+        let can_join = match (mlp, spec.experts().zip(experts)) {
+            (Some(mlp), Some((spec, experts))) => can_join_experts(loader.weights, spec, experts, mlp)?,
+            _ => false,
+        };
+        let (mlp, joining) = if can_join { (None, mlp) } else { (mlp, None) };
         Ok(Self {
             norm: loader.norm(&tensors.norm)?,
             mlp: mlp.map(|tensors| Mlp::load(loader, tensors, spec.gating, shared_gate)).transpose()?,
             experts: (spec.experts().zip(experts))
-                .map(|(experts, tensors)| Experts::load(loader, experts, tensors, spec.gating))
+                .map(|(experts, tensors)| Experts::load(loader, experts, tensors, joining, spec.gating))
                 .transpose()?,
             separate_norms: separate_norms.map(|names| SeparateNorms::load(loader, names)).transpose()?,
         })
