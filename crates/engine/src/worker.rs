@@ -125,7 +125,7 @@ impl Worker {
         if !blocks.is_empty() {
             let start = Instant::now();
             scheduler.take_drafts(blocks, &executor.draft(blocks)?);
-            scheduler.costs.record_drafter(start.elapsed());
+            scheduler.record_drafter_time(start.elapsed());
         }
         scheduler.schedule(step);
         Self::prepare_pages(&mut **executor, scheduler)?;

@@ -17,7 +17,7 @@ mod tiers;
 mod transfer;
 
 pub use device::{Opened, load, measure_ceilings, open};
-pub use drafting::{Block, DraftCapacity};
+pub use drafting::{Block, DraftCapacity, DraftMethod};
 pub use encoder::{EncoderExecutor, EncoderPlacement, load_encoder};
 pub use error::Error;
 pub use executor::{Executor, Loaded};
@@ -25,6 +25,6 @@ pub use multi_step::{MultiStepDecode, ScheduledSequence, SequenceSlots};
 pub use options::{Device, Draft, Options, Verify};
 pub use placement::{Capacity, Placement};
 pub use rekindle_cache::PageOp;
-pub use rekindle_models::Drafted;
+pub use rekindle_models::{DraftVocabulary, Drafted};
 pub use step::Step;
 pub use transfer::{Export, Import, SequenceKv, StateImport};

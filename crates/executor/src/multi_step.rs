@@ -5,6 +5,7 @@ use rekindle_kernels::sampling::SampleBatch;
 use rekindle_kernels::selection::{Chain, MAX_DEPTH};
 use rekindle_kernels::state::StateSpan;
 use rekindle_kernels::{Batch, PackedPrefix, PageId, Slots};
+use rekindle_models::DraftVocabulary;
 
 /// See [`rekindle_kernels::multi_step`].
 #[derive(Debug, Default)]
@@ -13,6 +14,7 @@ pub struct MultiStepDecode {
     pub sequences: Vec<ScheduledSequence>,
     /// Each sequence's first row.
     pub sampling: SampleBatch,
+    pub draft_vocabulary: DraftVocabulary,
 }
 
 /// A sequence and its pages, which hold its rows of all steps, and in the drafter's group also the last block.
@@ -50,6 +52,14 @@ impl SequenceSlots {
 }
 
 impl ScheduledSequence {
+    /// From the slot of that step's anchor on, as it is planned.
+    pub(crate) fn drafter_slots_in(&self, step: usize) -> Slots<'_> {
+        self.drafter_slots
+            .as_ref()
+            .expect("a sequence that drafts has the drafter's pages")
+            .after(step * self.sequence.rows)
+    }
+
     fn state_in(&self, step: usize) -> Option<StateSpan> {
         let mut state = self.state.clone()?;
         state.snapshots.retain(|_| step == 0);
@@ -57,10 +67,9 @@ impl ScheduledSequence {
     }
 }
 
-/// The batches of one step, in the order in which they run.
+/// The batches that follow a step's drafts, in the order in which they run.
 #[derive(Default)]
 pub(crate) struct Batches {
-    pub blocks: Batch,
     pub target: Batch,
     pub features: Batch,
 }
@@ -77,9 +86,8 @@ impl MultiStepDecode {
         self.sequences.iter().enumerate().filter_map(chain).collect()
     }
 
-    /// `block` has the tokens of a drafter's block.
-    pub(crate) fn batches(&self, step: usize, block: &[u32]) -> Batches {
-        let Batches { mut blocks, mut target, mut features } = Batches::default();
+    pub(crate) fn batches(&self, step: usize) -> Batches {
+        let Batches { mut target, mut features } = Batches::default();
         for (sequence_id, scheduled) in self.sequences.iter().enumerate() {
             let push = |batch: &mut Batch, tokens: &[u32], groups: &[SequenceSlots]| {
                 batch.sequence_ids.push(sequence_id);
@@ -92,11 +100,7 @@ impl MultiStepDecode {
             let drafter @ [_] = scheduled.drafter_slots.as_slice() else { continue };
             push(&mut features, tokens, drafter);
             features.outputs.extend(rows);
-            if scheduled.chain.is_some() {
-                let rows = push(&mut blocks, block, drafter);
-                blocks.outputs.extend(rows);
-            }
         }
-        Batches { blocks, target, features }
+        Batches { target, features }
     }
 }

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use rekindle_cache::TierOptions;
 use rekindle_kernels::Format;
 use rekindle_kernels::cpu::Isa;
+use rekindle_models::Checkpoint;
 
 /// Where to run a model.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -50,13 +51,30 @@ impl fmt::Display for Device {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Draft {
+    /// [`Mtp`](Self::Mtp) if the checkpoint has a usable head and there is memory for it, and otherwise
+    /// [`Suffix`](Self::Suffix).
+    #[default]
+    Auto,
     /// Nothing is drafted.
     Off,
     /// From the request's own text, and from earlier replies under the same cache salt.
-    #[default]
     Suffix,
+    /// Also from the checkpoint's own multi-token head, for as long as that pays. It is an error if there is none.
+    Mtp,
     /// Also from the DSpark or DFlash drafter of this Hugging Face name or in this folder.
     Model(String),
+}
+
+impl Draft {
+    /// Whether it asks for drafts of a model, and not only for suffix drafts, when `checkpoint` is run.
+    #[doc(hidden)]
+    pub fn uses_model(&self, checkpoint: &Checkpoint) -> bool {
+        match self {
+            Self::Auto => matches!(checkpoint.mtp_head(), Ok(Some(_))),
+            Self::Off | Self::Suffix => false,
+            Self::Mtp | Self::Model(_) => true,
+        }
+    }
 }
 
 /// When a model's draft is accepted.

@@ -10,11 +10,10 @@ use rekindle_kernels::sampling::SampleResult;
 use rekindle_kernels::{Backend, Batch, Ceilings, DenseKvIo, KvGroup, Limits, PackedKv, PageIo};
 use rekindle_models::{Checkpoint, Decoder, Drafted};
 
-use crate::drafting::LoadedDrafter;
+use crate::drafting::{DrafterPages, DrafterSource, LoadedDrafter};
 use crate::states::{StateSpec, States};
 use crate::{
-    Block, Capacity, Device, Draft, Error, Executor, Loaded, MultiStepDecode, Options, Placement, SequenceKv, Step,
-    tiers,
+    Block, Capacity, Device, Error, Executor, Loaded, MultiStepDecode, Options, Placement, SequenceKv, Step, tiers,
 };
 
 /// The defaults that suit one kind of device. See [`Capacity`] for the sizes.
@@ -54,11 +53,8 @@ impl<B: Backend> Runner<B> {
         let spec = checkpoint.spec();
         let format = backend.format();
         let (weights, free) = (checkpoint.bytes_on(&backend), backend.free_memory()?);
-        let drafter = match &options.draft {
-            Draft::Model(name) => Some(checkpoint.drafter(name)?),
-            Draft::Off | Draft::Suffix => None,
-        };
-        let weights = weights + drafter.as_ref().map_or(0, |drafter| drafter.config().parameters() * format.size());
+        let drafter = DrafterSource::open(&options.draft, checkpoint, &backend, free.saturating_sub(weights))?;
+        let weights = weights + drafter.as_ref().map_or(0, |drafter| drafter.bytes_on(&backend));
         let too_large = |besides: &str| {
             let (name, weights, free) = (checkpoint.name(), size(weights), size(free));
             let stored = checkpoint.storage(format).name;
@@ -95,7 +91,7 @@ impl<B: Backend> Runner<B> {
                 (shape, GroupSpec { kind: GroupKind::of(window), page_bytes: backend.page_bytes(shape), optional })
             })
             .unzip();
-        let state = StateSpec::of(&backend, spec);
+        let state = StateSpec::of(&backend, spec, matches!(drafter, Some(DrafterSource::Mtp(_))));
         specs.extend(state.map(StateSpec::group));
         let layout = cache_layout(options.cache_bytes, tuning.cache_share, backend.free_memory()?, &specs)?;
         let capacity = Capacity {
@@ -113,13 +109,20 @@ impl<B: Backend> Runner<B> {
         let states = state.map(|state| States::new(&mut backend, &pages[0], state)).transpose()?;
         let mut page_io = pages.iter().map(|pages| backend.page_io(pages)).collect::<Result<Vec<_>, _>>()?;
         page_io.extend(states.as_ref().map(|states| states.io.clone()));
-        let checkpoints = (checkpoint, drafter.as_deref());
+        let checkpoints = (checkpoint, drafter.as_ref());
         let groups =
             tiers::attach(&backend.arithmetic(), &page_io, &placement, &options.tiers, checkpoints, fingerprint)?;
         let dense = kv_groups.iter().zip(&pages).map(|(group, pages)| DenseKvIo::new(&mut backend, pages, group.shape));
         let dense = dense.collect::<Result<_, _>>()?;
         let executor = Box::new(Self { loaded, pages, states, page_io, dense, decoder, drafting, backend, placement });
         Ok(Loaded { executor, groups })
+    }
+
+    /// The drafter, and all that it works with.
+    fn drafter(&mut self) -> (&mut LoadedDrafter<B>, &mut B, &Decoder<B>, DrafterPages<'_, B>) {
+        let drafting = self.drafting.as_mut().expect("only a drafter's capacity allows its drafts");
+        let (kv, states) = (&mut self.pages[self.dense.len()], self.states.as_mut().map(|states| &mut states.pages));
+        (drafting, &mut self.backend, &self.decoder, DrafterPages { kv, states })
     }
 
     /// Computes the logits of `batch`, and stores its `features` for the drafter.
@@ -130,11 +133,7 @@ impl<B: Backend> Runner<B> {
         let Some(drafting) = drafting else {
             return backend.run(batch, loaded, |backend, batch| decoder.forward(backend, batch, pages, states));
         };
-        backend.run(batch, loaded, |backend, batch| {
-            decoder.forward_tapped(backend, batch, pages, states, |backend, depth, x| {
-                drafting.drafter.tap(backend, depth, x)
-            })
-        })?;
+        backend.run(batch, loaded, |backend, batch| drafting.forward_target(backend, batch, decoder, pages, states))?;
         drafting.store_features(backend, features, &mut drafter_pages[0])
     }
 }
@@ -162,8 +161,8 @@ impl<B: Backend> Executor for Runner<B> {
     }
 
     fn draft(&mut self, blocks: &[Block]) -> rekindle_kernels::Result<Vec<Vec<Drafted>>> {
-        let drafting = self.drafting.as_mut().expect("only a drafter's capacity allows blocks");
-        drafting.draft(&mut self.backend, &self.decoder, &mut self.pages[self.dense.len()], blocks)
+        let (drafting, backend, decoder, mut pages) = self.drafter();
+        drafting.draft(backend, decoder, &mut pages, blocks)
     }
 
     fn step(&mut self, step: &Step, samples: &mut Vec<SampleResult>) -> rekindle_kernels::Result<()> {
@@ -196,11 +195,11 @@ impl<B: Backend> Executor for Runner<B> {
             (Vec::from_iter(decode.sequences.iter().map(|scheduled| scheduled.sequence)), decode.chains());
         self.backend.start_multi_step(&sequences, &decode.sampling)?;
         for step in 0..decode.steps {
-            let batches = decode.batches(step, self.drafting.as_ref().map_or(&[], |drafting| &drafting.block));
-            if let Some(drafting) = self.drafting.as_mut().filter(|_| !chains.is_empty()) {
-                let pages = &mut self.pages[self.dense.len()];
-                drafting.queue_drafts(&mut self.backend, &self.decoder, pages, &batches.blocks, &chains)?;
+            if !chains.is_empty() {
+                let (drafting, backend, decoder, mut pages) = self.drafter();
+                drafting.queue_drafts(backend, decoder, &mut pages, decode, step)?;
             }
+            let batches = decode.batches(step);
             self.forward(&batches.target, &batches.features)?;
             self.backend.queue_sampling(self.decoder.logits())?;
         }

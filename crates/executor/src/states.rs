@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rekindle_cache::{GroupKind, GroupSpec};
-use rekindle_kernels::state::{DenseState, StateLayout};
+use rekindle_kernels::state::{DenseState, RecurrentShape, StateLayout};
 use rekindle_kernels::{Backend, PageId, PageIo, Result};
 use rekindle_models::ModelSpec;
 
@@ -14,17 +14,23 @@ use crate::StateImport;
 pub(crate) struct StateSpec {
     layout: StateLayout,
     layers: usize,
+    /// A multi-token head has one more page, after theirs. It is no part of a context file.
+    mtp: Option<StateLayout>,
 }
 
 impl StateSpec {
-    pub fn of(backend: &impl Backend, spec: &ModelSpec) -> Option<Self> {
-        Some(Self { layout: backend.state_layout(spec.recurrent_shape()?), layers: spec.recurrent_layer_count() })
+    pub fn of(backend: &impl Backend, spec: &ModelSpec, with_mtp_head: bool) -> Option<Self> {
+        Some(Self {
+            layout: backend.state_layout(spec.recurrent_shape()?),
+            layers: spec.recurrent_layer_count(),
+            mtp: with_mtp_head.then(|| backend.state_layout(RecurrentShape::token_shift(spec.hidden_size))),
+        })
     }
 
     pub fn group(self) -> GroupSpec {
         GroupSpec {
-            kind: GroupKind::State { layers: self.layers },
-            page_bytes: self.layout.page_bytes(),
+            kind: GroupKind::State { layers: self.layers + usize::from(self.mtp.is_some()) },
+            page_bytes: self.layout.page_bytes().max(self.mtp.map_or(0, |mtp| mtp.page_bytes())),
             optional: false,
         }
     }

@@ -6,8 +6,9 @@ use std::{panic, thread};
 
 use rekindle_cache::{GroupKind, GroupSpec, GroupStorage, Key, LowerTiers, TierOptions};
 use rekindle_kernels::{PageIo, cpu};
-use rekindle_models::{Checkpoint, DrafterCheckpoint};
+use rekindle_models::Checkpoint;
 
+use crate::drafting::DrafterSource;
 use crate::{Device, Error, Placement};
 
 /// The host tier holds so many pages of a full group for each of a window group, of which only some are kept.
@@ -35,7 +36,7 @@ pub(crate) fn attach(
     page_io: &[Arc<dyn PageIo>],
     placement: &Placement,
     options: &TierOptions,
-    (checkpoint, drafter): (&Checkpoint, Option<&DrafterCheckpoint>),
+    (checkpoint, drafter): (&Checkpoint, Option<&DrafterSource>),
     known: Option<[u8; 32]>,
 ) -> Result<Vec<GroupStorage>, Error> {
     let specs = &placement.layout.groups;
@@ -53,7 +54,11 @@ pub(crate) fn attach(
     let total_weight: usize = specs.iter().map(|group| host_weight(group, specs)).sum();
     let attach = |(index, mut stores): (usize, rekindle_cache::TierStores)| {
         let root = match drafter.filter(|_| specs[index].optional) {
-            Some(drafter) => with_weights(first.with("group", b"drafter"), &|memos| drafter.fingerprint(memos))?,
+            // Its weights lie in the model's files.
+            Some(DrafterSource::Mtp(_)) => first.with("group", b"mtp"),
+            Some(DrafterSource::Blocks(drafter)) => {
+                with_weights(first.with("group", b"drafter"), &|memos| drafter.fingerprint(memos))?
+            }
             None if index == 0 => first,
             // Its index depends on whether there is a drafter.
             None if let GroupKind::State { layers } = specs[index].kind => {

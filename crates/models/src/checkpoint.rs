@@ -27,7 +27,6 @@ pub struct Checkpoint {
     spec: ModelSpec,
     pub(crate) weights: Arc<Weights>,
     /// How the files name their tensors.
-    #[allow(dead_code)]
     pub(crate) naming: Naming,
     /// What the files call their mixture of block types.
     pub(crate) mixture: Option<&'static str>,

@@ -42,6 +42,8 @@ pub enum Error {
     Mismatched { model: String, problem: String },
     #[error("the drafter {drafter} does not fit {target}: {problem}; use a drafter that was trained for this model")]
     Misfit { drafter: String, target: String, problem: String },
+    #[error("{0} has no multi-token head among its tensors; use --draft suffix, or a Qwen3.5 checkpoint that has one")]
+    NoMtpHead(String),
     #[error("{what} is not supported; use {instead}")]
     Unsupported { what: String, instead: &'static str },
     #[error("could not tokenize the text: {0}")]

@@ -26,7 +26,7 @@ mod weights;
 
 pub use checkpoint::Checkpoint;
 pub use decoder::Decoder;
-pub use drafter::{Drafted, Drafter, DrafterCheckpoint, DrafterConfig};
+pub use drafter::{DraftVocabulary, Drafted, Drafter, DrafterCheckpoint, DrafterConfig, MtpCheckpoint, MtpHead};
 pub use encoder::{Encoder, EncoderCheckpoint, EncoderConfig, EncoderFamily, LayaSettings, QuestionType, RowTokens};
 pub use error::{Error, Result};
 pub use generation_config::SamplingDefaults;

@@ -3,7 +3,7 @@
 use rekindle_kernels::{Backend, Encoding, Format, Quant};
 
 use crate::tensors::{EMBEDDING, ModelTensors, TensorSpec};
-use crate::weights::Role;
+use crate::weights::{Role, Weights};
 use crate::{Checkpoint, ModelSpec};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -66,14 +66,21 @@ impl Checkpoint {
 
     /// The memory that the weights take on `backend`, with its own layout of quantized rows.
     pub fn bytes_on<B: Backend>(&self, backend: &B) -> usize {
-        let bytes = |tensor: TensorSpec| match (self.quant(&tensor.name), &tensor.shape[..]) {
-            (Some(quant), &[rows, columns]) => rows * backend.quantized_row_bytes(quant, columns),
-            (_, shape) => shape.iter().product::<usize>() * backend.format().size(),
-        };
+        let bytes = |tensor: TensorSpec| self.weights.bytes_on(backend, &tensor.name, &tensor.shape);
         ModelTensors::of(self.spec()).list.tensors.into_iter().map(bytes).sum()
     }
 
     fn quant(&self, tensor: &str) -> Option<Quant> {
         self.weights.loaded_encoding(tensor).expect("the tensors were checked").quant()
+    }
+}
+
+impl Weights {
+    /// The memory that the checked tensor `name` takes on `backend`, or that as much of it as `shape` says would.
+    pub(crate) fn bytes_on<B: Backend>(&self, backend: &B, name: &str, shape: &[usize]) -> usize {
+        match (self.loaded_encoding(name).expect("the tensors were checked").quant(), shape) {
+            (Some(quant), &[rows, columns]) => rows * backend.quantized_row_bytes(quant, columns),
+            _ => shape.iter().product::<usize>() * backend.format().size(),
+        }
     }
 }

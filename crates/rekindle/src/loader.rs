@@ -124,7 +124,7 @@ impl Loader {
         self
     }
 
-    /// Where drafts come from. The default is [`Draft::Suffix`].
+    /// Where drafts come from. The default is [`Draft::Auto`].
     pub fn draft(mut self, draft: Draft) -> Self {
         self.options.draft = draft;
         self

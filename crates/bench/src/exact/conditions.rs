@@ -91,11 +91,12 @@ impl Counters {
 }
 
 /// The baseline comes first, and the plain batched run second. `base` runs single steps, and drafts nothing. `asked`
-/// has the drafts and the lower tiers that are to be checked.
+/// has the drafts and the lower tiers that are to be checked, and `has_drafter` says whether a model makes those drafts.
 pub(super) fn all(
     model: &Model,
     base: &Options,
     asked: &Options,
+    has_drafter: bool,
     threads: usize,
     requests: &Requests,
 ) -> Vec<Condition> {
@@ -169,11 +170,11 @@ pub(super) fn all(
         let again = [Arrival::AgainInTurn, Arrival::AgainTogether];
         conditions.extend(drafts("suffix", Drafting::AllSuffix, Evidence::Accepted, again));
     }
-    if matches!(draft, Draft::Model(_)) {
+    if has_drafter {
         let once = [Arrival::InTurn, Arrival::Together];
         conditions.extend(drafts("model", Drafting::AllModel, Evidence::ModelDrafts, once));
     }
-    if matches!(draft, Draft::Model(_)) && requests.tokens > 4 {
+    if has_drafter && requests.tokens > 4 {
         let options = Options { draft: draft.clone(), steps: NonZeroUsize::new(8), ..base.clone() };
         let rounds = reloaded("model drafts, 8 rounds a call".into(), options, Evidence::LaterRounds);
         conditions.push(Condition { arrival: Arrival::InTurn, drafting: Drafting::AllModel, ..rounds });

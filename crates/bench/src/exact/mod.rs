@@ -30,7 +30,9 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, prompts: usize, tokens: u
     let mut engine = Engine::load(checkpoint, options)?;
     let subject = Subject::new(engine.model());
     let requests = Requests::new(engine.model(), prompts, tokens)?;
-    let conditions = conditions::all(engine.model(), options, &asked, method::cpu_threads(options)?, &requests);
+    let has_drafter = asked.draft.uses_model(checkpoint);
+    let conditions =
+        conditions::all(engine.model(), options, &asked, has_drafter, method::cpu_threads(options)?, &requests);
 
     let (mut baseline, mut outcomes) = (None, Vec::<Outcome>::new());
     for condition in &conditions {

@@ -5,8 +5,9 @@ mod sweep;
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rekindle_engine::{Draft, Options};
+use rekindle_executor::{DraftCapacity, DraftMethod};
 use rekindle_models::Checkpoint;
 use serde_json::json;
 use stream::Stream;
@@ -69,9 +70,13 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: Plan) -> Result<Rep
 
     drop(stream);
     let mut drafter = None;
-    if matches!(options.draft, Draft::Model(_)) {
+    if options.draft.uses_model(checkpoint) {
         let mut stream = Stream::load(checkpoint, &options, plan.depth)?;
-        let rows = VERIFIED.min(1 + stream.drafted_tokens());
+        let rows = match stream.placement().capacity.drafter.context("the device has no memory left for the drafter")? {
+            DraftCapacity { method: DraftMethod::OnePass, depth, .. } => VERIFIED.min(1 + depth),
+            // Each token takes a pass, so such drafts are short.
+            DraftCapacity { method: DraftMethod::PassPerToken { .. }, .. } => FEW_VERIFIED,
+        };
         let times = interleave(plan, &Vec::from_iter(multi_steps()), &mut stream, |call, stream| {
             check(call.make(stream, rows, &expected)?)
         })?;

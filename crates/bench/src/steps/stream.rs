@@ -69,10 +69,6 @@ impl Stream {
         self.executor.placement()
     }
 
-    pub fn drafted_tokens(&self) -> usize {
-        self.placement().capacity.drafter.map_or(0, |drafter| drafter.depth)
-    }
-
     /// The tokens of `steps` steps in one call. Each has `rows` rows, of which all but one verify the drafter's tokens.
     /// A recurrent state cannot run far ahead of the host, so there it may take several calls, as it would the engine.
     pub fn decode(&mut self, steps: usize, rows: usize) -> Result<Vec<u32>> {
@@ -104,8 +100,12 @@ impl Stream {
             }),
         };
         let sampling = SampleBatch { rows: vec![SampleRow::default()], ..SampleBatch::default() };
-        let accepted =
-            self.executor.multi_step_decode(&MultiStepDecode { steps, sequences: vec![scheduled], sampling })?;
+        let accepted = self.executor.multi_step_decode(&MultiStepDecode {
+            steps,
+            sequences: vec![scheduled],
+            sampling,
+            ..MultiStepDecode::default()
+        })?;
         accepted.into_iter().flatten().map(|accepted| Ok(accepted.sample?.token)).collect()
     }
 

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rekindle_executor::DraftVocabulary;
+
 /// How far each step moves the estimates.
 const RATE: f32 = 0.15;
 /// The first steps may also load kernels and plan products, so each of them only sets the scale anew.
@@ -10,11 +12,24 @@ const COLD_STEPS: usize = 6;
 const LEAST_SURVIVAL: f32 = 0.12;
 
 /// A draft, as far as its length is decided by it.
+#[derive(Clone)]
 pub(crate) struct Prospect {
     /// Falling. For each token, the chance that it is right and all before it too.
     pub survivals: Vec<f32>,
     /// It is verified whether or not that pays.
     pub forced: bool,
+}
+
+impl Prospect {
+    /// That of the draft's first `count` tokens.
+    pub fn first(&self, count: usize) -> Self {
+        Self { survivals: self.survivals.iter().copied().take(count).collect(), forced: self.forced }
+    }
+
+    /// The tokens that verifying all of the draft is expected to gain.
+    pub fn gain(&self) -> f32 {
+        self.survivals.iter().sum()
+    }
 }
 
 /// A step reads weights and computes its rows, and the two overlap, so it takes the hypotenuse of their times.
@@ -26,8 +41,8 @@ pub(crate) struct Costs {
     /// Seconds to compute a row.
     row: f32,
     steps_seen: usize,
-    /// Seconds for a pass of the drafter.
-    drafter: f32,
+    /// Seconds for a pass of the drafter, by [`DraftVocabulary`].
+    drafter: [f32; 2],
 }
 
 impl Costs {
@@ -35,7 +50,7 @@ impl Costs {
     /// `most_rows`.
     pub fn new(free_rows: usize, most_rows: usize, weights_read: impl Fn(usize) -> f64) -> Self {
         let weights_read = (1..=most_rows).map(|rows| (weights_read(rows) / weights_read(1)) as f32).collect();
-        Self { weights: 1.0, weights_read, row: 1.0 / free_rows as f32, steps_seen: 0, drafter: 0.0 }
+        Self { weights: 1.0, weights_read, row: 1.0 / free_rows as f32, steps_seen: 0, drafter: [0.0; 2] }
     }
 
     pub fn step(&self, rows: usize) -> f32 {
@@ -46,9 +61,8 @@ impl Costs {
         self.weights * self.weights_read[rows.clamp(1, self.weights_read.len()) - 1]
     }
 
-    /// A pass of the drafter, in steps of `rows` rows.
-    pub fn drafter_share(&self, rows: usize) -> f32 {
-        self.drafter / self.step(rows)
+    pub fn drafter_pass(&self, vocabulary: DraftVocabulary) -> f32 {
+        self.drafter[vocabulary as usize]
     }
 
     /// Each term takes the blame for the error in proportion to its part in the estimate.
@@ -63,10 +77,11 @@ impl Costs {
         (self.weights, self.row) = (self.weights * weights, self.row * row);
     }
 
-    pub fn record_drafter(&mut self, time: Duration) {
+    pub fn record_drafter_pass(&mut self, vocabulary: DraftVocabulary, time: Duration) {
+        let estimate = &mut self.drafter[vocabulary as usize];
         // A first pass may also compile and record kernels, so the estimate rises slowly and falls fast.
-        let time = time.as_secs_f32().min(self.drafter.max(self.weights / 8.0) * 2.0);
-        self.drafter += RATE * (time - self.drafter);
+        let time = time.as_secs_f32().min(estimate.max(self.weights / 8.0) * 2.0);
+        *estimate += RATE * (time - *estimate);
     }
 
     /// For each decoding sequence, how many tokens to verify. Together they are at most `spare`.

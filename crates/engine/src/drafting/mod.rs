@@ -6,6 +6,7 @@
 mod corpus;
 mod cost;
 mod history;
+mod passes;
 mod record;
 mod suffix;
 
@@ -13,6 +14,7 @@ use corpus::Corpus;
 pub(crate) use cost::Costs;
 use cost::Prospect;
 pub(crate) use history::History;
+pub(crate) use passes::{Choice, best_passes};
 pub(crate) use record::Guess;
 use record::{KINDS, Record, gain};
 use rekindle_cache::{Key, Owner};
@@ -26,6 +28,8 @@ const MODEL_PRIOR: f32 = 0.6;
 /// The tokens that a round with the model's draft is expected to gain at first, and how far each round moves that.
 const FIRST_MODEL_GAIN: f32 = 2.0;
 const GAIN_RATE: f32 = 0.15;
+/// A text that has had no rare token for so many is expected to go on without.
+const COMMON_RUN: usize = 32;
 /// The end of a prompt is kept with its reply, so that the reply's start can be found too.
 const PROMPT_END: usize = 16;
 
@@ -129,12 +133,31 @@ impl Speculation {
     /// Whether to ask the model for `depth` tokens, which takes as long as `price` steps.
     pub fn wants_model(&self, depth: usize, price: f32) -> bool {
         let suffix_gain = gain(&self.draft);
-        let promising = suffix_gain < depth as f32 && (self.model_gain > suffix_gain + price || self.rested > REST);
+        let promising = suffix_gain < depth as f32 && (self.model_gain > suffix_gain + price || self.is_rested());
         promising || self.mode == Drafting::AllModel
+    }
+
+    /// Whether the model has not been asked for so long that it is to be tried again.
+    pub fn is_rested(&self) -> bool {
+        self.rested > REST
+    }
+
+    /// Whether its suffix draft promises more than any single drafted token can.
+    pub fn has_good_suffix(&self) -> bool {
+        gain(&self.draft) >= 1.0
+    }
+
+    /// Whether its text has of late had none of the tokens from `first` up to `end`.
+    pub fn avoids(&self, [first, end]: [u32; 2]) -> bool {
+        !self.text.tokens().iter().rev().take(COMMON_RUN).any(|token| (first..end).contains(token))
     }
 
     /// Takes the model's draft if it is the better one. For the `ratio_test`, that must not depend on its tokens.
     pub fn offer(&mut self, drafted: &[Drafted], ratio_test: bool) {
+        if drafted.is_empty() {
+            // The drafter has yielded NaN.
+            self.by_place.count(kind(0), false);
+        }
         let placed = drafted.iter().enumerate().map(|(place, own)| (own.drawn.token, kind(place), MODEL_PRIOR));
         let confident = drafted.iter().map_while(|own| {
             own.confidence.map(|confidence| (own.drawn.token, kind((confidence * KINDS as f32) as usize), confidence))
@@ -157,16 +180,20 @@ impl Speculation {
         Prospect { survivals, forced: self.mode != Drafting::Adaptive }
     }
 
-    /// What the model's drafts of `depth` tokens promise unseen. `None` if the suffix draft promises more, or if the
-    /// model is only being tried again.
-    pub fn forecast(&self, depth: usize) -> Option<Prospect> {
+    /// What the model's drafts of `depth` tokens promise unseen.
+    pub fn model_prospect(&self, depth: usize) -> Prospect {
         let survivals = Vec::from_iter((0..depth).scan(1.0, |survival, place| {
             *survival *= self.by_place.chance(kind(place), MODEL_PRIOR);
             Some(*survival)
         }));
-        let forced = self.mode != Drafting::Adaptive;
-        let promising = self.rested <= REST && survivals.iter().sum::<f32>() >= gain(&self.draft);
-        (promising || forced).then_some(Prospect { survivals, forced })
+        Prospect { survivals, forced: self.mode != Drafting::Adaptive }
+    }
+
+    /// The same, or `None` if the suffix draft promises more, or if the model is only being tried again.
+    pub fn forecast(&self, depth: usize) -> Option<Prospect> {
+        let prospect = self.model_prospect(depth);
+        let promising = !self.is_rested() && prospect.gain() >= gain(&self.draft);
+        (promising || prospect.forced).then_some(prospect)
     }
 
     /// Learns from a draft of the model that the host has not seen.

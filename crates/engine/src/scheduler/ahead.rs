@@ -1,6 +1,5 @@
 //! The rows of a step that go beyond a sequence's known tokens: drafts to verify.
 
-use rekindle_executor::{Block, Drafted, Verify};
 use rekindle_kernels::sampling::SampleResult;
 
 use super::{Running, Scheduler};
@@ -30,41 +29,6 @@ impl Running {
 }
 
 impl Scheduler {
-    /// Makes each decoding sequence's suffix draft, and returns the blocks that the drafter is to draft from.
-    pub fn draft(&mut self) -> Vec<Block> {
-        let decoding = self.running.iter().filter(|running| running.is_decoding()).count();
-        let (price, mut blocks) = (self.costs.drafter_share(decoding), Vec::new());
-        for running in &mut self.running {
-            running.awaits_drafter = false;
-            if !running.is_decoding() || running.sequence.most_ahead() == 0 {
-                continue;
-            }
-            let Running { sequence, pages, awaits_drafter, .. } = running;
-            sequence.speculation.draft_suffix(&self.history);
-            let Some(capacity) = self.capacity.drafter.filter(|_| pages.optional().is_some()) else { continue };
-            let anchor_slot = sequence.tokens.len() - 1;
-            *awaits_drafter = blocks.len() < capacity.blocks
-                && sequence.speculation.wants_model(capacity.depth, price)
-                && self.cache.reserve(pages, anchor_slot + capacity.slots);
-            if let Some(table) = pages.optional().filter(|_| *awaits_drafter) {
-                let chain = sequence.reply.chain(sequence.tokens[anchor_slot], self.verify);
-                blocks.push(Block { chain, anchor_slot, pages: table.pages().to_vec() });
-            }
-        }
-        blocks
-    }
-
-    /// Takes the drafter's answers to those `blocks`.
-    pub fn take_drafts(&mut self, blocks: &[Block], drafts: &[Vec<Drafted>]) {
-        let waiting = self.running.iter_mut().filter(|running| running.awaits_drafter);
-        for ((running, block), draft) in waiting.zip(blocks).zip(drafts) {
-            running
-                .sequence
-                .speculation
-                .offer(draft, self.verify == Verify::Rejection && block.chain.temperature > 0.0);
-        }
-    }
-
     /// Gives up to `spare` further rows to the drafted tokens that are most worth them.
     pub(super) fn share_out_drafts(&mut self, spare: usize) {
         let decoding: Vec<_> = self.running.iter_mut().filter(|running| running.is_decoding()).collect();

@@ -7,6 +7,7 @@
 mod admission;
 mod ahead;
 mod chunks;
+mod drafter;
 mod loads;
 mod multi_step;
 mod owners;
@@ -18,6 +19,7 @@ mod tests;
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use drafter::DraftPlan;
 use rekindle_cache::CacheManager;
 use rekindle_executor::{Capacity, Step, Verify};
 use rekindle_kernels::sampling::SampleResult;
@@ -32,7 +34,9 @@ pub(crate) struct Scheduler {
     capacity: Capacity,
     pub cache: CacheManager,
     verify: Verify,
-    pub costs: Costs,
+    costs: Costs,
+    /// For the step that is being planned.
+    draft_plan: DraftPlan,
     history: History,
     /// In order of arrival, and so of id.
     waiting: VecDeque<Sequence>,
@@ -50,6 +54,7 @@ impl Scheduler {
             cache,
             verify,
             costs,
+            draft_plan: DraftPlan::default(),
             history: History::default(),
             waiting: VecDeque::new(),
             running: Vec::new(),

@@ -24,7 +24,8 @@ impl Scheduler {
         if steps < 2 || !self.reserve_for_steps(&rows, steps) {
             return None;
         }
-        let mut decode = MultiStepDecode { steps, ..MultiStepDecode::default() };
+        let mut decode =
+            MultiStepDecode { steps, draft_vocabulary: self.draft_plan.vocabulary, ..MultiStepDecode::default() };
         let mut spare_snapshots = self.capacity.sequences;
         for (running, rows) in self.running.iter_mut().zip(rows) {
             // The reply may end after any token, so only the first is confirmed.
@@ -61,7 +62,7 @@ impl Scheduler {
 
     /// Each sequence's rows in every step. `None` if a draft is worth verifying that only the host can make or judge.
     fn rows_per_step(&self) -> Option<Vec<usize>> {
-        let depth = self.capacity.drafter.map_or(0, |drafter| drafter.depth);
+        let depth = self.draft_plan.depth;
         let prospect = |Running { sequence, awaits_drafter, .. }: &Running| {
             let (speculation, most) = (&sequence.speculation, sequence.most_ahead());
             // Where a number of steps is asked for, drafts give way to a second step.
@@ -84,8 +85,8 @@ impl Scheduler {
             return most;
         }
         let all_rows = rows.iter().sum();
-        let drafting = if all_rows > rows.len() { self.costs.drafter_share(all_rows) } else { 0.0 };
-        let in_time = (MAX_SECONDS / (self.costs.step(all_rows) * (1.0 + drafting))) as usize;
+        let drafting = if all_rows > rows.len() { self.drafter_time() } else { 0.0 };
+        let in_time = (MAX_SECONDS / (self.costs.step(all_rows) + drafting)) as usize;
         let earned = self.running.iter().map(|running| 1 + running.sequence.speculation.unguessed / TOKENS_FOR_A_STEP);
         earned.fold(most.min(in_time), usize::min)
     }

@@ -195,7 +195,7 @@ impl Unit {
             Self::Recurrent { kind, key_dim, taps } => format!(
                 "{format} -DLOADERS=32 -DKIND={kind:?} -DKEY_DIM={key_dim} -DTAPS={taps} -DLOG_ROWS={} -DMAX_REPLAYED={} \
                  -DPARTS={} -DPREPARED_HEADS={} -DMAX_SCAN_TILES={}",
-                taps - 1 + if key_dim > 0 { defines::MAX_REPLAYED } else { MAX_UNCONFIRMED },
+                taps - 1 + kind.spare_log_rows() + if key_dim > 0 { defines::MAX_REPLAYED } else { MAX_UNCONFIRMED },
                 defines::MAX_REPLAYED,
                 defines::bf16_parts(target.format),
                 defines::PREPARED_HEADS,

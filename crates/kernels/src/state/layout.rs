@@ -32,7 +32,7 @@ impl StateLayout {
 
     /// The log is a ring of so many rows.
     pub fn log_rows(&self) -> usize {
-        (self.shape.taps - 1) + (self.chunk - 1) + MAX_UNCONFIRMED
+        (self.shape.taps - 1) + (self.chunk - 1) + MAX_UNCONFIRMED + self.shape.kind.spare_log_rows()
     }
 
     /// The bytes from one row of the log to the next.

@@ -28,6 +28,14 @@ pub enum Recurrence {
     TokenShift,
 }
 
+impl Recurrence {
+    /// A drafter reads a token shift with a span of one row, which confirms nothing and may come between any two steps.
+    /// What that span logs must not replace a row that the next step's snapshots need.
+    pub(crate) fn spare_log_rows(self) -> usize {
+        usize::from(self == Self::TokenShift)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RecurrentShape {
     pub kind: Recurrence,

@@ -98,6 +98,26 @@ impl<B: Backend> Layer<B> {
         self.finish(backend, mixed, residual, scratch)
     }
 
+    /// Only stores the rows' keys and values.
+    ///
+    /// # Panics
+    /// If the layer has no attention.
+    pub fn store(
+        &self,
+        backend: &mut B,
+        batch: &B::Batch,
+        residual: &B::Floats,
+        mixer_scratch: &mut MixerScratch<B>,
+        Scratch { normed, .. }: &mut Scratch<B>,
+        pages: &mut [B::Pages],
+    ) -> Result<()> {
+        let Some(LoadedMixer { norm, kind: MixerKind::Attention(attention), .. }) = &self.mixer else {
+            panic!("the layer has no attention")
+        };
+        backend.rms_norm(residual, norm, normed)?;
+        attention.store(backend, batch, normed, mixer_scratch, pages)
+    }
+
     /// Enters the rows into the `caches`, and returns what the mixer passes to its output projection, if there is one.
     pub fn mix<'s>(
         &self,

@@ -42,6 +42,13 @@ pub struct Decoder<B: Backend> {
     key_weights: Vec<Vec<u64>>,
 }
 
+/// The rows that pass all of the last layer. They end in `output_residual` or in `residual`.
+#[derive(Clone, Copy, PartialEq)]
+enum LastLayer {
+    OutputRows,
+    AllRows,
+}
+
 impl<B: Backend> Decoder<B> {
     /// Packs the weights for `backend`, with buffers for any batch within `limits`.
     pub fn load(backend: &mut B, checkpoint: &Checkpoint, limits: Limits) -> crate::Result<Self> {
@@ -107,9 +114,37 @@ impl<B: Backend> Decoder<B> {
         batch: &B::Batch,
         pages: &mut [B::Pages],
         states: Option<&mut B::StatePages>,
+        tap: impl FnMut(&mut B, usize, &B::Floats) -> Result<()>,
+    ) -> Result<()> {
+        self.run_layers(backend, batch, pages, states, LastLayer::OutputRows, tap)?;
+        self.compute_logits(backend)
+    }
+
+    /// The same as [`forward`](Self::forward), and returns every row's hidden state after the final norm.
+    pub(crate) fn forward_to_hidden_states(
+        &mut self,
+        backend: &mut B,
+        batch: &B::Batch,
+        pages: &mut [B::Pages],
+        states: Option<&mut B::StatePages>,
+    ) -> Result<&mut B::Floats> {
+        self.run_layers(backend, batch, pages, states, LastLayer::AllRows, |_, _, _| Ok(()))?;
+        backend.gather(batch, &self.residual, &mut self.output_residual)?;
+        self.compute_logits(backend)?;
+        backend.rms_norm_in_place(&mut self.residual, &self.final_norm)?;
+        Ok(&mut self.residual)
+    }
+
+    fn run_layers(
+        &mut self,
+        backend: &mut B,
+        batch: &B::Batch,
+        pages: &mut [B::Pages],
+        states: Option<&mut B::StatePages>,
+        last_layer: LastLayer,
         mut tap: impl FnMut(&mut B, usize, &B::Floats) -> Result<()>,
     ) -> Result<()> {
-        let Self { residual, output_residual, output_mixed, mixer_scratch, scratch, logits, .. } = self;
+        let Self { residual, output_residual, output_mixed, mixer_scratch, scratch, .. } = self;
         backend.embed(batch, &self.embedding, self.embedding_scale, residual)?;
         mixer_scratch.compute_angles(backend, batch)?;
         if let Some(embeddings) = &mut self.per_layer_embeddings {
@@ -122,22 +157,26 @@ impl<B: Backend> Decoder<B> {
             let mut mixed = layer.mix(backend, batch, residual, mixer_scratch, scratch, &mut caches)?;
 
             // Once the last layer has entered all rows into the caches, only the rows that need logits go on.
-            let is_last = index + 1 == self.layers.len();
-            if is_last {
+            let drops_rows = index + 1 == self.layers.len() && last_layer == LastLayer::OutputRows;
+            if drops_rows {
                 backend.gather(batch, residual, output_residual)?;
                 if let Some((all_rows, output_rows)) = mixed.zip(output_mixed.as_mut()) {
                     backend.gather_operand(batch, all_rows, output_rows)?;
                     mixed = Some(output_rows);
                 }
             }
-            let residual = if is_last { &mut *output_residual } else { &mut *residual };
+            let residual = if drops_rows { &mut *output_residual } else { &mut *residual };
             layer.finish(backend, mixed, residual, scratch)?;
             if let Some(embeddings) = &mut self.per_layer_embeddings {
-                embeddings.add_to(backend, batch, index, is_last, residual, scratch)?;
+                embeddings.add_to(backend, batch, index, drops_rows, residual, scratch)?;
             }
         }
         self.key_weights = caches.key_weights;
+        Ok(())
+    }
 
+    fn compute_logits(&mut self, backend: &mut B) -> Result<()> {
+        let Self { output_residual, scratch, logits, .. } = self;
         backend.rms_norm(output_residual, &self.final_norm, &mut scratch.normed)?;
         backend.project(&scratch.normed, self.head.as_ref().unwrap_or(&self.embedding), logits)?;
         self.soft_cap.map_or(Ok(()), |cap| backend.soft_cap(logits, cap))

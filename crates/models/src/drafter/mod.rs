@@ -5,12 +5,16 @@
 
 mod checkpoint;
 mod config;
+mod mtp;
+mod mtp_checkpoint;
 
 use std::slice;
 
 pub use checkpoint::DrafterCheckpoint;
 use checkpoint::{CONFIDENCE, MARKOV};
 pub use config::DrafterConfig;
+pub use mtp::{DraftVocabulary, MtpHead};
+pub use mtp_checkpoint::MtpCheckpoint;
 use rekindle_kernels::multi_step::SequenceChain;
 use rekindle_kernels::selection::{Chain, Drawn, Vocabulary};
 use rekindle_kernels::{Backend, Norm, Result, Tensor};

@@ -2,6 +2,7 @@
 
 mod list;
 mod model;
+mod mtp;
 mod recurrent;
 mod resolve;
 
@@ -10,5 +11,6 @@ pub(crate) use model::{
     AttentionTensors, EMBEDDING, ExpertTensors, FfnTensors, HEAD, LayerTensors, MixerTensors, MlpTensors, ModelTensors,
     PerLayerTensors,
 };
+pub(crate) use mtp::MtpTensors;
 pub(crate) use recurrent::RecurrentTensors;
 pub(crate) use resolve::{Alias, Naming};

@@ -74,7 +74,7 @@ fn check<B: Backend>(mut backend: B, layout: &str) {
     }
 }
 
-fn largest_error(actual: &[f32], expected: &[f32]) -> f32 {
+pub fn largest_error(actual: &[f32], expected: &[f32]) -> f32 {
     assert_eq!(actual.len(), expected.len());
     actual.iter().zip(expected).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap_or(0.0)
 }

@@ -9,6 +9,7 @@ mod gguf;
 mod hub;
 mod hybrids;
 mod mock_hub;
+mod mtp;
 mod parity;
 mod rope_settings;
 mod sequence;

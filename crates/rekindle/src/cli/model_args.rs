@@ -27,8 +27,8 @@ pub struct ModelArgs {
     /// A Jinja file, or a Hugging Face name or folder whose template to use [default: the model's own]
     #[arg(long, env = "REKINDLE_CHAT_TEMPLATE", value_name = "SOURCE", value_parser = NonEmptyStringValueParser::new())]
     chat_template: Option<String>,
-    /// Where drafts come from: off, suffix, or a drafter model's Hugging Face name or folder
-    #[arg(long, env = "REKINDLE_DRAFT", value_name = "SOURCE", default_value = "suffix")]
+    /// Where drafts come from: auto, off, suffix, mtp (the model's own multi-token head), or a drafter model's Hugging Face name or folder
+    #[arg(long, env = "REKINDLE_DRAFT", value_name = "SOURCE", default_value = "auto")]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     draft: String,
     /// How a drafter model's tokens are accepted
@@ -106,7 +106,7 @@ impl ModelArgs {
 
     /// The names or paths of the model, of its drafter and of its chat template.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        let is_drafter = !["off", "suffix"].contains(&self.draft.as_str());
+        let is_drafter = matches!(self.draft(), Draft::Model(_));
         [self.model()].into_iter().chain(is_drafter.then_some(self.draft.as_str())).chain(self.chat_template.as_deref())
     }
 
@@ -170,13 +170,19 @@ impl ModelArgs {
         Ok(model)
     }
 
-    fn loader(&self, model: &str) -> Loader {
-        let mut loader = Model::loader(model).device(self.device.device).threads(self.device.threads());
-        loader = loader.verify(self.verify).draft(match self.draft.as_str() {
+    fn draft(&self) -> Draft {
+        match self.draft.as_str() {
+            "auto" => Draft::Auto,
             "off" => Draft::Off,
             "suffix" => Draft::Suffix,
+            "mtp" => Draft::Mtp,
             drafter => Draft::Model(drafter.to_owned()),
-        });
+        }
+    }
+
+    fn loader(&self, model: &str) -> Loader {
+        let mut loader = Model::loader(model).device(self.device.device).threads(self.device.threads());
+        loader = loader.verify(self.verify).draft(self.draft());
         if let Some(weights) = self.weights {
             loader = loader.weights(weights);
         }

@@ -178,6 +178,18 @@ fn with_drafter() -> String {
 }
 
 #[test]
+fn exact_steps_and_speed_draft_with_a_multi_token_head() {
+    let (bench, model) = (Bench::new(), format!("-m {}", fixture("families/qwen3_5")));
+    let exact = bench.report("exact", &format!("--prompts 2 --tokens 140 {model}"));
+    assert_eq!(exact["exact"], true);
+    assert_eq!(column(&exact["conditions"], "name").pop().unwrap(), "model drafts, 8 rounds a call");
+    let steps = bench.report("steps", &format!("--depth 60 --rounds 3 --calls 2 {model} --draft mtp"));
+    assert_eq!(steps["drafter"]["K"], 4);
+    let speed = bench.report("speed", &format!("--only drafting --blocks 2 {model} --draft mtp"));
+    assert_eq!(column(&speed["drafting"], "streams"), [1, 1, 8]);
+}
+
+#[test]
 fn selector_checks_and_times_sixteen_rows() {
     let report = Bench::new().report("selector", "--vocabulary 2500 --rank 16 --calls 2");
     assert_eq!(column(&report["rows"], "sampled_rows"), [1, 1, 1, 1, 2, 1, 2, 1, 3, 2, 3, 2, 4, 2, 4, 2]);

@@ -50,7 +50,7 @@ fn whole(completion: &Completion) -> (Vec<u32>, String, FinishReason) {
 }
 
 /// Each request alone, and then all together, when each also has its own earlier reply to draft from.
-fn assert_unchanged(plain: &Engine, engine: &Engine, drafting: Drafting, case: &str) {
+pub fn assert_unchanged(plain: &Engine, engine: &Engine, drafting: Drafting, case: &str) {
     let expected: Vec<_> = requests(plain).iter().map(|request| whole(&complete(plain, request))).collect();
     let requests: Vec<_> = requests(engine).into_iter().map(|request| Request { drafting, ..request }).collect();
     assert!(engine.reset_cache().unwrap());

@@ -13,6 +13,7 @@ mod grammar;
 mod handoff;
 mod hybrids;
 mod library;
+mod mtp;
 mod quantized;
 mod remote_faults;
 mod soak;

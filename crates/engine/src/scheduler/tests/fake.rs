@@ -10,7 +10,7 @@ use std::iter::successors;
 
 use rekindle_cache::{PageOp, SlabLayout};
 use rekindle_executor::{
-    Block, Capacity, DraftCapacity, Drafted, MultiStepDecode, ScheduledSequence, SequenceSlots, Step,
+    Block, Capacity, DraftCapacity, DraftMethod, Drafted, MultiStepDecode, ScheduledSequence, SequenceSlots, Step,
 };
 use rekindle_kernels::multi_step::AcceptedToken;
 use rekindle_kernels::sampling::{Fault, Logprobs, SampleResult, SampleRow, SampledToken};
@@ -20,7 +20,7 @@ use rekindle_kernels::{Batch, PAGE_TOKENS, PageId};
 
 /// Makes the logits NaN from its position on.
 pub const POISON: u32 = 255;
-pub const DRAFTER: DraftCapacity = DraftCapacity { blocks: 3, slots: 6, depth: 5 };
+pub const DRAFTER: DraftCapacity = DraftCapacity { blocks: 3, slots: 6, depth: 5, method: DraftMethod::OnePass };
 
 /// Mostly the model goes round in this loop, so that drafts are often right.
 fn looped(token: u32) -> u32 {
@@ -81,12 +81,12 @@ impl Fake {
         }
     }
 
-    pub fn draft(&mut self, Block { chain, anchor_slot, pages }: &Block) -> Vec<Drafted> {
+    pub fn draft(&mut self, Block { chain, anchor_slot, pages, depth, .. }: &Block) -> Vec<Drafted> {
         let drafted = |token| Drafted {
             drawn: Drawn { token, candidates: [0; CANDIDATES], tickets: [0; CANDIDATES] },
             confidence: None,
         };
-        self.draft_after(chain.anchor, *anchor_slot, pages).into_iter().skip(1).map(drafted).collect()
+        self.draft_after(chain.anchor, *anchor_slot, pages).into_iter().skip(1).take(*depth).map(drafted).collect()
     }
 
     pub fn step(&mut self, Step { batch, sampling, features, .. }: &Step) -> Vec<SampleResult> {

@@ -1,5 +1,6 @@
 //! The scheduler against a fake executor.
 
+mod drafter;
 mod fairness;
 mod fake;
 mod hybrids;
@@ -12,7 +13,7 @@ use std::sync::LazyLock;
 use fake::{DRAFTER, Fake, POISON, digest};
 use proptest::prelude::*;
 use rekindle_cache::{GroupKind, GroupSpec, GroupStorage, Key, SlabLayout};
-use rekindle_executor::{Device, Placement};
+use rekindle_executor::{Block, Device, Drafted, Placement};
 use rekindle_kernels::sampling::Fault;
 use rekindle_kernels::{Format, PAGE_TOKENS};
 use rekindle_models::Checkpoint;
@@ -117,6 +118,11 @@ impl Rig {
     }
 
     fn step(&mut self) {
+        self.step_with(|_, _| ());
+    }
+
+    /// `inspect` may change the drafts of a single round.
+    fn step_with(&mut self, inspect: impl FnOnce(&[Block], &mut [Vec<Drafted>])) {
         let Self { scheduler, step, fake, .. } = self;
         scheduler.admit();
         let (blocks, multi_step) = (scheduler.draft(), scheduler.plan_multi_step());
@@ -124,7 +130,9 @@ impl Rig {
         if let Some(decode) = multi_step {
             return scheduler.complete_multi_step(decode.steps, fake.multi_step_decode(&decode));
         }
-        scheduler.take_drafts(&blocks, &Vec::from_iter(blocks.iter().map(|block| fake.draft(block))));
+        let mut drafts = Vec::from_iter(blocks.iter().map(|block| fake.draft(block)));
+        inspect(&blocks, &mut drafts);
+        scheduler.take_drafts(&blocks, &drafts);
         let admitted = scheduler.running.len();
         scheduler.schedule(step);
         fake.prepare_pages(scheduler.cache.take_ops());
