@@ -186,7 +186,9 @@ struct ScanBlock {
     }
 };
 
-DEVICE void scan_span(const Recurrent& layer) {
+// Many short spans are bound by reading their matrices, so two blocks share a multiprocessor where registers allow.
+// Three would spill, and were slower.
+KERNEL __launch_bounds__(32 * (MAX_SCAN_TILES + 1), KEY_DIM <= 128 && PARTS == 1 ? 2 : 1) scan_chunks(const Recurrent layer) {
     __shared__ u64 barriers[2 * MAX_STAGES];
     admit_next_kernel();
     const StateSpan span = layer.spans[blockIdx.y];
@@ -205,9 +207,3 @@ DEVICE void scan_span(const Recurrent& layer) {
     asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
-
-// The two give the same bits. Many short spans are bound by reading their matrices, which more blocks at once do sooner.
-constexpr u32 SCAN_THREADS = 32 * (MAX_SCAN_TILES + 1);
-constexpr bool FITS_FEW_REGISTERS = KEY_DIM <= 128 && PARTS == 1;
-KERNEL __launch_bounds__(SCAN_THREADS, FITS_FEW_REGISTERS ? 2 : 1) scan_chunks(const Recurrent layer) { scan_span(layer); }
-KERNEL __launch_bounds__(SCAN_THREADS, FITS_FEW_REGISTERS ? 3 : KEY_DIM <= 128 ? 2 : 1) scan_chunks_of_many(const Recurrent layer) { scan_span(layer); }

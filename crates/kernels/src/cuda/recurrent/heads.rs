@@ -45,7 +45,6 @@ pub struct Heads {
     /// For each of [`PREPARE_THREADS`].
     prepare: [Kernel; 2],
     scan: Kernel,
-    scan_of_many: Kernel,
     norm: Kernel,
     order: KeyHeadOrder,
     per_head: Memory,
@@ -74,7 +73,6 @@ impl Heads {
             layout,
             prepare: [for_few?, for_many?],
             scan: module.staged_kernel("scan_chunks")?,
-            scan_of_many: module.staged_kernel("scan_chunks_of_many")?,
             norm: module.kernel("norm_readouts")?,
             order,
             per_head: stream.uploaded(bytemuck::cast_slice(&per_head), "weights")?,
@@ -96,8 +94,6 @@ impl Heads {
         let (layout, shape) = (self.layout, self.layout.shape);
         let has_long_span = extent.rows >= extent.states.spans + LONG_SCAN_ROWS;
         let (scan_grid, stages) = self.scan_grid(stream, extent, SCAN_STAGES[usize::from(has_long_span)]);
-        let has_many_blocks = scan_grid.blocks.iter().product::<usize>() > 2 * stream.card.processors;
-        let scan = if has_many_blocks && !has_long_span { &self.scan_of_many } else { &self.scan };
         let norm_team = self.norm_width.div_ceil(NORM_SHARE).next_power_of_two();
         let readout_bytes = extent.rows * shape.value_width() * layout.carried_bytes();
         let arguments = ByValue(RecurrentArguments {
@@ -124,7 +120,7 @@ impl Heads {
                 // Blocks that start early crowd onto the first multiprocessors with room, and stay there.
                 stream.fence();
             }
-            stream.launch(scan, scan_grid, &[&arguments])?;
+            stream.launch(&self.scan, scan_grid, &[&arguments])?;
             stream.launch(&self.norm, Grid::new([1 + extent.rows, norm_blocks, 1], norm_threads), &[&arguments])
         }
     }
