@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -116,6 +117,18 @@ def test_a_constraint_and_a_prefill_hold_in_harmony_s_final_channel(launch: Laun
     assert reply["choices"][0]["message"]["content"] == "ve"
 
 
+def test_a_prefill_goes_on_from_a_block_that_the_template_opens(launch: Launcher) -> None:
+    server = launch.scripted(style=replace(SMOLLM3, template="open-think"))
+    for prefill, ending, field in [
+        ("Sure", "<think>\n\n</think>\n\nSure", "content"),
+        ("<think>\nSo", "<think>\nSo", "reasoning_content"),
+        ("So.</think>Sure", "<think>\nSo.</think>Sure", "content"),
+    ]:
+        reply = ask(server, {"return_prompt_text": True, "max_tokens": 1}, prefill).json()
+        assert reply["prompt_text"].endswith("<|im_start|>assistant\n" + ending)
+        assert reply["choices"][0]["message"][field] == "Hello"
+
+
 def test_a_harmony_message_to_a_tool_is_a_call(launch: Launcher) -> None:
     header = ["commentary to=functions.add ", "<|constrain|>", "json", "<|message|>"]
     server = launch.scripted(style=GPT_OSS, script=[*ANALYSIS, *NEXT_MESSAGE, *header, ANSWER, "<|call|>", "more"])
@@ -149,6 +162,18 @@ def test_no_system_message_is_dropped(launch: Launcher, style: Style) -> None:
     first, second, third = ({"role": "system", "content": word} for word in ["Aye.", "Bee.", "Sea."])
     text = prompt(launch.scripted(style=style), messages=[first, second, *QUESTION, third])
     assert text.index("Aye.\n\nBee.") < text.index("Sum?") < text.index("Sea.")
+
+
+def test_later_system_messages_reach_a_template_that_refuses_them(launch: Launcher, tmp_path: Path) -> None:
+    (tmp_path / "strict.jinja").write_text(
+        "{% for turn in messages %}"
+        "{{ raise_exception('Too late.') if turn.role == 'system' and not loop.first }}"
+        "{{ turn.role }}: {{ turn.content }}<|im_end|>{% endfor %}"
+    )
+    first, second, third = ({"role": "system", "content": word} for word in ["Aye.", "Bee.", "Sea."])
+    server = launch.scripted(style=replace(QWEN, template="strict", folder=tmp_path))
+    text = prompt(server, messages=[first, second, *QUESTION, third])
+    assert text == "system: Aye.\n\nBee.<|im_end|>user: Sum?<|im_end|>user: Sea.<|im_end|>"
 
 
 @pytest.mark.parametrize("style", [GPT_OSS, SMOLLM3], ids=["gpt-oss", "smollm3"])

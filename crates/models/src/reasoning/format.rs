@@ -112,7 +112,7 @@ impl ReasoningFormat {
         self.thinking_after_text(&tokenizer.decode(&prompt[prompt.len().saturating_sub(PROMPT_END_TOKENS)..], true))
     }
 
-    fn thinking_after_text(self, prompt: &str) -> Thinking {
+    pub(crate) fn thinking_after_text(self, prompt: &str) -> Thinking {
         let prompt = prompt.trim_end();
         match self {
             Self::None => Thinking::Never,

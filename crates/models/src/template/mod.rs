@@ -20,7 +20,7 @@ pub(crate) use self::source::TemplateSource;
 use self::switches::TextSwitches;
 pub use self::tojson::python_json;
 use crate::tokenizer::Marks;
-use crate::{Error, ReasoningFormat, Result, Tags, Tokenizer};
+use crate::{Error, ReasoningFormat, Result, Tags, Thinking, Tokenizer};
 
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
@@ -57,6 +57,7 @@ pub struct ChatTemplate {
     /// Turns thinking off where the template does not obey `enable_thinking`.
     thinking_off: NewEnding,
     expects_reasoning: bool,
+    opens_reasoning: bool,
 }
 
 impl ChatTemplate {
@@ -88,6 +89,7 @@ impl ChatTemplate {
             reasoning: ReasoningFormat::detect(&both, tokenizer),
             thinking_off: NewEnding::default(),
             expects_reasoning: false,
+            opens_reasoning: false,
         };
         template.refuse_assembled_tokens()?;
         template.probe_thinking_switch();
@@ -103,6 +105,11 @@ impl ChatTemplate {
     /// tags in its vocabulary, for example, but was not trained to reason.
     pub fn expects_reasoning(&self) -> bool {
         self.expects_reasoning
+    }
+
+    /// Whether its generation prompt ends inside a reasoning block while thinking is on, as Qwen3.5's does.
+    pub fn opens_reasoning(&self) -> bool {
+        self.opens_reasoning
     }
 
     /// The Jinja source. Where a model has a separate template for tools, it is that one.
@@ -179,6 +186,7 @@ impl ChatTemplate {
             self.environment.add_global(ENABLE_THINKING, false);
         }
         self.thinking_off = NewEnding::between(&off, &for_answer, &self.marks);
+        self.opens_reasoning = self.reasoning.thinking_after_text(&on) == Thinking::Begun;
         self.expects_reasoning = on != off || for_answer != off || self.drops_earlier_reasoning();
     }
 

@@ -2,7 +2,7 @@
 
 use rekindle_engine::{Model, Prefix};
 use rekindle_handoff::{Context, Prompt, Source};
-use rekindle_models::{Conversation, ENABLE_THINKING, ReasoningFormat, Tags, Thinking};
+use rekindle_models::{ChatTemplate, Conversation, ENABLE_THINKING, ReasoningFormat, Tags, Thinking};
 use serde::Deserialize;
 
 use super::dialect::Dialect;
@@ -60,8 +60,7 @@ impl Chat {
             variables.entry(ENABLE_THINKING).or_insert((effort != "none").into());
             variables.entry("reasoning_effort").or_insert(effort.into());
         }
-        // A prefill is the start of the answer, which in the harmony format stands in the final channel.
-        if !begun_reply.is_empty() && matches!(model.reasoning(), ReasoningFormat::Harmony(_)) {
+        if needs_thinking_off(model, &begun_reply) {
             variables.insert(ENABLE_THINKING.to_owned(), false.into());
         }
         let later = Conversation {
@@ -86,8 +85,15 @@ impl Chat {
             }
         };
         let thinking = model.reasoning().thinking_after(&model.tokenizer, &prompt);
+        let added_text = match (model.reasoning(), thinking) {
+            // The prompt has the opening tag already.
+            (ReasoningFormat::Tags(Tags { open, .. }), Thinking::Begun) => {
+                begun_reply.trim_start().strip_prefix(open.spelling).map_or(&*begun_reply, str::trim_start)
+            }
+            _ => &begun_reply,
+        };
         let (thinking, begun_answer) = after_prefill(model.reasoning(), thinking, &begun_reply);
-        prompt.extend(model.tokenizer.encode_text(&begun_reply).map_err(unusable)?);
+        prompt.extend(model.tokenizer.encode_text(added_text).map_err(unusable)?);
         Ok(Self { prefix, prompt, shared_tokens, tools, thinking, continues, begun_answer: begun_answer.to_owned() })
     }
 }
@@ -96,6 +102,20 @@ impl Chat {
 pub fn stored_conversation(body: &JsonBody) -> Result<Source> {
     let messages = read_messages(body.parse::<ConversationFields>()?.messages)?;
     Ok(Source::conversation(as_json(messages), body.parse::<ToolFields>()?.resolve(&[], false)?.offered)?)
+}
+
+/// A `prefill` without reasoning is the start of the answer. So it must stand in harmony's final channel, and not in a
+/// block that the template opens.
+fn needs_thinking_off(model: &Model, prefill: &str) -> bool {
+    match model.reasoning() {
+        ReasoningFormat::None => false,
+        ReasoningFormat::Harmony(_) => !prefill.is_empty(),
+        ReasoningFormat::Tags(_) => {
+            let (_, answer) = after_prefill(model.reasoning(), Thinking::Begun, prefill);
+            let is_all_answer = !answer.is_empty() && answer == prefill;
+            is_all_answer && model.chat_template().is_ok_and(ChatTemplate::opens_reasoning)
+        }
+    }
 }
 
 /// Whether a reply that would start with `thinking` reasons after `prefill`, and the part of that which is its answer.
