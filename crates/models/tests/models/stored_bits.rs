@@ -21,7 +21,7 @@ const STEPS: [usize; 4] = [150, 120, 7, 1];
 const LIMITS: Limits = Limits { rows: STEPS[0], outputs: STEPS[0], context: 5 * PAGE_TOKENS };
 const GGUF_FILES: [&str; 4] = ["llama-BF16", "mistral-F32", "qwen2-Q4_0", "qwen3-Q4_K_M"];
 /// Between them they have every operation and weight format that the checkpoints above lack.
-const FAMILY_FIXTURES: [&str; 18] = [
+const FAMILY_FIXTURES: [&str; 19] = [
     "families/gemma3_text",
     "families/gemma4-e2b",
     "families/gemma4_unified",
@@ -34,6 +34,7 @@ const FAMILY_FIXTURES: [&str; 18] = [
     "families/nemotron_h",
     "families/nemotron_h-latent",
     "families/phi4-mini",
+    "families/qwen3_5_moe",
     "families/qwen3_5_text",
     "families/qwen3_moe-dense-layers",
     "families/smollm3",
