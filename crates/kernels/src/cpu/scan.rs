@@ -13,6 +13,8 @@ use super::simd::{Simd, prefetch};
 
 /// The vectors in one turn of a pass. Each has its own sums, which hides the latency of adding to them.
 const CHAINS: usize = 4;
+/// How far ahead a state is prefetched. A decode step only waits for its tiles to come from memory.
+const TILES_AHEAD: usize = 2;
 /// Every update adds this to every element, at no cost, so that one which only decays stops far above the denormal
 /// numbers. They take some processors a hundred times as long. It is 2⁻⁷⁰, which the output norm's epsilon drowns.
 const FLOOR: f32 = f32::from_bits((127 - 70) << 23);
@@ -78,8 +80,8 @@ struct Update<'a, S: Simd> {
     query: &'a [f32],
 }
 
-/// Applies any `update`, and returns what its query and any `next_key` then read. With `ahead`, it prefetches the tile
-/// that follows in memory.
+/// Applies any `update`, and returns what its query and any `next_key` then read. With `ahead`, it prefetches a tile
+/// that comes later in memory.
 #[inline(always)]
 fn pass<S: Simd>(
     simd: S,
@@ -98,7 +100,7 @@ fn pass<S: Simd>(
             let (row, elements) = (chain * S::LANES / TILE, &mut turn[chain * S::LANES..]);
             let mut state = simd.load(elements);
             if ahead && (chain * S::LANES).is_multiple_of(TILE) {
-                prefetch(elements.as_ptr().cast::<u8>().wrapping_add(tile_bytes));
+                prefetch(elements.as_ptr().cast::<u8>().wrapping_add(TILES_AHEAD * tile_bytes));
             }
             if let Some(update) = update {
                 let added = simd.mul_add(simd.splat(key[row]), update.values[chain], simd.splat(FLOOR));

@@ -40,7 +40,7 @@ impl RecurrentOps for Cpu {
     }
 
     fn recurrent_layer(&mut self, weights: RecurrentWeights) -> Result<RecurrentLayer> {
-        RecurrentLayer::new(weights)
+        RecurrentLayer::new(&mut self.arena, weights)
     }
 
     fn recurrent_scratch(&mut self, rows: usize, _spans: usize, shape: RecurrentShape) -> Result<Floats> {

@@ -6,15 +6,18 @@
 use std::iter::successors;
 use std::ops::Range;
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 
+use super::layer::RecurrentLayer;
 use super::sequence::{BLOCK_TOKENS, LayerStep, Sequence};
 use crate::cpu::buffers::{Floats, OperandRow};
 use crate::cpu::convolution::TILE;
+use crate::cpu::groups::part;
 use crate::cpu::memory::Scratch;
+use crate::cpu::prefetch::prefetch_range;
 use crate::cpu::scan::{HeadTokens, Rule};
 use crate::cpu::thread_pool::ThreadPool;
-use crate::state::{MAX_UNCONFIRMED, Recurrence, RecurrentShape};
+use crate::state::{InputColumns, MAX_UNCONFIRMED, Recurrence, RecurrentShape};
 
 // The unconfirmed tokens are one block, so that they need a copy of only one tile at a time.
 const _: () = assert!(MAX_UNCONFIRMED <= BLOCK_TOKENS);
@@ -25,10 +28,16 @@ pub fn update(pool: &mut ThreadPool, step: &LayerStep, sequences: &mut [Sequence
     let tokens = sequences.iter().map(|sequence| sequence.positions.end - sequence.base);
     let task_tiles = tiles_in_a_task(tiles, tokens, pool.threads());
     let tasks_each = tiles.div_ceil(task_tiles);
-    pool.run(sequences.len() * tasks_each, |task, scratch| {
-        let first = task % tasks_each * task_tiles;
+    let task = |index: usize| {
+        let first = index % tasks_each * task_tiles;
+        Some((sequences.get(index / tasks_each)?, first..tiles.min(first + task_tiles)))
+    };
+    pool.run(sequences.len() * tasks_each, |index, scratch| {
+        // The next task is probably this thread's too.
+        (index..=index + 1).filter_map(task).for_each(|(sequence, tiles)| prefetch_start(sequence, &tiles));
+        let (sequence, tiles) = task(index).expect("each task has a sequence");
         // SAFETY: each task has its own tiles of a sequence, and the sequences and `reads` are borrowed exclusively.
-        unsafe { update_tiles(&sequences[task / tasks_each], first..tiles.min(first + task_tiles), reads, scratch) };
+        unsafe { update_tiles(sequence, tiles, reads, scratch) };
     });
 }
 
@@ -51,6 +60,32 @@ fn blocks(sequence: &Sequence) -> impl Iterator<Item = Range<usize>> {
     successors(block_from(sequence.base), move |last| block_from(last.end))
 }
 
+/// The convolution's channels that `tiles` read, unless they reach into a second key head.
+fn task_channels(layer: &RecurrentLayer, tiles: &Range<usize>) -> [Range<usize>; 3] {
+    let (RecurrentShape { key_dim, value_dim, .. }, InputColumns { q, k, v, .. }) = (layer.shape, &layer.columns);
+    let first_key = layer.heads[tiles.start * TILE / value_dim].key_head * key_dim;
+    let values = layer.channels(v, tiles.start * TILE, tiles.len() * TILE);
+    [values, layer.channels(q, first_key, key_dim), layer.channels(k, first_key, key_dim)]
+}
+
+/// A task's inputs are short pieces of rows, which the processor cannot foresee.
+fn prefetch_inputs(sequence: &Sequence, tiles: &Range<usize>, positions: Range<usize>) {
+    let layer = sequence.step.layer;
+    for position in positions.start..positions.end.min(sequence.positions.end) {
+        task_channels(layer, tiles).iter().for_each(|channels| sequence.prefetch_inputs(position, channels));
+        sequence.prefetch_inputs(position, &(layer.shape.conv_channels()..layer.logged_width));
+    }
+}
+
+/// Fetches what a task needs for its first block.
+fn prefetch_start(sequence: &Sequence, tiles: &Range<usize>) {
+    let (layer, base) = (sequence.step.layer, sequence.base);
+    prefetch_inputs(sequence, tiles, base.saturating_sub(layer.shape.taps - 1)..base + BLOCK_TOKENS);
+    for channels in task_channels(layer, tiles) {
+        prefetch_range(cast_slice(layer.convolution(&channels).weights), 0..usize::MAX);
+    }
+}
+
 /// # Safety
 /// Nothing else uses these `tiles` in the sequence's pages meanwhile, nor their columns in its rows of `reads`.
 unsafe fn update_tiles(sequence: &Sequence, tiles: Range<usize>, reads: &Floats, scratch: &mut Scratch) {
@@ -70,10 +105,6 @@ unsafe fn update_tiles(sequence: &Sequence, tiles: Range<usize>, reads: &Floats,
         let offset = |tile: usize| layout.matrices().start + tile * key_dim * TILE * size_of::<f32>();
         offset(tiles.start)..offset(tiles.end)
     };
-    let channels = |part: &Range<usize>, first: usize, count: usize| {
-        let start = part.start - layer.first_channel() + first;
-        start..start + count
-    };
     let take_snapshots = |at: usize| {
         for (_, page) in sequence.snapshots().filter(|&(position, _)| position == at) {
             let bytes = bytes(tiles.clone());
@@ -85,7 +116,7 @@ unsafe fn update_tiles(sequence: &Sequence, tiles: Range<usize>, reads: &Floats,
     take_snapshots(sequence.base);
     for block in blocks(sequence) {
         let (count, mut prepared) = (block.len(), None);
-        sequence.convolve(&block, channels(&layer.columns.v, columns.start, columns.len()), window, values);
+        sequence.convolve(&block, layer.channels(&layer.columns.v, columns.start, columns.len()), window, values);
         for index in tiles.start / head_tiles..tiles.end.div_ceil(head_tiles) {
             let head = &layer.heads[index];
             if prepared.replace(head.key_head) != Some(head.key_head) {
@@ -93,7 +124,7 @@ unsafe fn update_tiles(sequence: &Sequence, tiles: Range<usize>, reads: &Floats,
                 for (part, rows, length) in
                     [(&layer.columns.q, &mut *queries, query_length), (&layer.columns.k, &mut *keys, 1.0)]
                 {
-                    sequence.convolve(&block, channels(part, head.key_head * key_dim, key_dim), window, rows);
+                    sequence.convolve(&block, layer.channels(part, head.key_head * key_dim, key_dim), window, rows);
                     if head.rule == Rule::Delta {
                         kernel.set_lengths(&mut rows[..count * key_dim], key_dim, length);
                     }
@@ -108,6 +139,9 @@ unsafe fn update_tiles(sequence: &Sequence, tiles: Range<usize>, reads: &Floats,
                     copy.copy_from_slice(state);
                     state = copy;
                 }
+                // Each tile fetches its share of the next block's inputs.
+                let (next, share) = (block.start + BLOCK_TOKENS, part(count, tiles.len(), tile - tiles.start));
+                prefetch_inputs(sequence, &tiles, next + share.start..next + share.end);
                 kernel.scan(&tokens, state, &mut values[(tile - tiles.start) * TILE..], columns.len());
             }
         }

@@ -11,6 +11,7 @@ use crate::cpu::buffers::Floats;
 use crate::cpu::convolution::TILE;
 use crate::cpu::kernel::Kernel;
 use crate::cpu::memory::Scratch;
+use crate::cpu::prefetch::prefetch_range;
 use crate::cpu::slabs::SlabPages;
 use crate::state::{MAX_UNCONFIRMED, Recurrence, StateLayout, StateSpan};
 use crate::{Format, PageId, Span};
@@ -85,8 +86,7 @@ impl<'a> Sequence<'a> {
             return widen(layout.format, &logged[first * layout.format.size()..], out);
         };
         if first >= layer.shape.conv_channels() {
-            let before_end = layer.shape.conv_channels() + layer.columns.per_head().len() - first;
-            let values = &per_head.row(row)[per_head.width - before_end..];
+            let values = &per_head.row(row)[per_head.width + first - layer.logged_width..];
             out.iter_mut().zip(values).for_each(|(out, &value)| *out = layout.format.round(value));
         } else if layer.shape.kind == Recurrence::ShortConv {
             let [k, v] = [&layer.columns.k, &layer.columns.v].map(|part| &rows.row(row)[part.start + first..part.end]);
@@ -97,6 +97,23 @@ impl<'a> Sequence<'a> {
             }
         } else {
             kernel.round(&rows.row(row)[layer.first_channel() + first..][..out.len()], out);
+        }
+    }
+
+    /// Asks for the cache lines of the [logged inputs](Self::logged_inputs) in a layer with matrices.
+    pub fn prefetch_inputs(&self, position: usize, columns: &Range<usize>) {
+        let &LayerStep { layer, layout, pages, rows, per_head, .. } = self.step;
+        let from = |first: usize| first..first + columns.len();
+        match self.row(position) {
+            None => {
+                let bytes = columns.start * layout.format.size()..columns.end * layout.format.size();
+                // SAFETY: the page is owned, and no log is written while layers read theirs.
+                prefetch_range(unsafe { pages.get(self.page, layout.logged_row(position)) }, bytes);
+            }
+            Some(row) if columns.start >= layer.shape.conv_channels() => {
+                per_head.prefetch(row, from(per_head.width + columns.start - layer.logged_width));
+            }
+            Some(row) => rows.prefetch(row, from(layer.first_channel() + columns.start)),
         }
     }
 
@@ -120,7 +137,7 @@ impl<'a> Sequence<'a> {
     /// Nothing else uses the sequence's logs meanwhile, and no earlier input is read afterwards.
     pub unsafe fn write_logs(&self, scratch: &mut Scratch) {
         let &LayerStep { layer, layout, pages, .. } = self.step;
-        let ([values], channels) = (scratch.split([layer.shape.logged_width()]), layer.shape.conv_channels());
+        let ([values], channels) = (scratch.split([layer.logged_width]), layer.shape.conv_channels());
         let mut write = |page: PageId, base: usize, positions: Range<usize>| {
             for position in positions {
                 self.logged_inputs(position, 0, &mut values[..channels]);
