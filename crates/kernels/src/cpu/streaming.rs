@@ -2,6 +2,10 @@
 
 use super::isa::Isa;
 
+/// How far ahead of a [sequential](Streaming::Sequential) stream its lines are fetched into the first-level cache. On
+/// Zen 5 that reads a fifth faster than the processor's own prefetch, and faster than half or twice the distance.
+pub const READ_AHEAD_BYTES: usize = 8192;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Streaming {
     /// At a few places that take turns. On Zen 3 that is up to a third faster than reading one place.

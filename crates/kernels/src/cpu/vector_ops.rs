@@ -6,8 +6,8 @@ use std::hint::black_box;
 use super::buffers::OperandRow;
 use super::panel_layout::{LINE, PanelLayout};
 use super::product::Product;
-use super::simd::{MAX_LANES, Simd, prefetch};
-use super::streaming::Streaming;
+use super::simd::{MAX_LANES, Simd, prefetch, prefetch_near};
+use super::streaming::{READ_AHEAD_BYTES, Streaming};
 
 /// What normalizes a softmax over some keys: their highest score, and the sum of their weights relative to it.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -185,6 +185,8 @@ pub fn stream<S: Simd>(simd: S, streaming: Streaming, values: &[f32]) -> f32 {
             let values = &values[chain * apart + offset..][..line];
             if interleaved {
                 prefetch(values.as_ptr().cast::<u8>().wrapping_add(AHEAD));
+            } else {
+                prefetch_near(values.as_ptr().cast::<u8>().wrapping_add(READ_AHEAD_BYTES));
             }
             for vector in values.chunks_exact(S::LANES) {
                 *sum = simd.add(*sum, simd.load(vector));

@@ -12,7 +12,7 @@ use super::weights::Unpacked;
 use crate::cpu::groups::{Group, Groups, INTERLEAVED_STREAMS, even_slab};
 use crate::cpu::prefetch::{Lookahead, prefetch_range};
 use crate::cpu::simd::MAX_LANES;
-use crate::cpu::streaming::Streaming;
+use crate::cpu::streaming::{READ_AHEAD_BYTES, Streaming};
 use crate::quant::Quant;
 
 /// With few rows, the slab is the distance of the prefetch. This many bytes for each tile outlast memory's latency.
@@ -98,8 +98,7 @@ impl<'a> PanelBytes<'a> {
     /// Fetches the start of each stream of a group. A stream's prefetch runs on into the panel after it, so only a
     /// group in another matrix needs this.
     pub fn prefetch_starts(self, group: Group) {
-        let (streams, distance) =
-            if group.step > 1 { (group.count, SPREAD_DISTANCE) } else { (1, SEQUENTIAL_DISTANCE) };
+        let (streams, distance) = if group.step > 1 { (group.count, SPREAD_DISTANCE) } else { (1, READ_AHEAD_BYTES) };
         for panel in (group.first..).step_by(group.step).take(streams) {
             prefetch_range(self.starting_at(panel, 0), 0..distance);
         }
@@ -127,11 +126,7 @@ impl Band<'_> {
         let ahead = |distance: usize| weights.starting_at(group.first, 0).get(distance..);
         match self.walk {
             Walk::Spread => self.pass(0..group.count, &(0..weights.blocks), ahead(SPREAD_DISTANCE)),
-            Walk::Sequential if self.rows.len() <= weights.kernel.tile_rows() => {
-                // One row of bytes has so little to compute that the processor's own prefetch is a tenth faster.
-                let prefetches = self.rows.len() > 1 || weights.kernel.layout().quant.bits() < 8;
-                self.pass(0..group.count, &(0..weights.blocks), ahead(SEQUENTIAL_DISTANCE).filter(|_| prefetches));
-            }
+            Walk::Sequential if self.reads_ahead() => self.pass(0..group.count, &(0..weights.blocks), None),
             Walk::Sequential => {
                 let distance = weights.kernel.layout().panel_bytes(slab_blocks) + SEQUENTIAL_DISTANCE;
                 for panel in 0..group.count {
@@ -160,6 +155,11 @@ impl Band<'_> {
         }
     }
 
+    /// Whether one tile reads all the weights front to back.
+    fn reads_ahead(&self) -> bool {
+        self.walk == Walk::Sequential && self.rows.len() <= self.weights.kernel.tile_rows()
+    }
+
     /// Takes every tile over a slab of some of the group's panels, and meanwhile fetches as much from `next` on.
     fn pass(&mut self, panels: Range<usize>, slab: &Range<usize>, next: Option<&[u8]>) {
         let PanelBytes { kernel, blocks, .. } = self.weights;
@@ -170,7 +170,7 @@ impl Band<'_> {
         }
         let panel_bytes = layout.panel_bytes(blocks);
         let panel_stride = self.group.step * panel_bytes;
-        let interleaved = self.walk != Walk::Sequential;
+        let (interleaved, reads_ahead) = (self.walk != Walk::Sequential, self.reads_ahead());
         let streams = if interleaved { panels.len() } else { 1 };
         let lookahead = Lookahead::new([self.rows.len(), tile_rows], streams, panel_stride, panel_bytes / blocks);
         let [width, column] = [self.group.count, panels.start].map(|panels| panels * layout.panel_width());
@@ -188,6 +188,7 @@ impl Band<'_> {
                 sums: &mut self.sums[earlier * width + column..],
                 sum_stride: width,
                 prefetch: lookahead.share(&(earlier..earlier + rows), next, slab.len()),
+                reads_ahead,
             });
         }
     }

@@ -109,6 +109,7 @@ fn every_kernel_gives_the_exact_integer_sums() {
                     panel_stride: 0,
                     interleaved: false,
                     prefetch: Prefetch::NONE,
+                    reads_ahead: false,
                 });
                 assert_eq!(sums, expected, "{isa}, {quant}, {rows} rows, unpacked: {is_unpacked}");
             }

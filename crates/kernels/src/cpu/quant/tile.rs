@@ -11,8 +11,10 @@ use super::block_layout::STEPS;
 use super::dot::{Dot, Vector};
 use super::inputs::{InputBlock, center, run_steps};
 use super::weights::{Packed, Scheme, Unpacked, Weights};
+use crate::cpu::panel_layout::LINE;
 use crate::cpu::prefetch::Prefetch;
-use crate::cpu::simd::Simd;
+use crate::cpu::simd::{Simd, prefetch_near};
+use crate::cpu::streaming::READ_AHEAD_BYTES;
 
 /// One call of the inner loop.
 pub struct Tile<'a> {
@@ -33,6 +35,8 @@ pub struct Tile<'a> {
     pub sums: &'a mut [f32],
     pub sum_stride: usize,
     pub prefetch: Prefetch,
+    /// Whether the tile is the only one to read its weights, front to back, and fetches ahead of itself.
+    pub reads_ahead: bool,
 }
 
 pub fn multiply<D: Dot, const QUANT: usize>(dot: D, tile: &mut Tile) {
@@ -54,7 +58,7 @@ fn multiply_rows<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const
     dot: D,
     tile: &mut Tile<'a>,
 ) {
-    let Tile { weights, panels, panel_stride, interleaved, sum_stride, mut prefetch, .. } = *tile;
+    let Tile { weights, panels, panel_stride, interleaved, sum_stride, mut prefetch, reads_ahead, .. } = *tile;
     let (simd, inputs) = (dot.simd(), tile.inputs.as_chunks::<ROWS>().0);
     assert!(inputs.len().is_multiple_of(Scheme::<D, QUANT>::LAYOUT.group_blocks()) && (panels == 1 || W::STREAMED));
     assert!(weights.len() >= (panels - 1) * panel_stride + W::bytes(inputs.len()));
@@ -79,6 +83,9 @@ fn multiply_rows<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const
                     }
                     for (block, inputs) in (index * turn..).zip(inputs) {
                         prefetch.advance(1);
+                        if W::STREAMED && reads_ahead {
+                            read_ahead::<D, QUANT>(weights.as_ptr().wrapping_add(panel * panel_stride), block);
+                        }
                         // SAFETY: the length was checked above.
                         let weights = unsafe { W::at(weights.get_unchecked(panel * panel_stride..), block) };
                         add_block::<D, QUANT, W, ROWS>(dot, weights, inputs, &mut sums);
@@ -90,6 +97,16 @@ fn multiply_rows<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const
             }
         },
     )
+}
+
+/// Fetches a block's share of the stream. A tile of one row computes so little that this must be free of branches.
+#[inline(always)]
+fn read_ahead<D: Dot, const QUANT: usize>(panel: *const u8, block: usize) {
+    let layout = Scheme::<D, QUANT>::LAYOUT;
+    let share = layout.panel_bytes(layout.group_blocks()) / layout.group_blocks();
+    for line in 0..share.div_ceil(LINE) {
+        prefetch_near(panel.wrapping_add(block * share + line * LINE + READ_AHEAD_BYTES));
+    }
 }
 
 /// The sums of a tile do not all fit in registers. The compiler leaves the others' places aligned to 16 bytes only,

@@ -82,14 +82,29 @@ pub trait Simd: Copy + Send + Sync + 'static {
     }
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Asks for the cache line at `address`, which need not be valid, to come into the second-level cache.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
+    prefetch_to::<false>(address);
+}
+
+/// The same, into the first-level cache.
+#[inline(always)]
+pub fn prefetch_near(address: *const u8) {
+    prefetch_to::<true>(address);
+}
+
+#[inline(always)]
+fn prefetch_to<const FIRST_LEVEL: bool>(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has the instruction, and it never faults.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if FIRST_LEVEL {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        } else {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        }
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
