@@ -70,6 +70,11 @@ impl SlabLayout {
         self.bytes() / self.page_bytes()
     }
 
+    /// Whether all groups keep every token, so that a sequence can resume at any.
+    pub fn resumes_anywhere(&self) -> bool {
+        self.groups.iter().all(|group| group.kind == GroupKind::Full)
+    }
+
     /// The index of the group of recurrent state, if there is one.
     pub fn state_group(&self) -> Option<usize> {
         self.groups.iter().rposition(|group| group.kind.state_layers().is_some())

@@ -121,7 +121,7 @@ impl Engine {
         assert!(if rest.is_some() {
             positions.is_multiple_of(crate::PAGE_TOKENS)
         } else {
-            !self.model().has_windows() && !self.model().has_state()
+            self.model().resumes_anywhere()
         });
         let prefix = PackedPrefix { id: self.ask(|answer| Command::AddPacked(kv, answer))??, positions };
         let worker = self.0.worker.weak_sender();

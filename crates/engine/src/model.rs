@@ -126,6 +126,11 @@ impl Model {
         self.placement.layout.groups.iter().any(|group| group.kind.is_window())
     }
 
+    /// Whether the KV of a text also serves any start of that text, as it does if all layers attend to all tokens.
+    pub fn resumes_anywhere(&self) -> bool {
+        self.placement.layout.resumes_anywhere()
+    }
+
     /// Whether some layers are recurrent.
     pub fn has_state(&self) -> bool {
         self.placement.layout.state_group().is_some()

@@ -22,7 +22,7 @@ pub(crate) struct ResumePoints {
 impl ResumePoints {
     /// For a sequence whose prompt starts at `start`.
     pub fn new(model: &Model, request: &Request, start: usize) -> Self {
-        if !model.has_windows() && !model.has_state() {
+        if model.resumes_anywhere() {
             return Self::default();
         }
         let (end, shared) = (start + request.prompt.len(), start + request.shared_tokens);
@@ -43,7 +43,9 @@ impl ResumePoints {
             // The same prompt may come again, and its last token is always computed.
             likely.insert(end - 1);
         }
-        Self { likely, forks: BTreeSet::from([start, shared]), is_continued }
+        // A snapshot before the shared text's last token also serves a request for that text alone, such as `pack` makes.
+        let fork = if model.has_state() && shared > start { shared - 1 } else { shared };
+        Self { likely, forks: BTreeSet::from([start, fork]), is_continued }
     }
 }
 

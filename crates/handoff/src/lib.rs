@@ -20,7 +20,7 @@ mod text;
 pub use agent::Agent;
 pub use context::{Context, Prompt};
 pub use error::{Error, Result};
-pub use file::{ContextFile, Description, FileText, KvHeader, SourceKind, WindowHeader};
+pub use file::{ContextFile, Description, FileText, KvHeader, SourceKind, StateHeader, WindowHeader};
 pub use packer::{Packer, Progress, Stage};
 pub use recipe::{Codec, Method, Quantizer, Recipe, Select};
 pub use source::{Source, Turns};

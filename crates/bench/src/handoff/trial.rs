@@ -125,6 +125,7 @@ impl Bench {
         payload.answer_ms = milliseconds(submitted + first.finish.total);
         payload.memory_bytes = model.storage.bytes
             + kv_bytes(&model.kv_groups, format, own_tokens)
+            + model.placement.layout.state_bytes()
             + context.as_ref().map_or(0, Context::kv_bytes);
 
         // Batching changes no token, so the others may run together.

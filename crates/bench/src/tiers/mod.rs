@@ -37,6 +37,7 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: &Plan) -> Result<Re
 
     let model = keeper.engine.model();
     let (subject, on_cpu) = (Subject::new(model), model.placement.device == Device::Cpu);
+    let state_bytes = model.placement.layout.state_bytes();
     let kv = Some((model.kv_groups.clone(), model.placement.format));
     let (mut peak, mut ceilings) = (PeakMemory::default(), Ceilings::default());
     if !on_cpu {
@@ -49,7 +50,7 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: &Plan) -> Result<Re
         trials.iter_mut().try_for_each(|trials| trials.restore(&restarted.probe, tier))?;
     }
     let copy_rate = ceilings.host_to_device_bytes_per_second;
-    let setup = Setup { promises_exact: true, kv, copy_rate, peak_bytes: peak.bytes() };
+    let setup = Setup { promises_exact: true, kv, state_bytes, copy_rate, peak_bytes: peak.bytes() };
     Ok(report::report(subject, plan, setup, &trials))
 }
 

@@ -20,6 +20,8 @@ pub(super) struct Setup {
     /// Only Rekindle does, so a difference fails no other server.
     pub promises_exact: bool,
     pub kv: Option<(Vec<KvGroup>, Format)>,
+    /// Of the snapshot that is restored with the KV, if the model has recurrent layers.
+    pub state_bytes: usize,
     pub copy_rate: Option<f64>,
     pub peak_bytes: Option<u64>,
 }
@@ -145,7 +147,7 @@ impl Summary {
             tier_observed: if agreed { samples[0].tier_observed } else { MIXED },
             verified_frac: share(|sample| sample.verified),
             identical_frac: share(|sample| sample.difference.is_none()),
-            kv_bytes: setup.kv_bytes(trials.length),
+            kv_bytes: setup.kv_bytes(trials.length).map(|bytes| bytes + setup.state_bytes),
             speedup: median(&first_tokens(Mode::Cold)) / ttft_p50,
         }
     }

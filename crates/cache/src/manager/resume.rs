@@ -11,7 +11,7 @@ use rekindle_kernels::{PAGE_TOKENS, PageCopy};
 use super::{CacheManager, Lookup, PageOp, Retry, SequencePages};
 use crate::group::PageGroup;
 use crate::kind::{Reach, last_resumable};
-use crate::state::Purpose;
+use crate::state::{MIN_SNAPSHOT_GAP, Purpose};
 use crate::tiers::Search;
 use crate::{GroupKind, Key, Owner, PageTable};
 
@@ -34,11 +34,15 @@ impl CacheManager {
         self.reach(lookup, lookup.limit()).resumable
     }
 
-    /// Whether the device can resume after all of `tokens`, and the page with the last of them is `owner`'s.
+    /// Whether the device has all of `tokens`, with a snapshot near their end if the model needs one, and the page with
+    /// the last of them is `owner`'s.
     pub fn is_cached_by(&self, owner: &Owner, root: Key, tokens: &[u32]) -> bool {
         let (end, group) = (tokens.len(), self.first_full_group().unwrap_or(0));
         let (own, root_in_group) = (&self.groups[group], root.in_group(&self.roots, group));
-        self.reach(&Lookup::new(root, tokens), end).resumable == end
+        let Reach { full, resumable } = self.reach(&Lookup::new(root, tokens), end);
+        let least = if self.has_state() { end.saturating_sub(MIN_SNAPSHOT_GAP) } else { end };
+        full == end
+            && resumable >= least
             && own.ends_with_page_of(&own.find(root_in_group, tokens, own.kind.pages_before(end).start, end), owner)
     }
 
@@ -109,7 +113,7 @@ impl CacheManager {
     /// Where the sequence has to start again, if its loaded groups cannot or should not go on as they are.
     fn lower_limit(&self, sequence: &SequencePages, lookup: &Lookup) -> Option<usize> {
         let (computed, tables) = (sequence.computed(), sequence.tables());
-        let agree = match self.resumes_anywhere() {
+        let agree = match self.layout.resumes_anywhere() {
             true => tables.iter().all(|table| table.computed() == computed),
             false => computed >= sequence.goal,
         };
@@ -125,10 +129,6 @@ impl CacheManager {
 
     fn is_optional(&self, table: &PageTable) -> bool {
         self.layout.groups[table.group].optional
-    }
-
-    fn resumes_anywhere(&self) -> bool {
-        self.groups.iter().all(|group| group.kind == GroupKind::Full)
     }
 
     /// How far the device has the sequence's first `end` tokens.
@@ -153,8 +153,11 @@ impl CacheManager {
 
     fn try_open(&mut self, lookup: &Lookup) -> Option<SequencePages> {
         let (limit, found) = (lookup.limit(), lookup.retry.found.unwrap_or_default());
-        let Reach { full, resumable } =
-            if self.resumes_anywhere() { Reach { full: limit, resumable: limit } } else { self.reach(lookup, limit) };
+        let Reach { full, resumable } = if self.layout.resumes_anywhere() {
+            Reach { full: limit, resumable: limit }
+        } else {
+            self.reach(lookup, limit)
+        };
         let goal = resumable.max(found.resumable).max(lookup.imported).min(limit);
 
         let required = self.required().len();

@@ -1,6 +1,7 @@
 //! What a context file says of itself. `docs/context-format.md` documents every field.
 
 use rekindle_kernels::Format;
+use rekindle_kernels::state::{MAX_STATE_CHUNK, RecurrentShape};
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
@@ -49,6 +50,8 @@ pub struct KvHeader {
     pub entries: usize,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub windows: Vec<WindowHeader>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<StateHeader>,
 }
 
 /// A group of layers that attend to a sliding window.
@@ -61,6 +64,30 @@ pub struct WindowHeader {
     /// The file has their KV for so many of its last positions.
     pub positions: usize,
 }
+
+/// The recurrent layers.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StateHeader {
+    pub kind: String,
+    pub layers: usize,
+    /// Each head has a matrix of `key_dim × value_dim`, which is empty for a convolution.
+    pub heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// So many of the last positions are not yet in the matrices.
+    pub pending: usize,
+    /// The file has the layers' inputs for so many of its last positions.
+    pub inputs: usize,
+    pub input_width: usize,
+}
+
+impl StateHeader {
+    /// A matrix is stored in tiles of so many columns.
+    pub(crate) const TILE_COLUMNS: usize = 16;
+}
+
+// A state goes into a file as it lies in a page, so another layout there would need a conversion here.
+const _: () = assert!(StateHeader::TILE_COLUMNS == RecurrentShape::TILE_COLUMNS);
 
 impl Header {
     /// It has the earliest version that can hold its content, so that as many releases as possible open it.
@@ -88,7 +115,7 @@ impl Header {
             return Err(Error::damaged("its method and its content disagree"));
         }
         if header.kv.as_ref().is_some_and(|kv| kv.version() > header.version) {
-            return Err(Error::damaged("it has windows or a chat template, which its version does not know"));
+            return Err(Error::damaged("it has windows, a state or a chat template, which its version does not know"));
         }
         header.kv.iter().try_for_each(KvHeader::check)?;
         Ok(Self { recipe, ..header })
@@ -116,9 +143,17 @@ impl KvHeader {
         self.decoded_bytes(self.heads() * self.tokens())
     }
 
-    /// The bytes of its windows and of so many `entries`. Counted in bits, they could overflow.
+    /// The bytes of the recurrent layers' state, which no recipe makes smaller.
+    pub fn state_bytes(&self) -> usize {
+        let Some(StateHeader { layers, heads, key_dim, value_dim, inputs, input_width, .. }) = self.state else {
+            return 0;
+        };
+        layers * (heads * key_dim * value_dim * size_of::<f32>() + inputs * input_width * (self.dtype.bitsize() / 8))
+    }
+
+    /// The bytes of its windows, its state and so many `entries`. Counted in bits, they could overflow.
     pub(crate) fn decoded_bytes(&self, entries: usize) -> usize {
-        self.elements(entries) * (self.dtype.bitsize() / 8)
+        self.elements(entries) * (self.dtype.bitsize() / 8) + self.state_bytes()
     }
 
     /// The numbers in its windows, and in so many `entries` of the full-attention layers.
@@ -128,7 +163,7 @@ impl KvHeader {
     }
 
     fn version(&self) -> u64 {
-        if self.windows.is_empty() && self.chat_template.is_none() { 1 } else { 2 }
+        if self.windows.is_empty() && self.state.is_none() && self.chat_template.is_none() { 1 } else { 2 }
     }
 
     pub(crate) fn heads(&self) -> usize {
@@ -157,6 +192,15 @@ impl KvHeader {
         for window in &self.windows {
             shape(window.layers, window.kv_heads, window.head_dim)?;
             within("positions in a window", window.positions, 0, self.positions)?;
+        }
+        if let Some(state) = &self.state {
+            within("recurrent layers", state.layers, 1, 1 << 10)?;
+            within("recurrent heads", state.heads, 1, 1 << 10)?;
+            within("key dimensions", state.key_dim, 0, 1 << 12)?;
+            within("value dimensions", state.value_dim, 1, 1 << 16)?;
+            within("pending tokens", state.pending, 0, self.positions.min(MAX_STATE_CHUNK - 1))?;
+            within("recurrent inputs", state.inputs, 1, self.positions)?;
+            within("values in a recurrent input", state.input_width, 1, 1 << 20)?;
         }
         if self.windows.is_empty() || [self.layers, self.kv_heads, self.head_dim, self.entries] != [0; 4] {
             shape(self.layers, self.kv_heads, self.head_dim)?;
@@ -193,8 +237,18 @@ mod tests {
             recomputed: positions,
             entries: layers * kv_heads * positions,
             windows: vec![WindowHeader { window: positions, layers, kv_heads, head_dim, positions }; 8],
+            state: Some(StateHeader {
+                kind: String::new(),
+                layers,
+                heads: kv_heads,
+                key_dim: head_dim,
+                value_dim: 1 << 16,
+                pending: 0,
+                inputs: positions,
+                input_width: 1 << 20,
+            }),
         };
         header.check().unwrap();
-        assert_eq!(header.whole_bytes(), (2 + 8) << 59);
+        assert_eq!(header.whole_bytes(), ((2 + 8) << 59) + (1 << 50) + (1 << 56));
     }
 }

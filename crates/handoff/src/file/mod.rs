@@ -14,7 +14,7 @@ use container::Container;
 use container::Index;
 pub(crate) use container::Part;
 pub(crate) use header::{Header, dtype};
-pub use header::{KvHeader, SourceKind, WindowHeader};
+pub use header::{KvHeader, SourceKind, StateHeader, WindowHeader};
 use serde::Serialize;
 pub use text::FileText;
 use text::{PASSAGES, TEXT};
@@ -40,7 +40,7 @@ pub struct Description {
     pub has_text: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kv: Option<KvHeader>,
-    /// The part of `bytes` that is keys and values.
+    /// The part of `bytes` that is keys, values and recurrent state.
     pub kv_bytes: usize,
     /// The part of `bytes` that is a digest's passages.
     pub passage_bytes: usize,

@@ -1,9 +1,10 @@
 //! A model's groups of KV, as a file has them.
 
 use rekindle_engine::{GroupKind, Model, PAGE_TOKENS};
+use rekindle_kernels::state::{Recurrence, RecurrentShape};
 use rekindle_kernels::{AttentionShape, KvGroup};
 
-use crate::{Error, Result, WindowHeader};
+use crate::{Error, Result, StateHeader, WindowHeader};
 
 pub(super) struct Groups<'a> {
     pub full: Option<AttentionShape>,
@@ -33,8 +34,30 @@ impl<'a> Groups<'a> {
     }
 }
 
-/// How many of a file's last `positions` every head must keep. Beside windows, whose pages lie at fixed positions, a
+/// What a file of so many `positions` has of the recurrent layers, if the last of those are still `pending`.
+pub(super) fn state_header(model: &Model, positions: usize, pending: usize) -> Option<StateHeader> {
+    let shape @ RecurrentShape { kind, key_dim, value_heads, value_dim, taps, .. } = model.spec.recurrent_shape()?;
+    let kind = match kind {
+        Recurrence::DeltaNet => "delta_net",
+        Recurrence::Mamba2 => "mamba2",
+        Recurrence::ShortConv => "short_conv",
+        Recurrence::TokenShift => "token_shift",
+    };
+    let pending = if key_dim > 0 { pending } else { 0 };
+    Some(StateHeader {
+        kind: kind.to_owned(),
+        layers: model.spec.recurrent_layer_count(),
+        heads: value_heads,
+        key_dim,
+        value_dim,
+        pending,
+        inputs: positions.min(taps - 1 + pending),
+        input_width: shape.logged_width(),
+    })
+}
+
+/// How many of a file's last `positions` every head must keep. Beside windows or a state, which go by position, a
 /// packed prefix has to end with a page.
 pub(super) fn unpacked_end(model: &Model, positions: usize) -> usize {
-    if model.has_windows() { positions % PAGE_TOKENS } else { 0 }
+    if model.resumes_anywhere() { 0 } else { positions % PAGE_TOKENS }
 }

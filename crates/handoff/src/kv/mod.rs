@@ -1,15 +1,16 @@
 //! The `kv` method: the sender's keys and values, less those that `select` drops, in as many bits as the recipe leaves.
-//! Only full-attention layers lose anything. Window layers send their last window as it is.
+//! Only full-attention layers lose anything. Window layers send their last window as it is, and recurrent layers
+//! their state.
 
 mod groups;
 mod receive;
 mod scores;
 mod select;
 
-use groups::Groups;
+use groups::{Groups, state_header};
 pub(crate) use receive::{Received, receive};
 
-use crate::file::kv::{Kept, Rotations, body, tokens_part, windows};
+use crate::file::kv::{Kept, Rotations, body, state, tokens_part, windows};
 use crate::file::{KvHeader, dtype};
 use crate::{ContextFile, Packer, Recipe, Result};
 
@@ -18,8 +19,8 @@ pub(crate) fn pack(packer: &mut Packer, recipe: Recipe) -> Result<ContextFile> {
     let (model, groups) = (agent.model(), Groups::of(agent.model())?);
     let recomputed = (tokens.len() as f64 * recipe.recompute.unwrap_or(0.0)) as usize;
     let positions = tokens.len() - recomputed;
-    // Full layers can be cut afterwards, so that all recipes share one pass. A window must be taken at the cut.
-    let kv = packer.kv(if model.has_windows() { positions } else { tokens.len() })?;
+    // Full layers can be cut afterwards, so that all recipes share one pass. A window or state must be taken at the cut.
+    let kv = packer.kv(if model.resumes_anywhere() { tokens.len() } else { positions })?;
     let kept = match groups.full {
         Some(shape) => select::select(packer, &recipe, shape, &tokens, positions)?,
         None => Kept::all(0, positions),
@@ -37,9 +38,11 @@ pub(crate) fn pack(packer: &mut Packer, recipe: Recipe) -> Result<ContextFile> {
         entries: kept.entries(),
         recomputed,
         windows: groups.window_headers(positions),
+        state: kv.states.first().and_then(|state| state_header(model, positions, state.pending)),
     };
     let (full, in_windows) = kv.groups.split_at(usize::from(groups.full.is_some()));
     let mut parts = windows::encode(&header, in_windows);
+    parts.extend(state::encode(&header, &kv.states));
     if let [dense] = full {
         parts.extend(body::encode(dense, &kept, &header, &recipe, &Rotations::new(&model.spec, positions))?);
     }

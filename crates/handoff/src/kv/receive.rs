@@ -1,13 +1,15 @@
 //! From a file's KV to a prefix that requests can start from.
 
+use bytes::Bytes;
 use rayon::prelude::*;
 use rekindle_engine::{Model, Prefix, SequenceKv};
+use rekindle_kernels::state::DenseState;
 use rekindle_kernels::{DenseKv, Format, PackedKv};
 
-use super::groups::{Groups, unpacked_end};
+use super::groups::{Groups, state_header, unpacked_end};
 use crate::file::kv::body::{Body, Head};
 use crate::file::kv::floats::{decode, encode, require_finite};
-use crate::file::kv::{Rotations, tokens, windows};
+use crate::file::kv::{Rotations, state, tokens, windows};
 use crate::{Agent, ContextFile, Error, KvHeader, Result};
 
 pub(crate) struct Received {
@@ -22,6 +24,7 @@ pub(crate) fn receive(agent: &Agent, file: &ContextFile, header: &KvHeader) -> R
     let (groups, format, positions) = (Groups::of(model)?, model.placement.format, header.positions);
     if [header.layers, header.kv_heads, header.head_dim] != groups.full_shape()
         || header.windows != groups.window_headers(positions)
+        || header.state != state_header(model, positions, header.state.as_ref().map_or(0, |state| state.pending))
     {
         return Err(Error::damaged("its KV has another shape than the weights that it names"));
     }
@@ -35,18 +38,24 @@ pub(crate) fn receive(agent: &Agent, file: &ContextFile, header: &KvHeader) -> R
     let full = groups.full.map(|_| decode_full_layers(model, header, &Body::read(container, header, recipe)?));
     let (packed, dense) = full.transpose()?.unzip();
     let windows = windows::read(container, header)?.into_iter().map(|kv| in_format(kv, format));
-    let kv = SequenceKv { tokens: positions, groups: dense.into_iter().chain(windows).collect(), states: Vec::new() };
+    let stored = header.format()?;
+    let states = state::read(container, header)?.into_iter();
+    let states = states.map(|state| DenseState { log: converted(state.log, stored, format), ..state }).collect();
+    let kv = SequenceKv { tokens: positions, groups: dense.into_iter().chain(windows).collect(), states };
     for DenseKv { keys, values, .. } in &kv.groups {
         require_finite(format, [keys, values]).map_err(Error::damaged)?;
+    }
+    for DenseState { matrices, log, .. } in &kv.states {
+        require_finite(Format::F32, [matrices, &[]]).and(require_finite(format, [log, &[]])).map_err(Error::damaged)?;
     }
     let prefix = match packed.flatten() {
         None => agent.engine.dense_prefix(container.checksum, tokens, kv),
         Some(packed) => {
             let packed = (positions - unpacked_end(model, positions), packed);
-            agent.engine.packed_prefix(container.checksum, tokens, packed, model.has_windows().then_some(kv))?
+            agent.engine.packed_prefix(container.checksum, tokens, packed, (!model.resumes_anywhere()).then_some(kv))?
         }
     };
-    Ok(Received { prefix, to_recompute, bytes: header.elements(header.entries) * format.size() })
+    Ok(Received { prefix, to_recompute, bytes: header.elements(header.entries) * format.size() + header.state_bytes() })
 }
 
 /// The part in which heads have dropped tokens, if any has, and the tokens after that.
@@ -81,9 +90,10 @@ fn decode_full_layers(model: &Model, header: &KvHeader, body: &Body) -> Result<(
 }
 
 fn in_format(kv: DenseKv, format: Format) -> DenseKv {
-    if kv.format == format {
-        return kv;
-    }
-    let convert = |bytes: &[u8]| encode(&Vec::from_iter(decode(bytes, kv.format)), format).into();
-    DenseKv { format, tokens: kv.tokens, keys: convert(&kv.keys), values: convert(&kv.values) }
+    let [keys, values] = [kv.keys, kv.values].map(|bytes| converted(bytes, kv.format, format));
+    DenseKv { format, tokens: kv.tokens, keys, values }
+}
+
+fn converted(bytes: Bytes, from: Format, to: Format) -> Bytes {
+    if from == to { bytes } else { encode(&Vec::from_iter(decode(&bytes, from)), to).into() }
 }

@@ -55,11 +55,19 @@ fn lines(description: &Description) -> Result<Vec<(&'static str, String)>> {
     Ok(lines)
 }
 
-fn kv_lines(kv: &KvHeader, file_bytes: usize) -> [(&'static str, String); 2] {
+fn kv_lines(kv: &KvHeader, file_bytes: usize) -> Vec<(&'static str, String)> {
     let (tokens, kept, ratio) = (kv.tokens(), 100.0 * kv.kept_share(), kv.whole_bytes() as f64 / file_bytes as f64);
     let whole = ByteSize(kv.whole_bytes() as u64);
-    [
+    let mut lines = vec![
         ("Model", format!("{}, weights {:.16}", kv.model.escape_debug(), kv.fingerprint.escape_debug().to_string())),
         ("KV", format!("{tokens} tokens, {kept:.0}% kept; the whole cache is {whole}, {ratio:.1} times this file")),
-    ]
+    ];
+    if let Some(state) = &kv.state {
+        let size = ByteSize(kv.state_bytes() as u64);
+        lines.push((
+            "State",
+            format!("{size} for {} recurrent layers, which --keep and --bits leave whole", state.layers),
+        ));
+    }
+    lines
 }

@@ -28,7 +28,8 @@ impl Rig {
 fn a_marked_document_and_a_system_prompt_are_read_once() {
     let (mut rig, document) = (Rig::with_groups(&HYBRID, LARGE), text(0, 1500));
     let ask = |number| rig.reuse(Request { shared_tokens: 1500, ..asking(&document, number, 900) });
-    assert_eq!([0, 1, 2].map(ask), [0, 1500, 1500]);
+    assert_eq!([0, 1, 2].map(ask), [0, 1499, 1499]);
+    assert_eq!(rig.reuse(request(&document, 0)), 1499);
     let system = rig.message(1, 1001);
     assert_eq!([0, 1].map(|number| rig.reuse(asking(&system, number, 900))), [0, 1001]);
 }
@@ -92,9 +93,9 @@ fn many_questions_read_their_document_once_in_a_cache_that_holds_few_states() {
         let ask = |number| Request { shared_tokens, ..request(&question(number), max_tokens) };
         let streams = rig.submit_all((0..256).map(ask));
         let computed = rig.run_to_the_end().computed_tokens as usize;
-        assert!(computed < 2 * 1305 + 256 * (61 + max_tokens), "{computed} in {pages} pages");
+        assert!(computed < 2 * 1305 + 256 * (62 + max_tokens), "{computed} in {pages} pages");
         let cached = Vec::from_iter(streams.iter().map(cached_tokens));
-        assert!(cached[1..].iter().all(|&tokens| tokens >= 1305), "{cached:?} in {pages} pages");
+        assert!(cached[1..].iter().all(|&tokens| tokens >= 1304), "{cached:?} in {pages} pages");
     }
 }
 

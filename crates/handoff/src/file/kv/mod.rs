@@ -1,10 +1,12 @@
-//! How a file stores KV: a section for the full-attention layers, one for each group of window layers, and the tokens.
+//! How a file stores KV: a section for the full-attention layers, one for each group of window layers, one for the
+//! recurrent layers, and the tokens.
 
 pub(crate) mod body;
 pub(crate) mod floats;
 mod kept;
 mod quantize;
 mod rotation;
+pub(crate) mod state;
 pub(crate) mod windows;
 
 use body::Body;
@@ -18,15 +20,21 @@ use crate::{Error, Recipe, Result};
 
 const TOKENS: &str = "tokens";
 
-/// The names of all tensors that may hold keys and values.
+/// The names of all tensors that may hold keys, values or state.
 pub(super) fn tensors(header: &KvHeader) -> Vec<String> {
-    body::TENSORS.map(String::from).into_iter().chain((0..header.windows.len()).flat_map(windows::names)).collect()
+    body::TENSORS
+        .into_iter()
+        .chain(state::TENSORS)
+        .map(String::from)
+        .chain((0..header.windows.len()).flat_map(windows::names))
+        .collect()
 }
 
 /// Whether the tensors are those that the header promises.
 pub(super) fn check(container: &Container, header: &KvHeader, recipe: &Recipe) -> Result<()> {
     tokens(container, header, recipe)?;
     windows::read(container, header)?;
+    state::read(container, header)?;
     Body::read(container, header, recipe).map(drop)
 }
 

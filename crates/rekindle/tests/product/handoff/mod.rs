@@ -2,6 +2,7 @@
 
 mod commands;
 mod damage;
+mod hybrids;
 mod kv;
 mod released;
 mod sender;
