@@ -46,8 +46,7 @@ impl Requests {
         let window = model.kv_groups.iter().filter_map(|group| group.window).max();
         // Whole slabs, so that a cache can be exactly full of them.
         let slab = model.placement.layout.pages_per_slab(0);
-        let long_pages =
-            window.map_or(pages, |window| (pages + (WINDOWS * window).div_ceil(PAGE_TOKENS)).next_multiple_of(slab));
+        let long_pages = (pages + (WINDOWS * window.unwrap_or(0)).div_ceil(PAGE_TOKENS)).next_multiple_of(slab);
         let extra = (long_pages.min((context - tokens) / PAGE_TOKENS) - pages) * PAGE_TOKENS;
         let longest = pages * PAGE_TOKENS - 1;
         let passages = Passages::new(model)?;
@@ -98,6 +97,7 @@ impl Requests {
             Request {
                 max_tokens: Some(self.tokens),
                 sampling: if seeded { sampled } else { Sampling::default() },
+                shared_tokens: self.prompts[prompt].document,
                 ignore_eos: true,
                 logprobs: Some(TOP_LOGPROBS),
                 cache_salt: Some(if sharing == Sharing::Cold { index.to_string() } else { self.shared_salt.clone() }),
@@ -109,7 +109,7 @@ impl Requests {
 
     /// Sizes of a cache that any one request fits, the likeliest to force a preemption first.
     ///
-    /// The first two requests fill the first size with their prompts, so one of them must be preempted when their
+    /// The first two requests fill the first size with their prompts and any states and snapshots, so one of them must be preempted when their
     /// replies reach a new page. Window layers can leave some memory to spare, and then a smaller size does it.
     pub fn cramped_caches(&self, model: &Model) -> impl Iterator<Item = usize> {
         let (layout, longest) = (&model.placement.layout, self.prompts[0].tokens.len());

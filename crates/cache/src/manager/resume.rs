@@ -18,6 +18,8 @@ use crate::{GroupKind, Key, Owner, PageTable};
 /// So many cached tokens are computed again if the optional group lacks them. Else one chat template's head would keep
 /// a drafter out.
 const WORTH_RECOMPUTING: usize = 128;
+/// Two questions about one text often start with the same few words, and a snapshot after those would serve no third.
+const JUNCTION_MARGIN: usize = 16;
 
 #[derive(Debug, Clone, Copy)]
 pub enum LoadState {
@@ -216,11 +218,12 @@ impl CacheManager {
 
     /// Two texts part where the full groups' hit ends, so a third is likely to part there too.
     fn keep_junction(&self, sequence: &mut SequencePages, lookup: &Lookup, position: usize) {
-        if let Some(state) = sequence.state.as_mut().filter(|_| lookup.retry.limit == Some(position)) {
+        match &mut sequence.state {
             // This hit ends just before a snapshot that failed to load, which is better written again.
-            state.want(position + 1, Purpose::Likely);
-        } else if self.first_full_group().is_some() {
-            sequence.add_resume_point(position);
+            Some(state) if lookup.retry.limit == Some(position) => state.want(position + 1, Purpose::Likely),
+            Some(state) => state.want(position.saturating_sub(JUNCTION_MARGIN), Purpose::Likely),
+            None if self.first_full_group().is_some() => sequence.add_resume_point(position),
+            None => {}
         }
     }
 

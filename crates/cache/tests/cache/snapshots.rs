@@ -77,7 +77,7 @@ proptest! {
 #[test]
 fn each_new_process_resumes_at_the_last_interval_or_where_earlier_texts_parted() {
     let store = FakeStore::default();
-    assert_eq!([0, 1, 2].map(|number| on_disk(&store).run(&asking(9000, number))), [0, 2 * INTERVAL, 9000]);
+    assert_eq!([0, 1, 2].map(|number| on_disk(&store).run(&asking(9000, number))), [0, 2 * INTERVAL, 9000 - 16]);
     // Two intervals, the junction, and three ends.
     assert_eq!(snapshot_pages(&store).len(), 6 * LAYERS);
 }
@@ -146,8 +146,10 @@ fn any_damaged_cut_or_missing_page_costs_the_way_back_to_an_earlier_snapshot_onc
         *store.entries.lock().unwrap() = entries;
         outcomes.push([0, 1].map(|number| on_disk(&store).run(&asking(900, number))));
     }
+    // A snapshot that is found and then fails is written again. One that is not found gives way to one at the junction.
     outcomes.sort_unstable();
-    assert_eq!(outcomes, [vec![[600, 900]; 3 * LAYERS], vec![[900, 900]; 2 * 3 * LAYERS]].concat());
+    let expected = [([600, 900 - 16], 1), ([600, 900], 3 * LAYERS - 1), ([900, 900], 2 * 3 * LAYERS)];
+    assert_eq!(outcomes, expected.map(|(outcome, count)| vec![outcome; count]).concat());
 }
 
 #[test]

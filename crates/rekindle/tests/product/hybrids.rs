@@ -1,5 +1,6 @@
 //! Models with recurrent layers keep the bits of a cold run, wherever they resume and whatever was drafted.
 
+use std::cmp::Reverse;
 use std::fs;
 use std::num::NonZeroUsize;
 
@@ -17,6 +18,7 @@ fn assert_hybrids_are_exact(device: Device) {
         let options = Options { threads: NonZeroUsize::new(1), ..on(device) };
         assert_exact(model, options.clone());
         assert_tiers_are_exact(model, options);
+        assert_preemption_changes_no_bit(&fixture(model), device);
         assert_drafts_change_no_bit(&fixture(model), device);
         assert_replies_read_as_prompts_keep_their_bits(&fixture(model), device);
     }
@@ -42,6 +44,20 @@ fn cold(engine: &Engine, request: &Request) -> Completion {
     complete(engine, &Request { drafting: Drafting::Off, ..request.clone() })
 }
 
+fn assert_preemption_changes_no_bit(model: &str, device: Device) {
+    let large = engine(model, &on(device));
+    let layout = &large.model().placement.layout;
+    // Each reply outgrows the memory of a state.
+    let pages = layout.state_bytes().div_ceil(layout.page_bytes()) + 4;
+    let requests = Vec::from_iter((0..3).map(|seed| request(tokens(seed, 50), pages * PAGE_TOKENS - 50, seed)));
+    let cache_bytes = Some(layout.bytes_for(pages) + layout.state_bytes());
+    let small = engine(model, &Options { cache_bytes, ..on(device) });
+    for (request, stream) in requests.iter().zip(small.submit_all(requests.clone()).unwrap()) {
+        assert!(bits(&stream.wait().unwrap()) == bits(&cold(&large, request)), "{model}");
+    }
+    assert!(small.stats().preemptions > 0, "{model}");
+}
+
 /// In a cache that just holds the sequence.
 fn assert_drafts_change_no_bit(model: &str, device: Device) {
     let options = Options { draft: Draft::Suffix, ..on(device) };
@@ -64,7 +80,10 @@ fn assert_drafts_change_no_bit(model: &str, device: Device) {
 fn assert_replies_read_as_prompts_keep_their_bits(model: &str, device: Device) {
     let plain = engine(model, &on(device));
     let queued = engine(model, &Options { steps: NonZeroUsize::new(8), ..on(device) });
-    let first = request(tokens(0, 100), 120, 1);
+    let (mut first, tokenizer) = (request(tokens(0, 100), 120, 1), &plain.model().tokenizer);
+    // The snapshot before a tag would stand in for that at the reply's end.
+    let tags = (0..tokenizer.vocab_size() as u32).filter(|&token| tokenizer.is_added(token));
+    first.sampling.logit_bias.extend(tags.map(|token| (token, -100.0)));
     let reply = cold(&plain, &first);
     let (reply_ids, per_token) = (ids(&reply), bits(&reply).len() / 120);
     let is_new = |&end: &usize| !reply_ids[..end].contains(&reply_ids[end]);
@@ -75,7 +94,8 @@ fn assert_replies_read_as_prompts_keep_their_bits(model: &str, device: Device) {
         complete(&queued, &Request { max_tokens: Some(end + 20), ..first.clone() });
         complete(&queued, &stopping);
 
-        let next = request([&first.prompt, &reply_ids[..=end]].concat(), 1, 0);
+        let prompt = [&first.prompt, &reply_ids[..=end]].concat();
+        let next = Request { prompt, max_tokens: Some(1), ..first.clone() };
         let (resumed, read) = (complete(&queued, &next), cold(&plain, &next));
         assert_eq!(resumed.finish.cached_tokens, 100 + end, "{model}");
         // The likeliest tokens and their log-probabilities follow the sampled one and its own.
@@ -111,8 +131,8 @@ fn a_snapshot_that_is_missing_cut_or_damaged_means_resuming_from_an_earlier_one(
     let state_page = *engine(&model, &on(Device::Cpu)).model().placement.layout.groups.last().unwrap();
     let is_state = |path: &std::path::PathBuf| fs::metadata(path).unwrap().len() as usize == state_page.page_bytes + 16;
     let mut pages = Vec::from_iter(entries(&desk).into_iter().filter(is_state));
-    // The deepest are the oldest.
-    pages.sort_by_key(|path| fs::metadata(path).unwrap().modified().unwrap());
+    // Only the snapshot that the second question used has been renewed.
+    pages.sort_by_key(|path| Reverse(fs::metadata(path).unwrap().modified().unwrap()));
     let whole = fs::read(&pages[0]).unwrap();
 
     let mut changed = whole.clone();

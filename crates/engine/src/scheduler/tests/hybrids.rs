@@ -37,9 +37,9 @@ fn a_marked_document_and_a_system_prompt_are_read_once() {
 #[test]
 fn an_unmarked_start_resumes_at_an_interval_or_before_a_short_question_and_then_where_two_prompts_parted() {
     let (mut rig, document) = (Rig::with_groups(&HYBRID, LARGE), text(0, 5000));
-    assert_eq!([0, 1, 2].map(|number| rig.reuse(asking(&document, number, 900))), [0, 4096, 5000]);
+    assert_eq!([0, 1, 2].map(|number| rig.reuse(asking(&document, number, 900))), [0, 4096, 5000 - 16]);
     let document = text(1, 3000);
-    assert_eq!([0, 1, 2].map(|number| rig.reuse(asking(&document, number, 20))), [0, 3020 - 256, 3000]);
+    assert_eq!([0, 1, 2].map(|number| rig.reuse(asking(&document, number, 20))), [0, 3020 - 256, 3000 - 16]);
 }
 
 #[test]

@@ -64,7 +64,7 @@ fn the_state_stays_whole_under_any_recipe_and_the_document_is_read_once_for_all(
         let ([whole_state, small_state], [whole, small]) = (
             [&whole, &small].map(|file| {
                 let mut inputs = Vec::new();
-                forged(file, |parts| inputs = parts.tensor("state.inputs").clone());
+                forged(file, |parts| inputs = parts.tensor("state.inputs").to_vec());
                 inputs
             }),
             [whole, small].map(|file| file.describe()),

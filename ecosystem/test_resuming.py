@@ -1,4 +1,4 @@
-"""A model with sliding windows reads a long text once, also across a restart, however the server is given it."""
+"""A model with windows or recurrent layers reads a long text once, also across a restart, however it is given."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +17,7 @@ MOST_QUESTION_TOKENS = 40
 Start = Callable[[], Server]
 
 
-@pytest.fixture(params=["gemma4", "mistral-window"])
+@pytest.fixture(params=["gemma4", "mistral-window", "qwen3_5", "lfm2"])
 def start(request: pytest.FixtureRequest, launch: Launcher, tmp_path: Path) -> Start:
     folders = ("--context-dir", str(tmp_path / "contexts"), "--cache-dir", str(tmp_path))
     return lambda: launch(FIXTURES / "families" / request.param, "--threads", "1", *folders, "--cache-always-load")
@@ -42,7 +42,10 @@ def test_a_document(start: Start) -> None:
 def test_a_text_before_a_short_question(start: Start) -> None:
     server = start()
     assert tokens_read(server, f"{TEXT}\nWhen does it open on the day of line 7?") > 1000
-    assert tokens_read(restarted(server, start), f"{TEXT}\nWhy?") < MOST_QUESTION_TOKENS
+    server = restarted(server, start)
+    has_state = server.http.get("/status").json()["pages"]["state_bytes"] > 0
+    assert tokens_read(server, f"{TEXT}\nWhy?") < (256 if has_state else MOST_QUESTION_TOKENS)
+    assert tokens_read(restarted(server, start), f"{TEXT}\nHow?") < MOST_QUESTION_TOKENS
 
 
 def test_a_system_prompt(start: Start) -> None:
