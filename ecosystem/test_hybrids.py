@@ -110,4 +110,7 @@ def test_256_questions_read_their_state_once_in_a_cache_that_holds_few_sequences
     assert metrics("prefix_cache_queries_total") - metrics("prompt_tokens_cached_total") < state_tokens + 80 * prompts
     assert server.http.get("/status").json()["tiers"][0]["max_bytes"] <= budget
     server.forget()
-    assert server.post("/v1/systemone", state=TEXT, questions={"q77": questions["q77"]})["answers"]["q77"] == together["q77"]
+    assert (
+        server.post("/v1/systemone", state=TEXT, questions={"q77": questions["q77"]})["answers"]["q77"]
+        == together["q77"]
+    )

@@ -6,12 +6,21 @@ use std::{fs, thread};
 
 use serde_json::Value;
 
-use crate::support::{Desk, Outcome};
+use crate::support::{Desk, Outcome, fixture};
 
 #[test]
 fn a_soak_overloads_its_server_kills_it_and_finds_no_fault() {
+    assert_soak_passes("qwen3");
+}
+
+#[test]
+fn nor_does_it_with_recurrent_layers() {
+    assert_soak_passes("families/qwen3_5");
+}
+
+fn assert_soak_passes(model: &str) {
     let desk = Desk::new();
-    let outcome = desk.run(&["bench", "soak", "--seconds=40", "--out=.", "--json"]);
+    let outcome = desk.run(&["bench", "soak", "--seconds=40", "--out=.", "--json", "-m", &fixture(model)]);
     let report: Value = serde_json::from_str(&outcome.stdout).expect(&outcome.stderr);
     // Beside other tests, a server may not be warm after so few seconds. Only a long soak can judge its memory.
     let faults = report["faults"].as_object().unwrap();

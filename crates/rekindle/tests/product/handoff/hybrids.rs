@@ -94,7 +94,7 @@ fn losing_almost_nothing_changes_almost_nothing() {
 #[test]
 fn stored_files_serve_from_their_state() {
     for (model, name) in HYBRIDS.into_iter().zip(["delta_net", "mamba2", "short_conv"]) {
-        let file = ContextFile::read(&*fs::read(fixture(&format!("contexts/{name}.ctx"))).unwrap()).unwrap();
+        let file = ContextFile::read(&*fs::read(fixture(&format!("contexts/v2/{name}.ctx"))).unwrap()).unwrap();
         let (engine, state) = (in_f32(model, Device::Cpu), file.describe().kv.unwrap().state.unwrap());
         assert!(state.kind == name && (state.pending > 0 || state.key_dim == 0), "{state:?}");
         let loss = distance((&engine, &from_text(&engine, &document(3))), (&engine, &open(&engine, &file).unwrap()));
