@@ -15,7 +15,7 @@ pub(crate) use cost::Costs;
 use cost::Prospect;
 pub(crate) use history::History;
 pub(crate) use passes::{Choice, best_passes};
-pub(crate) use record::Guess;
+pub(crate) use record::{Guess, Priors};
 use record::{KINDS, Record, gain};
 use rekindle_cache::{Key, Owner};
 use rekindle_executor::Drafted;
@@ -23,8 +23,6 @@ use suffix::{MAX_DRAFT, Suffix};
 
 /// A drafter that does not repay its time is tried again after so many tokens.
 const REST: usize = 24;
-/// How often a drafter's token is right if those before it are, until the reply has shown otherwise.
-const MODEL_PRIOR: f32 = 0.6;
 /// The tokens that a round with the model's draft is expected to gain at first, and how far each round moves that.
 const FIRST_MODEL_GAIN: f32 = 2.0;
 const GAIN_RATE: f32 = 0.15;
@@ -90,6 +88,8 @@ pub(crate) struct Speculation {
     /// The model's tokens, by their place in the draft and by its own confidence.
     by_place: Record,
     by_confidence: Record,
+    /// By place.
+    pub priors: Priors,
     /// The tokens that a round with the model's draft has gained of late.
     model_gain: f32,
     /// The tokens since the last such round.
@@ -116,6 +116,7 @@ impl Speculation {
             suffix,
             by_place,
             by_confidence,
+            priors: Priors::default(),
             model_gain: FIRST_MODEL_GAIN,
             rested: 0,
             unguessed: 0,
@@ -158,7 +159,8 @@ impl Speculation {
             // The drafter has yielded NaN.
             self.by_place.count(kind(0), false);
         }
-        let placed = drafted.iter().enumerate().map(|(place, own)| (own.drawn.token, kind(place), MODEL_PRIOR));
+        let placed =
+            drafted.iter().enumerate().map(|(place, own)| (own.drawn.token, kind(place), self.priors.0[kind(place)]));
         let confident = drafted.iter().map_while(|own| {
             own.confidence.map(|confidence| (own.drawn.token, kind((confidence * KINDS as f32) as usize), confidence))
         });
@@ -183,7 +185,7 @@ impl Speculation {
     /// What the model's drafts of `depth` tokens promise unseen.
     pub fn model_prospect(&self, depth: usize) -> Prospect {
         let survivals = Vec::from_iter((0..depth).scan(1.0, |survival, place| {
-            *survival *= self.by_place.chance(kind(place), MODEL_PRIOR);
+            *survival *= self.by_place.chance(kind(place), self.priors.0[kind(place)]);
             Some(*survival)
         }));
         Prospect { survivals, forced: self.mode != Drafting::Adaptive }
@@ -217,6 +219,11 @@ impl Speculation {
         self.by_confidence.observe(token);
         self.rested += 1;
         self.unguessed = if self.suffix.observe(token) { 0 } else { self.unguessed + 1 };
+    }
+
+    /// Has later replies expect of the model what this one has seen of it.
+    pub fn teach(&self, priors: &mut Priors) {
+        priors.learn(&self.by_place);
     }
 
     /// Leaves the reply for later ones to draft from.

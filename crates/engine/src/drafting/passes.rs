@@ -67,7 +67,8 @@ mod tests {
         // At 0.8, rounds of 2, 3 and 4 passes of a third give 1.46, 1.48 and 1.44 tokens a second.
         assert_eq!([0.3, 0.5, 0.8, 0.99].map(|chance| count(&cheap_rows, 1.0 / 3.0, chance, 1)), [0, 1, 3, 7]);
         assert_eq!([0.02, 0.9].map(|pass| count(&cheap_rows, pass, 0.8, 1)), [7, 0]);
-        assert_eq!([1, 16].map(|replies| count(&dear_rows, 0.1, 0.8, replies)), [3, 0]);
+        // Rounds of 3, 4 and 5 give 1.966, 1.975 and 1.927, and 16 replies leave no row to spare.
+        assert_eq!([1, 16].map(|replies| count(&dear_rows, 0.1, 0.8, replies)), [4, 0]);
     }
 
     #[test]

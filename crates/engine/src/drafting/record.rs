@@ -10,6 +10,28 @@ pub const KINDS: usize = 10;
 const PRIOR_WEIGHT: f32 = 5.0;
 /// What is left of a kind's counts after each further trial.
 const MEMORY: f32 = 0.98;
+/// How often a drafter's token is right if those before it are, until replies have shown otherwise.
+const MODEL_PRIOR: f32 = 0.6;
+/// How far each finished reply moves the [`Priors`].
+const PRIOR_RATE: f32 = 0.3;
+
+/// For each kind of guess, the chance that a new reply starts from.
+#[derive(Clone, Copy)]
+pub(crate) struct Priors(pub [f32; KINDS]);
+
+impl Default for Priors {
+    fn default() -> Self {
+        Self([MODEL_PRIOR; KINDS])
+    }
+}
+
+impl Priors {
+    pub(super) fn learn(&mut self, record: &Record) {
+        for (kind, prior) in self.0.iter_mut().enumerate() {
+            *prior += PRIOR_RATE * (record.chance(kind, *prior) - *prior);
+        }
+    }
+}
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Guess {

@@ -96,7 +96,8 @@ impl Scheduler {
     fn plan_passes(&mut self, capacity: DraftCapacity, rare_tokens: [u32; 2]) -> DraftPlan {
         let mut decoding = Vec::from_iter(self.running.iter_mut().filter(|running| running.is_decoding()));
         let (mut choices, mut eligible, mut vocabulary) = (Vec::new(), 0, DraftVocabulary::Common);
-        for running in &decoding {
+        for running in &mut decoding {
+            running.sequence.speculation.priors = self.priors;
             let (speculation, most) = (&running.sequence.speculation, running.sequence.most_ahead());
             let is_eligible = eligible < capacity.blocks && running.may_ask_drafter();
             eligible += usize::from(is_eligible);

@@ -26,7 +26,7 @@ use rekindle_kernels::sampling::SampleResult;
 use rekindle_models::ModelSpec;
 use running::{Phase, Running};
 
-use crate::drafting::{Costs, History};
+use crate::drafting::{Costs, History, Priors};
 use crate::sequence::Sequence;
 use crate::{Error, Stats};
 
@@ -37,6 +37,8 @@ pub(crate) struct Scheduler {
     costs: Costs,
     /// For the step that is being planned.
     draft_plan: DraftPlan,
+    /// How earlier replies have accepted each place of the drafter's drafts.
+    priors: Priors,
     history: History,
     /// In order of arrival, and so of id.
     waiting: VecDeque<Sequence>,
@@ -55,6 +57,7 @@ impl Scheduler {
             verify,
             costs,
             draft_plan: DraftPlan::default(),
+            priors: Priors::default(),
             history: History::default(),
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -143,6 +146,7 @@ impl Scheduler {
         };
         for gone in Vec::from_iter(self.running.extract_if(.., leaves)) {
             let sequence = self.close(gone);
+            sequence.speculation.teach(&mut self.priors);
             sequence.speculation.finish(&mut self.history, sequence.owner.as_ref());
         }
     }

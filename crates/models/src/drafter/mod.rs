@@ -1,4 +1,4 @@
-//! DSpark and DFlash drafters, written once for every back end.
+//! DSpark and DFlash drafters, written once for every back end. A model's own multi-token head is in `mtp`.
 //!
 //! A drafter never reads tokens before the last. Its keys and values come from *features*: the target's residual
 //! stream at a few depths. Over those, one pass drafts a whole block.

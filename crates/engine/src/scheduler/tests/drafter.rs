@@ -12,13 +12,19 @@ const TOKENS: usize = 500;
 /// The fake model says tokens below 200.
 const NEVER_SAID: [u32; 2] = [300, 400];
 
-/// The depth and the vocabulary of each call. A pass takes the part `price` of a step.
-fn calls(replies: u32, price: f32, is_wrong: bool, rare_tokens: [u32; 2]) -> Vec<(usize, DraftVocabulary)> {
+/// A pass takes the part `price` of a step.
+fn rig(price: f32, rare_tokens: [u32; 2]) -> Rig {
     let drafter = DraftCapacity { method: DraftMethod::PassPerToken { rare_tokens }, ..DRAFTER };
     let mut rig = Rig::new(Capacity { drafter: Some(drafter), sequences: 40, free_rows: 100, ..ROOMY });
     for vocabulary in [DraftVocabulary::Whole, DraftVocabulary::Common].repeat(100) {
         rig.scheduler.costs.record_drafter_pass(vocabulary, Duration::from_secs_f32(price));
     }
+    rig
+}
+
+/// The depth and the vocabulary of each call, for so many `replies` that start one after another.
+fn calls(rig: &mut Rig, replies: u32, is_wrong: bool) -> Vec<(usize, DraftVocabulary)> {
+    assert!(rig.scheduler.clear(false));
     let (mut streams, mut calls) = (Vec::new(), Vec::new());
     for step in 0..100 * TOKENS as u32 {
         if step % 7 == 0 && step / 7 < replies {
@@ -42,7 +48,7 @@ fn passes(calls: &[(usize, DraftVocabulary)]) -> usize {
 
 #[test]
 fn a_drafter_is_asked_for_longer_drafts_the_cheaper_its_passes_are() {
-    let [cheap, dear] = [0.02, 0.3].map(|price| calls(1, price, false, NEVER_SAID));
+    let [cheap, dear] = [0.02, 0.3].map(|price| calls(&mut rig(price, NEVER_SAID), 1, false));
     assert!(cheap.len() > TOKENS / 8 && passes(&cheap) > 3 * cheap.len(), "{cheap:?}");
     assert!(passes(&dear) < 2 * dear.len(), "{dear:?}");
 }
@@ -50,15 +56,17 @@ fn a_drafter_is_asked_for_longer_drafts_the_cheaper_its_passes_are() {
 #[test]
 fn a_drafter_that_does_not_pay_is_only_tried_again_now_and_then_and_for_all_replies_at_once() {
     for (replies, price, is_wrong) in [(1, 0.1, true), (3, 0.1, true), (1, 2.0, false)] {
-        let passes = passes(&calls(replies, price, is_wrong, NEVER_SAID));
-        assert!((TOKENS / 50..TOKENS / 25 + 20 * replies as usize).contains(&passes), "{replies} replies: {passes}");
+        let mut rig = rig(price, NEVER_SAID);
+        let [first, .., last] = [(); 8].map(|()| passes(&calls(&mut rig, replies, is_wrong)));
+        // Only the first replies have to find out for themselves.
+        assert!(first < TOKENS / 5 && (TOKENS / 50..TOKENS / 15).contains(&last), "{replies} replies: {first}, {last}");
     }
 }
 
 #[test]
 fn rare_tokens_are_left_out_only_while_the_text_has_none() {
     let common_part = |rare_tokens| {
-        let calls = calls(1, 0.02, false, rare_tokens);
+        let calls = calls(&mut rig(0.02, rare_tokens), 1, false);
         calls.iter().filter(|&&(_, vocabulary)| vocabulary == DraftVocabulary::Common).count() as f32
             / calls.len() as f32
     };
