@@ -31,6 +31,8 @@ enum ToolSupport {
 pub struct Dialect {
     tools: ToolSupport,
     takes_system_message: bool,
+    /// The template puts the tool prompt's tags around a result by itself. Qwen3.5's then keeps the reasoning before it.
+    tags_results: bool,
     /// The template drops them, or refuses them as Qwen3.5's does.
     lacks_later_system_messages: bool,
     /// The engine leaves special tokens out of the text unless it is told to keep them.
@@ -48,6 +50,7 @@ impl Dialect {
         Self {
             tools,
             takes_system_message: shows_system_message(&["system", "user"]) == Some(true),
+            tags_results: template.is_some_and(tags_results),
             lacks_later_system_messages: shows_system_message(&["user", "assistant", "system", "user"]) != Some(true),
             has_special_call_tags: [CALL_OPEN, CALL_CLOSE].into_iter().any(|tag| special_token(tag).is_some()),
             other_call_token: OTHER_CALL_TOKENS
@@ -81,10 +84,10 @@ impl Dialect {
             ToolSupport::Full(CallFormat::Llama) => (one_call_each(messages), tools.to_vec()),
             ToolSupport::DescribesOnly if !messages.first().is_some_and(overrides_system) => {
                 conversation.variables.extend((!tools.is_empty()).then(|| (XML_TOOLS.to_owned(), tools.into())));
-                (tool_prompt::spell_out_calls(messages, tool_prompt::as_trained), tools.to_vec())
+                (tool_prompt::spell_out_calls(messages, tool_prompt::as_trained, false), tools.to_vec())
             }
             ToolSupport::DescribesOnly | ToolSupport::None => {
-                let messages = tool_prompt::spell_out_calls(messages, Value::to_string);
+                let messages = tool_prompt::spell_out_calls(messages, Value::to_string, self.tags_results);
                 (tool_prompt::describe_tools(messages, tools, self.takes_system_message), Vec::new())
             }
         };
@@ -127,6 +130,12 @@ fn tool_support(template: &ChatTemplate) -> ToolSupport {
         None if !has("probe-argument") && has(&format!(r#"{CALL_OPEN}{{"name":"#)) => ToolSupport::DescribesOnly,
         _ => ToolSupport::None,
     }
+}
+
+fn tags_results(template: &ChatTemplate) -> bool {
+    let message = |role| json!({"role": role, "content": format!("probe-{role}")});
+    let rendered = template.render(&Conversation::new(["user", "assistant", "tool"].map(message).into()));
+    rendered.is_ok_and(|rendered| rendered.contains(&tool_prompt::tagged_result("probe-tool")))
 }
 
 /// Whether the system message among messages of these `roles` reaches the prompt. `None` if the template refuses them.

@@ -16,7 +16,12 @@ const INSTRUCTIONS: &str = r#"To call a tool, write its name and its arguments a
 The result comes back in <tool_response> tags. If you need no tool, answer directly."#;
 
 /// Rewrites a conversation so that it has only system, user and assistant messages, and all of it in their content.
-pub fn spell_out_calls(messages: Vec<Message>, write_arguments: fn(&Value) -> String) -> Vec<Message> {
+/// With `keep_results`, the results of tools stay messages of their own role.
+pub fn spell_out_calls(
+    messages: Vec<Message>,
+    write_arguments: fn(&Value) -> String,
+    keep_results: bool,
+) -> Vec<Message> {
     let mut spelled: Vec<Message> = Vec::new();
     let mut after_result = false;
     for mut message in messages {
@@ -25,12 +30,9 @@ pub fn spell_out_calls(messages: Vec<Message>, write_arguments: fn(&Value) -> St
                 (CallFormat::Hermes.head(&call.function.name), write_arguments(&call.function.arguments));
             append(&mut message.content, "\n", &format!("{CALL_OPEN}\n{head}{arguments}}}\n{CALL_CLOSE}"));
         }
-        let is_result = message.role == Role::Tool;
+        let is_result = message.role == Role::Tool && !keep_results;
         if is_result {
-            message = Message {
-                content: format!("<tool_response>\n{}\n</tool_response>", message.content),
-                ..Message::default()
-            };
+            message = Message { content: tagged_result(&message.content), ..Message::default() };
         }
         // Many templates insist that the user and the assistant take turns.
         match spelled.last_mut().filter(|_| after_result && message.role == Role::User) {
@@ -40,6 +42,10 @@ pub fn spell_out_calls(messages: Vec<Message>, write_arguments: fn(&Value) -> St
         after_result = is_result;
     }
     spelled
+}
+
+pub fn tagged_result(result: &str) -> String {
+    format!("<tool_response>\n{result}\n</tool_response>")
 }
 
 /// A call's arguments with the spacing that models write them in.
