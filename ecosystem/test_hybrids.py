@@ -96,6 +96,31 @@ def test_an_edit_and_a_fork_go_on_from_the_message_before(start):
     assert agent.turn(server, 1) <= SLACK
 
 
+def test_a_reply_that_a_stop_string_ended_is_not_read_again(start):
+    server = start()
+    digits = server.post("/tokenize", prompt="0123456789", add_special_tokens=False)["tokens"]
+    options = {"max_tokens": 300, "temperature": 1, "seed": 1, "extra_body": {"allowed_token_ids": digits}}
+    whole = server.complete(TEXT, **options).choices[0].text
+    server.forget()
+    stopped = server.complete(TEXT, stop=whole[200:206], **options).choices[0].text
+    assert stopped == whole[:200]
+    usage = server.complete(f"{TEXT}{stopped} Go on.", max_tokens=1).usage
+    assert usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens < 10
+
+
+def test_reasoning_stays_before_a_tools_result_and_is_dropped_at_a_question(start):
+    agent, server = Agent(returns_reasoning=True), start()
+    for number in range(6):
+        agent.turn(server, number)
+
+    def reasonings(messages: list[Any]) -> int:
+        tokens = server.post("/tokenize", messages=messages, tools=TOOLS)["tokens"]
+        return int(server.post("/detokenize", tokens=tokens)["prompt"].count("</think>"))
+
+    assert reasonings(agent.messages[:-1]) == 5
+    assert reasonings([*agent.messages, {"role": "user", "content": "And then?"}]) == 0
+
+
 def test_256_questions_read_their_state_once_in_a_cache_that_holds_few_sequences(start):
     server = start()
     sizes = server.http.get("/status").json()["pages"]

@@ -37,7 +37,7 @@ pub struct SequenceState {
     /// Where it starts once it has been copied, loaded or imported.
     pub(crate) start: usize,
     pub(crate) prompt_end: usize,
-    /// The tokens that it has had, and how many of them the cache may know of.
+    /// The tokens that it has processed, and how many of them the cache may know of.
     pub(crate) computed: usize,
     pub(crate) public: usize,
     /// What the last step confirmed. No snapshot can be taken before that.
@@ -48,7 +48,8 @@ pub struct SequenceState {
     /// Those that the step under way writes.
     pub(crate) taking: Vec<HeldSnapshot>,
     pub(crate) held: Option<HeldSnapshot>,
-    /// See [`Lookup::is_continued`](crate::Lookup::is_continued).
+    /// These two are as in its [`Lookup`](crate::Lookup).
+    pub(crate) common: usize,
     pub(crate) is_continued: bool,
     pub(crate) owner: Option<Owner>,
     pub(crate) opened: Stamp,
@@ -63,7 +64,7 @@ impl SequenceState {
         &self.pages
     }
 
-    /// How many of the sequence's tokens it has had. It is one short of an import that is still to come.
+    /// How many of the sequence's tokens it has processed. It is one short of an import that is still to come.
     pub fn computed(&self) -> usize {
         self.computed
     }
@@ -96,16 +97,21 @@ impl SequenceState {
         let mut last_held = self.held.as_ref().map_or(0, |held| held.snapshot.position);
         let (mut last, mut due) = (self.last_snapshot, Vec::new());
         for (position, purpose) in self.wanted.extract_if(..=confirmed, |_, _| true) {
-            let stand_in = if purpose == Purpose::Fork { last_held } else { last };
-            if position >= stand_in + MIN_SNAPSHOT_GAP && position <= public {
+            let previous_snapshot = if purpose == Purpose::Fork { last_held } else { last };
+            if position >= previous_snapshot + MIN_SNAPSHOT_GAP && position <= public {
                 due.push((position, purpose));
                 last = position;
                 last_held = if purpose == Purpose::Fork { position } else { last_held };
-            } else if let Some(held) = self.held.as_mut().filter(|held| held.snapshot.position == stand_in) {
+            } else if let Some(held) = self.held.as_mut().filter(|held| held.snapshot.position == previous_snapshot) {
                 held.purpose = purpose.max(held.purpose);
             }
         }
         due
+    }
+
+    /// The tokens that a snapshot at `position` spares a sequence which has the snapshot of their common start.
+    pub(crate) fn spared_by(&self, position: usize) -> usize {
+        if position > self.common { position - self.common } else { position }
     }
 
     /// Whether its pages are worth keeping as a snapshot, now that the sequence leaves.

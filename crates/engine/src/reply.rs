@@ -51,6 +51,8 @@ pub(crate) struct Reply {
     first_token: Option<Duration>,
     prompt_tokens: usize,
     generated: usize,
+    /// See [`unsettled_tokens`](Self::unsettled_tokens).
+    unsettled: usize,
     /// For [`Finish::steps`].
     pub steps: u64,
 }
@@ -89,6 +91,7 @@ impl Reply {
             first_token: None,
             prompt_tokens,
             generated: 0,
+            unsettled: 0,
             steps: 0,
             max_unread: request.max_unread.unwrap_or(usize::MAX),
             permit: request.permit,
@@ -252,6 +255,8 @@ impl Reply {
         if stop_string.is_none() && self.model.reasoning().is_marker(token) {
             text += &self.text.flush();
         }
+        let is_settled = !self.text.holds_text() && text.ends_with(|last: char| !last.is_whitespace());
+        self.unsettled = if is_settled { 0 } else { self.unsettled + 1 };
         self.send(Ok(Event::Token(Token { id: token, text, logprobs })));
 
         let stop_reason = stop_string.map(StopReason::String).or(own_stop_token.then_some(StopReason::Token(token)));
@@ -262,6 +267,12 @@ impl Reply {
         } else {
             Progress::Continues
         }
+    }
+
+    /// Its last tokens that would not come back in the next prompt if it ended now: those of a stop string or its
+    /// possible start, which the client never sees, and blank space, which chat templates trim.
+    pub fn unsettled_tokens(&self) -> usize {
+        self.unsettled
     }
 
     pub fn take_fault(&mut self, fault: Fault) -> Progress {

@@ -17,6 +17,9 @@ use crate::reply::{Progress, Reply};
 use crate::resume_points::ResumePoints;
 use crate::{Drafting, Event, Model, Prefix, Request, Result};
 
+/// Unsettled tokens and drafts share the room that a recurrent state has for unconfirmed tokens.
+const MAX_UNSETTLED: usize = MAX_UNCONFIRMED / 2;
+
 #[cfg(test)]
 thread_local! {
     /// The tokens that were handed out to be hashed or compared, which is the scheduler's cost for long prompts.
@@ -118,6 +121,7 @@ impl Sequence {
             packed: self.packed_tokens(),
             resume_points: &self.resume_points.likely,
             forks: &self.resume_points.forks,
+            common: self.resume_points.common,
             is_continued: self.resume_points.is_continued,
             retry: self.retry,
         }
@@ -135,8 +139,18 @@ impl Sequence {
 
     /// The rows beyond its last token that could still give a token. Candidates are reported for one row only.
     pub fn most_ahead(&self) -> usize {
-        let most = if self.model.has_state() { MAX_UNCONFIRMED } else { usize::MAX };
+        let most = if self.model.has_state() {
+            MAX_UNCONFIRMED - (self.tokens.len() - self.settled_end())
+        } else {
+            usize::MAX
+        };
         if self.candidates.is_empty() { most.min(self.reply.tokens_left() - 1) } else { 0 }
+    }
+
+    /// Where its tokens are expected to end when they come back as a prompt. Its recurrent state is confirmed only so far,
+    /// so that its last snapshot can lie there.
+    pub fn settled_end(&self) -> usize {
+        self.tokens.len() - self.reply.unsettled_tokens().min(MAX_UNSETTLED)
     }
 
     /// The positions of the tags among its tokens from `first` on, such as `</think>` or `<tool_call>`. A reply that

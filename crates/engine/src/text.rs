@@ -46,6 +46,10 @@ impl TextStream {
         std::mem::take(&mut self.held)
     }
 
+    pub fn holds_text(&self) -> bool {
+        !self.held.is_empty()
+    }
+
     fn start_of_possible_stop(&self) -> usize {
         let may_grow_into_a_stop = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[start..]));
         self.held.char_indices().map(|(start, _)| start).find(may_grow_into_a_stop).unwrap_or(self.held.len())

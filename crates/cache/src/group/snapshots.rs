@@ -12,7 +12,7 @@ use crate::pool::SlabPool;
 use crate::state::SequenceState;
 use crate::tier::Stamp;
 use crate::tiers::{Gap, Reason, Save};
-use crate::{Key, Owner, Tier};
+use crate::{Key, LowerTiers, Owner, Tier};
 
 impl PageGroup {
     pub fn state_layers(&self) -> usize {
@@ -57,7 +57,7 @@ impl PageGroup {
         }
         let loaded_from = state.source.filter(|&tier| tier != Tier::Device && tokens.len() == state.start);
         let reason = loaded_from.map_or(Reason::Computed, Reason::LoadedFrom);
-        self.save_snapshot(pool, &pages, tokens.len(), &state.owner, state.opened, reason);
+        self.save_own_snapshot(pool, state, &pages, tokens.len(), reason);
         pages
     }
 
@@ -69,12 +69,27 @@ impl PageGroup {
         pages.iter().for_each(|&page| self.release(pool, page));
     }
 
+    /// Renews the last snapshot of `tokens` up to each of the rising `ends`, on the device and in the lower tiers. Else a
+    /// long conversation would evict its own earlier snapshots, to which an edit returns.
+    pub fn renew_snapshots(&mut self, pool: &mut SlabPool, state: &SequenceState, tokens: &[u32], ends: Vec<usize>) {
+        let (keys, mut position) = (state.root.chain(tokens), usize::MAX);
+        for &end in ends.iter().rev() {
+            if end < position {
+                position = self.last_snapshot(&keys, tokens, end);
+                let name = (position > 0).then(|| Content::snapshot_in(&keys, &tokens[..position]));
+                let pages = name.and_then(|name| self.find_snapshot(&name)).unwrap_or_default();
+                pages.into_iter().for_each(|page| self.refresh(pool, page));
+            }
+        }
+        self.tiers.iter().for_each(|tiers| tiers.renew_snapshots(state, tokens, keys.clone(), ends.clone()));
+    }
+
     /// Stores the held snapshot after `tokens` under the name of the state's owner, if only other owners have stored it.
     pub fn adopt_snapshot(&mut self, pool: &mut SlabPool, state: &SequenceState, tokens: &[u32], pages: &[PageId]) {
         let owner = state.owner.as_ref().map(Owner::id);
         if self.index.is_foreign(pages[0], owner) && state.owner.as_ref().is_none_or(Owner::may_leave_device) {
             pages.iter().for_each(|&page| self.index.add_owner(page, owner));
-            self.save_snapshot(pool, pages, tokens.len(), &state.owner, state.opened, Reason::Computed);
+            self.save_own_snapshot(pool, state, pages, tokens.len(), Reason::Computed);
         }
     }
 
@@ -87,6 +102,20 @@ impl PageGroup {
         }
     }
 
+    fn save_own_snapshot(
+        &self,
+        pool: &mut SlabPool,
+        state: &SequenceState,
+        pages: &[PageId],
+        position: usize,
+        reason: Reason,
+    ) {
+        let pays = |tiers: &LowerTiers| tiers.is_worth_storing(pages.len(), state.spared_by(position));
+        if self.tiers.as_ref().is_some_and(pays) && state.owner.as_ref().is_none_or(Owner::may_leave_device) {
+            self.save_snapshot(pool, pages, position, &state.owner, state.opened, reason);
+        }
+    }
+
     fn save_snapshot(
         &self,
         pool: &mut SlabPool,
@@ -96,10 +125,6 @@ impl PageGroup {
         opened: Stamp,
         reason: Reason,
     ) {
-        let is_worth_storing = self.tiers.as_ref().is_some_and(|tiers| tiers.is_worth_storing(pages.len(), position));
-        if !is_worth_storing || !owner.as_ref().is_none_or(Owner::may_leave_device) {
-            return;
-        }
         // A search asks for the first layer's page, so that one is written last.
         for &page in pages.iter().rev() {
             if let Some(content) = self.index.content(page).cloned() {

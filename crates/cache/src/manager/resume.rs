@@ -170,7 +170,7 @@ impl CacheManager {
         let has_pages = self.promise(&tables, &lengths, state_pages)
             && tables.iter_mut().all(|table| self.copy_partial_page(table, lookup.tokens, goal))
             && self.extend(&mut tables, &lengths)
-            && state.iter_mut().all(|state| self.fill_state(state));
+            && state.iter_mut().all(|state| self.allocate_state(state));
         if !has_pages {
             state.into_iter().for_each(|state| self.close_state(state, lookup.tokens));
             tables.iter().for_each(|table| self.groups[table.group].release_all(&mut self.pool, table));

@@ -26,9 +26,12 @@ pub struct Lookup<'a> {
     /// Full groups have no pages for so many of those, since a packed prefix holds them. It is whole pages.
     pub packed: usize,
     /// The positions at which later sequences are expected to resume, so that their windows and snapshots are kept.
+    /// For each that the sequence does not compute, it renews the last snapshot before it.
     pub resume_points: &'a BTreeSet<usize>,
     /// The same where other sequences are known to resume. Their snapshots are not evicted while this one runs.
     pub forks: &'a BTreeSet<usize>,
+    /// So many first tokens, such as a system prompt's or a document's, have a snapshot that other sequences use too.
+    pub common: usize,
     /// Whether a later sequence may go on from where this one ends, so that its last state is worth a snapshot.
     pub is_continued: bool,
     pub retry: Retry,
@@ -48,6 +51,7 @@ impl<'a> Lookup<'a> {
             packed: 0,
             resume_points: &NO_POINTS,
             forks: &NO_POINTS,
+            common: 0,
             is_continued: true,
             retry: Retry::default(),
         }
@@ -127,6 +131,14 @@ impl SequencePages {
     /// The same for one of the [`Lookup::forks`].
     pub fn add_fork(&mut self, position: usize) {
         self.keep(position, Purpose::Fork);
+    }
+
+    /// Takes the unconfirmed tokens from `position` on out of the recurrent state, before the sequence is closed.
+    pub fn roll_back_state(&mut self, position: usize) {
+        if let Some(state) = &mut self.state {
+            state.computed = state.computed.min(position.max(state.confirmed));
+            state.public = state.public.min(state.computed);
+        }
     }
 
     fn keep(&mut self, position: usize, purpose: Purpose) {

@@ -28,11 +28,12 @@ impl CacheManager {
         spare_snapshots: &mut usize,
     ) -> Option<StateSpan> {
         let (group, state) = self.state_group().zip(sequence.state.as_mut())?;
+        let confirmed = confirmed.max(state.confirmed);
         let mut due = state.due_snapshots(confirmed, public.len());
         // If pages are short, forks come first, and then the latest.
         due.sort_by_key(|&(position, purpose)| (purpose, position));
         for (position, purpose) in due.into_iter().rev().take(*spare_snapshots) {
-            let Some(pages) = self.take_snapshot_pages(group, state) else { break };
+            let Some(pages) = self.take_snapshot_pages(group, state, position) else { break };
             sequence.tables.iter_mut().for_each(|table| table.keep_window(position));
             state.taking.push(HeldSnapshot { snapshot: Snapshot { position, pages }, purpose });
         }
@@ -72,6 +73,7 @@ impl CacheManager {
             taking: Vec::new(),
             source: held.as_ref().map(|_| Tier::Device),
             held,
+            common: lookup.common,
             is_continued: lookup.is_continued,
             owner: lookup.owner.cloned(),
             opened: Stamp::now(),
@@ -85,7 +87,7 @@ impl CacheManager {
     }
 
     /// Gives `state` its promised pages, filled from the snapshot that it holds, or else with zeros.
-    pub(super) fn fill_state(&mut self, state: &mut SequenceState) -> bool {
+    pub(super) fn allocate_state(&mut self, state: &mut SequenceState) -> bool {
         let group = self.groups.len() - 1;
         for layer in 0..self.state_layers() {
             let Some(page) = self.take_page(group) else { return false };
@@ -104,6 +106,9 @@ impl CacheManager {
     /// Starts loading the state's snapshot if the device lacked it. Either way the tiers learn that it is in use.
     pub(super) fn start_state_load(&mut self, state: &mut SequenceState, lookup: &Lookup) {
         let (tokens, group) = (&lookup.tokens[..state.start], self.groups.last_mut().expect("a state has a group"));
+        let earlier =
+            Vec::from_iter(lookup.resume_points.union(lookup.forks).copied().filter(|&end| end < state.start));
+        group.renew_snapshots(&mut self.pool, state, tokens, earlier);
         if let Some(held) = &state.held {
             group.adopt_snapshot(&mut self.pool, state, tokens, &held.snapshot.pages);
         } else if state.start == lookup.imported {
@@ -112,7 +117,7 @@ impl CacheManager {
         state.loading = group.tiers.as_ref().and_then(|tiers| tiers.load_snapshot(state, tokens));
     }
 
-    /// Records that the state has had `end` tokens, and lists the snapshots that the step has taken of the `public` ones.
+    /// Records that the state has processed `end` tokens, and lists the snapshots that the step has taken of the `public` ones.
     pub(super) fn commit_state(&mut self, state: &mut SequenceState, public: &[u32], end: usize) {
         state.computed = state.computed.max(end);
         state.public = state.computed.min(public.len());
@@ -148,11 +153,14 @@ impl CacheManager {
         self.groups.last().map_or(0, |group| group.state_layers())
     }
 
-    /// Zeroed pages for a snapshot. If there are none, the one that `state` started from makes way for it.
-    fn take_snapshot_pages(&mut self, group: usize, state: &mut SequenceState) -> Option<Vec<PageId>> {
+    /// Zeroed pages for a snapshot at `position`. If there are none, the one that `state` started from makes way for it, unless the
+    /// new one is only a little further: the old one may be a system prompt's, which others need.
+    fn take_snapshot_pages(&mut self, group: usize, state: &mut SequenceState, position: usize) -> Option<Vec<PageId>> {
         let layers = self.state_layers();
         if !self.promise(&[], &[], layers) {
-            self.release_unless_fork(state);
+            if position - state.start >= state.start / 4 {
+                self.release_unless_fork(state);
+            }
             self.promise(&[], &[], layers).then_some(())?;
         }
         let pages = Vec::from_iter((0..layers).map_while(|_| self.take_page(group)));

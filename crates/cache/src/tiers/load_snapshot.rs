@@ -32,6 +32,7 @@ pub(super) fn start(
         name: Content::snapshot(state.root, tokens),
         root: state.root,
         tokens: tokens.to_vec(),
+        spared: state.spared_by(tokens.len()),
         pages: state.pages.clone(),
         sources: vec![state.source.map_or(OnceLock::new(), OnceLock::from); state.pages.len()],
         owner: state.owner.clone(),
@@ -52,6 +53,8 @@ struct Load {
     name: Content,
     root: Key,
     tokens: Vec<u32>,
+    /// See [`SequenceState::spared_by`].
+    spared: usize,
     pages: Vec<PageId>,
     /// The tier that each layer came from.
     sources: Vec<OnceLock<Tier>>,
@@ -79,7 +82,7 @@ impl Load {
         let farthest =
             self.sources.iter().try_fold(Tier::Device, |farthest, source| Some(farthest.max(*source.get()?)));
         if farthest.is_some() {
-            self.touch();
+            self.shared.touch_snapshot(self.owner_id(), &self.name, self.pages.len(), self.stamp);
         }
         let _ = self.outcome.send(farthest);
         if farthest.is_some_and(|tier| tier != Tier::Remote) && self.owner.as_ref().is_none_or(Owner::may_leave_device)
@@ -96,18 +99,11 @@ impl Load {
         self.owner.as_ref().map(Owner::id)
     }
 
-    fn touch(&self) {
-        let layers = (0..self.pages.len()).map(|layer| self.entry(layer));
-        layers
-            .chain([Entry::index_of(&self.name)])
-            .for_each(|entry| self.shared.touch(self.owner_id(), entry, self.stamp));
-    }
-
     /// Asks whether the remote store has the snapshot, which came from nearer tiers.
     fn look_for_gap(self) {
         let (Shared { stores, gaps, .. }, entry) = (&*self.shared, self.entry(0));
         if let Some(remote) = stores.iter().find(|store| store.tier == Tier::Remote)
-            && self.shared.is_worth_storing(self.pages.len(), self.tokens.len())
+            && self.shared.is_worth_storing(self.pages.len(), self.spared)
             && !gaps.was_sent_lately(entry.key)
             && remote.works_but(|| !visible_to(self.owner_id()).any(|owner| remote.contains(owner, entry)))
         {

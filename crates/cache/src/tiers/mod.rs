@@ -18,6 +18,7 @@ mod save;
 mod save_request;
 mod search;
 mod shared;
+mod stored_snapshots;
 mod workers;
 
 use std::sync::Arc;
@@ -37,6 +38,7 @@ use save::Saver;
 pub(crate) use save_request::{Reason, Save};
 pub(crate) use search::Search;
 use shared::Shared;
+use stored_snapshots::StoredSnapshots;
 use workers::Workers;
 
 use crate::pending::Pending;
@@ -88,6 +90,15 @@ impl LowerTiers {
 
     pub(crate) fn load_snapshot(&self, state: &SequenceState, tokens: &[u32]) -> Option<Pending<Option<Tier>>> {
         load_snapshot::start(&self.shared, self.loaders.queue(), state, tokens)
+    }
+
+    /// Renews the last snapshot up to each of the `ends` that the host or the disk has. `keys` is the chain of `tokens`.
+    pub(crate) fn renew_snapshots(&self, state: &SequenceState, tokens: &[u32], keys: Vec<Key>, ends: Vec<usize>) {
+        let (shared, tokens, opened) = (self.shared.clone(), tokens.to_vec(), state.opened);
+        let (owner, layers) = (state.owner.as_ref().map(Owner::id), state.pages.len());
+        self.loaders.queue().push(move || {
+            StoredSnapshots { shared: &shared, keys: &keys, tokens: &tokens, owner, layers }.renew(&ends, opened);
+        });
     }
 
     /// Whether so many `pages` could ever be loaded sooner than so many `tokens` are computed.

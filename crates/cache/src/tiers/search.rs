@@ -4,20 +4,19 @@
 //! are there, and which window that is decides the pages that the sequence must be given. The same holds for
 //! the pages of a snapshot.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rekindle_kernels::PAGE_TOKENS;
 
 use super::LowerTiers;
-use super::buffers::LOAD_BUFFERS;
 use super::names::Entry;
 use super::shared::Shared;
+use super::stored_snapshots::StoredSnapshots;
 use crate::content::Content;
 use crate::kind::{Reach, last_resumable};
 use crate::pending::Pending;
-use crate::state::{MIN_SNAPSHOT_GAP, SNAPSHOT_INTERVAL};
 use crate::{GroupKind, Key, OwnerId};
 
 pub(crate) struct Search {
@@ -48,8 +47,9 @@ impl Search {
     fn run(&self, mut groups: Vec<(GroupKind, Searched)>, cancelled: &AtomicBool) -> Reach {
         let state = groups.pop_if(|(kind, _)| kind.state_layers().is_some());
         let last_snapshot = |end| match &state {
-            Some((GroupKind::State { layers }, group)) => {
-                self.last_snapshot(group, *layers, end, cancelled).unwrap_or(0)
+            &Some((GroupKind::State { layers }, (ref shared, ref keys))) => {
+                let stored = StoredSnapshots { shared, keys, tokens: &self.tokens, owner: self.owner, layers };
+                stored.last_worth_loading(self.on_device.resumable, end, &self.expected, cancelled).unwrap_or(0)
             }
             _ => end,
         };
@@ -84,36 +84,6 @@ impl Search {
             depth = depths.start.midpoint(depths.end);
         }
         end
-    }
-
-    /// The last position up to `end` with a snapshot that is worth loading. A store answers only to names, so its index
-    /// is read page by page for one interval, and before that only the usual positions are tried.
-    fn last_snapshot(&self, group: &Searched, layers: usize, end: usize, cancelled: &AtomicBool) -> Option<usize> {
-        let ((shared, keys), least) = (group, self.on_device.resumable + MIN_SNAPSHOT_GAP);
-        let spared = |position: usize| position - self.on_device.resumable;
-        let is_stored = |position: usize, in_stores: bool| {
-            let entry = Entry::page(&Content::snapshot_in(keys, &self.tokens[..position]));
-            let pays = |traffic| shared.worth_loading(traffic, spared(position) / layers.div_ceil(LOAD_BUFFERS), 1);
-            let mut places = shared.places(self.owner, spared(position)).filter(|_| in_stores);
-            shared.host.as_ref().is_some_and(|host| host.get(entry.key).is_some() && pays(&host.traffic))
-                || places.any(|(store, owner)| pays(&store.traffic) && store.contains(owner, entry))
-        };
-
-        let near = least.max(end.saturating_sub(SNAPSHOT_INTERVAL));
-        let depths = ((near - 1) / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS)).rev().filter(|_| near <= end);
-        let listed = depths.flat_map(|depth| {
-            let (start, places) = (depth * PAGE_TOKENS, shared.places(self.owner, spared(end)));
-            let lengths =
-                places.flat_map(|(store, owner)| store.snapshot_lengths(owner, keys[depth], self.tokens[start]));
-            let lengths = Vec::from_iter(lengths);
-            let positions = near.max(start + 1)..=end.min(start + PAGE_TOKENS);
-            positions.rev().map(move |position| (position, lengths.contains(&(position - start))))
-        });
-        let usual = self.expected.iter().copied().chain((0..near).step_by(SNAPSHOT_INTERVAL));
-        let usual = BTreeSet::from_iter(usual.filter(|position| (least..near).contains(position)));
-        let candidates = listed.chain(usual.into_iter().rev().map(|position| (position, true)));
-        let mut candidates = candidates.take_while(|_| !cancelled.load(Relaxed));
-        candidates.find(|&(position, in_stores)| is_stored(position, in_stores)).map(|(position, _)| position)
     }
 
     /// With how many of the reusable tokens the best page starts that a tier has at `depth`.

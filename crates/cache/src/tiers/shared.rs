@@ -12,6 +12,7 @@ use super::gaps::Gaps;
 use super::host::HostTier;
 use super::meter::{Meter, Traffic};
 use super::names::Entry;
+use crate::content::Content;
 use crate::tier::Stamp;
 use crate::{OwnerId, Tier};
 
@@ -100,5 +101,11 @@ impl Shared {
     pub fn touch(&self, owner: Option<OwnerId>, entry: Entry, stamp: Stamp) {
         self.host.iter().for_each(|host| host.touch(entry.key, stamp));
         self.stores.iter().for_each(|store| visible_to(owner).for_each(|owner| store.touch(owner, entry, stamp)));
+    }
+
+    /// The same for all `layers` of the snapshot with this `name`, and for its index entry.
+    pub fn touch_snapshot(&self, owner: Option<OwnerId>, name: &Content, layers: usize, stamp: Stamp) {
+        let pages = (0..layers).map(|layer| Entry::page(&name.of_layer(layer)));
+        pages.chain([Entry::index_of(name)]).for_each(|entry| self.touch(owner, entry, stamp));
     }
 }

@@ -167,7 +167,7 @@ fn any_damaged_entry_leaves_the_state_right() {
 }
 
 #[test]
-fn only_the_snapshot_that_is_used_is_renewed() {
+fn a_snapshot_that_is_neither_used_nor_expected_is_not_renewed() {
     // The text's pages, those of one question, and four states.
     let mut simulation = Simulation::of_groups(&GROUPS, (32 + 4 * 4 * LAYERS) * PAGE_BYTES, TierStores::default);
     simulation.resume_points = [300, 600].into();
@@ -175,6 +175,22 @@ fn only_the_snapshot_that_is_used_is_renewed() {
     simulation.resume_points.clear();
     assert_eq!([0, 1, 2, 3].map(|number| simulation.run(&asking(600, number))), [600; 4]);
     assert_eq!(simulation.run(&asking(300, 0)), 0);
+}
+
+#[test]
+fn a_hit_renews_the_last_snapshot_before_each_resume_point_on_the_host_too() {
+    let storage = || TierStores { host_bytes: 4 * LAYERS * GROUPS[1].page_bytes, ..TierStores::default() };
+    let mut simulation = Simulation { resume_points: [200].into(), ..Simulation::of_groups(&GROUPS, PLENTY, storage) };
+    simulation.run(&text(0, 300));
+    simulation.resume_points = [250].into();
+    for length in (400..=1500).step_by(100) {
+        assert_eq!(simulation.run(&text(0, length)), length - 100);
+        simulation.cache.tiers().for_each(|tiers| tiers.flush());
+        // The renewal runs behind the request.
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    assert!(simulation.cache.clear(false));
+    assert_eq!(simulation.hits(&asking(700, 0)), Hits { host: 200, ..Hits::default() });
 }
 
 #[test]

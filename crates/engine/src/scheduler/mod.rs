@@ -173,7 +173,8 @@ impl Scheduler {
         }
     }
 
-    fn close(&mut self, Running { sequence, pages, .. }: Running) -> Sequence {
+    fn close(&mut self, Running { sequence, mut pages, .. }: Running) -> Sequence {
+        pages.roll_back_state(sequence.settled_end());
         self.cache.close(pages, &sequence.tokens);
         sequence
     }

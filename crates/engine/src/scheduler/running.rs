@@ -94,7 +94,8 @@ impl Running {
         cache: &mut CacheManager,
         spare_snapshots: &mut usize,
     ) -> Option<StateSpan> {
-        let (public, confirmed) = (&self.sequence.tokens[..self.sequence.public()], self.pages.computed() + known);
+        let public = &self.sequence.tokens[..self.sequence.public()];
+        let confirmed = self.sequence.settled_end().min(self.pages.computed() + known);
         cache.plan_state(&mut self.pages, public, confirmed, spare_snapshots)
     }
 }

@@ -50,7 +50,7 @@ fn a_conversation_goes_on_from_the_end_of_its_reply_or_of_its_last_message() {
         let prompt = [&history[..], &[201, 202, 203]].concat();
         rig.reuse(Request { drafting: Drafting::AllModel, ..request(&prompt, 600) });
         let with_reply = [&prompt[..], &oracle(&prompt, 600)].concat();
-        assert_eq!(rig.reuse(asking(&with_reply, 0, 500)), 703 + 599);
+        assert!(rig.reuse(asking(&with_reply, 0, 500)) >= 703 + 600 - 7);
         assert_eq!(rig.reuse(asking(&prompt[..702], 1, 500)), 700);
         assert_eq!(rig.reuse(request(&prompt, 5)), 700);
     }
@@ -67,12 +67,12 @@ fn a_reply_that_ends_inside_a_multi_step_decode_leaves_its_state_at_its_end() {
             Request { stop_token_ids: vec![reply[end]], drafting: Drafting::AllModel, ..request(&prompt, 300) };
         let _events = rig.submit(stopping);
         assert!(rig.run_to_the_end().later_steps > 0);
-        assert_eq!(rig.reuse(asking(&[&prompt, &reply[..=end]].concat(), 0, 50)), 100 + end);
+        assert!(rig.reuse(asking(&[&prompt, &reply[..=end]].concat(), 0, 50)) >= 100 + end - 7);
     }
 }
 
 #[test]
-fn an_edit_of_a_history_that_came_whole_costs_about_as_much_again_as_what_follows_it() {
+fn an_edit_of_a_history_that_came_whole_costs_at_most_three_times_what_follows_it() {
     let rig = || Rig::with_groups(&HYBRID, LARGE);
     let history = Vec::from_iter((0..30).flat_map(|seed| rig().message(seed, 100)));
     for edited in [150, 1450, 2250, 2750, 2950] {
@@ -80,8 +80,34 @@ fn an_edit_of_a_history_that_came_whole_costs_about_as_much_again_as_what_follow
         rig.reuse(request(&history, 1));
         let mut changed = history.clone();
         changed[edited] = 201;
-        assert!(edited - rig.reuse(request(&changed, 1)) <= history.len() - edited + 100, "{edited}");
+        assert!(edited - rig.reuse(request(&changed, 1)) <= 2 * (history.len() - edited).max(256) + 100, "{edited}");
     }
+}
+
+#[test]
+fn a_long_conversation_does_not_evict_the_snapshots_that_an_edit_returns_to() {
+    // It holds the history's KV and about 16 snapshots, and each turn takes two.
+    let mut rig = Rig::with_groups(&HYBRID, Capacity { pages: 130 + 16 * 12, ..ROOMY });
+    let mut history = rig.message(0, 1000);
+    for turn in 1..=40 {
+        history.extend(rig.message(turn, 100));
+        rig.reuse(request(&history, 60));
+        history.extend(oracle(&history, 60));
+    }
+    for edited in [7000, 6000, 4500, 1050] {
+        let cached = rig.reuse(request(&[&history[..edited], &[201]].concat(), 1));
+        assert!(cached >= 1000 && edited - cached <= 2 * (history.len() - edited) + 160, "{cached} of {edited}");
+    }
+}
+
+#[test]
+fn chats_keep_their_system_prompts_snapshot_in_a_cache_that_holds_two_states() {
+    let mut rig = Rig::with_groups(&HYBRID, Capacity { pages: 40, ..ROOMY });
+    let system = rig.message(0, 2000);
+    let chat = |number| request(&[&system[..], &[200 + number], &rig.message(number, 100)].concat(), 50);
+    let streams = rig.submit_all(Vec::from_iter((0..20).map(chat)));
+    rig.run_to_the_end();
+    assert!(streams[1..].iter().all(|events| cached_tokens(events) >= 2000 - 16));
 }
 
 #[test]
