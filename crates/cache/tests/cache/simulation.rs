@@ -226,7 +226,13 @@ impl Simulation {
 
     fn poll(&mut self, index: usize, patience: Duration) -> LoadState {
         let Sequence { root, tokens, pages, retry } = &mut self.open[index];
-        let lookup = Lookup { owner: self.owner.as_ref(), retry: *retry, ..Lookup::new(*root, tokens) };
+        let lookup = Lookup {
+            owner: self.owner.as_ref(),
+            resume_points: &self.resume_points,
+            forks: &self.forks,
+            retry: *retry,
+            ..Lookup::new(*root, tokens)
+        };
         self.cache.finish_load(pages, &lookup, Instant::now() + patience)
     }
 

@@ -66,7 +66,7 @@ fn other_architectures_and_unimplemented_options_are_refused_by_name() {
         ("families/gemma3_text", json!({"attn_logit_softcapping": 50}), "attn_logit_softcapping = 50"),
         ("families/gemma3_text", json!({"use_bidirectional_attention": true}), "use_bidirectional_attention"),
         ("families/gemma3_text", json!({"hidden_activation": "relu"}), "hidden_activation = \"relu\""),
-        ("families/granitemoehybrid", json!({"layer_types": null}), "without Mamba layers"),
+        ("families/granitemoehybrid", json!({"layer_types": null}), "without any attention layer"),
         ("families/qwen3_moe-fp8", json!({"quantization_config": {"quant_method": "gptq"}}), "gptq"),
         ("qwen3", json!({"num_experts": 8}), "num_experts = 8"),
         ("llama", json!({"logit_scale": 0.5}), "logit_scale = 0.5"),

@@ -90,11 +90,11 @@ fn losing_almost_nothing_changes_almost_nothing() {
     }
 }
 
-/// A GPU wrote them in bf16, so some of their tokens are pending.
+/// A GPU wrote them in bf16, so some of their tokens are pending. Every later release must open them as they are.
 #[test]
 fn stored_files_serve_from_their_state() {
     for (model, name) in HYBRIDS.into_iter().zip(["delta_net", "mamba2", "short_conv"]) {
-        let file = ContextFile::read(&*fs::read(fixture(&format!("contexts/v2/{name}.ctx"))).unwrap()).unwrap();
+        let file = ContextFile::read(&*fs::read(fixture(&format!("hybrid_contexts/{name}.ctx"))).unwrap()).unwrap();
         let (engine, state) = (in_f32(model, Device::Cpu), file.describe().kv.unwrap().state.unwrap());
         assert!(state.kind == name && (state.pending > 0 || state.key_dim == 0), "{state:?}");
         let loss = distance((&engine, &from_text(&engine, &document(3))), (&engine, &open(&engine, &file).unwrap()));
