@@ -17,6 +17,8 @@ use crate::{Owner, Tier};
 
 /// The host memory that pages waiting for one store may take.
 const QUEUE_BYTES: usize = 64 << 20;
+/// The same in pages. Buffers are kept for reuse, so with small pages each longer backlog would take more memory for good.
+const QUEUE_PAGES: usize = 256;
 /// How often a store writes down the uses of its entries, for the other processes that evict from it.
 const USES_PERIOD: Duration = Duration::from_secs(30);
 
@@ -39,7 +41,8 @@ impl Saver {
     pub fn start(shared: &Arc<Shared>) -> Self {
         let (mut writers, mut threads) = (Vec::new(), Vec::new());
         for index in 0..shared.stores.len() {
-            let (writer, writes) = flume::bounded::<Job<Write>>((QUEUE_BYTES / shared.io.page_bytes()).max(2));
+            let (writer, writes) =
+                flume::bounded::<Job<Write>>((QUEUE_BYTES / shared.io.page_bytes()).clamp(2, QUEUE_PAGES));
             let shared = shared.clone();
             writers.push(writer);
             threads.push(thread::spawn(move || write_to(&shared.stores[index], &writes)));
