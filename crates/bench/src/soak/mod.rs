@@ -49,8 +49,7 @@ pub fn run(plan: &Plan) -> Result<Report> {
     let (status, cases) = (idle.status()?, Cases::answered_by(&idle).context("an idle server failed")?);
     drop(idle);
 
-    // A request has a state and a snapshot, if the model has recurrent layers.
-    let state_pages = (2 * status.pages.state_bytes).div_ceil(status.pages.bytes_each);
+    let state_pages = status.pages.state_bytes.div_ceil(status.pages.bytes_each);
     let pages = REQUESTS_THAT_FIT * (cases.longest.div_ceil(PAGE_TOKENS) + state_pages);
     let tier = |(depth, name)| format!("--cache-{name}={}", (pages * status.pages.bytes_each) << depth);
     let tiers = ["device", "host", "disk"].into_iter().enumerate().map(tier);

@@ -10,8 +10,7 @@ use crate::support::{Desk, Outcome, fixture};
 
 #[test]
 fn a_soak_overloads_its_server_kills_it_and_finds_no_fault() {
-    let done = assert_soak_passes("qwen3");
-    assert!(done["contexts that waited for memory"].as_u64() > Some(0), "{done}");
+    assert_soak_passes("qwen3");
 }
 
 #[test]
@@ -19,8 +18,7 @@ fn nor_does_it_with_recurrent_layers() {
     assert_soak_passes("families/qwen3_5");
 }
 
-/// Returns how often it did each thing.
-fn assert_soak_passes(model: &str) -> Value {
+fn assert_soak_passes(model: &str) {
     let desk = Desk::new();
     let outcome = desk.run(&["bench", "soak", "--seconds=40", "--out=.", "--json", "-m", &fixture(model)]);
     let report: Value = serde_json::from_str(&outcome.stdout).expect(&outcome.stderr);
@@ -39,6 +37,7 @@ fn assert_soak_passes(model: &str) -> Value {
         "malformed requests",
         "wide chats",
         "unread streams",
+        "contexts that waited for memory",
     ];
     let checks = ["contexts found after the kill", "resets with every page free", "prompts that fill the cache"];
     assert!(kinds.iter().chain(&checks).all(|&kind| happened(&report["done"][kind])), "{}", report["done"]);
@@ -47,7 +46,6 @@ fn assert_soak_passes(model: &str) -> Value {
         assert!(happened(&life["most_waiting"]), "{life}");
         assert!(["device", "host", "disk"].iter().all(|&tier| happened(&life["cached_tokens"][tier])), "{life}");
     }
-    report["done"].clone()
 }
 
 #[test]
