@@ -18,6 +18,11 @@ impl CacheManager {
         self.state_group().is_some()
     }
 
+    /// Whether the KV of so many `tokens` takes less memory than a recurrent state does, or only one page beside it.
+    pub fn is_mostly_state(&self, tokens: usize) -> bool {
+        self.has_state() && tokens / PAGE_TOKENS * self.layout.page_bytes() < self.layout.state_bytes()
+    }
+
     /// The state for the sequence's next step, after which no step starts before `confirmed`. It takes the snapshots that
     /// are due among the `public` tokens, as far as there are pages, and counts them off `spare_snapshots`.
     pub fn plan_state(

@@ -19,6 +19,10 @@ fn is_short(sequence: &Sequence) -> bool {
     sequence.reply.max_tokens() <= SHORT_REPLY
 }
 
+fn is_long_reply(running: &Running) -> bool {
+    running.is_decoding() && !is_short(&running.sequence)
+}
+
 /// The slots that sequences may still take ahead of a request that waits. They cannot starve it: short ones start in
 /// groups, each after the last has ended, and long ones are preempted as soon as that lets the waiting request start.
 struct Overtaking {
@@ -87,9 +91,13 @@ impl Scheduler {
             let sequence = &self.waiting[self.waiting_index(id)];
             let (request_id, short) = (sequence.request_id, is_short(sequence));
             let width = widths.get(&request_id).copied().unwrap_or(0);
+            let mut overtakes = blocked_request.is_some_and(|blocked| blocked < request_id);
+            if short && width == 0 && overtaking.short > 0 && self.make_room_for_state(sequence.tokens.len()) {
+                (widths, overtakes) = (self::widths(&self.running), true);
+            }
+            let sequence = &self.waiting[self.waiting_index(id)];
             let is_full = self.running.len() >= if width == 0 { self.capacity.sequences } else { wide_slots };
             let may_overtake = *overtaking.slots_left(short) > 0 && (short || !is_full);
-            let mut overtakes = blocked_request.is_some_and(|blocked| blocked < request_id);
             if (overtakes && !(may_overtake && self.cache.surely_fits(sequence.tokens.len())))
                 || self.still_awaits_prefix(sequence)
             {
@@ -138,6 +146,24 @@ impl Scheduler {
         {
             self.preempt(victim);
         }
+    }
+
+    /// Preempts long replies for a short request whose prompt of so many `tokens` takes less memory than its recurrent
+    /// state. A state is like a slot in the batch: none comes free until a reply ends. Returns whether it preempted any.
+    fn make_room_for_state(&mut self, tokens: usize) -> bool {
+        if !self.cache.is_mostly_state(tokens) || self.cache.surely_fits(tokens) {
+            return false;
+        }
+        let stay = self.running.iter().filter(|running| !is_long_reply(running));
+        let would_help = self.cache.would_fit_beside(&Vec::from_iter(stay.map(|running| &running.pages)), tokens, 0);
+        let preemptions = self.counters.preemptions;
+        while would_help
+            && !self.cache.surely_fits(tokens)
+            && let Some(victim) = self.newest_long_reply()
+        {
+            self.preempt(victim);
+        }
+        self.counters.preemptions > preemptions
     }
 
     /// The slots that requests may fill with further sequences. A prompt that is being scored needs a slot's row of
@@ -196,7 +222,7 @@ impl Scheduler {
     }
 
     fn newest_long_reply(&self) -> Option<usize> {
-        self.running.iter().rposition(|running| running.is_decoding() && !is_short(&running.sequence))
+        self.running.iter().rposition(is_long_reply)
     }
 
     /// Whether `sequence` would fit with its overtakers gone, and every other request down to one sequence.

@@ -126,6 +126,20 @@ fn many_questions_read_their_document_once_in_a_cache_that_holds_few_states() {
 }
 
 #[test]
+fn a_short_request_does_not_wait_for_long_replies_whose_states_fill_the_cache() {
+    let mut rig = Rig::with_groups(&HYBRID, Capacity { pages: 60, ..ROOMY });
+    let long = Vec::from_iter((0..6).map(|seed| rig.submit(request(&text(seed, 10), 400))));
+    for seed in 10..15 {
+        (0..20).for_each(|_| rig.step());
+        let short = rig.submit(request(&text(seed, 10), 1));
+        (0..2).for_each(|_| rig.step());
+        assert_eq!(receive(&short).tokens, oracle(&text(seed, 10), 1));
+    }
+    rig.run_to_the_end();
+    (0..).zip(&long).for_each(|(seed, events)| assert_eq!(receive(events).tokens, oracle(&text(seed, 10), 400)));
+}
+
+#[test]
 fn replies_to_one_prompt_compute_it_once() {
     let mut rig = Rig::with_groups(&HYBRID, LARGE);
     let replies = rig.submit_all(vec![request(&text(1, 1305), 300); 5]);
