@@ -42,7 +42,8 @@ impl ResumePoints {
             likely.extend((0..=CHANGEABLE_END).step_by(PAGE_TOKENS).map(|before| end.saturating_sub(before)));
         }
         if model.has_state() && is_continued {
-            likely.extend(message_ends.last());
+            // The last message is the likeliest to be edited.
+            likely.extend(message_ends.iter().rev().take(2));
             likely.extend(spaced_points(&message_ends, end));
             likely.extend(before_reasoning(model, &request.prompt, start, &message_ends));
             likely.extend(before_question(&message_ends, shared, end));
