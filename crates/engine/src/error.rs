@@ -15,8 +15,8 @@ pub enum Error {
     #[error("{field} {reason}")]
     Invalid { field: &'static str, reason: String },
     /// The prompt and one token of reply exceed the model's context, or the whole KV cache.
-    #[error("{0}")]
-    TooLong(String),
+    #[error("{message}")]
+    TooLong { message: String, tokens: usize, limit: usize },
     /// This request failed on the way. Others are not affected.
     #[error(transparent)]
     Fault(#[from] Fault),

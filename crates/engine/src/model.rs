@@ -140,7 +140,8 @@ impl Model {
     pub fn check_text_fits(&self, what: &str, text: &str) -> Result<()> {
         match self.tokenizer.exceeds(text, self.context_length()) {
             Some(tokens) => {
-                Err(self.too_long(what, format!("at least {tokens}"), tokens.max(text.len() / USUAL_TOKEN_BYTES)))
+                let estimate = tokens.max(text.len() / USUAL_TOKEN_BYTES);
+                Err(self.too_long(tokens, self.way_out(what, format!("at least {tokens}"), estimate)))
             }
             None => Ok(()),
         }
@@ -148,15 +149,24 @@ impl Model {
 
     /// Refuses a prompt of `tokens` tokens that leaves no position for a reply. `what` names it for the message.
     pub fn check_fits(&self, what: &str, tokens: usize) -> Result<()> {
-        if tokens < self.context_length() { Ok(()) } else { Err(self.too_long(what, tokens, tokens)) }
+        if tokens < self.context_length() {
+            Ok(())
+        } else {
+            Err(self.too_long(tokens, self.way_out(what, tokens, tokens)))
+        }
     }
 
-    fn too_long(&self, what: &str, count: impl Display, tokens: usize) -> Error {
+    fn too_long(&self, tokens: usize, message: String) -> Error {
+        Error::TooLong { message, tokens, limit: self.context_length() - 1 }
+    }
+
+    /// Says which limit about so many `tokens` pass, and what to do.
+    fn way_out(&self, what: &str, count: impl Display, tokens: usize) -> String {
         let (name, context, cache) = (&self.name, self.spec.context_length, self.context_length());
         if tokens < context {
-            return Error::TooLong(format!(
+            return format!(
                 "{what} has {count} tokens, but the KV cache holds {cache}, the reply included; raise --cache-device or free some memory"
-            ));
+            );
         }
         let longer = LONGER_MODELS.iter().find(|&&(_, length)| length > tokens);
         let way_out = match longer {
@@ -165,7 +175,7 @@ impl Model {
             }
             None => "split it, or use a model with a longer context".to_owned(),
         };
-        Error::TooLong(format!("{what} has {count} tokens, but {name} takes {context}, the reply included; {way_out}"))
+        format!("{what} has {count} tokens, but {name} takes {context}, the reply included; {way_out}")
     }
 }
 

@@ -1,27 +1,27 @@
 //! One side of a hand-off: a running model, and the way from conversations to its tokens.
 
 use std::borrow::Cow;
+use std::mem::take;
 use std::sync::Arc;
 
+use rekindle_dialect::Dialect;
 use rekindle_engine::{CachedText, Engine, Model, Owner, Prefix, Request, TextKeys};
 use rekindle_models::{Conversation, ENABLE_THINKING, Frame, Seam};
 use serde_json::{Map, Value};
 
-use crate::{Description, FileText, Result, Source};
+use crate::{Description, Error, FileText, Result, Source};
 
 /// Llama 3's templates take the date from this variable, if it is there.
 const DATE_VARIABLE: &str = "date_string";
 /// The date that Llama 3.1's template gives by itself. Stored documents start with it.
 const DOCUMENT_DATE: &str = "26 Jul 2024";
 
-type Arrange = dyn Fn(Conversation) -> Result<Conversation> + Send + Sync;
-
 /// Sends and receives contexts. Clones share the engine.
 #[derive(Clone)]
 pub struct Agent {
     pub(crate) engine: Engine,
     pub(crate) cache_salt: Option<String>,
-    arrange: Arc<Arrange>,
+    dialect: Dialect,
     /// For the chat template, beside those of each question.
     variables: Arc<Map<String, Value>>,
     /// False only to find what ordinary conversations have cached, since those have today's date.
@@ -30,12 +30,16 @@ pub struct Agent {
 
 impl Agent {
     pub fn new(engine: Engine) -> Self {
-        Self { engine, cache_salt: None, arrange: Arc::new(Ok), variables: Arc::default(), has_fixed_date: true }
+        let dialect = Dialect::of(engine.model());
+        Self { engine, cache_salt: None, dialect, variables: Arc::default(), has_fixed_date: true }
     }
 
-    /// Passes every conversation through `arrange` before the template, as a server does to spell out tools.
-    pub fn arranging(self, arrange: impl Fn(Conversation) -> Result<Conversation> + Send + Sync + 'static) -> Self {
-        Self { arrange: Arc::new(arrange), ..self }
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    pub fn dialect(&self) -> &Dialect {
+        &self.dialect
     }
 
     /// The same agent, whose own requests share cached KV only under this salt.
@@ -178,7 +182,11 @@ impl Agent {
             later.variables.insert(DATE_VARIABLE.to_owned(), DOCUMENT_DATE.into());
         }
         let seam = Seam::default();
-        let conversation = (self.arrange)(source.followed_by(&seam, addition, later)?)?;
+        let mut conversation = source.followed_by(&seam, addition, later)?;
+        // A stored conversation may have come from anywhere.
+        let messages = serde_json::from_value(take(&mut conversation.messages).into())
+            .map_err(|error| Error::invalid("messages", format!("cannot be used: {error}")))?;
+        let conversation = self.dialect.arrange(self.model(), messages, conversation);
         Ok(self.model().chat_template()?.cut(&self.model().tokenizer, &conversation, &seam)?)
     }
 }

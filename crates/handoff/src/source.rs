@@ -111,7 +111,7 @@ impl Source {
     }
 
     /// The turns that ask `question` after it.
-    pub(crate) fn asking(&self, question: &str) -> Conversation {
+    pub fn asking(&self, question: &str) -> Conversation {
         // Many templates insist that the user and the assistant take turns.
         let unanswered = matches!(self, Self::Conversation(turns) if turns.messages.last().is_some_and(|last| last["role"] == "user"));
         let acknowledgement = unanswered.then(|| json!({"role": "assistant", "content": "OK."}));

@@ -53,7 +53,7 @@ impl From<EngineError> for Error {
         let kind = match error {
             EngineError::Model(_) | EngineError::Load(_) => ErrorKind::Load,
             EngineError::Invalid { .. } => ErrorKind::InvalidInput,
-            EngineError::TooLong(_) => ErrorKind::TooLong,
+            EngineError::TooLong { .. } => ErrorKind::TooLong,
             EngineError::Fault(_) | EngineError::Backend(_) | EngineError::Stopped => ErrorKind::Generation,
         };
         Self::new(kind, error)

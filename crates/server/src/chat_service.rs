@@ -4,13 +4,13 @@ use std::io;
 use std::sync::Arc;
 
 use axum::extract::{FromRequest, Request};
+use rekindle_chat::Chat;
 use rekindle_engine::Engine;
 use rekindle_handoff::ContextStore;
 use rekindle_models::SamplingDefaults;
 
 use crate::Config;
 use crate::body::JsonBody;
-use crate::chat::Dialect;
 use crate::contexts::Contexts;
 use crate::error::{ApiError, Result};
 use crate::metrics::Metrics;
@@ -19,7 +19,7 @@ use crate::workers::{MAX_WORKERS, Workers};
 
 pub struct ChatService {
     pub engine: Engine,
-    pub dialect: Dialect,
+    pub conversations: Chat,
     pub sampling_defaults: SamplingDefaults,
     pub metrics: Metrics,
     pub contexts: Arc<Contexts>,
@@ -29,15 +29,15 @@ pub struct ChatService {
 
 impl ChatService {
     pub fn new(engine: Engine, config: &Config) -> io::Result<Self> {
-        let dialect = Dialect::of(engine.model());
+        let conversations = Chat::new(engine.clone());
         let store = ContextStore::open(config.context_dir.clone(), config.context_bytes)?;
-        let contexts = Arc::new(Contexts::new(&engine, dialect, store));
+        let contexts = Arc::new(Contexts::new(conversations.agent().clone(), store));
         let service = Arc::new(Service::new(engine.clone().into(), Some(contexts.clone()), config));
         Ok(Self {
             metrics: Metrics::new(&engine, &contexts, &service.model_name),
             waiting_workers: Workers::new(MAX_WORKERS),
             sampling_defaults: sampling_defaults(&engine, config),
-            dialect,
+            conversations,
             contexts,
             service,
             engine,

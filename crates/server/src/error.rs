@@ -6,6 +6,7 @@ use std::io;
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use rekindle_chat::Error as ChatError;
 use rekindle_decide::Error as DecideError;
 use rekindle_engine::Error;
 use rekindle_handoff::Error as HandoffError;
@@ -48,14 +49,9 @@ impl ApiError {
         match error {
             Error::Invalid { field: "prompt", reason } => Self::invalid(prompt, reason),
             Error::Invalid { field: "grammar", reason } => Self::invalid(grammar, reason),
-            Error::TooLong(_) => Self::from(error).with_param(prompt),
+            Error::TooLong { .. } => Self::from(error).with_param(prompt),
             other => other.into(),
         }
-    }
-
-    /// The field at fault, and what is wrong with it.
-    pub fn into_message(self) -> String {
-        self.message
     }
 
     pub fn body(&self) -> Value {
@@ -79,7 +75,11 @@ impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         match error {
             Error::Invalid { field, reason } => Self::invalid(field, reason),
-            Error::TooLong(message) => Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message),
+            // Agents know a full context by this code or by these words, and then shorten their conversation.
+            Error::TooLong { message, tokens, limit } => {
+                let message = format!("prompt is too long: {tokens} tokens > {limit} maximum; {message}");
+                Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
+            }
             Error::Stopped => Self::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", error.to_string()),
             Error::Model(_) | Error::Load(_) | Error::Fault(_) | Error::Backend(_) => {
                 tracing::error!("a request failed: {error}");
@@ -100,6 +100,19 @@ impl From<HandoffError> for ApiError {
             HandoffError::Cancelled => (StatusCode::REQUEST_TIMEOUT, "cancelled"),
         };
         Self::new(status, code, error.to_string())
+    }
+}
+
+impl From<ChatError> for ApiError {
+    fn from(error: ChatError) -> Self {
+        match error {
+            ChatError::Invalid { field, reason } => Self::invalid(field, reason),
+            ChatError::StrictTool { .. } => {
+                Self::new(StatusCode::BAD_REQUEST, "invalid_value", error.to_string()).with_param("tools")
+            }
+            ChatError::Engine(error) => Self::from_engine(error, "messages", "tools"),
+            ChatError::Context(error) => error.into(),
+        }
     }
 }
 

@@ -1,12 +1,11 @@
-//! Rekindle's OpenAI-compatible HTTP server.
+//! Rekindle's HTTP server, with OpenAI's and Anthropic's APIs.
 //!
 //! A request passes `access`, has its `body` read within limits, and reaches one of the `routes`. Those that generate
-//! text share `generation`; what is particular to conversations, such as tool calls, is in `chat`. The web page's
+//! text share `generation`; those for conversations only translate to and from [`rekindle_chat`]. The web page's
 //! files are in this crate's `page` folder.
 
 mod access;
 mod body;
-mod chat;
 mod chat_service;
 mod config;
 mod connections;

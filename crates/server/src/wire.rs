@@ -54,32 +54,6 @@ pub fn whole_number<'de, D: Deserializer<'de>, T: TryFrom<i64>>(deserializer: D)
     Option::deserialize(deserializer)?.map(convert).transpose()
 }
 
-/// Follows the brackets and strings of JSON text, a byte at a time. It checks nothing else.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Nesting {
-    pub depth: usize,
-    in_string: bool,
-    escaped: bool,
-}
-
-impl Nesting {
-    /// Returns whether `byte` stands outside any string.
-    pub fn take(&mut self, byte: u8) -> bool {
-        if self.in_string {
-            self.in_string = self.escaped || byte != b'"';
-            self.escaped = !self.escaped && byte == b'\\';
-            return false;
-        }
-        match byte {
-            b'"' => self.in_string = true,
-            b'[' | b'{' => self.depth += 1,
-            b']' | b'}' => self.depth = self.depth.saturating_sub(1),
-            _ => {}
-        }
-        !self.in_string
-    }
-}
-
 pub fn new_id(prefix: &str) -> String {
     prefix.chars().chain(std::iter::repeat_with(fastrand::alphanumeric).take(24)).collect()
 }

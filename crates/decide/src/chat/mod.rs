@@ -58,7 +58,7 @@ fn blame(field: &str) -> impl Fn(rekindle_engine::Error) -> Error {
 /// The same for any text that cannot be part of a prompt.
 fn blame_text(field: &str) -> impl Fn(rekindle_handoff::Error) -> Error {
     move |error| match error {
-        rekindle_handoff::Error::Engine(error @ rekindle_engine::Error::TooLong(_)) => {
+        rekindle_handoff::Error::Engine(error @ rekindle_engine::Error::TooLong { .. }) => {
             Error::too_long(field, format!("is too long: {error}"))
         }
         other => Error::unusable(field)(other),

@@ -1,7 +1,6 @@
 //! Reads and parses a JSON body in bounded memory.
 
 mod inflate;
-mod shape;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,13 +9,13 @@ use axum::body::{BodyDataStream, Bytes, HttpBody};
 use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode};
 use futures_util::StreamExt;
+use rekindle_chat::ShapeLimit;
 use serde::Deserialize;
 use serde_json::error::Category;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use self::inflate::Inflater;
-pub use self::shape::ShapeLimit;
 use crate::error::{ApiError, Result};
 
 /// So many bodies of the largest size may be in memory at once, or more that are smaller.

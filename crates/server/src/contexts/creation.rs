@@ -5,9 +5,9 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use crate::body::JsonBody;
-use crate::chat::stored_conversation;
 use crate::error::{ApiError, Result};
 use crate::generation::checked_salt;
+use crate::routes::chat::stored_conversation;
 use crate::unsupported::{Route, refuse_unsupported};
 
 pub struct Creation {

@@ -11,11 +11,9 @@ use axum::http::StatusCode;
 use backlog::Backlog;
 pub use creation::Creation;
 use ready::{Ready, Turn};
-use rekindle_engine::Engine;
 use rekindle_handoff::{Agent, Context, ContextFile, ContextStore, Stored};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::chat::Dialect;
 use crate::error::{ApiError, Result};
 use crate::workers::blocking;
 
@@ -38,15 +36,16 @@ pub struct Contexts {
 
 impl Contexts {
     /// Also erases the contexts that expired, or were left half erased, while no server ran.
-    pub fn new(engine: &Engine, dialect: Dialect, store: ContextStore) -> Self {
-        let placement = &engine.model().placement;
+    pub fn new(agent: Agent, store: ContextStore) -> Self {
+        let placement = &agent.engine().model().placement;
+        let cache_bytes = placement.capacity.pages * placement.layout.page_bytes();
         let contexts = Self {
-            agent: Agent::new(engine.clone()).arranging(move |conversation| dialect.arrange_stored(conversation)),
+            agent,
             store,
             decoding: Arc::new(Semaphore::new(1)),
             packing: Arc::new(Semaphore::new(MAX_PACKING)),
             waiting_to_pack: Arc::default(),
-            ready: Arc::new(Ready::new(placement.capacity.pages * placement.layout.page_bytes() / READY_SHARE)),
+            ready: Arc::new(Ready::new(cache_bytes / READY_SHARE)),
             backlog: Backlog::default(),
         };
         contexts.tidy();

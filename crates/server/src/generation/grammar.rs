@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use rekindle_chat::{Constraint, ConstraintKind as Kind, ShapeLimit};
 use rekindle_engine::{Grammar, GrammarBuilder, JsonOptions, Model};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use crate::body::{JsonBody, ShapeLimit};
+use crate::body::JsonBody;
 use crate::error::{ApiError, Result};
 use crate::wire::{Object, TextOr};
 
@@ -32,7 +33,7 @@ pub struct TextPlan {
 
 impl TextPlan {
     pub fn read(body: &JsonBody, model: &Model) -> Result<Self> {
-        let Some(constraint) = Constraint::read(body)? else {
+        let Some(constraint) = read_constraint(body)? else {
             return Ok(Self { grammar: None, grammar_field: "response_format" });
         };
         let mut builder = GrammarBuilder::new(model);
@@ -43,24 +44,8 @@ impl TextPlan {
 }
 
 /// Names `field` as the source of a grammar that cannot be used.
-pub fn blame(error: rekindle_engine::Error, field: &str) -> ApiError {
+fn blame(error: rekindle_engine::Error, field: &str) -> ApiError {
     ApiError::from_engine(error, field, field)
-}
-
-/// What an answer must match.
-pub struct Constraint {
-    /// The request field that it came from.
-    pub field: &'static str,
-    kind: Kind,
-    options: JsonOptions,
-}
-
-enum Kind {
-    Json(Value),
-    Regex(String),
-    Choice(Vec<String>),
-    Grammar(String),
-    StructuralTag(Value),
 }
 
 #[derive(Deserialize)]
@@ -118,36 +103,22 @@ struct StructuredOutputs {
     _disable_fallback: Option<bool>,
 }
 
-impl Constraint {
-    /// The request's constraint, unless its answer is free text.
-    pub fn read(body: &JsonBody) -> Result<Option<Self>> {
-        let mut fields: Fields = body.parse()?;
-        fields.refuse_unsupported(body)?;
-        let (options, has_structured_outputs) = (fields.json_options()?, fields.structured_outputs.is_some());
-        let mut constraints = fields.kinds()?.into_iter();
-        match (constraints.next(), constraints.next()) {
-            (Some((first, _)), Some((second, _))) => {
-                Err(ApiError::invalid(second, format!("cannot stand beside {first}; send one constraint")))
-            }
-            (Some((field, kind)), None) => Ok(Some(Self { field, kind, options })),
-            (None, _) if has_structured_outputs => Err(ApiError::invalid(
-                "structured_outputs",
-                "must have one of json, json_object, regex, choice, grammar and structural_tag",
-            )),
-            (None, _) => Ok(None),
+/// The request's constraint, unless its answer is free text.
+pub fn read_constraint(body: &JsonBody) -> Result<Option<Constraint>> {
+    let mut fields: Fields = body.parse()?;
+    fields.refuse_unsupported(body)?;
+    let (options, has_structured_outputs) = (fields.json_options()?, fields.structured_outputs.is_some());
+    let mut constraints = fields.kinds()?.into_iter();
+    match (constraints.next(), constraints.next()) {
+        (Some((first, _)), Some((second, _))) => {
+            Err(ApiError::invalid(second, format!("cannot stand beside {first}; send one constraint")))
         }
-    }
-
-    /// Adds its rules to a grammar, and returns the name of the first.
-    pub fn add_to(&self, builder: &mut GrammarBuilder) -> Result<String> {
-        let start = match &self.kind {
-            Kind::Json(schema) => builder.json(schema, &self.options),
-            Kind::Regex(pattern) => builder.regex(pattern),
-            Kind::Choice(choices) => builder.choice(choices),
-            Kind::Grammar(source) => builder.grammar(source),
-            Kind::StructuralTag(tag) => builder.structural_tag(tag, &self.options),
-        };
-        start.map_err(|error| blame(error, self.field))
+        (Some((field, kind)), None) => Ok(Some(Constraint { field, kind, options })),
+        (None, _) if has_structured_outputs => Err(ApiError::invalid(
+            "structured_outputs",
+            "must have one of json, json_object, regex, choice, grammar and structural_tag",
+        )),
+        (None, _) => Ok(None),
     }
 }
 

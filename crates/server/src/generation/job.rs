@@ -37,6 +37,23 @@ pub struct Job<C> {
     pub fields: Fields,
 }
 
+/// What the engine is asked for: `n` replies to each prompt.
+pub struct Submission<'a> {
+    pub request: &'a Request,
+    pub prompts: &'a [Arc<Prompt>],
+    pub n: usize,
+    pub is_streamed: bool,
+    pub fields: Fields,
+}
+
+impl<C> Job<C> {
+    pub fn submission(&self) -> Submission<'_> {
+        let Self { request, prompts, choices, delivery, fields, .. } = self;
+        let is_streamed = matches!(delivery, Delivery::Stream(_));
+        Submission { request, prompts, n: choices.len() / prompts.len(), is_streamed, fields: *fields }
+    }
+}
+
 /// The request's fields that the engine's prompt and grammar were made from, to name in an error.
 #[derive(Clone, Copy)]
 pub struct Fields {

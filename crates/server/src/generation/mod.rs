@@ -1,5 +1,6 @@
-//! What chat and text completions share: their options, the queue, and the way from engine events to a response.
+//! What the routes that generate text share: their options, the queue, and the way from engine events to a response.
 
+mod chat_reply;
 mod grammar;
 mod job;
 mod logprobs;
@@ -10,11 +11,12 @@ mod replies;
 mod respond;
 mod responder;
 
-pub use grammar::{Constraint, TextPlan, blame};
+pub use chat_reply::{ChatReply, EventWriter, chat_request};
+pub use grammar::{TextPlan, read_constraint};
 pub use job::{Choice, Fields, Job};
 pub use logprobs::{ChatLogprobs, Speller, TextLogprobs};
 pub use options::{Options, checked_salt};
 pub use prompt::Prompt;
 pub use queue::{Places, Queue};
-pub use respond::respond;
+pub use respond::{prepare, respond};
 pub use responder::STEPS_HEADER;

@@ -10,8 +10,8 @@ use rekindle_engine::{Error, Event, Hits, Request, Stream, Tier};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::options::Delivery;
-use super::{Fields, Job, Places, Prompt};
+use super::job::Submission;
+use super::{Fields, Places, Prompt};
 use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
 
@@ -57,9 +57,9 @@ pub struct Replies {
 
 impl Replies {
     /// Asks for the replies of `job`. Each keeps one of the `places` until the engine is done with it.
-    pub fn submit<C>(chat: &Arc<ChatService>, job: &Job<C>, mut places: Places) -> Result<Self> {
-        let (n, fields) = (job.choices.len() / job.prompts.len(), job.fields);
-        if job.request.sampling.logit_bias.len() * job.choices.len() > MAX_BIASES {
+    pub fn submit(chat: &Arc<ChatService>, job: &Submission, mut places: Places) -> Result<Self> {
+        let (n, fields) = (job.n, job.fields);
+        if job.request.sampling.logit_bias.len() * n * job.prompts.len() > MAX_BIASES {
             let reason =
                 format!("may have {MAX_BIASES} entries over all replies; send fewer, or ask for fewer replies");
             return Err(ApiError::invalid("logit_bias", reason));
@@ -69,7 +69,7 @@ impl Replies {
             prompt: prompt.tokens.clone(),
             choice,
             prompt_logprobs: job.request.prompt_logprobs.filter(|_| choice == 0),
-            max_unread: matches!(job.delivery, Delivery::Stream(_)).then_some(MAX_UNREAD_EVENTS),
+            max_unread: job.is_streamed.then_some(MAX_UNREAD_EVENTS),
             permit: Some(Arc::new(places.take_one())),
             ..job.request.clone()
         });
@@ -83,7 +83,7 @@ impl Replies {
         let mut replies = Self {
             chat: chat.clone(),
             events: SelectAll::new(),
-            prompts: job.prompts.clone(),
+            prompts: job.prompts.to_vec(),
             awaiting_scores: job.prompts.iter().map(|_| Vec::new()).collect(),
             last_tokens: vec![None; streams.len()],
             unfinished: streams.len(),

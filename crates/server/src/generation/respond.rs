@@ -13,19 +13,28 @@ use crate::chat_service::ChatService;
 use crate::error::Result;
 
 /// Reads a request, which may go on from a context, and takes its places in the queue.
-type Prepare<C> = fn(&ChatService, &JsonBody, Option<&Context>, &mut Places) -> Result<Job<C>>;
+type ReadJob<C> = fn(&ChatService, &JsonBody, Option<&Context>, &mut Places) -> Result<Job<C>>;
 
-/// Answers a request that `prepare` turns into a job. The server drops this future, or the stream that it returns,
-/// when the client goes away, and that cancels the replies.
-pub async fn respond<C: Choice>(chat: Arc<ChatService>, body: JsonBody, prepare: Prepare<C>) -> Result<Response> {
-    let mut places = chat.service.queue.enter()?;
+/// Answers a request that `read` turns into a job. The server drops this future, or the stream that it returns, when
+/// the client goes away, and that cancels the replies.
+pub async fn respond<C: Choice>(chat: Arc<ChatService>, body: JsonBody, read: ReadJob<C>) -> Result<Response> {
+    let responder = prepare(&chat, body, move |chat, body, context, mut places| {
+        let job = read(chat, body, context, &mut places)?;
+        let replies = Replies::submit(chat, &job.submission(), places)?;
+        Ok(Responder::new(chat.clone(), job, replies))
+    });
+    responder.await?.send().await
+}
+
+/// Takes a request's place in the queue, opens the context that it names, and runs `work` on a worker thread.
+pub async fn prepare<T: Send + 'static>(
+    chat: &Arc<ChatService>,
+    body: JsonBody,
+    work: impl FnOnce(&Arc<ChatService>, &JsonBody, Option<&Context>, Places) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let places = chat.service.queue.enter()?;
     let (context, body) = chat.service.named_context(body).await?;
     let waits_for_model = context.as_ref().is_some_and(|context| context.is_digest());
-    let start = move |chat: &Arc<ChatService>| {
-        let job = prepare(chat, &body, context.as_deref(), &mut places)?;
-        let replies = Replies::submit(chat, &job, places)?;
-        Ok(Responder::new(chat.clone(), job, replies))
-    };
-    let responder = if waits_for_model { chat.offload_waiting(start).await } else { chat.offload(start).await }?;
-    responder.send().await
+    let work = move |chat: &Arc<ChatService>| work(chat, &body, context.as_deref(), places);
+    if waits_for_model { chat.offload_waiting(work).await } else { chat.offload(work).await }
 }

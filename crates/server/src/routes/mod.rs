@@ -1,6 +1,6 @@
 //! The table of routes. Each family of them has a file.
 
-mod chat;
+pub mod chat;
 mod completions;
 mod contexts;
 mod models;

@@ -10,8 +10,8 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::chat::read_conversation;
 use crate::body::JsonBody;
-use crate::chat::Chat;
 use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
 use crate::unsupported::{Route, refuse_unsupported};
@@ -44,7 +44,7 @@ pub async fn tokenize(State(chat): State<Arc<ChatService>>, body: JsonBody) -> R
             (None, Some(_)) if request.add_special_tokens == Some(true) => {
                 return Err(ApiError::invalid("add_special_tokens", "goes with a raw prompt; a template adds its own"));
             }
-            (None, Some(_)) => Chat::read(&body, model, &chat.dialect, None)?.prompt,
+            (None, Some(_)) => chat.conversations.prompt(read_conversation(&body)?)?.tokens,
             _ => return Err(ApiError::invalid("prompt", "or messages is required, but not both")),
         };
         Ok(Json(Tokenized { count: tokens.len(), max_model_len: model.context_length(), tokens }).into_response())

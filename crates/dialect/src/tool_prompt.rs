@@ -6,7 +6,7 @@ use rekindle_models::python_json;
 use serde_json::Value;
 
 use super::call_format::{CALL_CLOSE, CALL_OPEN, CallFormat};
-use super::messages::{Message, Role};
+use super::message::{Message, Role};
 
 const INTRODUCTION: &str = "You can call these tools:";
 const INSTRUCTIONS: &str = r#"To call a tool, write its name and its arguments as JSON in this form:
@@ -26,8 +26,10 @@ pub fn spell_out_calls(
     let mut after_result = false;
     for mut message in messages {
         for call in take(&mut message.tool_calls) {
-            let (head, arguments) =
-                (CallFormat::Hermes.head(&call.function.name), write_arguments(&call.function.arguments));
+            let (head, arguments) = (
+                CallFormat::Hermes.head(&call.name),
+                write_arguments(&serde_json::from_str(&call.arguments).unwrap_or(call.arguments.into())),
+            );
             append(&mut message.content, "\n", &format!("{CALL_OPEN}\n{head}{arguments}}}\n{CALL_CLOSE}"));
         }
         let is_result = message.role == Role::Tool && !keep_results;

@@ -1,13 +1,13 @@
 //! The grammar of a whole reply: reasoning, then tool calls or a constrained answer.
 
+use rekindle_dialect::{CALL_CLOSE, CALL_OPEN, CallFormat};
 use rekindle_engine::{Error, Grammar, GrammarBuilder, JsonOptions, Model};
 use rekindle_models::{ChatTemplate, Harmony, Marker, ReasoningFormat, Tags, Thinking};
 use serde_json::{Value, json};
 
-use super::call_format::{CALL_CLOSE, CALL_OPEN, CallFormat};
-use super::tools::{Function, Tools};
-use crate::error::{ApiError, Result};
-use crate::generation::{Constraint, blame};
+use crate::error::blame;
+use crate::tools::{Function, Tools};
+use crate::{Constraint, Result};
 
 /// Llama 3 may start a call with this token.
 const PYTHON_TAG: &str = "<|python_tag|>";
@@ -24,7 +24,7 @@ pub struct ReplyGrammar<'a> {
 
 /// Why an attempt to compile the grammar failed.
 enum Failure {
-    Refused(ApiError),
+    Refused(crate::Error),
     /// The schema of the tool at this index, which is not strict, cannot be enforced even in part.
     LooseTool(usize),
     /// No one part is at fault.
@@ -83,9 +83,8 @@ impl ReplyGrammar<'_> {
             let options = JsonOptions { lenient: !function.strict, any_order: !function.strict, ..Default::default() };
             match builder.json(&schema, &options) {
                 Ok(arguments) => Ok(format!(r#"{} {arguments} "}}""#, literal(&self.format.head(&function.name)))),
-                Err(error) if function.strict => {
-                    let subject = format!("tools has the strict tool {}, whose schema", function.name);
-                    Err(Failure::Refused(blame(error, &subject).with_param("tools")))
+                Err(Error::Invalid { reason, .. }) if function.strict => {
+                    Err(Failure::Refused(crate::Error::StrictTool { name: function.name.clone(), reason }))
                 }
                 Err(_) if enforced[index] => Err(Failure::LooseTool(index)),
                 Err(error) => Err(Failure::Whole(error)),

@@ -1,17 +1,15 @@
-//! OpenAI's messages, checked and put in the form that chat templates expect.
+//! OpenAI's messages, checked and read.
 
 use std::collections::BTreeMap;
 
+use rekindle_chat::{Call, Message, Role};
+use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::value::RawValue;
 
-use crate::body::ShapeLimit;
 use crate::error::{ApiError, Result};
 use crate::media::{TEXT_ONLY, is_media_key};
-use crate::wire::{Object, TextOr};
-
-const MAX_MESSAGES: usize = 16_384;
+use crate::wire::TextOr;
 
 #[derive(Deserialize)]
 #[serde(expecting = "a message object")]
@@ -20,6 +18,8 @@ pub struct WireMessage {
     content: Option<TextOr<Vec<Part>>>,
     name: Option<String>,
     refusal: Option<String>,
+    /// vLLM's name, and its older one that DeepSeek and llama-server use.
+    reasoning: Option<String>,
     reasoning_content: Option<String>,
     tool_calls: Option<Vec<WireCall>>,
     tool_call_id: Option<String>,
@@ -51,62 +51,15 @@ struct WireCall {
 #[serde(expecting = "an object")]
 struct WireFunction {
     name: String,
-    arguments: Option<TextOr<Object>>,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    System,
-    #[default]
-    User,
-    Assistant,
-    Tool,
-}
-
-/// Templates test whether a key is there, so what is absent is left out.
-#[derive(Default, Serialize)]
-pub struct Message {
-    pub role: Role,
-    pub content: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub name: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub reasoning_content: Option<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub tool_calls: Vec<Call>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub tool_call_id: Option<String>,
-}
-
-#[derive(Serialize)]
-#[serde(tag = "type", rename = "function")]
-pub struct Call {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    id: Option<String>,
-    pub function: Invocation,
-}
-
-#[derive(Serialize)]
-pub struct Invocation {
-    pub name: String,
-    pub arguments: Value,
+    arguments: Option<Box<RawValue>>,
 }
 
 pub fn read_messages(messages: Vec<WireMessage>) -> Result<Vec<Message>> {
-    if !(1..=MAX_MESSAGES).contains(&messages.len()) {
-        return Err(ApiError::invalid("messages", format!("must have 1 to {MAX_MESSAGES} entries")));
-    }
-    let mut limit = ShapeLimit::default();
-    messages.into_iter().enumerate().map(|(index, message)| message.read(index, &mut limit)).collect()
-}
-
-pub fn as_json(messages: Vec<Message>) -> Vec<Value> {
-    messages.into_iter().map(|message| json!(message)).collect()
+    messages.into_iter().enumerate().map(|(index, message)| message.read(index)).collect()
 }
 
 impl WireMessage {
-    fn read(self, index: usize, limit: &mut ShapeLimit) -> Result<Message> {
+    fn read(self, index: usize) -> Result<Message> {
         let invalid = |field: &str, reason: &str| ApiError::invalid(format!("messages[{index}].{field}"), reason);
         let role = match self.role.as_str() {
             "system" | "developer" => Role::System,
@@ -132,16 +85,15 @@ impl WireMessage {
         };
 
         let mut tool_calls = Vec::new();
-        for (at, WireCall { id, function }) in self.tool_calls.into_iter().flatten().enumerate() {
+        for (at, call) in self.tool_calls.into_iter().flatten().enumerate() {
             if role != Role::Assistant {
                 return Err(invalid("tool_calls", "belongs only in an assistant message"));
             }
-            let arguments = arguments(function.arguments, limit)
-                .map_err(|reason| invalid(&format!("tool_calls[{at}].function.arguments"), &reason))?;
-            tool_calls.push(Call { id, function: Invocation { name: function.name, arguments } });
+            let not_json = || invalid(&format!("tool_calls[{at}].function.arguments"), "must be a string or an object");
+            tool_calls.push(call.read().ok_or_else(not_json)?);
         }
-        let Self { name, reasoning_content, tool_call_id, .. } = self;
-        Ok(Message { role, content, name, reasoning_content, tool_calls, tool_call_id })
+        let Self { name, reasoning, reasoning_content, tool_call_id, .. } = self;
+        Ok(Message { role, content, name, reasoning: reasoning.or(reasoning_content), tool_calls, tool_call_id })
     }
 }
 
@@ -158,15 +110,14 @@ impl Part {
     }
 }
 
-/// OpenAI sends arguments as JSON in a string, and templates want the object. Those of a call that was cut short stay
-/// a string, so that an agent can go on from that mistake.
-fn arguments(arguments: Option<TextOr<Object>>, limit: &mut ShapeLimit) -> Result<Value, String> {
-    Ok(match arguments {
-        Some(TextOr::Other(object)) => Value::Object(object),
-        Some(TextOr::Text(text)) if !text.trim().is_empty() => {
-            limit.check(text.as_bytes())?;
-            serde_json::from_str(&text).map_or(Value::String(text), Value::Object)
+impl WireCall {
+    /// OpenAI sends the arguments as JSON in a string, and Ollama as an object.
+    fn read(self) -> Option<Call> {
+        let (id, WireFunction { name, arguments }) = (self.id.unwrap_or_default(), self.function);
+        match arguments {
+            None => Some(Call::new(id, name, "")),
+            Some(object) if object.get().starts_with('{') => Some(Call::from_object(id, name, &object)),
+            Some(text) => serde_json::from_str::<String>(text.get()).ok().map(|text| Call::new(id, name, text)),
         }
-        _ => json!({}),
-    })
+    }
 }

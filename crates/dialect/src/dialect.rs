@@ -1,13 +1,11 @@
 //! What a model's chat template can express, found by trying it, and conversations rewritten to suit that.
 
-use std::mem::take;
-
 use rekindle_engine::Model;
 use rekindle_models::{ChatTemplate, Conversation, Marker};
 use serde_json::{Map, Value, json};
 
 use super::call_format::{CALL_CLOSE, CALL_OPEN, CallFormat};
-use super::messages::{Message, Role, as_json, read_messages};
+use super::message::{Message, Role};
 use super::tool_prompt;
 
 /// The special tokens with which Granite 3, Gemma 4 and Mistral start a call in a format of their own.
@@ -74,7 +72,8 @@ impl Dialect {
     }
 
     /// Puts `messages` and `tools` into `conversation`, in a form that the template does not drop or refuse.
-    pub fn arrange(&self, mut messages: Vec<Message>, tools: &[Value], mut conversation: Conversation) -> Conversation {
+    pub fn arrange(&self, _: &Model, mut messages: Vec<Message>, mut conversation: Conversation) -> Conversation {
+        let tools = &std::mem::take(&mut conversation.tools)[..];
         if self.lacks_later_system_messages {
             messages = one_system_message(messages);
         }
@@ -91,17 +90,20 @@ impl Dialect {
                 (tool_prompt::describe_tools(messages, tools, self.takes_system_message), Vec::new())
             }
         };
-        Conversation { messages: as_json(messages), tools, ..conversation }
+        Conversation { messages: messages.iter().map(for_template).collect(), tools, ..conversation }
     }
+}
 
-    /// The same for a conversation that starts with a stored context, which may have come from anywhere.
-    pub fn arrange_stored(&self, mut conversation: Conversation) -> rekindle_handoff::Result<Conversation> {
-        let unusable = |reason| rekindle_handoff::Error::invalid("messages", format!("cannot be used: {reason}"));
-        let (messages, tools) = (take(&mut conversation.messages), take(&mut conversation.tools));
-        let messages = serde_json::from_value(messages.into()).map_err(|error| unusable(error.to_string()))?;
-        let messages = read_messages(messages).map_err(|error| unusable(error.into_message()))?;
-        Ok(self.arrange(messages, &tools, conversation))
+fn for_template(message: &Message) -> Value {
+    let mut json = json!(message);
+    for call in json.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+        call["type"] = "function".into();
+        let arguments = &mut call["function"]["arguments"];
+        if let Ok(object) = serde_json::from_str(arguments.as_str().unwrap_or_default()) {
+            *arguments = Value::Object(object);
+        }
     }
+    json
 }
 
 fn tool_support(template: &ChatTemplate) -> ToolSupport {

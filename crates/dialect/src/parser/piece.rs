@@ -5,7 +5,10 @@ pub enum Piece {
     Reasoning(String),
     Content(String),
     /// The start of a call to the tool of this name.
-    Call(String),
+    Call {
+        id: String,
+        name: String,
+    },
     /// More of the latest call's arguments.
     Arguments(String),
 }

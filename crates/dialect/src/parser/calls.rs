@@ -10,8 +10,10 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::piece::{Piece, emit};
-use crate::chat::call_format::{CALL_CLOSE, CALL_OPEN, CallFormat};
-use crate::wire::{Nesting, Object};
+use crate::call_format::{CALL_CLOSE, CALL_OPEN, CallFormat};
+use crate::json::Nesting;
+
+type Object = serde_json::Map<String, serde_json::Value>;
 
 /// The calls that a reply may make.
 pub struct Callable {
@@ -122,7 +124,7 @@ impl CallParser {
             && let Some((name, rest)) =
                 names.iter().find_map(|name| Some((name, json.strip_prefix(&format.head(name))?)))
         {
-            pieces.push(Piece::Call(name.clone()));
+            pieces.push(Piece::Call { id: new_id(), name: name.clone() });
             self.held = rest.to_owned();
             self.calls += 1;
             return Some(State::Arguments(Nesting::default()));
@@ -147,7 +149,7 @@ impl CallParser {
         };
         for (name, arguments) in calls {
             if self.callable.parallel || self.calls == 0 {
-                pieces.extend([Piece::Call(name), Piece::Arguments(arguments)]);
+                pieces.extend([Piece::Call { id: new_id(), name }, Piece::Arguments(arguments)]);
                 self.calls += 1;
             }
         }
@@ -173,6 +175,10 @@ impl CallParser {
     fn release(&mut self, length: usize, pieces: &mut Vec<Piece>) {
         emit(pieces, Piece::Content, self.held.drain(..length).as_str());
     }
+}
+
+fn new_id() -> String {
+    "call_".chars().chain(std::iter::repeat_with(fastrand::alphanumeric).take(24)).collect()
 }
 
 /// What follows a call's arguments.

@@ -1,0 +1,41 @@
+//! Why a chat request cannot be answered.
+
+use std::fmt::Display;
+
+use rekindle_engine::Error as EngineError;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// `field` is a path as chat completions have it, such as `tools[0].function.name`.
+    #[error("{field} {reason}")]
+    Invalid { field: String, reason: String },
+    #[error("tools has the strict tool {name}, whose schema {reason}")]
+    StrictTool { name: String, reason: String },
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+    #[error(transparent)]
+    Context(#[from] rekindle_handoff::Error),
+}
+
+impl Error {
+    pub(crate) fn invalid(field: impl Display, reason: impl Display) -> Self {
+        Self::Invalid { field: field.to_string(), reason: reason.to_string() }
+    }
+}
+
+/// Rendering and tokenizing fail only on what they were given.
+impl From<rekindle_models::Error> for Error {
+    fn from(error: rekindle_models::Error) -> Self {
+        Self::invalid("messages", format!("cannot be used: {error}"))
+    }
+}
+
+/// Names `field` as the source of a grammar that cannot be used.
+pub(crate) fn blame(error: EngineError, field: &str) -> Error {
+    match error {
+        EngineError::Invalid { field: "grammar", reason } => Error::invalid(field, reason),
+        other => other.into(),
+    }
+}

@@ -1,0 +1,25 @@
+//! The conversation layer: a [`ChatRequest`] goes in, and [`ChatEvent`]s come out. It knows no HTTP.
+//!
+//! [`Chat::prepare`] turns a request into one for the engine, with its prompt, its grammar and its stops, and gives the
+//! [`ReplyParser`] for the engine's events. The caller submits it, so that it can wait in a thread or in a task, and ask
+//! for several replies. Chat completions, Responses, Messages and the library all come this way.
+
+mod chat;
+mod constraint;
+mod error;
+mod event;
+mod grammar;
+mod plan;
+mod prompt;
+mod reply;
+mod request;
+mod tools;
+
+pub use chat::Chat;
+pub use constraint::{Constraint, ConstraintKind};
+pub use error::{Error, Result};
+pub use event::{ChatEvent, Outcome, StopCause, Usage};
+pub use rekindle_dialect::{Call, Message, Role, ShapeLimit};
+pub use reply::{Prepared, ReplyParser};
+pub use request::{ChatRequest, Ending};
+pub use tools::{Tool, ToolChoice};

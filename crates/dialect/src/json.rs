@@ -1,0 +1,68 @@
+//! Reads JSON text a byte at a time, without building its values.
+
+const MAX_DEPTH: usize = 64;
+/// A parsed value takes up to 50 times the memory of its text, so the size of the body is no limit by itself.
+const MAX_VALUES: usize = 1 << 20;
+
+/// Follows the brackets and strings of JSON text, a byte at a time. It checks nothing else.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Nesting {
+    pub depth: usize,
+    in_string: bool,
+    escaped: bool,
+}
+
+impl Nesting {
+    /// Returns whether `byte` stands outside any string.
+    pub fn take(&mut self, byte: u8) -> bool {
+        if self.in_string {
+            self.in_string = self.escaped || byte != b'"';
+            self.escaped = !self.escaped && byte == b'\\';
+            return false;
+        }
+        match byte {
+            b'"' => self.in_string = true,
+            b'[' | b'{' => self.depth += 1,
+            b']' | b'}' => self.depth = self.depth.saturating_sub(1),
+            _ => {}
+        }
+        !self.in_string
+    }
+}
+
+/// `json` without the blank space between its tokens.
+pub fn compact(json: &str) -> String {
+    let mut nesting = Nesting::default();
+    let kept = json.bytes().filter(|&byte| !(nesting.take(byte) && byte.is_ascii_whitespace()));
+    String::from_utf8(kept.collect()).expect("only ASCII was left out")
+}
+
+/// Refuses JSON that is nested too deeply or has too many values, before any of it is built.
+#[derive(Default)]
+pub struct ShapeLimit {
+    /// In all the texts that were checked.
+    values: usize,
+    nesting: Nesting,
+}
+
+impl ShapeLimit {
+    /// Checks one more whole text.
+    pub fn check(&mut self, json: &[u8]) -> Result<(), String> {
+        self.nesting = Nesting::default();
+        self.take(json)
+    }
+
+    /// Checks the next piece of a text.
+    pub fn take(&mut self, piece: &[u8]) -> Result<(), String> {
+        for &byte in piece {
+            self.values += usize::from(self.nesting.take(byte) && matches!(byte, b',' | b'[' | b'{'));
+            if self.nesting.depth > MAX_DEPTH {
+                return Err(format!("is nested more than {MAX_DEPTH} levels deep"));
+            }
+            if self.values > MAX_VALUES {
+                return Err(format!("has more than {MAX_VALUES} values"));
+            }
+        }
+        Ok(())
+    }
+}
