@@ -1,5 +1,6 @@
 """Servers for the tests. Each is killed when its fixture ends."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,6 +10,9 @@ from harness.scripted import GREETING_PIECES, QWEN, WITHOUT_TOOLS, Style, write_
 from harness.server import Server
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Otherwise the agents' SDKs send traces and version checks to their vendors.
+os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", PYDANTIC_AI_NO_VERSION_CHECK="1")
 
 
 class Launcher(ExitStack):

@@ -41,7 +41,9 @@ def test_the_key_guards_every_route_but_health_and_the_page(launch, flags, env):
         for wrong in [None, "Bearer", f"Bearer {KEY[:-1]}", f"Bearer {KEY}x", f"Basic {KEY}", KEY]:
             response = server.http.request(method, path, headers={"authorization": wrong} if wrong else {})
             assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
-        assert server.http.request(method, path, headers={"authorization": f"Bearer {KEY}"}).status_code != 401
+        assert server.http.request(method, path, headers={"x-api-key": KEY[:-1]}).status_code == 401
+        for right in [{"authorization": f"Bearer {KEY}"}, {"x-api-key": KEY, "authorization": "Bearer unused"}]:
+            assert server.http.request(method, path, headers=right).status_code != 401
     with pytest.raises(openai.AuthenticationError):
         server.chat("Hi")
     server.client.api_key = KEY

@@ -8,11 +8,13 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx2
 import openai
+from anthropic import Anthropic, DefaultHttpxClient
 from prometheus_client.parser import text_string_to_metric_families
 
 T = TypeVar("T")
@@ -34,7 +36,7 @@ def wait_for(probe: Callable[[], T | None], what: str, seconds: float = WAIT_SEC
 
 def environment(folder: Path, extra: Mapping[str, str] | None = None) -> dict[str, str]:
     """The caller's environment without its Rekindle settings, and with all of the server's state in `folder`."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("REKINDLE_")}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("REKINDLE_", "RUST_LOG"))}
     own = {"REKINDLE_CACHE_DIR": str(folder / "cache"), "REKINDLE_CACHE_DEVICE": "256MiB", "REKINDLE_PORT": "0"}
     own["REKINDLE_CONTEXT_DIR"] = str(folder / "contexts")
     return inherited | own | dict(extra or {})
@@ -77,6 +79,11 @@ class Server:
             timeout=WAIT_SECONDS,
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
+
+    @cached_property
+    def anthropic(self) -> Anthropic:
+        http = DefaultHttpxClient(trust_env=False)
+        return Anthropic(base_url=self.url, api_key="unused", max_retries=0, timeout=WAIT_SECONDS, http_client=http)
 
     def _announced_url(self) -> str | None:
         if self.process.poll() is not None:

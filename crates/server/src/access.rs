@@ -34,14 +34,17 @@ pub fn guard(open: Router, mut guarded: Router, config: &Config, on_loopback: bo
 
 /// Hashes are compared, so that the time taken tells nothing of the key's length either.
 async fn require_key(State(key): State<blake3::Hash>, request: Request, next: Next) -> Result<Response> {
-    let offered = text(request.headers(), header::AUTHORIZATION)
+    let bearer_token = text(request.headers(), header::AUTHORIZATION)
         .and_then(|value| value.split_once(' '))
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-        .map(|(_, token)| blake3::hash(token.trim().as_bytes()));
-    if offered.is_some_and(|offered| offered.as_bytes().ct_eq(key.as_bytes()).into()) {
+        .map(|(_, token)| token);
+    let is_key = |offered: &str| blake3::hash(offered.trim().as_bytes()).as_bytes().ct_eq(key.as_bytes()).into();
+    // Anthropic's clients may send both headers, with a placeholder in one.
+    if bearer_token.is_some_and(is_key) || text(request.headers(), "x-api-key").is_some_and(is_key) {
         return Ok(next.run(request).await);
     }
-    let message = "the API key is missing or wrong; send the server's key as `Authorization: Bearer KEY`";
+    let message =
+        "the API key is missing or wrong; send the server's key as `Authorization: Bearer KEY` or `x-api-key: KEY`";
     Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
 }
 

@@ -6,8 +6,8 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::Router;
 use axum::http::{StatusCode, header};
+use axum::{Router, middleware};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -18,6 +18,8 @@ use tokio::task::JoinHandle;
 
 use crate::Config;
 use crate::error::ApiError;
+use crate::error_shape::shape_errors;
+use crate::request_log::log_request;
 use crate::service::Service;
 use crate::stalls::StallGuard;
 
@@ -43,6 +45,7 @@ pub async fn serve(
     let too_many = format!(
         "the server has too many open connections for its limit of {files} open files; close some, or raise ulimit -n"
     );
+    let (router, refusing_router) = (with_outer_layers(router), with_outer_layers(refuse(&too_many)));
     let (stop, mut shutdown) = (watch::Sender::new(()), pin!(shutdown));
     let (mut refusals, mut last_warning) = (VecDeque::<JoinHandle<()>>::new(), None::<Instant>);
     let mut warn = |message: &str| {
@@ -76,7 +79,7 @@ pub async fn serve(
                     oldest.abort();
                     let _ = oldest.await;
                 }
-                refusals.push_back(start(stream, refuse(&too_many)));
+                refusals.push_back(start(stream, refusing_router.clone()));
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
@@ -89,6 +92,11 @@ pub async fn serve(
     stop.send_replace(());
     stop.closed().await;
     Ok(())
+}
+
+/// What every response passes through, be it a route's or a refusal.
+fn with_outer_layers(router: Router) -> Router {
+    router.layer(middleware::from_fn(shape_errors)).layer(middleware::from_fn(log_request))
 }
 
 /// Answers any request with `message`, and closes the connection.

@@ -1,11 +1,11 @@
-//! Errors in OpenAI's shape.
+//! Errors, in OpenAI's shape and in Anthropic's.
 
 use std::fmt::Display;
 use std::io;
 
-use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use rekindle_chat::Error as ChatError;
 use rekindle_decide::Error as DecideError;
 use rekindle_engine::Error;
@@ -17,7 +17,7 @@ pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 /// A message may quote the request, so it keeps only this many bytes at each end.
 const MESSAGE_END_BYTES: usize = 300;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct ApiError {
     status: StatusCode,
     code: &'static str,
@@ -54,6 +54,36 @@ impl ApiError {
         }
     }
 
+    /// Gives the field at fault the name that `rename` has for it, in `param` and at the start of the message.
+    pub fn renamed(mut self, rename: impl FnOnce(&str) -> Option<String>) -> Self {
+        let Some(old) = &self.param else { return self };
+        let Some(new) = rename(old) else { return self };
+        if let Some(reason) = self.message.strip_prefix(old).filter(|reason| reason.starts_with(' ')) {
+            self.message = format!("{new}{reason}");
+        }
+        self.with_param(new)
+    }
+
+    pub fn code(&self) -> &'static str {
+        self.code
+    }
+
+    pub fn anthropic_body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::REQUEST_TIMEOUT => "timeout_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            _ if self.code == "too_many_connections" => "overloaded_error",
+            status if status.is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        json!({"type": "error", "error": {"type": kind, "message": self.message}})
+    }
+
+    /// In OpenAI's shape.
     pub fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",
@@ -145,9 +175,10 @@ fn cause(error: &io::Error) -> String {
     system_errors.next().map_or_else(|| error.kind().to_string(), |code| io::Error::from_raw_os_error(code).to_string())
 }
 
+/// The response carries the error itself too, for the middleware that logs it or gives it another shape.
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(self.body())).into_response();
+        let mut response = (self.status, Extension(self.clone()), Json(self.body())).into_response();
         let (name, value) = match self.status {
             StatusCode::TOO_MANY_REQUESTS => (header::RETRY_AFTER, "1"),
             StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use self::Route::{Chat, Context, Decision, Text, Tokenize, WrittenContext};
+use self::Route::{Chat, Context, Decision, Messages, Text, Tokenize, WrittenContext};
 use crate::body::JsonBody;
 use crate::error::{ApiError, Result};
 use crate::media::{MEDIA_FIELDS, TEXT_ONLY};
@@ -14,6 +14,8 @@ use crate::media::{MEDIA_FIELDS, TEXT_ONLY};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Route {
     Chat,
+    /// What Anthropic's Messages refuses besides all that `Chat` does.
+    Messages,
     Text,
     Tokenize,
     Decision,
@@ -38,6 +40,7 @@ const fn refuse(fields: &'static [&'static str], routes: &'static [Route], reaso
 const BOTH: &[Route] = &[Chat, Text];
 const PER_REQUEST: &str = "is not stored; send it with each request that names the context";
 const NOT_FOR_WRITING: &str = "is not supported here; only budget and question guide a summary or notes";
+const ONLY_IN_CHAT: &str = "goes with a chat completion; send that to /v1/chat/completions";
 
 const TABLE: &[Unsupported] = &[
     Unsupported {
@@ -101,6 +104,16 @@ const TABLE: &[Unsupported] = &[
         neutral: &["0"],
         ..refuse(&["top_logprobs"], &[Text], "goes with a chat request; here logprobs is the count")
     },
+    Unsupported { neutral: &["1"], ..refuse(&["n", "best_of"], &[Messages], ONLY_IN_CHAT) },
+    refuse(&["logprobs", "prompt_logprobs", "return_token_ids", "return_prompt_text"], &[Messages], ONLY_IN_CHAT),
+    refuse(&["functions", "continue_final_message"], &[Messages], ONLY_IN_CHAT),
+    refuse(&["reasoning_effort"], &[Messages], "is not supported here; use thinking and output_config.effort"),
+    refuse(
+        &["mcp_servers", "container"],
+        &[Messages],
+        "is not supported; run tools in the client, and offer them in tools",
+    ),
+    refuse(&["compaction", "thread"], &[Messages], "is not supported; send the whole conversation in messages"),
     refuse(&["context", "document"], &[Tokenize], "is not counted here; a chat request's usage has its tokens"),
     refuse(&["return_token_strs"], &[Tokenize], "is not supported; send single ids to /detokenize"),
     refuse(&["document", "messages"], &[Decision], "goes with a chat request; send the text as state"),

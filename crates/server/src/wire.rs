@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::time::SystemTime;
 
-use rekindle_engine::FinishReason;
+use rekindle_engine::{FinishReason, Hits, Tier};
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
@@ -60,6 +60,12 @@ pub fn new_id(prefix: &str) -> String {
 
 pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
+}
+
+/// Divides cached tokens among the cache's tiers. What no tier had came from the file of a named context.
+pub fn cached_tokens_by_source(cached_tokens: usize, hits: Hits) -> impl Iterator<Item = (String, usize)> {
+    let from_context = ("context".to_owned(), cached_tokens.saturating_sub(hits.total()));
+    Tier::ALL.into_iter().map(move |tier| (tier.to_string(), hits.get(tier))).chain([from_context])
 }
 
 pub fn finish_reason(reason: FinishReason) -> &'static str {

@@ -80,6 +80,8 @@ impl Server {
         for name in env::vars_os().map(|(name, _)| name).filter(is_setting) {
             command.env_remove(name);
         }
+        // The log must name the port.
+        command.env_remove("RUST_LOG");
         command.args(["serve", "--host=127.0.0.1", "--port=0"]).args(arguments);
         command.arg("--cache-dir").arg(folder.join("cache")).arg("--context-dir").arg(folder.join("contexts"));
         command.env("REKINDLE_API_KEY", &key).stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?);

@@ -13,6 +13,7 @@ mod destination;
 mod encoding;
 mod input;
 mod inspect;
+mod logging;
 mod model_args;
 mod output;
 mod overwrite;
@@ -21,6 +22,7 @@ mod progress;
 mod reply_args;
 mod sender;
 mod serve;
+mod stderr;
 mod stdio;
 mod store_args;
 #[cfg(test)]
@@ -29,14 +31,11 @@ mod values;
 mod wrong_call;
 
 use std::env;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 use wrong_call::WrongCall;
 
 /// An exact LLM inference engine for work that returns to the same context.
@@ -73,14 +72,16 @@ fn without_empty_variables(command: clap::Command) -> clap::Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    match run() {
+    let status = match run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<stdio::ReaderClosed>() => ExitCode::SUCCESS,
         Err(error) => {
             stdio::message(format_args!("error: {error:#}"));
             ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
         }
-    }
+    };
+    stderr::flush_queue();
+    status
 }
 
 fn run() -> Result<()> {
@@ -93,9 +94,7 @@ fn run() -> Result<()> {
         Err(help) => return stdio::stdout_outcome(help.print().and_then(|()| io::stdout().flush())),
     };
     let Cli { command } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let log = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).without_time();
-    let log = log.with_ansi(io::stderr().is_terminal());
-    tracing_subscriber::registry().with(log).with(Targets::new().with_target("rekindle", Level::INFO)).init();
+    logging::init();
 
     match command {
         Command::Ask(args) => ask::run(args),

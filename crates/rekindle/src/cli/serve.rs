@@ -11,8 +11,8 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::decide::DecisionArgs;
 use super::model_args::ModelArgs;
-use super::values;
 use super::wrong_call::WrongCall;
+use super::{stderr, values};
 
 /// Serve the model over HTTP, with a web page, OpenAI's API and TypeSafe's System One
 #[derive(clap::Args)]
@@ -24,7 +24,7 @@ pub struct Args {
     /// The port to listen on; 0 takes a free one
     #[arg(long, env = "REKINDLE_PORT", default_value_t = 8000)]
     port: u16,
-    /// The bearer token that every route but /health and the page asks for
+    /// The key that every route but /health and the page asks for
     #[arg(long, env = "REKINDLE_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
     /// Let pages from this origin call the server, such as http://localhost:3000, or * for all; may be repeated
@@ -168,6 +168,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let server = Server::new(model, config).context(no_contexts)?;
         let (signals, listener) = (StopSignals::listen()?, tokio::net::TcpListener::from_std(listener)?);
         tracing::info!("listening on http://{address}");
+        stderr::stop_blocking()?;
         Ok(server.run(listener, signals.first()).await?)
     })
 }
@@ -186,6 +187,7 @@ impl StopSignals {
         tokio::spawn(async move {
             self.next().await;
             tracing::error!("stopped before the running requests had finished");
+            stderr::flush_queue();
             std::process::exit(1);
         });
     }

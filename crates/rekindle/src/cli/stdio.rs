@@ -8,6 +8,8 @@ use std::os::fd::AsFd;
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::stderr::Stderr;
+
 /// The program that reads standard output has what it wanted, as in `rekindle ask … | head -1`. This is no failure.
 #[derive(Debug, thiserror::Error)]
 #[error("the reader of standard output has closed it")]
@@ -33,7 +35,7 @@ pub fn message(line: impl Display) {
 
 /// The same without a line break.
 pub fn prompt(text: &str) {
-    let _ = io::stderr().write_all(text.as_bytes());
+    let _ = Stderr.write_all(text.as_bytes());
 }
 
 /// The file, pipe or device behind a standard stream.

@@ -19,6 +19,7 @@ use super::{Fields, Options, Places, Prompt};
 use crate::body::JsonBody;
 use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
+use crate::request_log::RequestLog;
 use crate::wire::Object;
 
 /// Far below the 60 s of common proxies and the 300 s of agents.
@@ -41,9 +42,6 @@ pub fn chat_request(
     // The checkpoint's limit must not make a request's own `min_tokens` invalid.
     let default_max_tokens = chat.sampling_defaults.max_tokens.map(|limit| limit.max(settings.min_tokens));
     settings.max_tokens = options.max_tokens(default_max_tokens)?;
-    if settings.max_tokens == Some(0) {
-        return Err(ApiError::invalid("max_tokens", "must be at least 1"));
-    }
     let SharedFields { document, chat_template_kwargs } = body.parse()?;
     let context = match (document, named) {
         (None, named) => named.cloned(),
@@ -82,19 +80,30 @@ pub struct ChatReply {
 
 impl ChatReply {
     /// Renders and submits `request`, which is work for a worker thread.
-    pub fn submit(chat: &Arc<ChatService>, request: ChatRequest, is_streamed: bool, places: Places) -> Result<Self> {
+    pub fn submit(
+        chat: &Arc<ChatService>,
+        request: ChatRequest,
+        is_streamed: bool,
+        places: Places,
+        log: RequestLog,
+    ) -> Result<Self> {
         let Prepared { mut request, parser, grammar_field } = chat.conversations.prepare(request)?;
         let prompt_tokens = request.positions();
         let prompts = &[Prompt::new(take(&mut request.prompt))];
         let fields = Fields { prompt: "messages", grammar: grammar_field };
-        let replies =
-            Replies::submit(chat, &Submission { request: &request, prompts, n: 1, is_streamed, fields }, places)?;
+        let submission = Submission { request: &request, prompts, n: 1, is_streamed, fields };
+        let replies = Replies::submit(chat, &submission, places, log)?;
         Ok(Self { replies, parser, prompt_tokens })
     }
 
     /// The next events, which may be none, or `None` after the last. No event is lost if this future is dropped.
     pub async fn next(&mut self) -> Result<Option<Vec<ChatEvent>>> {
         Ok(self.replies.next().await?.map(|(_, event)| self.parser.push(&event)))
+    }
+
+    /// How many of the model's steps the finished reply took.
+    pub fn steps(&self) -> u64 {
+        self.replies.steps
     }
 
     pub fn stream(self, mut writer: impl EventWriter) -> Response {

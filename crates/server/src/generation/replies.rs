@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream, SelectAll};
-use rekindle_engine::{Error, Event, Hits, Request, Stream, Tier};
+use rekindle_engine::{Error, Event, Hits, Request, Stream};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -14,6 +14,8 @@ use super::job::Submission;
 use super::{Fields, Places, Prompt};
 use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
+use crate::request_log::RequestLog;
+use crate::wire::cached_tokens_by_source;
 
 /// A streamed reply is paused while so many of its events wait for the client. That bounds what a slow one costs.
 const MAX_UNREAD_EVENTS: usize = 256;
@@ -35,6 +37,7 @@ pub struct Totals {
 /// Dropping this cancels the replies that have not ended.
 pub struct Replies {
     chat: Arc<ChatService>,
+    log: RequestLog,
     events: SelectAll<NumberedEvents>,
     prompts: Vec<Arc<Prompt>>,
     /// For each prompt, the replies that are not listened to until its first reply has scored it.
@@ -57,7 +60,7 @@ pub struct Replies {
 
 impl Replies {
     /// Asks for the replies of `job`. Each keeps one of the `places` until the engine is done with it.
-    pub fn submit(chat: &Arc<ChatService>, job: &Submission, mut places: Places) -> Result<Self> {
+    pub fn submit(chat: &Arc<ChatService>, job: &Submission, mut places: Places, log: RequestLog) -> Result<Self> {
         let (n, fields) = (job.n, job.fields);
         if job.request.sampling.logit_bias.len() * n * job.prompts.len() > MAX_BIASES {
             let reason =
@@ -74,7 +77,8 @@ impl Replies {
             ..job.request.clone()
         });
         let requests: Vec<Request> = requests.collect();
-        let prompt_lengths = requests.iter().step_by(n).map(Request::positions).collect();
+        let prompt_lengths: Vec<usize> = requests.iter().step_by(n).map(Request::positions).collect();
+        log.record_prompt_tokens(prompt_lengths.iter().sum());
         // Only the replies' places may count this request from here on.
         drop(places);
         let submitted = Instant::now();
@@ -82,6 +86,7 @@ impl Replies {
 
         let mut replies = Self {
             chat: chat.clone(),
+            log,
             events: SelectAll::new(),
             prompts: job.prompts.to_vec(),
             awaiting_scores: job.prompts.iter().map(|_| Vec::new()).collect(),
@@ -121,6 +126,7 @@ impl Replies {
             }
             Ok(Event::Token(_)) => {
                 self.generated[index] += 1;
+                self.log.record_generated_token();
                 match self.last_tokens[index].replace(Instant::now()) {
                     None => metrics.record_first_token(self.submitted.elapsed()),
                     Some(previous) => metrics.record_next_token(previous.elapsed()),
@@ -135,6 +141,7 @@ impl Replies {
                     self.prompt_tokens += finish.prompt_tokens;
                     self.cached_tokens += finish.cached_tokens;
                     self.hits.add(finish.hits);
+                    self.log.record_finish(finish);
                 }
             }
             Err(_) => {
@@ -142,7 +149,9 @@ impl Replies {
                 self.unfinished -= 1;
             }
         }
-        event.map(|event| Some((index, event))).map_err(|error| self.fields.blame(error))
+        let event =
+            event.map_err(|error| self.fields.blame(error)).inspect_err(|error| self.log.record_error(error))?;
+        Ok(Some((index, event)))
     }
 
     /// Of the one reply `index`, as vLLM's `continuous_usage_stats` has it.
@@ -154,9 +163,7 @@ impl Replies {
     pub fn totals(&self) -> Totals {
         let mut usage = usage(self.prompt_tokens, self.generated.iter().sum());
         usage["prompt_tokens_details"] = json!({"cached_tokens": self.cached_tokens});
-        let mut sources: Value = Tier::ALL.into_iter().map(|tier| (tier.to_string(), self.hits.get(tier))).collect();
-        // What no tier had came from the file of a named context.
-        sources["context"] = self.cached_tokens.saturating_sub(self.hits.total()).into();
+        let sources = cached_tokens_by_source(self.cached_tokens, self.hits).collect();
         Totals { usage, cached_tokens_by_source: sources }
     }
 }

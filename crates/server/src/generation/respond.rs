@@ -11,16 +11,22 @@ use super::{Choice, Job, Places};
 use crate::body::JsonBody;
 use crate::chat_service::ChatService;
 use crate::error::Result;
+use crate::request_log::RequestLog;
 
 /// Reads a request, which may go on from a context, and takes its places in the queue.
 type ReadJob<C> = fn(&ChatService, &JsonBody, Option<&Context>, &mut Places) -> Result<Job<C>>;
 
 /// Answers a request that `read` turns into a job. The server drops this future, or the stream that it returns, when
 /// the client goes away, and that cancels the replies.
-pub async fn respond<C: Choice>(chat: Arc<ChatService>, body: JsonBody, read: ReadJob<C>) -> Result<Response> {
+pub async fn respond<C: Choice>(
+    chat: Arc<ChatService>,
+    log: RequestLog,
+    body: JsonBody,
+    read: ReadJob<C>,
+) -> Result<Response> {
     let responder = prepare(&chat, body, move |chat, body, context, mut places| {
         let job = read(chat, body, context, &mut places)?;
-        let replies = Replies::submit(chat, &job.submission(), places)?;
+        let replies = Replies::submit(chat, &job.submission(), places, log)?;
         Ok(Responder::new(chat.clone(), job, replies))
     });
     responder.await?.send().await

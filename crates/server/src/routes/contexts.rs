@@ -20,6 +20,7 @@ use crate::body::{self, JsonBody};
 use crate::chat_service::ChatService;
 use crate::contexts::{Creation, not_found};
 use crate::error::{ApiError, Result};
+use crate::request_log::RequestLog;
 use crate::workers::blocking;
 
 const FILE_CHUNK_BYTES: usize = 1 << 20;
@@ -35,7 +36,7 @@ async fn find(chat: &ChatService, id: Id) -> Result<Arc<Stored>> {
     chat.contexts.find(&id.map(|id| id.0).unwrap_or_default()).await
 }
 
-pub async fn create(State(chat): State<Arc<ChatService>>, body: JsonBody) -> Result<Json<Value>> {
+pub async fn create(State(chat): State<Arc<ChatService>>, log: RequestLog, body: JsonBody) -> Result<Json<Value>> {
     let _place = chat.service.queue.enter()?;
     // The body is kept, since its share of the memory for bodies stands for the source's.
     let (creation, _body) = chat.offload(move |_| Ok((Creation::read(&body)?, body))).await?;
@@ -49,7 +50,7 @@ pub async fn create(State(chat): State<Arc<ChatService>>, body: JsonBody) -> Res
         let (_packing, incoming) = (packing, chat.contexts.store.receive()?);
         let mut go_on = |_, _, _| if client.is_closed() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
         let if_not_stored = incoming.as_removed();
-        pack_and_keep(&chat, creation, parent, incoming, &mut go_on).inspect_err(|_| {
+        pack_and_keep(&chat, &log, creation, parent, incoming, &mut go_on).inspect_err(|_| {
             // No client learns this id, so none could ask for what was read under it to be erased.
             chat.contexts.erase(if_not_stored);
         })
@@ -67,6 +68,7 @@ async fn open_parent(chat: &ChatService, creation: &Creation) -> Result<Parent> 
 
 fn pack_and_keep(
     chat: &ChatService,
+    log: &RequestLog,
     Creation { source, recipe, ttl, cache_salt, .. }: Creation,
     parent: Parent,
     mut incoming: Incoming,
@@ -91,7 +93,7 @@ fn pack_and_keep(
         let text = if keeps_text { FileText::of(&file)? } else { Some(FileText::new(source, &file)) };
         incoming.write_keys(&text.map(|text| agent.text_keys(&text)).unwrap_or_default())?;
     }
-    keep(chat, incoming, &file, ttl)
+    keep(chat, log, incoming, &file, ttl)
 }
 
 /// The `ttl` in an import's query.
@@ -104,7 +106,12 @@ fn import_ttl(uri: &Uri) -> Result<Option<u32>> {
     Creation::checked_ttl(query.get("ttl").map(|ttl| ttl.parse().map_err(|_| not_seconds())).transpose()?)
 }
 
-pub async fn import(State(chat): State<Arc<ChatService>>, uri: Uri, body: Body) -> Result<Json<Value>> {
+pub async fn import(
+    State(chat): State<Arc<ChatService>>,
+    log: RequestLog,
+    uri: Uri,
+    body: Body,
+) -> Result<Json<Value>> {
     let (_place, mut chunks) = (chat.service.queue.enter()?, body.into_data_stream());
     let arrival = async {
         let (ttl, store, bytes) =
@@ -120,14 +127,21 @@ pub async fn import(State(chat): State<Arc<ChatService>>, uri: Uri, body: Body) 
     let decoding = chat.contexts.decoding.clone().acquire_owned().await;
     blocking(move || {
         let (_decoding, file) = (decoding, incoming.read()?);
-        keep(&chat, incoming, &file, ttl)
+        keep(&chat, &log, incoming, &file, ttl)
     })
     .await
 }
 
 /// Stores a file only if this server can answer from it.
-fn keep(chat: &ChatService, incoming: Incoming, file: &ContextFile, ttl: Option<u32>) -> Result<Json<Value>> {
+fn keep(
+    chat: &ChatService,
+    log: &RequestLog,
+    incoming: Incoming,
+    file: &ContextFile,
+    ttl: Option<u32>,
+) -> Result<Json<Value>> {
     let tokens = Context::open(&chat.contexts.agent, file)?.positions();
+    log.record_prompt_tokens(tokens);
     Ok(Json(describe(chat, &*incoming.keep(file.describe(), tokens, ttl)?)?))
 }
 

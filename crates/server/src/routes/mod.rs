@@ -3,6 +3,7 @@
 pub mod chat;
 mod completions;
 mod contexts;
+mod messages;
 mod models;
 mod operations;
 mod page;
@@ -48,6 +49,8 @@ fn of_a_chat_model() -> Router<Arc<ChatService>> {
     Router::new()
         .route("/v1/chat/completions", post(chat::create))
         .route("/v1/completions", post(completions::create))
+        .route("/v1/messages", post(messages::create))
+        .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .route("/v1/contexts", get(contexts::list).post(contexts::create))
         .route("/v1/contexts/import", post(contexts::import))
         .route("/v1/contexts/{id}", get(contexts::retrieve).delete(contexts::delete))
@@ -66,7 +69,7 @@ async fn only_decides(State(service): State<Arc<Service>>) -> ApiError {
 
 async fn not_found(method: Method, uri: Uri) -> ApiError {
     let hint = match uri.path() {
-        path if path.starts_with("/v1/v1/") => "; TypeSafe's clients take a base URL without /v1",
+        path if path.starts_with("/v1/v1/") => "; Anthropic's and TypeSafe's clients take a base URL without /v1",
         path if path.starts_with("/v1/audio/") || path.starts_with("/v1/images/") => {
             "; images and audio are not supported"
         }

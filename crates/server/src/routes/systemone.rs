@@ -17,6 +17,7 @@ use crate::body::JsonBody;
 use crate::error::{ApiError, Result};
 use crate::generation::{Places, checked_salt};
 use crate::media::refuse_media_parts;
+use crate::request_log::RequestLog;
 use crate::service::Service;
 use crate::unsupported::{Route, refuse_unsupported};
 use crate::wire::new_id;
@@ -30,11 +31,11 @@ struct Body {
     assets: Option<IgnoredAny>,
 }
 
-pub async fn create(State(service): State<Arc<Service>>, request: Request) -> Response {
-    ([("x-typesafe-request-id", new_id("req_"))], answer(service, request).await).into_response()
+pub async fn create(State(service): State<Arc<Service>>, log: RequestLog, request: Request) -> Response {
+    ([("x-typesafe-request-id", new_id("req_"))], answer(service, &log, request).await).into_response()
 }
 
-async fn answer(service: Arc<Service>, request: Request) -> Result<Json<Value>> {
+async fn answer(service: Arc<Service>, log: &RequestLog, request: Request) -> Result<Json<Value>> {
     let kind = request.headers().get(header::CONTENT_TYPE);
     let is_form = kind.is_some_and(|kind| kind.as_bytes().starts_with(b"multipart/"));
     let body = service.bodies.receive(request).await?;
@@ -46,6 +47,7 @@ async fn answer(service: Arc<Service>, request: Request) -> Result<Json<Value>> 
     let work = move || Ok((start(&shared, &body, context.as_deref(), &mut places)?, places));
     let ((prepared, pending), _places) = service.workers.run(work).await?;
     let decision = pending.finish().await?;
+    log.record_prompt_tokens(decision.input_tokens);
     Ok(Json(json!({
         "model": service.model_name,
         "answers": decision.to_json(prepared.questions()),

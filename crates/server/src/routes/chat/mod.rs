@@ -20,6 +20,7 @@ use crate::body::JsonBody;
 use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
 use crate::generation::{Fields, Job, Options, Places, Prompt, chat_request, read_constraint, respond};
+use crate::request_log::RequestLog;
 use crate::unsupported::{Route, refuse_unsupported};
 use crate::wire::Object;
 
@@ -39,8 +40,8 @@ struct ChatOptions {
     top_logprobs: Option<usize>,
 }
 
-pub async fn create(State(chat): State<Arc<ChatService>>, body: JsonBody) -> Result<Response> {
-    respond(chat, body, prepare).await
+pub async fn create(State(chat): State<Arc<ChatService>>, log: RequestLog, body: JsonBody) -> Result<Response> {
+    respond(chat, log, body, prepare).await
 }
 
 fn prepare(
@@ -65,6 +66,9 @@ fn prepare(
     chat.service.queue.widen(places, 1, n)?;
 
     let ChatRequest { context, mut settings, .. } = chat_request(chat, body, &options, context)?;
+    if settings.max_tokens == Some(0) {
+        return Err(ApiError::invalid("max_tokens", "must be at least 1"));
+    }
     settings.logprobs = logprobs;
     let conversation = read_conversation(body)?;
     let request = ChatRequest { context, settings, constraint: read_constraint(body)?, ..conversation };

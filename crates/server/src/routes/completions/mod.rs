@@ -17,6 +17,7 @@ use crate::body::JsonBody;
 use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
 use crate::generation::{Fields, Job, Options, Places, Prompt, TextPlan, respond};
+use crate::request_log::RequestLog;
 use crate::unsupported::{Route, refuse_unsupported};
 
 /// OpenAI's default for this route.
@@ -30,8 +31,8 @@ struct Completion {
     add_special_tokens: Option<bool>,
 }
 
-pub async fn create(State(chat): State<Arc<ChatService>>, body: JsonBody) -> Result<Response> {
-    respond(chat, body, prepare).await
+pub async fn create(State(chat): State<Arc<ChatService>>, log: RequestLog, body: JsonBody) -> Result<Response> {
+    respond(chat, log, body, prepare).await
 }
 
 fn prepare(
