@@ -11,6 +11,11 @@ KEY = "correct-horse"
 GUARDED = [
     ("POST", "/v1/chat/completions"),
     ("POST", "/v1/completions"),
+    ("POST", "/v1/responses"),
+    ("POST", "/v1/responses/input_tokens"),
+    ("GET", "/v1/responses/any"),
+    ("DELETE", "/v1/responses/any"),
+    ("GET", "/v1/responses/any/input_items"),
     ("POST", "/v1/contexts"),
     ("GET", "/v1/contexts"),
     ("POST", "/v1/contexts/import"),

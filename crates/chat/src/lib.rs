@@ -22,4 +22,4 @@ pub use event::{ChatEvent, Outcome, StopCause, Usage};
 pub use rekindle_dialect::{Call, Message, Role, ShapeLimit};
 pub use reply::{Prepared, ReplyParser};
 pub use request::{ChatRequest, Ending};
-pub use tools::{Tool, ToolChoice};
+pub use tools::{MAX_NAME_BYTES as MAX_TOOL_NAME_BYTES, MAX_TOOLS, Tool, ToolChoice};

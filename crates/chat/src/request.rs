@@ -45,6 +45,17 @@ pub enum Ending {
     AsItIs,
 }
 
+impl Ending {
+    /// From vLLM's request fields of these names.
+    pub fn from_flags(continue_final_message: Option<bool>, add_generation_prompt: Option<bool>) -> Self {
+        match (continue_final_message, add_generation_prompt) {
+            (Some(true), _) => Self::ContinueFinalMessage,
+            (_, Some(false)) => Self::AsItIs,
+            _ => Self::NewTurn,
+        }
+    }
+}
+
 impl ChatRequest {
     /// Its messages and tools, to be stored as a context.
     pub fn into_source(self) -> Result<Source> {

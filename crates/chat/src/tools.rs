@@ -5,8 +5,8 @@ use serde_json::{Map, Value, json};
 
 use crate::{ConstraintKind, Error, Result};
 
-const MAX_TOOLS: usize = 512;
-const MAX_NAME_BYTES: usize = 128;
+pub const MAX_TOOLS: usize = 512;
+pub const MAX_NAME_BYTES: usize = 128;
 
 /// A tool that the model may call. It is checked with its request.
 #[derive(Debug, Clone)]

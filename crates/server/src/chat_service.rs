@@ -14,6 +14,7 @@ use crate::body::JsonBody;
 use crate::contexts::Contexts;
 use crate::error::{ApiError, Result};
 use crate::metrics::Metrics;
+use crate::responses::ResponseStore;
 use crate::service::Service;
 use crate::workers::{MAX_WORKERS, Workers};
 
@@ -23,6 +24,7 @@ pub struct ChatService {
     pub sampling_defaults: SamplingDefaults,
     pub metrics: Metrics,
     pub contexts: Arc<Contexts>,
+    pub responses: ResponseStore,
     pub service: Arc<Service>,
     waiting_workers: Workers,
 }
@@ -37,6 +39,7 @@ impl ChatService {
             metrics: Metrics::new(&engine, &contexts, &service.model_name),
             waiting_workers: Workers::new(MAX_WORKERS),
             sampling_defaults: sampling_defaults(&engine, config),
+            responses: ResponseStore::new(config.response_bytes, contexts.store.clone()),
             conversations,
             contexts,
             service,

@@ -27,6 +27,8 @@ pub struct Config {
     pub context_dir: PathBuf,
     /// The most bytes that they may take. The default is none.
     pub context_bytes: u64,
+    /// The most memory that stored responses may take. With 0, none is stored.
+    pub response_bytes: usize,
     /// Whether a request that leaves out a sampling setting gets the checkpoint's own, in place of OpenAI's default.
     pub uses_generation_config: bool,
     /// The temperatures of typed decisions.
@@ -49,6 +51,7 @@ impl Default for Config {
             max_queue: 1024,
             context_dir: PathBuf::new(),
             context_bytes: 0,
+            response_bytes: 256 << 20,
             uses_generation_config: true,
             calibration: Calibration::default(),
             rotations: false,

@@ -64,6 +64,10 @@ impl ApiError {
         self.with_param(new)
     }
 
+    pub fn is_context_overflow(&self) -> bool {
+        self.code == "context_length_exceeded"
+    }
+
     pub fn code(&self) -> &'static str {
         self.code
     }

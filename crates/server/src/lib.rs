@@ -17,6 +17,7 @@ mod generation;
 mod media;
 mod metrics;
 mod request_log;
+mod responses;
 mod routes;
 mod service;
 mod stalls;
@@ -40,7 +41,7 @@ use crate::chat_service::ChatService;
 use crate::service::Service;
 use crate::workers::blocking;
 
-/// How long an expired context may stay on disk. It is never served after its time.
+/// How long an expired context may stay on disk, or a response in memory. It is never served after its time.
 const TIDY_PERIOD: Duration = Duration::from_secs(10);
 /// How long a server that is stopping waits for its clients, after its last step.
 const LAST_PATIENCE: Duration = Duration::from_secs(5);
@@ -75,13 +76,14 @@ impl Server {
     ) -> io::Result<()> {
         let on_loopback = listener.local_addr()?.ip().to_canonical().is_loopback();
         let Self { service, chat, config } = self;
-        let router = access::guard(routes::open(&service), routes::guarded(&service, chat), &config, on_loopback);
+        let router =
+            access::guard(routes::open(&service), routes::guarded(&service, chat.clone()), &config, on_loopback);
         let shutdown = shutdown.shared();
         tokio::select! {
             served = connections::serve(listener, router, &service, &config, shutdown.clone()) => served,
             () = engine_failure(&service) => Err(io::Error::other("the engine has failed, so the server stops; the lines above have the cause")),
             () = shutdown.then(|()| out_of_work(&service)) => Ok(()),
-            never = tidy_contexts(&service) => never,
+            never = tidy(chat) => never,
         }
     }
 }
@@ -111,12 +113,15 @@ async fn engine_failure(service: &Service) {
     tokio::time::sleep(FAILURE_PATIENCE).await;
 }
 
-async fn tidy_contexts(service: &Service) -> io::Result<()> {
+async fn tidy(chat: Option<Arc<ChatService>>) -> io::Result<()> {
     loop {
         tokio::time::sleep(TIDY_PERIOD).await;
-        let contexts = service.contexts.clone();
+        let chat = chat.clone();
         let tidy = move || {
-            contexts.inspect(|contexts| contexts.tidy());
+            if let Some(chat) = chat {
+                chat.contexts.tidy();
+                chat.responses.tidy(Instant::now());
+            }
             Ok(())
         };
         // A panic has been logged, and the next turn may do better.

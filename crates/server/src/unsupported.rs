@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use self::Route::{Chat, Context, Decision, Messages, Text, Tokenize, WrittenContext};
+use self::Route::{Chat, Context, Decision, Messages, Responses, Text, Tokenize, WrittenContext};
 use crate::body::JsonBody;
 use crate::error::{ApiError, Result};
 use crate::media::{MEDIA_FIELDS, TEXT_ONLY};
@@ -16,6 +16,8 @@ pub enum Route {
     Chat,
     /// What Anthropic's Messages refuses besides all that `Chat` does.
     Messages,
+    /// The same for the Responses API.
+    Responses,
     Text,
     Tokenize,
     Decision,
@@ -104,8 +106,12 @@ const TABLE: &[Unsupported] = &[
         neutral: &["0"],
         ..refuse(&["top_logprobs"], &[Text], "goes with a chat request; here logprobs is the count")
     },
-    Unsupported { neutral: &["1"], ..refuse(&["n", "best_of"], &[Messages], ONLY_IN_CHAT) },
-    refuse(&["logprobs", "prompt_logprobs", "return_token_ids", "return_prompt_text"], &[Messages], ONLY_IN_CHAT),
+    Unsupported { neutral: &["1"], ..refuse(&["n", "best_of"], &[Messages, Responses], ONLY_IN_CHAT) },
+    refuse(
+        &["logprobs", "prompt_logprobs", "return_token_ids", "return_prompt_text"],
+        &[Messages, Responses],
+        ONLY_IN_CHAT,
+    ),
     refuse(&["functions", "continue_final_message"], &[Messages], ONLY_IN_CHAT),
     refuse(&["reasoning_effort"], &[Messages], "is not supported here; use thinking and output_config.effort"),
     refuse(
@@ -115,6 +121,24 @@ const TABLE: &[Unsupported] = &[
     ),
     refuse(&["compaction", "thread"], &[Messages], "is not supported; send the whole conversation in messages"),
     refuse(&["context", "document"], &[Tokenize], "is not counted here; a chat request's usage has its tokens"),
+    refuse(&["background"], &[Responses], "is not supported; stream the response instead"),
+    refuse(&["conversation"], &[Responses], "is not supported; use previous_response_id"),
+    refuse(&["prompt"], &[Responses], "is not supported; send its text as instructions or input"),
+    refuse(&["context_management"], &[Responses], "is not supported; shorten the input in the client"),
+    Unsupported {
+        neutral: &[r#""disabled""#],
+        ..refuse(&["truncation"], &[Responses], "must be disabled, since a prompt is never cut")
+    },
+    refuse(&["messages"], &[Responses], "goes with a chat completion; send them as input"),
+    refuse(&["functions"], &[Responses], "is not supported; send them as tools"),
+    refuse(
+        &["max_tokens", "max_completion_tokens"],
+        &[Responses],
+        "goes with a chat completion; use max_output_tokens",
+    ),
+    refuse(&["response_format"], &[Responses], "goes with a chat completion; use text.format"),
+    refuse(&["reasoning_effort"], &[Responses], "goes with a chat completion; use reasoning.effort"),
+    Unsupported { neutral: &["0"], ..refuse(&["top_logprobs"], &[Responses], ONLY_IN_CHAT) },
     refuse(&["return_token_strs"], &[Tokenize], "is not supported; send single ids to /detokenize"),
     refuse(&["document", "messages"], &[Decision], "goes with a chat request; send the text as state"),
     refuse(

@@ -65,6 +65,10 @@ pub struct Args {
     #[arg(long, env = "REKINDLE_CONTEXT_STORAGE", value_name = "SIZE")]
     #[arg(value_parser = values::size, default_value = "16GiB")]
     context_storage: ByteSize,
+    /// The most memory that stored responses may take, for previous_response_id; the oldest are evicted, and 0 stores none
+    #[arg(long, env = "REKINDLE_RESPONSE_STORAGE", value_name = "SIZE")]
+    #[arg(value_parser = values::size, default_value_t = ByteSize(Config::default().response_bytes as u64))]
+    response_storage: ByteSize,
     /// Publish vLLM's KV events for a router at this ZMQ address, such as tcp://127.0.0.1:5557; they carry prompts
     #[arg(long, env = "REKINDLE_KV_EVENTS", value_name = "ADDRESS")]
     kv_events: Option<String>,
@@ -155,6 +159,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         max_queue: args.max_queue,
         context_bytes: args.context_storage.as_u64(),
         context_dir,
+        response_bytes: args.response_storage.as_u64() as usize,
         uses_generation_config: args.generation_config == GenerationConfig::Auto,
         calibration,
         rotations: args.decisions.rotations,

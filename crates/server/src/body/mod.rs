@@ -38,6 +38,10 @@ impl BodyLimits {
         Self { max_bytes, memory: Arc::new(Semaphore::new(memory)) }
     }
 
+    pub fn max_bytes(&self) -> usize {
+        self.max_bytes
+    }
+
     fn check_size(&self, bytes: u64) -> Result<()> {
         if bytes <= self.max_bytes as u64 {
             return Ok(());

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use axum::response::sse::{self, Sse};
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use rekindle_chat::{ChatEvent, ChatRequest, Prepared, ReplyParser};
 use rekindle_handoff::{Context, Source};
 use serde::Deserialize;
@@ -48,15 +48,21 @@ pub fn chat_request(
         (Some(_), Some(_)) => {
             return Err(ApiError::invalid("document", "cannot stand beside context; send one of them"));
         }
-        // It stands before the messages as a named context would, but is not stored.
-        (Some(text), None) => {
-            let source = Source::document(&text).map_err(|_| ApiError::invalid("document", "is empty"))?;
-            let context = Context::of(&chat.contexts.agent, source);
-            Some(context.map_err(|error| ApiError::from(error).with_param("document"))?)
-        }
+        (Some(text), None) => Some(document_context(chat, &text)?),
     };
     let template_variables = chat_template_kwargs.unwrap_or_default();
     Ok(ChatRequest { context, settings, template_variables, ..ChatRequest::default() })
+}
+
+/// A document stands before the messages as a named context would, but is not stored.
+pub fn document_context(chat: &ChatService, text: &str) -> Result<Context> {
+    let source = Source::document(text).map_err(|_| ApiError::invalid("document", "is empty"))?;
+    Context::of(&chat.contexts.agent, source).map_err(|error| ApiError::from(error).with_param("document"))
+}
+
+pub fn event_stream(batches: impl Stream<Item = Vec<sse::Event>> + Send + 'static) -> Response {
+    // The header stops nginx from holding events back.
+    ([("x-accel-buffering", "no")], Sse::new(batches.flat_map(stream::iter).map(Ok::<_, Infallible>))).into_response()
 }
 
 /// Writes a reply in one API's server-sent events.
@@ -117,9 +123,7 @@ impl ChatReply {
             };
             Some((events, Some((reply, writer))))
         });
-        let events = stream::iter([start]).chain(later).flat_map(stream::iter).map(Ok::<_, Infallible>);
-        // The header stops nginx from holding events back.
-        ([("x-accel-buffering", "no")], Sse::new(events)).into_response()
+        event_stream(stream::iter([start]).chain(later))
     }
 
     /// Waits until there is something to send, so that progress which sends nothing does not put off a keep-alive.

@@ -11,7 +11,7 @@ mod replies;
 mod respond;
 mod responder;
 
-pub use chat_reply::{ChatReply, EventWriter, chat_request};
+pub use chat_reply::{ChatReply, EventWriter, chat_request, document_context, event_stream};
 pub use grammar::{TextPlan, read_constraint};
 pub use job::{Choice, Fields, Job};
 pub use logprobs::{ChatLogprobs, Speller, TextLogprobs};

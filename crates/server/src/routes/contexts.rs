@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
+use std::time::{Instant, UNIX_EPOCH};
 
 use axum::Json;
 use axum::body::{Body, HttpBody};
@@ -164,7 +164,12 @@ pub async fn retrieve(State(chat): State<Arc<ChatService>>, id: Id) -> Result<Js
 pub async fn delete(State(chat): State<Arc<ChatService>>, id: Id) -> Result<Json<Value>> {
     let stored = find(&chat, id).await?;
     let id = stored.id.to_string();
-    let deleted = chat.offload_waiting(move |chat| Ok(chat.contexts.delete(&stored)?)).await?;
+    let delete = move |chat: &Arc<ChatService>| {
+        let deleted = chat.contexts.delete(&stored)?;
+        chat.responses.tidy(Instant::now());
+        Ok(deleted)
+    };
+    let deleted = chat.offload_waiting(delete).await?;
     let is_erased = deleted.ok_or_else(|| not_found(&id))?;
     let mut answer = json!({"id": id, "object": "context.deleted", "deleted": true});
     if !is_erased {

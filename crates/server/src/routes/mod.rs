@@ -7,6 +7,7 @@ mod messages;
 mod models;
 mod operations;
 mod page;
+mod responses;
 mod status;
 mod systemone;
 mod tokens;
@@ -51,6 +52,10 @@ fn of_a_chat_model() -> Router<Arc<ChatService>> {
         .route("/v1/completions", post(completions::create))
         .route("/v1/messages", post(messages::create))
         .route("/v1/messages/count_tokens", post(messages::count_tokens))
+        .route("/v1/responses", post(responses::create))
+        .route("/v1/responses/input_tokens", post(responses::count_input_tokens))
+        .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
+        .route("/v1/responses/{id}/input_items", get(responses::list_input_items))
         .route("/v1/contexts", get(contexts::list).post(contexts::create))
         .route("/v1/contexts/import", post(contexts::import))
         .route("/v1/contexts/{id}", get(contexts::retrieve).delete(contexts::delete))

@@ -83,11 +83,7 @@ fn prepare(
 /// All that a body says of the prompt, but for its context.
 pub fn read_conversation(body: &JsonBody) -> Result<ChatRequest> {
     let fields: ConversationFields = body.parse()?;
-    let ending = match (fields.continue_final_message, fields.add_generation_prompt) {
-        (Some(true), _) => Ending::ContinueFinalMessage,
-        (_, Some(false)) => Ending::AsItIs,
-        _ => Ending::NewTurn,
-    };
+    let ending = Ending::from_flags(fields.continue_final_message, fields.add_generation_prompt);
     body.parse::<ToolFields>()?.read(ChatRequest {
         messages: read_messages(fields.messages)?,
         reasoning_effort: fields.reasoning_effort,
