@@ -43,6 +43,6 @@ def prompt_tokens(usage: Any) -> int:
 def error_message(response: httpx2.Response, status: int = 400, kind: str = "invalid_request_error") -> str:
     """The message of an error that has this status and type, and Anthropic's shape."""
     assert response.status_code == status, response.text
-    message = response.json()["error"]["message"]
-    assert response.json() == {"type": "error", "error": {"type": kind, "message": message}}
-    return message
+    error = response.json()["error"]
+    assert (response.json()["type"], error["type"], set(error)) == ("error", kind, {"type", "message", "details"})
+    return error["message"]

@@ -84,7 +84,8 @@ impl ApiError {
             status if status.is_server_error() => "api_error",
             _ => "invalid_request_error",
         };
-        json!({"type": "error", "error": {"type": kind, "message": self.message}})
+        let details = json!({"error_code": self.code});
+        json!({"type": "error", "error": {"type": kind, "message": self.message, "details": details}})
     }
 
     /// In OpenAI's shape.

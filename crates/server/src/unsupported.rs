@@ -119,7 +119,7 @@ const TABLE: &[Unsupported] = &[
         &[Messages],
         "is not supported; run tools in the client, and offer them in tools",
     ),
-    refuse(&["compaction", "thread"], &[Messages], "is not supported; send the whole conversation in messages"),
+    refuse(&["compaction"], &[Messages], "is not supported; ask for a summary in a message"),
     refuse(&["context", "document"], &[Tokenize], "is not counted here; a chat request's usage has its tokens"),
     refuse(&["background"], &[Responses], "is not supported; stream the response instead"),
     refuse(&["conversation"], &[Responses], "is not supported; use previous_response_id"),

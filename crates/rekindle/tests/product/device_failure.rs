@@ -71,7 +71,14 @@ impl Executor for Broken {
 
 #[test]
 fn a_server_answers_with_the_failure_of_its_engine_and_then_ends_with_an_error() {
-    for (panics, expected) in [(false, "it fell off the bus"), (true, "engine_stopped")] {
+    let completion = ("/v1/completions", r#"{"prompt": "Hi"}"#);
+    let message_stream = ("/v1/messages", r#"{"messages": [{"role": "user", "content": "Hi"}], "stream": true}"#);
+    let error_event = concat!("event: error\n", r#"data: {"type":"error","error":{"type":"api_error""#);
+    for (panics, (route, body), status, expected) in [
+        (false, completion, "5", "it fell off the bus"),
+        (true, completion, "5", "engine_stopped"),
+        (false, message_stream, "200", error_event),
+    ] {
         let (checkpoint, options) = (Checkpoint::open(&fixture("llama"), None).unwrap(), on(Device::Cpu));
         let mut loaded = rekindle_executor::load(&checkpoint, &options).unwrap();
         loaded.executor = Box::new(Broken { placement: loaded.executor.placement().clone(), panics });
@@ -80,8 +87,7 @@ fn a_server_answers_with_the_failure_of_its_engine_and_then_ends_with_an_error()
         let runtime = tokio::runtime::Runtime::new().unwrap();
         let listener = runtime.block_on(tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
         let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let body = r#"{"prompt": "Hi"}"#;
-        let head = "POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nconnection: close";
+        let head = format!("POST {route} HTTP/1.1\r\nhost: localhost\r\nconnection: close");
         write!(client, "{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
 
         // This shutdown only keeps a server that stays up from hanging the test.
@@ -90,6 +96,6 @@ fn a_server_answers_with_the_failure_of_its_engine_and_then_ends_with_an_error()
         assert!(ended.unwrap_err().to_string().contains("the engine has failed"));
         let mut answer = String::new();
         client.read_to_string(&mut answer).unwrap();
-        assert!(answer.starts_with("HTTP/1.1 5") && answer.contains(expected), "{answer}");
+        assert!(answer.starts_with(&format!("HTTP/1.1 {status}")) && answer.contains(expected), "{answer}");
     }
 }

@@ -1,9 +1,11 @@
 //! From the body of a Messages request to a [`ChatRequest`].
 
+use axum::http::StatusCode;
 use rekindle_chat::{ChatRequest, Constraint, Ending, Role};
 use rekindle_handoff::Context;
 use rekindle_models::ENABLE_THINKING;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::conversation::{Content, WireMessage, read_conversation};
 use super::tools::ToolFields;
@@ -24,6 +26,7 @@ struct Fields {
     output_config: Option<OutputConfig>,
     /// The beta's name for `output_config.format`.
     output_format: Option<OutputFormat>,
+    thread: Option<IgnoredAny>,
 }
 
 /// Its `budget_tokens` is not enforced. Agents always send one, and Anthropic too treats it as a target.
@@ -67,6 +70,11 @@ impl MessagesRequest {
         refuse_unsupported(body, Route::Chat)?;
         refuse_unsupported(body, Route::Messages)?;
         let (fields, options): (Fields, Options) = (body.parse()?, body.parse()?);
+        if fields.thread.is_some() {
+            // The tool runner of Anthropic's SDK asks for a thread by default. On this code it goes on without one.
+            let message = "thread is not supported; send the whole conversation in messages";
+            return Err(ApiError::new(StatusCode::BAD_REQUEST, "thread_unsupported_request", message));
+        }
         let mut request = chat_request(chat, body, &options, context)?;
         request.settings.stop.extend(fields.stop_sequences.into_iter().flatten().filter(|stop| !stop.is_empty()));
 
