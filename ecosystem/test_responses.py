@@ -160,7 +160,7 @@ def test_a_reply_that_comes_back_is_one_assistant_message(caller, kept):
         ("none", []),
         ({"type": "function", "name": "clock"}, ["clock"]),
         ({"type": "allowed_tools", "mode": "required", "tools": [SEARCH, CLOCK]}, ["clock"]),
-        ({"type": "allowed_tools", "mode": "auto", "tools": [CLOCK]}, []),
+        ({"type": "allowed_tools", "tools": [CLOCK]}, []),
     ],
 )
 def test_tool_choice(caller, tool_choice, called):

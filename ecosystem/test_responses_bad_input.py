@@ -120,6 +120,17 @@ def test_fields_that_ask_for_nothing_are_taken(greeter):
     assert greeter.post("/v1/responses", input="Hi", client_metadata={}, **neutral, **agents)["status"] == "completed"
 
 
+def test_a_number_out_of_range_in_a_schema_is_refused(greeter):
+    body = '{"input": "Hi", "tools": [{"type": "function", "name": "clock", "parameters": {"default": 1e999}}]}'
+    assert refusal(greeter.http.post("/v1/responses", content=body), 400)["param"] == "tools[0].parameters"
+
+
+def test_a_websocket_gets_the_status_on_which_codex_falls_back(greeter):
+    handshake = {"connection": "upgrade", "upgrade": "websocket", "sec-websocket-key": "A" * 22 + "=="}
+    refusal(greeter.http.get("/v1/responses", headers=handshake), 426)
+    refusal(greeter.http.get("/v1/responses"), 405)
+
+
 def test_other_origins_and_hosts_are_refused(greeter):
     routes = [("POST", ""), ("POST", "/input_tokens"), ("GET", "/any"), ("DELETE", "/any"), ("GET", "/any/input_items")]
     for method, path in routes:

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::State;
-use axum::http::{Method, StatusCode, Uri};
+use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::routing::{get, post};
 
 use crate::chat_service::ChatService;
@@ -84,7 +84,12 @@ async fn not_found(method: Method, uri: Uri) -> ApiError {
     ApiError::new(StatusCode::NOT_FOUND, "unknown_url", format!("there is no route {method} {}{hint}", uri.path()))
 }
 
-async fn wrong_method(method: Method, uri: Uri) -> ApiError {
+async fn wrong_method(method: Method, uri: Uri, headers: HeaderMap) -> ApiError {
+    // On this status Codex falls back to HTTP at once. On any other it first retries for several seconds.
+    if headers.contains_key(header::SEC_WEBSOCKET_KEY) {
+        let message = format!("{} is not served over a WebSocket; send it an HTTP request", uri.path());
+        return ApiError::new(StatusCode::UPGRADE_REQUIRED, "websocket_not_supported", message);
+    }
     let message = format!("{} does not take {method}; the Allow header has its methods", uri.path());
     ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
 }

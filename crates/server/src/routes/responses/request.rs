@@ -113,9 +113,9 @@ pub fn read_request(chat: &ChatService, body: &JsonBody, history: History) -> Re
         _ => None,
     });
     let (tools, catalog) = flatten([definitions.as_slice()].into_iter().chain(additional))?;
-    let tool_choice = fields.tool_choice.unwrap_or_else(|| TextOr::Text("auto".to_owned()));
+    let mut tool_choice = fields.tool_choice.unwrap_or_else(|| TextOr::Text("auto".to_owned()));
     request.tools = tools;
-    request.tool_choice = catalog.tool_choice(&tool_choice)?;
+    request.tool_choice = catalog.tool_choice(&mut tool_choice)?;
     request.parallel_tool_calls = fields.parallel_tool_calls;
 
     let text = fields.text.unwrap_or_default();

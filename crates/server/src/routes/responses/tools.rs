@@ -120,7 +120,8 @@ impl Catalog {
         Some(format!("{}{}", entry.path, rest.strip_prefix(".function").unwrap_or(rest)))
     }
 
-    pub fn tool_choice(&self, choice: &TextOr<Selection>) -> Result<ToolChoice> {
+    /// Also fills in the default `mode`, which a response must show.
+    pub fn tool_choice(&self, choice: &mut TextOr<Selection>) -> Result<ToolChoice> {
         let mode = |mode: &str, field: &str| {
             ToolChoice::from_mode(mode).ok_or_else(|| ApiError::invalid(field, "must be none, auto or required"))
         };
@@ -133,7 +134,8 @@ impl Catalog {
             "allowed_tools" => {
                 let allowed =
                     selection.tools.as_ref().ok_or_else(|| ApiError::invalid("tool_choice.tools", "is required"))?;
-                Ok(mode(selection.mode.as_deref().unwrap_or("auto"), "tool_choice.mode")?.among(self.allowed(allowed)?))
+                let names = self.allowed(allowed)?;
+                Ok(mode(selection.mode.get_or_insert_with(|| "auto".to_owned()), "tool_choice.mode")?.among(names))
             }
             other => {
                 let reason =
