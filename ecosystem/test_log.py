@@ -57,10 +57,14 @@ def test_a_line_has_the_tokens_of_the_response_and_their_sources(launch: Launche
     expected = counts(fields) | {"completion_tokens": str(usage.completion_tokens // 2)}
     tokens = server.post("/tokenize", messages=HELLO)["tokens"]
     assert counts(lines.next("POST /tokenize 200")) == {}
-    bodies: dict[str, Any] = {"/v1/completions": {"prompt": tokens}, "/v1/messages": {"messages": HELLO}}
+    bodies: dict[str, Any] = {
+        "/v1/completions": {"prompt": tokens},
+        "/v1/messages": {"messages": HELLO},
+        "/v1/responses": {"input": HELLO},
+    }
     for route, body in bodies.items():
         for stream in [False, True]:
-            server.http.post(route, json=body | {"stream": stream, "max_tokens": 99, "temperature": 0})
+            server.http.post(route, json=body | {"stream": stream, "temperature": 0})
             assert counts(lines.next(f"POST {route} 200")) == expected
 
 

@@ -7,7 +7,7 @@ import pytest
 from conftest import Launcher
 from harness.messages import QUESTION, WEATHER, body, error_message
 from harness.scripted import FIXTURES
-from harness.server import Server
+from harness.server import Server, wait_for
 from pydantic_ai import Agent
 from pydantic_ai.exceptions import ModelContextWindowExceededError
 from pydantic_ai.models.anthropic import AnthropicModel
@@ -45,6 +45,7 @@ BAD_CONVERSATIONS: list[tuple[dict[str, Any], str]] = [
     (saying("user", {"type": "thinking", "thinking": "Hm."}), 'messages[0].content[0].type is "thinking"'),
     (saying("assistant", CALL | {"input": "{}"}), "messages[0].content[0].input must be an object"),
     (saying("assistant", CALL), "messages ends with a tool_use block"),
+    (saying("assistant", {"type": "text", "text": "Well"}), "messages has only a prefill"),
     ({"system": [IMAGE]}, 'system[0].type is "image"'),
     ({"tools": [{"name": "weather"}]}, "tools[0].input_schema is required"),
     ({"tools": [SEARCH, WEATHER | {"name": 'a"b'}]}, "tools[1].name must be"),
@@ -82,6 +83,17 @@ def test_a_bad_conversation_is_refused_with_its_field(greeter: Server, route: st
 def test_a_bad_setting_is_refused_before_the_stream_starts(greeter: Server, stream: bool) -> None:
     for fields, start in BAD_SETTINGS:
         assert error_message(greeter.http.post("/v1/messages", json=body(**fields, stream=stream))).startswith(start)
+
+
+def test_a_failure_in_mid_stream_is_raised_by_the_client_and_logged(greeter: Server) -> None:
+    # Nothing can follow the first token.
+    dead_end = {"allowed_token_ids": greeter.post("/tokenize", prompt="x")["tokens"], "guided_regex": "xy"}
+    options = {"thinking": {"type": "disabled"}, "extra_body": dead_end}
+    with greeter.anthropic.messages.stream(model="any", max_tokens=9, messages=QUESTION, **options) as stream:
+        assert next(stream.text_stream) == "x"
+        with pytest.raises(anthropic.APIStatusError, match="allow no token"):
+            stream.until_done()
+    wait_for(lambda: "POST /v1/messages 200 error=invalid_value" in greeter.log(), "the request's line")
 
 
 def test_the_checks_on_keys_sites_bodies_and_urls(launch: Launcher, greeter: Server) -> None:

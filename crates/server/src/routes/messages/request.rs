@@ -84,6 +84,9 @@ impl MessagesRequest {
                 let reason = "ends with a tool_use block; add a user message with its tool_result";
                 return Err(ApiError::invalid("messages", reason));
             }
+            if request.messages.len() == 1 && request.context.is_none() {
+                return Err(ApiError::invalid("messages", "has only a prefill; put a user message before it"));
+            }
             request.ending = Ending::ContinueFinalMessage;
         }
         let tool_indexes = body.parse::<ToolFields>()?.read_into(&mut request)?;
