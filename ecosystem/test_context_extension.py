@@ -113,7 +113,6 @@ def test_what_cannot_be_extended_is_refused_and_stores_nothing(server):
         ({"context": whole, "messages": None}, 400, "messages", "required"),
         ({"context": whole, "messages": None, "text": "More."}, 400, "text", "messages"),
         ({"context": whole, "messages": [assistant("Hi.")]}, 400, "messages", "the user's question"),
-        ({"context": whole, "tools": TOOLS}, 400, "tools", "differ"),
         ({"context": whole, "no_text": True}, 400, "no_text", "document"),
         ({"context": whole, "messages": [user(TEXT * 8)]}, 400, None, "tokens"),
     ]:

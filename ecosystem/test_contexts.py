@@ -71,12 +71,6 @@ def test_a_context_of_messages_is_the_start_of_the_conversation(launch, model):
         actual, own_usage = reply(server, messages, context=context, **fields)
         assert (actual, own_usage.prompt_tokens) == (expected, usage.prompt_tokens)
 
-    def chat(**body):
-        return server.http.post("/v1/chat/completions", json={"context": context, "messages": later} | body)
-
-    assert "system message" in complaint(chat(messages=[SYSTEM | {"content": "Ramble."}, *later]), 400, "messages")
-    assert "differ" in complaint(chat(tools=[{"type": "function", "function": {"name": "other"}}]), 400, "tools")
-
 
 @pytest.mark.parametrize("model", ["qwen2", "llama"])
 def test_a_context_may_end_in_blank_space_or_a_tool_call(launch, model):

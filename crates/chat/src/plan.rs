@@ -36,6 +36,7 @@ pub(crate) fn plan(
     let begun_call = begun_call(&chat.begun_answer, format).filter(|_| callable.is_some() && reply.enforces_calls());
     let grammar = reply.is_needed().then(|| after_prefill(&reply, model, &chat.begun_answer, begun_call));
     let grammar_field = reply.field();
+    let served_from = chat.prompt.served_from;
     let mut request = chat.prompt.request(settings);
     (request.grammar, request.continues_text) = (grammar.transpose()?, chat.continues);
     request.keep_special_tokens |= callable.is_some() && dialect.has_special_call_tags;
@@ -46,7 +47,7 @@ pub(crate) fn plan(
         ReasoningParser::new(model.reasoning(), thinking),
         callable.map(|callable| CallParser::new(callable).within(begun_call.unwrap_or_default())),
     );
-    Ok(Prepared { parser: ReplyParser::new(pieces, &request), request, grammar_field })
+    Ok(Prepared { parser: ReplyParser::new(pieces, &request), request, grammar_field, served_from })
 }
 
 /// The end of a prefill, from the start of a tool call that it leaves open.

@@ -61,7 +61,7 @@ impl ChatPrompt {
                 let (template, conversation) = (model.chat_template()?, dialect.arrange(model, messages, conversation));
                 model.check_text_fits("the conversation", &template.render(&conversation)?)?;
                 let tokens = template.encode(&model.tokenizer, &conversation)?;
-                Prompt { prefix: None, tokens, shared_tokens: 0, fetched_bytes: 0 }
+                Prompt { tokens, ..Prompt::default() }
             }
         };
         let thinking = model.reasoning().thinking_after(&model.tokenizer, &prompt.tokens);

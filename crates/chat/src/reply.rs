@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rekindle_dialect::Piece;
 use rekindle_engine::{Event, Finish, FinishReason, Request, StopReason};
+use rekindle_handoff::ServedFrom;
 
 use crate::{ChatEvent, Outcome, StopCause, Usage};
 
@@ -14,6 +15,8 @@ pub struct Prepared {
     pub parser: ReplyParser,
     /// The request field to name if the grammar fails during the reply.
     pub grammar_field: &'static str,
+    /// `None` for a request without a context.
+    pub served_from: Option<ServedFrom>,
 }
 
 #[derive(Clone)]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rekindle_dialect::Dialect;
 use rekindle_engine::{CachedText, Engine, Model, Owner, Prefix, Request, TextKeys};
 use rekindle_models::{Conversation, ENABLE_THINKING, Frame, Seam};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::{Description, Error, FileText, Result, Source};
 
@@ -57,31 +57,28 @@ impl Agent {
         Self { engine: self.engine.reusing(prefix), ..self.clone() }
     }
 
-    /// The same agent with `variables` for the chat template, if they change the opening of `source`. SmolLM3's
-    /// `enable_thinking` and gpt-oss's `reasoning_effort` do, since both stand in the system prompt.
-    pub(crate) fn if_opening_changes(&self, source: &Source, variables: &Map<String, Value>) -> Result<Option<Self>> {
+    /// Whether `variables` change the opening of `source`. SmolLM3's `enable_thinking` and gpt-oss's `reasoning_effort`
+    /// do, since both stand in the system prompt.
+    pub(crate) fn opening_depends_on(&self, source: &Source, variables: &Map<String, Value>) -> Result<bool> {
         let other = Self { variables: Arc::new(variables.clone()), ..self.clone() };
-        Ok((!variables.is_empty() && !self.opens_like(&other, source)?).then_some(other))
-    }
-
-    fn opens_like(&self, other: &Self, source: &Source) -> Result<bool> {
-        let frame = |agent: &Self| agent.frame(&without_document_text(source), "", source.asking("?"));
-        Ok(frame(self)?.has_same_head(&frame(other)?))
+        Ok(!variables.is_empty() && !self.plain_frame(source)?.has_same_head(&other.plain_frame(source)?))
     }
 
     /// The keys of the pages that ordinary prompts under this agent's salt may have cached of a text.
     pub fn text_keys(&self, text: &FileText) -> Vec<TextKeys> {
-        let mut distinct = vec![self.clone()];
+        let mut distinct: Vec<(Self, Frame)> = Vec::new();
         let dates: &[bool] = if matches!(text.source, Source::Document(_)) { &[true] } else { &[true, false] };
         for &has_fixed_date in dates {
             for variables in [Map::new(), thinking(true)].map(Arc::new) {
-                let other = Self { variables, has_fixed_date, ..self.clone() };
-                if distinct.iter().all(|known| known.opens_like(&other, &text.source).is_ok_and(|is_same| !is_same)) {
-                    distinct.push(other);
+                let agent = Self { variables, has_fixed_date, ..self.clone() };
+                if let Ok(frame) = agent.plain_frame(&text.source)
+                    && !distinct.iter().any(|(_, known)| known.has_same_head(&frame))
+                {
+                    distinct.push((agent, frame));
                 }
             }
         }
-        distinct.iter().flat_map(|agent| agent.opening_keys(text)).collect()
+        distinct.iter().flat_map(|(agent, _)| agent.opening_keys(text)).collect()
     }
 
     fn opening_keys(&self, FileText { source, checksum }: &FileText) -> Vec<TextKeys> {
@@ -90,7 +87,7 @@ impl Agent {
         let common = match source.preamble() {
             Some(preamble) => {
                 let preamble = self.opening(&preamble).unwrap_or_default();
-                tokens.iter().zip(&preamble).take_while(|(a, b)| a == b).count()
+                common_length(&tokens, &preamble)
             }
             None => tokens.len(),
         };
@@ -138,6 +135,9 @@ impl Agent {
         later: &Source,
         whole: &Source,
     ) -> Result<Vec<u32>> {
+        if source.is_changed_by(&later.to_conversation()) {
+            return self.tokenize_whole(whole);
+        }
         let question = whole.asking("?");
         let with_question = Conversation::new([later.messages(), &question.messages].concat());
         let (added, ending) = (self.continuation(source, "", with_question)?, self.continuation(whole, "", question)?);
@@ -157,9 +157,58 @@ impl Agent {
 
     /// The tokens that follow the opening of `source`: an `addition` to a document, and the `later` turns.
     pub(crate) fn continuation(&self, source: &Source, addition: &str, later: Conversation) -> Result<Vec<u32>> {
-        let text = Value::from(later.messages.as_slice()).to_string();
-        self.model().check_text_fits("the question", &text)?;
+        self.check_size(&later)?;
         Ok(self.frame(&without_document_text(source), addition, later)?.question(&self.model().tokenizer, "")?)
+    }
+
+    /// The same where `later` may have a system message, tools or variables that the template writes before the text of
+    /// `source`. If it does, this first gives the opening that they make.
+    pub(crate) fn opening_and_continuation(
+        &self,
+        source: &Source,
+        addition: &str,
+        later: Conversation,
+    ) -> Result<(Option<Vec<u32>>, Vec<u32>)> {
+        if later.variables.is_empty() && !source.is_changed_by(&later) {
+            return Ok((None, self.continuation(source, addition, later)?));
+        }
+        self.check_size(&later)?;
+        let (tokenizer, shortened) = (&self.model().tokenizer, without_document_text(source));
+        let frame = self.frame(&shortened, addition, later.clone())?;
+        let continuation = frame.question(tokenizer, "")?;
+        if frame.has_same_head(&self.plain_frame(source)?) {
+            return Ok((None, continuation));
+        }
+        let frame = if matches!(shortened, Cow::Owned(_)) { self.frame(source, addition, later)? } else { frame };
+        Ok((Some(frame.context(tokenizer, "")?), continuation))
+    }
+
+    /// What follows a document's opening when the user's turn ends there, and `later` starts anew with its own system
+    /// message and tools. Small models then lose sight of the document more often than when it is read after those.
+    pub(crate) fn new_conversation(&self, later: Conversation) -> Result<Vec<u32>> {
+        self.check_size(&later)?;
+        let (tokenizer, template) = (&self.model().tokenizer, self.model().chat_template()?);
+        let after_user_text = |add_generation_prompt| {
+            let seam = Seam::default();
+            let turn = Conversation::new(vec![json!({"role": "user", "content": seam.to_string()})]);
+            template.cut(tokenizer, &Conversation { add_generation_prompt, ..turn }, &seam)?.question(tokenizer, "")
+        };
+        // Without a generation prompt, Phi's templates add the end of the whole text.
+        let (mut tokens, with_reply) = (after_user_text(false)?, after_user_text(true)?);
+        tokens.truncate(common_length(&tokens, &with_reply));
+
+        let conversation = template.encode(tokenizer, &self.arranged(later)?)?;
+        let bos = tokenizer.named_tokens().iter().find(|(name, _)| *name == "bos_token");
+        // SmolLM2 gives that name to the token that starts every turn.
+        let bos = bos.and_then(|(_, spelling)| tokenizer.token_id(spelling)).filter(|bos| !with_reply.contains(bos));
+        tokens.extend(conversation.strip_prefix(bos.as_slice()).unwrap_or(&conversation));
+        Ok(tokens)
+    }
+
+    /// Refuses turns that are too long to be worth tokenizing.
+    fn check_size(&self, later: &Conversation) -> Result<()> {
+        let text = Value::from_iter(later.messages.iter().chain(&later.tools).cloned()).to_string();
+        Ok(self.model().check_text_fits("the question", &text)?)
     }
 
     /// What follows a document's opening when the user gives `instruction` in place of a question.
@@ -173,22 +222,35 @@ impl Agent {
         Request { cache_salt: self.cache_salt.clone(), ..Request::new(prompt) }
     }
 
+    /// Its head is that of the stored opening, less a document's text.
+    fn plain_frame(&self, source: &Source) -> Result<Frame> {
+        self.frame(&without_document_text(source), "", source.asking("?"))
+    }
+
     fn frame(&self, source: &Source, addition: &str, mut later: Conversation) -> Result<Frame> {
-        later.variables.extend(Map::clone(&self.variables));
-        later.has_fixed_date = self.has_fixed_date;
         // A client may send today's date with each question, which must not cost the text its KV.
         later.variables.remove(DATE_VARIABLE);
         if matches!(source, Source::Document(_)) {
             later.variables.insert(DATE_VARIABLE.to_owned(), DOCUMENT_DATE.into());
         }
         let seam = Seam::default();
-        let mut conversation = source.followed_by(&seam, addition, later)?;
+        let conversation = self.arranged(source.followed_by(&seam, addition, later)?)?;
+        Ok(self.model().chat_template()?.cut(&self.model().tokenizer, &conversation, &seam)?)
+    }
+
+    /// `conversation` as the template gets it.
+    fn arranged(&self, mut conversation: Conversation) -> Result<Conversation> {
+        conversation.variables.extend(Map::clone(&self.variables));
+        conversation.has_fixed_date = self.has_fixed_date;
         // A stored conversation may have come from anywhere.
         let messages = serde_json::from_value(take(&mut conversation.messages).into())
             .map_err(|error| Error::invalid("messages", format!("cannot be used: {error}")))?;
-        let conversation = self.dialect.arrange(self.model(), messages, conversation);
-        Ok(self.model().chat_template()?.cut(&self.model().tokenizer, &conversation, &seam)?)
+        Ok(self.dialect.arrange(self.model(), messages, conversation))
     }
+}
+
+fn common_length(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
 /// Keeps a reasoning model from spending a summary's budget on its thoughts.

@@ -24,6 +24,7 @@ pub struct Context {
 }
 
 /// A context and some turns after it.
+#[derive(Default)]
 pub struct Prompt {
     pub prefix: Option<Prefix>,
     pub tokens: Vec<u32>,
@@ -31,9 +32,35 @@ pub struct Prompt {
     pub shared_tokens: usize,
     /// The passages of a digest that the model asked for.
     pub fetched_bytes: usize,
+    /// `None` for a prompt without a context.
+    pub served_from: Option<ServedFrom>,
+}
+
+/// How a context gets into a prompt.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ServedFrom {
+    /// As the KV in its file.
+    Kv,
+    /// As text, which the model reads unless it is in the prefix cache.
+    Text,
+}
+
+impl ServedFrom {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Kv => "kv",
+            Self::Text => "text",
+        }
+    }
 }
 
 impl Prompt {
+    fn starting_with(prefix: Option<Prefix>, tokens: Vec<u32>) -> Self {
+        let has_kv = prefix.as_ref().is_some_and(|prefix| prefix.positions() > 0);
+        let served_from = Some(if has_kv { ServedFrom::Kv } else { ServedFrom::Text });
+        Self { prefix, shared_tokens: tokens.len(), tokens, fetched_bytes: 0, served_from }
+    }
+
     /// `settings` for this prompt.
     pub fn request(self, settings: Request) -> Request {
         Request { prefix: self.prefix, prompt: self.tokens, shared_tokens: self.shared_tokens, ..settings }
@@ -110,25 +137,13 @@ impl Context {
 
     /// What is left to read before any question. It may have no tokens.
     pub fn opening(&self) -> Prompt {
-        let (tokens, shared_tokens) = (self.tokens.to_vec(), self.tokens.len());
-        Prompt { prefix: self.prefix.clone(), tokens, shared_tokens, fetched_bytes: 0 }
+        Prompt::starting_with(self.prefix.clone(), self.tokens.to_vec())
     }
 
-    /// The same under the template's `variables`. If they change what precedes the text, its KV is of no use, and the
-    /// text is read again.
-    fn opening_with(&self, variables: &Map<String, Value>) -> Result<Prompt> {
-        let Some(agent) = self.agent.if_opening_changes(&self.source, variables)? else { return Ok(self.opening()) };
-        if *self.source == Source::Document(String::new()) {
-            let names = variables.keys().map(String::as_str).collect::<Vec<_>>().join(" or ");
-            let reason = format!(
-                "has no text, and its KV cannot serve with this {names}, which the model's template writes before the \
-                 text; leave that out, or pack the context with its text"
-            );
-            return Err(Error::invalid("context", reason));
-        }
-        let tokens = agent.opening(&self.source)?;
-        let prefix = self.prefix.as_ref().and_then(Prefix::owner).map(|owner| Prefix::empty().owned_by(owner.clone()));
-        Ok(Prompt { prefix, shared_tokens: tokens.len(), tokens, fetched_bytes: 0 })
+    /// Another opening of the same text, for which its KV is of no use. Its pages still belong to the context's owner.
+    fn reread(&self, tokens: Vec<u32>) -> Prompt {
+        let owner = self.prefix.as_ref().and_then(Prefix::owner);
+        Prompt::starting_with(owner.map(|owner| Prefix::empty().owned_by(owner.clone())), tokens)
     }
 
     pub fn ask(&self, question: &str) -> Result<Prompt> {
@@ -147,18 +162,44 @@ impl Context {
     }
 
     /// The prompt for the `later` turns. With a digest, this waits for the model to choose passages, under `cache_salt`.
+    ///
+    /// Their system messages and tools go where the template puts them. If that is before the text, the prompt is
+    /// served from the text, and not from the file's KV.
     pub fn continued(&self, later: Conversation, cache_salt: Option<String>) -> Result<Prompt> {
-        let mut prompt = self.opening_with(&later.variables)?;
-        let mut addition = String::new();
-        if let Some(digest) = &self.digest {
-            let last_turn = later.messages.iter().rfind(|message| message["role"] == "user");
-            let question = last_turn.and_then(|turn| turn["content"].as_str()).unwrap_or_default();
-            (addition, prompt.fetched_bytes) = digest.fetch(&self.agent.salted(cache_salt), &self.tokens, question)?;
-        }
-        let rest = self.agent.continuation(&self.source, &addition, later)?;
+        let (addition, fetched_bytes) = self.passages_for(&later, cache_salt)?;
+        let (other_opening, rest) = match &*self.source {
+            Source::Document(text) if text.is_empty() => (None, self.continuation_without_text(later)?),
+            source => self.agent.opening_and_continuation(source, &addition, later)?,
+        };
+        let mut prompt = other_opening.map_or_else(|| self.opening(), |tokens| self.reread(tokens));
         prompt.tokens.extend(rest);
         let positions = prompt.prefix.as_ref().map_or(0, Prefix::positions) + prompt.tokens.len();
         self.agent.model().check_fits("the document with this question", positions)?;
-        Ok(prompt)
+        Ok(Prompt { fetched_bytes, ..prompt })
+    }
+
+    /// What a digest adds to its outline for the last question, and how many bytes of passages that is.
+    fn passages_for(&self, later: &Conversation, cache_salt: Option<String>) -> Result<(String, usize)> {
+        let Some(digest) = &self.digest else { return Ok((String::new(), 0)) };
+        let last_turn = later.messages.iter().rfind(|message| message["role"] == "user");
+        let question = last_turn.and_then(|turn| turn["content"].as_str()).unwrap_or_default();
+        digest.fetch(&self.agent.salted(cache_salt), &self.tokens, question)
+    }
+
+    /// A context without its text cannot be read again, so everything has to come after its KV.
+    fn continuation_without_text(&self, later: Conversation) -> Result<Vec<u32>> {
+        if self.agent.opening_depends_on(&self.source, &later.variables)? {
+            let names = later.variables.keys().map(String::as_str).collect::<Vec<_>>().join(" or ");
+            let reason = format!(
+                "has no text, and its KV cannot serve with this {names}, which the model's template writes before the \
+                 text; leave that out, or pack the context with its text"
+            );
+            return Err(Error::invalid("context", reason));
+        }
+        if self.source.is_changed_by(&later) {
+            self.agent.new_conversation(later)
+        } else {
+            self.agent.continuation(&self.source, "", later)
+        }
     }
 }

@@ -18,7 +18,7 @@ mod store;
 mod text;
 
 pub use agent::Agent;
-pub use context::{Context, Prompt};
+pub use context::{Context, Prompt, ServedFrom};
 pub use error::{Error, Result};
 pub use file::{ContextFile, Description, FileText, KvHeader, SourceKind, StateHeader, WindowHeader};
 pub use packer::{Packer, Progress, Stage};

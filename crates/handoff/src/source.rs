@@ -81,14 +81,32 @@ impl Source {
         }
     }
 
+    pub(crate) fn to_conversation(&self) -> Conversation {
+        Conversation { tools: self.tools().to_vec(), ..Conversation::new(self.messages().to_vec()) }
+    }
+
+    /// Whether `later` has a system message or tools that are not this source's own.
+    pub(crate) fn is_changed_by(&self, later: &Conversation) -> bool {
+        let has_other_tools = !later.tools.is_empty() && later.tools != self.tools();
+        has_other_tools || system_messages(&later.messages).iter().any(|message| self.lacks(message))
+    }
+
+    /// Whether a `system` message says anything that this source's do not.
+    fn lacks(&self, system: &Value) -> bool {
+        let is_repeated = system_messages(self.messages()).iter().any(|own| content(own) == content(system));
+        !is_repeated && !content(system).trim().is_empty()
+    }
+
     /// The conversation that a request with the messages and tools of `later` makes of this source.
     pub(crate) fn extended(&self, later: &Self) -> Result<Self> {
-        let later = Conversation { tools: later.tools().to_vec(), ..Conversation::new(later.messages().to_vec()) };
-        let Conversation { messages, tools, .. } = self.followed_by("", "", later)?;
+        let later = later.to_conversation();
         let document_bytes = match self {
+            // The document no longer has the tokens before it that it had alone.
+            _ if self.is_changed_by(&later) => None,
             Self::Document(text) => Some(text.len()),
             Self::Conversation(turns) => turns.document_bytes,
         };
+        let Conversation { messages, tools, .. } = self.followed_by("", "", later)?;
         Self::checked(Turns { messages, tools, document_bytes })
     }
 
@@ -106,7 +124,7 @@ impl Source {
     /// `None` if it has nothing else.
     pub(crate) fn preamble(&self) -> Option<Self> {
         let Self::Conversation(Turns { messages, tools, .. }) = self else { return Some(Self::Document("?".into())) };
-        let system = &messages[..messages.iter().position(|message| message["role"] != "system")?];
+        let system = Some(system_messages(messages)).filter(|system| system.len() < messages.len())?;
         Self::conversation([system, &[json!({"role": "user", "content": "?"})]].concat(), tools.clone()).ok()
     }
 
@@ -119,6 +137,9 @@ impl Source {
     }
 
     /// The conversation that is this source, `seam`, and then the `later` turns. `addition` goes on with a document.
+    ///
+    /// The system messages at the start of `later` go to the top, after the source's own, which may be all that it has
+    /// to say. The tools of `later` replace the source's, since its caller can run no others.
     pub(crate) fn followed_by(
         &self,
         seam: impl Display,
@@ -126,21 +147,13 @@ impl Source {
         mut later: Conversation,
     ) -> Result<Conversation> {
         let own = self.messages();
-        if !later.tools.is_empty() && later.tools != self.tools() {
-            return Err(Error::invalid("tools", "differ from those that the context was made with"));
-        }
-        if later.messages.first().is_some_and(|first| first["role"] == "system") {
-            let system = later.messages.remove(0);
-            if !own.first().is_some_and(|first| first["role"] == "system" && first["content"] == system["content"]) {
-                return Err(Error::invalid("messages", "start with a system message that is not the context's own"));
-            }
-        }
-        let content = |message: &Value| message["content"].as_str().unwrap_or_default().to_owned();
+        let count = system_messages(&later.messages).len();
+        let added = Vec::from_iter(later.messages.drain(..count).filter(|message| self.lacks(message)));
         match self {
             Self::Document(text) => {
                 let first = later.messages.first_mut().filter(|first| first["role"] == "user");
                 let first = first.ok_or_else(|| Error::invalid("messages", "must start with the user's question"))?;
-                let question = tidy("question", &content(first))?;
+                let question = tidy("question", content(first))?;
                 first["content"] = format!("{BEFORE_DOCUMENT}{text}{seam}{addition}{BEFORE_QUESTION}{question}").into();
             }
             Self::Conversation(_) => {
@@ -153,8 +166,23 @@ impl Source {
                 last["content"] = format!("{words}{seam}{blank}").into();
             }
         }
-        Ok(Conversation { tools: self.tools().to_vec(), ..later })
+        let top = system_messages(own).len();
+        later.messages.splice(top..top, added);
+        if later.tools.is_empty() {
+            later.tools = self.tools().to_vec();
+        }
+        Ok(later)
     }
+}
+
+/// Those at the start.
+fn system_messages(messages: &[Value]) -> &[Value] {
+    let is_system = |message: &&Value| matches!(message["role"].as_str(), Some("system" | "developer"));
+    &messages[..messages.iter().take_while(is_system).count()]
+}
+
+fn content(message: &Value) -> &str {
+    message["content"].as_str().unwrap_or_default()
 }
 
 /// Removes what depends on the editor that saved a text: its byte-order mark, line endings and surrounding blank space.

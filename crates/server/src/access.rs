@@ -15,6 +15,7 @@ use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
 use crate::Config;
 use crate::error::{ApiError, Result};
+use crate::request_log::CONTEXT_HEADER;
 
 /// Joins the routes that need no key with those that do, and puts all of them behind the checks for browsers.
 pub fn guard(open: Router, mut guarded: Router, config: &Config, on_loopback: bool) -> Router {
@@ -97,7 +98,7 @@ fn cors(sites: Arc<Sites>) -> CorsLayer {
         .allow_methods(AllowMethods::mirror_request())
         .allow_headers(AllowHeaders::mirror_request())
         .allow_private_network(true)
-        .expose_headers([header::RETRY_AFTER])
+        .expose_headers([header::RETRY_AFTER, CONTEXT_HEADER])
         .max_age(Duration::from_secs(600))
 }
 

@@ -9,15 +9,18 @@ use std::time::{Duration, Instant};
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{FromRequestParts, MatchedPath, Request};
 use axum::http::request::Parts;
-use axum::http::{Method, StatusCode, header};
+use axum::http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use hyper::body::{Frame, SizeHint};
 use rekindle_engine::{Finish, Hits};
+use rekindle_handoff::ServedFrom;
 
 use crate::error::ApiError;
 use crate::wire::cached_tokens_by_source;
 
+/// Tells the client what the line tells as `context`.
+pub const CONTEXT_HEADER: HeaderName = HeaderName::from_static("x-rekindle-context");
 /// What `RUST_LOG` calls these lines.
 const TARGET: &str = "rekindle::requests";
 /// HTTP lets a client send any word as its method, so only these are logged by name.
@@ -40,6 +43,7 @@ struct Line {
     is_sent: bool,
     prompt_tokens: Option<usize>,
     completion_tokens: Option<usize>,
+    context: Option<ServedFrom>,
     /// Known only once a reply has finished, as `hits` and `queued` are.
     cached_tokens: Option<usize>,
     hits: Hits,
@@ -59,6 +63,7 @@ impl RequestLog {
             is_sent: false,
             prompt_tokens: None,
             completion_tokens: None,
+            context: None,
             cached_tokens: None,
             hits: Hits::default(),
             queued: None,
@@ -68,6 +73,11 @@ impl RequestLog {
 
     pub fn record_prompt_tokens(&self, count: usize) {
         self.line().prompt_tokens = Some(count);
+    }
+
+    /// The response also gets this as its [`CONTEXT_HEADER`].
+    pub fn record_context(&self, served_from: Option<ServedFrom>) {
+        self.line().context = served_from;
     }
 
     pub fn record_generated_token(&self) {
@@ -108,8 +118,11 @@ pub async fn log_request(mut request: Request, next: Next) -> Response {
     let log = RequestLog::new(request.method(), request.extensions().get());
     let is_head = request.method() == Method::HEAD;
     request.extensions_mut().insert(log.clone());
-    let response = next.run(request).await;
+    let mut response = next.run(request).await;
 
+    if let Some(served_from) = log.line().context {
+        response.headers_mut().insert(CONTEXT_HEADER, HeaderValue::from_static(served_from.as_str()));
+    }
     if let Some(error) = response.extensions().get() {
         log.record_error(error);
     }
@@ -182,6 +195,7 @@ impl Drop for Line {
                     completion_tokens = self.completion_tokens,
                     cached_tokens = self.cached_tokens,
                     cached_from = self.cached_from().map(tracing::field::display),
+                    context = self.context.map(|served_from| tracing::field::display(served_from.as_str())),
                     queue_ms = self.queued.map(milliseconds),
                     first_token_ms = self.first_token.map(milliseconds),
                     total_ms = milliseconds(self.arrival.elapsed()),

@@ -93,11 +93,11 @@ impl ChatReply {
         places: Places,
         log: RequestLog,
     ) -> Result<Self> {
-        let Prepared { mut request, parser, grammar_field } = chat.conversations.prepare(request)?;
+        let Prepared { mut request, parser, grammar_field, served_from } = chat.conversations.prepare(request)?;
         let prompt_tokens = request.positions();
         let prompts = &[Prompt::new(take(&mut request.prompt))];
         let fields = Fields { prompt: "messages", grammar: grammar_field };
-        let submission = Submission { request: &request, prompts, n: 1, is_streamed, fields };
+        let submission = Submission { request: &request, prompts, n: 1, is_streamed, fields, served_from };
         let replies = Replies::submit(chat, &submission, places, log)?;
         Ok(Self { replies, parser, prompt_tokens })
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rekindle_engine::{Error, Event, Request};
+use rekindle_handoff::ServedFrom;
 use serde::Serialize;
 
 use super::options::{Delivery, Returns};
@@ -35,6 +36,7 @@ pub struct Job<C> {
     pub delivery: Delivery,
     pub returns: Returns,
     pub fields: Fields,
+    pub served_from: Option<ServedFrom>,
 }
 
 /// What the engine is asked for: `n` replies to each prompt.
@@ -44,13 +46,21 @@ pub struct Submission<'a> {
     pub n: usize,
     pub is_streamed: bool,
     pub fields: Fields,
+    pub served_from: Option<ServedFrom>,
 }
 
 impl<C> Job<C> {
     pub fn submission(&self) -> Submission<'_> {
         let Self { request, prompts, choices, delivery, fields, .. } = self;
         let is_streamed = matches!(delivery, Delivery::Stream(_));
-        Submission { request, prompts, n: choices.len() / prompts.len(), is_streamed, fields: *fields }
+        Submission {
+            request,
+            prompts,
+            n: choices.len() / prompts.len(),
+            is_streamed,
+            fields: *fields,
+            served_from: self.served_from,
+        }
     }
 }
 

@@ -79,6 +79,7 @@ impl Replies {
         let requests: Vec<Request> = requests.collect();
         let prompt_lengths: Vec<usize> = requests.iter().step_by(n).map(Request::positions).collect();
         log.record_prompt_tokens(prompt_lengths.iter().sum());
+        log.record_context(job.served_from);
         // Only the replies' places may count this request from here on.
         drop(places);
         let submitted = Instant::now();

@@ -72,12 +72,12 @@ fn prepare(
     settings.logprobs = logprobs;
     let conversation = read_conversation(body)?;
     let request = ChatRequest { context, settings, constraint: read_constraint(body)?, ..conversation };
-    let Prepared { mut request, parser, grammar_field } = chat.conversations.prepare(request)?;
+    let Prepared { mut request, parser, grammar_field, served_from } = chat.conversations.prepare(request)?;
 
     let fields = Fields { prompt: "messages", grammar: grammar_field };
     let prompts = vec![Prompt::new(std::mem::take(&mut request.prompt))];
     let choices = (0..n).map(|_| ChatChoice::new(parser.clone(), include_reasoning)).collect();
-    Ok(Job { request, prompts, choices, delivery: options.delivery(), returns, fields })
+    Ok(Job { request, prompts, choices, delivery: options.delivery(), returns, fields, served_from })
 }
 
 /// All that a body says of the prompt, but for its context.

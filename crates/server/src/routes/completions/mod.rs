@@ -73,5 +73,13 @@ fn prepare(
         choices.extend((0..n).map(|_| TextChoice::new(echo.clone(), &request)));
         prompts.push(prompt);
     }
-    Ok(Job { request, prompts, choices, delivery: options.delivery(), returns: options.returns(), fields })
+    Ok(Job {
+        request,
+        prompts,
+        choices,
+        delivery: options.delivery(),
+        returns: options.returns(),
+        fields,
+        served_from: None,
+    })
 }
