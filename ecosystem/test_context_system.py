@@ -98,19 +98,19 @@ def test_the_text_is_read_once_and_each_turn_pays_for_what_is_new(launch, model)
     context = server.post("/v1/contexts", text=DOCUMENT)
     fields = {"context": context["id"], "tools": TOOLS}
     # The question is too long for a guess at where it starts.
-    first = Reply(server, [PIRATE, user("When? " * 200)], **fields)
+    first = Reply(server, [PIRATE, user("When? " * 100)], **fields)
     assert first.cached < 10
 
-    second = Reply(server, [PIRATE, user("Why?")], **fields)
-    assert second.prompt_tokens - second.cached < 30 < context["tokens"]
+    # No snapshot is taken within 32 tokens after the one at the document's end.
+    question = "Why?" * 20
+    second = Reply(server, [PIRATE, user(question)], **fields)
+    assert second.prompt_tokens - second.cached < 150 < context["tokens"]
 
     plain = {"tools": TOOLS, "cache_salt": "plain"}
-    Reply(server, [PIRATE, inlined("Why?")], **plain)
-    for steps in range(1, 4):
-        turn = Reply(server, [PIRATE, user("Why?"), *STEP * steps], **fields)
-        assert (
-            turn.cached >= Reply(server, [PIRATE, inlined("Why?"), *STEP * steps], **plain).cached > context["tokens"]
-        )
+    Reply(server, [PIRATE, inlined(question)], **plain)
+    for steps in (STEP, STEP * 2, STEP * 3):
+        expected = Reply(server, [PIRATE, inlined(question), *steps], **plain).cached
+        assert Reply(server, [PIRATE, user(question), *steps], **fields).cached >= expected > second.cached
 
 
 @pytest.mark.parametrize("recipe", [{"method": "digest"}, {"method": "truncate"}], ids=str)
