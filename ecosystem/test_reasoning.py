@@ -173,7 +173,7 @@ def test_later_system_messages_reach_a_template_that_refuses_them(launch: Launch
     first, second, third = ({"role": "system", "content": word} for word in ["Aye.", "Bee.", "Sea."])
     server = launch.scripted(style=replace(QWEN, template="strict", folder=tmp_path))
     text = prompt(server, messages=[first, second, *QUESTION, third])
-    assert text == "system: Aye.\n\nBee.<|im_end|>user: Sum?<|im_end|>user: Sea.<|im_end|>"
+    assert text == "system: Aye.\n\nBee.<|im_end|>user: Sum?\n\nSea.<|im_end|>"
 
 
 @pytest.mark.parametrize("style", [GPT_OSS, SMOLLM3], ids=["gpt-oss", "smollm3"])

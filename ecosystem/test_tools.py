@@ -98,8 +98,9 @@ def test_a_model_that_would_rather_talk_may_but_can_be_made_to_call(launch, call
         assert calls(choice) in ([("lamp", {"on": True})], [("lamp", {"on": False})])
 
 
-def test_arguments_of_an_enforced_call_are_streamed_as_they_come(launch):
-    chunks = launch.scripted(script=HERMES_CALL).chat(QUESTION, tools=TOOLS, tool_choice="required", stream=True)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_arguments_are_streamed_as_they_come(launch, choice):
+    chunks = launch.scripted(script=HERMES_CALL).chat(QUESTION, tools=TOOLS, tool_choice=choice, stream=True)
     first, *later = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
     assert (first.index, first.type, first.function.name, first.function.arguments) == (0, "function", "weather", "")
     assert [call.function.arguments for call in later] == ['{"ci', 'ty": "Pa', 'ris"}']
@@ -120,7 +121,7 @@ def test_reasoning_content_and_several_calls_come_apart(launch):
 def test_a_call_that_is_cut_short_or_not_allowed_is_no_call(launch):
     server = launch.scripted(script=HERMES_CALL)
     cut = server.chat(QUESTION, tools=TOOLS, max_tokens=3).choices[0]
-    assert (cut.message.content, calls(cut), cut.finish_reason) == ("".join(HERMES_CALL[:3]), [], "length")
+    assert (cut.message.content, calls(cut), cut.finish_reason) == ("", [], "length")
     for options in [{"tools": TOOLS, "tool_choice": "none"}, {"tools": [LAMP]}]:
         choice = server.chat(QUESTION, **options).choices[0]
         assert (choice.message.content, calls(choice)) == ("".join(HERMES_CALL), [])
@@ -132,12 +133,13 @@ def test_a_real_model_whose_template_ignores_tools_calls_one_and_is_shown_the_re
     [cut] = smol.chat(QUESTION, tools=[WEATHER], tool_choice="required", max_tokens=8).choices
     assert (cut.message.content or "", cut.finish_reason) == ("", "length")
 
+    written = choice.message.tool_calls[0].function.arguments
     result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "18 °C and sunny"}
     messages = [*QUESTION, choice.message.model_dump(), result]
     tokens = smol.post("/tokenize", messages=messages, tools=[WEATHER])["tokens"]
     prompt = smol.post("/detokenize", tokens=tokens)["prompt"]
     assert WEATHER["function"]["description"] in prompt
-    assert '<tool_call>\n{"name": "weather", "arguments": {"city":"Paris"}}\n</tool_call>' in prompt
+    assert '<tool_call>\n{"name": "weather", "arguments": ' + written + "}\n</tool_call>" in prompt
     assert "<|im_start|>user\n<tool_response>\n18 °C and sunny\n</tool_response>" in prompt
 
 

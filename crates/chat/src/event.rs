@@ -29,7 +29,7 @@ pub struct Outcome {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum StopCause {
     EndOfTurn,
-    /// The turn ended after one or more whole calls.
+    /// The turn ended after one or more calls.
     ToolCalls,
     StopString(String),
     /// One of the request's own stop tokens.
@@ -46,6 +46,6 @@ pub struct Usage {
     /// Those of them that each cache tier supplied. The others came from the context's file.
     pub hits: Hits,
     pub completion_tokens: usize,
-    /// Those of the completion's tokens that come before the end of its reasoning.
+    /// Those of the completion's tokens that are its reasoning, with its markers.
     pub reasoning_tokens: usize,
 }

@@ -1,13 +1,16 @@
-//! How the reply to a chat request is constrained, and how it is split into reasoning, text and tool calls.
+//! How the reply to a chat request is constrained, where it stops, and how it is split into reasoning, text and calls.
 
-use rekindle_dialect::{CALL_CLOSE, CALL_OPEN, CallFormat, CallParser, Callable, Dialect};
-use rekindle_engine::{Grammar, Model, ReasoningParser};
-use rekindle_models::Marker;
+use std::sync::Arc;
 
-use crate::error::blame;
+use rekindle_dialect::{Callable, Dialect, Markers};
+use rekindle_engine::{Model, ReplyFormat, Request};
+use rekindle_models::{Marker, ReasoningParser};
+use serde_json::json;
+
 use crate::grammar::ReplyGrammar;
+use crate::layout::Markup;
 use crate::prompt::ChatPrompt;
-use crate::{Constraint, Error, Prepared, ReplyParser, Result};
+use crate::{Constraint, Error, Prepared, ReplyParser, Result, prefill};
 
 /// The lowest bias that a request may have.
 const BANNING_BIAS: f32 = -100.0;
@@ -15,66 +18,59 @@ const BANNING_BIAS: f32 = -100.0;
 pub(crate) fn plan(
     model: &Model,
     dialect: &Dialect,
-    chat: ChatPrompt,
+    ChatPrompt { prompt, tools, thinking, continues, begun_answer, quotes_calls }: ChatPrompt,
     constraint: Option<Constraint>,
-    settings: rekindle_engine::Request,
+    settings: Request,
 ) -> Result<Prepared> {
-    let (tools, thinking, format) = (&chat.tools, chat.thinking, dialect.call_format());
     // OpenAI takes a format beside a forced call, for the turns in which the model answers.
     if let Some(constraint) = constraint.as_ref().filter(|it| tools.required && !it.is_output_format()) {
         let reason = "cannot stand beside a tool_choice that requires a call; send one constraint";
         return Err(Error::invalid(constraint.field, reason));
     }
-    let reply = ReplyGrammar { tools, answer: constraint.as_ref().filter(|_| !tools.required), format, thinking };
-    let names: Vec<String> = tools.callable.iter().map(|function| function.name.clone()).collect();
-    let callable = (!names.is_empty()).then_some(Callable {
-        format,
-        names,
-        parallel: tools.parallel,
-        enforced: reply.enforces_calls(),
-    });
-    let begun_call = begun_call(&chat.begun_answer, format).filter(|_| callable.is_some() && reply.enforces_calls());
-    let grammar = reply.is_needed().then(|| after_prefill(&reply, model, &chat.begun_answer, begun_call));
-    let grammar_field = reply.field();
-    let served_from = chat.prompt.served_from;
-    let mut request = chat.prompt.request(settings);
-    (request.grammar, request.continues_text) = (grammar.transpose()?, chat.continues);
-    request.keep_special_tokens |= callable.is_some() && dialect.has_special_call_tags;
-    if let Some(token) = dialect.other_call_token.filter(|_| callable.is_some()) {
+    let served_from = prompt.served_from;
+    let mut request = prompt.request(settings);
+    let (tokenizer, format, may_call) = (&model.tokenizer, dialect.call_format(), !tools.callable.is_empty());
+    // A model that quotes a user's text or a tool's result must not thereby make a call, or open or close its reasoning.
+    let plain_text = tokenizer.plain_text(&Vec::from_iter(request.text()));
+    let marker = |spelling| Marker::new(spelling, tokenizer).in_reply_to(&plain_text, tokenizer);
+    let markers = Markers::new(format.markers.iter().copied().filter(|_| may_call).map(marker));
+    let unmarked = dialect.may_omit_markers() && !quotes_calls && !continues && constraint.is_none();
+    let markup = Markup {
+        calls: format,
+        markers,
+        unmarked,
+        reasoning: model.reasoning().in_reply_to(&plain_text, tokenizer),
+        thinking,
+    };
+
+    let reply =
+        ReplyGrammar { tools: &tools, answer: constraint.as_ref().filter(|_| !tools.required), markup: &markup };
+    let (enforced, grammar_field) = (reply.enforces_calls(), reply.field());
+    let begun_call = prefill::begun_call(&begun_answer, format).filter(|_| may_call && enforced);
+    request.grammar =
+        reply.is_needed().then(|| prefill::rest_of(&reply, model, &begun_answer, begun_call)).transpose()?;
+    request.continues_text = continues;
+    if let Some(token) = dialect.other_call_token.filter(|_| may_call) {
         request.sampling.logit_bias.entry(token).or_insert(BANNING_BIAS);
     }
-    let pieces = rekindle_dialect::ReplyParser::new(
-        ReasoningParser::new(model.reasoning(), thinking),
-        callable.map(|callable| CallParser::new(callable).within(begun_call.unwrap_or_default())),
-    );
-    Ok(Prepared { parser: ReplyParser::new(pieces, &request), request, grammar_field, served_from })
-}
+    let reasoning = ReasoningParser::new(markup.reasoning, thinking);
+    request.format = Some(ReplyFormat {
+        reasoning: reasoning.clone(),
+        markers: markup.markers.tokens().chain(markup.reasoning.tokens()).collect(),
+        end_of_turn: dialect.own_result_tag().filter(|_| may_call).map(marker),
+    });
 
-/// The end of a prefill, from the start of a tool call that it leaves open.
-fn begun_call(prefill: &str, format: CallFormat) -> Option<&str> {
-    match format {
-        CallFormat::Hermes => Some(&prefill[prefill.rfind(CALL_OPEN)?..]).filter(|call| !call.contains(CALL_CLOSE)),
-        CallFormat::Llama => Some(prefill.trim_start()).filter(|call| call.starts_with('{')),
-    }
-}
-
-/// The grammar of the rest of a reply, so that it matches together with what the client wrote of it.
-fn after_prefill(reply: &ReplyGrammar, model: &Model, prefill: &str, begun_call: Option<&str>) -> Result<Grammar> {
-    let opening = Marker::new(CALL_OPEN, &model.tokenizer).special_token;
-    let (token, text, field) = match begun_call {
-        Some(call) => match call.strip_prefix(CALL_OPEN).filter(|_| opening.is_some()) {
-            Some(rest) => (opening, rest, "tools"),
-            None => (None, call, "tools"),
-        },
-        None if reply.answer.is_some() => (None, prefill, reply.field()),
-        // Where the reply is a whole call or none, it is none once it has begun as prose.
-        None if reply.format == CallFormat::Llama && !reply.tools.required => (None, prefill, "tools"),
-        // Prose may stand before a tagged call.
-        None => (None, "", "tools"),
+    let schemas = tools.callable.iter().map(|tool| (tool.name.clone(), Arc::new(json!(tool.parameters))));
+    let callable = Callable {
+        format,
+        markers: markup.markers,
+        tools: schemas.collect(),
+        parallel: tools.parallel,
+        enforced,
+        unmarked,
     };
-    let grammar = reply.compile(model)?.after_prefill(token.as_slice(), text).map_err(|error| blame(error, field))?;
-    grammar.ok_or_else(|| {
-        let reason = format!("goes on from a message that is not the start of any reply that {field} allows");
-        Error::invalid("continue_final_message", reason)
-    })
+    let pieces = rekindle_dialect::ReplyParser::new(reasoning, may_call.then_some(callable));
+    let custom_tools = tools.callable.into_iter().filter(|tool| tool.custom.is_some()).map(|tool| tool.name).collect();
+    let parser = ReplyParser::new(pieces.within(begun_call.unwrap_or_default()), custom_tools, &request);
+    Ok(Prepared { request, parser, grammar_field, served_from })
 }

@@ -1,14 +1,16 @@
 //! From a request's conversation to the tokens of its prompt.
 
-use rekindle_dialect::{Dialect, Role};
+use rekindle_dialect::{Dialect, Message, Role};
 use rekindle_engine::Model;
 use rekindle_handoff::Prompt;
-use rekindle_models::{ChatTemplate, Conversation, ENABLE_THINKING, ReasoningFormat, Tags, Thinking};
+use rekindle_models::{ChatTemplate, Conversation, ENABLE_THINKING, Thinking};
 use serde_json::json;
 
 use crate::request::checked_messages;
 use crate::tools::Tools;
-use crate::{ChatRequest, Ending, Error, Result, Tool};
+use crate::{ChatRequest, Ending, Error, Result, Tool, prefill};
+
+const ARGUMENTS_KEY: &str = "\"arguments\"";
 
 pub(crate) struct ChatPrompt {
     pub prompt: Prompt,
@@ -18,6 +20,8 @@ pub(crate) struct ChatPrompt {
     pub continues: bool,
     /// What that text has of the answer, which is all of it but its reasoning.
     pub begun_answer: String,
+    /// Users' text has what may be the JSON of a call, which the model may quote.
+    pub quotes_calls: bool,
 }
 
 impl ChatPrompt {
@@ -30,80 +34,60 @@ impl ChatPrompt {
         // A model that was not trained on calls repeats one without end, if it may.
         let parallel = request.parallel_tool_calls.unwrap_or(dialect.has_native_calls());
         let tools = Tools::resolve(tools, &request.tool_choice, parallel)?;
-        let mut begun_reply = String::new();
-        let continues = ending == Ending::ContinueFinalMessage;
-        if continues {
-            let last = messages.pop_if(|last| last.role == Role::Assistant && last.tool_calls.is_empty());
-            let reason = "needs a last message from the assistant, with no tool calls";
-            begun_reply = last.ok_or_else(|| Error::invalid("continue_final_message", reason))?.content;
-        }
+        let (continues, reasoning) = (ending == Ending::ContinueFinalMessage, model.reasoning());
+        let begun_reply = if continues { final_message(&messages)?.to_owned() } else { String::new() };
+        model.check_text_fits("the conversation", &begun_reply)?;
+        // It then follows the start of a new turn, and not the template's.
+        let is_appended = prefill::has_reasoning(reasoning, &begun_reply);
+        messages.pop_if(|_| is_appended);
 
         if let Some(effort) = request.reasoning_effort {
             variables.entry(ENABLE_THINKING).or_insert((effort != "none").into());
             variables.entry("reasoning_effort").or_insert(effort.into());
         }
-        if needs_thinking_off(model, &begun_reply) {
-            variables.insert(ENABLE_THINKING.to_owned(), false.into());
+        // Nemotron Nano 2's template would put the start of the answer into the block that it opens.
+        if continues && !is_appended && model.chat_template().is_ok_and(ChatTemplate::opens_reasoning) {
+            variables.entry(ENABLE_THINKING).or_insert(false.into());
         }
         let conversation = Conversation {
             tools: tools.offered.clone(),
             variables,
             add_generation_prompt: ending != Ending::AsItIs,
+            continue_final_message: continues && !is_appended,
             ..Conversation::new(Vec::new())
         };
-        model.check_text_fits("the conversation", &begun_reply)?;
+        let mut users_texts =
+            messages.iter().filter(|message| message.role != Role::Assistant).map(|message| &message.content);
+        let quotes_calls = users_texts.any(|text| text.contains(ARGUMENTS_KEY))
+            || context.as_ref().is_some_and(|context| context.source().mentions(ARGUMENTS_KEY));
         let mut prompt = match context {
             Some(context) => {
                 let messages = messages.into_iter().map(|message| json!(message)).collect();
                 context.continued(Conversation { messages, ..conversation }, request.settings.cache_salt)?
             }
             None => {
-                let (template, conversation) = (model.chat_template()?, dialect.arrange(model, messages, conversation));
-                model.check_text_fits("the conversation", &template.render(&conversation)?)?;
-                let tokens = template.encode(&model.tokenizer, &conversation)?;
+                let template = model.chat_template()?;
+                let fits = |text: &str| model.check_text_fits("the conversation", text).map_err(Error::from);
+                let conversation = dialect.arrange(template, messages, conversation);
+                let tokens = template.encode_checked(&model.tokenizer, &conversation, fits)?;
                 Prompt { tokens, ..Prompt::default() }
             }
         };
-        let thinking = model.reasoning().thinking_after(&model.tokenizer, &prompt.tokens);
-        let added_text = match (model.reasoning(), thinking) {
-            // The prompt has the opening tag already.
-            (ReasoningFormat::Tags(Tags { open, .. }), Thinking::Begun) => {
-                begun_reply.trim_start().strip_prefix(open.spelling).map_or(&*begun_reply, str::trim_start)
-            }
-            _ => &begun_reply,
-        };
-        let (thinking, begun_answer) = after_prefill(model.reasoning(), thinking, &begun_reply);
-        prompt.tokens.extend(model.tokenizer.encode_text(added_text)?);
-        Ok(Self { prompt, tools, thinking, continues, begun_answer: begun_answer.to_owned() })
+        let thinking = reasoning.thinking_after(&model.tokenizer, &prompt.tokens);
+        if is_appended {
+            prompt.tokens.extend(model.tokenizer.encode_text(prefill::after_prompt(
+                reasoning,
+                thinking,
+                &begun_reply,
+            ))?);
+        }
+        let (thinking, begun_answer) = prefill::split(reasoning, thinking, &begun_reply);
+        Ok(Self { prompt, tools, thinking, continues, begun_answer: begun_answer.to_owned(), quotes_calls })
     }
 }
 
-/// A `prefill` without reasoning is the start of the answer. So it must stand in harmony's final channel, and not in a
-/// block that the template opens.
-fn needs_thinking_off(model: &Model, prefill: &str) -> bool {
-    match model.reasoning() {
-        ReasoningFormat::None => false,
-        ReasoningFormat::Harmony(_) => !prefill.is_empty(),
-        ReasoningFormat::Tags(_) => {
-            let (_, answer) = after_prefill(model.reasoning(), Thinking::Begun, prefill);
-            let is_all_answer = !answer.is_empty() && answer == prefill;
-            is_all_answer && model.chat_template().is_ok_and(ChatTemplate::opens_reasoning)
-        }
-    }
-}
-
-/// Whether a reply that would start with `thinking` reasons after `prefill`, and the part of that which is its answer.
-fn after_prefill(format: ReasoningFormat, thinking: Thinking, prefill: &str) -> (Thinking, &str) {
-    if prefill.trim().is_empty() {
-        return (thinking, "");
-    }
-    let ReasoningFormat::Tags(Tags { open, close, .. }) = format else { return (Thinking::Never, prefill) };
-    match (prefill.split_once(close.spelling), prefill.trim_start().strip_prefix(open.spelling)) {
-        (Some((_, answer)), thought) if thought.is_some() || thinking == Thinking::Begun => {
-            (Thinking::Never, answer.trim_start())
-        }
-        (_, Some(thought)) if thought.trim().is_empty() => (Thinking::Begun, ""),
-        (_, Some(_)) => (Thinking::Continued, ""),
-        _ => (Thinking::Never, prefill),
-    }
+fn final_message(messages: &[Message]) -> Result<&str> {
+    let last = messages.last().filter(|last| last.role == Role::Assistant && last.tool_calls.is_empty());
+    let reason = "needs a last message from the assistant, with no tool calls";
+    Ok(&last.ok_or_else(|| Error::invalid("continue_final_message", reason))?.content)
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rekindle_dialect::Piece;
+use rekindle_dialect::{CustomInput, End, Piece};
 use rekindle_engine::{Event, Finish, FinishReason, Request, StopReason};
 use rekindle_handoff::ServedFrom;
 
@@ -23,43 +23,54 @@ pub struct Prepared {
 pub struct ReplyParser {
     pieces: rekindle_dialect::ReplyParser,
     stop_strings: Arc<[String]>,
-    tokens: usize,
+    custom_tools: Arc<[String]>,
+    /// While the latest call is to one of those.
+    custom_input: Option<CustomInput>,
     reasoning_tokens: usize,
 }
 
 impl ReplyParser {
-    pub(crate) fn new(pieces: rekindle_dialect::ReplyParser, request: &Request) -> Self {
-        Self { pieces, stop_strings: request.stop.as_slice().into(), tokens: 0, reasoning_tokens: 0 }
+    pub(crate) fn new(pieces: rekindle_dialect::ReplyParser, custom_tools: Arc<[String]>, request: &Request) -> Self {
+        let stop_strings = request.stop.as_slice().into();
+        Self { pieces, stop_strings, custom_tools, custom_input: None, reasoning_tokens: 0 }
     }
 
     /// Takes the engine's next event, and returns what is now certain.
     pub fn push(&mut self, event: &Event) -> Vec<ChatEvent> {
-        let mut pieces = Vec::new();
-        match event {
+        let pieces = match event {
             Event::Prefill(tokens) => return vec![ChatEvent::Prefill(*tokens)],
-            Event::PromptLogprobs(_) => {}
+            Event::PromptLogprobs(_) => Vec::new(),
             Event::Token(token) => {
-                self.tokens += 1;
-                self.pieces.push(token.id, &token.text, &mut pieces);
+                let was_reasoning = self.pieces.is_reasoning();
+                let pieces = self.pieces.push(token.id, &token.text);
+                self.reasoning_tokens += usize::from(was_reasoning || self.pieces.is_reasoning());
+                pieces
             }
-            Event::Finished(_) => self.pieces.finish(&mut pieces),
-        }
-        let mut events = Vec::new();
-        for piece in pieces {
-            events.push(match piece {
-                Piece::Reasoning(text) => {
-                    self.reasoning_tokens = self.tokens;
-                    ChatEvent::Reasoning(text)
-                }
-                Piece::Content(text) => ChatEvent::Text(text),
-                Piece::Call { id, name } => ChatEvent::Call { id, name },
-                Piece::Arguments(text) => ChatEvent::Arguments(text),
-            });
-        }
+            Event::Finished(finish) => {
+                let is_cut = finish.reason == FinishReason::Length || finish.stop_reason.is_some();
+                self.pieces.finish(if is_cut { End::CutShort } else { End::OfTurn })
+            }
+        };
+        let mut events = Vec::from_iter(pieces.into_iter().filter_map(|piece| self.event(piece)));
         if let Event::Finished(finish) = event {
             events.push(ChatEvent::Finished(self.outcome(finish)));
         }
         events
+    }
+
+    fn event(&mut self, piece: Piece) -> Option<ChatEvent> {
+        Some(match (piece, &mut self.custom_input) {
+            (Piece::Reasoning(text), _) => ChatEvent::Reasoning(text),
+            (Piece::Content(text), _) => ChatEvent::Text(text),
+            (Piece::Call { id, name }, custom_input) => {
+                *custom_input = self.custom_tools.contains(&name).then(CustomInput::default);
+                ChatEvent::Call { id, name }
+            }
+            (Piece::Arguments(json), None) => ChatEvent::Arguments(json),
+            (Piece::Arguments(json), Some(input)) => {
+                ChatEvent::Arguments(Some(input.push(&json)).filter(|text| !text.is_empty())?)
+            }
+        })
     }
 
     fn outcome(&self, finish: &Finish) -> Outcome {

@@ -1,24 +1,23 @@
 //! The tools that a request offers, and which of them its reply may or must call.
 
-use rekindle_dialect::CUSTOM_INPUT;
+use rekindle_dialect::{CUSTOM_INPUT, MAX_NAME_BYTES, is_name_character};
 use serde_json::{Map, Value, json};
 
 use crate::{ConstraintKind, Error, Result};
 
 pub const MAX_TOOLS: usize = 512;
-pub const MAX_NAME_BYTES: usize = 128;
 
 /// A tool that the model may call. It is checked with its request.
 #[derive(Debug, Clone)]
 pub struct Tool {
     /// As chat completions have it, which is what templates print.
     definition: Value,
-    custom: Option<CustomInput>,
+    custom: Option<InputFormat>,
 }
 
 /// What a custom tool takes in place of JSON arguments.
 #[derive(Debug, Clone)]
-pub(crate) enum CustomInput {
+pub(crate) enum InputFormat {
     Text,
     Matching(ConstraintKind),
 }
@@ -43,7 +42,7 @@ pub(crate) struct Function {
     pub name: String,
     pub parameters: Option<Map<String, Value>>,
     pub strict: bool,
-    pub custom: Option<CustomInput>,
+    pub custom: Option<InputFormat>,
 }
 
 #[derive(Default)]
@@ -83,7 +82,7 @@ impl Tool {
         };
         let properties = json!({CUSTOM_INPUT: {"type": "string", "description": explanation}});
         let parameters = json!({"type": "object", "properties": properties, "required": [CUSTOM_INPUT]});
-        let custom = Some(format.map_or(CustomInput::Text, CustomInput::Matching));
+        let custom = Some(format.map_or(InputFormat::Text, InputFormat::Matching));
         Self { custom, ..Self::function(name, description, Some(parameters), false) }
     }
 }
@@ -155,7 +154,7 @@ fn functions(tools: &[Tool]) -> Result<Vec<Function>> {
             _ => return Err(invalid("function.parameters", "must be the JSON schema of an object")),
         };
         let strict = match function["strict"] {
-            Value::Null => false,
+            Value::Null => tool.custom.is_some(),
             Value::Bool(strict) => strict,
             _ => return Err(invalid("function.strict", "must be a boolean")),
         };
@@ -164,7 +163,6 @@ fn functions(tools: &[Tool]) -> Result<Vec<Function>> {
     Ok(functions)
 }
 
-/// Templates put a name between quotes without escaping it.
 fn is_tool_name(name: &str) -> bool {
-    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(|c| c.is_alphanumeric() || "_-.:/".contains(c))
+    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_name_character)
 }

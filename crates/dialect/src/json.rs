@@ -30,11 +30,21 @@ impl Nesting {
     }
 }
 
+/// The strings, words and punctuation of `json`.
+pub fn tokens(mut json: &str) -> impl Iterator<Item = &str> {
+    std::iter::from_fn(move || {
+        json = json.trim_ascii_start();
+        let mut nesting = Nesting::default();
+        let is_end = |byte: u8| nesting.take(byte) && (byte.is_ascii_whitespace() || b"{}[]:,".contains(&byte));
+        let (token, rest) = json.split_at_checked(json.bytes().position(is_end).unwrap_or(json.len()).max(1))?;
+        json = rest;
+        Some(token)
+    })
+}
+
 /// `json` without the blank space between its tokens.
 pub fn compact(json: &str) -> String {
-    let mut nesting = Nesting::default();
-    let kept = json.bytes().filter(|&byte| !(nesting.take(byte) && byte.is_ascii_whitespace()));
-    String::from_utf8(kept.collect()).expect("only ASCII was left out")
+    tokens(json).collect()
 }
 
 /// Refuses JSON that is nested too deeply or has too many values, before any of it is built.

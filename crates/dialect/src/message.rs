@@ -8,6 +8,12 @@ use crate::json::compact;
 
 /// A model sees a custom tool as a function with one string parameter of this name.
 pub const CUSTOM_INPUT: &str = "input";
+pub const MAX_NAME_BYTES: usize = 128;
+
+/// Whether a tool's name may have it. Templates put a name into their markup without escaping it.
+pub fn is_name_character(character: char) -> bool {
+    character.is_alphanumeric() || "_-.:/".contains(character)
+}
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -69,6 +75,11 @@ impl Message {
     /// What the call with this id returned.
     pub fn tool_result(call_id: impl Into<String>, content: impl Into<String>) -> Self {
         Self { tool_call_id: Some(call_id.into()), ..Self::new(Role::Tool, content) }
+    }
+
+    /// Adds to its content, after `separator` if it has some.
+    pub(crate) fn append(&mut self, separator: &str, more: &str) {
+        self.content.extend([if self.content.is_empty() { "" } else { separator }, more]);
     }
 }
 

@@ -1,44 +1,52 @@
-//! Tools as plain text, for a model whose template ignores them or writes calls in an unknown format.
+//! Tools, calls and results as text in messages, for a template that does not write them itself.
 
 use std::mem::take;
 
-use rekindle_models::python_json;
+use rekindle_models::ChatTemplate;
 use serde_json::Value;
 
-use super::call_format::{CALL_CLOSE, CALL_OPEN, CallFormat};
-use super::message::{Message, Role};
+use crate::format::{CallFormat, Syntax};
+use crate::message::{Call, Message, Role};
 
-const INTRODUCTION: &str = "You can call these tools:";
+pub const INTRODUCTION: &str = "You can call these tools:";
+pub const RESULT_OPEN: &str = "<tool_response>";
+const RESULT_CLOSE: &str = "</tool_response>";
 const INSTRUCTIONS: &str = r#"To call a tool, write its name and its arguments as JSON in this form:
 <tool_call>
 {"name": "TOOL", "arguments": {"PARAMETER": "VALUE"}}
 </tool_call>
 The result comes back in <tool_response> tags. If you need no tool, answer directly."#;
 
-/// Rewrites a conversation so that it has only system, user and assistant messages, and all of it in their content.
-/// With `keep_results`, the results of tools stay messages of their own role.
-pub fn spell_out_calls(
-    messages: Vec<Message>,
-    write_arguments: fn(&Value) -> String,
-    keep_results: bool,
-) -> Vec<Message> {
+/// Moves each message's calls into its content, in a `format` of JSON or Python.
+pub fn spell_out_calls(messages: &mut [Message], format: &CallFormat, template: &ChatTemplate) {
+    let write_call = |call: &Call| {
+        let arguments = if format.syntax == Syntax::Python { call.keywords() } else { call.json() };
+        [format.before_name, &call.name, format.after_name, &arguments, format.after_arguments].concat()
+    };
+    let [open, close] = [[format.open, format.before_calls].concat(), format.after_calls.concat()];
+    let [open, close] = [open, close].map(|text| template.markup(&text));
+    for message in messages.iter_mut().filter(|message| !message.tool_calls.is_empty()) {
+        let calls = Vec::from_iter(take(&mut message.tool_calls).iter().map(write_call));
+        let blocks = format.separator.map(|separator| vec![calls.join(separator)]).unwrap_or(calls);
+        for block in blocks {
+            message.append(format.between_blocks, &[&*open, &block, &close].concat());
+        }
+    }
+}
+
+/// Makes the results of tools the user's messages, in tags.
+pub fn spell_out_results(messages: Vec<Message>, template: &ChatTemplate) -> Vec<Message> {
+    let [open, close] = [RESULT_OPEN, RESULT_CLOSE].map(|tag| template.markup(tag));
     let mut spelled: Vec<Message> = Vec::new();
     let mut after_result = false;
     for mut message in messages {
-        for call in take(&mut message.tool_calls) {
-            let (head, arguments) = (
-                CallFormat::Hermes.head(&call.name),
-                write_arguments(&serde_json::from_str(&call.arguments).unwrap_or(call.arguments.into())),
-            );
-            append(&mut message.content, "\n", &format!("{CALL_OPEN}\n{head}{arguments}}}\n{CALL_CLOSE}"));
-        }
-        let is_result = message.role == Role::Tool && !keep_results;
+        let is_result = message.role == Role::Tool;
         if is_result {
-            message = Message { content: tagged_result(&message.content), ..Message::default() };
+            message = Message::new(Role::User, format!("{open}\n{}\n{close}", message.content));
         }
         // Many templates insist that the user and the assistant take turns.
         match spelled.last_mut().filter(|_| after_result && message.role == Role::User) {
-            Some(results) => append(&mut results.content, "\n", &message.content),
+            Some(results) => results.append("\n", &message.content),
             None => spelled.push(message),
         }
         after_result = is_result;
@@ -46,36 +54,21 @@ pub fn spell_out_calls(
     spelled
 }
 
-pub fn tagged_result(result: &str) -> String {
-    format!("<tool_response>\n{result}\n</tool_response>")
-}
-
-/// A call's arguments with the spacing that models write them in.
-pub fn as_trained(arguments: &Value) -> String {
-    python_json(arguments, [", ", ": "], false)
-}
-
 /// Adds the tool prompt, if there are `tools`.
-pub fn describe_tools(mut messages: Vec<Message>, tools: &[Value], takes_system_message: bool) -> Vec<Message> {
+pub fn describe_tools(
+    messages: &mut Vec<Message>,
+    tools: &[Value],
+    takes_system_message: bool,
+    template: &ChatTemplate,
+) {
     if tools.is_empty() {
-        return messages;
+        return;
     }
     let functions: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
-    let mut prompt = format!("{INTRODUCTION}\n<tools>\n{functions}</tools>\n\n{INSTRUCTIONS}");
+    let prompt = format!("{INTRODUCTION}\n<tools>\n{functions}</tools>\n\n{}", template.markup(INSTRUCTIONS));
     match messages.first_mut() {
-        Some(first) if first.role == Role::System => append(&mut first.content, "\n\n", &prompt),
-        Some(first) if !takes_system_message => {
-            append(&mut prompt, "\n\n", &first.content);
-            first.content = prompt;
-        }
-        _ => messages.insert(0, Message { role: Role::System, content: prompt, ..Message::default() }),
+        Some(first) if first.role == Role::System => first.append("\n\n", &prompt),
+        Some(first) if !takes_system_message => first.content = format!("{prompt}\n\n{}", first.content),
+        _ => messages.insert(0, Message::new(Role::System, prompt)),
     }
-    messages
-}
-
-fn append(text: &mut String, separator: &str, more: &str) {
-    if !text.is_empty() {
-        text.push_str(separator);
-    }
-    text.push_str(more);
 }

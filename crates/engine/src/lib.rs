@@ -41,6 +41,5 @@ pub use rekindle_cache::{
 pub use rekindle_executor::{Device, Draft, Options, SequenceKv, Verify};
 pub use rekindle_kernels::PAGE_TOKENS;
 pub use rekindle_kernels::sampling::{Logprobs, MAX_TOP_LOGPROBS};
-pub use rekindle_models::{ReasoningParser, Separated};
-pub use request::{Request, Sampling};
+pub use request::{ReplyFormat, Request, Sampling};
 pub use thread::{Inbox, WorkerThread};

@@ -6,9 +6,7 @@ use std::sync::OnceLock;
 
 use rekindle_executor::Placement;
 use rekindle_kernels::{KvGroup, PAGE_TOKENS};
-use rekindle_models::{
-    ChatTemplate, Checkpoint, ModelSpec, ReasoningFormat, ReasoningParser, SamplingDefaults, Storage, Tokenizer,
-};
+use rekindle_models::{ChatTemplate, Checkpoint, ModelSpec, ReasoningFormat, SamplingDefaults, Storage, Tokenizer};
 
 use crate::grammar::Compiler;
 use crate::{Error, Result};
@@ -98,11 +96,6 @@ impl Model {
     /// How its replies in a chat set their reasoning apart.
     pub fn reasoning(&self) -> ReasoningFormat {
         self.chat_template.as_ref().map_or(ReasoningFormat::None, ChatTemplate::reasoning)
-    }
-
-    /// Separates the reasoning from the answer in the reply to a `prompt` that the chat template made.
-    pub fn reasoning_parser(&self, prompt: &[u32]) -> ReasoningParser {
-        ReasoningParser::new(self.reasoning(), self.reasoning().thinking_after(&self.tokenizer, prompt))
     }
 
     /// What the checkpoint recommends. A [`Request`](crate::Request) does not follow it unless its caller does.

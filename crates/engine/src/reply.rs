@@ -10,7 +10,7 @@ use rekindle_kernels::selection::{Chain, Draw};
 
 use crate::drafting::Guess;
 use crate::penalties::Penalties;
-use crate::text::TextStream;
+use crate::text::{Stop, TextStream};
 use crate::token_filter::TokenFilter;
 use crate::{
     Drafting, Error, Event, Finish, FinishReason, Grammar, Logprobs, Model, Request, Result, StopReason, Token, Verify,
@@ -76,7 +76,7 @@ impl Reply {
             filter: TokenFilter::new(&request, &model.stop_tokens, model.spec.vocab_size),
             draft_grammar: request.grammar.as_ref().filter(|_| request.drafting != Drafting::Off).cloned(),
             grammar: request.grammar,
-            text: TextStream::new(request.stop, request.include_stop, strip_space),
+            text: TextStream::new(request.stop, request.include_stop, strip_space).in_format(request.format),
             min_tokens: request.min_tokens,
             stop_token_ids: request.stop_token_ids,
             include_stop: request.include_stop,
@@ -243,24 +243,23 @@ impl Reply {
         };
 
         let tokenizer = &self.model.tokenizer;
-        let eos = !self.ignore_eos && self.model.stop_tokens.contains(&token);
+        let eos = !self.ignore_eos && (self.model.stop_tokens.contains(&token) || self.text.ends_turn(token));
         let own_stop_token = !eos && self.stop_token_ids.contains(&token);
         let skipped_special = tokenizer.is_special(token) && !self.keep_special_tokens;
         let hidden = skipped_special || (eos && !self.spell_eos) || (own_stop_token && !self.include_stop);
         let stops = eos || own_stop_token || grammar_ended;
         let last = stops || self.generated == self.max_tokens;
         let bytes = if hidden { &[] } else { tokenizer.token_bytes(token) };
-        let (mut text, stop_string) = self.text.push(bytes, last, self.generated > self.min_tokens);
-        // Text that was held back must not pass a marker, where reasoning would turn into the answer.
-        if stop_string.is_none() && self.model.reasoning().is_marker(token) {
-            text += &self.text.flush();
-        }
+        let (text, stop) = self.text.push(token, bytes, last, self.generated > self.min_tokens);
         let is_settled = !self.text.holds_text() && text.ends_with(|last: char| !last.is_whitespace());
         self.unsettled = if is_settled { 0 } else { self.unsettled + 1 };
         self.send(Ok(Event::Token(Token { id: token, text, logprobs })));
 
-        let stop_reason = stop_string.map(StopReason::String).or(own_stop_token.then_some(StopReason::Token(token)));
-        if stops || stop_reason.is_some() {
+        let stop_reason = match stop {
+            Some(Stop::String(index)) => Some(StopReason::String(index)),
+            _ => own_stop_token.then_some(StopReason::Token(token)),
+        };
+        if stops || stop.is_some() {
             self.finish(FinishReason::Stop, stop_reason)
         } else if last {
             self.finish(FinishReason::Length, None)

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use rekindle_models::{Marker, ReasoningParser};
+
 use crate::{Drafting, Error, Grammar, MAX_TOP_LOGPROBS, Prefix, Result};
 
 const MAX_STOPS: usize = 64;
@@ -47,6 +49,17 @@ impl Default for Sampling {
     }
 }
 
+/// The parts of a chat model's reply, as far as its stops depend on them.
+#[derive(Clone)]
+pub struct ReplyFormat {
+    /// Stop strings count only in what this takes for the answer.
+    pub reasoning: ReasoningParser,
+    /// The tokens at which one part ends and another starts. No text is held back past them.
+    pub markers: Vec<u32>,
+    /// Ends the answer as the model's own stop tokens do.
+    pub end_of_turn: Option<Marker>,
+}
+
 #[derive(Clone, Default)]
 pub struct Request {
     /// What stands before the prompt.
@@ -84,6 +97,8 @@ pub struct Request {
     /// Tokens whose log-probabilities follow those of the likeliest, in this order, if `logprobs` is set.
     pub candidates: Vec<u32>,
     pub grammar: Option<Grammar>,
+    /// `None` for a reply that is all one text.
+    pub format: Option<ReplyFormat>,
     pub drafting: Drafting,
     /// Requests share cached KV only if they have the same salt.
     pub cache_salt: Option<String>,
@@ -109,7 +124,7 @@ impl Request {
     }
 
     /// The tokens that its prefix is known to stand for, and then its prompt.
-    pub(crate) fn text(&self) -> impl Iterator<Item = u32> {
+    pub fn text(&self) -> impl Iterator<Item = u32> {
         self.prefix.iter().flat_map(|prefix| &prefix.0.tokens).chain(&self.prompt).copied()
     }
 

@@ -1,24 +1,50 @@
 //! Turns token bytes into text that is safe to send: whole characters, and nothing that a stop string may yet claim.
 
+use crate::ReplyFormat;
+
 pub(crate) struct TextStream {
     decoder: encoding_rs::Decoder,
-    stops: Vec<String>,
+    stops: Vec<(String, Stop)>,
     include_stop: bool,
+    format: Option<ReplyFormat>,
     /// Decoded, but not yet sent.
     held: String,
+    /// So many of the last decoded bytes belong to the answer.
+    answer_bytes: usize,
     strip_space: bool,
+}
+
+/// What ended a text.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Stop {
+    /// The request's stop string with this index.
+    String(usize),
+    EndOfTurn,
 }
 
 impl TextStream {
     /// With `strip_space`, a space at the very start is dropped.
     pub fn new(stops: Vec<String>, include_stop: bool, strip_space: bool) -> Self {
         let decoder = encoding_rs::UTF_8.new_decoder_without_bom_handling();
-        Self { decoder, stops, include_stop, held: String::new(), strip_space }
+        let stops = stops.into_iter().zip((0..).map(Stop::String)).collect();
+        Self { decoder, stops, include_stop, format: None, held: String::new(), answer_bytes: 0, strip_space }
     }
 
-    /// Takes the next token's bytes, and returns the text that is now certain and the index of the stop string that
-    /// ended it. A stop string that ends in this token counts only if it `may_stop`.
-    pub fn push(&mut self, mut bytes: &[u8], last: bool, may_stop: bool) -> (String, Option<usize>) {
+    pub fn in_format(mut self, format: Option<ReplyFormat>) -> Self {
+        let spelled_end = format.as_ref().and_then(|format| format.end_of_turn).filter(|end| end.token.is_none());
+        self.stops.extend(spelled_end.map(|end| (end.spelling.to_owned(), Stop::EndOfTurn)));
+        Self { format, ..self }
+    }
+
+    /// Whether `token`, if it came next, would be the format's end of the turn.
+    pub fn ends_turn(&self, token: u32) -> bool {
+        let answering = self.format.as_ref().filter(|format| !format.reasoning.is_reasoning());
+        answering.and_then(|format| format.end_of_turn?.token) == Some(token)
+    }
+
+    /// Takes the next token and its bytes, and returns the text that is now certain and what ended it. A stop string
+    /// that ends in this token counts only if it `may_stop`.
+    pub fn push(&mut self, token: u32, mut bytes: &[u8], last: bool, may_stop: bool) -> (String, Option<Stop>) {
         if !bytes.is_empty() && std::mem::take(&mut self.strip_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
@@ -26,32 +52,38 @@ impl TextStream {
         self.held.reserve(self.decoder.max_utf8_buffer_length(bytes.len()).expect("a token is short"));
         let (_, read, _) = self.decoder.decode_to_string(bytes, &mut self.held, last);
         debug_assert_eq!(read, bytes.len());
+        self.follow_answer(token, earlier);
 
-        let find_new = |(index, stop): (usize, &String)| {
-            let from = self.held.ceil_char_boundary((earlier + 1).saturating_sub(stop.len()));
-            self.held[from..].find(stop).map(|start| (from + start, index))
+        let answer_start = self.held.len().saturating_sub(self.answer_bytes);
+        let find_new = |(text, stop): &(String, Stop)| {
+            let from = self.held.ceil_char_boundary((earlier + 1).saturating_sub(text.len()).max(answer_start));
+            self.held[from..].find(text).map(|start| (from + start, *stop, text.len()))
         };
-        let stop = self.stops.iter().enumerate().filter(|_| may_stop).filter_map(find_new).min();
-        let certain = match stop {
-            Some((start, index)) if self.include_stop => start + self.stops[index].len(),
-            Some((start, _)) => start,
-            None if last => self.held.len(),
+        let found = self.stops.iter().filter(|_| may_stop).filter_map(find_new).min();
+        let is_marker = self.format.as_ref().is_some_and(|format| format.markers.contains(&token));
+        let certain = match found {
+            Some((start, Stop::String(_), length)) if self.include_stop => start + length,
+            Some((start, ..)) => start,
+            None if last || is_marker => self.held.len(),
             None => self.start_of_possible_stop(),
         };
-        (self.held.drain(..certain).collect(), stop.map(|(_, index)| index))
-    }
-
-    /// Gives up the text that is held because a stop string may start in it.
-    pub fn flush(&mut self) -> String {
-        std::mem::take(&mut self.held)
+        (self.held.drain(..certain).collect(), found.map(|(_, stop, _)| stop))
     }
 
     pub fn holds_text(&self) -> bool {
         !self.held.is_empty()
     }
 
+    /// Counts the part of the answer in the held text from `start` on, which came with `token`.
+    fn follow_answer(&mut self, token: u32, start: usize) {
+        let text = &self.held[start..];
+        let answer = self.format.as_mut().map_or(text.len(), |format| format.reasoning.push(token, text).answer.len());
+        self.answer_bytes = if answer < text.len() { answer } else { self.answer_bytes + answer };
+    }
+
     fn start_of_possible_stop(&self) -> usize {
-        let may_grow_into_a_stop = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[start..]));
+        let may_grow_into_a_stop =
+            |&start: &usize| self.stops.iter().any(|(text, _)| text.starts_with(&self.held[start..]));
         self.held.char_indices().map(|(start, _)| start).find(may_grow_into_a_stop).unwrap_or(self.held.len())
     }
 }
@@ -67,7 +99,7 @@ mod tests {
         let mut text = TextStream::new(stops.iter().map(|stop| stop.to_string()).collect(), false, false);
         let mut pieces = Vec::new();
         for (index, token) in tokens.iter().enumerate() {
-            let (piece, stopped) = text.push(token, index + 1 == tokens.len(), true);
+            let (piece, stopped) = text.push(0, token, index + 1 == tokens.len(), true);
             pieces.push(piece);
             if stopped.is_some() {
                 return (pieces, true);
@@ -92,15 +124,15 @@ mod tests {
     #[test]
     fn only_the_first_space_is_stripped() {
         let mut text = TextStream::new(Vec::new(), false, true);
-        assert_eq!([&b""[..], b"  a", b" b"].map(|token| text.push(token, false, true).0), ["", " a", " b"]);
+        assert_eq!([&b""[..], b"  a", b" b"].map(|token| text.push(0, token, false, true).0), ["", " a", " b"]);
     }
 
     #[test]
     fn a_stop_string_that_ended_too_early_does_not_count_later() {
         let mut text = TextStream::new(vec!["ab".into(), "b".into()], true, false);
         let pushed = [("xab", false), ("a", true), ("bc", true)]
-            .map(|(token, may_stop)| text.push(token.as_bytes(), false, may_stop));
-        assert_eq!(pushed, [("x".into(), None), ("ab".into(), None), ("ab".into(), Some(0))]);
+            .map(|(token, may_stop)| text.push(0, token.as_bytes(), false, may_stop));
+        assert_eq!(pushed, [("x".into(), None), ("ab".into(), None), ("ab".into(), Some(Stop::String(0)))]);
     }
 
     proptest! {

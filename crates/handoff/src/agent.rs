@@ -30,7 +30,8 @@ pub struct Agent {
 
 impl Agent {
     pub fn new(engine: Engine) -> Self {
-        let dialect = Dialect::of(engine.model());
+        let model = engine.model();
+        let dialect = model.chat_template().map(|template| Dialect::of(template, &model.tokenizer)).unwrap_or_default();
         Self { engine, cache_salt: None, dialect, variables: Arc::default(), has_fixed_date: true }
     }
 
@@ -245,7 +246,7 @@ impl Agent {
         // A stored conversation may have come from anywhere.
         let messages = serde_json::from_value(take(&mut conversation.messages).into())
             .map_err(|error| Error::invalid("messages", format!("cannot be used: {error}")))?;
-        Ok(self.dialect.arrange(self.model(), messages, conversation))
+        Ok(self.dialect.arrange(self.model().chat_template()?, messages, conversation))
     }
 }
 

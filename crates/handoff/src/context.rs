@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use rekindle_engine::{Owner, Prefix, Request};
 use rekindle_models::Conversation;
-use serde_json::{Map, Value};
 
 use crate::agent::without_thinking;
 use crate::text::Digest;
@@ -147,12 +146,7 @@ impl Context {
     }
 
     pub fn ask(&self, question: &str) -> Result<Prompt> {
-        self.ask_with(question, Map::new())
-    }
-
-    /// The same with `variables` for the chat template, such as `enable_thinking`.
-    pub fn ask_with(&self, question: &str, variables: Map<String, Value>) -> Result<Prompt> {
-        self.continued(Conversation { variables, ..self.source.asking(question) }, self.agent.cache_salt.clone())
+        self.continued(self.source.asking(question), self.agent.cache_salt.clone())
     }
 
     /// What follows the opening when the user asks this, up to a reply that starts without thinking. It fetches nothing.

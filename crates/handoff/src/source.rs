@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use rekindle_dialect::{Message, Role};
 use rekindle_models::Conversation;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -63,6 +64,16 @@ impl Source {
         match self {
             Self::Document(text) => text.len(),
             Self::Conversation(_) => self.to_text().len(),
+        }
+    }
+
+    /// Whether its document, or the content of one of its messages, has `words`.
+    pub fn mentions(&self, words: &str) -> bool {
+        match self {
+            Self::Document(text) => text.contains(words),
+            Self::Conversation(turns) => {
+                turns.messages.iter().any(|turn| turn["content"].as_str().is_some_and(|text| text.contains(words)))
+            }
         }
     }
 
@@ -129,11 +140,15 @@ impl Source {
     }
 
     /// The turns that ask `question` after it.
-    pub fn asking(&self, question: &str) -> Conversation {
+    pub fn question(&self, question: &str) -> Vec<Message> {
         // Many templates insist that the user and the assistant take turns.
         let unanswered = matches!(self, Self::Conversation(turns) if turns.messages.last().is_some_and(|last| last["role"] == "user"));
-        let acknowledgement = unanswered.then(|| json!({"role": "assistant", "content": "OK."}));
-        Conversation::new(acknowledgement.into_iter().chain([json!({"role": "user", "content": question})]).collect())
+        let acknowledgement = unanswered.then(|| Message::new(Role::Assistant, "OK."));
+        acknowledgement.into_iter().chain([Message::new(Role::User, question)]).collect()
+    }
+
+    pub(crate) fn asking(&self, question: &str) -> Conversation {
+        Conversation::new(self.question(question).iter().map(|message| json!(message)).collect())
     }
 
     /// The conversation that is this source, `seam`, and then the `later` turns. `addition` goes on with a document.

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use rekindle_engine::{Engine, Request};
+use rekindle_chat::{Chat, ChatRequest};
+use rekindle_engine::Request;
 use rekindle_handoff::Context;
 
 use crate::{Generation, Reply, Result};
@@ -12,7 +13,7 @@ use crate::{Generation, Reply, Result};
 ///
 /// Each question stands alone: it sees the document, but no earlier question or answer.
 pub struct Document {
-    pub(crate) engine: Engine,
+    pub(crate) chat: Chat,
     pub(crate) context: Context,
 }
 
@@ -38,12 +39,12 @@ impl Document {
     /// no text.
     pub fn read_ahead(&self) -> Result<Option<Reply>> {
         let request = self.context.opening().request(Request { max_tokens: Some(0), ..Request::default() });
-        (!request.prompt.is_empty()).then(|| Reply::start(&self.engine, request)).transpose()
+        (!request.prompt.is_empty()).then(|| Reply::start(self.chat.agent().engine(), request)).transpose()
     }
 
     /// Starts the answer to `question`.
     pub fn ask(&self, question: &str, generation: &Generation) -> Result<Reply> {
-        let prompt = self.context.ask_with(question, generation.template_variables.clone())?;
-        Reply::start(&self.engine, prompt.request(generation.settings.clone()))
+        let request = generation.request(self.context.source().question(question));
+        Reply::to(&self.chat, ChatRequest { context: Some(self.context.clone()), ..request })
     }
 }

@@ -1,5 +1,6 @@
 //! The one error type of the library.
 
+use rekindle_chat::Error as ChatError;
 use rekindle_engine::Error as EngineError;
 use rekindle_handoff::Error as HandoffError;
 
@@ -71,5 +72,16 @@ impl From<HandoffError> for Error {
             HandoffError::Cancelled => ErrorKind::Generation,
         };
         Self::new(kind, error)
+    }
+}
+
+#[doc(hidden)]
+impl From<ChatError> for Error {
+    fn from(error: ChatError) -> Self {
+        match error {
+            ChatError::Engine(error) => error.into(),
+            ChatError::Context(error) => error.into(),
+            ChatError::Invalid { .. } | ChatError::StrictTool { .. } => Self::invalid(error),
+        }
     }
 }

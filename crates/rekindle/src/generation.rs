@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use rekindle_chat::{ChatRequest, Message, ToolChoice};
 use rekindle_engine::Request;
 use serde_json::{Map, Value};
 
@@ -25,6 +26,12 @@ impl fmt::Debug for Generation {
 }
 
 impl Generation {
+    pub(crate) fn request(&self, messages: Vec<Message>) -> ChatRequest {
+        let Self { settings, template_variables } = self.clone();
+        // A reply has no place for calls to the tools that a stored conversation may have.
+        ChatRequest { messages, settings, template_variables, tool_choice: ToolChoice::None, ..ChatRequest::default() }
+    }
+
     /// The most tokens in the reply.
     pub fn max_tokens(mut self, tokens: usize) -> Self {
         self.settings.max_tokens = Some(tokens);

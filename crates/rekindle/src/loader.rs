@@ -174,7 +174,7 @@ impl Loader {
 
     /// Downloads the model unless it is a folder, a file or in the Hugging Face cache, and loads it.
     pub fn load(&self) -> Result<Model> {
-        Ok(Model { engine: Engine::load(&self.open()?, &self.options)? })
+        Ok(Model::new(Engine::load(&self.open()?, &self.options)?))
     }
 
     pub(crate) fn open(&self) -> Result<Checkpoint> {

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::ops::ControlFlow;
 
-use rekindle_engine::{Engine, Request};
+use rekindle_chat::{Chat, Role};
+use rekindle_engine::Engine;
 use rekindle_handoff::{Agent, Context, Packer, Source};
-use rekindle_models::Conversation;
 
 use crate::{ContextFile, Document, Error, Generation, Packing, Reply, Result};
 
@@ -17,6 +17,7 @@ use crate::{ContextFile, Document, Error, Generation, Packing, Reply, Result};
 #[derive(Clone)]
 pub struct Model {
     pub(crate) engine: Engine,
+    chat: Chat,
 }
 
 impl fmt::Debug for Model {
@@ -28,28 +29,32 @@ impl fmt::Debug for Model {
 /// One turn of a conversation. Its text stays text, even where it spells one of the model's special tokens.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Message {
-    role: &'static str,
+    role: Role,
     content: String,
 }
 
 impl Message {
     /// Instructions for the whole conversation.
     pub fn system(content: impl Into<String>) -> Self {
-        Self { role: "system", content: content.into() }
+        Self { role: Role::System, content: content.into() }
     }
 
     /// What the user says.
     pub fn user(content: impl Into<String>) -> Self {
-        Self { role: "user", content: content.into() }
+        Self { role: Role::User, content: content.into() }
     }
 
     /// What the model said earlier.
     pub fn assistant(content: impl Into<String>) -> Self {
-        Self { role: "assistant", content: content.into() }
+        Self { role: Role::Assistant, content: content.into() }
     }
 }
 
 impl Model {
+    pub(crate) fn new(engine: Engine) -> Self {
+        Self { chat: Chat::new(engine.clone()), engine }
+    }
+
     /// The name that it was loaded by.
     pub fn name(&self) -> &str {
         &self.engine.model().name
@@ -68,7 +73,7 @@ impl Model {
 
     /// Prepares `text` for questions. It is read with the first of them.
     pub fn document(&self, text: &str) -> Result<Document> {
-        Ok(Document { context: Context::of(&self.agent(), Source::document(text)?)?, engine: self.engine.clone() })
+        Ok(Document { context: Context::of(&self.agent(), Source::document(text)?)?, chat: self.chat.clone() })
     }
 
     /// Reads `text`, and makes a file from which another model can answer questions about it.
@@ -79,7 +84,7 @@ impl Model {
 
     /// Prepares a context file for questions. If its KV is for other weights, its text is read instead.
     pub fn unpack(&self, file: &ContextFile) -> Result<Document> {
-        Ok(Document { context: Context::open(&self.agent(), &file.0)?, engine: self.engine.clone() })
+        Ok(Document { context: Context::open(&self.agent(), &file.0)?, chat: self.chat.clone() })
     }
 
     /// Starts the reply to `messages`. Earlier turns that are still cached are not read again.
@@ -87,18 +92,12 @@ impl Model {
         if messages.is_empty() {
             return Err(Error::invalid("a conversation needs at least one message"));
         }
-        let model = self.engine.model();
-        messages.iter().try_for_each(|message| model.check_text_fits("a message", &message.content))?;
-        let turns =
-            messages.iter().map(|Message { role, content }| serde_json::json!({ "role": role, "content": content }));
-        let variables = generation.template_variables.clone();
-        let conversation = Conversation { variables, ..Conversation::new(turns.collect()) };
-        let prompt = model.chat_template()?.encode(&model.tokenizer, &conversation).map_err(Error::invalid)?;
-        model.check_fits("the conversation", prompt.len())?;
-        Reply::start(&self.engine, Request { prompt, ..generation.settings.clone() })
+        messages.iter().try_for_each(|message| self.engine.model().check_text_fits("a message", &message.content))?;
+        let messages = messages.iter().map(|Message { role, content }| rekindle_chat::Message::new(*role, content));
+        Reply::to(&self.chat, generation.request(messages.collect()))
     }
 
     pub(crate) fn agent(&self) -> Agent {
-        Agent::new(self.engine.clone())
+        self.chat.agent().clone()
     }
 }

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use rekindle_engine::{Engine, Event, Finish, ReasoningParser, Request, Separated, Stream};
+use rekindle_chat::{Chat, ChatEvent, ChatRequest, Prepared, ReplyParser};
+use rekindle_engine::{Engine, Event, Finish, Request, Stream};
 
 use crate::{Error, Result};
 
@@ -17,7 +18,8 @@ pub struct Reply {
     prompt_tokens: usize,
     on_reading: Box<dyn FnMut(usize, usize) + Send>,
     on_reasoning: Box<dyn FnMut(&str) + Send>,
-    parser: ReasoningParser,
+    /// `None` for a request that only reads its prompt.
+    parser: Option<ReplyParser>,
     reasoning: String,
     text: String,
     tokens: Vec<Token>,
@@ -77,10 +79,15 @@ pub enum FinishReason {
 }
 
 impl Reply {
+    pub(crate) fn to(chat: &Chat, request: ChatRequest) -> Result<Self> {
+        let Prepared { request, parser, .. } = chat.prepare(request)?;
+        Ok(Self { parser: Some(parser), ..Self::start(chat.agent().engine(), request)? })
+    }
+
     pub(crate) fn start(engine: &Engine, request: Request) -> Result<Self> {
         Ok(Self {
             prompt_tokens: request.prompt.len(),
-            parser: engine.model().reasoning_parser(&request.prompt),
+            parser: None,
             stream: engine.submit(request)?,
             on_reading: Box::new(|_, _| ()),
             on_reasoning: Box::new(|_| ()),
@@ -120,14 +127,30 @@ impl Reply {
         })
     }
 
-    /// Keeps a part of the reply, and returns its answer if it has any.
-    fn keep(&mut self, Separated { reasoning, answer, .. }: Separated) -> Option<String> {
-        if !reasoning.is_empty() {
-            (self.on_reasoning)(&reasoning);
-            self.reasoning.push_str(&reasoning);
+    /// Keeps what `event` adds to the reply, and returns its part of the answer.
+    fn keep(&mut self, event: Event) -> &str {
+        let start = self.text.len();
+        for part in self.parser.iter_mut().flat_map(|parser| parser.push(&event)) {
+            match part {
+                ChatEvent::Text(text) => self.text += &text,
+                ChatEvent::Reasoning(text) => {
+                    (self.on_reasoning)(&text);
+                    self.reasoning += &text;
+                }
+                // No tools are offered, and the engine's own events tell more.
+                ChatEvent::Call { .. } | ChatEvent::Arguments(_) | ChatEvent::Prefill(_) | ChatEvent::Finished(_) => {}
+            }
         }
-        self.text.push_str(&answer);
-        (!answer.is_empty()).then_some(answer)
+        match event {
+            Event::Prefill(tokens) => (self.on_reading)(tokens, self.prompt_tokens),
+            Event::PromptLogprobs(_) => {}
+            Event::Token(rekindle_engine::Token { id, logprobs, .. }) => {
+                let (logprob, top) = logprobs.map(|logprobs| (logprobs.chosen, logprobs.top)).unzip();
+                self.tokens.push(Token { id, logprob, top: top.unwrap_or_default() });
+            }
+            Event::Finished(finish) => self.outcome = Some(Ok(finish)),
+        }
+        &self.text[start..]
     }
 }
 
@@ -136,24 +159,9 @@ impl Iterator for Reply {
 
     fn next(&mut self) -> Option<Result<String>> {
         loop {
-            match self.stream.next()?.map_err(Error::from) {
-                Ok(Event::Prefill(tokens)) => (self.on_reading)(tokens, self.prompt_tokens),
-                Ok(Event::PromptLogprobs(_)) => {}
-                Ok(Event::Token(rekindle_engine::Token { id, text, logprobs })) => {
-                    let (logprob, top) = logprobs.map(|logprobs| (logprobs.chosen, logprobs.top)).unzip();
-                    self.tokens.push(Token { id, logprob, top: top.unwrap_or_default() });
-                    let part = self.parser.push(id, &text);
-                    if let Some(piece) = self.keep(part) {
-                        return Some(Ok(piece));
-                    }
-                }
-                Ok(Event::Finished(finish)) => {
-                    self.outcome = Some(Ok(finish));
-                    let rest = self.parser.finish();
-                    if let Some(piece) = self.keep(rest) {
-                        return Some(Ok(piece));
-                    }
-                }
+            match self.stream.next()?.map_err(Error::from).map(|event| self.keep(event)) {
+                Ok("") => {}
+                Ok(piece) => return Some(Ok(piece.to_owned())),
                 Err(error) => {
                     self.outcome = Some(Err(error.clone()));
                     return Some(Err(error));

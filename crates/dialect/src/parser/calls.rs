@@ -1,90 +1,146 @@
 //! Finds tool calls in an answer.
 //!
-//! A piece that was sent cannot be taken back. So a call is held until it is whole and valid, and stays content if it
-//! is not, unless a grammar guarantees it: then its arguments are passed on as they come.
+//! A piece that was sent cannot be taken back. So a call is held until it has named an offered tool and begun its
+//! arguments, and stays content if it does not. From there on, its arguments are passed on as they come.
 
 use std::sync::Arc;
 
 use rekindle_models::settled_before;
-use serde::Deserialize;
-use serde_json::value::RawValue;
 
-use super::piece::{Piece, emit};
-use crate::call_format::{CALL_CLOSE, CALL_OPEN, CallFormat};
+use super::callable::{Callable, Head};
+use super::head::{self, Miss};
+use super::piece::{End, Piece, emit};
+use super::whole_json::{self, Scan, scan};
+use crate::arguments::Reader;
+use crate::call_id::Spelling;
+use crate::format::{HARMONY, Syntax};
 use crate::json::Nesting;
-
-type Object = serde_json::Map<String, serde_json::Value>;
-
-/// The calls that a reply may make.
-pub struct Callable {
-    pub format: CallFormat,
-    pub names: Vec<String>,
-    /// Without this, calls after the first are dropped.
-    pub parallel: bool,
-    /// A grammar guarantees that a call that begins is valid.
-    pub enforced: bool,
-}
+use crate::markers::Markers;
 
 #[derive(Clone)]
-pub struct CallParser {
-    callable: Arc<Callable>,
+pub(super) struct CallParser {
+    pub callable: Arc<Callable>,
     state: State,
     held: String,
     calls: usize,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum State {
-    /// Where a call may begin.
+    /// Where a call may begin without its marker.
+    Start,
+    /// Where a block of calls may begin.
     Text,
+    /// A call may begin at `held[start..]`. The first of a block has `before_calls` before it.
+    Head {
+        start: usize,
+        is_first: bool,
+    },
     /// `held[start..]` may be the JSON of a call, and has been read up to `read`.
-    Candidate { start: usize, read: usize, nesting: Nesting },
-    /// In the arguments of an enforced call.
-    Arguments(Nesting),
-    /// After a call, where each of these may follow in turn.
-    Closing(&'static [&'static str]),
+    WholeJson {
+        start: usize,
+        read: usize,
+        nesting: Nesting,
+    },
+    /// A call in a harmony message has no closers.
+    Arguments {
+        reader: Reader,
+        has_closers: bool,
+    },
+    AfterArguments,
+    /// In the fields that follow the arguments in a call's object.
+    OtherFields(Reader),
+    AfterCall,
+    /// Where each of these may follow in turn.
+    AfterCalls(&'static [&'static str]),
     /// Where no call can begin any more.
     Prose,
 }
 
 impl CallParser {
-    pub fn new(callable: Callable) -> Self {
-        Self { callable: Arc::new(callable), state: State::Text, held: String::new(), calls: 0 }
+    pub fn new(callable: Arc<Callable>) -> Self {
+        let state = match callable.unmarked {
+            _ if *callable.format == HARMONY => State::Prose,
+            true => State::Start,
+            false => State::Text,
+        };
+        Self { callable, state, held: String::new(), calls: 0 }
     }
 
-    /// For a reply that goes on from `begun_call`, the start of a call that the client wrote. The call is reported whole.
-    pub fn within(self, begun_call: &str) -> Self {
-        Self { held: begun_call.to_owned(), ..self }
+    pub fn has_calls(&self) -> bool {
+        self.calls > 0
     }
 
-    pub fn called_tools(&self) -> bool {
-        self.calls > 0 && !matches!(self.state, State::Arguments(_))
+    pub fn is_in_arguments(&self) -> bool {
+        matches!(self.state, State::Arguments { .. })
     }
 
-    pub fn push(&mut self, text: &str, last: bool, pieces: &mut Vec<Piece>) {
+    /// The length of the text whose meaning is still open.
+    pub fn held_bytes(&self) -> usize {
+        self.held.len()
+    }
+
+    /// Takes text that precedes the reply, and is read with it.
+    pub fn hold(&mut self, text: &str) {
         self.held.push_str(text);
-        while let Some(state) = self.step(last, pieces) {
+    }
+
+    pub fn forget_calls(&mut self) {
+        self.calls = 0;
+    }
+
+    /// Starts the call of a harmony message to `recipient`. The message is content if that is no offered tool.
+    pub fn address(&mut self, recipient: &str, pieces: &mut Vec<Piece>) {
+        self.push("", Some(End::OfTurn), pieces);
+        self.held.clear();
+        let reader =
+            self.callable.schema(recipient).map(|schema| Reader::new(Syntax::Json, schema, &Markers::default()));
+        self.state = reader.map_or(State::Prose, |reader| {
+            self.begin_call(Spelling::default().new_id(""), recipient.to_owned(), pieces);
+            State::Arguments { reader, has_closers: false }
+        });
+    }
+
+    pub fn push(&mut self, text: &str, end: Option<End>, pieces: &mut Vec<Piece>) {
+        self.held.push_str(text);
+        while let Some(state) = self.step(end, pieces) {
             self.state = state;
         }
     }
 
-    /// Returns the next state, or `None` if it takes more text to know.
-    fn step(&mut self, last: bool, pieces: &mut Vec<Piece>) -> Option<State> {
-        match self.state {
-            State::Text => self.find_start(last, pieces),
-            State::Candidate { start, read, nesting } => self.read_candidate(start, read, nesting, last, pieces),
-            State::Arguments(nesting) => self.pass_arguments(nesting, pieces),
-            State::Closing([]) => Some(State::Text),
-            State::Closing([closer, later @ ..]) => {
-                let trimmed = self.held.trim_start();
-                match trimmed.strip_prefix(closer) {
-                    Some(rest) => self.held = rest.to_owned(),
-                    // If the reply ends here, a closer that was cut short is no content either.
-                    None if closer.starts_with(trimmed) => return None,
-                    None => {}
-                }
-                Some(State::Closing(later))
+    /// Returns the next state, or `None` if it takes more text to know. If the reply ends among a call's closers, they
+    /// are no content.
+    fn step(&mut self, end: Option<End>, pieces: &mut Vec<Piece>) -> Option<State> {
+        let (format, is_dropped) = (self.callable.format, self.is_dropped());
+        match &mut self.state {
+            State::Start => match self.callable.read_head(&self.held, true) {
+                Ok(_) => Some(State::Head { start: 0, is_first: true }),
+                Err(Miss::NeedsMore) if end.is_none() => None,
+                Err(_) => Some(State::Text),
+            },
+            State::Text => self.find_block(end, pieces),
+            &mut State::Head { start, is_first } => self.read_head(start, is_first, end, pieces),
+            &mut State::WholeJson { start, read, nesting } => self.read_whole_json(start, read, nesting, end, pieces),
+            State::Arguments { reader, has_closers } => {
+                let (json, has_ended) = read(reader, &mut self.held);
+                emit(pieces, Piece::Arguments, if is_dropped { "" } else { &json });
+                let after_message = if *format == HARMONY { State::Prose } else { State::Text };
+                has_ended.then_some(if *has_closers { State::AfterArguments } else { after_message })
             }
+            State::AfterArguments => {
+                if format.is_json_object() && self.skip(",")? {
+                    return Some(State::OtherFields(Reader::rest_of_object()));
+                }
+                self.skip(if format.is_json_object() { "}" } else { format.after_arguments })?;
+                Some(State::AfterCall)
+            }
+            State::OtherFields(reader) => read(reader, &mut self.held).1.then_some(State::AfterCall),
+            State::AfterCall => Some(match format.separator {
+                Some(separator) if self.skip(separator)? => State::Head { start: 0, is_first: false },
+                _ => State::AfterCalls(format.after_calls),
+            }),
+            State::AfterCalls([]) => Some(State::Text),
+            &mut State::AfterCalls([closer, later @ ..]) => self.skip(closer).map(|_| State::AfterCalls(later)),
             State::Prose => {
                 self.release(self.held.len(), pieces);
                 None
@@ -92,83 +148,115 @@ impl CallParser {
         }
     }
 
-    fn find_start(&mut self, last: bool, pieces: &mut Vec<Piece>) -> Option<State> {
-        let candidate = |start| Some(State::Candidate { start, read: start, nesting: Nesting::default() });
-        if self.held.trim_start().is_empty() && (self.calls > 0 || !last) {
+    fn find_block(&mut self, end: Option<End>, pieces: &mut Vec<Piece>) -> Option<State> {
+        if self.held.trim_start().is_empty() && (self.has_calls() || end.is_none()) {
             return None;
         }
-        if self.callable.format == CallFormat::Llama {
-            return candidate(0);
-        }
-        let Some(tag) = self.held.find(CALL_OPEN) else {
-            let no_call_follows = last && !(self.callable.enforced && self.calls > 0);
-            self.release(if no_call_follows { self.held.len() } else { settled_before(CALL_OPEN, &self.held) }, pieces);
+        let open = self.callable.markers.encode(self.callable.format.open);
+        let Some(marker) = self.held.find(&open) else {
+            self.release(settled_before(&open, &self.held), pieces);
+            // A lone `<` is as likely text as the start of a marker.
+            let is_cut_marker =
+                end == Some(End::CutShort) && self.held.trim().len() > usize::from(!self.callable.enforced);
+            if end.is_some() && !is_cut_marker {
+                self.release(self.held.len(), pieces);
+            }
             return None;
         };
-        let content = self.held[..tag].trim_end().len();
+        let content = self.held[..marker].trim_end().len();
         self.release(content, pieces);
-        candidate(tag - content + CALL_OPEN.len())
+        Some(State::Head { start: marker - content + open.len(), is_first: true })
     }
 
-    fn read_candidate(
+    fn read_head(&mut self, start: usize, is_first: bool, end: Option<End>, pieces: &mut Vec<Piece>) -> Option<State> {
+        let callable = self.callable.clone();
+        match callable.read_head(&self.held[start..], is_first) {
+            Ok(Head { name, id, reader, rest }) => {
+                let spelling = Spelling { is_quoted: matches!(reader, Reader::Quoted), ..Spelling::default() };
+                let (name, id, length) = (name.to_owned(), spelling.new_id(id), self.held.len() - rest.len());
+                self.held.drain(..length);
+                self.begin_call(id, name, pieces);
+                Some(State::Arguments { reader, has_closers: true })
+            }
+            Err(Miss::NeedsMore) if end.is_none() => None,
+            Err(Miss::NeedsMore) if end == Some(End::CutShort) || callable.enforced || self.has_calls() => {
+                self.drop_cut_call()
+            }
+            Err(_) if callable.format.is_json_object() => {
+                Some(State::WholeJson { start, read: start, nesting: Nesting::default() })
+            }
+            Err(_) => self.reject(start, pieces),
+        }
+    }
+
+    fn read_whole_json(
         &mut self,
         start: usize,
         read: usize,
         mut nesting: Nesting,
-        last: bool,
+        end: Option<End>,
         pieces: &mut Vec<Piece>,
     ) -> Option<State> {
-        let Callable { format, ref names, enforced, .. } = *self.callable;
-        let json = self.held[start..].trim_ascii_start();
-        if enforced
-            && let Some((name, rest)) =
-                names.iter().find_map(|name| Some((name, json.strip_prefix(&format.head(name))?)))
-        {
-            pieces.push(Piece::Call { id: new_id(), name: name.clone() });
-            self.held = rest.to_owned();
-            self.calls += 1;
-            return Some(State::Arguments(Nesting::default()));
-        }
-
-        let calls = match scan(&self.held[read..], &mut nesting) {
-            Scan::Open if !last => {
-                self.state = State::Candidate { start, read: self.held.len(), nesting };
+        let has_marker = !self.callable.format.open.is_empty();
+        let json_end = match scan(&self.held[read..], &mut nesting) {
+            Scan::Open if end.is_none() => {
+                self.state = State::WholeJson { start, read: self.held.len(), nesting };
                 return None;
             }
-            // A call that was cut short is no content either.
-            Scan::Open if enforced => {
-                self.held.clear();
-                return Some(State::Prose);
-            }
-            Scan::Closed(length) => self.callable.parse(&self.held[start..read + length]).zip(Some(read + length)),
-            Scan::Open | Scan::NotJson => None,
+            Scan::Open if has_marker && end == Some(End::CutShort) => return self.drop_cut_call(),
+            Scan::Open | Scan::NotJson => return self.reject(start, pieces),
+            Scan::Closed(length) => read + length,
         };
-        let Some((calls, end)) = calls else {
-            self.release(start, pieces);
-            return Some(if format == CallFormat::Llama { State::Prose } else { State::Text });
+        let are_offered =
+            |calls: &Vec<(String, String)>| calls.iter().all(|call| self.callable.schema(&call.0).is_some());
+        let Some(calls) = whole_json::calls(&self.held[start..json_end], has_marker).filter(are_offered) else {
+            return self.reject(start, pieces);
         };
         for (name, arguments) in calls {
-            if self.callable.parallel || self.calls == 0 {
-                pieces.extend([Piece::Call { id: new_id(), name }, Piece::Arguments(arguments)]);
-                self.calls += 1;
-            }
+            self.begin_call(Spelling::default().new_id(""), name, pieces);
+            emit(pieces, Piece::Arguments, if self.is_dropped() { "" } else { &arguments });
         }
-        self.held.drain(..end);
-        Some(State::Closing(&closers(format)[1..]))
+        self.held.drain(..json_end);
+        Some(State::AfterCall)
     }
 
-    fn pass_arguments(&mut self, mut nesting: Nesting, pieces: &mut Vec<Piece>) -> Option<State> {
-        let text = if nesting.depth == 0 { self.held.trim_start() } else { &self.held };
-        let closing = text.bytes().position(|byte| {
-            let begun = nesting.depth > 0;
-            nesting.take(byte);
-            begun && nesting.depth == 0
-        });
-        let length = closing.map_or(text.len(), |index| index + 1);
-        let next = closing.map(|_| State::Closing(closers(self.callable.format)));
-        emit(pieces, Piece::Arguments, &text[..length]);
-        (self.state, self.held) = (State::Arguments(nesting), text[length..].to_owned());
-        next
+    fn begin_call(&mut self, id: String, name: String, pieces: &mut Vec<Piece>) {
+        self.calls += 1;
+        if !self.is_dropped() {
+            pieces.push(Piece::Call { id, name });
+        }
+    }
+
+    /// Whether the latest call is one too many.
+    fn is_dropped(&self) -> bool {
+        self.calls > 1 && !self.callable.parallel
+    }
+
+    /// The start of a call that the reply did not get to finish is no content.
+    fn drop_cut_call(&mut self) -> Option<State> {
+        self.held.clear();
+        Some(State::Prose)
+    }
+
+    /// No call starts at `held[start..]`, so what stands before that is content.
+    fn reject(&mut self, start: usize, pieces: &mut Vec<Piece>) -> Option<State> {
+        self.release(start, pieces);
+        Some(match self.callable.format {
+            format if format.open.is_empty() => State::Prose,
+            // A list may have a comma after its last call.
+            format if start == 0 => State::AfterCalls(format.after_calls),
+            _ => State::Text,
+        })
+    }
+
+    /// Drops `literal` if it comes next, and returns whether it does.
+    fn skip(&mut self, literal: &str) -> Option<bool> {
+        match head::after(&self.callable.markers.encode(literal), &self.held) {
+            Ok((rest, _)) => self.held = rest.to_owned(),
+            Err(Miss::NeedsMore) => return None,
+            Err(Miss::Differs) => return Some(false),
+        }
+        Some(true)
     }
 
     /// Gives out the first `length` held bytes as content.
@@ -177,69 +265,10 @@ impl CallParser {
     }
 }
 
-fn new_id() -> String {
-    "call_".chars().chain(std::iter::repeat_with(fastrand::alphanumeric).take(24)).collect()
-}
-
-/// What follows a call's arguments.
-fn closers(format: CallFormat) -> &'static [&'static str] {
-    match format {
-        CallFormat::Hermes => &["}", CALL_CLOSE],
-        CallFormat::Llama => &["}", ";"],
-    }
-}
-
-enum Scan {
-    Open,
-    /// The object or array ends after so many bytes.
-    Closed(usize),
-    NotJson,
-}
-
-/// Reads on in an object or an array.
-fn scan(text: &str, nesting: &mut Nesting) -> Scan {
-    for (index, byte) in text.bytes().enumerate() {
-        let begun = nesting.depth > 0;
-        let outside_strings = nesting.take(byte);
-        match nesting.depth {
-            0 if begun => return Scan::Closed(index + 1),
-            0 if !byte.is_ascii_whitespace() => return Scan::NotJson,
-            _ if outside_strings && byte == b'<' => return Scan::NotJson,
-            _ => {}
-        }
-    }
-    Scan::Open
-}
-
-#[derive(Deserialize)]
-struct Call<'a> {
-    name: String,
-    #[serde(borrow, alias = "parameters")]
-    arguments: Option<&'a RawValue>,
-}
-
-impl Callable {
-    /// The names and arguments in `json`, if it is a valid call or a list of such.
-    fn parse(&self, json: &str) -> Option<Vec<(String, String)>> {
-        let calls: Vec<&RawValue> =
-            serde_json::from_str(json).or_else(|_| serde_json::from_str(json).map(|call| vec![call])).ok()?;
-        calls
-            .into_iter()
-            .map(|call| self.parse_one(call.get()))
-            .collect::<Option<Vec<_>>>()
-            .filter(|calls| !calls.is_empty())
-    }
-
-    fn parse_one(&self, json: &str) -> Option<(String, String)> {
-        let call: Call = serde_json::from_str(json).ok().filter(|_| json.starts_with('{'))?;
-        let arguments = match call.arguments.map(RawValue::get) {
-            // Some models write the arguments as OpenAI sends them, in a string.
-            Some(raw) => serde_json::from_str(raw).unwrap_or_else(|_| raw.to_owned()),
-            None if self.format == CallFormat::Hermes => "{}".to_owned(),
-            // With no tag around it, an object that only has a name is more likely an answer.
-            None => return None,
-        };
-        (self.names.contains(&call.name) && serde_json::from_str::<Object>(&arguments).is_ok())
-            .then_some((call.name, arguments))
-    }
+/// Takes what `reader` can from `held`. Returns its JSON, and whether it has ended.
+fn read(reader: &mut Reader, held: &mut String) -> (String, bool) {
+    let (mut rest, mut json) = (held.as_str(), String::new());
+    let has_ended = reader.read(&mut rest, &mut json);
+    held.drain(..held.len() - rest.len());
+    (json, has_ended)
 }

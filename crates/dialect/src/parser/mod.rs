@@ -2,59 +2,104 @@
 //!
 //! Text is held back only while its meaning is open, and the result does not depend on where the stream was cut.
 
+mod callable;
 mod calls;
+mod head;
+mod ids;
 mod piece;
 #[cfg(test)]
 mod tests;
+mod thoughts;
+mod whole_json;
 
-pub use calls::{CallParser, Callable};
-pub use piece::Piece;
+use std::sync::Arc;
+
+pub use callable::Callable;
+use calls::CallParser;
+use ids::CallIds;
 use piece::emit;
-use rekindle_engine::{ReasoningParser, Separated};
-
-use super::call_format::{CALL_CLOSE, CALL_OPEN, CallFormat};
+pub use piece::{End, Piece};
+use rekindle_models::{ReasoningParser, Separated};
+use thoughts::TrailingCalls;
 
 #[derive(Clone)]
 pub struct ReplyParser {
     reasoning: ReasoningParser,
     calls: Option<CallParser>,
-    /// The answer so far ends in a harmony message to a tool.
-    is_addressing_tool: bool,
+    trailing_calls: Option<TrailingCalls>,
+    ids: CallIds,
+    called_tools: bool,
 }
 
 impl ReplyParser {
-    pub fn new(reasoning: ReasoningParser, calls: Option<CallParser>) -> Self {
-        Self { reasoning, calls, is_addressing_tool: false }
+    pub fn new(reasoning: ReasoningParser, callable: Option<Callable>) -> Self {
+        let calls = callable.map(Arc::new).map(CallParser::new);
+        // A grammar lets no reply end in its reasoning, and does not check the calls there.
+        let may_trail = |calls: &CallParser| !calls.callable.enforced && !calls.callable.format.markers.is_empty();
+        let trailing_calls = calls.clone().filter(may_trail).map(TrailingCalls::new);
+        Self { reasoning, calls, trailing_calls, ids: CallIds::default(), called_tools: false }
     }
 
-    /// Takes the reply's next token and the text that came with it, and appends what is now certain.
-    pub fn push(&mut self, token: u32, text: &str, pieces: &mut Vec<Piece>) {
-        let separated = self.reasoning.push(token, text);
-        self.pass_on(separated, false, pieces);
-    }
-
-    /// Appends what was still held when the reply ended.
-    pub fn finish(&mut self, pieces: &mut Vec<Piece>) {
-        let separated = self.reasoning.finish();
-        self.pass_on(separated, true, pieces);
-    }
-
-    /// Whether the reply has called a tool, and did not end in the middle of a call.
-    pub fn called_tools(&self) -> bool {
-        self.calls.as_ref().is_some_and(CallParser::called_tools)
-    }
-
-    fn pass_on(&mut self, Separated { reasoning, answer, recipient }: Separated, last: bool, pieces: &mut Vec<Piece>) {
-        emit(pieces, Piece::Reasoning, &reasoning);
-        let Some(calls) = &mut self.calls else { return emit(pieces, Piece::Content, &answer) };
-        // gpt-oss may call a tool as it was trained to, whatever the tool prompt asks. That is read as a tagged call.
-        let closing = || format!("}}{CALL_CLOSE}");
-        if let Some(name) = recipient {
-            if std::mem::replace(&mut self.is_addressing_tool, true) {
-                calls.push(&closing(), false, pieces);
-            }
-            calls.push(&[CALL_OPEN, &CallFormat::Hermes.head(&name)].concat(), false, pieces);
+    /// For a reply that goes on from `begun_call`, the start of a call that the client wrote. The call is reported whole.
+    pub fn within(mut self, begun_call: &str) -> Self {
+        if let Some(calls) = &mut self.calls {
+            calls.hold(&calls.callable.markers.encode(begun_call));
         }
-        calls.push(&if last && self.is_addressing_tool { answer + &closing() } else { answer }, last, pieces);
+        self
+    }
+
+    /// Takes the reply's next token and the text that came with it, and returns what is now certain.
+    pub fn push(&mut self, token: u32, text: &str) -> Vec<Piece> {
+        let separated = match &self.calls {
+            Some(calls) => self.reasoning.push(token, &calls.callable.markers.read(token, text)),
+            None => self.reasoning.push(token, text),
+        };
+        self.pass_on(separated, None)
+    }
+
+    /// Returns what was still held when the reply ended.
+    pub fn finish(&mut self, end: End) -> Vec<Piece> {
+        let separated = self.reasoning.finish();
+        self.pass_on(separated, Some(end))
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        self.reasoning.is_reasoning()
+    }
+
+    /// Whether the reply, which has ended, called a tool and was not cut short in the middle of a call.
+    pub fn called_tools(&self) -> bool {
+        self.called_tools
+    }
+
+    fn pass_on(&mut self, Separated { reasoning, answer, recipient }: Separated, end: Option<End>) -> Vec<Piece> {
+        let mut pieces = Vec::new();
+        match &mut self.trailing_calls {
+            None => emit(&mut pieces, Piece::Reasoning, &reasoning),
+            Some(trailing) => {
+                trailing.push(&reasoning, &mut pieces);
+                match (self.reasoning.is_reasoning(), end) {
+                    (true, None) => {}
+                    (true, Some(End::OfTurn)) => self.called_tools = trailing.finish(&mut pieces),
+                    _ => trailing.release(&mut pieces),
+                }
+            }
+        }
+        let Some(calls) = &mut self.calls else {
+            emit(&mut pieces, Piece::Content, &answer);
+            return pieces;
+        };
+        if let Some(recipient) = recipient {
+            calls.address(&recipient, &mut pieces);
+        }
+        calls.push(&answer, end, &mut pieces);
+        self.called_tools |=
+            calls.has_calls() && (end == Some(End::OfTurn) || end.is_some() && !calls.is_in_arguments());
+        for piece in &mut pieces {
+            if let Piece::Reasoning(text) | Piece::Content(text) | Piece::Arguments(text) = piece {
+                *text = calls.callable.markers.restore(text);
+            }
+        }
+        self.ids.complete(pieces, end.is_some())
     }
 }

@@ -14,6 +14,8 @@ const TAG_STYLES: [(&str, &str, &str); 3] = [
 
 /// What follows `<|start|>assistant` in the message that holds the answer.
 const FINAL_CHANNEL: &str = "<|channel|>final<|message|>";
+/// What follows it to skip the reasoning, but leave the model free to address a tool.
+const EMPTY_ANALYSIS: &str = "<|channel|>analysis<|message|><|end|><|start|>assistant";
 /// More than a closing tag and the blank space after it take, even at a token for each byte.
 const PROMPT_END_TOKENS: usize = 64;
 
@@ -49,8 +51,9 @@ pub struct Harmony {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Marker {
     pub spelling: &'static str,
-    /// Its id if it is a special token. Any other marker is part of the reply's text.
-    pub special_token: Option<u32>,
+    /// Its id if only that token is the marker, as a special token is. Any other marker is found in the reply's text.
+    pub token: Option<u32>,
+    pub is_special: bool,
 }
 
 /// Whether a reply starts with reasoning.
@@ -66,11 +69,19 @@ pub enum Thinking {
 
 impl Marker {
     pub fn new(spelling: &'static str, tokenizer: &Tokenizer) -> Self {
-        Self { spelling, special_token: tokenizer.token_id(spelling).filter(|&id| tokenizer.is_special(id)) }
+        let token = tokenizer.token_id(spelling).filter(|&id| tokenizer.is_special(id));
+        Self { spelling, token, is_special: token.is_some() }
+    }
+
+    /// The marker in the reply to a prompt whose ordinary tokens spell `plain_text`. If that has the marker's spelling,
+    /// the model may quote it, and so only the marker's own token counts, if it has one.
+    pub fn in_reply_to(self, plain_text: &str, tokenizer: &Tokenizer) -> Self {
+        let own_token = || tokenizer.added_token_id(self.spelling).filter(|_| plain_text.contains(self.spelling));
+        Self { token: self.token.or_else(own_token), ..self }
     }
 
     pub(super) fn is(self, token: u32) -> bool {
-        self.special_token == Some(token)
+        self.token == Some(token)
     }
 }
 
@@ -86,7 +97,7 @@ impl ReasoningFormat {
         let marker = |spelling| Marker::new(spelling, tokenizer);
         let [start, channel, constrain, message, end] =
             ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"].map(marker);
-        let is_used = |marker: &Marker| marker.special_token.is_some() && source.contains(marker.spelling);
+        let is_used = |marker: &Marker| marker.token.is_some() && source.contains(marker.spelling);
         if [start, channel, message, end].iter().all(is_used) {
             return Self::Harmony(Harmony { start, channel, constrain, message, end });
         }
@@ -98,12 +109,19 @@ impl ReasoningFormat {
         }
     }
 
-    /// Whether `token` is one of its markers, and a special token.
-    pub fn is_marker(self, token: u32) -> bool {
+    /// See [`Marker::in_reply_to`].
+    pub fn in_reply_to(self, plain_text: &str, tokenizer: &Tokenizer) -> Self {
+        let Self::Tags(tags) = self else { return self };
+        let [open, close] = [tags.open, tags.close].map(|tag| tag.in_reply_to(plain_text, tokenizer));
+        Self::Tags(Tags { open, close, ..tags })
+    }
+
+    /// The tokens that are its markers.
+    pub fn tokens(self) -> Vec<u32> {
         match self {
-            Self::None => false,
-            Self::Tags(Tags { open, close, .. }) => open.is(token) || close.is(token),
-            Self::Harmony(markers) => markers.all().iter().any(|marker| marker.is(token)),
+            Self::None => Vec::new(),
+            Self::Tags(Tags { open, close, .. }) => open.token.into_iter().chain(close.token).collect(),
+            Self::Harmony(markers) => markers.all().iter().filter_map(|marker| marker.token).collect(),
         }
     }
 
@@ -124,6 +142,11 @@ impl ReasoningFormat {
             Self::Harmony(_) if prompt.ends_with(FINAL_CHANNEL) => Thinking::Never,
             Self::Harmony(_) => Thinking::Possible,
         }
+    }
+
+    /// What takes the place of the answer's start in a prompt with tools, if a call cannot start there.
+    pub(crate) fn call_prefix(self) -> Option<(&'static str, &'static str)> {
+        matches!(self, Self::Harmony(_)).then_some((FINAL_CHANNEL, EMPTY_ANALYSIS))
     }
 
     /// What has to follow a `prompt` that was rendered with `enable_thinking` off, for the reply to start with its

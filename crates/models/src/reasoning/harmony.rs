@@ -58,6 +58,10 @@ impl HarmonyParser {
         before
     }
 
+    pub fn is_reasoning(&self) -> bool {
+        self.state == State::Reasoning
+    }
+
     /// A header that was cut short is neither reasoning nor answer.
     pub fn finish(&mut self) -> Separated {
         let held = take(&mut self.header);

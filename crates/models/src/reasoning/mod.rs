@@ -46,6 +46,15 @@ impl ReasoningParser {
         }
     }
 
+    /// Whether the reply so far ends inside its reasoning.
+    pub fn is_reasoning(&self) -> bool {
+        match &self.0 {
+            Parser::Tags(parser) => parser.is_reasoning(),
+            Parser::Harmony(parser) => parser.is_reasoning(),
+            Parser::AnswerOnly => false,
+        }
+    }
+
     /// Returns what was still held when the reply ended.
     pub fn finish(&mut self) -> Separated {
         match &mut self.0 {

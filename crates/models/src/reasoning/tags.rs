@@ -2,7 +2,7 @@
 
 use std::mem::take;
 
-use super::format::{Tags, Thinking};
+use super::format::{Marker, Tags, Thinking};
 use super::separated::Separated;
 
 #[derive(Clone)]
@@ -39,7 +39,7 @@ impl TagParser {
 
     pub fn push(&mut self, token: u32, text: &str) -> Separated {
         let Tags { open, close, .. } = self.tags;
-        let Some(marker) = [open, close].into_iter().find(|marker| marker.is(token)) else {
+        let Some(marker) = [open, close].into_iter().find(|&marker| marker.is(token) && self.takes(marker)) else {
             self.held.push_str(text);
             return self.advance(false);
         };
@@ -59,6 +59,19 @@ impl TagParser {
         before
     }
 
+    /// A tag that is not a special token is also a word that a reply may use, and is a marker only in its place.
+    fn takes(&self, marker: Marker) -> bool {
+        match self.state {
+            _ if marker.is_special => true,
+            State::Undecided => marker == self.tags.open && self.held.trim().is_empty(),
+            _ => marker == self.tags.close && self.is_reasoning(),
+        }
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        matches!(self.state, State::Opened | State::Labelled | State::Reasoning)
+    }
+
     pub fn finish(&mut self) -> Separated {
         self.advance(true)
     }
@@ -66,8 +79,7 @@ impl TagParser {
     /// Gives out the held text whose meaning is certain. If it `is_complete`, nothing stays held.
     fn advance(&mut self, is_complete: bool) -> Separated {
         let Tags { open, label, close } = self.tags;
-        let [spelled_open, spelled_close] =
-            [open, close].map(|tag| tag.special_token.is_none().then_some(tag.spelling));
+        let [spelled_open, spelled_close] = [open, close].map(|tag| tag.token.is_none().then_some(tag.spelling));
         let mut separated = Separated::default();
         loop {
             let trimmed = self.held.trim_start();
@@ -109,8 +121,9 @@ impl TagParser {
     }
 }
 
-/// The length of `text` without an end that may yet become the ASCII `marker`, and without the blank space before that.
+/// The length of `text` without an end that may yet become `marker`, and without the blank space before that.
 pub fn settled_before(marker: &str, text: &str) -> usize {
-    let begun = (1..marker.len()).rev().find(|&length| text.ends_with(&marker[..length])).unwrap_or(0);
+    let mut starts = marker.char_indices().rev().map(|(length, _)| length);
+    let begun = starts.find(|&length| text.ends_with(&marker[..length])).unwrap_or(0);
     text[..text.len() - begun].trim_end().len()
 }

@@ -16,7 +16,8 @@ const SPECIAL: [&str; 9] = [
 const ORDINARY: u32 = 100;
 
 fn marker(spelling: &'static str) -> Marker {
-    Marker { spelling, special_token: SPECIAL.iter().position(|&special| special == spelling).map(|id| id as u32) }
+    let token = SPECIAL.iter().position(|&special| special == spelling).map(|id| id as u32);
+    Marker { spelling, token, is_special: token.is_some() }
 }
 
 fn tags(open: &'static str, label: &'static str, close: &'static str) -> ReasoningFormat {

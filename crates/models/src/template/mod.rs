@@ -1,6 +1,7 @@
 //! Chat templates: conversations to tokens, as `apply_chat_template` makes them.
 
 mod ending;
+mod final_message;
 mod frame;
 mod jinja;
 mod source;
@@ -15,10 +16,12 @@ use minijinja::Environment;
 use serde_json::{Map, Value, json};
 
 use self::ending::NewEnding;
+use self::final_message::OpenEnd;
 pub use self::frame::{Frame, Seam};
 pub(crate) use self::source::TemplateSource;
 use self::switches::TextSwitches;
 pub use self::tojson::python_json;
+pub use self::value::spelled;
 use crate::tokenizer::Marks;
 use crate::{Error, ReasoningFormat, Result, Tags, Thinking, Tokenizer};
 
@@ -36,6 +39,8 @@ pub struct Conversation {
     pub variables: Map<String, Value>,
     /// Whether to end with the start of the assistant's turn.
     pub add_generation_prompt: bool,
+    /// Ends inside the last message instead, for the model to go on with it.
+    pub continue_final_message: bool,
     /// Gives `strftime_now` a date that never changes, so that the tokens, and with them their KV, outlast the day.
     pub has_fixed_date: bool,
 }
@@ -43,7 +48,14 @@ pub struct Conversation {
 impl Conversation {
     /// A conversation without tools, for the assistant to answer.
     pub fn new(messages: Vec<Value>) -> Self {
-        Self { messages, tools: Vec::new(), variables: Map::new(), add_generation_prompt: true, has_fixed_date: false }
+        Self {
+            messages,
+            tools: Vec::new(),
+            variables: Map::new(),
+            add_generation_prompt: true,
+            continue_final_message: false,
+            has_fixed_date: false,
+        }
     }
 }
 
@@ -56,6 +68,8 @@ pub struct ChatTemplate {
     reasoning: ReasoningFormat,
     /// Turns thinking off where the template does not obey `enable_thinking`.
     thinking_off: NewEnding,
+    /// The same for a conversation with tools, where that differs.
+    thinking_off_with_tools: Option<NewEnding>,
     expects_reasoning: bool,
     opens_reasoning: bool,
 }
@@ -88,6 +102,7 @@ impl ChatTemplate {
             switches: TextSwitches::of(&both),
             reasoning: ReasoningFormat::detect(&both, tokenizer),
             thinking_off: NewEnding::default(),
+            thinking_off_with_tools: None,
             expects_reasoning: false,
             opens_reasoning: false,
         };
@@ -120,7 +135,19 @@ impl ChatTemplate {
     /// The prompt's tokens. Only the template's own control tokens become tokens, and in assistant messages also the
     /// tags that are not special, such as `<think>`.
     pub fn encode(&self, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<Vec<u32>> {
-        self.marks.encode(tokenizer, &self.render_marked(conversation, "")?)
+        self.encode_checked(tokenizer, conversation, |_| Ok(()))
+    }
+
+    /// The same, unless `check` refuses the prompt's text, as it may one that is too long to tokenize.
+    pub fn encode_checked<E: From<Error>>(
+        &self,
+        tokenizer: &Tokenizer,
+        conversation: &Conversation,
+        check: impl FnOnce(&str) -> Result<(), E>,
+    ) -> Result<Vec<u32>, E> {
+        let rendered = self.render_marked(conversation, "")?;
+        check(&self.marks.remove(&rendered))?;
+        Ok(self.marks.encode(tokenizer, &rendered)?)
     }
 
     /// The prompt as text, for people. Tokenizing it would turn users' spellings of special tokens into tokens.
@@ -128,9 +155,23 @@ impl ChatTemplate {
         Ok(self.marks.remove(&self.render_marked(conversation, "")?))
     }
 
+    /// Lets the control tokens in `text` be tokens in any message, as if the template had written them. It is for
+    /// Rekindle's own words, never for users'.
+    pub fn markup(&self, text: &str) -> String {
+        self.marks.mark_source(text)
+    }
+
     /// `seam` is the [`Seam`] that the conversation holds, or else empty.
     fn render_marked(&self, conversation: &Conversation, seam: &str) -> Result<String> {
-        let Conversation { messages, tools, variables, add_generation_prompt, has_fixed_date } = conversation;
+        if !conversation.continue_final_message {
+            return self.render_whole(conversation, seam);
+        }
+        let end = OpenEnd::default();
+        end.cut(self.render_whole(&end.mark(conversation), seam)?)
+    }
+
+    fn render_whole(&self, conversation: &Conversation, seam: &str) -> Result<String> {
+        let Conversation { messages, tools, variables, add_generation_prompt, has_fixed_date, .. } = conversation;
         let plain = |value| value::from_json(value, &str::to_owned);
         let messages = messages.iter().map(|message| match message["role"].as_str() {
             Some("assistant") => value::from_json(message, &|text| self.marks.mark_tags(text)),
@@ -152,9 +193,11 @@ impl ChatTemplate {
         let context = [("documents", none())].into_iter().chain(variables).chain(date).chain(fixed);
         let context = minijinja::Value::from_pairs(context);
 
+        let thinking_off =
+            self.thinking_off_with_tools.as_ref().filter(|_| !tools.is_empty()).unwrap_or(&self.thinking_off);
         let template = self.environment.get_template(if tools.is_empty() { DEFAULT } else { TOOL_USE });
         match template.and_then(|template| template.render(context)).map(|text| self.switches.restore(&text)) {
-            Ok(rendered) if skips_reasoning => Ok(self.marks.settle(self.thinking_off.apply(rendered))),
+            Ok(rendered) if skips_reasoning => Ok(self.marks.settle(thinking_off.apply(rendered))),
             Ok(rendered) => Ok(self.marks.settle(rendered)),
             Err(error) => Err(match jinja::refusal(&error) {
                 Some(reason) => Error::TemplateRefused(jinja::one_line(&self.switches.restore(reason), &self.marks)),
@@ -186,6 +229,9 @@ impl ChatTemplate {
             self.environment.add_global(ENABLE_THINKING, false);
         }
         self.thinking_off = NewEnding::between(&off, &for_answer, &self.marks);
+        self.thinking_off_with_tools = self.reasoning.call_prefix().and_then(|(of_answer, of_call)| {
+            Some(NewEnding::between(&off, &[for_answer.strip_suffix(of_answer)?, of_call].concat(), &self.marks))
+        });
         self.opens_reasoning = self.reasoning.thinking_after_text(&on) == Thinking::Begun;
         self.expects_reasoning = on != off || for_answer != off || self.drops_earlier_reasoning();
     }

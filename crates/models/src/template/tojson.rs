@@ -3,6 +3,8 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
+use super::value::Spelled;
+
 /// A request can set the variable that a template indents by.
 const MAX_INDENT: usize = 64;
 
@@ -48,6 +50,12 @@ pub fn python_json(value: &serde_json::Value, separators: [&str; 2], sort_keys: 
 
 impl Writer {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        let has_own_style = self.ensure_ascii || self.sort_keys || self.indent.is_some() || self.key_separator != ": ";
+        let spelled = value.downcast_object_ref::<Spelled>();
+        if let Some(spelled) = spelled.filter(|_| !has_own_style || value.kind() != ValueKind::Map) {
+            self.text += &spelled.json;
+            return Ok(());
+        }
         match value.kind() {
             ValueKind::None => self.text += "null",
             ValueKind::Bool => self.text += if value.is_true() { "true" } else { "false" },

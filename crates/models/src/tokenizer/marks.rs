@@ -2,7 +2,7 @@
 //!
 //! Escaping users' text is not enough, because templates join, trim and cut it. So it is the template that changes:
 //! each control token in its source gets a random number in front, and only spellings with that mark become tokens.
-//! The mark never leaves this crate, so no text can contain it.
+//! The mark is never shown or stored, so no text can contain it.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -16,6 +16,8 @@ use crate::{Error, Result};
 
 /// The roles whose token a template may build as `'<|' + role + '|>'`.
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
+/// A tag with one of these marks a call, a result or reasoning to the model, even if its template never writes it.
+const TAG_WORDS: [&str; 2] = ["tool", "think"];
 
 pub(crate) struct Marks {
     mark: String,
@@ -23,7 +25,7 @@ pub(crate) struct Marks {
     role_mark: String,
     /// Special tokens and tags.
     controls: AhoCorasick,
-    /// The added tokens that are not special, but that the template spells, such as `<think>`.
+    /// The added tokens that are not special, but mark up a conversation, such as `<think>`.
     tags: AhoCorasick,
     role_tokens: Vec<String>,
     lexicon: Lexicon,
@@ -42,7 +44,10 @@ impl Marks {
         let is_role = |text: &str| ROLES.iter().any(|role| text == format!("<|{role}|>"));
         // Other added tokens, such as runs of spaces, are ordinary words that a template may spell by chance.
         let is_tag = |text: &str| {
-            text.starts_with(['<', '[']) && text.ends_with(['>', ']']) && sources.iter().any(|s| s.contains(text))
+            let is_known = TAG_WORDS.iter().any(|word| text.to_ascii_lowercase().contains(word));
+            text.starts_with(['<', '['])
+                && text.ends_with(['>', ']'])
+                && (is_known || sources.iter().any(|s| s.contains(text)))
         };
         let controls: HashMap<_, _> =
             added.iter().filter(|(_, t)| t.special || is_tag(&t.content) || is_role(&t.content)).collect();

@@ -171,7 +171,7 @@ impl Tokenizer {
     }
 
     /// Looks up a token that was added to the vocabulary, and so is a marker rather than a piece of ordinary text.
-    pub(crate) fn added_token_id(&self, spelling: &str) -> Option<u32> {
+    pub fn added_token_id(&self, spelling: &str) -> Option<u32> {
         self.0.library.get_added_vocabulary().get_vocab().get(spelling).copied()
     }
 
@@ -181,6 +181,13 @@ impl Tokenizer {
         let bytes: Vec<u8> = kept.flat_map(|&id| self.token_bytes(id)).copied().collect();
         let stripped = bytes.strip_prefix(b" ").filter(|_| self.strips_leading_space());
         String::from_utf8_lossy(stripped.unwrap_or(&bytes)).into_owned()
+    }
+
+    /// What the ordinary tokens among `ids` spell, with a line end in place of each added token.
+    pub fn plain_text(&self, ids: &[u32]) -> String {
+        let added = self.0.library.get_added_vocabulary().get_added_tokens_decoder();
+        let bytes = ids.iter().flat_map(|id| if added.contains_key(id) { b"\n" } else { self.token_bytes(*id) });
+        String::from_utf8_lossy(&Vec::from_iter(bytes.copied())).into_owned()
     }
 
     /// Whether decoding drops a text's first space, as SentencePiece does because it adds one when encoding.

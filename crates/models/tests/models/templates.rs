@@ -22,11 +22,10 @@ struct Recorded {
 fn recorded(conversation: &Value) -> Conversation {
     let Recorded { messages, tools, variables, add_generation_prompt } = Recorded::deserialize(conversation).unwrap();
     Conversation {
-        messages,
         tools,
         variables,
         add_generation_prompt: add_generation_prompt != Some(false),
-        has_fixed_date: false,
+        ..Conversation::new(messages)
     }
 }
 

@@ -164,7 +164,7 @@ impl ModelArgs {
     pub fn load_model(&self) -> anyhow::Result<Model> {
         let checkpoint = self.open()?;
         let spinner = progress::spinner(format!("Loading {}", checkpoint.name()));
-        let model = Model { engine: Engine::load(&checkpoint, &self.options())? };
+        let model = Model::new(Engine::load(&checkpoint, &self.options())?);
         drop(spinner);
         progress::status(&format!("{} on {}", model.name(), model.runs_on()));
         Ok(model)

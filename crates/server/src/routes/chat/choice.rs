@@ -5,6 +5,7 @@ use std::mem::take;
 use rekindle_chat::{ChatEvent, ReplyParser, StopCause};
 use rekindle_engine::{Event, Logprobs};
 use serde::Serialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use crate::generation::{ChatLogprobs, Choice, Speller};
@@ -15,6 +16,8 @@ pub struct ChatChoice {
     events: Vec<ChatEvent>,
     logprobs: Vec<(u32, Logprobs)>,
     include_reasoning: bool,
+    /// Under a grammar, it is at least the start of a valid one.
+    shows_cut_call: bool,
     role_sent: bool,
     calls_sent: usize,
 }
@@ -36,8 +39,16 @@ pub struct Chunk {
 }
 
 impl ChatChoice {
-    pub fn new(parser: ReplyParser, include_reasoning: bool) -> Self {
-        Self { parser, events: Vec::new(), logprobs: Vec::new(), include_reasoning, role_sent: false, calls_sent: 0 }
+    pub fn new(parser: ReplyParser, include_reasoning: bool, shows_cut_call: bool) -> Self {
+        Self {
+            parser,
+            events: Vec::new(),
+            logprobs: Vec::new(),
+            include_reasoning,
+            shows_cut_call,
+            role_sent: false,
+            calls_sent: 0,
+        }
     }
 
     fn chunk(&mut self, index: usize, event: ChatEvent) -> Option<Chunk> {
@@ -106,6 +117,8 @@ impl Choice for ChatChoice {
                 ChatEvent::Finished(outcome) => finished = Some(finish_reason(&outcome.stop)),
             }
         }
+        let is_cut = |call: &mut (_, _, String)| serde_json::from_str::<IgnoredAny>(&call.2).is_err();
+        calls.pop_if(|call| finished != Some("tool_calls") && !self.shows_cut_call && is_cut(call));
         let content = (calls.is_empty() || !content.is_empty()).then_some(content);
         let mut message = json!({"role": "assistant", "content": content, "refusal": null});
         if !reasoning.is_empty() {

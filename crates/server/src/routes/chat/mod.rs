@@ -76,7 +76,8 @@ fn prepare(
 
     let fields = Fields { prompt: "messages", grammar: grammar_field };
     let prompts = vec![Prompt::new(std::mem::take(&mut request.prompt))];
-    let choices = (0..n).map(|_| ChatChoice::new(parser.clone(), include_reasoning)).collect();
+    let choices =
+        (0..n).map(|_| ChatChoice::new(parser.clone(), include_reasoning, request.grammar.is_some())).collect();
     Ok(Job { request, prompts, choices, delivery: options.delivery(), returns, fields, served_from })
 }
 
