@@ -28,7 +28,7 @@ pub use drafting::{DraftCounts, Drafting};
 pub use engine::{Engine, Stream};
 pub use error::{Error, Result};
 pub use event::{Completion, Event, Finish, FinishReason, Stats, StopReason, Token};
-pub use grammar::{Grammar, GrammarBuilder, JsonOptions};
+pub use grammar::{ArgumentSyntax, Grammar, GrammarBuilder, JsonOptions, TextConstraint};
 pub use inspection::KeyQuery;
 pub use model::Model;
 pub use owners::CachedText;

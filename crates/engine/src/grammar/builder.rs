@@ -3,9 +3,10 @@
 use serde_json::Value;
 
 use super::budget::unusable;
+use super::context_free::Root;
 use super::lark::Lark;
 use super::regex::{Regex, Solver, Spelling};
-use super::{Grammar, JsonOptions, gbnf, lark_source};
+use super::{ArgumentSyntax, Grammar, JsonOptions, context_free, gbnf, lark_source};
 use crate::{Model, Result};
 
 /// The longest GBNF or Lark source.
@@ -28,6 +29,11 @@ impl<'a> GrammarBuilder<'a> {
         self.lark.json(schema, options)
     }
 
+    /// A tool's arguments that match `schema`, which is an object's. They may be empty in Python and in tags.
+    pub fn arguments(&mut self, schema: &Value, options: &JsonOptions, syntax: ArgumentSyntax) -> Result<String> {
+        self.lark.arguments(schema, options, syntax)
+    }
+
     /// Texts that match `pattern` from their start to their end.
     pub fn regex(&mut self, pattern: &str) -> Result<String> {
         let regex = self.parse_regex(pattern)?;
@@ -45,11 +51,12 @@ impl<'a> GrammarBuilder<'a> {
 
     /// A context-free grammar: GBNF if its first rule has `::=`, and otherwise Lark.
     pub fn grammar(&mut self, source: &str) -> Result<String> {
-        if source.len() > MAX_SOURCE_BYTES {
-            return Err(unusable(format!("it is over {MAX_SOURCE_BYTES} bytes")));
-        }
+        check_length(source)?;
         if gbnf::is_gbnf(source) {
-            return gbnf::translate(source, &self.model.tokenizer, &mut self.lark);
+            let rules = gbnf::parse(source, &self.model.tokenizer, &mut self.lark.budget)?;
+            let (Root::Terminal(name) | Root::Rule(name)) =
+                context_free::define(&rules, Spelling::Raw, &mut self.lark)?;
+            return Ok(name);
         }
         lark_source::check(source)?;
         self.lark.subgrammar(source)
@@ -76,4 +83,8 @@ impl<'a> GrammarBuilder<'a> {
             None => Err(unusable("its look-aheads are too complex to enforce")),
         }
     }
+}
+
+pub(super) fn check_length(source: &str) -> Result<()> {
+    if source.len() > MAX_SOURCE_BYTES { Err(unusable(format!("it is over {MAX_SOURCE_BYTES} bytes"))) } else { Ok(()) }
 }

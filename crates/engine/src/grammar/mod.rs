@@ -3,19 +3,25 @@
 mod budget;
 mod builder;
 mod compiler;
+mod context_free;
 mod gbnf;
 mod json;
 mod lark;
+mod lark_parser;
 mod lark_source;
 mod matcher;
 mod regex;
 mod structural_tag;
+mod syntax;
+mod text_argument;
 
 pub use self::builder::GrammarBuilder;
 pub(crate) use self::compiler::Compiler;
 use self::compiler::Vocabulary;
 pub use self::json::JsonOptions;
 pub use self::matcher::Grammar;
+pub use self::syntax::ArgumentSyntax;
+pub use self::text_argument::TextConstraint;
 use crate::{Model, Result};
 
 impl Model {

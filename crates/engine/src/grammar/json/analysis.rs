@@ -52,7 +52,7 @@ impl<'a> Reader<'a, '_> {
             // A set's members mostly have later ids, so few rounds are needed.
             for (id, set) in self.sets.iter().enumerate().rev() {
                 if !inhabited[id] {
-                    self.budget.spend(1 + set.variants.iter().map(|variant| width(&variant.shape)).sum::<usize>())?;
+                    self.budget.spend(1 + set.variants.iter().map(|variant| variant.shape.width()).sum::<usize>())?;
                     inhabited[id] = set.variants.iter().any(|variant| variant.shape.is_inhabited(&inhabited));
                     found |= inhabited[id];
                 }
@@ -169,14 +169,6 @@ impl<'a> Reader<'a, '_> {
             }
         }
         Ok(())
-    }
-}
-
-fn width(shape: &Shape) -> usize {
-    match shape {
-        Shape::Array(array) => array.prefix.len(),
-        Shape::Object(object) => object.properties.len() + object.others.len(),
-        _ => 0,
     }
 }
 

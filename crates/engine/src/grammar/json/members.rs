@@ -36,6 +36,12 @@ pub fn can_count(object: &Object) -> bool {
     counter_bits == 0 || has_room_for_flags(counter_bits, required, optional)
 }
 
+/// Whether each required property can have a flag, without which it could be left out when keys come in any order.
+pub fn can_require_in_any_order(object: &Object) -> bool {
+    let required = object.properties.iter().filter(|property| property.is_needed()).count();
+    counter_bits(object.count, required) as usize + required <= PARAMETER_BITS as usize
+}
+
 /// The bits that it takes to count the members that are not required.
 fn counter_bits(count: Count, required: usize) -> u32 {
     match count.less(required) {

@@ -5,9 +5,11 @@
 //! then written as rules.
 
 mod analysis;
+mod arguments;
 mod cases;
 mod decimal;
 mod document;
+mod fitting;
 mod formats;
 mod members;
 mod number;
@@ -25,6 +27,7 @@ pub use self::options::JsonOptions;
 use self::reader::Reader;
 use self::writer::Writer;
 use super::lark::Lark;
+use super::syntax::ArgumentSyntax;
 use crate::Result;
 
 impl Lark {
@@ -34,6 +37,27 @@ impl Lark {
         let root = reader.read()?;
         let inhabited = reader.analyze(root)?;
         let sets = reader.sets;
-        Writer::new(self, &sets, &inhabited, options)?.write(root)
+        Writer::new(self, &sets, &inhabited, options, ArgumentSyntax::Json)?.write(root)
+    }
+
+    /// The same for a tool's arguments, whose schema is an object's.
+    pub fn arguments(&mut self, schema: &Value, options: &JsonOptions, syntax: ArgumentSyntax) -> Result<String> {
+        if syntax == ArgumentSyntax::Json {
+            return self.json(schema, options);
+        }
+        // Gemma's template sorts keys, so its models do not write them in the schema's order.
+        let any_order = options.any_order || matches!(syntax, ArgumentSyntax::Delimited { .. });
+        let options = JsonOptions { any_order, ..options.clone() };
+        let mut reader = Reader::new(schema, &options, &mut self.budget)?;
+        let root = reader.read()?;
+        let mut inhabited = reader.analyze(root)?;
+        let objects = reader.fit(root, &mut inhabited, syntax)?;
+        let sets = reader.sets;
+        Writer::new(self, &sets, &inhabited, &options, syntax)?.write_arguments(&objects)
+    }
+
+    /// See [`Writer::write_only_argument`].
+    pub fn only_argument(&mut self, key: &str, value: &str, syntax: ArgumentSyntax) -> Result<String> {
+        Writer::new(self, &[], &[], &JsonOptions::default(), syntax)?.write_only_argument(key, value)
     }
 }

@@ -23,6 +23,7 @@ pub struct Variant<'a> {
     pub one_of: Vec<(&'a Value, usize)>,
 }
 
+#[derive(Clone)]
 pub enum Shape<'a> {
     Null,
     Boolean(bool),
@@ -32,6 +33,7 @@ pub enum Shape<'a> {
     Object(Object<'a>),
 }
 
+#[derive(Clone)]
 pub struct Array<'a> {
     pub prefix: Vec<SetId>,
     /// The items after the prefix.
@@ -41,6 +43,7 @@ pub struct Array<'a> {
     pub unique: Option<&'a Value>,
 }
 
+#[derive(Clone)]
 pub struct Object<'a> {
     pub properties: Vec<Property>,
     /// The keys that are not listed, in disjoint groups, and their values.
@@ -50,6 +53,7 @@ pub struct Object<'a> {
     pub count_source: Option<&'a Value>,
 }
 
+#[derive(Clone)]
 pub struct Property {
     pub name: String,
     pub value: SetId,
@@ -96,6 +100,15 @@ impl Shape<'_> {
             Self::Number(numbers) => numbers.constant().map(ToString::to_string),
             Self::String(regex) => regex.as_literal().map(|text| Value::from(text).to_string()),
             Self::Array(_) | Self::Object(_) => None,
+        }
+    }
+
+    /// How many sets it refers to, which measures the work of visiting it.
+    pub fn width(&self) -> usize {
+        match self {
+            Self::Array(array) => array.prefix.len(),
+            Self::Object(object) => object.properties.len() + object.others.len(),
+            _ => 0,
         }
     }
 

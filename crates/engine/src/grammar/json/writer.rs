@@ -7,62 +7,88 @@ use super::options::{JsonOptions, whitespace};
 use super::shape::{Array, Count, Object, SetId, Shape, ValueSet};
 use crate::Result;
 use crate::grammar::lark::{Lark, literal, repeat};
-use crate::grammar::regex::{Regex, Spelling};
+use crate::grammar::regex::{Escapes, Regex, Spelling};
+use crate::grammar::syntax::ArgumentSyntax;
 
 /// What may stand between two pieces of JSON. It allows indentation, but a reply cannot run on in it.
 const WHITESPACE: &str = r" |\n[ \t]{0,40}";
 
+/// Writes a member of an object, given its keys and its values.
+type WriteMember<'a> = fn(&mut Writer<'a>, &Regex, SetId) -> Result<String>;
+
 pub struct Writer<'a> {
-    lark: &'a mut Lark,
-    sets: &'a [ValueSet<'a>],
+    pub lark: &'a mut Lark,
+    pub sets: &'a [ValueSet<'a>],
     inhabited: &'a [bool],
     any_order: bool,
-    punctuation: Punctuation,
+    pub syntax: ArgumentSyntax,
+    pub punctuation: Punctuation,
     /// The rule of each set that has been referred to.
     names: Vec<Option<String>>,
     unwritten: Vec<(SetId, String)>,
 }
 
 /// Terminals that include the whitespace beside them.
-struct Punctuation {
+pub struct Punctuation {
     comma: String,
     colon: String,
-    braces: [String; 2],
+    pub braces: [String; 2],
     brackets: [String; 2],
 }
 
-impl<'a> Writer<'a> {
-    pub fn new(lark: &'a mut Lark, sets: &'a [ValueSet], inhabited: &'a [bool], options: &JsonOptions) -> Result<Self> {
+impl Punctuation {
+    fn new(lark: &mut Lark, options: &JsonOptions, syntax: ArgumentSyntax) -> Result<Self> {
+        if let Some(separators) = syntax.separators() {
+            let [comma, colon] = separators.map(literal);
+            return Ok(Self { comma, colon, braces: ["{", "}"].map(literal), brackets: ["[", "]"].map(literal) });
+        }
         let space = whitespace(options.whitespace.as_deref().unwrap_or(WHITESPACE), &mut lark.budget)?;
         let space = lark.regex(&space.optional(), Spelling::Raw)?;
         let mut pair = |open: char, close: char| -> Result<[String; 2]> {
             Ok([lark.terminal(format!(r#""{open}" {space}"#))?, lark.terminal(format!(r#"{space} "{close}""#))?])
         };
-        let punctuation = Punctuation {
+        Ok(Self {
             braces: pair('{', '}')?,
             brackets: pair('[', ']')?,
             comma: lark.terminal(format!(r#"{space} "," {space}"#))?,
             colon: lark.terminal(format!(r#"{space} ":" {space}"#))?,
-        };
+        })
+    }
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(
+        lark: &'a mut Lark,
+        sets: &'a [ValueSet],
+        inhabited: &'a [bool],
+        options: &JsonOptions,
+        syntax: ArgumentSyntax,
+    ) -> Result<Self> {
+        let punctuation = Punctuation::new(lark, options, syntax)?;
         let (names, unwritten) = (vec![None; sets.len()], Vec::new());
-        Ok(Self { lark, sets, inhabited, any_order: options.any_order, punctuation, names, unwritten })
+        Ok(Self { lark, sets, inhabited, any_order: options.any_order, syntax, punctuation, names, unwritten })
     }
 
     /// Defines the rules of `root` and of all that it refers to, and returns its name.
     pub fn write(mut self, root: SetId) -> Result<String> {
         let root = self.refer_to(root)?;
+        self.finish().map(|()| root)
+    }
+
+    /// Defines the rules that have been referred to.
+    pub fn finish(mut self) -> Result<()> {
         while let Some((id, name)) = self.unwritten.pop() {
             let body = self.alternatives(id)?;
             self.lark.define(&name, &body)?;
         }
-        Ok(root)
+        Ok(())
     }
 
-    fn refer_to(&mut self, id: SetId) -> Result<String> {
+    pub fn refer_to(&mut self, id: SetId) -> Result<String> {
         if let Some(name) = &self.names[id] {
             return Ok(name.clone());
         }
-        let name = if self.sets[id].variants.iter().all(|variant| is_terminal(&variant.shape)) {
+        let name = if self.sets[id].variants.iter().all(|variant| self.is_terminal(&variant.shape)) {
             self.alternatives(id)?
         } else {
             let name = self.lark.rule_name();
@@ -73,12 +99,18 @@ impl<'a> Writer<'a> {
     }
 
     fn alternatives(&mut self, id: SetId) -> Result<String> {
-        let (mut terminals, mut rules) = (Vec::new(), Vec::new());
+        let (mut terminals, mut rules, mut raw_strings) = (Vec::new(), Vec::new(), Vec::new());
         for variant in self.sets[id].variants.iter().filter(|variant| variant.shape.is_inhabited(self.inhabited)) {
-            let alternatives = if is_terminal(&variant.shape) { &mut terminals } else { &mut rules };
-            alternatives.push(self.shape(&variant.shape)?);
+            match &variant.shape {
+                shape if self.is_terminal(shape) => terminals.push(self.shape(shape)?),
+                Shape::String(texts) => raw_strings.push(texts.clone()),
+                shape => rules.push(self.shape(shape)?),
+            }
         }
         // As one terminal, an enum of any length is a single item to the parser.
+        if !raw_strings.is_empty() {
+            rules.push(self.shape(&Shape::String(Regex::any_of(raw_strings)))?);
+        }
         if !terminals.is_empty() {
             rules.push(self.lark.terminal(terminals.join(" | "))?);
         }
@@ -86,10 +118,20 @@ impl<'a> Writer<'a> {
         Ok(rules.join(" | "))
     }
 
-    fn shape(&mut self, shape: &Shape) -> Result<String> {
+    pub fn is_terminal(&self, shape: &Shape) -> bool {
         match shape {
-            Shape::Null => Ok(literal("null")),
-            Shape::Boolean(value) => Ok(literal(&value.to_string())),
+            Shape::Null | Shape::Boolean(_) => true,
+            Shape::Number(numbers) => numbers.multiples.is_none(),
+            // A terminal cannot have a token in it.
+            Shape::String(_) => !matches!(self.syntax, ArgumentSyntax::Delimited { .. }),
+            Shape::Array(_) | Shape::Object(_) => false,
+        }
+    }
+
+    pub fn shape(&mut self, shape: &Shape) -> Result<String> {
+        match shape {
+            Shape::Null => self.word(self.syntax, None),
+            Shape::Boolean(value) => self.word(self.syntax, Some(*value)),
             Shape::Number(numbers) => match &numbers.multiples {
                 Some(schema) => {
                     let multiple = self.lark.rule(&format!("%json {schema}"))?;
@@ -100,16 +142,23 @@ impl<'a> Writer<'a> {
                 }
                 None => self.lark.regex(&numbers.numerals(), Spelling::Raw),
             },
-            Shape::String(regex) => self.lark.json_string(regex, Spelling::JsonValue),
+            Shape::String(regex) => match self.syntax {
+                ArgumentSyntax::Delimited { quote } => {
+                    Ok(format!("<[{quote}]> {} <[{quote}]>", self.lark.regex(regex, Spelling::Raw)?))
+                }
+                _ => self.lark.quoted(regex, self.syntax.quotes(), Escapes::Value),
+            },
             Shape::Array(array) => {
                 let items = if array.unique.is_some() { self.distinct_items(array)? } else { self.items(array)? };
                 Ok(format!("{} {items}", self.punctuation.brackets[0]))
             }
-            Shape::Object(object) => {
-                let members = self.members(object)?;
-                Ok(format!("{} {members}", self.punctuation.braces[0]))
-            }
+            Shape::Object(object) => self.object(object),
         }
+    }
+
+    /// A boolean, or null for `None`.
+    pub fn word(&mut self, syntax: ArgumentSyntax, value: Option<bool>) -> Result<String> {
+        self.lark.terminal(syntax.words(value).iter().copied().map(literal).collect::<Vec<_>>().join(" | "))
     }
 
     /// The items of an array, and its closing bracket.
@@ -121,7 +170,7 @@ impl<'a> Writer<'a> {
         let mut items = None;
         if count.less(prefix.len()).max != Some(0) {
             let item = self.refer_to(array.rest)?;
-            items = Some(self.list(&item, count.less(prefix.len())));
+            items = Some(list(&item, &comma, count.less(prefix.len())));
         }
         for (index, &item) in prefix.iter().enumerate().rev() {
             let may_end = if index as u64 + 1 >= count.min { "?" } else { "" };
@@ -141,22 +190,26 @@ impl<'a> Writer<'a> {
         Members { listed, other: None, count: array.count, any_order: true, comma, close }.write(self.lark)
     }
 
-    /// The members of an object, and its closing brace.
-    fn members(&mut self, object: &Object) -> Result<String> {
+    pub fn object(&mut self, object: &Object) -> Result<String> {
+        let (comma, [open, close]) = (self.punctuation.comma.clone(), self.punctuation.braces.clone());
+        Ok(format!("{open} {}", self.members(object, Self::member, &comma, &close)?))
+    }
+
+    /// The members of an object with a `comma` between them, and then `close`.
+    pub fn members(&mut self, object: &Object, member: WriteMember<'a>, comma: &str, close: &str) -> Result<String> {
         let mut listed = Vec::new();
         for property in object.properties.iter().filter(|property| self.inhabited[property.value]) {
-            listed.push((self.member(&Regex::literal(&property.name), property.value)?, property.is_needed()));
+            listed.push((member(self, &Regex::literal(&property.name), property.value)?, property.is_needed()));
         }
         let mut others = Vec::new();
         for (keys, value) in object.others.iter().filter(|(_, value)| self.inhabited[*value]) {
-            others.push(self.member(keys, *value)?);
+            others.push(member(self, keys, *value)?);
         }
         let other = (!others.is_empty()).then(|| self.lark.rule(&others.join(" | "))).transpose()?;
 
-        let Punctuation { comma, braces: [_, close], .. } = &self.punctuation;
         if listed.is_empty() {
             let other = other.filter(|_| object.count.max != Some(0));
-            return Ok(closed(other.map(|other| self.list(&other, object.count)), object.count, close));
+            return Ok(closed(other.map(|other| list(&other, comma, object.count)), object.count, close));
         }
         let has_one_order = !self.any_order || listed.len() == 1;
         if other.is_none() && has_one_order && listed.iter().all(|(_, required)| *required) {
@@ -167,24 +220,24 @@ impl<'a> Writer<'a> {
     }
 
     fn member(&mut self, keys: &Regex, value: SetId) -> Result<String> {
-        let spelling = if keys.is_any_text() { Spelling::JsonValue } else { Spelling::JsonKey };
-        let (key, value) = (self.lark.json_string(keys, spelling)?, self.refer_to(value)?);
-        Ok(format!("{key} {} {value}", self.punctuation.colon))
+        Ok(format!("{} {}", self.key(keys)?, self.refer_to(value)?))
     }
 
-    /// At least one `item`, and as many as `count` allows, with commas between them.
-    fn list(&self, item: &str, count: Count) -> String {
-        let Count { min, max } = count.less(1);
-        format!("{item} {}", repeat(&format!("({} {item})", self.punctuation.comma), min, max))
+    /// One of `keys`, and its colon.
+    pub fn key(&mut self, keys: &Regex) -> Result<String> {
+        let escapes = if keys.is_any_text() { Escapes::Value } else { Escapes::Key };
+        let key = match self.syntax {
+            ArgumentSyntax::Delimited { .. } => self.lark.regex(keys, Spelling::Raw)?,
+            _ => self.lark.quoted(keys, self.syntax.quotes(), escapes)?,
+        };
+        Ok(format!("{key} {}", self.punctuation.colon))
     }
 }
 
-fn is_terminal(shape: &Shape) -> bool {
-    match shape {
-        Shape::Number(numbers) => numbers.multiples.is_none(),
-        Shape::Array(_) | Shape::Object(_) => false,
-        _ => true,
-    }
+/// At least one `item`, and as many as `count` allows, with a `comma` between them.
+fn list(item: &str, comma: &str, count: Count) -> String {
+    let Count { min, max } = count.less(1);
+    format!("{item} {}", repeat(&format!("({comma} {item})"), min, max))
 }
 
 /// The `entries`, which may be left out if `count` allows none, and a closing bracket.

@@ -6,8 +6,10 @@ mod spelling;
 
 use std::rc::Rc;
 
+use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
+
 pub use solver::Solver;
-pub use spelling::{Spelling, class_source};
+pub use spelling::{Escapes, Quote, Spelling};
 
 /// Expressions are walked by recursion, on threads with ordinary stacks.
 const MAX_DEPTH: usize = 256;
@@ -22,7 +24,7 @@ pub struct Regex {
 }
 
 #[derive(PartialEq, Eq, Hash)]
-enum Node {
+pub enum Node {
     Literal(String),
     /// One character from these inclusive ranges.
     Class(Vec<(char, char)>),
@@ -58,6 +60,16 @@ impl Regex {
 
     pub fn range(first: char, last: char) -> Self {
         if first <= last { Self::new(Node::Class(vec![(first, last)])) } else { Self::nothing() }
+    }
+
+    /// One character that is in the inclusive `ranges`, or that is in none of them if `negated`.
+    pub fn class(ranges: Vec<(char, char)>, negated: bool) -> Self {
+        let mut class = ClassUnicode::new(ranges.into_iter().map(|(first, last)| ClassUnicodeRange::new(first, last)));
+        if negated {
+            class.negate();
+        }
+        let ranges: Vec<_> = class.iter().map(|range| (range.start(), range.end())).collect();
+        if ranges.is_empty() { Self::nothing() } else { Self::new(Node::Class(ranges)) }
     }
 
     pub fn any_char() -> Self {
@@ -113,6 +125,10 @@ impl Regex {
 
     pub fn optional(self) -> Self {
         self.repeat(0, Some(1))
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.node
     }
 
     pub fn size(&self) -> usize {

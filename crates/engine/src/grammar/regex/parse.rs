@@ -24,6 +24,15 @@ impl Regex {
         Translator::default().followed_by(&parse(pattern)?, Position::Start, Self::literal(""))
     }
 
+    /// The texts that a terminal of a Lark grammar matches. Its `pattern` is Rust's, and has no assertions.
+    pub fn lark_terminal(pattern: &str) -> Parsed {
+        let pattern = parse_as(pattern, str::to_owned)?;
+        if has_assertion(&pattern) {
+            return Err("an anchor or a look-around in a terminal cannot be enforced".to_owned());
+        }
+        Translator { is_rust: true, ..Translator::default() }.plain(&pattern)
+    }
+
     /// The texts that have a match of `pattern` anywhere.
     pub fn search(pattern: &str) -> Parsed {
         let (pattern, mut translator) = (parse(pattern)?, Translator::default());
@@ -37,10 +46,14 @@ impl Regex {
 }
 
 fn parse(pattern: &str) -> Result<Expr, String> {
+    parse_as(pattern, from_ecmascript)
+}
+
+fn parse_as(pattern: &str, to_rust: fn(&str) -> String) -> Result<Expr, String> {
     if pattern.len() > MAX_PATTERN_BYTES {
         return Err(format!("the pattern is over {MAX_PATTERN_BYTES} bytes"));
     }
-    let tree = Expr::parse_tree(&from_ecmascript(pattern));
+    let tree = Expr::parse_tree(&to_rust(pattern));
     tree.map(|tree| tree.expr).map_err(|error| format!("the pattern is not a regular expression ({error})"))
 }
 
@@ -86,6 +99,8 @@ enum Position {
 
 #[derive(Default)]
 struct Translator {
+    /// `.`, `\d` and `\w` have Rust's meanings instead of ECMAScript's.
+    is_rust: bool,
     assertions: usize,
     class_ranges: usize,
 }
@@ -165,9 +180,10 @@ impl Translator {
             Expr::Alt(alternatives) => Ok(Regex::any_of(all(alternatives)?)),
             Expr::Group(inner) => self.plain(inner),
             Expr::Any { newline: true } => Ok(Regex::any_char()),
-            Expr::Any { newline: false } => self.class(DOT, false),
+            Expr::Any { newline: false } => self.class(if self.is_rust { "." } else { DOT }, false),
             Expr::Literal { val, casei: false } => Ok(Regex::literal(val)),
             Expr::Literal { val, casei: true } => self.class(&regex_syntax::escape(val), true),
+            Expr::Delegate { inner, casei, .. } if self.is_rust => self.class(inner, *casei),
             // `\d` and `\w` are ASCII in ECMAScript.
             Expr::Delegate { inner, casei, .. } => self.class(&regex_to_lark(inner, "dw"), *casei),
             Expr::Repeat { child, lo, hi, .. } => {

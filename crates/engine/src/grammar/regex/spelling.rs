@@ -20,12 +20,33 @@ const NOTHING: &str = r"/[^\s\S]/";
 pub enum Spelling {
     /// As itself.
     Raw,
-    /// As itself or as any JSON escape. Where only [plain](is_plain) characters may stand, no escape may begin.
-    JsonValue,
-    /// The same, but a plain character is never escaped, which keeps "any key but these" small.
-    JsonKey,
-    /// In every way that JSON has, so that no escape gets around a text that is excluded.
-    JsonExcluded,
+    /// As inside a string with JSON's escapes.
+    Quoted(Quote, Escapes),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Quote {
+    Double,
+    /// Python's. It has the escape `\'`, and takes tabs and line ends unescaped, as LFM2.5's template prints them.
+    Single,
+}
+
+impl Quote {
+    /// The quotation mark as a Lark string.
+    pub fn mark(self) -> String {
+        literal(if self == Self::Double { "\"" } else { "'" })
+    }
+}
+
+/// Which characters have escapes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Escapes {
+    /// All, but where only [plain](is_plain) characters may stand, no escape may begin.
+    Value,
+    /// A plain character is never escaped, which keeps "any key but these" small.
+    Key,
+    /// All, everywhere, so that no escape gets around a text that is excluded.
+    Excluded,
 }
 
 impl Lark {
@@ -35,10 +56,28 @@ impl Lark {
         if regex.is_too_deep() { Err(too_large()) } else { self.spell(regex, spelling) }
     }
 
-    /// The same, between double quotes.
-    pub fn json_string(&mut self, regex: &Regex, spelling: Spelling) -> Result<String> {
-        let inside = self.regex(regex, spelling)?;
-        self.terminal(format!(r#""\"" {inside} "\"""#))
+    /// The same, between any of the `quotes`.
+    pub fn quoted(&mut self, regex: &Regex, quotes: &[Quote], escapes: Escapes) -> Result<String> {
+        let mut strings = Vec::new();
+        for &quote in quotes {
+            let (mark, inside) = (quote.mark(), self.regex(regex, Spelling::Quoted(quote, escapes))?);
+            strings.push(format!("{mark} {inside} {mark}"));
+        }
+        self.terminal(strings.join(" | "))
+    }
+
+    /// A Lark expression for `text`, to be used inside a terminal.
+    pub fn text(&mut self, text: &str, spelling: Spelling) -> Result<String> {
+        match spelling {
+            Spelling::Quoted(quote, escapes) if !text.is_empty() => self.spell_json_literal(text, quote, escapes),
+            _ => Ok(literal(text)),
+        }
+    }
+
+    /// A Lark expression for `text`, with a terminal for each character.
+    pub fn characters(&mut self, text: &str, spelling: Spelling) -> Result<String> {
+        let characters = text.chars().map(|character| self.text(&character.to_string(), spelling));
+        Ok(if text.is_empty() { literal("") } else { characters.collect::<Result<Vec<_>>>()?.join(" ") })
     }
 
     fn spell(&mut self, regex: &Regex, spelling: Spelling) -> Result<String> {
@@ -47,13 +86,17 @@ impl Lark {
             Node::Or(alternatives) if alternatives.is_empty() => NOTHING.to_owned(),
             Node::Or(alternatives) => all(alternatives)?.join(" | "),
             Node::Concat(parts) => all(parts)?.join(" "),
-            Node::Literal(text) if spelling == Spelling::Raw || text.is_empty() => literal(text),
-            Node::Literal(text) => self.spell_json_literal(text, spelling)?,
-            Node::Class(ranges) if spelling == Spelling::Raw => format!("/{}/", class_source(ranges.iter().copied())),
-            Node::Class(ranges) => json_class(ranges, spelling),
+            Node::Literal(text) => self.text(text, spelling)?,
+            Node::Class(ranges) => match spelling {
+                Spelling::Quoted(quote, escapes) => json_class(ranges, quote, escapes),
+                Spelling::Raw => format!("/{}/", class_source(ranges.iter().copied())),
+            },
             Node::And(left, right) => format!("{} & {}", self.spell(left, spelling)?, self.spell(right, spelling)?),
             Node::Except(left, right) => {
-                let excluded = if spelling == Spelling::JsonValue { Spelling::JsonExcluded } else { spelling };
+                let excluded = match spelling {
+                    Spelling::Quoted(quote, Escapes::Value) => Spelling::Quoted(quote, Escapes::Excluded),
+                    _ => spelling,
+                };
                 format!("{} & ~{}", self.spell(left, spelling)?, self.spell(right, excluded)?)
             }
             Node::Repeat(item, min, max) => repeat(&self.spell(item, spelling)?, *min, *max),
@@ -61,15 +104,15 @@ impl Lark {
         self.terminal(body)
     }
 
-    fn spell_json_literal(&mut self, text: &str, spelling: Spelling) -> Result<String> {
-        let has_escapes = |character| spelling == Spelling::JsonExcluded || !is_plain(character);
+    fn spell_json_literal(&mut self, text: &str, quote: Quote, escapes: Escapes) -> Result<String> {
+        let has_escapes = |character| escapes == Escapes::Excluded || !is_plain(character);
         let mut parts = Vec::new();
         for piece in text.split_inclusive(has_escapes) {
             let plain = piece.trim_end_matches(has_escapes);
             parts.extend((!plain.is_empty()).then(|| literal(plain)));
             if let Some(character) = piece[plain.len()..].chars().next() {
                 self.budget.spend(1)?;
-                parts.push(self.terminal(json_class(&[(character, character)], spelling))?);
+                parts.push(self.terminal(json_class(&[(character, character)], quote, escapes))?);
             }
         }
         Ok(parts.join(" "))
@@ -87,14 +130,17 @@ pub fn class_source(ranges: impl Iterator<Item = (char, char)>) -> String {
 }
 
 /// A Lark regex for one character of `ranges` inside a JSON string.
-fn json_class(ranges: &[(char, char)], spelling: Spelling) -> String {
+fn json_class(ranges: &[(char, char)], quote: Quote, escapes: Escapes) -> String {
     let class = |ranges: &[(char, char)]| {
         ClassUnicode::new(ranges.iter().map(|&(first, last)| ClassUnicodeRange::new(first, last)))
     };
     let (mut unescaped, mut escaped) = (class(ranges), class(ranges));
-    unescaped.difference(&class(&[('\0', '\x1F'), ('"', '"'), ('\\', '\\')]));
+    unescaped.difference(&class(match quote {
+        Quote::Double => &[('\0', '\x1F'), ('"', '"'), ('\\', '\\')],
+        Quote::Single => &[('\0', '\x08'), ('\x0B', '\x0C'), ('\x0E', '\x1F'), ('\'', '\''), ('\\', '\\')],
+    }));
     let all_plain = ranges.iter().all(|&(first, last)| (first..=last).all(is_plain));
-    if spelling == Spelling::JsonKey || (spelling == Spelling::JsonValue && all_plain) {
+    if escapes == Escapes::Key || (escapes == Escapes::Value && all_plain) {
         let plain = (' '..='~').filter(|&character| is_plain(character));
         escaped.difference(&ClassUnicode::new(plain.map(|character| ClassUnicodeRange::new(character, character))));
     }
@@ -103,7 +149,7 @@ fn json_class(ranges: &[(char, char)], spelling: Spelling) -> String {
     if !unescaped.ranges().is_empty() {
         ways.push(class_source(unescaped.iter().map(|range| (range.start(), range.end()))));
     }
-    for (character, letter) in SHORT_ESCAPES {
+    for (character, letter) in SHORT_ESCAPES.into_iter().chain((quote == Quote::Single).then_some(('\'', "'"))) {
         if ranges.iter().any(|&(first, last)| (first..=last).contains(&character)) {
             ways.push(format!(r"\\{letter}"));
         }

@@ -1,50 +1,41 @@
-//! Parses GBNF. A rule ends where the next begins, so line ends may stand anywhere, as vLLM allows.
+//! Parses GBNF, the grammar format of llama.cpp, which vLLM calls EBNF.
+//!
+//! A rule ends where the next begins, so line ends may stand anywhere, as vLLM allows.
 
 use std::collections::HashMap;
 
 use rekindle_models::Tokenizer;
 
-use crate::grammar::regex::class_source;
+use super::budget::{Budget, unusable};
+use super::context_free::{Atom, Item, ROOT, Rule};
+use super::regex::Regex;
+use crate::Result;
 
-/// The index of the rule `root`.
-pub const ROOT: usize = 0;
 const MAX_NESTING: usize = 64;
-
-/// Alternatives, each a sequence. A group in parentheses is a rule without a name.
-pub type Rule = Vec<Vec<Item>>;
-
-pub struct Item {
-    pub atom: Atom,
-    /// The least and the most times that it occurs, if not once.
-    pub repeats: Option<(u64, Option<u64>)>,
-}
-
-pub enum Atom {
-    Text(String),
-    /// One character, as a regular expression.
-    Class(String),
-    /// One token, as Lark lists ids between `<[` and `]>`.
-    Tokens(String),
-    Rule(usize),
-}
 
 type Parsed<T> = Result<T, String>;
 
-pub fn parse(source: &str, tokenizer: &Tokenizer) -> Parsed<Vec<Rule>> {
+pub fn parse(source: &str, tokenizer: &Tokenizer, budget: &mut Budget) -> Result<Vec<Rule>> {
+    budget.spend(source.len())?;
     let indices = HashMap::from([("root", ROOT)]);
     let mut parser = Parser { rest: skip_space(source), tokenizer, rules: vec![Rule::new()], indices };
     if let Err(cause) = parser.rules_to_the_end() {
         let line = source[..source.len() - parser.rest.len()].matches('\n').count() + 1;
-        return Err(format!("line {line}: {cause}"));
+        return Err(unusable(format!("line {line}: {cause}")));
     }
     let undefined = parser.indices.iter().filter(|&(_, &index)| parser.rules[index].is_empty());
     match undefined.min_by_key(|&(_, index)| index) {
-        Some((name, _)) => Err(format!("the rule {name} is not defined")),
+        Some((name, _)) => Err(unusable(format!("the rule {name} is not defined"))),
         None => Ok(parser.rules),
     }
 }
 
-pub fn starts_with_rule(text: &str) -> bool {
+/// Whether the first rule is defined with `::=`.
+pub fn is_gbnf(source: &str) -> bool {
+    starts_with_rule(source)
+}
+
+fn starts_with_rule(text: &str) -> bool {
     let (name, rest) = split_name(skip_space(text));
     !name.is_empty() && skip_space(rest).starts_with("::=")
 }
@@ -116,7 +107,7 @@ impl Parser<'_> {
         } else if self.take("[") {
             self.class()
         } else if self.take(".") {
-            Ok(Atom::Class(r"[\s\S]".to_owned()))
+            Ok(Atom::Class(Regex::any_char()))
         } else if self.rest.starts_with(['<', '!']) {
             self.tokens()
         } else if self.symbol("(") {
@@ -144,8 +135,7 @@ impl Parser<'_> {
             }
             ranges.push((first, last));
         }
-        let class = if ranges.is_empty() { r"[^\s\S]".to_owned() } else { class_source(ranges.into_iter()) };
-        Ok(Atom::Class(if negated { format!("[^{class}]") } else { class }))
+        Ok(Atom::Class(Regex::class(ranges, negated)))
     }
 
     /// `<[id]>` or `<spelling>`, which `!` turns into any other token.

@@ -1,5 +1,9 @@
 //! The library's JSON grammar. The server's tests hold its translation of schemas against a validator.
 
+mod arguments;
+mod calls;
+mod text_arguments;
+
 use rekindle_engine::{Device, FinishReason, Request};
 use serde_json::{Value, json};
 
