@@ -249,6 +249,15 @@ def test_numbers_keep_their_digits_in_both_directions(launch: Launcher) -> None:
         == arguments
     )
 
+    def count(number: str) -> int:
+        call = reply.json()["content"][0] | {"input": {"id": "NUMBER"}}
+        request = json.dumps(body(messages=[*QUESTION, assistant(call), user(tool_result(call["id"], "Done."))]))
+        counted = server.http.post("/v1/messages/count_tokens", content=request.replace('"NUMBER"', number))
+        return counted.json()["input_tokens"]
+
+    # Each byte is a token.
+    assert [count(number) - count("1") for number in ["1.500", "1" * 40]] == [4, 39]
+
 
 def test_a_call_that_is_cut_short_is_not_offered_to_be_run(caller: Server) -> None:
     fields = {"tools": [WEATHER], "max_tokens": len(THOUGHT) + 5}
@@ -260,8 +269,10 @@ def test_a_call_that_is_cut_short_is_not_offered_to_be_run(caller: Server) -> No
 def test_a_call_that_is_not_json_is_not_offered_to_be_run(launch: Launcher) -> None:
     server = launch.scripted(script=[*CALL[:3], 'ty": Paris}}\n', "</tool_call>"])
     whole = server.post("/v1/messages", **body(tools=[WEATHER]))
-    assert "tool_use" not in [whole["stop_reason"], *(block["type"] for block in whole["content"])]
-    assert events(server, tools=[WEATHER])[-2]["delta"]["stop_reason"] == whole["stop_reason"]
+    assert (whole["content"], whole["stop_reason"]) == ([], "max_tokens")
+    streamed = [event.get("delta", {}) for event in events(server, tools=[WEATHER])]
+    assert "".join(delta.get("partial_json", "") for delta in streamed) == '{"city": Paris}'
+    assert streamed[-2]["stop_reason"] == "max_tokens"
 
 
 def test_a_stream_with_nothing_to_say_sends_pings(greeter: Server) -> None:
