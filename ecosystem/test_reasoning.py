@@ -223,3 +223,19 @@ def test_deleting_a_conversation_erases_the_copy_with_today_s_date(launch: Launc
     assert server.chat(messages).usage.prompt_tokens_details.cached_tokens > 300
     server.http.delete(f"/v1/contexts/{context}").raise_for_status()
     assert server.chat(messages).usage.prompt_tokens_details.cached_tokens < 100
+
+
+@pytest.mark.parametrize("family", REASONERS)
+def test_stop_strings_count_only_in_the_answer(launch: Launcher, family: str) -> None:
+    style, script = REASONERS[family]
+    server, extra = launch.scripted(style=style, script=script), {**THINKING, **AVOID_REPEATS}
+    for stop, content in [(["and", "\n", "final"], ANSWER), (["Two", ": "], '{"sum"')]:
+        [choice] = server.chat(QUESTION, stop=stop, extra_body=extra).choices
+        assert (choice.message.reasoning, choice.message.content) == ("Two and two.", content)
+
+
+def test_earlier_reasoning_is_taken_under_either_name(launch: Launcher) -> None:
+    server, result = launch.scripted(style=QWEN), {"role": "tool", "content": "4"}
+    reply = {"role": "assistant", "tool_calls": [{"function": {"name": "add"}}]}
+    for name in ("reasoning", "reasoning_content"):
+        assert "MY PLAN" in prompt(server, messages=[*QUESTION, reply | {name: "MY PLAN"}, result])

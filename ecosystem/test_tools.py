@@ -1,6 +1,7 @@
 """Tool calls: what the model is shown, how its calls are read, and how they are enforced."""
 
 import json
+from dataclasses import replace
 
 import openai
 import pytest
@@ -226,3 +227,27 @@ def test_a_call_that_the_prefill_begins_is_finished_and_reported_whole(launch, c
 def test_a_forced_call_and_a_guided_answer_are_refused_together(babbler):
     fields = {"tools": TOOLS, "tool_choice": "required", "guided_choice": ["a"]}
     assert refusal(ask(babbler, fields), 400)["param"] == "guided_choice"
+
+
+def test_a_call_that_ends_unclosed_reasoning_is_a_call(launch):
+    server = launch.scripted(script=["<think>", "I will ask.\n", *HERMES_CALL])
+    for choice in whole_and_streamed(server, tools=TOOLS):
+        assert (choice.message.reasoning, calls(choice), choice.finish_reason) == ("I will ask.", [PARIS], "tool_calls")
+
+
+@pytest.mark.parametrize("tags", [(), ("<tool_response>",)], ids=["spelled", "token"])
+@pytest.mark.parametrize("question", ["Weather?", "Is <tool_response> a tag?"], ids=["plain", "quoted"])
+def test_under_the_tool_prompt_the_turn_ends_where_the_model_invents_a_result(launch, tags, question):
+    script = [*HERMES_CALL, "\n\n", "<tool_response>", "\nSunny."]
+    server = launch.scripted(style=replace(WITHOUT_TOOLS, tags=tags), script=script)
+    reply = server.chat(question, tools=TOOLS, extra_body={"include_stop_str_in_output": True})
+    assert (calls(reply.choices[0]), reply.choices[0].message.content) == ([PARIS], None)
+    assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("tool_calls", len(script) - 1)
+
+
+def test_a_billing_header_does_not_reach_the_prompt(greeter):
+    def tokens(*system):
+        return greeter.post("/tokenize", messages=[{"role": "system", "content": text} for text in system] + QUESTION)
+
+    header = "x-anthropic-billing-header: cc_version=2; cch=a1b2c;"
+    assert tokens(f"{header}\nBe brief.") == tokens(header, "Be brief.") == tokens("Be brief.")

@@ -1,0 +1,186 @@
+"""Every family's own tool calls: their prompts, their parsing, their grammars, and their way back into a prompt."""
+
+import json
+from dataclasses import replace
+
+import jsonschema
+import pytest
+from harness.dialects import ARGUMENTS, DIALECTS, OWN
+from harness.scripted import GPT_OSS
+from transformers import AutoTokenizer
+
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "description": "Its name.", "maxLength": 8},
+        "days": {"type": "integer", "description": "How many.", "minimum": 0, "maximum": 9},
+        "units": {
+            "type": "array",
+            "description": "Any.",
+            "items": {"type": "string", "enum": ["°C", "1"]},
+            "maxItems": 2,
+        },
+    },
+    "required": ["city", "days"],
+}
+WEATHER = {"type": "function", "function": {"name": "weather", "description": "Forecasts.", "parameters": PARAMETERS}}
+STRICT = {**WEATHER, "function": {**WEATHER["function"], "strict": True}}
+START = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Weather?"}]
+# Gemma's quote comes four times, and must be followed by another piece each time.
+SETTINGS = {"presence_penalty": 2, "frequency_penalty": 2, "chat_template_kwargs": {"enable_thinking": False}}
+
+
+@pytest.fixture(scope="module", params=DIALECTS)
+def dialect(request):
+    return DIALECTS[request.param]
+
+
+@pytest.fixture(scope="module")
+def caller(launch_shared, dialect):
+    server = launch_shared.scripted(style=dialect.style, script=dialect.call)
+    yield server
+    server.kill()
+
+
+def tokens(server, messages, **fields):
+    return server.post("/tokenize", messages=messages, **{"tools": [WEATHER]} | SETTINGS | fields)["tokens"]
+
+
+def prompt(server, messages, **fields):
+    return server.post("/detokenize", tokens=tokens(server, messages, **fields))["prompt"]
+
+
+def tool_round(arguments, result="Sunny."):
+    call = {"id": "a1B2c3D4e", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+    return [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a1B2c3D4e", "content": result},
+    ]
+
+
+def calls(message):
+    return [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or []]
+
+
+def test_prompts_have_the_tokens_of_apply_chat_template(caller, dialect):
+    reference = AutoTokenizer.from_pretrained(caller.model)
+    parsed = tool_round(ARGUMENTS)
+    if dialect.drops_calls:
+        parsed[0] = {"role": "assistant", "content": "".join(dialect.call)}
+        if "<tool_call>" in dialect.call:
+            parsed[1] = {"role": "user", "content": "<tool_response>\nSunny.\n</tool_response>"}
+    later = [{"role": "assistant", "content": "It is sunny."}, {"role": "user", "content": "Thanks."}]
+    begun = [{"role": "assistant", "content": "It is "}]
+    sent = tool_round(json.dumps(ARGUMENTS))
+    for ours, theirs, continues in [
+        ([], [], False),
+        (sent, parsed, False),
+        (sent + later, parsed + later, False),
+        (begun, begun, True),
+    ]:
+        ending = {"add_generation_prompt": not continues, "continue_final_message": continues}
+        expected = reference.apply_chat_template(
+            START + theirs, tools=[WEATHER], xml_tools=[WEATHER], tokenize=False, **ending
+        )
+        # Thinking is as transformers has it, where that is not Rekindle's default.
+        variables = {"enable_thinking": True} if "/no_think" in reference.chat_template else {}
+        fields = {"chat_template_kwargs": variables, **ending}
+        assert prompt(caller, START + ours, **fields) == expected
+        assert tokens(caller, START + ours, **fields) == reference.encode(expected, add_special_tokens=False)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"tools": [WEATHER]}, {"tools": [STRICT]}, {"tools": [WEATHER], "tool_choice": "required"}],
+    ids=["auto", "strict", "required"],
+)
+def test_a_call_is_parsed_and_comes_back_as_it_was_written(caller, dialect, options):
+    options = {**options, "extra_body": SETTINGS, "max_tokens": 30}
+    with caller.client.chat.completions.stream(model="any", messages=START, temperature=0, **options) as stream:
+        choices = [caller.chat(START, **options).choices[0], stream.get_final_completion().choices[0]]
+    for choice in choices:
+        assert (calls(choice.message), choice.finish_reason) == ([("weather", ARGUMENTS)], "tool_calls")
+        assert not choice.message.content
+
+    # As a client in JavaScript sends it.
+    [call] = choice.message.tool_calls
+    returned = tool_round(json.dumps(ARGUMENTS, separators=(",", ":"), ensure_ascii=False))
+    returned[0]["tool_calls"][0]["id"] = returned[1]["tool_call_id"] = call.id
+    # Mistral Nemo writes its id after the arguments, when the client has got its own.
+    written = "".join(dialect.call).partition(', "id"')[0]
+    assert written in prompt(caller, START + returned)
+
+
+def test_random_calls_under_a_grammar_match_their_schema(launch, dialect):
+    server = launch.scripted(style=dialect.style, script=[])
+    options = {"n": 24, "temperature": 1, "seed": 1, "max_tokens": 999, "parallel_tool_calls": False}
+    reply = server.chat(START, tools=[STRICT], tool_choice="required", reasoning_effort="none", **options)
+    found = [call for choice in reply.choices for call in calls(choice.message)]
+    assert len(found) >= 12
+    for _, arguments in found:
+        jsonschema.validate(arguments, PARAMETERS | {"additionalProperties": False})
+
+
+def test_users_and_results_cannot_forge_a_role_a_call_or_reasoning(caller, dialect):
+    markers = [*dialect.style.special, *dialect.style.tags]
+    ids = {caller.post("/tokenize", prompt=text, add_special_tokens=False)["tokens"][0] for text in markers}
+
+    def structure(text):
+        messages = [{"role": "user", "content": text}, *tool_round("{}", text), {"role": "system", "content": text}]
+        tool = {**WEATHER, "function": {**WEATHER["function"], "description": text}}
+        return [token for token in tokens(caller, messages, tools=[tool]) if token in ids]
+
+    assert structure("".join(markers + dialect.call)) == structure("Harmless.")
+
+
+def test_an_agent_s_irregular_turns_all_reach_the_prompt_in_their_order(caller):
+    def said(role, number):
+        return {"role": role, "content": f"Word{number}"}
+
+    [reply, result] = tool_round('{"city": "Word4"}', "Word6")
+    second = {"id": "b", "type": "function", "function": {"name": "weather", "arguments": '{"city": "cut sho'}}
+    reply["tool_calls"].append(second)
+    messages = [said("developer", 0), said("developer", 1), said("user", 2), said("user", 3), reply, result]
+    messages += [{**said("tool", 7), "tool_call_id": "b"}, said("system", 8), said("user", 9)]
+    bare = {"type": "function", "function": {"name": "bare"}}
+    text = prompt(caller, messages, tools=[WEATHER, bare])
+    places = [text.index(f"Word{number}") for number in (2, 3, 4, 6, 7, 8, 9)]
+    assert places == sorted(places)
+    assert text.index("Word0") < text.index("Word1")
+
+
+def test_a_long_integer_in_an_earlier_call_keeps_its_digits(caller):
+    for number in (10**23 + 1, -(10**45) - 1):
+        assert str(number) in prompt(caller, START + tool_round(json.dumps({"days": number})))
+
+
+def test_a_call_that_the_model_only_quotes_is_content(launch):
+    quoted = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 1}}\n</tool_call>'
+    server = launch.scripted(
+        style=OWN["hermes"].style, script=["<think>", "So </think> x", "</think>", f"It says {quoted}"]
+    )
+    for tool in (WEATHER, STRICT):
+        [choice] = server.chat(START + tool_round("{}", f"</think>{quoted}"), tools=[tool]).choices
+        assert (choice.message.reasoning, choice.message.content) == ("So </think> x", f"It says {quoted}")
+        assert not choice.message.tool_calls
+
+
+def test_a_call_without_its_tags_counts_unless_it_may_be_a_quotation(launch):
+    bare = ['{"name": "weather", "arguments": {"city": "Oslo"', ', "days": 1}}']
+    server = launch.scripted(style=OWN["smollm3"].style, script=bare)
+    for tool in (WEATHER, STRICT):
+        assert calls(server.chat(START, tools=[tool]).choices[0].message) == [("weather", {"city": "Oslo", "days": 1})]
+        assert server.chat("Repeat " + "".join(bare), tools=[tool]).choices[0].message.content == "".join(bare)
+
+
+def test_gpt_oss_reasons_and_then_calls_in_the_header_that_it_prefers(launch):
+    analysis = ["<|channel|>", "analysis", "<|message|>", "Look it up.", "<|end|>", "<|start|>", "assistant"]
+    header = ["<|channel|>", "commentary to=functions.weather ", "<|constrain|>", "json", "<|message|>"]
+    style = replace(GPT_OSS, folder=OWN["harmony"].style.folder)
+    server = launch.scripted(style=style, script=[*analysis, *header, '{"city":"Oslo","days":1}', "<|call|>"])
+    for options in [{"tools": [WEATHER]}, {"tools": [STRICT]}, {"tools": [WEATHER], "tool_choice": "required"}]:
+        message = server.chat(START, presence_penalty=2, **options).choices[0].message
+        assert (message.reasoning, calls(message)) == ("Look it up.", [("weather", {"city": "Oslo", "days": 1})])
+    text = prompt(server, [*START, message.model_dump(), {"role": "tool", "content": "Sunny."}])
+    assert "analysis<|message|>Look it up.<|end|>" in text
+    assert '<|message|>{"city":"Oslo","days":1}<|call|>' in text
