@@ -11,8 +11,9 @@ pub enum Error {
     /// `field` is a path as chat completions have it, such as `tools[0].function.name`.
     #[error("{field} {reason}")]
     Invalid { field: String, reason: String },
-    #[error("tools has the strict tool {name}, whose schema {reason}")]
-    StrictTool { name: String, reason: String },
+    /// What a strict or a custom tool asks for cannot be enforced.
+    #[error("tools has the {kind} tool {name}, whose {part} {reason}")]
+    Tool { kind: &'static str, name: String, part: &'static str, reason: String },
     #[error(transparent)]
     Engine(#[from] EngineError),
     #[error(transparent)]

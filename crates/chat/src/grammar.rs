@@ -1,12 +1,13 @@
 //! The grammar of a whole reply: reasoning, then tool calls or a constrained answer.
 
-use rekindle_engine::{Error, Grammar, GrammarBuilder, JsonOptions, Model};
+use rekindle_dialect::{CUSTOM_INPUT, Syntax};
+use rekindle_engine::{ArgumentSyntax, Error, Grammar, GrammarBuilder, JsonOptions, Model, TextConstraint};
 use serde_json::{Value, json};
 
 use crate::error::blame;
 use crate::layout::{Markup, Parts};
-use crate::tools::{Function, Tools};
-use crate::{Constraint, Result};
+use crate::tools::{Function, InputFormat, Tools};
+use crate::{Constraint, ConstraintKind, Result};
 
 /// Each attempt may use up the builder's whole budget.
 const MAX_ATTEMPTS: usize = 3;
@@ -76,19 +77,41 @@ impl<'a> ReplyGrammar<'a> {
         let mut functions: Vec<(usize, &Function)> = self.tools.callable.iter().enumerate().collect();
         // The strict tools have the first claim on the budget.
         functions.sort_by_key(|(_, function)| !function.strict);
-        let call = |(index, function): (usize, &'a Function)| {
-            let schema = if enforced[index] { arguments_schema(function) } else { json!({"type": "object"}) };
-            let options = JsonOptions { lenient: !function.strict, any_order: !function.strict, ..Default::default() };
-            match builder.json(&schema, &options) {
-                Ok(arguments) => Ok((&*function.name, arguments)),
-                Err(Error::Invalid { reason, .. }) if function.strict => {
-                    Err(Failure::Refused(crate::Error::StrictTool { name: function.name.clone(), reason }))
-                }
-                Err(_) if enforced[index] => Err(Failure::LooseTool(index)),
-                Err(error) => Err(Failure::Whole(error)),
+        let call = |(index, function): (usize, &'a Function)| match self.arguments(builder, function, enforced[index]) {
+            Ok(arguments) => Ok((&*function.name, arguments)),
+            Err(Error::Invalid { reason, .. }) if function.strict => {
+                let (kind, part) = if function.custom.is_some() { ("custom", "format") } else { ("strict", "schema") };
+                Err(Failure::Refused(crate::Error::Tool { kind, name: function.name.clone(), part, reason }))
             }
+            Err(_) if enforced[index] => Err(Failure::LooseTool(index)),
+            Err(error) => Err(Failure::Whole(error)),
         };
         functions.into_iter().map(call).collect()
+    }
+
+    /// Unless they are `enforced`, the arguments are any object.
+    fn arguments(&self, builder: &mut GrammarBuilder, function: &Function, enforced: bool) -> Result<String, Error> {
+        let syntax = match self.markup.calls.syntax {
+            Syntax::Json => ArgumentSyntax::Json,
+            Syntax::Tags => ArgumentSyntax::Tags,
+            Syntax::Python => ArgumentSyntax::Python,
+            Syntax::Delimited(quote) => {
+                let reason = format!("cannot be enforced, since the model's tokenizer lacks the token {quote}");
+                let quote = self.markup.markers.token(quote).ok_or(Error::Invalid { field: "grammar", reason })?;
+                ArgumentSyntax::Delimited { quote }
+            }
+        };
+        let text = match &function.custom {
+            Some(InputFormat::Matching(ConstraintKind::Regex(pattern))) => TextConstraint::Regex(pattern),
+            Some(InputFormat::Matching(ConstraintKind::Grammar(source))) => TextConstraint::Grammar(source),
+            _ => {
+                let schema = if enforced { arguments_schema(function) } else { json!({"type": "object"}) };
+                let options =
+                    JsonOptions { lenient: !function.strict, any_order: !function.strict, ..Default::default() };
+                return builder.arguments(&schema, &options, syntax);
+            }
+        };
+        builder.text_argument(CUSTOM_INPUT, text, syntax)
     }
 }
 

@@ -28,9 +28,10 @@ pub(crate) fn fold_system_messages(messages: Vec<Message>) -> Vec<Message> {
 pub(crate) fn take_turns(messages: Vec<Message>) -> Vec<Message> {
     let mut turns: Vec<Message> = Vec::new();
     for message in messages {
-        match turns.last_mut().filter(|_| message.role == Role::User) {
-            Some(last) if last.role == Role::User => last.append("\n\n", &message.content),
-            Some(last) if last.role == Role::Tool => turns.extend([Message::new(Role::Assistant, "OK."), message]),
+        let speaker = turns.iter().rev().map(|turn| turn.role).find(|&role| role != Role::System);
+        match (turns.last_mut().filter(|_| message.role == Role::User), speaker) {
+            (Some(last), _) if last.role == Role::User => last.append("\n\n", &message.content),
+            (Some(_), Some(Role::User | Role::Tool)) => turns.extend([Message::new(Role::Assistant, "OK."), message]),
             _ => turns.push(message),
         }
     }

@@ -81,7 +81,7 @@ impl From<ChatError> for Error {
         match error {
             ChatError::Engine(error) => error.into(),
             ChatError::Context(error) => error.into(),
-            ChatError::Invalid { .. } | ChatError::StrictTool { .. } => Self::invalid(error),
+            ChatError::Invalid { .. } | ChatError::Tool { .. } => Self::invalid(error),
         }
     }
 }

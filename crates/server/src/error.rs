@@ -142,7 +142,7 @@ impl From<ChatError> for ApiError {
     fn from(error: ChatError) -> Self {
         match error {
             ChatError::Invalid { field, reason } => Self::invalid(field, reason),
-            ChatError::StrictTool { .. } => {
+            ChatError::Tool { .. } => {
                 Self::new(StatusCode::BAD_REQUEST, "invalid_value", error.to_string()).with_param("tools")
             }
             ChatError::Engine(error) => Self::from_engine(error, "messages", "tools"),
