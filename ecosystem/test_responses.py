@@ -177,6 +177,30 @@ def test_only_a_strict_tool_is_held_to_its_schema(caller):
     assert calls(response) == [("weather", {"city": "Oslo"})]
 
 
+@BOTH_WAYS
+@pytest.mark.parametrize(
+    "format, expected",
+    [
+        ({"type": "text"}, '+a "b"\n+c'),
+        (grammar("lark", 'start: line ("\\n" line)*\nline: "+" /.+/'), '+a "b"\n+c'),
+        (grammar("lark", 'start: "-" "x"'), "-x"),
+        (grammar("regex", 'y"z'), 'y"z'),
+    ],
+)
+def test_a_custom_tool_gets_text_that_matches_its_grammar(editor, respond, format, expected):
+    (call,) = respond(editor, tools=[files(format=format)], parallel_tool_calls=False, max_output_tokens=200).output
+    assert (call.type, call.namespace, call.name, call.input) == ("custom_tool_call", "files", "patch", expected)
+
+
+def test_a_custom_call_comes_back_as_a_call_with_one_argument(editor):
+    (call,) = create(editor, tools=[files()]).output
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done."}
+    arguments = json.dumps({"input": call.input}, separators=(",", ":"))
+    chat_call = {"id": call.call_id, "function": {"name": "files__patch", "arguments": arguments}}
+    messages = [QUESTION, {"role": "assistant", "tool_calls": [chat_call]}, {"role": "tool", "content": "Done."}]
+    assert_same_prompt(editor, {"input": [QUESTION, call.to_dict(), result]}, {"messages": messages})
+
+
 def test_a_namespace_is_flattened_for_the_model(greeter):
     call = {"type": "function_call", "call_id": "1", "namespace": "sky", "name": "weather", "arguments": "{}"}
     result = {"type": "function_call_output", "call_id": "1", "output": "18 °C"}

@@ -46,6 +46,7 @@ CASES = [
     ({"tools": [TOOL | {"parameters": {"type": "string"}}]}, "tools[0].parameters"),
     ({"tools": [custom(type="grammar", syntax="peg", definition="a")]}, "tools[0].format.syntax"),
     ({"tools": [custom(type="grammar", syntax="lark")]}, "tools[0].format.definition"),
+    ({"tools": [custom(type="grammar", syntax="regex", definition="(")]}, "tools"),
     ({"tools": [TOOL], "tool_choice": "always"}, "tool_choice"),
     ({"tools": [TOOL], "tool_choice": {"type": "function"}}, "tool_choice.name"),
     ({"tools": [TOOL], "tool_choice": {"type": "function", "name": "lamp"}}, "tool_choice"),

@@ -29,7 +29,9 @@ def create(server: Server, input: Any = "Hi", **fields: Any) -> Response:
 def events(server: Server, input: Any = "Hi", **fields: Any) -> list[Any]:
     """The JSON of each event of a greedy stream."""
     body = {"input": input, "temperature": 0, "stream": True} | fields
-    blocks = server.http.post("/v1/responses", json=body).raise_for_status().text.removesuffix("\n\n").split("\n\n")
+    # Line ends in the request's JSON must not reach an event that repeats its tools.
+    answer = server.http.post("/v1/responses", content=json.dumps(body, indent=1)).raise_for_status()
+    blocks = answer.text.removesuffix("\n\n").split("\n\n")
     found = []
     for block in blocks:
         name, data = block.split("\n")

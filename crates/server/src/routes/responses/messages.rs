@@ -35,7 +35,7 @@ fn assistant_message(messages: &mut Vec<Message>) -> &mut Message {
     if messages.last().is_none_or(|last| last.role != Role::Assistant) {
         messages.push(Message::new(Role::Assistant, ""));
     }
-    messages.last_mut().expect("there is one by now")
+    messages.last_mut().expect("a message was pushed if there was none")
 }
 
 fn append(text: &mut String, more: &str) {

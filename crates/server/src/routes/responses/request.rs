@@ -131,6 +131,7 @@ pub fn read_request(chat: &ChatService, body: &JsonBody, history: History) -> Re
         model: chat.service.model_name.clone(),
         previous_response_id,
         instructions: fields.instructions,
+        // Parsed and written anew, since the client's own line ends would split an event.
         tools: raw(&json!(definitions)),
         tool_choice: match &tool_choice {
             TextOr::Text(mode) => raw(mode),
