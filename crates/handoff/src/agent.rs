@@ -9,7 +9,7 @@ use rekindle_engine::{CachedText, Engine, Model, Owner, Prefix, Request, TextKey
 use rekindle_models::{Conversation, ENABLE_THINKING, Frame, Seam};
 use serde_json::{Map, Value, json};
 
-use crate::{Description, Error, FileText, Result, Source};
+use crate::{Error, FileText, Result, Source};
 
 /// Llama 3's templates take the date from this variable, if it is there.
 const DATE_VARIABLE: &str = "date_string";
@@ -103,12 +103,6 @@ impl Agent {
     /// Erases `owner`'s pages from every tier of the KV cache, and what ordinary prompts have cached of `texts`.
     pub fn erase(&self, owner: &Owner, texts: &[TextKeys]) -> Result<()> {
         Ok(self.engine.erase(owner, texts.iter().cloned())??)
-    }
-
-    /// Whether a file has KV, and for this agent's weights and chat template.
-    pub fn can_use(&self, file: &Description) -> Result<bool> {
-        let Some(kv) = &file.kv else { return Ok(false) };
-        Ok(kv.chat_template.as_deref() == self.model().replacement_template() && kv.is_for(self.model().fingerprint()?))
     }
 
     pub(crate) fn fingerprint(&self) -> Result<String> {

@@ -73,7 +73,7 @@ impl Context {
         Ok(Self { agent, source, prefix: None, tokens, digest: None, kv_bytes: 0, kv_unused: false })
     }
 
-    /// Uses the file's KV if it is for this agent's weights, and otherwise its text.
+    /// Uses the file's KV if it is for this agent's weights and its format of tool calls, and otherwise its text.
     pub fn open(agent: &Agent, file: &ContextFile) -> Result<Self> {
         let source = file.source()?;
         let Some(header) = &file.header().kv else {
@@ -81,7 +81,9 @@ impl Context {
             let digest = file.passages()?.map(|passages| Arc::new(Digest::new(passages, &file.header().recipe)));
             return Ok(Self { digest, ..Self::of(agent, source)? });
         };
-        if agent.can_use(&file.describe())? {
+        let tokens = file.tokens()?;
+        let is_outdated = |source| agent.has_outdated_tools(source, &tokens);
+        if agent.has_kv_for(&file.describe())? && !source.as_ref().is_some_and(is_outdated) {
             let kv::Received { prefix, to_recompute, bytes } = kv::receive(agent, file, header)?;
             let (agent, source) = (agent.clone(), Arc::new(source.unwrap_or(Source::Document(String::new()))));
             let (prefix, tokens) = (Some(prefix), to_recompute.into());
@@ -124,7 +126,8 @@ impl Context {
         self.kv_bytes + self.source.bytes() + size_of::<u32>() * self.positions() + passages
     }
 
-    /// Its file has KV, but for other weights or another chat template, so the text is read instead.
+    /// Its file has KV, but for other weights, another chat template or another format of tool calls, so the text is
+    /// read instead.
     pub fn kv_unused(&self) -> bool {
         self.kv_unused
     }

@@ -5,6 +5,7 @@
 //! any question. A [`ContextStore`] keeps files under ids.
 
 mod agent;
+mod compatibility;
 mod context;
 mod error;
 mod extension;

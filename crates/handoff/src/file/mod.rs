@@ -17,6 +17,7 @@ pub(crate) use header::{Header, dtype};
 pub use header::{KvHeader, SourceKind, StateHeader, WindowHeader};
 use serde::Serialize;
 pub use text::FileText;
+pub(crate) use text::read_source_and_tokens;
 use text::{PASSAGES, TEXT};
 
 use crate::{Codec, Error, Method, Recipe, Result, Source};
@@ -159,6 +160,11 @@ impl ContextFile {
     /// What the receiver reads, or would read without the KV.
     pub fn source(&self) -> Result<Option<Source>> {
         text::decode_source(self.header.source, TEXT.map(|name| self.container.blob(name)))
+    }
+
+    /// The tokens that its KV stands for and those after it, if it has them.
+    pub(crate) fn tokens(&self) -> Result<Vec<u32>> {
+        self.header.kv.as_ref().map_or(Ok(Vec::new()), |kv| kv::tokens(&self.container, kv, &self.header.recipe))
     }
 
     pub(crate) fn passages(&self) -> Result<Option<Vec<String>>> {

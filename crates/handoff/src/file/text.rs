@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::container::{CHECKSUM, Index, Part};
 use super::header::{Header, MAX_TEXT_BYTES, SourceKind};
+use super::kv::{TOKENS, decode_tokens};
 use crate::{Error, Result, Source};
 
 /// The names of a tensor of text: as it is, and compressed.
@@ -24,12 +25,21 @@ impl FileText {
     /// `None` for a file without text.
     pub(crate) fn read(mut file: File) -> Result<Option<Self>> {
         let index = Index::read(&mut file, &mut Vec::new())?;
-        let kind = Header::parse(index.metadata()?)?.source;
-        let blob = |name| index.read_blob(&file, name, MAX_TEXT_BYTES);
-        let checksum = blob(CHECKSUM)?.and_then(|bytes| bytes[..].try_into().ok());
-        let source = decode_source(kind, [blob(TEXT[0])?, blob(TEXT[1])?])?;
-        Ok(source.zip(checksum).map(|(source, checksum)| Self { source, checksum }))
+        let checksum = index.read_blob(&file, CHECKSUM, MAX_TEXT_BYTES)?.and_then(|bytes| bytes[..].try_into().ok());
+        Ok(read_source(&index, &file)?.zip(checksum).map(|(source, checksum)| Self { source, checksum }))
     }
+}
+
+/// `None` for a file that lacks either.
+pub(crate) fn read_source_and_tokens(mut file: File) -> Result<Option<(Source, Vec<u32>)>> {
+    let index = Index::read(&mut file, &mut Vec::new())?;
+    let tokens = index.read_blob(&file, TOKENS, MAX_TEXT_BYTES)?.map(|bytes| decode_tokens(&bytes));
+    Ok(read_source(&index, &file)?.zip(tokens))
+}
+
+fn read_source(index: &Index, file: &File) -> Result<Option<Source>> {
+    let [plain, compressed] = TEXT.map(|name| index.read_blob(file, name, MAX_TEXT_BYTES));
+    decode_source(Header::parse(index.metadata()?)?.source, [plain?, compressed?])
 }
 
 pub(super) fn decode_source(kind: SourceKind, blobs: [Option<Bytes>; 2]) -> Result<Option<Source>> {

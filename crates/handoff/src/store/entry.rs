@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
 use std::str::FromStr;
+use std::sync::OnceLock;
 use std::time::{SystemTime, UNIX_EPOCH};
 use std::{fmt, hash};
 
@@ -57,6 +58,8 @@ pub struct Stored {
     pub description: Description,
     /// Owns the KV cache pages that are computed for it. It is marked as erased when the context is found gone.
     pub owner: Owner,
+    /// Found out once, since that takes tokenizing its text.
+    pub(crate) has_outdated_tools: OnceLock<bool>,
 }
 
 impl Stored {
@@ -79,7 +82,7 @@ impl Stored {
         let read = || {
             let file = File::open(path)?;
             let (created, description) = (file.metadata()?.modified()?, Description::read(BufReader::new(file))?);
-            Ok(Self { id, created, expires, tokens, description, owner: id.owner() })
+            Ok(Self { id, created, expires, tokens, description, owner: id.owner(), has_outdated_tools: OnceLock::new() })
         };
         Some(read())
     }

@@ -192,7 +192,7 @@ pub async fn export(State(chat): State<Arc<ChatService>>, id: Id) -> Result<Resp
 
 fn describe(chat: &ChatService, stored: &Stored) -> Result<Value> {
     let created = stored.created.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-    let uses_kv = chat.contexts.agent.can_use(&stored.description)?;
+    let uses_kv = chat.contexts.agent.can_use(&chat.contexts.store, stored)?;
     let mut object = json!({
         "id": stored.id.to_string(),
         "object": "context",

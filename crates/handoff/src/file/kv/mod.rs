@@ -18,7 +18,7 @@ use super::container::{Container, Part};
 use super::header::KvHeader;
 use crate::{Error, Recipe, Result};
 
-const TOKENS: &str = "tokens";
+pub(super) const TOKENS: &str = "tokens";
 
 /// The names of all tensors that may hold keys, values or state.
 pub(super) fn tensors(header: &KvHeader) -> Vec<String> {
@@ -49,6 +49,9 @@ pub(crate) fn tokens(container: &Container, header: &KvHeader, recipe: &Recipe) 
         let needed = || Error::damaged("it leaves tokens to be recomputed, but does not have them");
         return (header.recomputed == 0).then(Vec::new).ok_or_else(needed);
     }
-    let bytes = container.tensor(TOKENS, Dtype::U32, &[header.tokens()])?;
-    Ok(bytes.as_chunks().0.iter().map(|&token| u32::from_le_bytes(token)).collect())
+    Ok(decode_tokens(&container.tensor(TOKENS, Dtype::U32, &[header.tokens()])?))
+}
+
+pub(super) fn decode_tokens(bytes: &[u8]) -> Vec<u32> {
+    bytes.as_chunks().0.iter().map(|&token| u32::from_le_bytes(token)).collect()
 }
