@@ -3,7 +3,7 @@
 from typing import Any
 
 import pytest
-from harness.scripted import FIXTURES
+from harness.scripted import FIXTURES, OWN_TEMPLATES
 from harness.server import Server
 from test_context_erasure import entries, finish_writes, held
 from test_context_extension import assistant, extend, file_of
@@ -60,6 +60,16 @@ def test_a_document_stands_after_the_requests_system_messages_and_tools(launch, 
         for naming in [{"context": context}, {"document": DOCUMENT}]:
             own = Reply(server, [*start, user("When?"), *later], **fields, **naming)
             assert (own.outcome, own.served_from) == (plain.outcome, "text")
+
+
+@pytest.mark.parametrize("template", sorted((OWN_TEMPLATES / "calls").iterdir()), ids=lambda path: path.stem)
+def test_every_familys_template_gives_the_prompt_of_a_plain_chat(launch, template):
+    server = launch(MODEL, "--threads", "1", "--cache-disk", "0", "--chat-template", str(template))
+    context = server.post("/v1/contexts", text=DOCUMENT)["id"]
+    # Mistral's templates move the tools to the user's last message.
+    for later in [[], STEP, [*STEP, assistant("Three."), user("Why?")]]:
+        own = Reply(server, [PIRATE, user("When?"), *later], context=context, tools=TOOLS)
+        assert own.outcome == Reply(server, [PIRATE, inlined("When?"), *later], tools=TOOLS).outcome
 
 
 def test_the_kv_serves_whatever_leaves_the_start_of_the_prompt_alone(server):

@@ -6,11 +6,12 @@ import os
 import shutil
 
 import pytest
-from harness.scripted import FIXTURES
+from harness.scripted import FIXTURES, OWN_TEMPLATES
 
 # The answers were recorded in f32, where processors differ by far less than this.
 TOLERANCE = 1e-3
 FLAGS = ("--weights", "f32", "--threads", "1", "--cache-disk", "0")
+HEADER = "x-rekindle-context"
 
 
 def json_lines(path):
@@ -65,6 +66,48 @@ def test_a_released_folder_is_listed_whole_and_served_from_its_kv(launch, tmp_pa
             assert [token["bytes"] for token in tokens] == record["token_bytes"], case
             assert [token["logprob"] for token in tokens] == pytest.approx(record["logprobs"], abs=TOLERANCE), case
         assert server.stop() == 0
+
+
+def with_template(model, template, folder):
+    """A copy of a checkpoint whose own template is another."""
+    shutil.copytree(model, folder)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template.read_text()}))
+    return folder
+
+
+def test_kv_with_the_tool_prompt_gives_way_to_the_text_once_the_family_has_its_own_format(launch, tmp_path):
+    records = restore(FIXTURES / "contexts" / "v1", tmp_path / "contexts")
+    model = with_template(FIXTURES / "qwen2", OWN_TEMPLATES / "calls" / "qwen-tags.jinja", tmp_path / "model")
+    server = launch(model, *FLAGS, "--context-dir", str(tmp_path / "contexts"))
+
+    def ask(context, request):
+        server.forget()
+        body = request | {"context": context["id"], "temperature": 0, "max_tokens": 4, "logprobs": True}
+        response = server.http.post("/v1/chat/completions", json=body).raise_for_status()
+        assert server.http.get(f"/v1/contexts/{context['id']}").json()["served_from"] == response.headers[HEADER]
+        return response.headers[HEADER], response.json()
+
+    outdated = []
+    for record in (record for record in records if record["model"] == "qwen2"):
+        served_from, reply = ask(record["description"], record["request"])
+        cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        if "tool prompt" in record["case"]:
+            assert (served_from, cached) == ("text", 0), record["case"]
+            outdated.append(record["description"]["id"])
+        else:
+            assert (served_from, cached) == (record["description"]["served_from"], record["cached_tokens"])
+    assert len(outdated) == 2
+
+    # What is stored from here on has the family's own format, in whatever tokens.
+    more = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Habit."}]
+    question = {"messages": [{"role": "user", "content": "When?"}]}
+    for parent in outdated:
+        child = server.post("/v1/contexts", context=parent, messages=more)
+        grandchild = server.post("/v1/contexts", context=child["id"], messages=more)
+        served_from, reply = ask(grandchild, question)
+        _, expected = ask({"id": parent}, {"messages": more + more + question["messages"]})
+        assert (served_from, reply["choices"]) == ("kv", expected["choices"])
 
 
 @pytest.fixture(scope="module")

@@ -82,7 +82,15 @@ impl Stored {
         let read = || {
             let file = File::open(path)?;
             let (created, description) = (file.metadata()?.modified()?, Description::read(BufReader::new(file))?);
-            Ok(Self { id, created, expires, tokens, description, owner: id.owner(), has_outdated_tools: OnceLock::new() })
+            Ok(Self {
+                id,
+                created,
+                expires,
+                tokens,
+                description,
+                owner: id.owner(),
+                has_outdated_tools: OnceLock::new(),
+            })
         };
         Some(read())
     }

@@ -75,7 +75,8 @@ impl Incoming {
         file.as_file().sync_all()?;
         let expires = ttl.map(|ttl| unix_time().ceil() as u64 + u64::from(ttl));
         let created = file.as_file().metadata()?.modified()?;
-        let stored = Arc::new(Stored { id, created, expires, tokens, description, owner, has_outdated_tools: OnceLock::new() });
+        let stored =
+            Arc::new(Stored { id, created, expires, tokens, description, owner, has_outdated_tools: OnceLock::new() });
         store.change(&store.lock_folder()?, |listing| {
             listing.incoming.retain(|path| path.file_name() != file.path().file_name());
             file.persist(store.path(&stored)).map_err(|failure| failure.error)?;

@@ -55,8 +55,8 @@ pub fn run(mut args: Args) -> Result<()> {
     if let Some(kv) = kv.filter(|_| document.falls_back_to_text()) {
         let sender = kv.model.escape_debug();
         stdio::message(format_args!(
-            "The context file's KV is for other weights or another chat template ({sender}), so its text is read \
-             instead. To use the KV, give the sender's --model, --weights and --chat-template."
+            "The context file's KV is for other weights or another chat template ({sender}), or has outdated tools, so \
+             its text is read instead. To use the KV, give the sender's --model, --weights and --chat-template."
         ));
     }
     let answer = |question: &str| output::print(document.ask(question, &generation)?, args.reply.json).map(drop);
