@@ -73,6 +73,11 @@ def obeys(pattern: str, reply: str) -> bool:
     return re.fullmatch(pattern, reply.strip(), re.DOTALL) is not None
 
 
+def tagged(reply: str) -> str:
+    """The server also takes a call that stands first and has no tags, as SmolLM3 often writes one."""
+    return f"<tool_call>{reply}</tool_call>" if re.match(r'\s*\{\s*"name"', reply) else reply
+
+
 def answers(wanted: str, reply: str) -> bool:
     return "<tool_call>" not in reply and wanted.lower() in reply.lower()
 
@@ -130,7 +135,7 @@ def main() -> None:
         texts = [prompts[placement].replace(QUESTION, case.question) for placement, case in runs]
         choices = post(arguments.url, "/v1/completions", {"prompt": texts} | settings)["choices"]
         for (placement, case), choice in zip(runs, choices, strict=True):
-            reply = re.sub(r"<\|\w+\|>$", "", choice["text"])
+            reply = tagged(re.sub(r"<\|\w+\|>$", "", choice["text"]))
             passed = {name: check(reply) for name, check in case.checks.items()}
             for name, is_right in passed.items():
                 outcomes[name][placement].append(is_right)
