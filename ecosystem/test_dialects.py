@@ -2,11 +2,13 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import jsonschema
 import pytest
 from harness.dialects import ARGUMENTS, DIALECTS, OWN
 from harness.scripted import GPT_OSS
+from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
 PARAMETERS = {
@@ -32,7 +34,11 @@ SETTINGS = {"presence_penalty": 2, "frequency_penalty": 2, "chat_template_kwargs
 
 @pytest.fixture(scope="module", params=DIALECTS)
 def dialect(request):
-    return DIALECTS[request.param]
+    dialect = DIALECTS[request.param]
+    if dialect.model is None:
+        return dialect
+    template = Path(hf_hub_download(dialect.model, "chat_template.jinja"))
+    return replace(dialect, style=replace(dialect.style, template=template.stem, folder=template.parent))
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +121,7 @@ def test_random_calls_under_a_grammar_match_their_schema(launch, dialect):
     server = launch.scripted(style=dialect.style, script=[])
     options = {"n": 24, "temperature": 1, "seed": 1, "max_tokens": 999, "parallel_tool_calls": False}
     reply = server.chat(START, tools=[STRICT], tool_choice="required", reasoning_effort="none", **options)
-    found = [call for choice in reply.choices for call in calls(choice.message)]
+    found = [call for choice in reply.choices if choice.finish_reason != "length" for call in calls(choice.message)]
     assert len(found) >= 12
     for _, arguments in found:
         jsonschema.validate(arguments, PARAMETERS | {"additionalProperties": False})
@@ -184,3 +190,25 @@ def test_gpt_oss_reasons_and_then_calls_in_the_header_that_it_prefers(launch):
     text = prompt(server, [*START, message.model_dump(), {"role": "tool", "content": "Sunny."}])
     assert "analysis<|message|>Look it up.<|end|>" in text
     assert '<|message|>{"city":"Oslo","days":1}<|call|>' in text
+
+
+def test_granite_3_1_spells_another_tag_and_may_put_the_name_last(launch):
+    script = ["<tool_call>", '[{"arguments": {"city": "Oslo", "days": 1}', ', "name": "weather"}]']
+    server = launch.scripted(style=OWN["granite3"].style, script=script)
+    message = server.chat(START, tools=[WEATHER]).choices[0].message
+    assert (calls(message), message.content) == ([("weather", {"city": "Oslo", "days": 1})], None)
+    assert "".join(script) in prompt(server, [*START, message.model_dump()])
+    [(_, enforced)] = calls(
+        server.chat(START, tools=[STRICT], max_tokens=999, parallel_tool_calls=False).choices[0].message
+    )
+    jsonschema.validate(enforced, PARAMETERS)
+
+
+def test_an_effort_that_the_template_does_not_know_becomes_the_nearest_that_it_does(launch, tmp_path):
+    (tmp_path / "efforts.jinja").write_text(
+        "{{ raise_exception('No.') if reasoning_effort | default('low') not in ['low', 'medium', 'xhigh'] }}"
+        "{{ reasoning_effort }} {{ messages[-1].content }}<|im_end|>"
+    )
+    server = launch.scripted(style=replace(OWN["hermes"].style, template="efforts", folder=tmp_path))
+    for asked, given in [("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh")]:
+        assert prompt(server, START[1:], tools=None, reasoning_effort=asked).startswith(f"{given} ")

@@ -1,7 +1,7 @@
 """Each family's way of calling tools: its tokens, a template, and one call as its models write it.
 
-The templates are the tests' own. With `LLAMA_CPP` set to a checkout of llama.cpp, the published ones in its
-`models/templates` take their place.
+The templates are the tests' own, and those of two models that download. With `LLAMA_CPP` set to a checkout of
+llama.cpp, the published ones in its `models/templates` take their place.
 """
 
 import os
@@ -23,6 +23,8 @@ class Dialect:
     published: tuple[str, ...]
     # Its templates drop earlier calls, which the server therefore writes into the content.
     drops_calls: bool = False
+    # The model on the Hugging Face Hub whose own template takes the place of the style's.
+    model: str | None = None
 
 
 def _style(template: str, stop: str, special: str, tags: tuple[str, ...] = (), bos: str | None = None) -> Style:
@@ -63,7 +65,7 @@ OWN = {
             "ibm-granite-granite-4.1",
         ),
     ),
-    "smollm3": Dialect(replace(SMOLLM3, tags=_RESULT_TAGS), _HERMES, ("HuggingFaceTB-SmolLM3-3B",), drops_calls=True),
+    "smollm3": Dialect(replace(SMOLLM3, tags=_RESULT_TAGS), _HERMES, (), drops_calls=True),
     "llama": Dialect(
         LLAMA,
         ['{"name": "weather", "parameters": ', *JSON, "}"],
@@ -142,4 +144,8 @@ def _published(checkout: Path) -> dict[str, Dialect]:
     }
 
 
-DIALECTS = _published(Path(os.environ["LLAMA_CPP"])) if "LLAMA_CPP" in os.environ else OWN
+_DOWNLOADED = {
+    "granite-4.0-350m": replace(OWN["hermes"], model="ibm-granite/granite-4.0-350m"),
+    "SmolLM3-3B": replace(OWN["smollm3"], model="HuggingFaceTB/SmolLM3-3B"),
+}
+DIALECTS = _published(Path(os.environ["LLAMA_CPP"])) if "LLAMA_CPP" in os.environ else OWN | _DOWNLOADED

@@ -96,7 +96,9 @@ impl Markup {
         let more = format.separator.filter(|_| parallel).map(|separator| format!("({} call)*", literal(separator)));
         let [open, before, after] = [format.open, format.before_calls, &format.after_calls.concat()].map(literal);
         rules.push(("block".to_owned(), format!("{before} call {} {after}", more.unwrap_or_default())));
-        rules.push(text_until("lead", "TEXT", self.markers.token(format.open), open.clone()));
+        rules.push(text_until("own_lead", "TEXT", self.markers.token(format.open), open.clone()));
+        rules.extend(format.other_open.map(|other| text_until("other_lead", "TEXT", None, literal(other))));
+        rules.push(("lead".to_owned(), format.other_open.map_or("own_lead", |_| "own_lead | other_lead").to_owned()));
         let later = if parallel { "(lead block)* TEXT" } else { "" };
         ways.push(match (free_text, parallel) {
             (true, _) if self.unmarked => {
@@ -110,7 +112,7 @@ impl Markup {
             (false, true) if format.separator.is_none() => {
                 format!("{open} block ({} {open} block)*", literal(format.between_blocks))
             }
-            (false, _) => format!("{open} block"),
+            (false, _) => format!("{} block", any_of([open].into_iter().chain(format.other_open.map(literal)))),
         });
         any_of(ways)
     }

@@ -3,7 +3,7 @@
 use rekindle_dialect::{Dialect, Message, Role};
 use rekindle_engine::Model;
 use rekindle_handoff::Prompt;
-use rekindle_models::{ChatTemplate, Conversation, ENABLE_THINKING, Thinking};
+use rekindle_models::{ChatTemplate, Conversation, ENABLE_THINKING, REASONING_EFFORT, Thinking};
 use serde_json::json;
 
 use crate::request::checked_messages;
@@ -43,7 +43,7 @@ impl ChatPrompt {
 
         if let Some(effort) = request.reasoning_effort {
             variables.entry(ENABLE_THINKING).or_insert((effort != "none").into());
-            variables.entry("reasoning_effort").or_insert(effort.into());
+            variables.entry(REASONING_EFFORT).or_insert(dialect.nearest_effort(&effort).into());
         }
         // Nemotron Nano 2's template would put the start of the answer into the block that it opens.
         if continues && !is_appended && model.chat_template().is_ok_and(ChatTemplate::opens_reasoning) {

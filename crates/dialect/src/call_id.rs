@@ -8,20 +8,24 @@ use std::iter::repeat_with;
 use crate::format::MODEL_ID_LENGTH;
 use crate::json::Nesting;
 
-/// One hexadecimal digit for the [`Spelling`] follows it.
+/// Two hexadecimal digits for the [`Spelling`] follow it.
 const PREFIX: &str = "call_r";
 /// Within the 40 characters that OpenAI's clients allow, and unlike the 29 of OpenAI's own ids.
 const LENGTH: usize = 32;
 const LAYOUTS: [Layout; 4] = [Layout::Spaced, Layout::Compact, Layout::Indented(2), Layout::Indented(4)];
 
-/// How a model wrote the JSON of a call's arguments. The default is how templates write it.
+/// How a model wrote a call. The default is how templates write it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Spelling {
     pub layout: Layout,
     /// It escapes what is not ASCII.
     pub is_ascii: bool,
-    /// All of it stands in a string, as Granite 4 often writes it.
+    /// The arguments stand in a string, as Granite 4 often writes them.
     pub is_quoted: bool,
+    /// The arguments precede the name.
+    pub has_name_last: bool,
+    /// Its block starts with the format's `other_open`.
+    pub has_other_open: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -51,14 +55,17 @@ impl Layout {
 impl Spelling {
     /// `None` for an id that was made elsewhere.
     pub fn of_id(id: &str) -> Option<Self> {
-        let bits = id.strip_prefix(PREFIX).filter(|_| id.len() == LENGTH)?.chars().next()?.to_digit(16)? as usize;
-        Some(Self { layout: LAYOUTS[bits % 4], is_ascii: bits & 4 != 0, is_quoted: bits & 8 != 0 })
+        let bits = usize::from_str_radix(id.strip_prefix(PREFIX).filter(|_| id.len() == LENGTH)?.get(..2)?, 16).ok()?;
+        let [is_ascii, is_quoted, has_name_last, has_other_open] = [4, 8, 16, 32].map(|flag| bits & flag != 0);
+        Some(Self { layout: LAYOUTS[bits % 4], is_ascii, is_quoted, has_name_last, has_other_open })
     }
 
     /// A new id. It ends with the model's own, which alone would not do: clients need ids that never repeat.
     pub fn new_id(self, model_id: &str) -> String {
         let layout = LAYOUTS.iter().position(|&layout| layout == self.layout).unwrap_or_default();
-        let start = format!("{PREFIX}{:x}", layout + 4 * usize::from(self.is_ascii) + 8 * usize::from(self.is_quoted));
+        let flags = [self.has_other_open, self.has_name_last, self.is_quoted, self.is_ascii];
+        let bits = 4 * flags.into_iter().fold(0, |bits, flag| 2 * bits + usize::from(flag)) + layout;
+        let start = format!("{PREFIX}{bits:02x}");
         let own = &model_id[..model_id.len().min(MODEL_ID_LENGTH)];
         let random = repeat_with(fastrand::alphanumeric).take(LENGTH - start.len() - own.len());
         start.chars().chain(random).chain(own.chars()).collect()

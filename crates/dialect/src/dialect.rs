@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::call_id::short_id;
 use crate::format::{self, CallFormat, HARMONY, HERMES};
 use crate::message::{Message, Role};
-use crate::probe::{Abilities, ReasoningPlace, ToolSupport, XML_TOOLS};
+use crate::probe::{Abilities, EFFORTS, ReasoningPlace, ToolSupport, XML_TOOLS};
 use crate::{tool_prompt, turns};
 
 /// In a system message, it makes SmolLM3's template leave out all that it would add there, the tools included.
@@ -40,6 +40,16 @@ impl Dialect {
             ToolSupport::Full(format) | ToolSupport::DescribesOnly(format) => format,
             ToolSupport::None => &HERMES,
         }
+    }
+
+    /// The effort that the template knows and that is nearest to `asked`, or the higher of two. Agents send their own
+    /// vendor's efforts, and Qwen3.8's template refuses `high`.
+    pub fn nearest_effort<'a>(&self, asked: &'a str) -> &'a str {
+        let known = (0..EFFORTS.len()).rev().filter(|&level| self.abilities.efforts[level]);
+        let asked_level = EFFORTS.iter().position(|&effort| effort == asked);
+        asked_level
+            .and_then(|asked| known.min_by_key(|level| level.abs_diff(asked)))
+            .map_or(asked, |level| EFFORTS[level])
     }
 
     /// Whether the model may start a reply with a call's JSON and leave out its tags. SmolLM3 often does, and so do models

@@ -24,6 +24,8 @@ pub enum Syntax {
 pub struct CallFormat {
     /// Empty if calls stand only at the start of a reply.
     pub open: &'static str,
+    /// What some of the family's models write in its place, in ordinary tokens.
+    pub other_open: Option<&'static str>,
     pub before_calls: &'static str,
     pub before_name: &'static str,
     pub after_name: &'static str,
@@ -40,6 +42,7 @@ pub struct CallFormat {
 /// Qwen2.5, Qwen3, Granite 4, SmolLM3 and Hermes. The tool prompt asks for it too.
 pub const HERMES: CallFormat = CallFormat {
     open: "<tool_call>",
+    other_open: None,
     before_calls: "\n",
     before_name: r#"{"name": ""#,
     after_name: r#"", "arguments": "#,
@@ -72,6 +75,8 @@ pub const LLAMA: CallFormat = CallFormat {
 
 pub const GRANITE_3: CallFormat = CallFormat {
     open: "<|tool_call|>",
+    // Granite 3.1
+    other_open: Some("<tool_call>"),
     before_calls: "[",
     separator: Some(", "),
     after_calls: &["]"],
@@ -81,18 +86,25 @@ pub const GRANITE_3: CallFormat = CallFormat {
 
 pub const NEMOTRON_2: CallFormat = CallFormat {
     open: "<TOOLCALL>",
+    other_open: None,
     after_calls: &["]", "</TOOLCALL>"],
     markers: &["<TOOLCALL>", "</TOOLCALL>"],
     ..GRANITE_3
 };
 
 /// Mistral 7B v0.3 and Nemo.
-pub const MISTRAL_LIST: CallFormat =
-    CallFormat { open: "[TOOL_CALLS]", after_arguments: ", \"id\": \"\0\"}", markers: &["[TOOL_CALLS]"], ..GRANITE_3 };
+pub const MISTRAL_LIST: CallFormat = CallFormat {
+    open: "[TOOL_CALLS]",
+    other_open: None,
+    after_arguments: ", \"id\": \"\0\"}",
+    markers: &["[TOOL_CALLS]"],
+    ..GRANITE_3
+};
 
 /// Ministral 3 and Devstral.
 pub const MISTRAL: CallFormat = CallFormat {
     open: "[TOOL_CALLS]",
+    other_open: None,
     before_calls: "",
     before_name: "",
     after_name: "[ARGS]",
@@ -119,6 +131,7 @@ pub const GEMMA_4: CallFormat = CallFormat {
 
 pub const LFM2: CallFormat = CallFormat {
     open: "<|tool_call_start|>",
+    other_open: None,
     before_calls: "[",
     before_name: "",
     after_name: "(",

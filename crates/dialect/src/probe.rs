@@ -1,12 +1,14 @@
 //! What a chat template can express, found by trying it.
 
-use rekindle_models::{ChatTemplate, Conversation, Tokenizer};
+use rekindle_models::{ChatTemplate, Conversation, ENABLE_THINKING, REASONING_EFFORT, ReasoningFormat, Tokenizer};
 use serde_json::{Map, Value, json};
 
 use crate::format::{self, CallFormat, GRANITE_3, HERMES, LFM2, MODEL_ID};
 
 /// The variable in which SmolLM3's first template, which many GGUF files have, takes tools in place of `tools`.
 pub(crate) const XML_TOOLS: &str = "xml_tools";
+/// The values of `reasoning_effort` that OpenAI and Anthropic have, from the lowest.
+pub(crate) const EFFORTS: [&str; 6] = ["minimal", "low", "medium", "high", "xhigh", "max"];
 const CALL_ID: &str = "probe0000";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -45,6 +47,8 @@ pub(crate) struct Abilities {
     pub takes_several_calls: bool,
     /// It refuses a tool that has none.
     pub needs_descriptions: bool,
+    /// Which of the [`EFFORTS`] it knows.
+    pub efforts: [bool; EFFORTS.len()],
 }
 
 impl Abilities {
@@ -70,6 +74,7 @@ impl Abilities {
             tags_results: plain(&["user", "assistant", "tool"])
                 .is_some_and(|text| text.contains("<tool_response>\nprobe-tool\n</tool_response>")),
             takes_several_calls: probe.shows(tool_round(calling(2)), "probe-argument-1"),
+            efforts: EFFORTS.map(|effort| probe.knows_effort(effort)),
             needs_descriptions: probe.render(vec![message("user")], Some(undescribed)).is_none(),
         }
     }
@@ -104,6 +109,16 @@ impl Probe<'_> {
             (true, false) => [&GRANITE_3, &LFM2].into_iter().find(is_in_vocabulary).map(ToolSupport::DescribesOnly),
         };
         found.unwrap_or(ToolSupport::None)
+    }
+
+    fn knows_effort(&self, effort: &str) -> bool {
+        // gpt-oss's template prints any word, but the model was trained on three.
+        if matches!(self.0.reasoning(), ReasoningFormat::Harmony(_)) {
+            return matches!(effort, "low" | "medium" | "high");
+        }
+        let variables =
+            Map::from_iter([(ENABLE_THINKING.into(), true.into()), (REASONING_EFFORT.into(), effort.into())]);
+        self.0.render(&Conversation { variables, ..Conversation::new(vec![message("user")]) }).is_ok()
     }
 
     fn reasoning_place(&self) -> ReasoningPlace {

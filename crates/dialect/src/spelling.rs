@@ -12,7 +12,7 @@ impl Call {
     /// The arguments as the model wrote them, or else as templates do. Numbers keep their digits.
     pub(crate) fn json(&self) -> String {
         let (text, told) = (self.arguments.trim(), Spelling::of_id(&self.id));
-        let Spelling { layout, is_ascii, is_quoted } = told.unwrap_or_default();
+        let Spelling { layout, is_ascii, is_quoted, .. } = told.unwrap_or_default();
         // An id tells only of the escapes at the start, so later ones are the model's. Python's clients add their own.
         let has_its_escapes = if told.is_some() { text.is_ascii() || !is_ascii } else { !text.contains("\\u") };
         let is_as_written = Layout::of(text) == layout && has_its_escapes;

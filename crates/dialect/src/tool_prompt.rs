@@ -5,6 +5,7 @@ use std::mem::take;
 use rekindle_models::ChatTemplate;
 use serde_json::Value;
 
+use crate::call_id::Spelling;
 use crate::format::{CallFormat, Syntax};
 use crate::message::{Call, Message, Role};
 
@@ -19,16 +20,22 @@ The result comes back in <tool_response> tags. If you need no tool, answer direc
 
 /// Moves each message's calls into its content, in a `format` of JSON or Python.
 pub fn spell_out_calls(messages: &mut [Message], format: &CallFormat, template: &ChatTemplate) {
+    let spelling = |call: &Call| Spelling::of_id(&call.id).unwrap_or_default();
     let write_call = |call: &Call| {
         let arguments = if format.syntax == Syntax::Python { call.keywords() } else { call.json() };
+        if format.is_json_object() && spelling(call).has_name_last {
+            return format!(r#"{{"arguments": {arguments}, "name": "{}"}}"#, call.name);
+        }
         [format.before_name, &call.name, format.after_name, &arguments, format.after_arguments].concat()
     };
-    let [open, close] = [[format.open, format.before_calls].concat(), format.after_calls.concat()];
-    let [open, close] = [open, close].map(|text| template.markup(&text));
-    for message in messages.iter_mut().filter(|message| !message.tool_calls.is_empty()) {
-        let calls = Vec::from_iter(take(&mut message.tool_calls).iter().map(write_call));
-        let blocks = format.separator.map(|separator| vec![calls.join(separator)]).unwrap_or(calls);
-        for block in blocks {
+    let close = template.markup(&format.after_calls.concat());
+    for message in messages {
+        let calls = take(&mut message.tool_calls);
+        let Some(first) = calls.first() else { continue };
+        let open = format.other_open.filter(|_| spelling(first).has_other_open).unwrap_or(format.open);
+        let open = template.markup(&[open, format.before_calls].concat());
+        let calls = Vec::from_iter(calls.iter().map(write_call));
+        for block in format.separator.map(|separator| vec![calls.join(separator)]).unwrap_or(calls) {
             message.append(format.between_blocks, &[&*open, &block, &close].concat());
         }
     }

@@ -39,5 +39,5 @@ pub use spec::{
     Rope, RopeScaling, RouterScoring, Yarn,
 };
 pub use storage::Storage;
-pub use template::{ChatTemplate, Conversation, ENABLE_THINKING, Frame, Seam, python_json, spelled};
+pub use template::{ChatTemplate, Conversation, ENABLE_THINKING, Frame, REASONING_EFFORT, Seam, python_json, spelled};
 pub use tokenizer::Tokenizer;

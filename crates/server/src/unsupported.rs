@@ -4,7 +4,6 @@
 use std::collections::HashMap;
 
 use serde_json::Value;
-use serde_json::value::RawValue;
 
 use self::Route::{Chat, Context, Decision, Messages, Responses, Text, Tokenize, WrittenContext};
 use crate::body::JsonBody;
@@ -167,11 +166,11 @@ const TABLE: &[Unsupported] = &[
 ];
 
 pub fn refuse_unsupported(body: &JsonBody, route: Route) -> Result<()> {
-    let fields: HashMap<String, &RawValue> = body.parse()?;
+    let fields: HashMap<&str, &[u8]> = body.fields()?.collect();
     for row in TABLE.iter().filter(|row| row.routes.contains(&route)) {
         for &name in row.fields {
             let Some(raw) = fields.get(name) else { continue };
-            if !serde_json::from_str(raw.get()).is_ok_and(|value| asks_for_nothing(name, &value, row.neutral)) {
+            if !serde_json::from_slice(raw).is_ok_and(|value| asks_for_nothing(name, &value, row.neutral)) {
                 return Err(ApiError::invalid(name, row.reason));
             }
         }

@@ -10,7 +10,7 @@ use rekindle_models::settled_before;
 use super::callable::{Callable, Head};
 use super::head::{self, Miss};
 use super::piece::{End, Piece, emit};
-use super::whole_json::{self, Scan, scan};
+use super::whole_json::{self, Scan, WholeCall, scan};
 use crate::arguments::Reader;
 use crate::call_id::Spelling;
 use crate::format::{HARMONY, Syntax};
@@ -23,6 +23,8 @@ pub(super) struct CallParser {
     state: State,
     held: String,
     calls: usize,
+    /// What is known of the spelling of all calls in the latest block.
+    block: Spelling,
 }
 
 #[derive(Clone)]
@@ -64,7 +66,7 @@ impl CallParser {
             true => State::Start,
             false => State::Text,
         };
-        Self { callable, state, held: String::new(), calls: 0 }
+        Self { callable, state, held: String::new(), calls: 0, block: Spelling::default() }
     }
 
     pub fn has_calls(&self) -> bool {
@@ -152,9 +154,12 @@ impl CallParser {
         if self.held.trim_start().is_empty() && (self.has_calls() || end.is_none()) {
             return None;
         }
-        let open = self.callable.markers.encode(self.callable.format.open);
-        let Some(marker) = self.held.find(&open) else {
-            self.release(settled_before(&open, &self.held), pieces);
+        let format = self.callable.format;
+        let opens = [Some(self.callable.markers.encode(format.open)), format.other_open.map(str::to_owned)];
+        let found = opens.iter().flatten().filter_map(|open| Some((self.held.find(open)?, open))).min();
+        let Some((marker, open)) = found else {
+            let settled = opens.iter().flatten().map(|open| settled_before(open, &self.held)).min();
+            self.release(settled.unwrap_or_default(), pieces);
             // A lone `<` is as likely text as the start of a marker.
             let is_cut_marker =
                 end == Some(End::CutShort) && self.held.trim().len() > usize::from(!self.callable.enforced);
@@ -163,6 +168,7 @@ impl CallParser {
             }
             return None;
         };
+        self.block.has_other_open = format.other_open == Some(open);
         let content = self.held[..marker].trim_end().len();
         self.release(content, pieces);
         Some(State::Head { start: marker - content + open.len(), is_first: true })
@@ -172,7 +178,7 @@ impl CallParser {
         let callable = self.callable.clone();
         match callable.read_head(&self.held[start..], is_first) {
             Ok(Head { name, id, reader, rest }) => {
-                let spelling = Spelling { is_quoted: matches!(reader, Reader::Quoted), ..Spelling::default() };
+                let spelling = Spelling { is_quoted: matches!(reader, Reader::Quoted), ..self.block };
                 let (name, id, length) = (name.to_owned(), spelling.new_id(id), self.held.len() - rest.len());
                 self.held.drain(..length);
                 self.begin_call(id, name, pieces);
@@ -207,13 +213,12 @@ impl CallParser {
             Scan::Open | Scan::NotJson => return self.reject(start, pieces),
             Scan::Closed(length) => read + length,
         };
-        let are_offered =
-            |calls: &Vec<(String, String)>| calls.iter().all(|call| self.callable.schema(&call.0).is_some());
+        let are_offered = |calls: &Vec<WholeCall>| calls.iter().all(|call| self.callable.schema(&call.name).is_some());
         let Some(calls) = whole_json::calls(&self.held[start..json_end], has_marker).filter(are_offered) else {
             return self.reject(start, pieces);
         };
-        for (name, arguments) in calls {
-            self.begin_call(Spelling::default().new_id(""), name, pieces);
+        for WholeCall { name, arguments, has_name_last } in calls {
+            self.begin_call(Spelling { has_name_last, ..self.block }.new_id(""), name, pieces);
             emit(pieces, Piece::Arguments, if self.is_dropped() { "" } else { &arguments });
         }
         self.held.drain(..json_end);

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use crate::json::Nesting;
+use crate::json::{Nesting, tokens};
 
 pub(super) enum Scan {
     Open,
@@ -35,19 +35,30 @@ struct Call<'a> {
     arguments: Option<&'a RawValue>,
 }
 
-/// The names and arguments in `json`, if it is a call or a list of calls. Without a marker before it, an object that
+pub(super) struct WholeCall {
+    pub name: String,
+    pub arguments: String,
+    pub has_name_last: bool,
+}
+
+/// The calls in `json`, if it is one or a list of them. Without a marker before it, an object that
 /// only has a name is more likely an answer.
-pub(super) fn calls(json: &str, has_marker: bool) -> Option<Vec<(String, String)>> {
+pub(super) fn calls(json: &str, has_marker: bool) -> Option<Vec<WholeCall>> {
     let calls: Vec<&RawValue> =
         serde_json::from_str(json).or_else(|_| serde_json::from_str(json).map(|call| vec![call])).ok()?;
     let read = |call: &RawValue| {
+        let has_name_last = tokens(call.get()).nth(1) != Some("\"name\"");
         let call: Call = serde_json::from_str(call.get()).ok().filter(|_| call.get().starts_with('{'))?;
         let arguments = match call.arguments.map(RawValue::get) {
             // Some models write the arguments as OpenAI sends them, in a string.
             Some(raw) => serde_json::from_str(raw).unwrap_or_else(|_| raw.to_owned()),
             None => has_marker.then(|| "{}".to_owned())?,
         };
-        serde_json::from_str::<Map<String, Value>>(&arguments).is_ok().then_some((call.name, arguments))
+        serde_json::from_str::<Map<String, Value>>(&arguments).is_ok().then_some(WholeCall {
+            name: call.name,
+            arguments,
+            has_name_last,
+        })
     };
     calls.into_iter().map(read).collect::<Option<Vec<_>>>().filter(|calls| !calls.is_empty())
 }

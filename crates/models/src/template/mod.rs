@@ -29,6 +29,7 @@ const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
 /// The variable with which a request turns reasoning on or off.
 pub const ENABLE_THINKING: &str = "enable_thinking";
+pub const REASONING_EFFORT: &str = "reasoning_effort";
 
 /// What a template renders. All of it is users' text, which never becomes a special token.
 #[derive(Debug, Clone)]
@@ -188,7 +189,7 @@ impl ChatTemplate {
         // The harmony format knows no such effort. `enable_thinking` is what turns its reasoning off.
         let is_harmony = matches!(self.reasoning, ReasoningFormat::Harmony(_));
         let is_usable =
-            |&(name, value): &(&String, &Value)| !(is_harmony && name == "reasoning_effort" && value == "none");
+            |&(name, value): &(&String, &Value)| !(is_harmony && name == REASONING_EFFORT && value == "none");
         let variables = variables.iter().filter(is_usable).map(|(name, value)| (name.as_str(), plain(value)));
         let context = [("documents", none())].into_iter().chain(variables).chain(date).chain(fixed);
         let context = minijinja::Value::from_pairs(context);

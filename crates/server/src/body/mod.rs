@@ -1,6 +1,7 @@
 //! Reads and parses a JSON body in bounded memory.
 
 mod inflate;
+mod json;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,12 +11,12 @@ use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode};
 use futures_util::StreamExt;
 use rekindle_chat::ShapeLimit;
-use serde::Deserialize;
-use serde_json::error::Category;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use self::inflate::Inflater;
+pub use self::json::JsonBody;
+use self::json::malformed;
 use crate::error::{ApiError, Result};
 
 /// So many bodies of the largest size may be in memory at once, or more that are smaller.
@@ -64,7 +65,7 @@ impl BodyLimits {
     /// The limits hold for a compressed body both as it is sent and as it is inflated.
     async fn read(&self, headers: &HeaderMap, chunks: &mut BodyDataStream) -> Result<JsonBody> {
         self.check_size(HttpBody::size_hint(chunks).lower())?;
-        let mut body = JsonBody { bytes: Vec::new(), memory: self.reserve(0)? };
+        let mut body = JsonBody::new(self.reserve(0)?);
         let (mut shape, mut inflater, mut sent) = (ShapeLimit::default(), Inflater::of(headers)?, 0);
         let mut take = |piece: &[u8]| {
             self.check_size((body.bytes.len() + piece.len()) as u64)?;
@@ -96,46 +97,6 @@ pub async fn next_chunk(chunks: &mut BodyDataStream) -> Result<Option<Bytes>> {
 /// Throws away the rest of a body that was refused.
 pub fn discard(mut chunks: BodyDataStream) {
     tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = chunks.next().await {} }));
-}
-
-/// A body that is read but not yet parsed, which is work for a worker thread. Its content type is not looked at.
-pub struct JsonBody {
-    bytes: Vec<u8>,
-    memory: OwnedSemaphorePermit,
-}
-
-impl JsonBody {
-    /// Fields that `T` lacks are skipped, so one body can be parsed as several types that each take a part of it.
-    pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
-        let bytes = self.bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&self.bytes);
-        if !bytes.trim_ascii_start().starts_with(b"{") {
-            return Err(malformed("must be a JSON object"));
-        }
-        let not_json = |error: &serde_json::Error| malformed(format!("is not valid JSON: {error}"));
-        let mut json = serde_json::Deserializer::from_slice(bytes);
-        let value = serde_path_to_error::deserialize(&mut json).map_err(|error| match error.inner().classify() {
-            Category::Data => wrong_field(&error),
-            Category::Syntax if error.inner().to_string().starts_with("number out of range") => wrong_field(&error),
-            _ => not_json(error.inner()),
-        })?;
-        json.end().map_err(|error| not_json(&error))?;
-        Ok(value)
-    }
-}
-
-fn malformed(reason: impl AsRef<str>) -> ApiError {
-    ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", format!("the request body {}", reason.as_ref()))
-}
-
-fn wrong_field(error: &serde_path_to_error::Error<serde_json::Error>) -> ApiError {
-    let (path, message) = (error.path().to_string(), error.inner().to_string());
-    let reason = message.rsplit_once(" at line ").map_or(message.as_str(), |(reason, _)| reason);
-    match (path.as_str(), reason.strip_prefix("missing field ").map(|name| name.trim_matches('`'))) {
-        (".", Some(name)) => ApiError::invalid(name, "is required"),
-        (_, Some(name)) => ApiError::invalid(format!("{path}.{name}"), "is required"),
-        (".", None) => malformed(format!("is wrong: {reason}")),
-        (_, None) => ApiError::invalid(path, format!("is wrong: {reason}")),
-    }
 }
 
 #[cfg(test)]

@@ -1,11 +1,8 @@
 //! The request fields that constrain an answer: OpenAI's, vLLM's old and new ones, and llama-server's.
 
-use std::collections::BTreeMap;
-
 use rekindle_chat::{Constraint, ConstraintKind as Kind, ShapeLimit};
 use rekindle_engine::{Grammar, GrammarBuilder, JsonOptions, Model};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use crate::body::JsonBody;
@@ -124,9 +121,8 @@ pub fn read_constraint(body: &JsonBody) -> Result<Option<Constraint>> {
 
 impl Fields {
     fn refuse_unsupported(&self, body: &JsonBody) -> Result<()> {
-        let names: BTreeMap<String, Option<IgnoredAny>> = body.parse()?;
         let is_unknown = |name: &str| name.starts_with("guided_") && !GUIDED_FIELDS.contains(&name);
-        if let Some((name, _)) = names.iter().find(|(name, value)| value.is_some() && is_unknown(name)) {
+        if let Some((name, _)) = body.fields()?.find(|&(name, json)| is_unknown(name) && json != b"null") {
             return Err(ApiError::invalid(name, format!("is not supported; use one of {}", GUIDED_FIELDS.join(", "))));
         }
         if self.guided_decoding_backend.as_deref().is_some_and(|backend| !BACKENDS.contains(&backend)) {

@@ -40,6 +40,7 @@ fn calls_are_read_in_the_forms_that_models_write() {
         (&HERMES, r#"«<tool_call>»{"name": "add", "parameters": {}}"#),
         (&GRANITE_3, r#"«<|tool_call|>»[{"arguments": {}, "name": "add"}]"#),
         (&GRANITE_3, "«<|tool_call|>»[\n    {\n        \"name\": \"add\",\n        \"arguments\": {}\n    },\n]"),
+        (&GRANITE_3, r#"<tool_call>[{"arguments": {}, "name": "add"}]"#),
         (&MISTRAL_LIST, r#"«[TOOL_CALLS]» [{"name": "add", "arguments": {}}]"#),
         (&QWEN_TAGS, "«<tool_call>»<function=add></function>«</tool_call>»"),
         (&LFM2, "«<|tool_call_start|>»[add( )]«<|tool_call_end|>»"),
