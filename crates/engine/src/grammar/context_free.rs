@@ -3,6 +3,8 @@
 //! Lark's lexer never backtracks: as two terminals, `[a-z]+ "s"` would match nothing. So a grammar is either one
 //! terminal, if it has no recursion, or else rules whose terminals are single characters.
 
+use std::collections::HashMap;
+
 use super::budget::too_large;
 use super::lark::{Lark, literal, repeat};
 use super::lark_source::{MAX_DEPTH, MAX_RULE_SYMBOLS};
@@ -49,7 +51,7 @@ pub fn has_tokens(rules: &[Rule]) -> bool {
 
 /// Defines the grammar in `lark`, with each character in that `spelling`.
 pub fn define(rules: &[Rule], spelling: Spelling, lark: &mut Lark) -> Result<Root> {
-    let mut writer = Writer { lark, spelling, names: vec![String::new(); rules.len()] };
+    let mut writer = Writer { lark, spelling, names: vec![String::new(); rules.len()], classes: HashMap::new() };
     let Some(order) = dependencies_first(rules).filter(|_| !has_tokens(rules)) else {
         define_by_character(rules, &mut writer)?;
         return Ok(Root::Rule(writer.names.swap_remove(ROOT)));
@@ -102,6 +104,8 @@ struct Writer<'a> {
     spelling: Spelling,
     /// What each rule is called in Lark.
     names: Vec<String>,
+    /// The terminal of each class. Spelling one such as `\w` with escapes takes more work than the budget counts.
+    classes: HashMap<Regex, String>,
 }
 
 impl Writer<'_> {
@@ -110,13 +114,22 @@ impl Writer<'_> {
         self.lark.terminal(bodies.join(" | "))
     }
 
+    fn class(&mut self, class: &Regex) -> Result<String> {
+        if let Some(name) = self.classes.get(class) {
+            return Ok(name.clone());
+        }
+        let name = self.lark.regex(class, self.spelling)?;
+        self.classes.insert(class.clone(), name.clone());
+        Ok(name)
+    }
+
     fn sequence(&mut self, items: &[Item], by_character: bool) -> Result<String> {
         let mut parts = Vec::new();
         for item in items {
             let atom = match &item.atom {
                 Atom::Text(text) if by_character => self.lark.characters(text, self.spelling)?,
                 Atom::Text(text) => self.lark.text(text, self.spelling)?,
-                Atom::Class(class) => self.lark.regex(class, self.spelling)?,
+                Atom::Class(class) => self.class(class)?,
                 Atom::Tokens(tokens) => format!("<[{tokens}]>"),
                 Atom::Rule(index) => self.names[*index].clone(),
             };

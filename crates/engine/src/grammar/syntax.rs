@@ -77,7 +77,7 @@ pub fn unwritable_key(key: &str) -> String {
 /// The texts in which a parser would find the [`END_TAG`], counting the line end that precedes every value.
 pub fn texts_with_end_tag() -> Regex {
     let earlier_lines = Regex::concat([Regex::any_text(), Regex::literal("\n")]).optional();
-    Regex::concat([earlier_lines, Regex::literal(END_TAG.trim()), Regex::any_text()])
+    Regex::concat([earlier_lines, Regex::literal(END_TAG.trim())]).as_excluded_prefix()
 }
 
 impl Lark {

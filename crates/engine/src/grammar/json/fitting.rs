@@ -1,6 +1,6 @@
 //! Narrows a schema to the values that read back as themselves from a syntax whose keys or strings have no quotes.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::mem::take;
 
 use serde_json::Value;
@@ -150,24 +150,21 @@ impl<'a> Reader<'a, '_> {
 ///
 /// The lexer has to choose between a string and a rule at their first character, so a rule claims all that begin like it.
 fn texts_read_as<'s, 'a: 's>(shapes: impl Iterator<Item = &'s Shape<'a>>) -> Regex {
-    let mut patterns = Vec::new();
+    let (mut wholes, mut prefixes) = (BTreeSet::new(), BTreeSet::new());
     for shape in shapes {
-        let pattern = match shape {
-            Shape::Null => "null|None",
-            Shape::Boolean(_) => "true|True|false|False",
-            Shape::Number(numbers) if numbers.multiples.is_some() => r"[-\d][\s\S]*",
-            Shape::Number(_) => r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?",
-            Shape::Array(_) => r"\[[\s\S]*",
-            Shape::Object(_) => r"\{[\s\S]*",
+        match shape {
+            Shape::Null => wholes.insert("null|None"),
+            Shape::Boolean(_) => wholes.insert("true|True|false|False"),
+            Shape::Number(numbers) if numbers.multiples.is_some() => prefixes.insert(r"[-\d]"),
+            Shape::Number(_) => wholes.insert(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?"),
+            Shape::Array(_) => prefixes.insert(r"\["),
+            Shape::Object(_) => prefixes.insert(r"\{"),
             Shape::String(_) => continue,
         };
-        if !patterns.contains(&pattern) {
-            patterns.push(pattern);
-        }
-    }
-    if patterns.is_empty() {
-        return Regex::nothing();
     }
     let space = r"[ \t\n\r\x0C]*";
-    Regex::full_match(&format!("{space}(?:{}){space}", patterns.join("|"))).expect("the pattern is valid")
+    let parse = |pattern: String| Regex::full_match(&pattern).expect("the pattern is valid");
+    let wholes = wholes.iter().map(|whole| parse(format!("{space}(?:{whole}){space}")));
+    let prefixes = prefixes.iter().map(|prefix| parse(format!("{space}{prefix}")).as_excluded_prefix());
+    Regex::any_of(wholes.chain(prefixes))
 }

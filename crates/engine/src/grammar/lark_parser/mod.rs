@@ -230,7 +230,7 @@ impl<'a> Parser<'a> {
             Node::Or(parts) if !parts.is_empty() => (all(parts).into_iter().map(|item| vec![item]).collect(), None),
             Node::Repeat(item, min, max) => (vec![vec![self.expand(item)]], Some((*min, *max))),
             Node::Class(_) | Node::Or(_) => return once(Atom::Class(regex.clone())),
-            Node::And(..) | Node::Except(..) => unreachable!("only assertions make intersections"),
+            Node::And(..) | Node::Except(..) | Node::AnyBytes => unreachable!("a terminal has no assertions"),
         };
         Item { atom: self.group(alternatives), repeats }
     }

@@ -34,6 +34,7 @@ pub enum Node {
     And(Regex, Regex),
     Except(Regex, Regex),
     Repeat(Regex, u64, Option<u64>),
+    AnyBytes,
 }
 
 impl Regex {
@@ -41,12 +42,13 @@ impl Regex {
         let inner = match &node {
             Node::Literal(text) => text.len() / 4,
             Node::Class(ranges) => ranges.len(),
+            Node::AnyBytes => 0,
             Node::Concat(parts) | Node::Or(parts) => parts.iter().map(Self::size).fold(0, usize::saturating_add),
             Node::And(left, right) | Node::Except(left, right) => left.size.saturating_add(right.size),
             Node::Repeat(item, ..) => item.size,
         };
         let inner_depth = match &node {
-            Node::Literal(_) | Node::Class(_) => 0,
+            Node::Literal(_) | Node::Class(_) | Node::AnyBytes => 0,
             Node::Concat(parts) | Node::Or(parts) => parts.iter().map(|part| part.depth).max().unwrap_or(0),
             Node::And(left, right) | Node::Except(left, right) => left.depth.max(right.depth),
             Node::Repeat(item, ..) => item.depth,
@@ -78,6 +80,14 @@ impl Regex {
 
     pub fn any_text() -> Self {
         Self::any_char().repeat(0, None)
+    }
+
+    /// The texts that begin with a match, for the right side of [`Regex::except`] only.
+    ///
+    /// With any bytes after the match, the lexer sees at once that nothing is left. With any *text* there, it would
+    /// have to search all that the left side allows, which runs out of fuel under a large `maxLength`.
+    pub fn as_excluded_prefix(&self) -> Self {
+        Self::concat([self.clone(), Self::new(Node::AnyBytes)])
     }
 
     pub fn nothing() -> Self {

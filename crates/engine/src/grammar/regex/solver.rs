@@ -63,7 +63,7 @@ impl Solver {
 impl Regex {
     fn has_intersection(&self) -> bool {
         match &*self.node {
-            Node::Literal(_) | Node::Class(_) => false,
+            Node::Literal(_) | Node::Class(_) | Node::AnyBytes => false,
             Node::Concat(parts) | Node::Or(parts) => parts.iter().any(Self::has_intersection),
             Node::And(..) | Node::Except(..) => true,
             Node::Repeat(item, ..) => item.has_intersection(),
@@ -75,6 +75,7 @@ impl Regex {
         match &*self.node {
             Node::Literal(text) => RegexAst::Literal(text.clone()),
             Node::Class(ranges) => RegexAst::Regex(class_source(ranges.iter().copied())),
+            Node::AnyBytes => RegexAst::Not(Box::new(RegexAst::NoMatch)),
             Node::Concat(parts) => RegexAst::Concat(parts.iter().map(Self::ast).collect()),
             Node::Or(alternatives) => RegexAst::Or(alternatives.iter().map(Self::ast).collect()),
             Node::And(left, right) => RegexAst::And(vec![left.ast(), right.ast()]),

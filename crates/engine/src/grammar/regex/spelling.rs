@@ -85,6 +85,7 @@ impl Lark {
         let body = match &*regex.node {
             Node::Or(alternatives) if alternatives.is_empty() => NOTHING.to_owned(),
             Node::Or(alternatives) => all(alternatives)?.join(" | "),
+            Node::AnyBytes => format!("~{NOTHING}"),
             Node::Concat(parts) => all(parts)?.join(" "),
             Node::Literal(text) => self.text(text, spelling)?,
             Node::Class(ranges) => match spelling {

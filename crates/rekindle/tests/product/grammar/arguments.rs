@@ -96,7 +96,7 @@ fn a_random_model_writes_only_what_the_template_prints_for_valid_arguments() {
             expected.insert(print(&Map::from_iter(members).into(), syntax));
         }
         let call = call(&engine, &schema, syntax, STRICT).unwrap();
-        let samples: HashSet<String> = (0..12).map(|seed| call.sample(seed)).collect();
+        let samples: HashSet<String> = (0..12).map(|seed| call.sample("", seed)).collect();
         assert!(samples.len() > 2 && samples.is_subset(&expected), "{samples:?}");
     }
 }
@@ -182,6 +182,14 @@ fn a_raw_string_cannot_end_early_or_pass_for_an_invalid_value_of_another_type() 
         let text = print(&json!({key: text}), Tags);
         assert_eq!([strict.accepts(&text), lenient.accepts(&text)], verdicts, "{text}");
     }
+}
+
+#[test]
+fn a_raw_string_can_end_long_before_a_large_max_length() {
+    let engine = qwen3();
+    let schema = object(json!({"a": {"type": ["string", "array"], "maxLength": 100_000}}), &["a"]);
+    let call = call(&engine, &schema, Tags, STRICT).unwrap();
+    assert_eq!(call.sample("<parameter=a>\nx\n</parameter>", 0), "\n");
 }
 
 #[test]

@@ -101,9 +101,9 @@ impl<'a> Call<'a> {
         self.after(&format!("{arguments}{}{QUOTE}.", self.end)).is_some()
     }
 
-    /// The arguments that a random model writes, which must be short.
-    pub fn sample(&self, seed: u64) -> String {
-        let grammar = Some(self.grammar.clone());
+    /// The rest of the arguments that a random model writes after `start`, which must be short.
+    pub fn sample(&self, start: &str, seed: u64) -> String {
+        let grammar = Some(self.after(start).unwrap());
         let reply = complete(
             self.engine,
             &Request { grammar, ignore_eos: false, ..request(tokens(seed, 4), 400, 2 * seed + 1) },

@@ -96,7 +96,7 @@ fn a_random_model_writes_a_string_that_matches_once_it_is_decoded() {
     let grammar = TextConstraint::Grammar(r#"start: /["\\é]{1,3}/ "\n" "\t"?"#);
     let call = call(&engine, grammar, ArgumentSyntax::Json).unwrap();
     for seed in 0..6 {
-        let arguments: Value = serde_json::from_str(&call.sample(seed)).unwrap();
+        let arguments: Value = serde_json::from_str(&call.sample("", seed)).unwrap();
         let (line, rest) = arguments["input"].as_str().unwrap().split_once('\n').unwrap();
         assert!((1..=3).contains(&line.chars().count()) && line.chars().all(|character| "\"\\é".contains(character)));
         assert!(["", "\t"].contains(&rest));
