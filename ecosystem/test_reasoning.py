@@ -239,3 +239,14 @@ def test_earlier_reasoning_is_taken_under_either_name(launch: Launcher) -> None:
     reply = {"role": "assistant", "tool_calls": [{"function": {"name": "add"}}]}
     for name in ("reasoning", "reasoning_content"):
         assert "MY PLAN" in prompt(server, messages=[*QUESTION, reply | {name: "MY PLAN"}, result])
+
+
+def test_granite_3_3_has_its_own_switch_and_wraps_its_answer(launch: Launcher, tmp_path: Path) -> None:
+    (tmp_path / "wrapping.jinja").write_text(
+        "{{ 'Use <think></think> and <response></response>.' if thinking }}{{ messages[-1].content }}<|im_end|>"
+    )
+    script = ["<think>", "Hm.", "</think><resp", "onse>1 <", " 2</res", "ponse>"]
+    server = launch.scripted(style=replace(WITHOUT_TOOLS, template="wrapping", folder=tmp_path), script=script)
+    assert (prompt(server)[:3], prompt(server, reasoning_effort="high")[:3]) == ("Sum", "Use")
+    message = server.chat(QUESTION, reasoning_effort="high").choices[0].message
+    assert (message.reasoning, message.content) == ("Hm.", "1 < 2")

@@ -12,6 +12,8 @@ const TAG_STYLES: [(&str, &str, &str); 3] = [
     ("<|channel>", "thought", "<channel|>"),
 ];
 
+/// Granite 3.3's.
+const RESPONSE_TAGS: [&str; 2] = ["<response>", "</response>"];
 /// What follows `<|start|>assistant` in the message that holds the answer.
 const FINAL_CHANNEL: &str = "<|channel|>final<|message|>";
 /// What follows it to skip the reasoning, but leave the model free to address a tool.
@@ -35,6 +37,8 @@ pub struct Tags {
     /// A word that starts the block, and is not part of the reasoning.
     pub label: &'static str,
     pub close: Marker,
+    /// The tags that may stand around the answer after a block.
+    pub around_answer: Option<[&'static str; 2]>,
 }
 
 /// A message is `start`, a role, `channel`, the channel's name, `message`, the text, and `end`.
@@ -103,8 +107,11 @@ impl ReasoningFormat {
         }
         let in_template = TAG_STYLES.iter().find(|(open, _, close)| source.contains(open) || source.contains(close));
         let in_vocabulary = || TAG_STYLES.iter().find(|(.., close)| tokenizer.token_id(close).is_some());
+        let around_answer = Some(RESPONSE_TAGS).filter(|tags| tags.iter().all(|tag| source.contains(tag)));
         match in_template.or_else(in_vocabulary) {
-            Some(&(open, label, close)) => Self::Tags(Tags { open: marker(open), label, close: marker(close) }),
+            Some(&(open, label, close)) => {
+                Self::Tags(Tags { open: marker(open), label, close: marker(close), around_answer })
+            }
             None => Self::None,
         }
     }
@@ -156,7 +163,7 @@ impl ReasoningFormat {
             (Self::Harmony(_), Thinking::Possible) => FINAL_CHANNEL.to_owned(),
             (Self::Tags(tags), Thinking::Begun) => format!("\n{}\n\n", tags.close.spelling),
             // The template's own system prompt tells the model to write a block, as that of Ministral Reasoning does.
-            (Self::Tags(Tags { open, label, close }), Thinking::Possible) if prompt.contains(open.spelling) => {
+            (Self::Tags(Tags { open, label, close, .. }), Thinking::Possible) if prompt.contains(open.spelling) => {
                 [open.spelling, label, close.spelling].concat()
             }
             _ => String::new(),

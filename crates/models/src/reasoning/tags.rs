@@ -23,6 +23,8 @@ enum State {
     Reasoning,
     /// In the blank space after the block.
     Closed,
+    /// In an answer that has begun with its opening tag.
+    Wrapped(&'static str),
     Answering,
 }
 
@@ -48,7 +50,7 @@ impl TagParser {
         if matches!(self.state, State::Undecided) && self.held.trim().is_empty() {
             self.held.clear();
         }
-        let has_answer = matches!(self.state, State::Answering);
+        let has_answer = matches!(self.state, State::Answering | State::Wrapped(_));
         let before = self.advance(true);
         // A special token is a marker wherever it stands: Gemma 4 may open a block although thinking is off.
         if marker == open {
@@ -78,7 +80,7 @@ impl TagParser {
 
     /// Gives out the held text whose meaning is certain. If it `is_complete`, nothing stays held.
     fn advance(&mut self, is_complete: bool) -> Separated {
-        let Tags { open, label, close } = self.tags;
+        let Tags { open, label, close, around_answer } = self.tags;
         let [spelled_open, spelled_close] = [open, close].map(|tag| tag.token.is_none().then_some(tag.spelling));
         let mut separated = Separated::default();
         loop {
@@ -97,7 +99,21 @@ impl TagParser {
                 },
                 State::Labelled | State::Closed if trimmed.is_empty() => break,
                 State::Labelled => (State::Reasoning, trimmed),
-                State::Closed => (State::Answering, trimmed),
+                State::Closed => match around_answer {
+                    Some([start, end]) if trimmed.starts_with(start) => (State::Wrapped(end), &trimmed[start.len()..]),
+                    Some([start, _]) if may_become(start) => break,
+                    _ => (State::Answering, trimmed),
+                },
+                State::Wrapped(end) => {
+                    let Some((answer, rest)) = self.held.split_once(end) else {
+                        let awaited =
+                            self.held.rfind('<').filter(|&at| end.starts_with(&self.held[at..]) && !is_complete);
+                        separated.answer.extend(self.held.drain(..awaited.unwrap_or(self.held.len())));
+                        break;
+                    };
+                    separated.answer.push_str(answer);
+                    (State::Answering, rest)
+                }
                 State::Reasoning => {
                     let Some((thought, rest)) = spelled_close.and_then(|tag| self.held.split_once(tag)) else {
                         let awaited = spelled_close.filter(|_| !is_complete).unwrap_or_default();
@@ -108,7 +124,7 @@ impl TagParser {
                     (State::Closed, rest)
                 }
                 State::Answering => {
-                    separated.answer = take(&mut self.held);
+                    separated.answer += &take(&mut self.held);
                     break;
                 }
             };

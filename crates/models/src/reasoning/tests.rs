@@ -21,7 +21,7 @@ fn marker(spelling: &'static str) -> Marker {
 }
 
 fn tags(open: &'static str, label: &'static str, close: &'static str) -> ReasoningFormat {
-    ReasoningFormat::Tags(Tags { open: marker(open), label, close: marker(close) })
+    ReasoningFormat::Tags(Tags { open: marker(open), label, close: marker(close), around_answer: None })
 }
 
 fn think() -> ReasoningFormat {

@@ -190,8 +190,11 @@ impl ChatTemplate {
         let is_harmony = matches!(self.reasoning, ReasoningFormat::Harmony(_));
         let is_usable =
             |&(name, value): &(&String, &Value)| !(is_harmony && name == REASONING_EFFORT && value == "none");
+        // Granite 3.3, which also wraps its answers, has a name of its own for the switch.
+        let wraps_answers = matches!(self.reasoning, ReasoningFormat::Tags(Tags { around_answer: Some(_), .. }));
+        let switch = variables.get(ENABLE_THINKING).filter(|_| wraps_answers).map(|on| ("thinking", plain(on)));
         let variables = variables.iter().filter(is_usable).map(|(name, value)| (name.as_str(), plain(value)));
-        let context = [("documents", none())].into_iter().chain(variables).chain(date).chain(fixed);
+        let context = [("documents", none())].into_iter().chain(switch).chain(variables).chain(date).chain(fixed);
         let context = minijinja::Value::from_pairs(context);
 
         let thinking_off =

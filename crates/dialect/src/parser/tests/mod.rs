@@ -64,7 +64,7 @@ impl Setting {
         } else {
             let [open, close] =
                 ["<think>", "</think>"].map(|spelling| Marker { spelling, token: None, is_special: false });
-            ReasoningFormat::Tags(Tags { open, label: "", close })
+            ReasoningFormat::Tags(Tags { open, label: "", close, around_answer: None })
         };
         let callable = Callable {
             format: self.format,
