@@ -88,6 +88,9 @@ def test_prompts_have_the_tokens_of_apply_chat_template(caller, dialect):
         expected = reference.apply_chat_template(
             START + theirs, tools=[WEATHER], xml_tools=[WEATHER], tokenize=False, **ending
         )
+        # Mistral Nemo's template loses the system message after a result, and the server puts it back.
+        if START[0]["content"] not in expected:
+            expected = expected.replace("Weather?", "Be brief.\n\nWeather?")
         # Thinking is as transformers has it, where that is not Rekindle's default.
         variables = {"enable_thinking": True} if "/no_think" in reference.chat_template else {}
         fields = {"chat_template_kwargs": variables, **ending}
@@ -146,13 +149,24 @@ def test_an_agent_s_irregular_turns_all_reach_the_prompt_in_their_order(caller):
     [reply, result] = tool_round('{"city": "Word4"}', "Word6")
     second = {"id": "b", "type": "function", "function": {"name": "weather", "arguments": '{"city": "cut sho'}}
     reply["tool_calls"].append(second)
-    messages = [said("developer", 0), said("developer", 1), said("user", 2), said("user", 3), reply, result]
-    messages += [{**said("tool", 7), "tool_call_id": "b"}, said("system", 8), said("user", 9)]
+    messages = [said("developer", 0), said("developer", 1), said("user", 2), {"role": "assistant", "content": ""}]
+    messages += [said("user", 3), reply, {**said("tool", 7), "tool_call_id": "b"}, said("system", 8), result]
+    messages += [said("user", 9)]
     bare = {"type": "function", "function": {"name": "bare"}}
-    text = prompt(caller, messages, tools=[WEATHER, bare])
-    places = [text.index(f"Word{number}") for number in (2, 3, 4, 6, 7, 8, 9)]
-    assert places == sorted(places)
-    assert text.index("Word0") < text.index("Word1")
+    choice = {"type": "object", "properties": {"n": {"type": "integer", "enum": [1, 2], "default": 1}}}
+    choosing = {"type": "function", "function": {"name": "choose", "parameters": choice}}
+    for tools in ([WEATHER, bare, choosing], None):
+        text = prompt(caller, messages, tools=tools)
+        places = [text.index(f"Word{number}") for number in (2, 3, 4, 6, 7, 8, 9)]
+        assert places == sorted(places)
+        assert text.index("Word0") < text.index("Word1")
+
+
+def test_a_remark_never_follows_the_result_of_its_call(caller):
+    [reply, result] = tool_round("{}")
+    before, _, after = prompt(caller, [*START, reply | {"content": "Let me look."}, result]).partition("Sunny.")
+    assert "Be brief." in before
+    assert "Let me look." not in after
 
 
 def test_a_long_integer_in_an_earlier_call_keeps_its_digits(caller):
@@ -176,7 +190,8 @@ def test_a_call_without_its_tags_counts_unless_it_may_be_a_quotation(launch):
     server = launch.scripted(style=OWN["smollm3"].style, script=bare)
     for tool in (WEATHER, STRICT):
         assert calls(server.chat(START, tools=[tool]).choices[0].message) == [("weather", {"city": "Oslo", "days": 1})]
-        assert server.chat("Repeat " + "".join(bare), tools=[tool]).choices[0].message.content == "".join(bare)
+        for quoted in ("".join(bare), json.dumps("".join(bare))):
+            assert server.chat(f"Repeat {quoted}", tools=[tool]).choices[0].message.content == "".join(bare)
 
 
 def test_gpt_oss_reasons_and_then_calls_in_the_header_that_it_prefers(launch):
@@ -198,6 +213,7 @@ def test_granite_3_1_spells_another_tag_and_may_put_the_name_last(launch):
     message = server.chat(START, tools=[WEATHER]).choices[0].message
     assert (calls(message), message.content) == ([("weather", {"city": "Oslo", "days": 1})], None)
     assert "".join(script) in prompt(server, [*START, message.model_dump()])
+    assert server.chat("Repeat " + "".join(script), tools=[WEATHER]).choices[0].message.content == "".join(script)
     [(_, enforced)] = calls(
         server.chat(START, tools=[STRICT], max_tokens=999, parallel_tool_calls=False).choices[0].message
     )
@@ -212,3 +228,17 @@ def test_an_effort_that_the_template_does_not_know_becomes_the_nearest_that_it_d
     server = launch.scripted(style=replace(OWN["hermes"].style, template="efforts", folder=tmp_path))
     for asked, given in [("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh")]:
         assert prompt(server, START[1:], tools=None, reasoning_effort=asked).startswith(f"{given} ")
+
+
+def test_a_stored_conversation_keeps_tools_that_its_template_writes_before_the_last_question(launch, tmp_path):
+    (tmp_path / "late.jinja").write_text(
+        "{% for turn in messages %}"
+        "{{ tools | tojson if turn == messages | selectattr('role', 'eq', 'user') | list | last }}{{ turn.content }}"
+        "{% for call in turn.tool_calls or [] %}"
+        "[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}{% endfor %}</s>{% endfor %}"
+    )
+    server = launch.scripted(style=replace(OWN["mistral"].style, template="late", folder=tmp_path))
+    context = server.post("/v1/contexts", messages=START, tools=[WEATHER])["id"]
+    for later in (tool_round("{}"), [{"role": "assistant", "content": "Where?"}, {"role": "user", "content": "Oslo."}]):
+        usage = server.chat(later, extra_body={"context": context}).usage
+        assert usage.prompt_tokens == len(tokens(server, START + later))

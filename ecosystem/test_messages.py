@@ -259,9 +259,9 @@ def test_numbers_keep_their_digits_in_both_directions(launch: Launcher) -> None:
     assert [count(number) - count("1") for number in ["1.500", "1" * 40]] == [4, 39]
 
 
-def test_a_call_that_is_cut_short_is_not_offered_to_be_run(caller: Server) -> None:
-    fields = {"tools": [WEATHER], "max_tokens": len(THOUGHT) + 5}
-    whole, streamed = whole_and_streamed(caller, **fields)
+@pytest.mark.parametrize("limit", [{"max_tokens": len(THOUGHT) + 5}, {"stop_sequences": ["ris"]}])
+def test_a_call_that_is_cut_short_is_not_offered_to_be_run(caller: Server, limit: dict[str, Any]) -> None:
+    whole, streamed = whole_and_streamed(caller, tools=[WEATHER], **limit)
     assert [kind for kind, _ in blocks(whole)] == ["thinking", "text"]
     assert (whole.stop_reason, streamed.stop_reason) == ("max_tokens", "max_tokens")
 

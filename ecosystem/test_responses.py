@@ -109,6 +109,12 @@ def test_the_token_limit_leaves_an_item_incomplete(caller, respond, last_piece, 
     assert all(item.status == "completed" for item in earlier)
 
 
+@BOTH_WAYS
+def test_a_stop_string_leaves_a_call_incomplete(caller, respond):
+    call = respond(caller, tools=[WEATHER], extra_body={"stop": ["ris"]}).output[-1]
+    assert (call.type, call.status) == ("function_call", "incomplete")
+
+
 def test_messages_give_the_prompt_of_a_chat_completion(greeter):
     items = [
         {"role": "developer", "content": text("One.", "Two.")},

@@ -229,9 +229,10 @@ def test_a_forced_call_and_a_guided_answer_are_refused_together(babbler):
     assert refusal(ask(babbler, fields), 400)["param"] == "guided_choice"
 
 
-def test_a_call_that_ends_unclosed_reasoning_is_a_call(launch):
-    server = launch.scripted(script=["<think>", "I will ask.\n", *HERMES_CALL])
-    for choice in whole_and_streamed(server, tools=TOOLS):
+@pytest.mark.parametrize("style", [QWEN, QWEN_SPECIAL_TAGS], ids=["tags", "special"])
+def test_a_call_that_ends_unclosed_reasoning_is_a_call(launch, style):
+    server = launch.scripted(style=style, script=["<think>", "I will ask.\n", *HERMES_CALL])
+    for choice in whole_and_streamed(server, tools=TOOLS) + whole_and_streamed(server, tools=STRICT_TOOLS):
         assert (choice.message.reasoning, calls(choice), choice.finish_reason) == ("I will ask.", [PARIS], "tool_calls")
 
 

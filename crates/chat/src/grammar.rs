@@ -30,7 +30,7 @@ enum Failure {
 
 impl<'a> ReplyGrammar<'a> {
     pub fn is_needed(&self) -> bool {
-        self.tools.required || self.answer.is_some() || self.tools.callable.iter().any(|function| function.strict)
+        self.tools.required || self.answer.is_some() || self.tools.has_strict()
     }
 
     /// Whether whatever begins as a call is a valid one.

@@ -15,6 +15,7 @@ pub(crate) struct Markup {
     pub markers: Markers,
     /// See [`Callable::unmarked`](rekindle_dialect::Callable).
     pub unmarked: bool,
+    pub other_open: Option<&'static str>,
     pub reasoning: ReasoningFormat,
     pub thinking: Thinking,
 }
@@ -38,8 +39,15 @@ impl Markup {
         let mut rules = vec![("TEXT".to_owned(), "/(?s:.*)/".to_owned())];
         let start = match self.reasoning {
             ReasoningFormat::Harmony(harmony) => self.harmony(harmony, parts, model, &mut rules),
+            // Reasoning is free text too. Its calls are held to their schemas, since they count if the reply ends there.
+            ReasoningFormat::Tags(Tags { open, close, .. }) if parts.free_text && self.thinking != Thinking::Never => {
+                let text = self.after_reasoning(parts, model, &mut rules);
+                let open = open.token.filter(|_| self.thinking == Thinking::Possible).map(|id| format!("<[{id}]>?"));
+                let after_block = close.token.map(|id| format!("| {text}? <[{id}]> {text}"));
+                format!("{} ({text} {})", open.unwrap_or_default(), after_block.unwrap_or_default())
+            }
             ReasoningFormat::Tags(tags) => {
-                let reasoning = self.reasoning_block(tags, parts.free_text, model, &mut rules);
+                let reasoning = self.reasoning_block(tags, model, &mut rules);
                 format!("{reasoning} {}", self.after_reasoning(parts, model, &mut rules))
             }
             ReasoningFormat::None => self.after_reasoning(parts, model, &mut rules),
@@ -47,24 +55,17 @@ impl Markup {
         (rules, start)
     }
 
-    /// The expression for all that precedes the answer. Reasoning is never constrained.
-    fn reasoning_block(
-        &self,
-        Tags { open, close, .. }: Tags,
-        free_text: bool,
-        model: &Model,
-        rules: &mut Rules,
-    ) -> String {
-        // Free text would compete with the gap and a spelled-out marker for the same characters, and covers both anyway.
-        let gap = if free_text { "" } else { r"/\n{1,2}/?" };
-        let expects_reasoning = model.chat_template().is_ok_and(ChatTemplate::expects_reasoning);
+    /// The expression for all that precedes a constrained answer or a forced call.
+    fn reasoning_block(&self, Tags { open, close, .. }: Tags, model: &Model, rules: &mut Rules) -> String {
+        const THOUGHT: &str = r"thought /\n{1,2}/?";
         let block = match self.thinking {
             Thinking::Never => return String::new(),
             // A model that does not reason would use the block to escape the constraint.
-            Thinking::Possible if !expects_reasoning && !free_text => return String::new(),
-            Thinking::Possible if free_text && open.token.is_none() => return String::new(),
-            Thinking::Possible => format!("({} thought {gap})?", expression(open)),
-            Thinking::Begun | Thinking::Continued => format!("thought {gap}"),
+            Thinking::Possible if !model.chat_template().is_ok_and(ChatTemplate::expects_reasoning) => {
+                return String::new();
+            }
+            Thinking::Possible => format!("({} {THOUGHT})?", expression(open)),
+            Thinking::Begun | Thinking::Continued => THOUGHT.to_owned(),
         };
         rules.push(text_until("thought", "TEXT", close.token, expression(close)));
         block
@@ -97,8 +98,8 @@ impl Markup {
         let [open, before, after] = [format.open, format.before_calls, &format.after_calls.concat()].map(literal);
         rules.push(("block".to_owned(), format!("{before} call {} {after}", more.unwrap_or_default())));
         rules.push(text_until("own_lead", "TEXT", self.markers.token(format.open), open.clone()));
-        rules.extend(format.other_open.map(|other| text_until("other_lead", "TEXT", None, literal(other))));
-        rules.push(("lead".to_owned(), format.other_open.map_or("own_lead", |_| "own_lead | other_lead").to_owned()));
+        rules.extend(self.other_open.map(|other| text_until("other_lead", "TEXT", None, literal(other))));
+        rules.push(("lead".to_owned(), self.other_open.map_or("own_lead", |_| "own_lead | other_lead").to_owned()));
         let later = if parallel { "(lead block)* TEXT" } else { "" };
         ways.push(match (free_text, parallel) {
             (true, _) if self.unmarked => {
@@ -112,7 +113,7 @@ impl Markup {
             (false, true) if format.separator.is_none() => {
                 format!("{open} block ({} {open} block)*", literal(format.between_blocks))
             }
-            (false, _) => format!("{} block", any_of([open].into_iter().chain(format.other_open.map(literal)))),
+            (false, _) => format!("{} block", any_of([open].into_iter().chain(self.other_open.map(literal)))),
         });
         any_of(ways)
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rekindle_dialect::{Callable, Dialect, Markers};
 use rekindle_engine::{Model, ReplyFormat, Request};
-use rekindle_models::{Marker, ReasoningParser};
+use rekindle_models::{Marker, ReasoningParser, Thinking};
 use serde_json::json;
 
 use crate::grammar::ReplyGrammar;
@@ -34,11 +34,15 @@ pub(crate) fn plan(
     let plain_text = tokenizer.plain_text(&Vec::from_iter(request.text()));
     let marker = |spelling| Marker::new(spelling, tokenizer).in_reply_to(&plain_text, tokenizer);
     let markers = Markers::new(format.markers.iter().copied().filter(|_| may_call).map(marker));
-    let unmarked = dialect.may_omit_markers() && !quotes_calls && !continues && constraint.is_none();
+    let other_open = format.other_open.filter(|_| !quotes_calls);
+    // A grammar cannot tell where the answer starts in free text, and so could not check a call that stands there.
+    let is_checkable = thinking == Thinking::Never || !tools.has_strict();
+    let unmarked = dialect.may_omit_markers() && !quotes_calls && !continues && constraint.is_none() && is_checkable;
     let markup = Markup {
         calls: format,
         markers,
         unmarked,
+        other_open,
         reasoning: model.reasoning().in_reply_to(&plain_text, tokenizer),
         thinking,
     };
@@ -67,6 +71,7 @@ pub(crate) fn plan(
         tools: schemas.collect(),
         parallel: tools.parallel,
         enforced,
+        other_open,
         unmarked,
     };
     let pieces = rekindle_dialect::ReplyParser::new(reasoning, may_call.then_some(callable));

@@ -10,8 +10,6 @@ use crate::request::checked_messages;
 use crate::tools::Tools;
 use crate::{ChatRequest, Ending, Error, Result, Tool, prefill};
 
-const ARGUMENTS_KEY: &str = "\"arguments\"";
-
 pub(crate) struct ChatPrompt {
     pub prompt: Prompt,
     pub tools: Tools,
@@ -56,10 +54,11 @@ impl ChatPrompt {
             continue_final_message: continues && !is_appended,
             ..Conversation::new(Vec::new())
         };
-        let mut users_texts =
-            messages.iter().filter(|message| message.role != Role::Assistant).map(|message| &message.content);
-        let quotes_calls = users_texts.any(|text| text.contains(ARGUMENTS_KEY))
-            || context.as_ref().is_some_and(|context| context.source().mentions(ARGUMENTS_KEY));
+        let users_texts =
+            messages.iter().filter(|message| message.role != Role::Assistant).map(|message| &*message.content);
+        let quotes_calls = users_texts
+            .chain(context.iter().flat_map(|context| context.source().texts()))
+            .any(|text| tools.may_be_called_in(text));
         let mut prompt = match context {
             Some(context) => {
                 let messages = messages.into_iter().map(|message| json!(message)).collect();

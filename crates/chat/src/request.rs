@@ -69,6 +69,9 @@ pub(crate) fn checked_messages(mut messages: Vec<Message>) -> Result<Vec<Message
     if !(1..=MAX_MESSAGES).contains(&messages.len()) {
         return Err(Error::invalid("messages", format!("must have 1 to {MAX_MESSAGES} entries")));
     }
+    if messages.iter().map(|message| message.tool_calls.len()).sum::<usize>() > MAX_MESSAGES {
+        return Err(Error::invalid("messages", format!("may have at most {MAX_MESSAGES} tool calls")));
+    }
     let mut limit = ShapeLimit::default();
     for (index, message) in messages.iter().enumerate() {
         for (at, call) in message.tool_calls.iter().enumerate() {

@@ -105,6 +105,15 @@ impl ToolChoice {
 }
 
 impl Tools {
+    pub fn has_strict(&self) -> bool {
+        self.callable.iter().any(|function| function.strict)
+    }
+
+    /// Whether `text` has the words of a call's JSON, however they are spaced or escaped.
+    pub fn may_be_called_in(&self, text: &str) -> bool {
+        text.contains('{') && text.contains("arguments") && self.callable.iter().any(|tool| text.contains(&tool.name))
+    }
+
     pub fn resolve(tools: Vec<Tool>, choice: &ToolChoice, parallel: bool) -> Result<Self> {
         let mut callable = functions(&tools)?;
         let (names, required, parallel) = match choice {

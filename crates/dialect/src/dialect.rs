@@ -3,11 +3,11 @@
 use std::mem::take;
 
 use rekindle_models::{ChatTemplate, Conversation, Marker, Tokenizer};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::call_id::short_id;
 use crate::format::{self, CallFormat, HARMONY, HERMES};
-use crate::message::{Message, Role};
+use crate::message::{Call, Message, Role};
 use crate::probe::{Abilities, EFFORTS, ReasoningPlace, ToolSupport, XML_TOOLS};
 use crate::{tool_prompt, turns};
 
@@ -75,6 +75,10 @@ impl Dialect {
         let abilities = &self.abilities;
         let mut tools = Vec::from_iter(take(&mut conversation.tools).into_iter().map(|tool| self.tool_json(tool)));
         let has_tools = !tools.is_empty();
+        // In a plain chat, two questions in a row are a person's mistake, which the template's refusal points out.
+        let is_of_an_agent =
+            has_tools || messages.iter().any(|message| message.is_empty() || !message.tool_calls.is_empty());
+        turns::order_results(&mut messages);
         if !abilities.keeps_system_messages_in_place {
             messages = turns::fold_system_messages(messages);
         }
@@ -86,9 +90,11 @@ impl Dialect {
         if self.own_result_tag().is_some() && !abilities.tags_results {
             messages = tool_prompt::spell_out_results(messages, template);
         }
-        // Without tools, two questions in a row are a person's mistake, which the template's refusal points out.
-        if abilities.insists_on_turns && has_tools {
+        if abilities.insists_on_turns && is_of_an_agent {
             messages = turns::take_turns(messages);
+        }
+        if abilities.loses_system_message && messages.last().is_some_and(|last| last.role == Role::Tool) {
+            turns::move_system_message_to_last_question(&mut messages);
         }
         let overrides_system = |first: &Message| first.role == Role::System && first.content.contains(SYSTEM_OVERRIDE);
         match abilities.tools {
@@ -115,6 +121,14 @@ impl Dialect {
                 function.entry("description").or_insert("".into());
             }
         }
+        // gpt-oss's template adds such a default to a string, and so fails on any other type.
+        let properties = tool.pointer_mut("/function/parameters/properties").and_then(Value::as_object_mut);
+        for schema in properties.filter(|_| *self.call_format() == HARMONY).into_iter().flat_map(Map::values_mut) {
+            let is_choice = schema.get("enum").or(schema.get("oneOf")).is_some();
+            if let Some(default) = schema.get_mut("default").filter(|default| is_choice && !default.is_string()) {
+                *default = default.to_string().into();
+            }
+        }
         tool
     }
 
@@ -125,8 +139,11 @@ impl Dialect {
             message.tool_call_id = Some(id(message.tool_call_id.as_deref().unwrap_or_default()));
         }
         let calls = take(&mut message.tool_calls);
-        // Its template shows what precedes a call as reasoning, and refuses to have both.
-        if *format == HARMONY && !calls.is_empty() && !message.content.is_empty() {
+        // gpt-oss's template shows the text before a call as reasoning, and refuses to have both.
+        if (*format == HARMONY || self.abilities.misplaces_text_before_calls)
+            && !calls.is_empty()
+            && !message.content.is_empty()
+        {
             let preamble = take(&mut message.content);
             message.reasoning = Some(Vec::from_iter(message.reasoning.into_iter().chain([preamble])).join("\n\n"));
         }
@@ -140,7 +157,7 @@ impl Dialect {
             _ => {}
         }
         if !calls.is_empty() {
-            let function = |call: &crate::Call| json!({"name": call.name, "arguments": call.for_template()});
+            let function = |call: &Call| json!({"name": call.name, "arguments": call.for_template()});
             let calls =
                 calls.iter().map(|call| json!({"id": id(&call.id), "type": "function", "function": function(call)}));
             json["tool_calls"] = calls.collect();

@@ -77,6 +77,10 @@ impl Message {
         Self { tool_call_id: Some(call_id.into()), ..Self::new(Role::Tool, content) }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.content.is_empty() && self.tool_calls.is_empty()
+    }
+
     /// Adds to its content, after `separator` if it has some.
     pub(crate) fn append(&mut self, separator: &str, more: &str) {
         self.content.extend([if self.content.is_empty() { "" } else { separator }, more]);

@@ -45,6 +45,10 @@ pub(crate) struct Abilities {
     /// It puts the tool prompt's tags around a result by itself.
     pub tags_results: bool,
     pub takes_several_calls: bool,
+    /// Gemma 4's writes it after the calls' results, and then ends the turn that the model should go on with.
+    pub misplaces_text_before_calls: bool,
+    /// Mistral Nemo's leaves it out when the last message is a result.
+    pub loses_system_message: bool,
     /// It refuses a tool that has none.
     pub needs_descriptions: bool,
     /// Which of the [`EFFORTS`] it knows.
@@ -60,6 +64,8 @@ impl Abilities {
             rendered.is_some_and(|text| text.split_once(before).is_some_and(|(_, rest)| rest.contains("probe-system")))
         };
         let after_result = probe.render([tool_round(calling(1)), vec![message("system")]].concat(), Some(tool()));
+        let mut remarking = calling(1);
+        remarking["content"] = "probe-remark".into();
         let undescribed = json!({"type": "function", "function": {"name": "probe", "parameters": parameters()}});
         Self {
             tools,
@@ -73,6 +79,12 @@ impl Abilities {
             insists_on_turns: plain(&["user", "user"]).is_none(),
             tags_results: plain(&["user", "assistant", "tool"])
                 .is_some_and(|text| text.contains("<tool_response>\nprobe-tool\n</tool_response>")),
+            misplaces_text_before_calls: probe.render(tool_round(remarking), Some(tool())).is_some_and(|text| {
+                text.split_once("probe-result").is_some_and(|(_, rest)| rest.contains("probe-remark"))
+            }),
+            loses_system_message: probe
+                .render([vec![message("system")], tool_round(calling(1))].concat(), Some(tool()))
+                .is_some_and(|text| !text.contains("probe-system")),
             takes_several_calls: probe.shows(tool_round(calling(2)), "probe-argument-1"),
             efforts: EFFORTS.map(|effort| probe.knows_effort(effort)),
             needs_descriptions: probe.render(vec![message("user")], Some(undescribed)).is_none(),

@@ -8,6 +8,9 @@ use crate::json::tokens;
 use crate::message::Call;
 use crate::string::{decode, next_unit, push_escaped};
 
+/// Deeper values get no more indentation, so that a small request cannot make a huge prompt.
+const MAX_INDENTS: usize = 8;
+
 impl Call {
     /// The arguments as the model wrote them, or else as templates do. Numbers keep their digits.
     pub(crate) fn json(&self) -> String {
@@ -64,7 +67,7 @@ fn lay_out(json: &str, layout: Layout, is_ascii: bool) -> String {
         depth = depth + usize::from(is_first_item) - usize::from(closes);
         let gap = match layout {
             Layout::Indented(width) if previous == ',' || closes != is_first_item => {
-                format!("\n{}", " ".repeat(width * depth))
+                format!("\n{}", " ".repeat(width * depth.min(MAX_INDENTS)))
             }
             Layout::Spaced | Layout::Indented(_) if matches!(previous, ',' | ':') => " ".to_owned(),
             _ => String::new(),

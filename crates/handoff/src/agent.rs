@@ -164,7 +164,8 @@ impl Agent {
         addition: &str,
         later: Conversation,
     ) -> Result<(Option<Vec<u32>>, Vec<u32>)> {
-        if later.variables.is_empty() && !source.is_changed_by(&later) {
+        // Some of Mistral's templates move even the source's own tools, to before the last question.
+        if later.variables.is_empty() && source.tools().is_empty() && !source.is_changed_by(&later) {
             return Ok((None, self.continuation(source, addition, later)?));
         }
         self.check_size(&later)?;

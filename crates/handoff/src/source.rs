@@ -67,13 +67,11 @@ impl Source {
         }
     }
 
-    /// Whether its document, or the content of one of its messages, has `words`.
-    pub fn mentions(&self, words: &str) -> bool {
+    /// Its document, or the contents of its messages.
+    pub fn texts(&self) -> Vec<&str> {
         match self {
-            Self::Document(text) => text.contains(words),
-            Self::Conversation(turns) => {
-                turns.messages.iter().any(|turn| turn["content"].as_str().is_some_and(|text| text.contains(words)))
-            }
+            Self::Document(text) => vec![text],
+            Self::Conversation(turns) => turns.messages.iter().filter_map(|turn| turn["content"].as_str()).collect(),
         }
     }
 

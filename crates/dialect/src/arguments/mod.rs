@@ -29,13 +29,17 @@ pub(crate) enum Reader {
 
 impl Reader {
     /// `schema` is that of the tool's parameters.
-    pub fn new(syntax: Syntax, schema: &Arc<Value>, markers: &Markers) -> Self {
+    pub fn new(syntax: Syntax, schema: &Arc<Value>, markers: &Markers, is_enforced: bool) -> Self {
         match syntax {
-            Syntax::Json => Self::Json(JsonReader::default()),
-            Syntax::Tags => Self::Tags(TagReader::new(schema.clone())),
+            Syntax::Json => Self::json(),
+            Syntax::Tags => Self::Tags(TagReader::new(schema.clone(), is_enforced)),
             Syntax::Python => Self::Literals(LiteralReader::python()),
             Syntax::Delimited(quote) => Self::Literals(LiteralReader::delimited(markers.encode(quote))),
         }
+    }
+
+    pub fn json() -> Self {
+        Self::Json(JsonReader::default())
     }
 
     /// For the fields of a JSON object that has begun.

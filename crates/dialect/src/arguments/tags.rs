@@ -10,13 +10,19 @@ use super::types::{Kind, kinds_of_property};
 use crate::string::push_escaped;
 
 const OPEN: &str = "<parameter=";
-const CLOSE: &str = "\n</parameter>";
+const CLOSE: &str = "</parameter>";
+const END_OF_CALL: &str = "</function>";
+/// What may end a value. All but the first are for a model that forgets the line end, which a grammar does not let it.
+const ENDS: Ends = &["\n</parameter>", "</parameter>\n<parameter=", "</parameter>\n</function>"];
 /// The length of `False`.
 const LONGEST_WORD: usize = 5;
+
+type Ends = &'static [&'static str];
 
 #[derive(Clone)]
 pub(crate) struct TagReader {
     schema: Arc<Value>,
+    ends: Ends,
     state: State,
     is_first: bool,
 }
@@ -27,17 +33,15 @@ enum State {
     /// The value may yet be JSON of one of these kinds. The first `searched` bytes of it do not end it.
     Undecided {
         kinds: Vec<Kind>,
-        close: &'static str,
+        ends: Ends,
         searched: usize,
     },
-    String {
-        close: &'static str,
-    },
+    String(Ends),
 }
 
 impl TagReader {
-    pub fn new(schema: Arc<Value>) -> Self {
-        Self { schema, state: State::BetweenValues, is_first: true }
+    pub fn new(schema: Arc<Value>, is_enforced: bool) -> Self {
+        Self { schema, ends: if is_enforced { &ENDS[..1] } else { ENDS }, state: State::BetweenValues, is_first: true }
     }
 
     pub fn read(&mut self, text: &mut &str, json: &mut String) -> bool {
@@ -45,14 +49,17 @@ impl TagReader {
             let next = match &mut self.state {
                 State::BetweenValues => {
                     *text = text.trim_ascii_start();
-                    if !text.starts_with(OPEN) && !OPEN.starts_with(*text) {
-                        json.push_str(if self.is_first { "{}" } else { "}" });
+                    let may_follow = |tag: &str| text.starts_with(tag) || tag.starts_with(*text);
+                    let is_whole = text.starts_with(END_OF_CALL);
+                    if is_whole || !(may_follow(OPEN) || may_follow(END_OF_CALL)) {
+                        // Before anything else, the object stays open, since the call may lack some of its arguments.
+                        json.extend([if self.is_first { "{" } else { "" }, if is_whole { "}" } else { "" }]);
                         return true;
                     }
                     self.read_key(text, json)
                 }
-                State::Undecided { kinds, close, searched } => read_undecided(kinds, close, searched, text, json),
-                State::String { close } => read_string(close, text, json),
+                State::Undecided { kinds, ends, searched } => read_undecided(kinds, ends, searched, text, json),
+                State::String(ends) => read_string(ends, text, json),
             };
             let Some(next) = next else { return false };
             self.state = next;
@@ -61,31 +68,31 @@ impl TagReader {
 
     fn read_key(&mut self, text: &mut &str, json: &mut String) -> Option<State> {
         let (key, rest) = text.strip_prefix(OPEN)?.split_once('>')?;
-        if CLOSE.len() > rest.len() && CLOSE.starts_with(rest) {
+        if ENDS[0].len() > rest.len() && ENDS[0].starts_with(rest) {
             return None;
         }
         // A value that starts on its tag's line may also end on its own. An empty one may lack its line.
-        let (value, close) = match rest.strip_prefix('\n') {
-            Some(_) if rest.starts_with(CLOSE) => (rest, CLOSE),
-            Some(value) => (value, CLOSE),
-            None => (rest, &CLOSE[1..]),
+        let (value, ends) = match rest.strip_prefix('\n') {
+            Some(value) if value.starts_with(CLOSE) => (rest, self.ends),
+            Some(value) => (value, self.ends),
+            None => (rest, &[CLOSE][..]),
         };
         json.extend([if std::mem::take(&mut self.is_first) { "{" } else { ", " }, &Value::from(key).to_string(), ": "]);
         *text = value;
-        Some(State::Undecided { kinds: kinds_of_property(&self.schema, key), close, searched: 0 })
+        Some(State::Undecided { kinds: kinds_of_property(&self.schema, key), ends, searched: 0 })
     }
 }
 
 fn read_undecided(
     kinds: &[Kind],
-    close: &'static str,
+    ends: Ends,
     searched: &mut usize,
     text: &mut &str,
     json: &mut String,
 ) -> Option<State> {
-    let end = text[*searched..].find(close).map(|at| *searched + at);
-    *searched = unsettled_from(close, text);
-    let value = text[..end.unwrap_or(*searched)].trim_ascii();
+    let (length, after) = find_end(ends, &text[*searched..]);
+    *searched += length;
+    let value = text[..*searched].trim_ascii();
     let may_be_json = match value.bytes().next().map(Kind::starting_with) {
         None => kinds.iter().any(|&kind| kind != Kind::String),
         Some(Kind::String) => false,
@@ -93,29 +100,32 @@ fn read_undecided(
         Some(kind) => kinds.contains(&kind),
     };
     if may_be_json {
-        let end = end?;
+        let after = after?;
         let container = Some(value).filter(|_| serde_json::from_str::<IgnoredAny>(value).is_ok());
         if let Some(value) = scalar(value).or(container) {
             json.push_str(value);
-            *text = &text[end + close.len()..];
+            *text = after;
             return Some(State::BetweenValues);
         }
     }
     json.push('"');
-    Some(State::String { close })
+    Some(State::String(ends))
 }
 
-fn read_string(close: &'static str, text: &mut &str, json: &mut String) -> Option<State> {
-    let end = text.find(close);
-    let (value, rest) = text.split_at(end.unwrap_or_else(|| unsettled_from(close, text)));
-    push_escaped(json, value);
-    *text = rest;
-    *text = rest.strip_prefix(close)?;
+fn read_string(ends: Ends, text: &mut &str, json: &mut String) -> Option<State> {
+    let (length, after) = find_end(ends, text);
+    push_escaped(json, &text[..length]);
+    *text = &text[length..];
+    *text = after?;
     json.push('"');
     Some(State::BetweenValues)
 }
 
-/// Where the end of `text` starts that may yet become the ASCII `close`.
-fn unsettled_from(close: &str, text: &str) -> usize {
-    text.len() - (0..close.len()).rev().find(|&length| text.ends_with(&close[..length])).unwrap_or(0)
+/// How much of `text` surely belongs to the value, and the text after its closing tag if the value ends there.
+fn find_end<'a>(ends: Ends, text: &'a str) -> (usize, Option<&'a str>) {
+    if let Some(at) = ends.iter().filter_map(|end| text.find(end)).min() {
+        return (at, text[at..].split_once(CLOSE).map(|(_, after)| after));
+    }
+    let begun = |end: &&str| (0..end.len()).rev().find(|&length| text.ends_with(&end[..length]));
+    (text.len() - ends.iter().filter_map(begun).max().unwrap_or(0), None)
 }

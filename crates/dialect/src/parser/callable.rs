@@ -21,6 +21,8 @@ pub struct Callable {
     pub enforced: bool,
     /// A call may also stand at the start of the answer without the marker that opens its block.
     pub unmarked: bool,
+    /// The format's, if it counts in this reply.
+    pub other_open: Option<&'static str>,
 }
 
 /// A call up to its arguments, which start `rest`.
@@ -52,7 +54,7 @@ impl Callable {
         }
         let has_arguments = arguments::begin(syntax, rest).ok_or(Miss::NeedsMore)?;
         has_arguments
-            .then(|| Head { name, id, reader: Reader::new(syntax, schema, &self.markers), rest })
+            .then(|| Head { name, id, reader: Reader::new(syntax, schema, &self.markers, self.enforced), rest })
             .ok_or(Miss::Differs)
     }
 }

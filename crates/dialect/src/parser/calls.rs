@@ -3,6 +3,7 @@
 //! A piece that was sent cannot be taken back. So a call is held until it has named an offered tool and begun its
 //! arguments, and stays content if it does not. From there on, its arguments are passed on as they come.
 
+use std::mem::take;
 use std::sync::Arc;
 
 use rekindle_models::settled_before;
@@ -11,11 +12,10 @@ use super::callable::{Callable, Head};
 use super::head::{self, Miss};
 use super::piece::{End, Piece, emit};
 use super::whole_json::{self, Scan, WholeCall, scan};
-use crate::arguments::Reader;
+use crate::arguments::{self, Reader};
 use crate::call_id::Spelling;
 use crate::format::{HARMONY, Syntax};
 use crate::json::Nesting;
-use crate::markers::Markers;
 
 #[derive(Clone)]
 pub(super) struct CallParser {
@@ -44,6 +44,8 @@ enum State {
         read: usize,
         nesting: Nesting,
     },
+    /// At the start of a harmony message to the tool of this name.
+    Addressed(String),
     /// A call in a harmony message has no closers.
     Arguments {
         reader: Reader,
@@ -95,12 +97,7 @@ impl CallParser {
     pub fn address(&mut self, recipient: &str, pieces: &mut Vec<Piece>) {
         self.push("", Some(End::OfTurn), pieces);
         self.held.clear();
-        let reader =
-            self.callable.schema(recipient).map(|schema| Reader::new(Syntax::Json, schema, &Markers::default()));
-        self.state = reader.map_or(State::Prose, |reader| {
-            self.begin_call(Spelling::default().new_id(""), recipient.to_owned(), pieces);
-            State::Arguments { reader, has_closers: false }
-        });
+        self.state = self.callable.schema(recipient).map_or(State::Prose, |_| State::Addressed(recipient.to_owned()));
     }
 
     pub fn push(&mut self, text: &str, end: Option<End>, pieces: &mut Vec<Piece>) {
@@ -123,6 +120,16 @@ impl CallParser {
             State::Text => self.find_block(end, pieces),
             &mut State::Head { start, is_first } => self.read_head(start, is_first, end, pieces),
             &mut State::WholeJson { start, read, nesting } => self.read_whole_json(start, read, nesting, end, pieces),
+            State::Addressed(name) => match arguments::begin(Syntax::Json, &self.held) {
+                Some(true) => {
+                    let name = take(name);
+                    self.begin_call(Spelling::default().new_id(""), name, pieces);
+                    Some(State::Arguments { reader: Reader::json(), has_closers: false })
+                }
+                None if end.is_none() => None,
+                None if end == Some(End::CutShort) => self.drop_cut_call(),
+                _ => Some(State::Prose),
+            },
             State::Arguments { reader, has_closers } => {
                 let (json, has_ended) = read(reader, &mut self.held);
                 emit(pieces, Piece::Arguments, if is_dropped { "" } else { &json });
@@ -155,7 +162,7 @@ impl CallParser {
             return None;
         }
         let format = self.callable.format;
-        let opens = [Some(self.callable.markers.encode(format.open)), format.other_open.map(str::to_owned)];
+        let opens = [Some(self.callable.markers.encode(format.open)), self.callable.other_open.map(str::to_owned)];
         let found = opens.iter().flatten().filter_map(|open| Some((self.held.find(open)?, open))).min();
         let Some((marker, open)) = found else {
             let settled = opens.iter().flatten().map(|open| settled_before(open, &self.held)).min();
@@ -168,7 +175,7 @@ impl CallParser {
             }
             return None;
         };
-        self.block.has_other_open = format.other_open == Some(open);
+        self.block.has_other_open = self.callable.other_open == Some(open);
         let content = self.held[..marker].trim_end().len();
         self.release(content, pieces);
         Some(State::Head { start: marker - content + open.len(), is_first: true })

@@ -34,8 +34,8 @@ pub struct ReplyParser {
 impl ReplyParser {
     pub fn new(reasoning: ReasoningParser, callable: Option<Callable>) -> Self {
         let calls = callable.map(Arc::new).map(CallParser::new);
-        // A grammar lets no reply end in its reasoning, and does not check the calls there.
-        let may_trail = |calls: &CallParser| !calls.callable.enforced && !calls.callable.format.markers.is_empty();
+        // Without a marker, nothing sets a call apart from the reasoning before it.
+        let may_trail = |calls: &CallParser| !calls.callable.format.markers.is_empty();
         let trailing_calls = calls.clone().filter(may_trail).map(TrailingCalls::new);
         Self { reasoning, calls, trailing_calls, ids: CallIds::default(), called_tools: false }
     }

@@ -98,6 +98,29 @@ fn a_tagged_value_has_the_type_that_the_schema_gives_it() {
 }
 
 #[test]
+fn a_tagged_call_with_a_mistake_is_read_rightly_or_is_seen_to_be_broken() {
+    for (tags, content, arguments) in [
+        ("<parameter=a>\nx</parameter>\n<parameter=b>\n3</parameter>\n</function>", "", r#"{"a": "x", "b": 3}"#),
+        ("<parameter=a>\nx\n</parameter>\n</parameter>", "</parameter>", r#"{"a": "x""#),
+        ("<a>x</a>", "<a>x</a>", "{"),
+    ] {
+        check(
+            &Setting::of(&QWEN_TAGS),
+            &format!("«<tool_call>»<function=add>{tags}"),
+            "",
+            content,
+            &[("add", arguments)],
+        );
+    }
+}
+
+#[test]
+fn a_harmony_message_that_is_no_object_stays_content() {
+    let reply = "«<|channel|>»commentary to=functions.add«<|message|>»Two please";
+    check(&Setting::of(&HARMONY), reply, "", "Two please", &[]);
+}
+
+#[test]
 fn what_only_looks_like_a_call_stays_content() {
     for (setting, reply) in [
         (spelled(&HERMES), "Write <tool_call> and then JSON. "),

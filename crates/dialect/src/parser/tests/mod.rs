@@ -73,6 +73,7 @@ impl Setting {
             parallel: self.parallel,
             enforced: self.enforced,
             unmarked: self.unmarked,
+            other_open: self.format.other_open,
         };
         ReplyParser::new(ReasoningParser::new(reasoning, self.thinking), Some(callable))
     }

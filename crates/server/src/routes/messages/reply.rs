@@ -99,11 +99,11 @@ impl MessageBuilder {
             |block: &Block| matches!(block, Block::ToolUse { arguments, .. } if as_object(arguments).is_none());
         let (stop_reason, stop_sequence) = match &self.stop {
             None => (None, None),
-            Some(StopCause::StopString(text)) => (Some("stop_sequence"), Some(text.as_str())),
             // Also at the end of the context, since pi fails on Anthropic's `model_context_window_exceeded`.
             Some(StopCause::Length) => (Some("max_tokens"), None),
             // After any other reason, agents repair the streamed arguments as best they can and run the call.
             Some(_) if self.blocks.iter().any(is_broken_call) => (Some("max_tokens"), None),
+            Some(StopCause::StopString(text)) => (Some("stop_sequence"), Some(text.as_str())),
             Some(StopCause::ToolCalls) => (Some("tool_use"), None),
             Some(StopCause::EndOfTurn | StopCause::StopToken(_)) => (Some("end_turn"), None),
         };
