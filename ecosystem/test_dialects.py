@@ -242,3 +242,12 @@ def test_a_stored_conversation_keeps_tools_that_its_template_writes_before_the_l
     for later in (tool_round("{}"), [{"role": "assistant", "content": "Where?"}, {"role": "user", "content": "Oslo."}]):
         usage = server.chat(later, extra_body={"context": context}).usage
         assert usage.prompt_tokens == len(tokens(server, START + later))
+
+
+@pytest.mark.parametrize("family", ["hermes", "smollm3", "mistral", "lfm2"])
+def test_a_remark_comes_back_with_the_blank_line_that_followed_it(launch, family):
+    script = ["Let me look.\n\n", *OWN[family].call]
+    server = launch.scripted(style=OWN[family].style, script=script)
+    message = server.chat(START, tools=[WEATHER], extra_body=SETTINGS).choices[0].message
+    assert message.content == "Let me look."
+    assert "".join(script) in prompt(server, [*START, message.model_dump(), {"role": "tool", "content": "Sunny."}])

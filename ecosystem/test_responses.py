@@ -111,7 +111,7 @@ def test_the_token_limit_leaves_an_item_incomplete(caller, respond, last_piece, 
 
 @BOTH_WAYS
 def test_a_stop_string_leaves_a_call_incomplete(caller, respond):
-    call = respond(caller, tools=[WEATHER], extra_body={"stop": ["ris"]}).output[-1]
+    call = respond(caller, tools=[WEATHER], stop=["ris"]).output[-1]
     assert (call.type, call.status) == ("function_call", "incomplete")
 
 

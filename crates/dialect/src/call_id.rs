@@ -12,6 +12,8 @@ use crate::json::Nesting;
 const PREFIX: &str = "call_r";
 /// Within the 40 characters that OpenAI's clients allow, and unlike the 29 of OpenAI's own ids.
 const LENGTH: usize = 32;
+/// The blank space between a text and a call that an id can tell, besides the format's usual one.
+const GAPS: [Option<&str>; 4] = [None, Some("\n"), Some("\n\n"), Some(" ")];
 const LAYOUTS: [Layout; 4] = [Layout::Spaced, Layout::Compact, Layout::Indented(2), Layout::Indented(4)];
 
 /// How a model wrote a call. The default is how templates write it.
@@ -26,6 +28,8 @@ pub(crate) struct Spelling {
     pub has_name_last: bool,
     /// Its block starts with the format's `other_open`.
     pub has_other_open: bool,
+    /// What parts its block from the text before it. The content that clients get ends before that.
+    pub gap: Option<&'static str>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -53,18 +57,30 @@ impl Layout {
 }
 
 impl Spelling {
+    pub fn known_gap(blank: &str) -> Option<&'static str> {
+        GAPS.into_iter().flatten().find(|&gap| gap == blank)
+    }
+
     /// `None` for an id that was made elsewhere.
     pub fn of_id(id: &str) -> Option<Self> {
         let bits = usize::from_str_radix(id.strip_prefix(PREFIX).filter(|_| id.len() == LENGTH)?.get(..2)?, 16).ok()?;
         let [is_ascii, is_quoted, has_name_last, has_other_open] = [4, 8, 16, 32].map(|flag| bits & flag != 0);
-        Some(Self { layout: LAYOUTS[bits % 4], is_ascii, is_quoted, has_name_last, has_other_open })
+        Some(Self {
+            layout: LAYOUTS[bits % 4],
+            is_ascii,
+            is_quoted,
+            has_name_last,
+            has_other_open,
+            gap: GAPS[bits / 64],
+        })
     }
 
     /// A new id. It ends with the model's own, which alone would not do: clients need ids that never repeat.
     pub fn new_id(self, model_id: &str) -> String {
         let layout = LAYOUTS.iter().position(|&layout| layout == self.layout).unwrap_or_default();
         let flags = [self.has_other_open, self.has_name_last, self.is_quoted, self.is_ascii];
-        let bits = 4 * flags.into_iter().fold(0, |bits, flag| 2 * bits + usize::from(flag)) + layout;
+        let gap = GAPS.iter().position(|&gap| gap == self.gap).unwrap_or_default();
+        let bits = 64 * gap + 4 * flags.into_iter().fold(0, |bits, flag| 2 * bits + usize::from(flag)) + layout;
         let start = format!("{PREFIX}{bits:02x}");
         let own = &model_id[..model_id.len().min(MODEL_ID_LENGTH)];
         let random = repeat_with(fastrand::alphanumeric).take(LENGTH - start.len() - own.len());

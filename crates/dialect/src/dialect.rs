@@ -5,7 +5,7 @@ use std::mem::take;
 use rekindle_models::{ChatTemplate, Conversation, Marker, Tokenizer};
 use serde_json::{Map, Value, json};
 
-use crate::call_id::short_id;
+use crate::call_id::{Spelling, short_id};
 use crate::format::{self, CallFormat, HARMONY, HERMES};
 use crate::message::{Call, Message, Role};
 use crate::probe::{Abilities, EFFORTS, ReasoningPlace, ToolSupport, XML_TOOLS};
@@ -147,6 +147,9 @@ impl Dialect {
             let preamble = take(&mut message.content);
             message.reasoning = Some(Vec::from_iter(message.reasoning.into_iter().chain([preamble])).join("\n\n"));
         }
+        // The template adds only the usual part of the blank space that the model left before its calls.
+        let gap = calls.first().and_then(|call| Spelling::of_id(&call.id)?.gap).filter(|_| !message.content.is_empty());
+        message.content += gap.and_then(|gap| gap.strip_suffix(format.between_blocks)).unwrap_or_default();
         let mut json = json!(message);
         match (self.abilities.reasoning, message.reasoning.filter(|text| !text.is_empty())) {
             (ReasoningPlace::Field(key), Some(reasoning)) => json[key] = reasoning.into(),

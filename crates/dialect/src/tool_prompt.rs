@@ -34,9 +34,10 @@ pub fn spell_out_calls(messages: &mut [Message], format: &CallFormat, template: 
         let Some(first) = calls.first() else { continue };
         let open = format.other_open.filter(|_| spelling(first).has_other_open).unwrap_or(format.open);
         let open = template.markup(&[open, format.before_calls].concat());
-        let calls = Vec::from_iter(calls.iter().map(write_call));
-        for block in format.separator.map(|separator| vec![calls.join(separator)]).unwrap_or(calls) {
-            message.append(format.between_blocks, &[&*open, &block, &close].concat());
+        for block in calls.chunks(if format.separator.is_some() { calls.len() } else { 1 }) {
+            let written = Vec::from_iter(block.iter().map(write_call)).join(format.separator.unwrap_or_default());
+            message
+                .append(spelling(&block[0]).gap.unwrap_or(format.between_blocks), &[&*open, &written, &close].concat());
         }
     }
 }

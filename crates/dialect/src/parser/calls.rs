@@ -177,6 +177,7 @@ impl CallParser {
         };
         self.block.has_other_open = self.callable.other_open == Some(open);
         let content = self.held[..marker].trim_end().len();
+        self.block.gap = Spelling::known_gap(&self.held[content..marker]);
         self.release(content, pieces);
         Some(State::Head { start: marker - content + open.len(), is_first: true })
     }
