@@ -88,7 +88,7 @@ def test_prompts_have_the_tokens_of_apply_chat_template(caller, dialect):
         expected = reference.apply_chat_template(
             START + theirs, tools=[WEATHER], xml_tools=[WEATHER], tokenize=False, **ending
         )
-        # Mistral Nemo's template loses the system message after a result, and the server puts it back.
+        # Mistral Nemo's template loses the system message unless the user speaks last, and the server puts it back.
         if START[0]["content"] not in expected:
             expected = expected.replace("Weather?", "Be brief.\n\nWeather?")
         # Thinking is as transformers has it, where that is not Rekindle's default.

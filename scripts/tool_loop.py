@@ -5,12 +5,10 @@ python scripts/tool_loop.py llama-server -m MODEL.gguf -c 32768
 
 It starts the server on a free loopback port, and restarts it midway. A user asks a question every few turns, after which
 the chat template drops the earlier reasoning. The model is made to reason in digits, which come back as the same tokens
-whatever its weights are, and the script adds the calls and their results. Servers word tools differently, so
---template gives one the prompts that a chat template makes by itself. That needs transformers.
+whatever its weights are, and the script adds the calls and their results.
 """
 
 import argparse
-import copy
 import json
 import os
 import socket
@@ -19,7 +17,6 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 TURNS = 30
@@ -31,19 +28,9 @@ PARAMETERS = {"type": "object", "properties": {"path": {"type": "string"}}, "req
 TOOLS = [{"type": "function", "function": {"name": "read", "description": "Reads a file", "parameters": PARAMETERS}}]
 
 
-def render(template: Path, chat: dict[str, Any]) -> str:
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    messages = copy.deepcopy(chat["messages"])
-    for call in (call for message in messages for call in message.get("tool_calls", [])):
-        call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    options = {"tools": chat["tools"], "chat_template": template.read_text("utf-8"), "add_generation_prompt": True}
-    return str(render_jinja_template([messages], **options)[0][0])
-
-
 class Server:
-    def __init__(self, port: int, is_llama: bool, template: Path | None) -> None:
-        self.url, self.is_llama, self.template = f"http://127.0.0.1:{port}", is_llama, template
+    def __init__(self, port: int, is_llama: bool) -> None:
+        self.url, self.is_llama = f"http://127.0.0.1:{port}", is_llama
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
@@ -65,29 +52,24 @@ class Server:
         return list(self.call("/tokenize", body)["tokens"])
 
     def prompt_tokens(self, chat: dict[str, Any]) -> list[int]:
-        if self.template:
-            return self.tokens(render(self.template, chat))
         if self.is_llama:
             return self.tokens(self.call("/apply-template", chat)["prompt"])
         return list(self.call("/tokenize", chat)["tokens"])
 
     def reason(self, chat: dict[str, Any], settings: dict[str, Any]) -> tuple[str, Any]:
         """Returns the model's reasoning, and the request's usage."""
-        if self.template:
-            reply = self.call("/v1/completions", {"prompt": render(self.template, chat)} | settings)
-            return reply["choices"][0]["text"], reply["usage"]
         reply = self.call("/v1/chat/completions", chat | settings)
         return reply["choices"][0]["message"]["reasoning_content"], reply["usage"]
 
 
 @contextmanager
-def serving(command: list[str], template: Path | None) -> Iterator[Server]:
+def serving(command: list[str]) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address = ["--host", "127.0.0.1", "--port", str(port)]
     with subprocess.Popen(command + address, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
-            server = Server(port, is_llama="llama-server" in command[0], template=template)
+            server = Server(port, is_llama="llama-server" in command[0])
             server.wait_until_healthy()
             yield server
         finally:
@@ -133,14 +115,13 @@ class Agent:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--no-reasoning", action="store_true", help="never send reasoning back, as many clients do")
-    parser.add_argument("--template", type=Path, help="a Jinja file whose prompts are sent as text completions")
     parser.add_argument("command", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
     agent, counts = Agent(returns_reasoning=not arguments.no_reasoning), []
     # llama-server keeps nothing across a restart, unless it has a folder for it and is told to save and restore.
     saves_slot = "--slot-save-path" in arguments.command
     for numbers in (range(TURNS // 2), range(TURNS // 2, TURNS)):
-        with serving(arguments.command, arguments.template) as server:
+        with serving(arguments.command) as server:
             if saves_slot and numbers.start > 0:
                 server.call("/slots/0?action=restore", {"filename": "slot"})
             counts += [agent.turn(server, number) for number in numbers]

@@ -93,7 +93,7 @@ impl Dialect {
         if abilities.insists_on_turns && is_of_an_agent {
             messages = turns::take_turns(messages);
         }
-        if abilities.loses_system_message && messages.last().is_some_and(|last| last.role == Role::Tool) {
+        if abilities.loses_system_message && messages.last().is_some_and(|last| last.role != Role::User) {
             turns::move_system_message_to_last_question(&mut messages);
         }
         let overrides_system = |first: &Message| first.role == Role::System && first.content.contains(SYSTEM_OVERRIDE);

@@ -47,7 +47,7 @@ pub(crate) struct Abilities {
     pub takes_several_calls: bool,
     /// Gemma 4's writes it after the calls' results, and then ends the turn that the model should go on with.
     pub misplaces_text_before_calls: bool,
-    /// Mistral Nemo's leaves it out when the last message is a result.
+    /// Mistral Nemo's leaves it out unless the last message is the user's.
     pub loses_system_message: bool,
     /// It refuses a tool that has none.
     pub needs_descriptions: bool,
