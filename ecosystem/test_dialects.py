@@ -228,6 +228,7 @@ def test_an_effort_that_the_template_does_not_know_becomes_the_nearest_that_it_d
     server = launch.scripted(style=replace(OWN["hermes"].style, template="efforts", folder=tmp_path))
     for asked, given in [("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh")]:
         assert prompt(server, START[1:], tools=None, reasoning_effort=asked).startswith(f"{given} ")
+    assert server.post("/v1/messages", messages=START[1:], output_config={"effort": "high"})["content"]
 
 
 def test_a_stored_conversation_keeps_tools_that_its_template_writes_before_the_last_question(launch, tmp_path):

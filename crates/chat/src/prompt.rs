@@ -4,7 +4,7 @@ use rekindle_dialect::{Dialect, Message, Role};
 use rekindle_engine::Model;
 use rekindle_handoff::Prompt;
 use rekindle_models::{ChatTemplate, Conversation, ENABLE_THINKING, REASONING_EFFORT, Thinking};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::request::checked_messages;
 use crate::tools::Tools;
@@ -41,7 +41,10 @@ impl ChatPrompt {
 
         if let Some(effort) = request.reasoning_effort {
             variables.entry(ENABLE_THINKING).or_insert((effort != "none").into());
-            variables.entry(REASONING_EFFORT).or_insert(dialect.nearest_effort(&effort).into());
+            variables.entry(REASONING_EFFORT).or_insert(effort.into());
+        }
+        if let Some(Value::String(effort)) = variables.get_mut(REASONING_EFFORT) {
+            *effort = dialect.nearest_effort(effort).to_owned();
         }
         // Nemotron Nano 2's template would put the start of the answer into the block that it opens.
         if continues && !is_appended && model.chat_template().is_ok_and(ChatTemplate::opens_reasoning) {

@@ -122,7 +122,7 @@ fn read_string(ends: Ends, text: &mut &str, json: &mut String) -> Option<State> 
 }
 
 /// How much of `text` surely belongs to the value, and the text after its closing tag if the value ends there.
-fn find_end<'a>(ends: Ends, text: &'a str) -> (usize, Option<&'a str>) {
+fn find_end(ends: Ends, text: &str) -> (usize, Option<&str>) {
     if let Some(at) = ends.iter().filter_map(|end| text.find(end)).min() {
         return (at, text[at..].split_once(CLOSE).map(|(_, after)| after));
     }
