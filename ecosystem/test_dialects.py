@@ -7,7 +7,6 @@ from pathlib import Path
 import jsonschema
 import pytest
 from harness.dialects import ARGUMENTS, DIALECTS, OWN
-from harness.scripted import GPT_OSS
 from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
@@ -197,14 +196,14 @@ def test_a_call_without_its_tags_counts_unless_it_may_be_a_quotation(launch):
 def test_gpt_oss_reasons_and_then_calls_in_the_header_that_it_prefers(launch):
     analysis = ["<|channel|>", "analysis", "<|message|>", "Look it up.", "<|end|>", "<|start|>", "assistant"]
     header = ["<|channel|>", "commentary to=functions.weather ", "<|constrain|>", "json", "<|message|>"]
-    style = replace(GPT_OSS, folder=OWN["harmony"].style.folder)
-    server = launch.scripted(style=style, script=[*analysis, *header, '{"city":"Oslo","days":1}', "<|call|>"])
+    script = [*analysis, *header, '{"city":"Oslo","days":1}', "<|call|>"]
+    server = launch.scripted(style=DIALECTS.get("openai-gpt-oss-120b", OWN["harmony"]).style, script=script)
     for options in [{"tools": [WEATHER]}, {"tools": [STRICT]}, {"tools": [WEATHER], "tool_choice": "required"}]:
         message = server.chat(START, presence_penalty=2, **options).choices[0].message
         assert (message.reasoning, calls(message)) == ("Look it up.", [("weather", {"city": "Oslo", "days": 1})])
-    text = prompt(server, [*START, message.model_dump(), {"role": "tool", "content": "Sunny."}])
-    assert "analysis<|message|>Look it up.<|end|>" in text
-    assert '<|message|>{"city":"Oslo","days":1}<|call|>' in text
+    later = [*START, message.model_dump(), {"role": "tool", "content": "Sunny."}]
+    before, after = (prompt(server, messages, chat_template_kwargs={}) for messages in (START, later))
+    assert after.startswith(before + "".join(script))
 
 
 def test_granite_3_1_spells_another_tag_and_may_put_the_name_last(launch):

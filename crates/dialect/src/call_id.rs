@@ -26,7 +26,7 @@ pub(crate) struct Spelling {
     pub is_quoted: bool,
     /// The arguments precede the name.
     pub has_name_last: bool,
-    /// Its block starts with the format's `other_open`.
+    /// Its block starts with the format's `other_open`, or in harmony with the channel before the recipient.
     pub has_other_open: bool,
     /// What parts its block from the text before it. The content that clients get ends before that.
     pub gap: Option<&'static str>,

@@ -2,7 +2,7 @@
 
 use std::mem::take;
 
-use rekindle_models::{ChatTemplate, Conversation, Marker, Tokenizer};
+use rekindle_models::{CONSTRAINED_JSON, ChatTemplate, Conversation, Marker, Tokenizer};
 use serde_json::{Map, Value, json};
 
 use crate::call_id::{Spelling, short_id};
@@ -107,7 +107,7 @@ impl Dialect {
             ToolSupport::DescribesOnly(_) | ToolSupport::Full(_) => {}
         }
         Conversation {
-            messages: messages.into_iter().map(|message| self.message_json(message)).collect(),
+            messages: messages.into_iter().map(|message| self.message_json(message, template)).collect(),
             tools,
             ..conversation
         }
@@ -132,7 +132,7 @@ impl Dialect {
         tool
     }
 
-    fn message_json(&self, mut message: Message) -> Value {
+    fn message_json(&self, mut message: Message, template: &ChatTemplate) -> Value {
         let format = self.call_format();
         let id = |id: &str| if format.has_model_ids() { short_id(id) } else { id.to_owned() };
         if message.role == Role::Tool && format.has_model_ids() {
@@ -160,7 +160,13 @@ impl Dialect {
             _ => {}
         }
         if !calls.is_empty() {
-            let function = |call: &Call| json!({"name": call.name, "arguments": call.for_template()});
+            let function = |call: &Call| {
+                let mut function = json!({"name": call.name, "arguments": call.for_template()});
+                if *format == HARMONY && Spelling::of_id(&call.id).is_some_and(|spelling| spelling.has_other_open) {
+                    function["content_type"] = template.markup(CONSTRAINED_JSON).into();
+                }
+                function
+            };
             let calls =
                 calls.iter().map(|call| json!({"id": id(&call.id), "type": "function", "function": function(call)}));
             json["tool_calls"] = calls.collect();

@@ -39,5 +39,7 @@ pub use spec::{
     Rope, RopeScaling, RouterScoring, Yarn,
 };
 pub use storage::Storage;
-pub use template::{ChatTemplate, Conversation, ENABLE_THINKING, Frame, REASONING_EFFORT, Seam, python_json, spelled};
+pub use template::{
+    CONSTRAINED_JSON, ChatTemplate, Conversation, ENABLE_THINKING, Frame, REASONING_EFFORT, Seam, python_json, spelled,
+};
 pub use tokenizer::Tokenizer;

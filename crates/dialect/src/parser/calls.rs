@@ -94,9 +94,10 @@ impl CallParser {
     }
 
     /// Starts the call of a harmony message to `recipient`. The message is content if that is no offered tool.
-    pub fn address(&mut self, recipient: &str, pieces: &mut Vec<Piece>) {
+    pub fn address(&mut self, recipient: &str, is_late: bool, pieces: &mut Vec<Piece>) {
         self.push("", Some(End::OfTurn), pieces);
         self.held.clear();
+        self.block = Spelling { has_other_open: is_late, ..Spelling::default() };
         self.state = self.callable.schema(recipient).map_or(State::Prose, |_| State::Addressed(recipient.to_owned()));
     }
 
@@ -123,7 +124,7 @@ impl CallParser {
             State::Addressed(name) => match arguments::begin(Syntax::Json, &self.held) {
                 Some(true) => {
                     let name = take(name);
-                    self.begin_call(Spelling::default().new_id(""), name, pieces);
+                    self.begin_call(self.block.new_id(""), name, pieces);
                     Some(State::Arguments { reader: Reader::json(), has_closers: false })
                 }
                 None if end.is_none() => None,

@@ -72,7 +72,8 @@ impl ReplyParser {
         self.called_tools
     }
 
-    fn pass_on(&mut self, Separated { reasoning, answer, recipient }: Separated, end: Option<End>) -> Vec<Piece> {
+    fn pass_on(&mut self, separated: Separated, end: Option<End>) -> Vec<Piece> {
+        let Separated { reasoning, answer, recipient, is_recipient_late } = separated;
         let mut pieces = Vec::new();
         match &mut self.trailing_calls {
             None => emit(&mut pieces, Piece::Reasoning, &reasoning),
@@ -90,7 +91,7 @@ impl ReplyParser {
             return pieces;
         };
         if let Some(recipient) = recipient {
-            calls.address(&recipient, &mut pieces);
+            calls.address(&recipient, is_recipient_late, &mut pieces);
         }
         calls.push(&answer, end, &mut pieces);
         self.called_tools |=

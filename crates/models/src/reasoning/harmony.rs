@@ -9,6 +9,7 @@ use super::separated::Separated;
 const RECIPIENT: &str = "to=";
 /// The namespace in which gpt-oss was trained to find a developer's tools.
 const FUNCTIONS: &str = "functions.";
+const COMMENTARY: &str = "commentary";
 
 #[derive(Clone)]
 pub(super) struct HarmonyParser {
@@ -95,10 +96,15 @@ impl HarmonyParser {
         let names = |channel: &str| header.split_whitespace().any(|word| word == channel);
         let recipient = header.split_whitespace().find_map(|word| word.strip_prefix(RECIPIENT));
         // The built-in tools, such as `python`, are addressed in the analysis channel, and are never offered.
-        let tool = recipient.and_then(|name| name.strip_prefix(FUNCTIONS).or(names("commentary").then_some(name)));
+        let tool = recipient.and_then(|name| name.strip_prefix(FUNCTIONS).or(names(COMMENTARY).then_some(name)));
         let is_reasoning = tool.is_none() && names("analysis");
         self.state = if is_reasoning { State::Reasoning } else { State::Answering };
         let follows_another = if is_reasoning { self.has_reasoning } else { self.has_answer && tool.is_none() };
-        Separated { recipient: tool.map(str::to_owned), ..self.push_text(if follows_another { "\n\n" } else { "" }) }
+        let is_recipient_late = header.split_once(RECIPIENT).is_some_and(|(before, _)| before.contains(COMMENTARY));
+        Separated {
+            recipient: tool.map(str::to_owned),
+            is_recipient_late,
+            ..self.push_text(if follows_another { "\n\n" } else { "" })
+        }
     }
 }

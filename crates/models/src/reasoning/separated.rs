@@ -7,4 +7,6 @@ pub struct Separated {
     pub answer: String,
     /// In the harmony format: the answer from here on is addressed to the tool of this name, and is its arguments.
     pub recipient: Option<String>,
+    /// The header has it after the channel, as gpt-oss mostly writes it, and not before, as its template does.
+    pub is_recipient_late: bool,
 }

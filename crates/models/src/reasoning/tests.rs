@@ -55,6 +55,7 @@ fn parse(mut parser: ReasoningParser, reply: &str, size: usize, keep_special: bo
         reasoning: parts.iter().map(|part| part.reasoning.as_str()).collect(),
         answer: parts.iter().map(|part| part.answer.as_str()).collect(),
         recipient: parts.iter().find_map(|part| part.recipient.clone()),
+        is_recipient_late: parts.iter().any(|part| part.is_recipient_late),
     }
 }
 
@@ -111,7 +112,12 @@ fn a_harmony_message_to_a_tool_names_its_recipient() {
         " to=functions.add<|channel|>analysis json",
     ] {
         let reply = format!("{header}<|message|>{{}}");
-        let expected = Separated { reasoning: String::new(), answer: "{}".into(), recipient: Some("add".into()) };
+        let expected = Separated {
+            reasoning: String::new(),
+            answer: "{}".into(),
+            recipient: Some("add".into()),
+            is_recipient_late: header.starts_with("<|channel|>"),
+        };
         assert_eq!(parse(ReasoningParser::new(harmony(), Thinking::Possible), &reply, 2, false), expected);
     }
 }

@@ -3,6 +3,7 @@
 mod ending;
 mod final_message;
 mod frame;
+mod harmony;
 mod jinja;
 mod source;
 mod switches;
@@ -18,6 +19,7 @@ use serde_json::{Map, Value, json};
 use self::ending::NewEnding;
 use self::final_message::OpenEnd;
 pub use self::frame::{Frame, Seam};
+pub use self::harmony::CONSTRAINED_JSON;
 pub(crate) use self::source::TemplateSource;
 use self::switches::TextSwitches;
 pub use self::tojson::python_json;
@@ -200,7 +202,8 @@ impl ChatTemplate {
         let thinking_off =
             self.thinking_off_with_tools.as_ref().filter(|_| !tools.is_empty()).unwrap_or(&self.thinking_off);
         let template = self.environment.get_template(if tools.is_empty() { DEFAULT } else { TOOL_USE });
-        match template.and_then(|template| template.render(context)).map(|text| self.switches.restore(&text)) {
+        let rendered = template.and_then(|template| template.render(context)).map(|text| self.switches.restore(&text));
+        match rendered.map(|text| if is_harmony { harmony::move_recipients(&text, &self.marks) } else { text }) {
             Ok(rendered) if skips_reasoning => Ok(self.marks.settle(thinking_off.apply(rendered))),
             Ok(rendered) => Ok(self.marks.settle(rendered)),
             Err(error) => Err(match jinja::refusal(&error) {
