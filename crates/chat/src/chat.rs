@@ -25,13 +25,13 @@ impl Chat {
 
     /// Checks a request, and makes the engine's request of it. With a digest as its context, this waits for the model.
     pub fn prepare(&self, request: ChatRequest) -> Result<Prepared> {
-        let (model, dialect) = (self.agent.engine().model(), self.agent.dialect());
+        let model = self.agent.engine().model();
         let (constraint, settings) = (request.constraint.clone(), request.settings.clone());
-        plan(model, dialect, ChatPrompt::of(request, model, dialect)?, constraint, settings)
+        plan(model, ChatPrompt::of(request, model)?, constraint, settings)
     }
 
     /// The prompt alone. It may be a few times as long as the model's context, unless the request has a context.
     pub fn prompt(&self, request: ChatRequest) -> Result<Prompt> {
-        Ok(ChatPrompt::of(request, self.agent.engine().model(), self.agent.dialect())?.prompt)
+        Ok(ChatPrompt::of(request, self.agent.engine().model())?.prompt)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rekindle_dialect::{Callable, Dialect, Markers};
+use rekindle_dialect::{Callable, Markers};
 use rekindle_engine::{Model, ReplyFormat, Request};
 use rekindle_models::{Marker, ReasoningParser, Thinking};
 use serde_json::json;
@@ -17,7 +17,6 @@ const BANNING_BIAS: f32 = -100.0;
 
 pub(crate) fn plan(
     model: &Model,
-    dialect: &Dialect,
     ChatPrompt { prompt, tools, thinking, continues, begun_answer, quotes_calls }: ChatPrompt,
     constraint: Option<Constraint>,
     settings: Request,
@@ -27,7 +26,7 @@ pub(crate) fn plan(
         let reason = "cannot stand beside a tool_choice that requires a call; send one constraint";
         return Err(Error::invalid(constraint.field, reason));
     }
-    let served_from = prompt.served_from;
+    let (dialect, served_from) = (model.dialect(), prompt.served_from);
     let mut request = prompt.request(settings);
     let (tokenizer, format, may_call) = (&model.tokenizer, dialect.call_format(), !tools.callable.is_empty());
     // A model that quotes a user's text or a tool's result must not thereby make a call, or open or close its reasoning.

@@ -1,6 +1,6 @@
 //! From a request's conversation to the tokens of its prompt.
 
-use rekindle_dialect::{Dialect, Message, Role};
+use rekindle_dialect::{Message, Role};
 use rekindle_engine::Model;
 use rekindle_handoff::Prompt;
 use rekindle_models::{ChatTemplate, Conversation, ENABLE_THINKING, REASONING_EFFORT, Thinking};
@@ -23,7 +23,8 @@ pub(crate) struct ChatPrompt {
 }
 
 impl ChatPrompt {
-    pub fn of(request: ChatRequest, model: &Model, dialect: &Dialect) -> Result<Self> {
+    pub fn of(request: ChatRequest, model: &Model) -> Result<Self> {
+        let dialect = model.dialect();
         let ChatRequest { messages, mut tools, context, ending, template_variables: mut variables, .. } = request;
         let mut messages = checked_messages(messages)?;
         if let Some(context) = context.as_ref().filter(|_| tools.is_empty()) {

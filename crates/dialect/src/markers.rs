@@ -32,7 +32,7 @@ impl Markers {
     /// The Lark expression for a part of a format.
     pub fn expression(&self, literal: &str) -> String {
         let encoded = self.encode(literal);
-        let is_text = |character: char| character != MODEL_ID && !STAND_INS.contains(&character);
+        let is_text = |character: char| character != MODEL_ID && !is_stand_in(character);
         let mut parts = Vec::new();
         for run in encoded.split_inclusive(|character| !is_text(character)) {
             let (text, last) = run.split_at(run.trim_end_matches(|character| !is_text(character)).len());

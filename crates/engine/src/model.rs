@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use rekindle_dialect::Dialect;
 use rekindle_executor::Placement;
 use rekindle_kernels::{KvGroup, PAGE_TOKENS};
 use rekindle_models::{ChatTemplate, Checkpoint, ModelSpec, ReasoningFormat, SamplingDefaults, Storage, Tokenizer};
@@ -21,6 +22,7 @@ pub struct Model {
     pub tokenizer: Tokenizer,
     pub stop_tokens: Vec<u32>,
     chat_template: Option<ChatTemplate>,
+    dialect: OnceLock<Dialect>,
     /// The longest sequence that the KV cache holds.
     cache_tokens: usize,
     /// Built when the first grammar is asked for.
@@ -57,6 +59,7 @@ impl Model {
             stop_tokens: checkpoint.stop_tokens().to_vec(),
             tokenizer: language.tokenizer,
             chat_template: language.chat_template,
+            dialect: OnceLock::new(),
             grammars: OnceLock::new(),
             checkpoint: checkpoint.clone(),
             fingerprint: OnceLock::new(),
@@ -86,6 +89,12 @@ impl Model {
                 ),
             )
         })
+    }
+
+    /// What its chat template can express. The first call finds that out by rendering some conversations.
+    pub fn dialect(&self) -> &Dialect {
+        let probe = |template| Dialect::of(template, &self.tokenizer);
+        self.dialect.get_or_init(|| self.chat_template.as_ref().map(probe).unwrap_or_default())
     }
 
     /// See [`Processor::replacement_template`](rekindle_models::Processor::replacement_template).

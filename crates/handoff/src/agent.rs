@@ -4,7 +4,6 @@ use std::borrow::Cow;
 use std::mem::take;
 use std::sync::Arc;
 
-use rekindle_dialect::Dialect;
 use rekindle_engine::{CachedText, Engine, Model, Owner, Prefix, Request, TextKeys};
 use rekindle_models::{Conversation, ENABLE_THINKING, Frame, Seam};
 use serde_json::{Map, Value, json};
@@ -21,7 +20,6 @@ const DOCUMENT_DATE: &str = "26 Jul 2024";
 pub struct Agent {
     pub(crate) engine: Engine,
     pub(crate) cache_salt: Option<String>,
-    dialect: Dialect,
     /// For the chat template, beside those of each question.
     variables: Arc<Map<String, Value>>,
     /// False only to find what ordinary conversations have cached, since those have today's date.
@@ -30,17 +28,11 @@ pub struct Agent {
 
 impl Agent {
     pub fn new(engine: Engine) -> Self {
-        let model = engine.model();
-        let dialect = model.chat_template().map(|template| Dialect::of(template, &model.tokenizer)).unwrap_or_default();
-        Self { engine, cache_salt: None, dialect, variables: Arc::default(), has_fixed_date: true }
+        Self { engine, cache_salt: None, variables: Arc::default(), has_fixed_date: true }
     }
 
     pub fn engine(&self) -> &Engine {
         &self.engine
-    }
-
-    pub fn dialect(&self) -> &Dialect {
-        &self.dialect
     }
 
     /// The same agent, whose own requests share cached KV only under this salt.
@@ -241,7 +233,7 @@ impl Agent {
         // A stored conversation may have come from anywhere.
         let messages = serde_json::from_value(take(&mut conversation.messages).into())
             .map_err(|error| Error::invalid("messages", format!("cannot be used: {error}")))?;
-        Ok(self.dialect.arrange(self.model().chat_template()?, messages, conversation))
+        Ok(self.model().dialect().arrange(self.model().chat_template()?, messages, conversation))
     }
 }
 

@@ -18,7 +18,7 @@ impl Agent {
     /// Release 0.1.0 knew only Hermes' and Llama's formats, and asked every other family for Hermes' by the tool prompt.
     /// No header tells that, so the tokens have to.
     pub(crate) fn has_outdated_tools(&self, source: &Source, tokens: &[u32]) -> bool {
-        let format = self.dialect().call_format();
+        let format = self.model().dialect().call_format();
         if source.tools().is_empty() || *format == HERMES {
             return false;
         }
@@ -35,7 +35,7 @@ impl Agent {
         if !self.has_kv_for(&stored.description)? {
             return Ok(false);
         }
-        if stored.description.source == SourceKind::Document || *self.dialect().call_format() == HERMES {
+        if stored.description.source == SourceKind::Document || *self.model().dialect().call_format() == HERMES {
             return Ok(true);
         }
         // A file that cannot be read is still listed. A request that names it gets the error.

@@ -55,7 +55,11 @@ impl Output {
         self.content_event(format!("{topic}.delta"), "delta", text.into());
     }
 
-    /// `was_cut` says that the token limit ended the reply.
+    pub fn ends_in_call(&self) -> bool {
+        matches!(self.items.last(), Some(Item { kind: ItemKind::Call { .. }, .. }))
+    }
+
+    /// `was_cut` says that the reply ended before the model was done with its last item.
     pub fn finish(&mut self, was_cut: bool) {
         // Agents take a finished response with neither a message nor a call for a fault, and ask again.
         if !was_cut && self.items.iter().all(|item| matches!(item.kind, ItemKind::Reasoning)) {

@@ -137,7 +137,7 @@ pub fn read_request(chat: &ChatService, body: &JsonBody, history: History) -> Re
             TextOr::Text(mode) => raw(mode),
             TextOr::Other(selection) => raw(selection),
         },
-        parallel_tool_calls: fields.parallel_tool_calls.unwrap_or(chat.contexts.agent.dialect().has_native_calls()),
+        parallel_tool_calls: fields.parallel_tool_calls.unwrap_or(chat.engine.model().dialect().has_native_calls()),
         text: raw(&text.to_json()),
         reasoning: json!({"effort": request.reasoning_effort, "summary": null}),
         temperature: sampling.temperature,

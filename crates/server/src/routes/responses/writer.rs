@@ -32,8 +32,6 @@ pub struct ResponseWriter {
     draft: Draft,
     created_at: u64,
     output: Output,
-    /// The last item of the output is a call.
-    is_in_call: bool,
     next_sequence_number: u64,
     /// Its share of the memory for bodies stands for the input and the settings, which are held until the end.
     _body: JsonBody,
@@ -41,15 +39,7 @@ pub struct ResponseWriter {
 
 impl ResponseWriter {
     pub fn new(chat: Arc<ChatService>, draft: Draft, body: JsonBody) -> Self {
-        Self {
-            chat,
-            draft,
-            created_at: unix_time(),
-            output: Output::default(),
-            is_in_call: false,
-            next_sequence_number: 0,
-            _body: body,
-        }
+        Self { chat, draft, created_at: unix_time(), output: Output::default(), next_sequence_number: 0, _body: body }
     }
 
     /// Takes an event of a reply that is not streamed, and gives the response object after the last.
@@ -65,9 +55,6 @@ impl ResponseWriter {
 
     /// Gives the outcome if this event is the last.
     fn record(&mut self, event: ChatEvent) -> Option<Outcome> {
-        if !matches!(event, ChatEvent::Finished(_)) {
-            self.is_in_call = matches!(event, ChatEvent::Call { .. } | ChatEvent::Arguments(_));
-        }
         match event {
             ChatEvent::Reasoning(text) if self.draft.includes_reasoning => self.output.push_reasoning(&text),
             ChatEvent::Reasoning(_) | ChatEvent::Prefill(_) => {}
@@ -76,7 +63,7 @@ impl ResponseWriter {
             ChatEvent::Arguments(text) => self.output.extend(&text),
             ChatEvent::Finished(outcome) => {
                 // A stop string ends a text well, but leaves a call unfinished.
-                let is_call_cut = self.is_in_call && outcome.stop != StopCause::ToolCalls;
+                let is_call_cut = self.output.ends_in_call() && outcome.stop != StopCause::ToolCalls;
                 self.output.finish(outcome.stop == StopCause::Length || is_call_cut);
                 return Some(outcome);
             }
