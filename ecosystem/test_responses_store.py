@@ -1,5 +1,6 @@
 """Stored responses: going on from them, reading and deleting them, and who may."""
 
+import json
 import uuid
 
 import openai
@@ -113,6 +114,15 @@ def test_the_store_keeps_to_its_size(launch):
     assert not too_large.store
     assert_unknown(server, too_large)
     assert [server.client.responses.retrieve(response.id).id for response in later] == [it.id for it in later]
+
+
+def test_a_stored_schema_counts_with_its_blank_space(launch):
+    server = launch.scripted("--response-storage", "12kB")
+    tools = {"type": "additional_tools", "tools": [{"type": "function", "name": "f", "parameters": {}}]}
+    body = json.dumps({"input": [tools, user("Hi")], "temperature": 0})
+    for padding, is_stored in [(10, True), (12_000, False)]:
+        padded = body.replace("{}", "{" + " " * padding + "}")
+        assert server.http.post("/v1/responses", content=padded).json()["store"] == is_stored
 
 
 def test_references_count_towards_the_largest_body(launch):

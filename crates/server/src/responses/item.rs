@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::id::unguessable_id;
-use super::tool::{ToolDefinition, ToolName};
+use super::tool::{ToolDefinition, ToolName, tool_bytes};
 
 /// Starts the `encrypted_content` of this server's reasoning items. The rest is plain text: `content` shows the same
 /// text, and the field is filled only because some clients drop reasoning that lacks it.
@@ -23,7 +23,7 @@ pub enum ItemKind {
     Reasoning,
     Call { call_id: String, tool: ToolName, is_custom: bool },
     CallOutput { call_id: String, is_custom: bool },
-    AdditionalTools(Vec<ToolDefinition>),
+    AdditionalTools(Box<[ToolDefinition]>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
@@ -64,7 +64,7 @@ impl Item {
             ItemKind::Message(_) | ItemKind::Reasoning => 0,
             ItemKind::Call { call_id, tool, .. } => call_id.len() + tool.flattened().len(),
             ItemKind::CallOutput { call_id, .. } => call_id.len(),
-            ItemKind::AdditionalTools(tools) => json!(tools).to_string().len(),
+            ItemKind::AdditionalTools(tools) => tool_bytes(tools),
         };
         size_of::<Self>() + self.id.len() + self.text.capacity() + of_kind
     }

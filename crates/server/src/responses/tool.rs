@@ -53,7 +53,7 @@ pub enum ToolKind {
     },
     /// Its tools are never namespaces.
     Namespace {
-        tools: Vec<ToolDefinition>,
+        tools: Box<[ToolDefinition]>,
     },
 }
 
@@ -89,9 +89,23 @@ impl ToolName {
     }
 }
 
+/// The memory that `tools` take. A schema counts as the client wrote it, with all of its blank space.
+pub fn tool_bytes(tools: &[ToolDefinition]) -> usize {
+    let bytes = |ToolDefinition { path, name, description, kind }: &ToolDefinition| {
+        let of_kind = match kind {
+            ToolKind::Function { parameters, .. } => parameters.as_ref().map_or(0, |schema| schema.get().len()),
+            ToolKind::Custom { format: InputFormat::Text } => 0,
+            ToolKind::Custom { format: InputFormat::Grammar { definition, .. } } => definition.len(),
+            ToolKind::Namespace { tools } => tool_bytes(tools),
+        };
+        size_of::<ToolDefinition>() + path.len() + name.len() + description.as_ref().map_or(0, String::len) + of_kind
+    };
+    tools.iter().map(bytes).sum()
+}
+
 /// Reads the list at `path`. Built-in tools such as `web_search` are left out: agents offer them to every server, and
 /// a refusal would end the agent's first request.
-pub fn read_tools(tools: Vec<WireTool>, path: &str) -> Result<Vec<ToolDefinition>> {
+pub fn read_tools(tools: Vec<WireTool>, path: &str) -> Result<Box<[ToolDefinition]>> {
     let read = |(index, tool): (usize, WireTool)| tool.read(format!("{path}[{index}]")).transpose();
     tools.into_iter().enumerate().filter_map(read).collect()
 }

@@ -109,10 +109,10 @@ pub fn read_request(chat: &ChatService, body: &JsonBody, history: History) -> Re
 
     let definitions = read_tools(fields.tools.unwrap_or_default(), "tools")?;
     let additional = items.iter().filter_map(|item| match &item.kind {
-        ItemKind::AdditionalTools(tools) => Some(tools.as_slice()),
+        ItemKind::AdditionalTools(tools) => Some(&**tools),
         _ => None,
     });
-    let (tools, catalog) = flatten([definitions.as_slice()].into_iter().chain(additional))?;
+    let (tools, catalog) = flatten([&*definitions].into_iter().chain(additional))?;
     let mut tool_choice = fields.tool_choice.unwrap_or_else(|| TextOr::Text("auto".to_owned()));
     request.tools = tools;
     request.tool_choice = catalog.tool_choice(&mut tool_choice)?;
