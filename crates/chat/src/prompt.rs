@@ -62,7 +62,7 @@ impl ChatPrompt {
             messages.iter().filter(|message| message.role != Role::Assistant).map(|message| &*message.content);
         let quotes_calls = users_texts
             .chain(context.iter().flat_map(|context| context.source().texts()))
-            .any(|text| tools.may_be_called_in(text));
+            .any(|text| tools.may_be_called_in(text, dialect.call_format()));
         let mut prompt = match context {
             Some(context) => {
                 let messages = messages.into_iter().map(|message| json!(message)).collect();

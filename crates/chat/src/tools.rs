@@ -1,6 +1,6 @@
 //! The tools that a request offers, and which of them its reply may or must call.
 
-use rekindle_dialect::{CUSTOM_INPUT, MAX_NAME_BYTES, is_name_character};
+use rekindle_dialect::{CUSTOM_INPUT, CallFormat, MAX_NAME_BYTES, is_name_character};
 use serde_json::{Map, Value, json};
 
 use crate::{ConstraintKind, Error, Result};
@@ -109,9 +109,14 @@ impl Tools {
         self.callable.iter().any(|function| function.strict)
     }
 
-    /// Whether `text` has the words of a call's JSON, however they are spaced or escaped.
-    pub fn may_be_called_in(&self, text: &str) -> bool {
-        text.contains('{') && text.contains("arguments") && self.callable.iter().any(|tool| text.contains(&tool.name))
+    /// Whether `text` has the words of a call in `format` that needs no token, however they are spaced or escaped.
+    pub fn may_be_called_in(&self, text: &str, format: &CallFormat) -> bool {
+        let has_arguments = || {
+            let unspaced: String = text.split_ascii_whitespace().collect();
+            unspaced.contains("arguments") || format.other_open.is_some() && unspaced.contains("parameters")
+        };
+        format.other_open.is_some_and(|open| text.contains(open))
+            || text.contains('{') && self.callable.iter().any(|tool| text.contains(&tool.name)) && has_arguments()
     }
 
     pub fn resolve(tools: Vec<Tool>, choice: &ToolChoice, parallel: bool) -> Result<Self> {
