@@ -193,6 +193,30 @@ def test_a_call_without_its_tags_counts_unless_it_may_be_a_quotation(launch):
             assert server.chat(f"Repeat {quoted}", tools=[tool]).choices[0].message.content == "".join(bare)
 
 
+@pytest.mark.parametrize("layout", [{"separators": (",", ":")}, {"indent": 2}], ids=["compact", "indented"])
+@pytest.mark.parametrize("before", ["", "\n"], ids=["first", "after-a-line"])
+def test_a_strict_call_without_its_tags_may_have_any_layout(launch, layout, before):
+    arguments = {"city": "Oslo", "days": 1}
+    script = [before + json.dumps({"name": "weather", "arguments": arguments}, **layout)]
+    server = launch.scripted(style=OWN["smollm3"].style, script=script)
+    assert calls(server.chat(START, tools=[STRICT], max_tokens=2).choices[0].message) == [("weather", arguments)]
+
+
+@pytest.mark.parametrize(
+    ("family", "unchecked"),
+    [
+        ("llama", '[{"name": "weather", "parameters": {"days": "many"}}]'),
+        ("smollm3", '{"name": "weather ", "arguments": {"days": "many"}}'),
+        ("smollm3", '{"na me": "weather", "arguments": {"days": "many"}}'),
+    ],
+)
+def test_a_strict_tool_gets_no_call_that_the_grammar_took_for_prose(launch, family, unchecked):
+    server = launch.scripted(style=OWN[family].style, script=[unchecked])
+    assert calls(server.chat(START, tools=[WEATHER]).choices[0].message) == [("weather", {"days": "many"})]
+    message = server.chat(START, tools=[STRICT]).choices[0].message
+    assert (message.content, calls(message)) == (unchecked, [])
+
+
 @pytest.mark.parametrize(
     ("family", "quoted"),
     [

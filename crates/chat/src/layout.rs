@@ -103,11 +103,9 @@ impl Markup {
         let later = if parallel { "(lead block)* TEXT" } else { "" };
         ways.push(match (free_text, parallel) {
             (true, _) if self.unmarked => {
-                let names = Vec::from_iter(calls.iter().map(|(name, _)| name.replace('.', r"\.").replace('/', r"\/")));
-                let call_start = format!(r#"\s*\{{\s*"name"\s*:\s*"({})""#, names.join("|"));
-                rules.push(("PROSE".to_owned(), format!("TEXT & ~/{call_start}(?s:.*)/")));
+                let unmarked_call = unmarked_call(&calls, rules);
                 rules.push(text_until("prose", "PROSE", self.markers.token(format.open), open));
-                format!(r"/\s+/? call | prose block {later} | PROSE")
+                format!("{unmarked_call} | prose block {later} | PROSE")
             }
             (true, _) => format!("lead block {later} | TEXT"),
             (false, true) if format.separator.is_none() => {
@@ -145,6 +143,20 @@ impl Markup {
         let answer = answer.map(|answer| format!(r#"{channel} "final" {message} {answer}"#));
         format!("{} {remark} {}", aside("analysis"), any_of(calls.into_iter().chain(answer)))
     }
+}
+
+/// The expression for a Hermes call without its tags, and the rule `PROSE` for any text that does not start as one.
+///
+/// Only the tool's name tells the two apart, so up to there a call may be spaced in any way that prose may.
+fn unmarked_call(calls: &[(&str, String)], rules: &mut Rules) -> String {
+    const BEFORE_NAME: &str = r#"\s*\{\s*"name"\s*:\s*""#;
+    const GAP: &str = r"[ \t\n]{0,16}";
+    let escaped = |name: &str| name.replace('.', r"\.").replace('/', r"\/");
+    let names = Vec::from_iter(calls.iter().map(|(name, _)| escaped(name))).join("|");
+    rules.push(("PROSE".to_owned(), format!(r#"TEXT & ~/{BEFORE_NAME}({names})"(?s:.*)/"#)));
+    any_of(calls.iter().map(|(name, arguments)| {
+        format!(r#"/{BEFORE_NAME}{}"{GAP},{GAP}"arguments"{GAP}:{GAP}/ {arguments} /{GAP}\}}/"#, escaped(name))
+    }))
 }
 
 fn any_of(ways: impl IntoIterator<Item = String>) -> String {

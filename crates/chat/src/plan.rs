@@ -70,6 +70,7 @@ pub(crate) fn plan(
         tools: schemas.collect(),
         parallel: tools.parallel,
         enforced,
+        has_strict_tool: tools.has_strict(),
         other_open,
         unmarked,
     };

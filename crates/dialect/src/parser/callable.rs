@@ -19,6 +19,8 @@ pub struct Callable {
     pub parallel: bool,
     /// A grammar guarantees that a call that begins is valid.
     pub enforced: bool,
+    /// A tool is strict, so a call counts only in a form that the grammar checks.
+    pub has_strict_tool: bool,
     /// A call may also stand at the start of the answer without the marker that opens its block.
     pub unmarked: bool,
     /// The format's, if it counts in this reply.
@@ -44,9 +46,14 @@ impl Callable {
         let CallFormat { before_calls, before_name, after_name, syntax, .. } = *self.format;
         let after = |literal, text| head::after(&self.markers.encode(literal), text);
         let (text, _) = after(if is_first { before_calls } else { "" }, text)?;
-        let (name, text) = head::name(after(before_name, text)?.0)?;
+        let (name, rest) = head::name(after(before_name, text)?.0)?;
         let schema = self.schema(name).ok_or(Miss::Differs)?;
-        let (rest, id) = after(after_name, text)?;
+        let (rest, id) = after(after_name, rest)?;
+        // The grammar takes a call without tags for prose if it has blank space inside one of these strings.
+        let is_unspaced = |string: &str| text[..text.len() - rest.len()].contains(&format!("\"{string}\""));
+        if self.has_strict_tool && self.unmarked && !(is_unspaced("name") && is_unspaced(name)) {
+            return Err(Miss::Differs);
+        }
         let quoted = rest.trim_ascii_start().strip_prefix('"').filter(|_| self.format.is_json_object());
         if let Some(rest) = quoted {
             let is_object = rest.chars().next().ok_or(Miss::NeedsMore)? == '{';

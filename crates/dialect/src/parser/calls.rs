@@ -197,7 +197,7 @@ impl CallParser {
             Err(Miss::NeedsMore) if end == Some(End::CutShort) || callable.enforced || self.has_calls() => {
                 self.drop_cut_call()
             }
-            Err(_) if callable.format.is_json_object() => {
+            Err(_) if callable.format.is_json_object() && !callable.has_strict_tool => {
                 Some(State::WholeJson { start, read: start, nesting: Nesting::default() })
             }
             Err(_) => self.reject(start, pieces),

@@ -72,6 +72,7 @@ impl Setting {
             tools: ["add", "add_all"].map(|name| (name.to_owned(), Arc::new(self.schema.clone()))).into(),
             parallel: self.parallel,
             enforced: self.enforced,
+            has_strict_tool: false,
             unmarked: self.unmarked,
             other_open: self.format.other_open,
         };
