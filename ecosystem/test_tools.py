@@ -246,6 +246,18 @@ def test_under_the_tool_prompt_the_turn_ends_where_the_model_invents_a_result(la
     assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("tool_calls", len(script) - 1)
 
 
+@pytest.mark.parametrize("tags", [(), ("<tool_response>",)], ids=["spelled", "token"])
+def test_the_tag_of_a_result_does_not_end_the_turn_inside_an_argument(launch, tags):
+    shell = tool("shell", "Runs a command.", command={"type": "string"})
+    call = calling("shell", '{"command": "echo \\"', "<tool_response>", '\\""}')
+    script = ['A 3" nail.\n', *call, "\n<tool_response>\nDone."]
+    server = launch.scripted(style=replace(WITHOUT_TOOLS, tags=tags), script=script)
+    for offered in (shell, strict(shell)):
+        for choice in whole_and_streamed(server, tools=[offered], parallel_tool_calls=True, max_tokens=20):
+            assert calls(choice) == [("shell", {"command": 'echo "<tool_response>"'})]
+            assert (choice.message.content, choice.finish_reason) == ('A 3" nail.', "tool_calls")
+
+
 def test_a_billing_header_does_not_reach_the_prompt(greeter):
     def tokens(*system):
         return greeter.post("/tokenize", messages=[{"role": "system", "content": text} for text in system] + QUESTION)

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rekindle_dialect::{Callable, Markers};
+use rekindle_dialect::{Callable, Markers, Nesting};
 use rekindle_engine::{Model, ReplyFormat, Request};
 use rekindle_models::{Marker, ReasoningParser, Thinking};
 use serde_json::json;
@@ -61,6 +61,7 @@ pub(crate) fn plan(
         reasoning: reasoning.clone(),
         markers: markup.markers.tokens().chain(markup.reasoning.tokens()).collect(),
         end_of_turn: dialect.own_result_tag().filter(|_| may_call).map(marker),
+        nesting: Nesting::default().after(&begun_answer),
     });
 
     let schemas = tools.callable.iter().map(|tool| (tool.name.clone(), Arc::new(json!(tool.parameters))));

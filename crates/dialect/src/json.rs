@@ -28,6 +28,20 @@ impl Nesting {
         }
         !self.in_string
     }
+
+    /// The state after `text`, in which JSON may stand among prose. Quotes in the prose start no string.
+    pub fn after(mut self, text: &str) -> Self {
+        for byte in text.bytes() {
+            if self.depth > 0 || byte != b'"' {
+                self.take(byte);
+            }
+        }
+        self
+    }
+
+    pub fn is_in_string(self) -> bool {
+        self.in_string
+    }
 }
 
 /// The strings, words and punctuation of `json`.

@@ -20,7 +20,7 @@ mod turns;
 
 pub use dialect::Dialect;
 pub use format::{CallFormat, Syntax};
-pub use json::ShapeLimit;
+pub use json::{Nesting, ShapeLimit};
 pub use markers::Markers;
 pub use message::{CUSTOM_INPUT, Call, MAX_NAME_BYTES, Message, Role, is_name_character};
 pub use parser::{Callable, End, Piece, ReplyParser};

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use rekindle_dialect::Nesting;
 use rekindle_models::{Marker, ReasoningParser};
 
 use crate::{Drafting, Error, Grammar, MAX_TOP_LOGPROBS, Prefix, Result};
@@ -56,8 +57,10 @@ pub struct ReplyFormat {
     pub reasoning: ReasoningParser,
     /// The tokens at which one part ends and another starts. No text is held back past them.
     pub markers: Vec<u32>,
-    /// Ends the answer as the model's own stop tokens do.
+    /// Ends the answer as the model's own stop tokens do, unless it stands in a JSON string, such as a call's argument.
     pub end_of_turn: Option<Marker>,
+    /// Where the answer stands in any JSON that it has begun.
+    pub nesting: Nesting,
 }
 
 #[derive(Clone, Default)]

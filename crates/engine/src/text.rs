@@ -39,7 +39,7 @@ impl TextStream {
     /// Whether `token`, if it came next, would be the format's end of the turn.
     pub fn ends_turn(&self, token: u32) -> bool {
         let answering = self.format.as_ref().filter(|format| !format.reasoning.is_reasoning());
-        answering.and_then(|format| format.end_of_turn?.token) == Some(token)
+        answering.and_then(|format| format.end_of_turn?.token) == Some(token) && !self.is_in_string(self.held.len())
     }
 
     /// Takes the next token and its bytes, and returns the text that is now certain and what ended it. A stop string
@@ -54,10 +54,11 @@ impl TextStream {
         debug_assert_eq!(read, bytes.len());
         self.follow_answer(token, earlier);
 
-        let answer_start = self.held.len().saturating_sub(self.answer_bytes);
         let find_new = |(text, stop): &(String, Stop)| {
-            let from = self.held.ceil_char_boundary((earlier + 1).saturating_sub(text.len()).max(answer_start));
-            self.held[from..].find(text).map(|start| (from + start, *stop, text.len()))
+            let from = self.held.ceil_char_boundary((earlier + 1).saturating_sub(text.len()).max(self.answer_start()));
+            let mut starts = self.held[from..].match_indices(text).map(|(start, _)| from + start);
+            let start = starts.find(|&start| *stop != Stop::EndOfTurn || !self.is_in_string(start))?;
+            Some((start, *stop, text.len()))
         };
         let found = self.stops.iter().filter(|_| may_stop).filter_map(find_new).min();
         let is_marker = self.format.as_ref().is_some_and(|format| format.markers.contains(&token));
@@ -67,11 +68,26 @@ impl TextStream {
             None if last || is_marker => self.held.len(),
             None => self.start_of_possible_stop(),
         };
+        let sent_answer = self.answer_start().min(certain)..certain;
+        if let Some(format) = &mut self.format {
+            format.nesting = format.nesting.after(&self.held[sent_answer]);
+        }
         (self.held.drain(..certain).collect(), found.map(|(_, stop, _)| stop))
     }
 
     pub fn holds_text(&self) -> bool {
         !self.held.is_empty()
+    }
+
+    /// Where the answer starts in the held text.
+    fn answer_start(&self) -> usize {
+        self.held.ceil_char_boundary(self.held.len().saturating_sub(self.answer_bytes))
+    }
+
+    /// Whether the held text is inside a JSON string at `position`, which is in the answer.
+    fn is_in_string(&self, position: usize) -> bool {
+        let answer = &self.held[self.answer_start()..position];
+        self.format.as_ref().is_some_and(|format| format.nesting.after(answer).is_in_string())
     }
 
     /// Counts the part of the answer in the held text from `start` on, which came with `token`.
