@@ -129,6 +129,20 @@ def test_a_prefill_goes_on_from_a_block_that_the_template_opens(launch: Launcher
         assert reply["choices"][0]["message"][field] == "Hello"
 
 
+def test_a_prefill_that_the_template_puts_into_its_block_goes_on_as_reasoning(launch: Launcher, tmp_path: Path) -> None:
+    (tmp_path / "inside.jinja").write_text(
+        "{% set start = '<|im_start|>assistant\\n' + ('<think></think>' if enable_thinking is false else '<think>\\n') %}"
+        "{% for turn in messages %}{{ start if turn.role == 'assistant' }}{{ turn.content }}<|im_end|>{% endfor %}"
+        "{{ start if add_generation_prompt }}"
+    )
+    server = launch.scripted(style=replace(QWEN, template="inside", folder=tmp_path), script=[" on.", "</think>", "Hi"])
+    reply = ask(server, {"reasoning_effort": "high", "return_prompt_text": True}, "Go").json()
+    message = reply["choices"][0]["message"]
+    assert reply["prompt_text"].endswith("<think>\nGo")
+    assert (message["reasoning"], message["content"]) == (" on.", "Hi")
+    assert ask(server, {"max_tokens": 1}, "Go").json()["choices"][0]["message"]["content"] == " on."
+
+
 def test_a_harmony_message_to_a_tool_is_a_call(launch: Launcher) -> None:
     header = ["commentary to=functions.add ", "<|constrain|>", "json", "<|message|>"]
     server = launch.scripted(style=GPT_OSS, script=[*ANALYSIS, *NEXT_MESSAGE, *header, ANSWER, "<|call|>", "more"])

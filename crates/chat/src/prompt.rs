@@ -47,7 +47,7 @@ impl ChatPrompt {
         if let Some(Value::String(effort)) = variables.get_mut(REASONING_EFFORT) {
             *effort = dialect.nearest_effort(effort).to_owned();
         }
-        // Nemotron Nano 2's template would put the start of the answer into the block that it opens.
+        // With thinking on, Nemotron Nano 2's template puts the prefill into the block that it opens.
         if continues && !is_appended && model.chat_template().is_ok_and(ChatTemplate::opens_reasoning) {
             variables.entry(ENABLE_THINKING).or_insert(false.into());
         }
@@ -84,7 +84,13 @@ impl ChatPrompt {
                 &begun_reply,
             ))?);
         }
-        let (thinking, begun_answer) = prefill::split(reasoning, thinking, &begun_reply);
+        let is_plain_prefill = !is_appended && !begun_reply.trim().is_empty();
+        let (thinking, begun_answer) =
+            if is_plain_prefill && reasoning.is_reasoning_in(&model.tokenizer, &prompt.tokens, &begun_reply) {
+                (Thinking::Continued, "")
+            } else {
+                prefill::split(reasoning, thinking, &begun_reply)
+            };
         Ok(Self { prompt, tools, thinking, continues, begun_answer: begun_answer.to_owned(), quotes_calls })
     }
 }

@@ -137,6 +137,13 @@ impl ReasoningFormat {
         self.thinking_after_text(&tokenizer.decode(&prompt[prompt.len().saturating_sub(PROMPT_END_TOKENS)..], true))
     }
 
+    /// Whether the template has put `prefill`, with which its `prompt` ends, into a block of reasoning that it opened.
+    pub fn is_reasoning_in(self, tokenizer: &Tokenizer, prompt: &[u32], prefill: &str) -> bool {
+        let end = tokenizer.decode(&prompt[prompt.len().saturating_sub(prefill.len() + PROMPT_END_TOKENS)..], true);
+        let before = end.trim_end().strip_suffix(prefill.trim());
+        before.is_some_and(|before| self.thinking_after_text(before) == Thinking::Begun)
+    }
+
     pub(crate) fn thinking_after_text(self, prompt: &str) -> Thinking {
         let prompt = prompt.trim_end();
         match self {
