@@ -116,6 +116,35 @@ def test_the_store_keeps_to_its_size(launch):
     assert [server.client.responses.retrieve(response.id).id for response in later] == [it.id for it in later]
 
 
+@pytest.mark.parametrize(
+    ("prefill", "script", "whole"),
+    [
+        ("Par", ["is"], {"content": "Paris"}),
+        ("<think>\nPar", ["is", "</think>", "Yes"], {"reasoning": "Paris", "content": "Yes"}),
+    ],
+    ids=["answer", "reasoning"],
+)
+def test_a_prefill_and_its_reply_are_stored_as_one_message(launch, prefill, script, whole):
+    server, salt = launch.scripted(script=script), uuid.uuid4().hex
+    begun = [user("Where?"), {"role": "assistant", "content": prefill}]
+    first = create(server, begun, continue_final_message=True, cache_salt=salt)
+    # The template shows the reasoning only of the last message.
+    as_it_is = {"add_generation_prompt": False}
+    messages = [user("Where?"), {"role": "assistant", **whole}]
+    assert_same_prompt(server, {"previous_response_id": first.id, **as_it_is}, {"messages": messages, **as_it_is}, salt)
+
+
+def test_a_call_that_a_prefill_began_is_stored_once(launch):
+    server, salt = launch.scripted(script=['{"a": 1}}\n', "</tool_call>"]), uuid.uuid4().hex
+    begun = {"role": "assistant", "content": '<tool_call>\n{"name": "f", "arguments": '}
+    tool = {"type": "function", "name": "f", "parameters": {"type": "object"}}
+    forced = {"tools": [tool], "tool_choice": "required"}
+    first = create(server, [user("Go"), begun], continue_final_message=True, cache_salt=salt, **forced)
+    call = {"id": first.output[0].call_id, "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    messages = [user("Go"), {"role": "assistant", "tool_calls": [call]}, user("More")]
+    assert_same_prompt(server, {"previous_response_id": first.id, "input": "More"}, {"messages": messages}, salt)
+
+
 def test_a_stored_schema_counts_with_its_blank_space(launch):
     server = launch.scripted("--response-storage", "12kB")
     tools = {"type": "additional_tools", "tools": [{"type": "function", "name": "f", "parameters": {}}]}

@@ -21,6 +21,7 @@ pub use chat::Chat;
 pub use constraint::{Constraint, ConstraintKind};
 pub use error::{Error, Result};
 pub use event::{ChatEvent, Outcome, StopCause, Usage};
+pub use prefill::{drop_begun_call, move_prefill_to_reasoning};
 pub use rekindle_dialect::{Call, MAX_NAME_BYTES as MAX_TOOL_NAME_BYTES, Message, Role, ShapeLimit};
 pub use reply::{Prepared, ReplyParser};
 pub use request::{ChatRequest, Ending};

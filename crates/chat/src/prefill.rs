@@ -1,6 +1,8 @@
 //! A reply that goes on from text that the client wrote.
 
-use rekindle_dialect::CallFormat;
+use std::mem::take;
+
+use rekindle_dialect::{CallFormat, Message};
 use rekindle_engine::{Grammar, Model};
 use rekindle_models::{ReasoningFormat, Tags, Thinking};
 
@@ -49,6 +51,21 @@ pub(crate) fn begun_call<'a>(prefill: &'a str, format: &CallFormat) -> Option<&'
     let is_closed =
         |call: &str| format.after_calls.last().is_some_and(|last| format.markers.contains(last) && call.contains(last));
     Some(&prefill[prefill.rfind(format.open)?..]).filter(|call| !is_closed(call))
+}
+
+/// Makes `message`, a prefill, ready to be followed by a reply that went on with reasoning: its text was the start of that.
+pub fn move_prefill_to_reasoning(message: &mut Message, model: &Model) {
+    let prefill = take(&mut message.content);
+    let thought = after_prompt(model.reasoning(), Thinking::Begun, &prefill);
+    message.reasoning.get_or_insert_default().push_str(thought);
+}
+
+/// Makes `message`, a prefill, ready to be followed by a call. If it began that call, the reply has reported it whole.
+pub fn drop_begun_call(message: &mut Message, model: &Model) {
+    if let Some(call) = begun_call(&message.content, model.dialect().call_format()) {
+        let before = message.content[..message.content.len() - call.len()].trim_end();
+        message.content.truncate(before.len());
+    }
 }
 
 /// The grammar of the rest of a reply, so that it matches together with what the client wrote of it.

@@ -16,6 +16,8 @@ pub struct Item {
     pub kind: ItemKind,
     /// A message, reasoning, a call's arguments or input, or a call's output.
     pub text: String,
+    /// It is the first of a response that went on from a prefill.
+    pub continues_prefill: bool,
 }
 
 pub enum ItemKind {
@@ -55,7 +57,7 @@ impl Item {
             ItemKind::CallOutput { is_custom: true, .. } => "ctco",
             ItemKind::AdditionalTools(_) => "at",
         };
-        Self { id: unguessable_id(prefix), status: Status::Completed, kind, text }
+        Self { id: unguessable_id(prefix), status: Status::Completed, kind, text, continues_prefill: false }
     }
 
     /// About the memory that it takes.

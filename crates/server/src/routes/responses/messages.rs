@@ -1,19 +1,28 @@
 //! Turns items into the conversation layer's messages.
 
-use rekindle_chat::{Call, Message, Role};
+use rekindle_chat::{Call, Message, Role, drop_begun_call, move_prefill_to_reasoning};
+use rekindle_engine::Model;
 
 use crate::responses::{Item, ItemKind, ItemRole};
 
 /// `instructions` become a system message before the items.
-pub fn to_messages(instructions: Option<&str>, items: &[&Item]) -> Vec<Message> {
+pub fn to_messages(instructions: Option<&str>, items: &[&Item], model: &Model) -> Vec<Message> {
     let instructions = instructions.filter(|text| !text.is_empty());
     let mut messages = Vec::from_iter(instructions.map(|text| Message::new(Role::System, text)));
-    for Item { kind, text, .. } in items {
+    for Item { kind, text, continues_prefill, .. } in items {
         match kind {
             ItemKind::Message(ItemRole::System | ItemRole::Developer) => {
                 messages.push(Message::new(Role::System, text))
             }
             ItemKind::Message(ItemRole::User) => messages.push(Message::new(Role::User, text)),
+            ItemKind::Message(ItemRole::Assistant) if *continues_prefill => {
+                assistant_message(&mut messages).content.push_str(text)
+            }
+            ItemKind::Reasoning if *continues_prefill => {
+                let message = assistant_message(&mut messages);
+                move_prefill_to_reasoning(message, model);
+                message.reasoning.get_or_insert_default().push_str(text);
+            }
             ItemKind::Message(ItemRole::Assistant) => append(&mut assistant_message(&mut messages).content, text),
             // Another server's reasoning, which only that server can read.
             ItemKind::Reasoning if text.is_empty() => {}
@@ -21,7 +30,11 @@ pub fn to_messages(instructions: Option<&str>, items: &[&Item]) -> Vec<Message> 
             ItemKind::Call { call_id, tool, is_custom } => {
                 let name = tool.flattened();
                 let call = if *is_custom { Call::custom(call_id, name, text) } else { Call::new(call_id, name, text) };
-                assistant_message(&mut messages).tool_calls.push(call);
+                let message = assistant_message(&mut messages);
+                if *continues_prefill {
+                    drop_begun_call(message, model);
+                }
+                message.tool_calls.push(call);
             }
             ItemKind::CallOutput { call_id, .. } => messages.push(Message::tool_result(call_id, text)),
             ItemKind::AdditionalTools(_) => {}

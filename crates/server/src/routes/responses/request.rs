@@ -81,6 +81,7 @@ pub struct Draft {
     pub new_turn: NewTurn,
     pub is_streamed: bool,
     pub includes_reasoning: bool,
+    pub continues_prefill: bool,
 }
 
 pub fn read_request(chat: &ChatService, body: &JsonBody, history: History) -> Result<(ChatRequest, Draft)> {
@@ -104,7 +105,7 @@ pub fn read_request(chat: &ChatService, body: &JsonBody, history: History) -> Re
     };
     let earlier = previous.iter().flat_map(|turn| turn.items());
     let items: Vec<&Item> = earlier.chain(&input).map(Arc::as_ref).collect();
-    request.messages = to_messages(fields.instructions.as_deref(), &items);
+    request.messages = to_messages(fields.instructions.as_deref(), &items, chat.engine.model());
     request.ending = Ending::from_flags(fields.continue_final_message, fields.add_generation_prompt);
 
     let definitions = read_tools(fields.tools.unwrap_or_default(), "tools")?;
@@ -153,7 +154,8 @@ pub fn read_request(chat: &ChatService, body: &JsonBody, history: History) -> Re
     };
     let (is_streamed, includes_reasoning) = (fields.stream == Some(true), fields.include_reasoning != Some(false));
     let new_turn = NewTurn { cache_salt, previous, source, input };
-    Ok((request, Draft { id: unguessable_id("resp"), settings, catalog, new_turn, is_streamed, includes_reasoning }))
+    let (id, continues_prefill) = (unguessable_id("resp"), request.ending == Ending::ContinueFinalMessage);
+    Ok((request, Draft { id, settings, catalog, new_turn, is_streamed, includes_reasoning, continues_prefill }))
 }
 
 impl Fields {

@@ -73,7 +73,10 @@ impl ResponseWriter {
 
     /// The final response object. It is stored before it is sent, so that the client can go on from it at once.
     fn conclude(&mut self, outcome: &Outcome) -> Box<RawValue> {
-        let Draft { id, settings, new_turn, .. } = &mut self.draft;
+        let Draft { id, settings, new_turn, continues_prefill, .. } = &mut self.draft;
+        if let Some(first) = self.output.items.first_mut() {
+            first.continues_prefill = *continues_prefill;
+        }
         let output = Vec::from_iter(take(&mut self.output.items).into_iter().map(Arc::new));
         let object = |settings: &Settings| {
             response_object(id, self.created_at, settings, output.iter().map(Arc::as_ref), State::Finished(outcome))
