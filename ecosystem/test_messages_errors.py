@@ -56,6 +56,8 @@ BAD_CONVERSATIONS: list[tuple[dict[str, Any], str]] = [
     ({"tools": [SEARCH], "tool_choice": {"type": "any"}}, "tool_choice requires a call"),
     ({"tools": [WEATHER], "tool_choice": {"type": "tool", "name": "lamp"}}, 'tool_choice names "lamp"'),
     ({"tool_choice": {"type": "required"}}, "tool_choice.type must be"),
+    ({"include_reasoning": False}, "include_reasoning must be true"),
+    ({"add_generation_prompt": False}, "add_generation_prompt must be true"),
     ({"thinking": {"type": "hard"}}, "thinking.type must be"),
     ({"output_config": {"format": FORMAT | {"type": "xml"}}}, "output_config.format.type must be"),
     ({"output_config": {"format": FORMAT}, "guided_regex": "a"}, "output_config.format cannot stand beside guided_"),

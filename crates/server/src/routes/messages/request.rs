@@ -27,6 +27,9 @@ struct Fields {
     /// The beta's name for `output_config.format`.
     output_format: Option<OutputFormat>,
     thread: Option<IgnoredAny>,
+    // Chat's fields that ask for something by being false.
+    include_reasoning: Option<bool>,
+    add_generation_prompt: Option<bool>,
 }
 
 /// Its `budget_tokens` is not enforced. Agents always send one, and Anthropic too treats it as a target.
@@ -74,6 +77,12 @@ impl MessagesRequest {
             // The tool runner of Anthropic's SDK asks for a thread by default. On this code it goes on without one.
             let message = "thread is not supported; send the whole conversation in messages";
             return Err(ApiError::new(StatusCode::BAD_REQUEST, "thread_unsupported_request", message));
+        }
+        if fields.include_reasoning == Some(false) {
+            return Err(ApiError::invalid("include_reasoning", "must be true here; set thinking.display to omitted"));
+        }
+        if fields.add_generation_prompt == Some(false) {
+            return Err(ApiError::invalid("add_generation_prompt", "must be true here; use /v1/chat/completions"));
         }
         let mut request = chat_request(chat, body, &options, context)?;
         request.settings.stop.extend(fields.stop_sequences.into_iter().flatten().filter(|stop| !stop.is_empty()));
