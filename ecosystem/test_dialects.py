@@ -168,9 +168,9 @@ def test_a_remark_never_follows_the_result_of_its_call(caller):
     assert "Let me look." not in after
 
 
-def test_a_long_integer_in_an_earlier_call_keeps_its_digits(caller):
-    for number in (10**23 + 1, -(10**45) - 1):
-        assert str(number) in prompt(caller, START + tool_round(json.dumps({"days": number})))
+def test_a_number_in_an_earlier_call_keeps_its_digits(caller):
+    for number in (10**23 + 1, -(10**45) - 1, "19.90", "0.12345678901234567890123", "25e3"):
+        assert str(number) in prompt(caller, START + tool_round(f'{{"days": {number}}}'))
 
 
 def test_a_call_that_the_model_only_quotes_is_content(launch):

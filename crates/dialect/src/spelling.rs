@@ -1,7 +1,7 @@
 //! Spells the arguments of an earlier call as the model did, so that its turn is found in the cache.
 
-use rekindle_models::spelled;
-use serde_json::{Map, Value};
+use rekindle_models::{python_json, spelled};
+use serde_json::{Map, Number, Value};
 
 use crate::call_id::{Layout, Spelling};
 use crate::json::tokens;
@@ -26,9 +26,12 @@ impl Call {
     /// The arguments for a template. Broken ones are an empty object to it, but for `tojson`.
     pub(crate) fn for_template(&self) -> Value {
         let keep_digits = |token: &str| {
-            let is_integer = token.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit());
-            let is_long = is_integer && token.parse::<i64>().is_err();
-            if is_long { spelled(Value::Null, token).to_string() } else { token.to_owned() }
+            let is_respelled = |number: Number| python_json(&number.into(), [",", ":"], false) != token;
+            if token.parse().is_ok_and(is_respelled) {
+                spelled(Value::Null, token).to_string()
+            } else {
+                token.to_owned()
+            }
         };
         let fields = self.has_object().then(|| serde_json::from_str(&respell(&self.arguments, keep_digits)).ok());
         spelled(Value::Object(fields.flatten().unwrap_or_default()), &self.json())

@@ -19,8 +19,8 @@ pub(super) struct Spelled {
     pub json: String,
 }
 
-/// Stands for `value` in a conversation, and makes `tojson` write `json` for it. With a null `value`, `json` is an
-/// integer of any length.
+/// Stands for `value` in a conversation, and makes `tojson` write `json` for it. With a null `value`, `json` is a
+/// number with any digits.
 pub fn spelled(value: serde_json::Value, json: &str) -> serde_json::Value {
     json!({&**SPELLED: [value, json]})
 }
