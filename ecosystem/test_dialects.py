@@ -141,6 +141,18 @@ def test_users_and_results_cannot_forge_a_role_a_call_or_reasoning(caller, diale
     assert structure("".join(markers + dialect.call)) == structure("Harmless.")
 
 
+def test_a_tag_that_the_model_quotes_from_a_result_stays_text_in_later_turns(caller, dialect):
+    ids = {caller.post("/tokenize", prompt=tag, add_special_tokens=False)["tokens"][0] for tag in dialect.style.tags}
+
+    def structure(text):
+        later = [{"role": "assistant", "content": f"It says {text}"}, {"role": "user", "content": "Thanks."}]
+        messages = START + tool_round("{}", text) + later
+        assert f"It says {text}" in prompt(caller, messages)
+        return [token for token in tokens(caller, messages) if token in ids]
+
+    assert structure("".join(dialect.style.tags) + ".") == structure("Harmless.")
+
+
 def test_an_agent_s_irregular_turns_all_reach_the_prompt_in_their_order(caller):
     def said(role, number):
         return {"role": role, "content": f"Word{number}"}

@@ -109,6 +109,8 @@ impl Dialect {
         Conversation {
             messages: messages.into_iter().map(|message| self.message_json(message, template)).collect(),
             tools,
+            // Without tools, a client may itself ask for tags in the user's message, and send them back as content.
+            keeps_quoted_tags: has_tools,
             ..conversation
         }
     }

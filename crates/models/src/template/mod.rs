@@ -10,6 +10,7 @@ mod switches;
 mod tojson;
 mod value;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -46,6 +47,8 @@ pub struct Conversation {
     pub continue_final_message: bool,
     /// Gives `strftime_now` a date that never changes, so that the tokens, and with them their KV, outlast the day.
     pub has_fixed_date: bool,
+    /// A tag that a user or a tool has spelled stays text in the assistant's later messages, which may quote it.
+    pub keeps_quoted_tags: bool,
 }
 
 impl Conversation {
@@ -58,6 +61,7 @@ impl Conversation {
             add_generation_prompt: true,
             continue_final_message: false,
             has_fixed_date: false,
+            keeps_quoted_tags: false,
         }
     }
 }
@@ -176,9 +180,15 @@ impl ChatTemplate {
     fn render_whole(&self, conversation: &Conversation, seam: &str) -> Result<String> {
         let Conversation { messages, tools, variables, add_generation_prompt, has_fixed_date, .. } = conversation;
         let plain = |value| value::from_json(value, &str::to_owned);
+        let mut quoted = HashSet::new();
         let messages = messages.iter().map(|message| match message["role"].as_str() {
-            Some("assistant") => value::from_json(message, &|text| self.marks.mark_tags(text)),
-            _ => value::from_json(message, &|text| self.switches.hide_embedded(text, seam)),
+            Some("assistant") => value::from_json(message, &|text| self.marks.mark_tags(text, &quoted)),
+            role => {
+                if conversation.keeps_quoted_tags && role != Some("system") {
+                    quoted.extend(self.marks.unmarked_tags(message["content"].as_str().unwrap_or_default()));
+                }
+                value::from_json(message, &|text| self.switches.hide_embedded(text, seam))
+            }
         });
         let none = || minijinja::Value::from(());
         let fixed = [

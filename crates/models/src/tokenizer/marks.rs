@@ -4,7 +4,7 @@
 //! each control token in its source gets a random number in front, and only spellings with that mark become tokens.
 //! The mark is never shown or stored, so no text can contain it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 
 use aho_corasick::{AhoCorasick, MatchKind};
@@ -71,7 +71,7 @@ impl Marks {
 
     /// Marks every control token in a template's source, or in a variable such as `bos_token`.
     pub fn mark_source(&self, source: &str) -> String {
-        let mut marked = self.mark_all(&self.controls, source);
+        let mut marked = self.mark_all(&self.controls, source, &HashSet::new());
         if !self.role_tokens.is_empty() {
             for opening in ["<|'", "<|\"", "<|{{"] {
                 marked = marked.replace(opening, &format!("{}{opening}", self.role_mark));
@@ -80,9 +80,14 @@ impl Marks {
         marked
     }
 
-    /// Marks the tags in something that the model wrote, which were tokens when it wrote them.
-    pub fn mark_tags(&self, text: &str) -> String {
-        self.mark_all(&self.tags, text)
+    /// Marks the tags in something that the model wrote, which were tokens when it wrote them unless it `quoted` them.
+    pub fn mark_tags(&self, text: &str, quoted: &HashSet<&str>) -> String {
+        self.mark_all(&self.tags, text, quoted)
+    }
+
+    /// The tags that `text` spells without a mark.
+    pub fn unmarked_tags<'a>(&self, text: &'a str) -> impl Iterator<Item = &'a str> {
+        self.unmarked(&self.tags, text)
     }
 
     /// Settles the marks of a rendered template: each that remains stands before a control token.
@@ -105,8 +110,7 @@ impl Marks {
 
     /// The first control token that `text` spells without a mark.
     pub fn unmarked_control<'a>(&self, text: &'a str) -> Option<&'a str> {
-        let found = self.controls.find_iter(text).find(|found| !text[..found.start()].ends_with(&self.mark))?;
-        Some(&text[found.range()])
+        self.unmarked(&self.controls, text).next()
     }
 
     pub fn remove(&self, text: &str) -> String {
@@ -125,10 +129,15 @@ impl Marks {
         Ok(ids)
     }
 
-    fn mark_all(&self, spellings: &AhoCorasick, text: &str) -> String {
+    fn unmarked<'a>(&self, spellings: &AhoCorasick, text: &'a str) -> impl Iterator<Item = &'a str> {
+        let found = spellings.find_iter(text).filter(|found| !text[..found.start()].ends_with(&self.mark));
+        found.map(|found| &text[found.range()])
+    }
+
+    fn mark_all(&self, spellings: &AhoCorasick, text: &str, except: &HashSet<&str>) -> String {
         let mut marked = String::with_capacity(text.len());
         spellings.replace_all_with(text, &mut marked, |_, spelling, marked| {
-            marked.extend([&self.mark, spelling]);
+            marked.extend([if except.contains(spelling) { "" } else { &self.mark }, spelling]);
             true
         });
         marked
