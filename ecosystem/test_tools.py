@@ -258,6 +258,15 @@ def test_the_tag_of_a_result_does_not_end_the_turn_inside_an_argument(launch, ta
             assert (choice.message.content, choice.finish_reason) == ('A 3" nail.', "tool_calls")
 
 
+@pytest.mark.parametrize("caller", CALLERS)
+def test_the_turn_ends_where_the_model_goes_on_after_its_call(launch, caller):
+    style, call = CALLERS[caller]
+    server = launch.scripted(style=style, script=[*call, "\n\n", "It is", " sunny", " today."])
+    for choice in whole_and_streamed(server, tools=TOOLS):
+        assert (calls(choice), choice.message.content or "", choice.finish_reason) == ([PARIS], "", "tool_calls")
+    assert server.chat(QUESTION, tools=TOOLS).usage.completion_tokens == len(call) + 2
+
+
 def test_a_billing_header_does_not_reach_the_prompt(greeter):
     def tokens(*system):
         return greeter.post("/tokenize", messages=[{"role": "system", "content": text} for text in system] + QUESTION)

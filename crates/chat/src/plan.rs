@@ -57,12 +57,7 @@ pub(crate) fn plan(
         request.sampling.logit_bias.entry(token).or_insert(BANNING_BIAS);
     }
     let reasoning = ReasoningParser::new(markup.reasoning, thinking);
-    request.format = Some(ReplyFormat {
-        reasoning: reasoning.clone(),
-        markers: markup.markers.tokens().chain(markup.reasoning.tokens()).collect(),
-        end_of_turn: dialect.own_result_tag().filter(|_| may_call).map(marker),
-        nesting: Nesting::default().after(&begun_answer),
-    });
+    let marker_tokens = markup.markers.tokens().chain(markup.reasoning.tokens()).collect();
 
     let schemas = tools.callable.iter().map(|tool| (tool.name.clone(), Arc::new(json!(tool.parameters))));
     let callable = Callable {
@@ -75,8 +70,16 @@ pub(crate) fn plan(
         other_open,
         unmarked,
     };
-    let pieces = rekindle_dialect::ReplyParser::new(reasoning, may_call.then_some(callable));
+    let pieces = rekindle_dialect::ReplyParser::new(reasoning.clone(), may_call.then_some(callable))
+        .within(begun_call.unwrap_or_default());
+    request.format = Some(ReplyFormat {
+        reasoning,
+        markers: marker_tokens,
+        end_of_turn: dialect.own_result_tag().filter(|_| may_call).map(marker),
+        nesting: Nesting::default().after(&begun_answer),
+        calls: may_call.then(|| pieces.clone()),
+    });
     let custom_tools = tools.callable.into_iter().filter(|tool| tool.custom.is_some()).map(|tool| tool.name).collect();
-    let parser = ReplyParser::new(pieces.within(begun_call.unwrap_or_default()), custom_tools, &request);
+    let parser = ReplyParser::new(pieces, custom_tools, &request);
     Ok(Prepared { request, parser, grammar_field, served_from })
 }

@@ -251,7 +251,8 @@ impl Reply {
         let last = stops || self.generated == self.max_tokens;
         let bytes = if hidden { &[] } else { tokenizer.token_bytes(token) };
         let (text, stop) = self.text.push(token, bytes, last, self.generated > self.min_tokens);
-        let is_settled = !self.text.holds_text() && text.ends_with(|last: char| !last.is_whitespace());
+        let is_withheld = self.text.holds_text() || self.text.is_past_calls();
+        let is_settled = !is_withheld && text.ends_with(|last: char| !last.is_whitespace());
         self.unsettled = if is_settled { 0 } else { self.unsettled + 1 };
         self.send(Ok(Event::Token(Token { id: token, text, logprobs })));
 
@@ -268,8 +269,8 @@ impl Reply {
         }
     }
 
-    /// Its last tokens that would not come back in the next prompt if it ended now: those of a stop string or its
-    /// possible start, which the client never sees, and blank space, which chat templates trim.
+    /// Its last tokens that would not come back in the next prompt if it ended now: those that the client never
+    /// sees, such as a stop string or its possible start, and blank space, which chat templates trim.
     pub fn unsettled_tokens(&self) -> usize {
         self.unsettled
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use rekindle_dialect::Nesting;
+use rekindle_dialect::{Nesting, ReplyParser};
 use rekindle_models::{Marker, ReasoningParser};
 
 use crate::{Drafting, Error, Grammar, MAX_TOP_LOGPROBS, Prefix, Result};
@@ -61,6 +61,8 @@ pub struct ReplyFormat {
     pub end_of_turn: Option<Marker>,
     /// Where the answer stands in any JSON that it has begun.
     pub nesting: Nesting,
+    /// If the reply may call tools, this finds where the model goes on past its calls, which also ends the turn.
+    pub calls: Option<ReplyParser>,
 }
 
 #[derive(Clone, Default)]

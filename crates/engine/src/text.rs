@@ -1,5 +1,7 @@
 //! Turns token bytes into text that is safe to send: whole characters, and nothing that a stop string may yet claim.
 
+use rekindle_dialect::ReplyParser;
+
 use crate::ReplyFormat;
 
 pub(crate) struct TextStream {
@@ -72,7 +74,17 @@ impl TextStream {
         if let Some(format) = &mut self.format {
             format.nesting = format.nesting.after(&self.held[sent_answer]);
         }
-        (self.held.drain(..certain).collect(), found.map(|(_, stop, _)| stop))
+        let text: String = self.held.drain(..certain).collect();
+        if let Some(calls) = self.format.as_mut().and_then(|format| format.calls.as_mut()) {
+            calls.push(token, &text);
+        }
+        let past_calls = (may_stop && self.is_past_calls()).then_some(Stop::EndOfTurn);
+        (text, past_calls.or(found.map(|(_, stop, _)| stop)))
+    }
+
+    /// Whether the text has gone on after the reply's tool calls. The client never sees that part.
+    pub fn is_past_calls(&self) -> bool {
+        self.format.as_ref().and_then(|format| format.calls.as_ref()).is_some_and(ReplyParser::is_past_calls)
     }
 
     pub fn holds_text(&self) -> bool {

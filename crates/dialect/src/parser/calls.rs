@@ -242,7 +242,7 @@ impl CallParser {
     }
 
     /// Whether the latest call is one too many.
-    fn is_dropped(&self) -> bool {
+    pub fn is_dropped(&self) -> bool {
         self.calls > 1 && !self.callable.parallel
     }
 

@@ -29,6 +29,7 @@ pub struct ReplyParser {
     trailing_calls: Option<TrailingCalls>,
     ids: CallIds,
     called_tools: bool,
+    is_past_calls: bool,
 }
 
 impl ReplyParser {
@@ -37,7 +38,7 @@ impl ReplyParser {
         // Without a marker, nothing sets a call apart from the reasoning before it.
         let may_trail = |calls: &CallParser| !calls.callable.format.markers.is_empty();
         let trailing_calls = calls.clone().filter(may_trail).map(TrailingCalls::new);
-        Self { reasoning, calls, trailing_calls, ids: CallIds::default(), called_tools: false }
+        Self { reasoning, calls, trailing_calls, ids: CallIds::default(), called_tools: false, is_past_calls: false }
     }
 
     /// For a reply that goes on from `begun_call`, the start of a call that the client wrote. The call is reported whole.
@@ -72,6 +73,12 @@ impl ReplyParser {
         self.called_tools
     }
 
+    /// Whether the model has gone on after its calls, with words or with a call too many. Its turn ends there: it has
+    /// seen no result yet and would make one up, and no template has a place for text after a call.
+    pub fn is_past_calls(&self) -> bool {
+        self.is_past_calls
+    }
+
     fn pass_on(&mut self, separated: Separated, end: Option<End>) -> Vec<Piece> {
         let Separated { reasoning, answer, recipient, is_recipient_late } = separated;
         let mut pieces = Vec::new();
@@ -90,10 +97,24 @@ impl ReplyParser {
             emit(&mut pieces, Piece::Content, &answer);
             return pieces;
         };
+        let mut follows_call = calls.has_calls();
         if let Some(recipient) = recipient {
             calls.address(&recipient, is_recipient_late, &mut pieces);
         }
         calls.push(&answer, end, &mut pieces);
+        pieces.retain(|piece| match piece {
+            _ if self.is_past_calls => false,
+            Piece::Reasoning(text) | Piece::Content(text) => {
+                // Punctuation may stand between two calls.
+                self.is_past_calls = follows_call && text.contains(char::is_alphanumeric);
+                !follows_call
+            }
+            Piece::Call { .. } | Piece::Arguments(_) => {
+                follows_call = true;
+                true
+            }
+        });
+        self.is_past_calls |= calls.is_dropped();
         self.called_tools |=
             calls.has_calls() && (end == Some(End::OfTurn) || end.is_some() && !calls.is_in_arguments());
         for piece in &mut pieces {

@@ -99,18 +99,12 @@ fn a_tagged_value_has_the_type_that_the_schema_gives_it() {
 
 #[test]
 fn a_tagged_call_with_a_mistake_is_read_rightly_or_is_seen_to_be_broken() {
-    for (tags, content, arguments) in [
-        ("<parameter=a>\nx</parameter>\n<parameter=b>\n3</parameter>\n</function>", "", r#"{"a": "x", "b": 3}"#),
-        ("<parameter=a>\nx\n</parameter>\n</parameter>", "</parameter>", r#"{"a": "x""#),
-        ("<a>x</a>", "<a>x</a>", "{"),
+    for (tags, arguments) in [
+        ("<parameter=a>\nx</parameter>\n<parameter=b>\n3</parameter>\n</function>", r#"{"a": "x", "b": 3}"#),
+        ("<parameter=a>\nx\n</parameter>\n</parameter>", r#"{"a": "x""#),
+        ("<a>x</a>", "{"),
     ] {
-        check(
-            &Setting::of(&QWEN_TAGS),
-            &format!("«<tool_call>»<function=add>{tags}"),
-            "",
-            content,
-            &[("add", arguments)],
-        );
+        check(&Setting::of(&QWEN_TAGS), &format!("«<tool_call>»<function=add>{tags}"), "", "", &[("add", arguments)]);
     }
 }
 
@@ -161,6 +155,15 @@ fn a_broken_call_does_not_hide_the_next() {
     check(&spelled(&HERMES), &format!("{broken} {second}"), "", broken, &[("add", "{}")]);
     let reply = format!(r#"<tool_call>{{"name": "add", "arguments": {{"a": 1</tool_call>{second}"#);
     check(&spelled(&HERMES), &reply, "", "", &[("add", r#"{"a": 1"#), ("add", "{}")]);
+}
+
+#[test]
+fn words_after_a_call_end_the_turn_and_punctuation_does_not() {
+    let call = r#"«<tool_call>»{"name": "add", "arguments": {}}«</tool_call>»"#;
+    for setting in [Setting::of(&HERMES), spelled(&HERMES)] {
+        check(&setting, &format!("So.{call}\nIt is 4.{call}"), "", "So.", &[("add", "{}")]);
+        check(&setting, &format!("{call},\n{call}."), "", "", &[("add", "{}"); 2]);
+    }
 }
 
 #[test]
