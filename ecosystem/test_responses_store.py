@@ -121,8 +121,9 @@ def test_the_store_keeps_to_its_size(launch):
     [
         ("Par", ["is"], {"content": "Paris"}),
         ("<think>\nPar", ["is", "</think>", "Yes"], {"reasoning": "Paris", "content": "Yes"}),
+        ("<think>\nParis", ["</think>", "Yes"], {"reasoning": "Paris", "content": "Yes"}),
     ],
-    ids=["answer", "reasoning"],
+    ids=["answer", "reasoning", "all-reasoning"],
 )
 def test_a_prefill_and_its_reply_are_stored_as_one_message(launch, prefill, script, whole):
     server, salt = launch.scripted(script=script), uuid.uuid4().hex

@@ -53,7 +53,7 @@ pub(crate) fn begun_call<'a>(prefill: &'a str, format: &CallFormat) -> Option<&'
     Some(&prefill[prefill.rfind(format.open)?..]).filter(|call| !is_closed(call))
 }
 
-/// Makes `message`, a prefill, ready to be followed by a reply that went on with reasoning: its text was the start of that.
+/// Makes `message`, a prefill, ready to be followed by its reply, if it ended inside the reasoning.
 pub fn move_prefill_to_reasoning(message: &mut Message, model: &Model) {
     let prefill = take(&mut message.content);
     let thought = after_prompt(model.reasoning(), Thinking::Begun, &prefill);

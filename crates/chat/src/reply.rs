@@ -35,6 +35,10 @@ impl ReplyParser {
         Self { pieces, stop_strings, custom_tools, custom_input: None, reasoning_tokens: 0 }
     }
 
+    pub fn is_reasoning(&self) -> bool {
+        self.pieces.is_reasoning()
+    }
+
     /// Takes the engine's next event, and returns what is now certain.
     pub fn push(&mut self, event: &Event) -> Vec<ChatEvent> {
         let pieces = match event {

@@ -102,6 +102,10 @@ impl ChatReply {
         Ok(Self { replies, parser, prompt_tokens })
     }
 
+    pub fn is_reasoning(&self) -> bool {
+        self.parser.is_reasoning()
+    }
+
     /// The next events, which may be none, or `None` after the last. No event is lost if this future is dropped.
     pub async fn next(&mut self) -> Result<Option<Vec<ChatEvent>>> {
         Ok(self.replies.next().await?.map(|(_, event)| self.parser.push(&event)))

@@ -16,8 +16,15 @@ pub struct Item {
     pub kind: ItemKind,
     /// A message, reasoning, a call's arguments or input, or a call's output.
     pub text: String,
-    /// It is the first of a response that went on from a prefill.
-    pub continues_prefill: bool,
+    /// Set on the first item of a response that went on from a prefill.
+    pub follows: Option<Prefill>,
+}
+
+/// The part of a reply in which a prefill ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Prefill {
+    Reasoning,
+    Answer,
 }
 
 pub enum ItemKind {
@@ -57,7 +64,7 @@ impl Item {
             ItemKind::CallOutput { is_custom: true, .. } => "ctco",
             ItemKind::AdditionalTools(_) => "at",
         };
-        Self { id: unguessable_id(prefix), status: Status::Completed, kind, text, continues_prefill: false }
+        Self { id: unguessable_id(prefix), status: Status::Completed, kind, text, follows: None }
     }
 
     /// About the memory that it takes.

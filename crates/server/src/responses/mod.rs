@@ -7,7 +7,7 @@ mod tool;
 mod turn;
 
 pub use id::unguessable_id;
-pub use item::{Item, ItemKind, ItemRole, Status, readable_reasoning};
+pub use item::{Item, ItemKind, ItemRole, Prefill, Status, readable_reasoning};
 pub use store::{NewTurn, ResponseStore, StoredResponse};
 pub use tool::{InputFormat, Syntax, ToolDefinition, ToolKind, ToolName, WireTool, read_tools};
 pub use turn::{Source, Turn};

@@ -3,25 +3,26 @@
 use rekindle_chat::{Call, Message, Role, drop_begun_call, move_prefill_to_reasoning};
 use rekindle_engine::Model;
 
-use crate::responses::{Item, ItemKind, ItemRole};
+use crate::responses::{Item, ItemKind, ItemRole, Prefill};
 
 /// `instructions` become a system message before the items.
 pub fn to_messages(instructions: Option<&str>, items: &[&Item], model: &Model) -> Vec<Message> {
     let instructions = instructions.filter(|text| !text.is_empty());
     let mut messages = Vec::from_iter(instructions.map(|text| Message::new(Role::System, text)));
-    for Item { kind, text, continues_prefill, .. } in items {
+    for Item { kind, text, follows, .. } in items {
+        if *follows == Some(Prefill::Reasoning) {
+            move_prefill_to_reasoning(assistant_message(&mut messages), model);
+        }
         match kind {
             ItemKind::Message(ItemRole::System | ItemRole::Developer) => {
                 messages.push(Message::new(Role::System, text))
             }
             ItemKind::Message(ItemRole::User) => messages.push(Message::new(Role::User, text)),
-            ItemKind::Message(ItemRole::Assistant) if *continues_prefill => {
+            ItemKind::Message(ItemRole::Assistant) if follows.is_some() => {
                 assistant_message(&mut messages).content.push_str(text)
             }
-            ItemKind::Reasoning if *continues_prefill => {
-                let message = assistant_message(&mut messages);
-                move_prefill_to_reasoning(message, model);
-                message.reasoning.get_or_insert_default().push_str(text);
+            ItemKind::Reasoning if follows.is_some() => {
+                assistant_message(&mut messages).reasoning.get_or_insert_default().push_str(text)
             }
             ItemKind::Message(ItemRole::Assistant) => append(&mut assistant_message(&mut messages).content, text),
             // Another server's reasoning, which only that server can read.
@@ -31,7 +32,7 @@ pub fn to_messages(instructions: Option<&str>, items: &[&Item], model: &Model) -
                 let name = tool.flattened();
                 let call = if *is_custom { Call::custom(call_id, name, text) } else { Call::new(call_id, name, text) };
                 let message = assistant_message(&mut messages);
-                if *continues_prefill {
+                if *follows == Some(Prefill::Answer) {
                     drop_begun_call(message, model);
                 }
                 message.tool_calls.push(call);

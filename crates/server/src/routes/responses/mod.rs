@@ -16,6 +16,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
+use rekindle_chat::Ending;
 use rekindle_engine::{Error as EngineError, Request};
 use rekindle_handoff::Context;
 use serde_json::{Value, json};
@@ -29,14 +30,17 @@ use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
 use crate::generation::{ChatReply, EventWriter, Places, STEPS_HEADER, event_stream};
 use crate::request_log::RequestLog;
+use crate::responses::Prefill;
 
 pub async fn create(State(chat): State<Arc<ChatService>>, log: RequestLog, body: JsonBody) -> Result<Response> {
     let reply_log = log.clone();
     let (submitted, mut writer, is_streamed) = prepare(&chat, body, |chat, body, history, places| {
         let (request, draft) = read_request(chat, &body, history)?;
-        let is_streamed = draft.is_streamed;
-        let writer = ResponseWriter::new(chat.clone(), draft, body);
-        Ok((ChatReply::submit(chat, request, is_streamed, places, reply_log), writer, is_streamed))
+        let (is_streamed, has_prefill) = (draft.is_streamed, request.ending == Ending::ContinueFinalMessage);
+        let submitted = ChatReply::submit(chat, request, is_streamed, places, reply_log);
+        let is_reasoning = submitted.as_ref().is_ok_and(ChatReply::is_reasoning);
+        let prefill = has_prefill.then_some(if is_reasoning { Prefill::Reasoning } else { Prefill::Answer });
+        Ok((submitted, ResponseWriter::new(chat.clone(), draft, prefill, body), is_streamed))
     })
     .await?;
     match submitted {

@@ -81,7 +81,6 @@ pub struct Draft {
     pub new_turn: NewTurn,
     pub is_streamed: bool,
     pub includes_reasoning: bool,
-    pub continues_prefill: bool,
 }
 
 pub fn read_request(chat: &ChatService, body: &JsonBody, history: History) -> Result<(ChatRequest, Draft)> {
@@ -154,8 +153,7 @@ pub fn read_request(chat: &ChatService, body: &JsonBody, history: History) -> Re
     };
     let (is_streamed, includes_reasoning) = (fields.stream == Some(true), fields.include_reasoning != Some(false));
     let new_turn = NewTurn { cache_salt, previous, source, input };
-    let (id, continues_prefill) = (unguessable_id("resp"), request.ending == Ending::ContinueFinalMessage);
-    Ok((request, Draft { id, settings, catalog, new_turn, is_streamed, includes_reasoning, continues_prefill }))
+    Ok((request, Draft { id: unguessable_id("resp"), settings, catalog, new_turn, is_streamed, includes_reasoning }))
 }
 
 impl Fields {

@@ -17,6 +17,7 @@ use crate::body::JsonBody;
 use crate::chat_service::ChatService;
 use crate::error::ApiError;
 use crate::generation::EventWriter;
+use crate::responses::Prefill;
 use crate::wire::unix_time;
 
 #[derive(Serialize)]
@@ -30,6 +31,7 @@ struct Event<'a, T> {
 pub struct ResponseWriter {
     chat: Arc<ChatService>,
     draft: Draft,
+    prefill: Option<Prefill>,
     created_at: u64,
     output: Output,
     next_sequence_number: u64,
@@ -38,8 +40,9 @@ pub struct ResponseWriter {
 }
 
 impl ResponseWriter {
-    pub fn new(chat: Arc<ChatService>, draft: Draft, body: JsonBody) -> Self {
-        Self { chat, draft, created_at: unix_time(), output: Output::default(), next_sequence_number: 0, _body: body }
+    pub fn new(chat: Arc<ChatService>, draft: Draft, prefill: Option<Prefill>, body: JsonBody) -> Self {
+        let (created_at, output) = (unix_time(), Output::default());
+        Self { chat, draft, prefill, created_at, output, next_sequence_number: 0, _body: body }
     }
 
     /// Takes an event of a reply that is not streamed, and gives the response object after the last.
@@ -73,9 +76,9 @@ impl ResponseWriter {
 
     /// The final response object. It is stored before it is sent, so that the client can go on from it at once.
     fn conclude(&mut self, outcome: &Outcome) -> Box<RawValue> {
-        let Draft { id, settings, new_turn, continues_prefill, .. } = &mut self.draft;
+        let Draft { id, settings, new_turn, .. } = &mut self.draft;
         if let Some(first) = self.output.items.first_mut() {
-            first.continues_prefill = *continues_prefill;
+            first.follows = self.prefill;
         }
         let output = Vec::from_iter(take(&mut self.output.items).into_iter().map(Arc::new));
         let object = |settings: &Settings| {
