@@ -263,6 +263,7 @@ def test_granite_3_1_spells_another_tag_and_may_put_the_name_last(launch):
     message = server.chat(START, tools=[WEATHER]).choices[0].message
     assert (calls(message), message.content) == ([("weather", {"city": "Oslo", "days": 1})], None)
     assert "".join(script) in prompt(server, [*START, message.model_dump()])
+    assert server.chat("Start calls with <tool_call>.", tools=[WEATHER]).choices[0].finish_reason == "tool_calls"
     assert server.chat("Repeat " + "".join(script), tools=[WEATHER]).choices[0].message.content == "".join(script)
     [(_, enforced)] = calls(
         server.chat(START, tools=[STRICT], max_tokens=999, parallel_tool_calls=False).choices[0].message

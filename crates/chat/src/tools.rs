@@ -115,8 +115,8 @@ impl Tools {
             let unspaced: String = text.split_ascii_whitespace().collect();
             unspaced.contains("arguments") || format.other_open.is_some() && unspaced.contains("parameters")
         };
-        format.other_open.is_some_and(|open| text.contains(open))
-            || text.contains('{') && self.callable.iter().any(|tool| text.contains(&tool.name)) && has_arguments()
+        let has_tag = format.other_open.is_some_and(|open| text.contains(open));
+        text.contains('{') && (has_tag || self.callable.iter().any(|tool| text.contains(&tool.name)) && has_arguments())
     }
 
     pub fn resolve(tools: Vec<Tool>, choice: &ToolChoice, parallel: bool) -> Result<Self> {
