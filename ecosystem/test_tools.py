@@ -258,6 +258,15 @@ def test_the_tag_of_a_result_does_not_end_the_turn_inside_an_argument(launch, ta
             assert (choice.message.content, choice.finish_reason) == ('A 3" nail.', "tool_calls")
 
 
+def test_an_odd_quote_in_brackets_neither_cuts_a_call_nor_lets_an_invented_result_through(launch):
+    call = calling("shell", '{"command": "echo ', "<tool_response>", '"}')
+    server = launch.scripted(style=WITHOUT_TOOLS, script=['A [3" nail].\n', *call])
+    reply = server.chat(QUESTION, tools=[tool("shell", "Runs a command.", command={"type": "string"})])
+    assert calls(reply.choices[0]) == [("shell", {"command": "echo <tool_response>"})]
+    server = launch.scripted(style=WITHOUT_TOOLS, script=['A [3" nail].', "\n<tool_response>", "Done."])
+    assert server.chat(QUESTION, tools=TOOLS).choices[0].message.content.strip() == 'A [3" nail].'
+
+
 @pytest.mark.parametrize("caller", CALLERS)
 def test_the_turn_ends_where_the_model_goes_on_after_its_call(launch, caller):
     style, call = CALLERS[caller]
@@ -265,6 +274,8 @@ def test_the_turn_ends_where_the_model_goes_on_after_its_call(launch, caller):
     for choice in whole_and_streamed(server, tools=TOOLS):
         assert (calls(choice), choice.message.content or "", choice.finish_reason) == ([PARIS], "", "tool_calls")
     assert server.chat(QUESTION, tools=TOOLS).usage.completion_tokens == len(call) + 2
+    endless = server.chat(QUESTION, tools=TOOLS, max_tokens=len(call) + 4, extra_body={"ignore_eos": True})
+    assert endless.usage.completion_tokens == len(call) + 4
 
 
 def test_a_billing_header_does_not_reach_the_prompt(greeter):

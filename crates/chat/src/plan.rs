@@ -76,7 +76,7 @@ pub(crate) fn plan(
         reasoning,
         markers: marker_tokens,
         end_of_turn: dialect.own_result_tag().filter(|_| may_call).map(marker),
-        nesting: Nesting::default().after(&begun_answer),
+        nesting: Nesting::default().after(&begun_answer, begun_call.is_some()),
         calls: may_call.then(|| pieces.clone()),
     });
     let custom_tools = tools.callable.into_iter().filter(|tool| tool.custom.is_some()).map(|tool| tool.name).collect();

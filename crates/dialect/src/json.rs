@@ -29,10 +29,13 @@ impl Nesting {
         !self.in_string
     }
 
-    /// The state after `text`, in which JSON may stand among prose. Quotes in the prose start no string.
-    pub fn after(mut self, text: &str) -> Self {
+    /// The state after `text`, in which JSON may stand among prose. Quotes in the prose start no string, and one that
+    /// only seems to, as in `[3" nail]`, lasts until the line ends. Only a call's arguments may have raw line ends.
+    pub fn after(mut self, text: &str, is_in_arguments: bool) -> Self {
         for byte in text.bytes() {
-            if self.depth > 0 || byte != b'"' {
+            if byte == b'\n' && !is_in_arguments {
+                self = Self { depth: self.depth, ..Self::default() };
+            } else if self.depth > 0 || byte != b'"' {
                 self.take(byte);
             }
         }

@@ -58,10 +58,11 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
-    pub fn new(model: Arc<Model>, request: Request, events: flume::Sender<Result<Event>>) -> Self {
+    pub fn new(model: Arc<Model>, mut request: Request, events: flume::Sender<Result<Event>>) -> Self {
         let (sampling, prompt_tokens) = (&request.sampling, request.positions());
         let seed = sampling.seed.unwrap_or_else(|| fastrand::u64(..));
         let strip_space = model.tokenizer.strips_leading_space() && !request.continues_text;
+        let format = request.format.take().map(|it| if request.ignore_eos { it.without_end_of_turn() } else { it });
         Self {
             row: SampleRow {
                 temperature: sampling.temperature,
@@ -76,7 +77,7 @@ impl Reply {
             filter: TokenFilter::new(&request, &model.stop_tokens, model.spec.vocab_size),
             draft_grammar: request.grammar.as_ref().filter(|_| request.drafting != Drafting::Off).cloned(),
             grammar: request.grammar,
-            text: TextStream::new(request.stop, request.include_stop, strip_space).in_format(request.format),
+            text: TextStream::new(request.stop, request.include_stop, strip_space).in_format(format),
             min_tokens: request.min_tokens,
             stop_token_ids: request.stop_token_ids,
             include_stop: request.include_stop,
@@ -243,7 +244,7 @@ impl Reply {
         };
 
         let tokenizer = &self.model.tokenizer;
-        let eos = !self.ignore_eos && (self.model.stop_tokens.contains(&token) || self.text.ends_turn(token));
+        let eos = !self.ignore_eos && self.model.stop_tokens.contains(&token) || self.text.ends_turn(token);
         let own_stop_token = !eos && self.stop_token_ids.contains(&token);
         let skipped_special = tokenizer.is_special(token) && !self.keep_special_tokens;
         let hidden = skipped_special || (eos && !self.spell_eos) || (own_stop_token && !self.include_stop);

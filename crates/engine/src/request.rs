@@ -65,6 +65,16 @@ pub struct ReplyFormat {
     pub calls: Option<ReplyParser>,
 }
 
+impl ReplyFormat {
+    pub(crate) fn nesting_after(&self, answer: &str) -> Nesting {
+        self.nesting.after(answer, self.calls.as_ref().is_some_and(ReplyParser::is_in_arguments))
+    }
+
+    pub(crate) fn without_end_of_turn(self) -> Self {
+        Self { end_of_turn: None, calls: None, ..self }
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Request {
     /// What stands before the prompt.

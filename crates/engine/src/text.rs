@@ -72,7 +72,7 @@ impl TextStream {
         };
         let sent_answer = self.answer_start().min(certain)..certain;
         if let Some(format) = &mut self.format {
-            format.nesting = format.nesting.after(&self.held[sent_answer]);
+            format.nesting = format.nesting_after(&self.held[sent_answer]);
         }
         let text: String = self.held.drain(..certain).collect();
         if let Some(calls) = self.format.as_mut().and_then(|format| format.calls.as_mut()) {
@@ -99,7 +99,7 @@ impl TextStream {
     /// Whether the held text is inside a JSON string at `position`, which is in the answer.
     fn is_in_string(&self, position: usize) -> bool {
         let answer = &self.held[self.answer_start()..position];
-        self.format.as_ref().is_some_and(|format| format.nesting.after(answer).is_in_string())
+        self.format.as_ref().is_some_and(|format| format.nesting_after(answer).is_in_string())
     }
 
     /// Counts the part of the answer in the held text from `start` on, which came with `token`.

@@ -2,6 +2,7 @@
 //!
 //! Text is held back only while its meaning is open, and the result does not depend on where the stream was cut.
 
+mod after_call;
 mod callable;
 mod calls;
 mod head;
@@ -14,6 +15,7 @@ mod whole_json;
 
 use std::sync::Arc;
 
+use after_call::AfterCall;
 pub use callable::Callable;
 use calls::CallParser;
 use ids::CallIds;
@@ -29,7 +31,7 @@ pub struct ReplyParser {
     trailing_calls: Option<TrailingCalls>,
     ids: CallIds,
     called_tools: bool,
-    is_past_calls: bool,
+    after_call: AfterCall,
 }
 
 impl ReplyParser {
@@ -38,7 +40,8 @@ impl ReplyParser {
         // Without a marker, nothing sets a call apart from the reasoning before it.
         let may_trail = |calls: &CallParser| !calls.callable.format.markers.is_empty();
         let trailing_calls = calls.clone().filter(may_trail).map(TrailingCalls::new);
-        Self { reasoning, calls, trailing_calls, ids: CallIds::default(), called_tools: false, is_past_calls: false }
+        let after_call = AfterCall::Punctuation;
+        Self { reasoning, calls, trailing_calls, ids: CallIds::default(), called_tools: false, after_call }
     }
 
     /// For a reply that goes on from `begun_call`, the start of a call that the client wrote. The call is reported whole.
@@ -76,7 +79,11 @@ impl ReplyParser {
     /// Whether the model has gone on after its calls, with words or with a call too many. Its turn ends there: it has
     /// seen no result yet and would make one up, and no template has a place for text after a call.
     pub fn is_past_calls(&self) -> bool {
-        self.is_past_calls
+        self.after_call == AfterCall::Words || self.calls.as_ref().is_some_and(CallParser::is_dropped)
+    }
+
+    pub fn is_in_arguments(&self) -> bool {
+        self.calls.as_ref().is_some_and(CallParser::is_in_arguments)
     }
 
     fn pass_on(&mut self, separated: Separated, end: Option<End>) -> Vec<Piece> {
@@ -103,18 +110,17 @@ impl ReplyParser {
         }
         calls.push(&answer, end, &mut pieces);
         pieces.retain(|piece| match piece {
-            _ if self.is_past_calls => false,
-            Piece::Reasoning(text) | Piece::Content(text) => {
-                // Punctuation may stand between two calls.
-                self.is_past_calls = follows_call && text.contains(char::is_alphanumeric);
-                !follows_call
+            _ if self.after_call == AfterCall::Words => false,
+            Piece::Reasoning(text) | Piece::Content(text) if follows_call => {
+                self.after_call = self.after_call.after(text);
+                false
             }
+            Piece::Reasoning(_) | Piece::Content(_) => true,
             Piece::Call { .. } | Piece::Arguments(_) => {
                 follows_call = true;
                 true
             }
         });
-        self.is_past_calls |= calls.is_dropped();
         self.called_tools |=
             calls.has_calls() && (end == Some(End::OfTurn) || end.is_some() && !calls.is_in_arguments());
         for piece in &mut pieces {

@@ -163,6 +163,10 @@ fn words_after_a_call_end_the_turn_and_punctuation_does_not() {
     for setting in [Setting::of(&HERMES), spelled(&HERMES)] {
         check(&setting, &format!("So.{call}\nIt is 4.{call}"), "", "So.", &[("add", "{}")]);
         check(&setting, &format!("{call},\n{call}."), "", "", &[("add", "{}"); 2]);
+        check(&setting, &format!("{}\n{call}", call.replace("}}", "}}}")), "", "", &[("add", "{}"); 2]);
+        check(&setting, &format!("{call}</function>\n{call}"), "", "", &[("add", "{}"); 2]);
+        check(&setting, &format!("{call}</ so>{call}"), "", "", &[("add", "{}")]);
+        check(&setting, &format!("{call}{}{call}", call.replace("add", "unknown")), "", "", &[("add", "{}")]);
     }
 }
 
