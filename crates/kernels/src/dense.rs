@@ -7,7 +7,8 @@ use bytes::Bytes;
 
 use crate::{AttentionShape, Format, KvStorage, KvTileMap, PAGE_TOKENS, PageId, PageIo, Result};
 
-/// The KV of a sequence's first tokens in every layer and head. Clones share the memory.
+/// The KV of a sequence's first tokens in every layer and head, in the model's format whatever the pages hold. Clones
+/// share the memory.
 #[derive(Debug, Clone)]
 pub struct DenseKv {
     pub format: Format,
@@ -39,15 +40,15 @@ impl DenseKvIo {
             self.io.read(id, PAGE_TOKENS, &mut page)?;
             for (head, tile) in page.chunks_exact(self.tile_bytes()).enumerate() {
                 let run = self.run(head, depth, tokens);
-                let gather = if self.format.size() == 2 { gather::<2> } else { gather::<4> };
-                gather(tile, &self.map.keys, &mut keys[run.clone()]);
-                gather(tile, &self.map.values, &mut values[run]);
+                self.map.keys.gather(self.format, tile, &mut keys[run.clone()]);
+                self.map.values.gather(self.format, tile, &mut values[run]);
             }
         }
         Ok(DenseKv { format: self.format, tokens, keys: keys.into(), values: values.into() })
     }
 
-    /// Overwrites `pages`, each given by its depth in the sequence and its id, with their part of `kv`.
+    /// Overwrites `pages`, each given by its depth in the sequence and its id, with their part of `kv`, rounded to the
+    /// pages' [`KvFormat`](crate::KvFormat).
     pub fn write(&self, kv: &DenseKv, pages: &[(usize, PageId)]) -> Result<()> {
         assert_eq!(kv.format, self.format, "the KV has another format");
         let mut page = vec![0; self.io.page_bytes()];
@@ -57,9 +58,8 @@ impl DenseKvIo {
             }
             for (head, tile) in page.chunks_exact_mut(self.tile_bytes()).enumerate() {
                 let run = self.run(head, depth, kv.tokens);
-                let scatter = if self.format.size() == 2 { scatter::<2> } else { scatter::<4> };
-                scatter(&kv.keys[run.clone()], &self.map.keys, tile);
-                scatter(&kv.values[run], &self.map.values, tile);
+                self.map.keys.scatter(self.format, &kv.keys[run.clone()], tile);
+                self.map.values.scatter(self.format, &kv.values[run], tile);
             }
             self.io.write(id, &page)?;
         }
@@ -75,14 +75,4 @@ impl DenseKvIo {
         let offset = |token: usize| (head * tokens + token.min(tokens)) * self.shape.head_dim * self.format.size();
         offset(depth * PAGE_TOKENS)..offset((depth + 1) * PAGE_TOKENS)
     }
-}
-
-fn gather<const SIZE: usize>(tile: &[u8], places: &[u32], run: &mut [u8]) {
-    let tile = tile.as_chunks::<SIZE>().0;
-    run.as_chunks_mut().0.iter_mut().zip(places).for_each(|(element, &place)| *element = tile[place as usize]);
-}
-
-fn scatter<const SIZE: usize>(run: &[u8], places: &[u32], tile: &mut [u8]) {
-    let tile = tile.as_chunks_mut::<SIZE>().0;
-    run.as_chunks().0.iter().zip(places).for_each(|(element, &place)| tile[place as usize] = *element);
 }

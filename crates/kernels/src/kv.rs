@@ -1,6 +1,6 @@
 //! The vocabulary of the KV cache: pages, and the packed prefix that may stand before them.
 
-use crate::Format;
+use crate::{Format, KvFormat};
 
 /// Tokens in a page. It is also the attention tile, so tiles are fixed by position and never straddle two pages.
 pub const PAGE_TOKENS: usize = 64;
@@ -78,7 +78,12 @@ impl AttentionShape {
 
     /// The bytes of keys and values that one token leaves in all layers.
     pub fn token_bytes(&self, format: Format) -> usize {
-        2 * self.layers * self.kv_width() * format.size()
+        self.paged_token_bytes(format, KvFormat::Full)
+    }
+
+    /// The same in pages of this KV format, without a back end's padding.
+    pub fn paged_token_bytes(&self, format: Format, kv: KvFormat) -> usize {
+        2 * self.layers * self.kv_heads * kv.head_bytes(format, self.head_dim)
     }
 }
 

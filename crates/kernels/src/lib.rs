@@ -11,6 +11,7 @@ mod drawn;
 mod encoder;
 mod error;
 mod kv;
+mod kv_format;
 pub mod multi_step;
 mod page_io;
 mod probe;
@@ -20,6 +21,7 @@ pub mod sampling;
 pub mod selection;
 pub mod state;
 mod tensor;
+mod tile_map;
 
 pub use allocator::return_large_buffers;
 pub use backend::{
@@ -32,7 +34,9 @@ pub use dense::{DenseKv, DenseKvIo};
 pub use encoder::{Activation, EncoderBackend, LayerNorm};
 pub use error::{Error, Result};
 pub use kv::{AttentionShape, KvGroup, NO_PAGE, PAGE_TOKENS, PackedKv, PackedPrefix, PageCopy, PageId, Slabs};
-pub use page_io::{HostMemory, KvTileMap, PageIo};
+pub use kv_format::{KvFormat, Q8Block};
+pub use page_io::{HostMemory, PageIo};
 pub use probe::Probe;
 pub use quant::Quant;
 pub use tensor::{Conversion, Encoding, Format, Tensor};
+pub use tile_map::{KvTileMap, Signs};

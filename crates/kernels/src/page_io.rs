@@ -2,7 +2,7 @@
 
 use std::ops::DerefMut;
 
-use crate::{PAGE_TOKENS, PageId, Result};
+use crate::{PageId, Result};
 
 /// Host memory that the device copies at its full rate: pinned for a GPU, in huge pages for a CPU.
 pub type HostMemory = Box<dyn DerefMut<Target = [u8]> + Send + Sync>;
@@ -20,21 +20,5 @@ pub trait PageIo: Send + Sync {
     /// Fills a page with zeros, as it must be before its first use in a slab that another pool has had.
     fn zero(&self, page: PageId) -> Result<()> {
         self.write(page, &vec![0; self.page_bytes()])
-    }
-}
-
-/// A page holds one *KV tile* for each layer and KV head, in that order. This says where a tile keeps each element.
-pub struct KvTileMap {
-    /// For each slot and then each dimension, an index in elements.
-    pub keys: Vec<u32>,
-    pub values: Vec<u32>,
-}
-
-impl KvTileMap {
-    /// `place` gives the indices of a slot's key and value in one dimension.
-    pub(crate) fn new(head_dim: usize, place: impl Fn(usize, usize) -> (usize, usize)) -> Self {
-        let places = (0..PAGE_TOKENS * head_dim).map(|index| place(index / head_dim, index % head_dim));
-        let (keys, values) = places.map(|(key, value)| (key as u32, value as u32)).unzip();
-        Self { keys, values }
     }
 }

@@ -84,9 +84,10 @@ pub trait AttentionOps: KvStorage {
     /// Normalizes the heads of `qkv`, rotates its queries and keys, and writes each row's keys and values to its slot.
     /// Afterwards `qkv` is good only for [`attend`](Self::attend) and [`weigh_keys`](Self::weigh_keys).
     ///
-    /// Rotation pairs element `i` of a head with element `i + head_dim / 2`. A value that is not finite in the KV
+    /// Rotation pairs element `i` of a head with element `i + head_dim / 2`. A value that is not finite in the model's
     /// format is stored as zero and its head's key as NaN: rows that see the slot still fail, and kernels can give
-    /// unseen slots a weight of zero without meeting `0 × NaN`.
+    /// unseen slots a weight of zero without meeting `0 × NaN`. Keys and values are rounded to the model's
+    /// format first, and then as [`KvFormat::round`](crate::KvFormat::round) says.
     fn rotate_and_store(
         &mut self,
         batch: &Self::Batch,

@@ -28,7 +28,7 @@ pub trait DeviceOps: Sized + Send + 'static {
     /// Names all that decides the bits of this back end's results and the layout of its pages: the format, the
     /// instruction set or the GPU and its libraries' versions, and the version of the kernels. Cache keys start from it.
     fn arithmetic(&self) -> String;
-    /// The format of matrices and KV.
+    /// The format of matrices, and of KV before any [`KvFormat`](crate::KvFormat) rounds it further.
     fn format(&self) -> Format;
     /// The bytes that can still be allocated on the device.
     fn free_memory(&self) -> Result<usize>;

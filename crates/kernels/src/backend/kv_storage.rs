@@ -3,11 +3,17 @@
 use std::sync::Arc;
 
 use super::DeviceOps;
-use crate::{AttentionShape, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
+use crate::{AttentionShape, KvFormat, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
 
 pub trait KvStorage: DeviceOps {
     /// The page pool of one group, and its packed prefixes.
     type Pages: Send;
+
+    /// How pages hold keys and values. It starts as [`KvFormat::Full`].
+    fn kv_format(&self) -> KvFormat;
+    /// Changes that, and with it the [`arithmetic`](DeviceOps::arithmetic). A pool or a batch may be used only under the
+    /// KV format that it was made under.
+    fn set_kv_format(&mut self, kv: KvFormat) -> Result<()>;
 
     /// The memory that one page takes, padding included.
     fn page_bytes(&self, shape: AttentionShape) -> usize;

@@ -13,17 +13,23 @@ mod select;
 pub use checks::{selector_edge_cases, upload};
 pub use sample::sample_row;
 
-use crate::Format;
 use crate::multi_step::host::MultiStepState;
+use crate::{Format, KvFormat, KvStorage};
 
-/// Rounds unquantized weights and KV to its format, and nothing else.
+/// Rounds unquantized weights and KV to its format, pages to its KV format, and nothing else.
 pub struct Reference {
     format: Format,
+    kv: KvFormat,
     multi_step: MultiStepState,
 }
 
 impl Reference {
     pub fn new(format: Format) -> Self {
-        Self { format, multi_step: MultiStepState::default() }
+        Self { format, kv: KvFormat::Full, multi_step: MultiStepState::default() }
+    }
+
+    /// One that rounds to the same formats as `backend`.
+    pub fn like(backend: &impl KvStorage) -> Self {
+        Self { kv: backend.kv_format(), ..Self::new(backend.format()) }
     }
 }

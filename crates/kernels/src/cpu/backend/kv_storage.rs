@@ -7,10 +7,21 @@ use crate::cpu::kv_tile::KvTileLayout;
 use crate::cpu::page_store::PageStore;
 use crate::cpu::pages::Pages;
 use crate::cpu::slabs::SlabMemory;
-use crate::{AttentionShape, KvStorage, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
+use crate::{AttentionShape, Error, KvFormat, KvStorage, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
 
 impl KvStorage for Cpu {
     type Pages = Pages;
+
+    fn kv_format(&self) -> KvFormat {
+        KvFormat::Full
+    }
+
+    fn set_kv_format(&mut self, kv: KvFormat) -> Result<()> {
+        match kv {
+            KvFormat::Full => Ok(()),
+            KvFormat::Q8 => Err(Error::Unsupported("the CPU has no kernels for q8 KV".to_owned())),
+        }
+    }
 
     fn page_bytes(&self, shape: AttentionShape) -> usize {
         PageStore::page_bytes(KvTileLayout::new(self.kernel.layout(), shape.head_dim), shape)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::cuda::device::Cuda;
 use crate::cuda::page_layout::PageLayout;
 use crate::cuda::pages::Pages;
-use crate::{AttentionShape, KvStorage, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
+use crate::{AttentionShape, Error, KvFormat, KvStorage, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
 
 impl Cuda {
     fn page_layout(&self, shape: AttentionShape) -> PageLayout {
@@ -15,6 +15,17 @@ impl Cuda {
 
 impl KvStorage for Cuda {
     type Pages = Pages;
+
+    fn kv_format(&self) -> KvFormat {
+        KvFormat::Full
+    }
+
+    fn set_kv_format(&mut self, kv: KvFormat) -> Result<()> {
+        match kv {
+            KvFormat::Full => Ok(()),
+            KvFormat::Q8 => Err(Error::Unsupported("the GPU has no kernels for q8 KV".to_owned())),
+        }
+    }
 
     fn page_bytes(&self, shape: AttentionShape) -> usize {
         self.page_layout(shape).page_bytes()

@@ -15,7 +15,7 @@ impl DeviceOps for Reference {
     }
 
     fn arithmetic(&self) -> String {
-        format!("reference, {}", self.format)
+        format!("reference, {}{}", self.format, self.kv.arithmetic_suffix())
     }
 
     fn format(&self) -> Format {

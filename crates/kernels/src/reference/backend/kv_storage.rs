@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use crate::reference::Reference;
 use crate::reference::attention::Pages;
-use crate::{AttentionShape, Error, KvStorage, KvTileMap, PAGE_TOKENS, PackedKv, PageCopy, PageIo, Result, Slabs};
+use crate::{
+    AttentionShape, Error, KvFormat, KvStorage, KvTileMap, PAGE_TOKENS, PackedKv, PageCopy, PageIo, Result, Slabs,
+};
 
 pub(super) fn no_layout() -> Error {
     Error::Unsupported("the reference's pages have no byte layout".to_owned())
@@ -13,13 +15,22 @@ pub(super) fn no_layout() -> Error {
 impl KvStorage for Reference {
     type Pages = Pages;
 
+    fn kv_format(&self) -> KvFormat {
+        self.kv
+    }
+
+    fn set_kv_format(&mut self, kv: KvFormat) -> Result<()> {
+        self.kv = kv;
+        Ok(())
+    }
+
     fn page_bytes(&self, shape: AttentionShape) -> usize {
-        PAGE_TOKENS * shape.token_bytes(self.format)
+        PAGE_TOKENS * shape.paged_token_bytes(self.format, self.kv)
     }
 
     fn shared_pages(&mut self, shapes: &[AttentionShape], slabs: Slabs) -> Result<Vec<Pages>> {
         let page_count = |shape| slabs.count * slabs.pages_per_slab(self.page_bytes(shape));
-        Ok(shapes.iter().map(|&shape| Pages::new(shape, self.format, page_count(shape))).collect())
+        Ok(shapes.iter().map(|&shape| Pages::new(shape, self.format, self.kv, page_count(shape))).collect())
     }
 
     fn page_io(&mut self, _pages: &Pages) -> Result<Arc<dyn PageIo>> {
