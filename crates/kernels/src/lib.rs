@@ -19,6 +19,7 @@ mod quant;
 pub mod reference;
 pub mod sampling;
 pub mod selection;
+pub mod shared_prefix;
 pub mod state;
 mod tensor;
 mod tile_map;
