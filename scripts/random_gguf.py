@@ -49,7 +49,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("file", type=Path, help="where to write it")
-    parser.add_argument("--type", choices=FILE_TYPES, help="default: Q4_K_M for Gemma 4, MXFP4 for gpt-oss, else Q8_0")
+    parser.add_argument(
+        "--type", choices=FILE_TYPES, help="default: Q4_K_M for Gemma, MXFP4 for gpt-oss, BF16 for Llama, else Q8_0"
+    )
     parser.add_argument("--layers", type=int, help="default: as published")
     parser.add_argument("--mtp", action="store_true", help="add Qwen3.5's multi-token head, whose drafts are random")
     args = parser.parse_args()

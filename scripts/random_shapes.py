@@ -43,6 +43,37 @@ def gets_more_bits(index: int, count: int) -> bool:
     return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
 
 
+def llama_3_1_8b(model: Model) -> None:
+    width, mlp, heads, kv_heads, head_dim, vocabulary = 4096, 14336, 32, 8, 128, 128_256
+    model.architecture = "llama"
+    model.settings = {
+        "context_length": 131_072,
+        "embedding_length": width,
+        "feed_forward_length": mlp,
+        "attention.head_count": heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": 5e5,
+        "rope.dimension_count": head_dim,
+        "vocab_size": vocabulary,
+    }
+    model.matrix("token_embd", vocabulary, width, gain=width**0.5)
+    model.vector("output_norm.weight", width, mean=1.0)
+    # Logits this flat leave most of the vocabulary to top-p, which is the most work for a sampler.
+    model.matrix("output", vocabulary, width, gain=1.3, precise=True)
+    for layer in range(model.layers):
+        block, precise = f"blk.{layer}", gets_more_bits(layer, model.layers)
+        for norm in ["attn_norm", "ffn_norm"]:
+            model.vector(f"{block}.{norm}.weight", width, mean=1.0)
+        model.matrix(f"{block}.attn_q", heads * head_dim, width)
+        model.matrix(f"{block}.attn_k", kv_heads * head_dim, width)
+        model.matrix(f"{block}.attn_v", kv_heads * head_dim, width, precise=precise)
+        model.matrix(f"{block}.attn_output", width, heads * head_dim, gain=BRANCH)
+        model.matrix(f"{block}.ffn_gate", mlp, width)
+        model.matrix(f"{block}.ffn_up", mlp, width)
+        model.matrix(f"{block}.ffn_down", width, mlp, gain=BRANCH, precise=precise)
+
+
 def gemma_4_26b_a4b(model: Model, width: int = 2816, vocabulary: int = 262_144, expert_width: int = 704) -> None:
     heads, mlp, experts = 16, 2112, 128
     # The last layer always attends to everything.
@@ -252,6 +283,7 @@ qwen3_5_35b_a3b = partial(qwen3_5, width=2048, heads=16, kv_heads=2, value_heads
 # For each: what lists its tensors, its layers, and its file types, of which the first is the default.
 SHAPES: dict[str, tuple[Callable[[Model], None], int, list[str]]] = {
     "gemma-4-26b-a4b": (gemma_4_26b_a4b, 30, ["Q4_K_M", "Q8_0", "BF16"]),
+    "llama-3.1-8b": (llama_3_1_8b, 32, ["BF16", "Q8_0", "Q4_K_M"]),
     "gpt-oss-20b": (gpt_oss_20b, 24, ["MXFP4", "BF16"]),
     "qwen3.5-0.8b": (qwen3_5_0_8b, 24, ["Q8_0", "Q4_K_M", "BF16"]),
     "qwen3.5-27b": (qwen3_5_27b, 64, ["Q8_0", "Q4_K_M", "BF16"]),
