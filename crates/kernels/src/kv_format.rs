@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::Format;
 
-/// How pages hold keys and values. Packed prefixes and recurrent states are not affected.
+/// How pages and packed prefixes hold keys and values. Recurrent states are not affected.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub enum KvFormat {
     /// In the model's format.

@@ -40,4 +40,4 @@ pub use page_io::{HostMemory, PageIo};
 pub use probe::Probe;
 pub use quant::Quant;
 pub use tensor::{Conversion, Encoding, Format, Tensor};
-pub use tile_map::{KvTileMap, Signs};
+pub use tile_map::KvTileMap;

@@ -13,36 +13,15 @@ pub(crate) struct Places {
     head_dim: usize,
     /// For each slot and then each dimension, an index in elements.
     elements: Vec<u32>,
-    blocks: Option<Blocks>,
-}
-
-/// What a tile of [`Q8Block`]s has besides its elements, which are bytes.
-struct Blocks {
-    /// For each slot and then each block, an index in bytes.
-    exponents: Vec<u32>,
-    signs: Signs,
-}
-
-/// How a byte holds one of a [`Q8Block`]'s integers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Signs {
-    TwosComplement,
-    /// Bit 7 is the sign, which is clear for zero, and the other bits are the magnitude.
-    SignMagnitude,
-}
-
-impl Signs {
-    /// Converts from two's complement, and also back to it.
-    fn convert(self, byte: u8) -> u8 {
-        if self == Self::SignMagnitude && byte >= 0x80 { byte.wrapping_neg() | 0x80 } else { byte }
-    }
+    /// In a tile of [`Q8Block`]s, whose elements are bytes: for each slot and then each block, the index of its exponent.
+    exponents: Option<Vec<u32>>,
 }
 
 impl KvTileMap {
     /// For pages in the model's format. `place` gives the indices, in elements, of a slot's key and value in one
     /// dimension.
     pub fn new(head_dim: usize, place: impl Fn(usize, usize) -> (usize, usize)) -> Self {
-        let [keys, values] = tabulate(head_dim, place).map(|elements| Places { head_dim, elements, blocks: None });
+        let [keys, values] = tabulate(head_dim, place).map(|elements| Places { head_dim, elements, exponents: None });
         Self { keys, values }
     }
 
@@ -50,13 +29,11 @@ impl KvTileMap {
     /// `exponent` those of a slot's exponents for one block.
     pub fn q8(
         head_dim: usize,
-        signs: Signs,
         integer: impl Fn(usize, usize) -> (usize, usize),
         exponent: impl Fn(usize, usize) -> (usize, usize),
     ) -> Self {
         let mut map = Self::new(head_dim, integer);
-        [map.keys.blocks, map.values.blocks] =
-            tabulate(head_dim.div_ceil(Q8Block::LENGTH), exponent).map(|exponents| Some(Blocks { exponents, signs }));
+        [map.keys.exponents, map.values.exponents] = tabulate(head_dim.div_ceil(Q8Block::LENGTH), exponent).map(Some);
         map
     }
 }
@@ -70,7 +47,7 @@ fn tabulate(per_slot: usize, place: impl Fn(usize, usize) -> (usize, usize)) -> 
 impl Places {
     /// Fills `run`, whose elements are in `format` and in the order `[slot, dimension]`, from the tile's first slots.
     pub fn gather(&self, format: Format, tile: &[u8], run: &mut [u8]) {
-        let Some(Blocks { exponents, signs }) = &self.blocks else {
+        let Some(exponents) = &self.exponents else {
             let gather = if format.size() == 2 { gather::<2> } else { gather::<4> };
             return gather(tile, &self.elements, run);
         };
@@ -79,7 +56,7 @@ impl Places {
         for ((elements, places), &exponent) in blocks.zip(self.block_elements()).zip(exponents) {
             let mut block = Q8Block { exponent: tile[exponent as usize], integers: [0; Q8Block::LENGTH] };
             for (integer, &place) in block.integers.iter_mut().zip(places) {
-                *integer = signs.convert(tile[place as usize]) as i8;
+                *integer = tile[place as usize] as i8;
             }
             Tensor::from_f32(&block.values()[..places.len()], places.len())
                 .convert(Conversion::Float(format), elements);
@@ -88,7 +65,7 @@ impl Places {
 
     /// The reverse of [`gather`](Self::gather). It rounds the elements if the tile holds blocks.
     pub fn scatter(&self, format: Format, run: &[u8], tile: &mut [u8]) {
-        let Some(Blocks { exponents, signs }) = &self.blocks else {
+        let Some(exponents) = &self.exponents else {
             let scatter = if format.size() == 2 { scatter::<2> } else { scatter::<4> };
             return scatter(run, &self.elements, tile);
         };
@@ -100,7 +77,7 @@ impl Places {
             let block = Q8Block::round(format, values);
             tile[exponent as usize] = block.exponent;
             for (&integer, &place) in block.integers.iter().zip(places) {
-                tile[place as usize] = signs.convert(integer as u8);
+                tile[place as usize] = integer as u8;
             }
         }
     }
@@ -128,15 +105,11 @@ mod tests {
     #[test]
     fn a_tile_of_blocks_holds_the_stated_bytes_at_the_stated_places() {
         let values = [-127.0, 0.5, -0.25, 3.0, 2.0, -1.0];
-        for (signs, [minus_127, minus_32]) in
-            [(Signs::TwosComplement, [0x81, 0xE0]), (Signs::SignMagnitude, [0xFF, 0xA0])]
-        {
-            let map = KvTileMap::q8(3, signs, |slot, dimension| (4 * slot + dimension, 0), |slot, _| (4 * slot + 3, 0));
-            let (mut tile, mut back) = ([0; 8], [0f32; 6]);
-            map.keys.scatter(Format::F32, bytemuck::cast_slice::<f32, u8>(&values), &mut tile);
-            assert_eq!(tile, [minus_127, 0, 0, 127, 96, 64, minus_32, 122]);
-            map.keys.gather(Format::F32, &tile, bytemuck::cast_slice_mut(&mut back));
-            assert_eq!(back, [-127.0, 0.0, 0.0, 3.0, 2.0, -1.0]);
-        }
+        let map = KvTileMap::q8(3, |slot, dimension| (4 * slot + dimension, 0), |slot, _| (4 * slot + 3, 0));
+        let (mut tile, mut back) = ([0; 8], [0f32; 6]);
+        map.keys.scatter(Format::F32, bytemuck::cast_slice::<f32, u8>(&values), &mut tile);
+        assert_eq!(tile, [0x81, 0, 0, 127, 96, 64, 0xE0, 122]);
+        map.keys.gather(Format::F32, &tile, bytemuck::cast_slice_mut(&mut back));
+        assert_eq!(back, [-127.0, 0.0, 0.0, 3.0, 2.0, -1.0]);
     }
 }

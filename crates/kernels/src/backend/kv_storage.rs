@@ -32,7 +32,7 @@ pub trait KvStorage: DeviceOps {
     fn tile_map(&self, shape: AttentionShape) -> Result<KvTileMap>;
     /// Makes the copies one after another, so a later one may overwrite an earlier one's source.
     fn copy_pages(&mut self, pages: &mut Self::Pages, copies: &[PageCopy]) -> Result<()>;
-    /// Stores a packed prefix beside the pages and returns its id.
+    /// Stores a packed prefix beside the pages, rounded as they are, and returns its id.
     fn add_packed(&mut self, pages: &mut Self::Pages, kv: &PackedKv) -> Result<u32>;
     fn remove_packed(&mut self, pages: &mut Self::Pages, id: u32) -> Result<()>;
 }

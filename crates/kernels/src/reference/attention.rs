@@ -70,10 +70,10 @@ impl Pages {
         Self { shape, format, kv, pages: vec![Heads::new(); count], packed: HashMap::new() }
     }
 
-    fn entry(&self, kv: KvFormat, key: &[f32], value: &[f32]) -> Entry {
+    fn entry(&self, key: &[f32], value: &[f32]) -> Entry {
         let rounded = |values: &[f32]| {
             let mut values = values.to_vec();
-            kv.round(self.format, &mut values);
+            self.kv.round(self.format, &mut values);
             values
         };
         let entry = Entry { key: rounded(key), value: rounded(value) };
@@ -90,8 +90,7 @@ impl Pages {
 
     pub(super) fn add_packed(&mut self, kv: &PackedKv) -> u32 {
         let head_dim = self.shape.head_dim;
-        let mut entries =
-            kv.keys.chunks(head_dim).zip(kv.values.chunks(head_dim)).map(|(k, v)| self.entry(KvFormat::Full, k, v));
+        let mut entries = kv.keys.chunks(head_dim).zip(kv.values.chunks(head_dim)).map(|(k, v)| self.entry(k, v));
         let heads = kv.lengths.iter().map(|&length| entries.by_ref().take(length).collect()).collect();
         let id = self.packed.keys().max().map_or(0, |id| id + 1);
         self.packed.insert(id, heads);
@@ -106,7 +105,7 @@ impl Pages {
         let AttentionShape { layers, kv_heads, head_dim, .. } = self.shape;
         let (keys, values) = qkv[self.shape.query_width()..].split_at(self.shape.kv_width());
         for (head, (key, value)) in keys.chunks(head_dim).zip(values.chunks(head_dim)).enumerate() {
-            let entry = self.entry(self.kv, key, value);
+            let entry = self.entry(key, value);
             let page = &mut self.pages[table[slot / PAGE_TOKENS] as usize];
             page.resize_with(layers * kv_heads, || vec![Entry::default(); PAGE_TOKENS]);
             page[layer * kv_heads + head][slot % PAGE_TOKENS] = entry;
