@@ -188,7 +188,13 @@ pub fn weight(z: f32) -> u64 {
 
 /// The standard Gumbel noise of `token` in the draw `key`.
 pub fn gumbel(key: NoiseKey, token: u32) -> f32 {
-    gumbel_from_bits(philox(key.seed, [token / 4, key.position, key.choice, 0])[token as usize % 4])
+    gumbel_from_bits(noise_bits(key, token / 4)[token as usize % 4])
+}
+
+/// The random bits of the four tokens from `4 × block` on.
+#[inline(always)]
+pub(crate) fn noise_bits(key: NoiseKey, block: u32) -> [u32; 4] {
+    philox(key.seed, [block, key.position, key.choice, 0])
 }
 
 /// The uniform number of the ratio test in the draw `key`. It is independent of the draw's Gumbel noise.
@@ -202,12 +208,22 @@ pub fn discount(p: f64, q: f64) -> f32 {
 }
 
 /// Winning values come from small uniforms, where f32 is dense, and the uniform stays strictly inside (0, 1).
-fn gumbel_from_bits(bits: u32) -> f32 {
+pub(crate) fn gumbel_from_bits(bits: u32) -> f32 {
     let uniform = ((bits as f32 + 0.5) / (1u64 << 32) as f32).min(1.0 - f32::EPSILON / 2.0);
     -(-(-uniform).ln_1p()).ln()
 }
 
+/// No bits above these give as much as `noise`, since a uniform `u` gives less than `−ln u`. The bound is at most 7%
+/// too high, and takes no exponential: the bits of a float interpolate between powers of two, from above.
+#[inline(always)]
+pub(crate) fn highest_bits_for(noise: f32) -> u32 {
+    const ROUNDING_MARGIN: f32 = 0.005;
+    let exponent = 127.0 + 32.0 + ROUNDING_MARGIN - noise.max(0.0) * std::f32::consts::LOG2_E;
+    f32::from_bits((exponent * (1 << 23) as f32) as u32) as u32
+}
+
 /// Philox4x32-10 (Salmon et al., 2011).
+#[inline(always)]
 pub(crate) fn philox(seed: u64, mut counter: [u32; 4]) -> [u32; 4] {
     let mut key = [seed as u32, (seed >> 32) as u32];
     for _ in 0..10 {
@@ -226,6 +242,17 @@ mod tests {
     #[test]
     fn philox_gives_its_published_known_answer() {
         assert_eq!(philox(0, [0; 4]), [0x6627_e8d5, 0xe169_c58d, 0xbc57_ac4c, 0x9b00_dbd8]);
+    }
+
+    #[test]
+    fn the_bound_on_bits_admits_all_that_give_a_noise_and_few_more() {
+        // The bound is tightest at each power of two.
+        let near_powers = (0..32).flat_map(|power| (0..300).map(move |step| (1u32 << power) - 1 + step));
+        for bits in near_powers.chain((0..=u32::MAX).step_by(65_521)) {
+            let highest = highest_bits_for(gumbel_from_bits(bits) + 1e-3);
+            assert!(highest >= bits && (bits > 1 << 24 || highest <= bits + bits / 12 + 1), "{highest} for {bits}");
+        }
+        assert_eq!([f32::NEG_INFINITY, f32::INFINITY].map(highest_bits_for), [u32::MAX, 0]);
     }
 
     #[test]

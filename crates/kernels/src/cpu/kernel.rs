@@ -5,6 +5,8 @@ use super::convolution::{self, Convolution};
 use super::isa::Isa;
 use super::panel_layout::PanelLayout;
 use super::product::{PlainF32, Product, WidenedBf16, WidenedF16};
+use super::sampler::chunks::{self, ChunkNoise, Chunks, Scoring};
+use super::sampler::ranking::Head;
 use super::scan::{self, HeadTokens, Rule};
 #[cfg(target_arch = "x86_64")]
 use super::simd::{Avx2, Avx512, Avx512Bf16};
@@ -13,6 +15,7 @@ use super::streaming::Streaming;
 use super::tile::{self, Tile};
 use super::vector_ops::{self, Softmax};
 use super::{activations, markov};
+use crate::sampling::NoiseKey;
 use crate::{Format, Gating};
 
 impl Isa {
@@ -91,6 +94,16 @@ pub trait Kernel: Send + Sync {
     fn sum_exp(&self, values: &[f32], max: f32) -> f32;
     /// Replaces whole vectors of values by `exp(value − max)`, and returns their sum.
     fn exponentiate(&self, values: &mut [f32]) -> f32;
+    /// Whether none is NaN or +∞.
+    fn are_legal_logits(&self, logits: &[f32]) -> bool;
+    /// Sets each logit whose bit in `words` is clear to −∞.
+    fn apply_mask(&self, logits: &mut [f32], words: &[u32]);
+    /// Writes the highest logit of each [chunk](chunks::CHUNK).
+    fn chunk_maxima(&self, logits: &[f32], maxima: &mut [f32]);
+    /// Writes the random bits of the chunk that starts at `first_token`, and returns the lowest.
+    fn chunk_noise(&self, key: NoiseKey, first_token: u32, noise: &mut ChunkNoise) -> u32;
+    /// The sum of `exp(score)` over the tokens of `head` that lie in `chunks`, to a few millionths.
+    fn mass(&self, chunks: Chunks, head: Head, scoring: Scoring) -> f64;
     /// See [`markov::biases`].
     fn markov_bias(&self, panel: &[f32], embedding: &[f32], out: &mut [f32]);
     /// Reads `values` as fast as memory allows, and returns their sum. They fill whole pages.
@@ -192,6 +205,26 @@ impl<P: Product> Kernel for P {
 
     fn exponentiate(&self, values: &mut [f32]) -> f32 {
         vectorized!(self, vector_ops::exponentiate(self.simd(), values))
+    }
+
+    fn are_legal_logits(&self, logits: &[f32]) -> bool {
+        vectorized!(self, chunks::are_legal(logits))
+    }
+
+    fn apply_mask(&self, logits: &mut [f32], words: &[u32]) {
+        vectorized!(self, chunks::apply_mask(logits, words))
+    }
+
+    fn chunk_maxima(&self, logits: &[f32], maxima: &mut [f32]) {
+        vectorized!(self, chunks::maxima(self.simd(), logits, maxima))
+    }
+
+    fn chunk_noise(&self, key: NoiseKey, first_token: u32, noise: &mut ChunkNoise) -> u32 {
+        vectorized!(self, chunks::noise(key, first_token, noise))
+    }
+
+    fn mass(&self, chunks: Chunks, head: Head, scoring: Scoring) -> f64 {
+        vectorized!(self, chunks::mass(self.simd(), chunks, head, scoring))
     }
 
     fn markov_bias(&self, panel: &[f32], embedding: &[f32], out: &mut [f32]) {

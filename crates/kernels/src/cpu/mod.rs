@@ -52,6 +52,7 @@ use kernel::Kernel;
 use memory::Arena;
 use packer::Packer;
 pub use rotary::sin_cos;
+use sampler::Sampler;
 use streaming::Streaming;
 use thread_pool::ThreadPool;
 
@@ -72,6 +73,7 @@ pub struct Cpu {
     /// Whether any matrix is quantized, so that the integer instructions set the ceiling.
     quantized: bool,
     multi_step: MultiStepState,
+    sampler: Option<Sampler>,
 }
 
 impl Cpu {
@@ -102,6 +104,7 @@ impl Cpu {
             attention: Attention::default(),
             quantized: false,
             multi_step: MultiStepState::default(),
+            sampler: None,
         })
     }
 

@@ -1,8 +1,9 @@
 //! Sampling and drafting.
 
+use crate::cpu::Cpu;
 use crate::cpu::buffers::Floats;
+use crate::cpu::sampler::Sampler;
 use crate::cpu::selector::Selector;
-use crate::cpu::{Cpu, sampler};
 use crate::multi_step::host::{MultiStepState, multi_step_on_the_host};
 use crate::sampling::{SampleBatch, SampleResult};
 use crate::selection::{Blocks, Chain, Selection, Vocabulary};
@@ -16,8 +17,7 @@ impl SamplingOps for Cpu {
     }
 
     fn sample(&mut self, logits: &Floats, requests: &SampleBatch, samples: &mut Vec<SampleResult>) -> Result<()> {
-        sampler::sample(&*self.kernel, &mut self.pool, logits, requests, samples);
-        Ok(())
+        Sampler::sample(&mut self.sampler, &*self.kernel, &mut self.pool, logits, requests, samples)
     }
 
     fn select(
