@@ -123,8 +123,9 @@ impl Q8Block {
         self.integers.map(|integer| f32::from(integer) * scale)
     }
 
+    /// `2ᵉ`, from an exponent byte.
     #[inline(always)]
-    fn scale(exponent: u8) -> f32 {
+    pub fn scale(exponent: u8) -> f32 {
         f32::from_bits(u32::from(exponent) << 23)
     }
 }

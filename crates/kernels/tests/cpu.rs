@@ -7,9 +7,9 @@ mod stored_bits;
 use rekindle_kernels::cpu::{Cpu, Isa};
 use rekindle_kernels::sampling::{SampleBatch, SampleResult, SampleRow};
 use rekindle_kernels::{
-    AttentionLayer, AttentionOps, AttentionShape, Batch, DeviceOps, Error, Format, Gating, HeadNorms, KvGroup,
-    KvStorage, Limits, LinearOps, Mask, Norm, PAGE_TOKENS, PackedKv, PackedPrefix, Rotary, RowOps, SamplingOps, Slots,
-    Tensor,
+    AttentionLayer, AttentionOps, AttentionShape, Batch, DenseKv, DenseKvIo, DeviceOps, Error, Format, Gating,
+    HeadNorms, KvFormat, KvGroup, KvStorage, Limits, LinearOps, Mask, Norm, PAGE_TOKENS, PackedKv, PackedPrefix,
+    Rotary, RowOps, SamplingOps, Slots, Tensor,
 };
 
 /// Every kernel of this processor, each once.
@@ -116,6 +116,31 @@ fn the_arithmetic_version_rises_when_bits_change() {
     stored_bits::assert_stored("crates/kernels/tests/cpu_bits.txt", include_str!("cpu_bits.txt"), &hashes);
 }
 
+/// Attention over q8 pages has the bits of ordinary attention, so only their bytes need a hash of their own.
+#[test]
+fn the_arithmetic_version_rises_when_q8_pages_change() {
+    let shape = AttentionShape { layers: 1, query_heads: 2, kv_heads: 2, head_dim: 80 };
+    let hash = |(isa, format): (Isa, Format)| {
+        let mut cpu = Cpu::with_isa(isa, format, Some(1)).unwrap();
+        cpu.set_kv_format(KvFormat::Q8).unwrap();
+        let mut bytes = vec![0; PAGE_TOKENS * shape.token_bytes(format)];
+        blake3::Hasher::new().finalize_xof().fill(&mut bytes);
+        // Without the highest bit of its exponent, a number is finite in every format.
+        bytes.chunks_mut(format.size()).for_each(|number| number[format.size() - 1] &= 0xBF);
+        let values = bytes.split_off(bytes.len() / 2).into();
+        let (kv, pages) =
+            (DenseKv { format, tokens: PAGE_TOKENS, keys: bytes.into(), values }, cpu.pages(shape, 1).unwrap());
+        DenseKvIo::new(&mut cpu, &pages, shape).unwrap().write(&kv, &[(0, 0)]).unwrap();
+        let mut page = vec![0; cpu.page_bytes(shape)];
+        cpu.page_io(&pages).unwrap().read(0, PAGE_TOKENS, &mut page).unwrap();
+        // The layout is the same on every processor.
+        let arithmetic = cpu.arithmetic();
+        (format!("{}, {format}, a q8 page", arithmetic.split(", ").next().unwrap()), blake3::hash(&page))
+    };
+    let hashes = Vec::from_iter(kernels().map(hash));
+    stored_bits::assert_stored("crates/kernels/tests/cpu_bits.txt", include_str!("cpu_bits.txt"), &hashes);
+}
+
 #[test]
 fn the_thread_count_changes_no_bit() {
     for (isa, format) in kernels() {
@@ -127,6 +152,16 @@ fn the_thread_count_changes_no_bit() {
         for threads in [2, 3, 16] {
             assert!(with_threads(threads) == expected, "{threads} threads differ from one");
         }
+    }
+}
+
+#[test]
+fn shared_prefixes_change_no_bit_however_they_are_cut_into_tasks() {
+    for threads in [1, 64] {
+        let cpu = &mut Cpu::new(Format::Bf16, Some(threads)).unwrap();
+        conformance::sharing::nested_and_partly_shared_prefixes_change_no_bit(cpu);
+        conformance::sharing::shared_packed_prefixes_change_no_bit(cpu);
+        conformance::sharing::prefixes_shared_within_a_window_change_no_bit(cpu);
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::attention::Sharing;
 use crate::state::StateSpan;
 use crate::{Batch, GroupTables, KvGroup, Mask, PAGE_TOKENS, PageId, Probe, Span};
 
@@ -32,6 +33,7 @@ pub(super) struct LoadedGroup {
     pub by_page: Vec<PageRows>,
     /// The pages that any row may see, rising.
     pub visible_pages: Vec<PageId>,
+    pub sharing: Sharing,
 }
 
 impl LoadedBatch {
@@ -64,6 +66,11 @@ impl LoadedGroup {
         Mask { behind: mask.behind.min(Mask::causal_within(self.window).behind), ..mask }
     }
 
+    /// The first slot that any row of `span` may see.
+    pub fn first_visible_slot(&self, span: &Span) -> usize {
+        self.within_window(Mask::CAUSAL).visible(span.first_slot, span.slots().end).start
+    }
+
     /// Also checks what keeps threads from writing to the same place.
     fn load(&mut self, tables: &GroupTables, tokens: usize) {
         self.tables.spans.clone_from(&tables.spans);
@@ -73,7 +80,7 @@ impl LoadedGroup {
         let mut row = 0;
         for span in &tables.spans {
             assert_eq!(span.rows.start, row, "the spans do not follow each other");
-            let first_seen = self.within_window(Mask::CAUSAL).visible(span.first_slot, span.slots().end).start;
+            let first_seen = self.first_visible_slot(span);
             self.visible_pages.extend(&tables.table(span)[first_seen / PAGE_TOKENS..]);
             while row < span.rows.end {
                 let slot = span.first_slot + row - span.rows.start;
@@ -88,5 +95,8 @@ impl LoadedGroup {
         self.visible_pages.dedup();
         self.by_page.sort_unstable_by_key(|rows| rows.page);
         assert!(self.by_page.is_sorted_by(|a, b| a.page < b.page), "a page is written twice in one step");
+        let mut sharing = std::mem::take(&mut self.sharing);
+        sharing.find(tables, |span| self.first_visible_slot(span));
+        self.sharing = sharing;
     }
 }

@@ -1,5 +1,7 @@
 //! The kernel that is chosen at run time: everything that depends on the instruction set and the format.
 
+use super::attention::products::{self, SegmentProduct};
+use super::attention::softmax::{self, Factors, SegmentSoftmax, Softmax};
 use super::buffers::OperandRow;
 use super::convolution::{self, Convolution};
 use super::isa::Isa;
@@ -13,8 +15,7 @@ use super::simd::{Avx2, Avx512, Avx512Bf16};
 use super::simd::{Portable, Simd};
 use super::streaming::Streaming;
 use super::tile::{self, Tile};
-use super::vector_ops::{self, Softmax};
-use super::{activations, markov};
+use super::{activations, markov, vector_ops};
 use crate::sampling::NoiseKey;
 use crate::{Format, Gating};
 
@@ -69,8 +70,13 @@ pub trait Kernel: Send + Sync {
     fn squared_relu(&self, x: &mut [f32]);
     /// Applies GELU to whole vectors.
     fn gelu(&self, sums: &mut [f32]);
-    /// Writes the weights `2^((score − max) × scale)` of whole grains of scores. Scores of −∞ change no other result.
-    fn softmax(&self, scores: &[f32], scale: f32, weights: OperandRow) -> Softmax;
+
+    /// Writes the products of a tile of queries with the keys of a segment.
+    fn score(&self, call: &mut SegmentProduct);
+    /// Turns a tile's scores into weights, and merges their softmaxes into those of the earlier segments.
+    fn softmax(&self, call: SegmentSoftmax) -> Factors;
+    /// Multiplies those weights with the segment's values, and merges the sums into those of the earlier segments.
+    fn mix(&self, call: &mut SegmentProduct, factors: &Factors);
     /// Adds the weighted values of further keys to those of earlier ones. Both are whole vectors long.
     fn merge(&self, scale: f32, whole: (&mut Softmax, &mut [f32]), part: (Softmax, &[f32]));
 
@@ -163,12 +169,20 @@ impl<P: Product> Kernel for P {
         vectorized!(self, activations::apply_gelu(self.simd(), sums))
     }
 
-    fn softmax(&self, scores: &[f32], scale: f32, weights: OperandRow) -> Softmax {
-        vectorized!(self, vector_ops::softmax(*self, scores, scale, weights))
+    fn score(&self, call: &mut SegmentProduct) {
+        products::score(*self, call)
+    }
+
+    fn softmax(&self, call: SegmentSoftmax) -> Factors {
+        vectorized!(self, softmax::softmax(*self, call))
+    }
+
+    fn mix(&self, call: &mut SegmentProduct, factors: &Factors) {
+        products::mix(*self, call, factors)
     }
 
     fn merge(&self, scale: f32, whole: (&mut Softmax, &mut [f32]), part: (Softmax, &[f32])) {
-        vectorized!(self, vector_ops::merge(self.simd(), scale, whole, part))
+        vectorized!(self, softmax::merge(self.simd(), scale, whole, part))
     }
 
     fn round(&self, values: &[f32], out: &mut [f32]) {

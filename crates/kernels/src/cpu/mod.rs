@@ -57,7 +57,7 @@ use streaming::Streaming;
 use thread_pool::ThreadPool;
 
 use crate::multi_step::host::MultiStepState;
-use crate::{Error, Format, Result};
+use crate::{Error, Format, KvFormat, Result};
 
 /// More threads than any machine has cores.
 const MAX_THREADS: usize = 1024;
@@ -70,6 +70,7 @@ pub struct Cpu {
     pool: ThreadPool,
     arena: Arena,
     attention: Attention,
+    kv: KvFormat,
     /// Whether any matrix is quantized, so that the integer instructions set the ceiling.
     quantized: bool,
     multi_step: MultiStepState,
@@ -102,6 +103,7 @@ impl Cpu {
             pool: ThreadPool::new(threads)?,
             arena: Arena::default(),
             attention: Attention::default(),
+            kv: KvFormat::Full,
             quantized: false,
             multi_step: MultiStepState::default(),
             sampler: None,

@@ -23,6 +23,12 @@ pub trait Product: Copy + Send + Sync + 'static {
     /// The two vectors of weights in one step of a panel.
     fn weights(self, step: &[f32]) -> [Vector<Self>; 2];
 
+    /// The same from values that are exact in the format. `widened` takes a vector's index and an input of the step.
+    #[inline(always)]
+    fn weights_from(self, widened: impl Fn(usize, usize) -> Vector<Self>) -> [Vector<Self>; 2] {
+        [widened(0, 0), widened(1, 0)]
+    }
+
     /// Calls `f`, compiled for this product's instructions.
     #[inline(always)]
     fn vectorize<R>(self, f: impl FnOnce() -> R) -> R {
@@ -122,6 +128,11 @@ impl Product for super::simd::Avx512Bf16 {
     #[inline(always)]
     fn weights(self, step: &[f32]) -> [Vector<Self>; 2] {
         PlainF32(self.base()).weights(step)
+    }
+
+    #[inline(always)]
+    fn weights_from(self, widened: impl Fn(usize, usize) -> Vector<Self>) -> [Vector<Self>; 2] {
+        [self.pair(widened(0, 0), widened(0, 1)), self.pair(widened(1, 0), widened(1, 1))]
     }
 
     #[inline(always)]

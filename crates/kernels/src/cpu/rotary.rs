@@ -1,6 +1,7 @@
 //! Rotates queries and keys by their position, and stores keys and values.
 
 use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
+use std::ops::Range;
 
 use half::{bf16, f16};
 
@@ -9,12 +10,10 @@ use super::buffers::Floats;
 use super::kernel::Kernel;
 use super::pages::Pages;
 use super::thread_pool::ThreadPool;
-use crate::{AttentionLayer, DeviceOps, Format, Norm, PositionScales};
+use crate::{AttentionLayer, AttentionShape, DeviceOps, Format, Norm, PositionScales};
 
 /// A head's rows lie too far apart for the processor to foresee them.
 const ROWS_AHEAD: usize = 3;
-/// The rows in a task of a layer that has only queries. Fewer are not worth another thread.
-const QUERY_GRAIN: usize = 8;
 
 pub fn angles(pool: &mut ThreadPool, batch: &LoadedBatch, frequencies: &[f32], magnitudes: &[f32], out: &mut Floats) {
     out.reset(batch.positions.len(), 2 * frequencies.len());
@@ -46,6 +45,40 @@ pub fn sin_cos(angle: f32) -> (f32, f32) {
     }
 }
 
+/// How the heads of a page's rows are dealt out to tasks.
+struct Parts {
+    shape: AttentionShape,
+    stores_kv: bool,
+    /// Whether each query head is a part of its own. Otherwise it goes with its KV head.
+    by_query_head: bool,
+}
+
+impl Parts {
+    fn new(shape: AttentionShape, stores_kv: bool, pages: usize, threads: usize) -> Self {
+        Self { shape, stores_kv, by_query_head: shape.kv_heads * pages < threads }
+    }
+
+    /// Those with a KV head. They come first, since they take longest.
+    fn kv_parts(&self) -> usize {
+        if self.stores_kv || !self.by_query_head { self.shape.kv_heads } else { 0 }
+    }
+
+    fn count(&self) -> usize {
+        self.kv_parts() + if self.by_query_head { self.shape.query_heads } else { 0 }
+    }
+
+    /// The query heads that a part rotates, and the KV head that it stores.
+    fn get(&self, part: usize) -> (Range<usize>, Option<usize>) {
+        match part.checked_sub(self.kv_parts()) {
+            Some(query_head) => (query_head..query_head + 1, None),
+            None => {
+                let group = if self.by_query_head { 0 } else { self.shape.query_heads / self.shape.kv_heads };
+                (part * group..(part + 1) * group, self.stores_kv.then_some(part))
+            }
+        }
+    }
+}
+
 /// What is done to each head of a layer.
 pub struct Rotation<'a, B: DeviceOps> {
     pub kernel: &'a dyn Kernel,
@@ -58,29 +91,27 @@ impl<B: DeviceOps<Vector = Vec<f32>>> Rotation<'_, B> {
         let (layer, shape, limit) = (self.layer, pages.shape, overflow_threshold(pages.kv_tile.layout.format));
         let width = layer.row_width(shape);
         assert!(qkv.width == width && self.angles.width == shape.head_dim, "the rows have another width");
-        if !layer.stores_kv {
-            // SAFETY: each row is visited once.
-            let rotate = |row| self.rotate_queries(unsafe { qkv.claim(row, 0..width) }, row, batch.positions[row]);
-            return pool.run_rows(qkv.rows, QUERY_GRAIN, |row, _| rotate(row));
-        }
-
-        let (head_dim, group_width) = (shape.head_dim, shape.query_width() / shape.kv_heads);
         let by_page = &batch.groups[layer.group].by_page;
-        let _owned = pages.store.slabs.own(by_page.iter().map(|rows| rows.page));
-        pool.run(shape.kv_heads * by_page.len(), |task, scratch| {
-            let (head, PageRows { rows, page, first_token }) = (task / by_page.len(), &by_page[task % by_page.len()]);
-            let [staging] = scratch.split([head_dim]);
-            // SAFETY: the page is owned, no page is listed twice, and each task has one head of one.
-            let kv_tile = unsafe { pages.store.claim_kv_tiles(*page, layer.layer, head..head + 1) };
-            let parts = [(0, group_width), (shape.query_width(), head_dim), (qkv.width - shape.kv_width(), head_dim)];
-            let parts = parts.map(|(start, width)| start + head * width..start + (head + 1) * width);
+        let parts = Parts::new(shape, layer.stores_kv, by_page.len(), pool.threads());
+        let _owned = layer.stores_kv.then(|| pages.store.slabs.own(by_page.iter().map(|rows| rows.page)));
+        pool.run(parts.count() * by_page.len(), |task, scratch| {
+            let (query_heads, kv_head) = parts.get(task / by_page.len());
+            let PageRows { rows, page, first_token } = &by_page[task % by_page.len()];
+            let [staging] = scratch.split([shape.head_dim]);
+            // SAFETY: the page is owned, no page is listed twice, and each KV head is in one part.
+            let mut kv_tile =
+                kv_head.map(|head| unsafe { pages.store.claim_kv_tiles(*page, layer.layer, head..head + 1) });
+            let kv_heads = |first: usize| kv_head.map_or(0..0, |head| first + head..first + head + 1);
+            let heads = [query_heads, kv_heads(shape.query_heads), kv_heads(shape.query_heads + shape.kv_heads)];
+            let columns = heads.map(|heads| heads.start * shape.head_dim..heads.end * shape.head_dim);
             for (token, row) in (*first_token..).zip(rows.clone()) {
                 if row + ROWS_AHEAD < rows.end {
-                    parts.iter().for_each(|columns| qkv.prefetch(row + ROWS_AHEAD, columns.clone()));
+                    columns.iter().for_each(|columns| qkv.prefetch(row + ROWS_AHEAD, columns.clone()));
                 }
-                // SAFETY: each task has one head of one page, and each row is in one page.
-                let [queries, key, value] = parts.clone().map(|columns| unsafe { qkv.claim(row, columns) });
+                // SAFETY: each head is in one part, and each row is in one page.
+                let [queries, key, value] = columns.clone().map(|columns| unsafe { qkv.claim(row, columns) });
                 self.rotate_queries(queries, row, batch.positions[row]);
+                let Some(kv_tile) = &mut kv_tile else { continue };
                 self.normalize(key, &layer.norms.key);
                 self.rotate(key, row);
                 self.normalize(value, &layer.norms.value);
@@ -144,6 +175,14 @@ mod tests {
                 assert!(error < 3.3e-8, "{angle}: {actual:?}, not {expected:?}");
             }
         }
+    }
+
+    #[test]
+    fn with_threads_to_spare_each_head_is_a_task() {
+        let shape = AttentionShape { layers: 1, query_heads: 32, kv_heads: 8, head_dim: 128 };
+        let tasks = |stores_kv, streams, threads| streams * Parts::new(shape, stores_kv, streams, threads).count();
+        assert_eq!([tasks(true, 1, 64), tasks(false, 1, 64), tasks(true, 2, 64), tasks(true, 8, 64)], [40, 32, 80, 64]);
+        assert_eq!([tasks(true, 1, 2), tasks(false, 1, 2)], [8, 8]);
     }
 
     #[test]

@@ -9,6 +9,9 @@ use super::prefetch::Prefetch;
 use super::product::{Product, Vector};
 use super::simd::Simd;
 
+/// For each row and panel, its two vectors of sums.
+pub type Sums<P, const ROWS: usize, const PANELS: usize> = [[[Vector<P>; 2]; PANELS]; ROWS];
+
 /// One call of the inner loop. See [`layout`](super::layout) for the terms.
 pub struct Tile<'a> {
     /// From one to the layout's `tile_rows`.
@@ -90,7 +93,7 @@ unsafe fn multiply_panels<P: Product, const ROWS: usize, const PANELS: usize>(
         unsafe { slice::from_raw_parts_mut(stored.add(row * sum_stride + (2 * (first + panel) + half) * lanes), lanes) }
     };
 
-    let mut sums: [[[Vector<P>; 2]; PANELS]; ROWS] = [[[simd.splat(0.0); 2]; PANELS]; ROWS];
+    let mut sums: Sums<P, ROWS, PANELS> = [[[simd.splat(0.0); 2]; PANELS]; ROWS];
     if tile.resume {
         for row in 0..ROWS {
             for panel in 0..PANELS {
@@ -103,29 +106,19 @@ unsafe fn multiply_panels<P: Product, const ROWS: usize, const PANELS: usize>(
     let mut inputs = tile.inputs.as_ptr();
     for _ in 0..tile.blocks {
         prefetch.advance(PANELS);
-        macro_rules! steps {
-            ($($step:expr),+) => {{$(
-                for panel in 0..PANELS {
-                    let at = panel * panel_stride + $step * step_bytes;
-                    // SAFETY: the caller promises that `weights` covers these panels and blocks.
-                    let [low, high] = product.weights(unsafe { slice::from_raw_parts(weights.add(at).cast(), step_bytes / 4) });
-                    for row in 0..ROWS {
-                        // SAFETY: the caller promises that `inputs` covers these blocks.
-                        let input = simd.splat(unsafe { inputs.add(row * LINE + $step * 4).cast::<f32>().read() });
-                        let sum = &mut sums[row][panel];
-                        *sum = [product.accumulate(low, input, sum[0]), product.accumulate(high, input, sum[1])];
-                    }
-                }
-            )+}};
-        }
-        // A core that is shared with another thread runs out of slots for instructions before it does of multipliers,
-        // so whole tiles spend none on counting steps.
-        if const { ROWS == P::LAYOUT.tile_rows && BLOCK_STEPS == 16 } {
-            steps!(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-        } else {
-            for step in (0..BLOCK_STEPS).step_by(2) {
-                steps!(step, step + 1);
-            }
+        // SAFETY: the caller promises that `inputs` and `weights` cover these panels and blocks.
+        unsafe {
+            multiply_block(
+                product,
+                true,
+                inputs,
+                &mut sums,
+                #[inline(always)]
+                |panel, step| {
+                    let step = weights.add(panel * panel_stride + step * step_bytes);
+                    product.weights(slice::from_raw_parts(step.cast(), step_bytes / 4))
+                },
+            );
         }
         weights = weights.wrapping_add(layout.panel_bytes(1));
         inputs = inputs.wrapping_add(layout.tile_bytes(1));
@@ -136,6 +129,45 @@ unsafe fn multiply_panels<P: Product, const ROWS: usize, const PANELS: usize>(
         for panel in 0..PANELS {
             simd.store(sums[row][panel][0], place(row, panel, 0));
             simd.store(sums[row][panel][1], place(row, panel, 1));
+        }
+    }
+}
+
+/// Adds one block to `sums`. `weights` takes a panel and a step of the block, and gives its two vectors. If that takes
+/// many instructions, the steps should not be `unrolled`, or the sums would spill from the registers.
+///
+/// # Safety
+/// `inputs` is aligned for f32, and has a line for each row.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "the indices also address memory")]
+pub unsafe fn multiply_block<P: Product, const ROWS: usize, const PANELS: usize>(
+    product: P,
+    unrolled: bool,
+    inputs: *const u8,
+    sums: &mut Sums<P, ROWS, PANELS>,
+    weights: impl Fn(usize, usize) -> [Vector<P>; 2],
+) {
+    let simd = product.simd();
+    macro_rules! steps {
+        ($($step:expr),+) => {{$(
+            for panel in 0..PANELS {
+                let [low, high] = weights(panel, $step);
+                for row in 0..ROWS {
+                    // SAFETY: the caller's promise.
+                    let input = simd.splat(unsafe { inputs.add(row * LINE + $step * 4).cast::<f32>().read() });
+                    let sum = &mut sums[row][panel];
+                    *sum = [product.accumulate(low, input, sum[0]), product.accumulate(high, input, sum[1])];
+                }
+            }
+        )+}};
+    }
+    // A core that is shared with another thread runs out of slots for instructions before it does of multipliers,
+    // so whole tiles spend none on counting steps.
+    if const { ROWS == P::LAYOUT.tile_rows && BLOCK_STEPS == 16 } && unrolled {
+        steps!(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    } else {
+        for step in (0..BLOCK_STEPS).step_by(2) {
+            steps!(step, step + 1);
         }
     }
 }

@@ -4,26 +4,13 @@ use std::f32::consts::LOG2_E;
 use std::hint::black_box;
 
 use super::buffers::OperandRow;
-use super::panel_layout::{LINE, PanelLayout};
+use super::panel_layout::LINE;
 use super::product::Product;
 use super::simd::{MAX_LANES, Simd, prefetch, prefetch_near};
 use super::streaming::{READ_AHEAD_BYTES, Streaming};
 
-/// What normalizes a softmax over some keys: their highest score, and the sum of their weights relative to it.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct Softmax {
-    pub max: f32,
-    pub sum: f32,
-}
-
-impl Softmax {
-    /// Over no keys. Its maximum is finite, so that subtracting it never gives `∞ − ∞`.
-    pub const EMPTY: Self = Self { max: f32::MIN, sum: 0.0 };
-}
-
 /// Independent chains that hide the latency of a reduction.
-const CHAINS: usize = 4;
+pub const CHAINS: usize = 4;
 
 /// Folds `values`, padded with `fill`, into [`CHAINS`] vectors. A value's place alone decides its chain and lane.
 #[inline(always)]
@@ -52,7 +39,7 @@ fn fold<S: Simd>(
 }
 
 #[inline(always)]
-fn total<S: Simd>(simd: S, [a, b, c, d]: [S::Vector; CHAINS]) -> f32 {
+pub fn total<S: Simd>(simd: S, [a, b, c, d]: [S::Vector; CHAINS]) -> f32 {
     simd.sum_lanes(simd.add(simd.add(a, b), simd.add(c, d)))
 }
 
@@ -131,46 +118,6 @@ pub fn write_inputs<P: Product>(product: P, mut values: &[f32], mut column: usiz
         }
         (values, column) = (later, column + now.len());
     }
-}
-
-/// A softmax takes multiples of this many scores. They are whole panels and whole blocks, and divide a page.
-pub const fn softmax_grain(layout: &PanelLayout) -> usize {
-    CHAINS * layout.lanes
-}
-
-#[inline(always)]
-pub fn softmax<P: Product>(product: P, scores: &[f32], scale: f32, row: OperandRow) -> Softmax {
-    let (simd, layout) = (product.simd(), P::LAYOUT);
-    let group = softmax_grain(&layout);
-    assert!(scores.len().is_multiple_of(group));
-    let start = row.start(&layout, 0..scores.len());
-    let max = max(simd, scores).max(Softmax::EMPTY.max);
-    let mut sums = [simd.splat(0.0); CHAINS];
-    for (index, scores) in scores.chunks_exact(group).enumerate() {
-        for (chain, sum) in sums.iter_mut().enumerate() {
-            let score = simd.load(&scores[chain * layout.lanes..]);
-            let weight = simd.exp2(simd.mul(simd.sub(score, simd.splat(max)), simd.splat(scale)));
-            *sum = simd.add(*sum, weight);
-            let offset = layout.input_offset(index * group + chain * layout.lanes);
-            // SAFETY: the row owns these columns, and an aligned vector of them lies within one line.
-            unsafe { product.store_inputs(weight, start.add(offset)) };
-        }
-    }
-    Softmax { max, sum: total(simd, sums) }
-}
-
-#[inline(always)]
-pub fn merge<S: Simd>(simd: S, scale: f32, whole: (&mut Softmax, &mut [f32]), part: (Softmax, &[f32])) {
-    let ((whole, values), (part, added)) = (whole, part);
-    let max = whole.max.max(part.max);
-    let (old, new) =
-        (simd.exp2(simd.splat((whole.max - max) * scale)), simd.exp2(simd.splat((part.max - max) * scale)));
-    for (values, added) in values.chunks_exact_mut(S::LANES).zip(added.chunks_exact(S::LANES)) {
-        simd.store(simd.mul_add(simd.load(values), old, simd.mul(simd.load(added), new)), values);
-    }
-    let mut sum = [0.0; MAX_LANES];
-    simd.store(simd.mul_add(simd.splat(whole.sum), old, simd.mul(simd.splat(part.sum), new)), &mut sum);
-    *whole = Softmax { max, sum: sum[0] };
 }
 
 #[inline(always)]

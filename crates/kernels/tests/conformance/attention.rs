@@ -9,21 +9,24 @@ use rekindle_kernels::{
     PackedPrefix, PageCopy, PageId, PageIo, Probe, Rotary, Slots,
 };
 
-use super::{assert_close, bits, for_all, identity, matrix, random};
+use super::{assert_close, attention_precision, bits, for_all, identity, matrix, random};
 
-const VOCABULARY: u32 = 97;
+pub(super) const VOCABULARY: u32 = 97;
 /// Tokens whose row is NaN throughout, or in its last value only.
 const ALL_NAN: u32 = VOCABULARY;
 const NAN_VALUE: u32 = VOCABULARY + 1;
-const LAYERS: usize = 2;
-const LIMITS: Limits = Limits { rows: 1024, outputs: 8, context: 2560 };
+pub(super) const LAYERS: usize = 2;
+const LIMITS: Limits = Limits { rows: 1024, outputs: 48, context: 2560 };
 const PAGES: PageId = 64;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Case {
     pub shape: AttentionShape,
-    norms: bool,
-    packed: bool,
+    pub norms: bool,
+    pub packed: bool,
+    pub window: Option<usize>,
+    /// In the pool.
+    pub pages: PageId,
     pub seed: u64,
 }
 
@@ -33,7 +36,7 @@ pub(super) fn cases() -> impl Strategy<Value = Case> {
     (1..4usize, group, head_dim, any::<[bool; 2]>(), any::<u64>()).prop_map(
         |(kv_heads, group, head_dim, [norms, packed], seed)| {
             let shape = AttentionShape { layers: LAYERS, query_heads: kv_heads * group, kv_heads, head_dim };
-            Case { shape, norms, packed, seed }
+            Case { shape, norms, packed, window: None, pages: PAGES, seed }
         },
     )
 }
@@ -66,8 +69,12 @@ pub(super) struct Rig<'a, B: Backend> {
     rotary: Rotary<B>,
     layers: Vec<AttentionLayer<B>>,
     pub pages: B::Pages,
+    /// If set before the first step, steps store their keys and values here, and attend to `pages` as they are.
+    pub stored_apart: Option<B::Pages>,
     prefix: PackedPrefix,
     loaded: B::Batch,
+    /// For steps that only store, which are other operations.
+    loaded_to_store: B::Batch,
     qkv: B::Floats,
     angles: B::Floats,
     attended: B::Operand,
@@ -103,7 +110,7 @@ impl<'a, B: Backend> Rig<'a, B> {
         let half = shape.head_dim / 2;
         let frequencies: Vec<f32> = (0..half).map(|i| 1e4f32.powf(-(i as f32) / half as f32)).collect();
 
-        let mut pages = backend.pages(shape, PAGES as usize).unwrap();
+        let mut pages = backend.pages(shape, case.pages as usize).unwrap();
         let mut packed_kv = || {
             let lengths: Vec<usize> =
                 (0..LAYERS * shape.kv_heads).map(|_| rng.choice([0, 1, 17, 64, 150, 700]).unwrap()).collect();
@@ -117,7 +124,9 @@ impl<'a, B: Backend> Rig<'a, B> {
         Self {
             identity: identity(backend, shape.query_width()),
             rotary: Rotary::plain(backend, &frequencies).unwrap(),
-            loaded: backend.batch(LIMITS, &[KvGroup::full(shape)]).unwrap(),
+            loaded: backend.batch(LIMITS, &[KvGroup { shape, window: case.window }]).unwrap(),
+            loaded_to_store: backend.batch(LIMITS, &[KvGroup { shape, window: case.window }]).unwrap(),
+            stored_apart: None,
             qkv: backend.floats(LIMITS.rows, shape.qkv_width()).unwrap(),
             angles: backend.floats(LIMITS.rows, shape.head_dim).unwrap(),
             attended: backend.operand(LIMITS.rows, shape.query_width()).unwrap(),
@@ -137,10 +146,8 @@ impl<'a, B: Backend> Rig<'a, B> {
         self.prefix = PackedPrefix { id: self.backend.add_packed(&mut self.pages, kv).unwrap(), positions };
     }
 
-    /// Runs one step, and returns for each row what attention gave in all layers.
-    pub fn step(&mut self, spans: &[(&Sequence, Range<usize>)]) -> Vec<Vec<f32>> {
-        let mut batch = Batch { probes: std::mem::take(&mut self.probes), ..Batch::default() };
-        self.weights.clear();
+    fn batch(&self, spans: &[(&Sequence, Range<usize>)]) -> Batch {
+        let mut batch = Batch::default();
         for (sequence, slots) in spans {
             let packed = sequence.packed.then_some(self.prefix);
             let rows = batch.push(
@@ -149,12 +156,35 @@ impl<'a, B: Backend> Rig<'a, B> {
             );
             batch.outputs.push(rows.end - 1);
         }
+        batch
+    }
+
+    /// Stores the keys and values of these `slots`, and spares the time of attending to them.
+    pub fn store(&mut self, sequence: &Sequence, slots: Range<usize>) {
+        for start in slots.clone().step_by(LIMITS.rows) {
+            let batch = self.batch(&[(sequence, start..slots.end.min(start + LIMITS.rows))]);
+            let operations = |backend: &mut B, batch: &B::Batch| {
+                backend.angles(batch, &self.rotary, &mut self.angles)?;
+                self.tables.iter().zip(&self.layers).try_for_each(|(table, layer)| {
+                    backend.embed(batch, table, 1.0, &mut self.qkv)?;
+                    backend.rotate_and_store(batch, layer, &mut self.qkv, &self.angles, &mut self.pages)
+                })
+            };
+            self.backend.run(&batch, &mut self.loaded_to_store, operations).unwrap();
+        }
+    }
+
+    /// Runs one step, and returns for each row what attention gave in all layers.
+    pub fn step(&mut self, spans: &[(&Sequence, Range<usize>)]) -> Vec<Vec<f32>> {
+        let batch = Batch { probes: std::mem::take(&mut self.probes), ..self.batch(spans) };
+        self.weights.clear();
         let operations = |backend: &mut B, batch: &B::Batch| {
             backend.angles(batch, &self.rotary, &mut self.angles)?;
             for (layer, result) in self.results.iter_mut().enumerate() {
                 backend.embed(batch, &self.tables[layer], 1.0, &mut self.qkv)?;
                 let layer = &self.layers[layer];
-                backend.rotate_and_store(batch, layer, &mut self.qkv, &self.angles, &mut self.pages)?;
+                let stored = self.stored_apart.as_mut().unwrap_or(&mut self.pages);
+                backend.rotate_and_store(batch, layer, &mut self.qkv, &self.angles, stored)?;
                 backend.attend(batch, layer, &self.qkv, &self.pages, &mut self.attended)?;
                 backend.weigh_keys(batch, layer, &self.qkv, &self.pages, &mut self.weights)?;
                 backend.project(&self.attended, &self.identity, result)?;
@@ -209,8 +239,7 @@ pub fn attention_matches_the_reference<B: Backend>(backend: &mut B) {
             let first: Vec<_> = sequences.iter().zip(&cuts).map(|(s, &cut)| (s, 0..cut)).collect();
             let second: Vec<_> = sequences.iter().zip(&cuts).map(|(s, &cut)| (s, cut..s.tokens.len())).collect();
 
-            let format = backend.format();
-            let mut reference = Reference::new(format);
+            let (format, mut reference) = (attention_precision(backend), Reference::like(backend));
             let (mut rig, mut oracle) = (Rig::new(backend, case, mask), Rig::new(&mut reference, case, mask));
             for spans in [first, second] {
                 assert_close("attention", format, &rig.step(&spans).concat(), &oracle.step(&spans).concat());

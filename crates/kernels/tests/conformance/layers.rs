@@ -11,7 +11,7 @@ use rekindle_kernels::{
 };
 
 use super::attention::assert_same_bits;
-use super::{assert_close, matrix, random};
+use super::{assert_close, attention_precision, matrix, random};
 
 const VOCABULARY: u32 = 61;
 const LIMITS: Limits = Limits { rows: 512, outputs: 4, context: 1536 };
@@ -245,12 +245,12 @@ impl<'a, B: Backend> Rig<'a, B> {
 
 /// Compares short sequences with the reference, and long ones with themselves in other steps.
 fn check<B: Backend>(backend: &mut B, case: &Case, [short, long]: [usize; 2]) {
-    let (format, lengths) = (backend.format(), [short, 70, 3]);
+    let (format, lengths) = (attention_precision(backend), [short, 70, 3]);
     let chunks = || {
         let mut sizes = [90, 1, 2, 37, 1, 1, 7].into_iter().cycle();
         move || sizes.next().unwrap()
     };
-    let expected = Rig::new(&mut Reference::new(format), case).run(sequences(&lengths), chunks());
+    let expected = Rig::new(&mut Reference::like(backend), case).run(sequences(&lengths), chunks());
     let actual = Rig::new(backend, case).run(sequences(&lengths), chunks());
     assert_close(&format!("{case:?}"), format, &actual.concat(), &expected.concat());
 

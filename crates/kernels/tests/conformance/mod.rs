@@ -6,16 +6,18 @@ pub mod handoff;
 pub mod layers;
 pub mod multi_step;
 pub mod products;
+pub mod q8_kv;
 pub mod rows;
 pub mod sampling;
 pub mod selection;
+pub mod sharing;
 
 use std::cell::RefCell;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use rekindle_kernels::reference::upload;
-use rekindle_kernels::{Backend, Format};
+use rekindle_kernels::{Backend, Format, KvFormat};
 
 use crate::inputs::{matrix, random};
 
@@ -44,6 +46,17 @@ macro_rules! with_every_check {
             layers::heads_of_512_conform,
             handoff::dense_kv_is_plain_and_serves_as_the_original,
             handoff::key_weights_match_the_reference_in_any_steps,
+            sharing::nested_and_partly_shared_prefixes_change_no_bit,
+            sharing::many_streams_on_one_prefix_change_no_bit,
+            sharing::shared_packed_prefixes_change_no_bit,
+            sharing::prefixes_shared_within_a_window_change_no_bit,
+            q8_kv::q8_attention_is_ordinary_attention_over_rounded_values,
+            q8_kv::q8_pages_round_imported_kv_of_any_magnitude,
+            q8_kv::q8_pages_are_smaller_and_named_apart,
+            q8_kv::q8_attention_is_the_same_however_it_is_batched,
+            q8_kv::q8_pages_serve_after_any_copy,
+            q8_kv::q8_pages_serve_every_kind_of_layer,
+            q8_kv::shared_q8_pages_change_no_bit,
             sampling::sampling_matches_the_reference,
             sampling::sampling_handles_edge_cases,
             encoder::encoder_operations_match_the_reference,
@@ -84,6 +97,12 @@ fn identity<B: Backend>(backend: &mut B, width: usize) -> B::Matrix {
 
 pub fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| value.to_bits()).collect()
+}
+
+/// The format whose tolerance suits attention. Under q8, a key that differs in its last bit may round to another
+/// integer, which is as coarse a step as bf16's.
+fn attention_precision<B: Backend>(backend: &B) -> Format {
+    if backend.kv_format() == KvFormat::Q8 { Format::Bf16 } else { backend.format() }
 }
 
 /// Allows for operands rounded to `format`, relative to the largest expected value.

@@ -8,8 +8,8 @@ use super::super::kernel::Kernel;
 use super::super::memory::Scratch;
 use super::super::prefetch::Prefetch;
 use super::super::thread_pool::ThreadPool;
-use super::super::tile::Tile;
 use super::Context;
+use super::products::{SEGMENT_PAGES, SegmentProduct};
 use crate::{PAGE_TOKENS, Probe};
 
 /// Enough queries to make merging a task's weights cheap, and so few that their sums fit 32 bits.
@@ -24,10 +24,10 @@ pub fn weigh(
     qkv: &Floats,
     out: &mut Vec<u64>,
 ) {
-    let span = &context.tables.spans[probe.span];
+    let span = context.span(probe.span);
     assert!(span.packed.is_none() && span.rows.start <= probe.rows.start && probe.rows.end <= span.rows.end);
     let call = Call { kernel, context, probe, qkv, seen: probe.seen(span.pages.len()).collect() };
-    let (start, queries) = (out.len(), probe.rows.len() * context.group());
+    let (start, queries) = (out.len(), probe.rows.len() * context.queries_per_row);
     out.resize(start + context.pages.shape.kv_heads * probe.slots(), 0);
     let heads: Vec<_> = out[start..].chunks_exact_mut(probe.slots()).map(Mutex::new).collect();
     let parts = queries.div_ceil(TASK_QUERIES);
@@ -75,12 +75,12 @@ impl Call<'_> {
     }
 
     fn row(&self, query: usize) -> usize {
-        self.probe.rows.start + query / self.context.group()
+        self.probe.rows.start + query / self.context.queries_per_row
     }
 
     /// How many of the seen pages' slots do not lie after this query's own.
     fn visible(&self, query: usize) -> usize {
-        let span = &self.context.tables.spans[self.probe.span];
+        let span = self.context.span(self.probe.span);
         let slot = span.first_slot + self.row(query) - span.rows.start;
         match self.seen.binary_search(&(slot / PAGE_TOKENS)) {
             Ok(index) => index * PAGE_TOKENS + slot % PAGE_TOKENS + 1,
@@ -90,7 +90,7 @@ impl Call<'_> {
 
     /// Multiplies one tile of queries with the keys that they see.
     fn score(&self, head: usize, queries: Range<usize>, tile: &mut [f32], scaled: &mut [f32], scores: &mut [f32]) {
-        let (kv_tile, group, head_dim) = (self.context.pages.kv_tile, self.context.group(), scaled.len());
+        let (kv_tile, group, head_dim) = (self.context.pages.kv_tile, self.context.queries_per_row, scaled.len());
         let scale = self.context.score_divisor.recip();
         tile.fill(0.0);
         for (index, query) in queries.clone().enumerate() {
@@ -99,18 +99,19 @@ impl Call<'_> {
             self.kernel.write_inputs(scaled, 0, OperandRow::in_tile(&kv_tile.layout, tile, index, head_dim));
         }
         let pages = &self.seen[..self.visible(queries.end - 1).div_ceil(PAGE_TOKENS)];
-        for (index, &depth) in pages.iter().enumerate() {
-            self.kernel.multiply(&mut Tile {
+        let span = self.context.span(self.probe.span);
+        for (index, depths) in pages.chunks(SEGMENT_PAGES).enumerate() {
+            let page = |offset: usize| depths.get(offset).map(|&depth| self.context.kv_tile(span, depth, head));
+            self.kernel.score(&mut SegmentProduct {
+                kv_tile: &kv_tile,
+                kv_tiles: &std::array::from_fn(|offset| page(offset).unwrap_or_default()),
+                keys: 0..depths.len() * PAGE_TOKENS,
                 rows: queries.len(),
-                panels: kv_tile.keys.panels,
-                blocks: kv_tile.keys.blocks,
-                inputs: bytemuck::cast_slice(tile),
-                weights: self.context.kv_tile(&self.context.tables.spans[self.probe.span], depth, head),
-                panel_stride: kv_tile.keys.panel_stride,
-                sums: &mut scores[index * PAGE_TOKENS..],
-                sum_stride: self.seen.len() * PAGE_TOKENS,
-                resume: false,
-                prefetch: Prefetch::NONE,
+                inputs: tile,
+                input_stride: kv_tile.layout.tile_bytes(1) / size_of::<f32>(),
+                out: &mut scores[index * SEGMENT_PAGES * PAGE_TOKENS..],
+                out_stride: self.seen.len() * PAGE_TOKENS,
+                prefetches: [Prefetch::NONE; SEGMENT_PAGES],
             });
         }
     }

@@ -18,7 +18,8 @@ impl DeviceOps for Cpu {
     }
 
     fn arithmetic(&self) -> String {
-        format!("CPU kernels {ARITHMETIC_VERSION}, {}, {}, {}", std::env::consts::ARCH, self.isa, self.format())
+        let (architecture, kv) = (std::env::consts::ARCH, self.kv.arithmetic_suffix());
+        format!("CPU kernels {ARITHMETIC_VERSION}, {architecture}, {}, {}{kv}", self.isa, self.format())
     }
 
     fn format(&self) -> Format {

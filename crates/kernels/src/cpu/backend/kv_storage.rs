@@ -7,31 +7,33 @@ use crate::cpu::kv_tile::KvTileLayout;
 use crate::cpu::page_store::PageStore;
 use crate::cpu::pages::Pages;
 use crate::cpu::slabs::SlabMemory;
-use crate::{AttentionShape, Error, KvFormat, KvStorage, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
+use crate::{AttentionShape, KvFormat, KvStorage, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
+
+impl Cpu {
+    fn kv_tile(&self, shape: AttentionShape) -> KvTileLayout {
+        KvTileLayout::new(self.kernel.layout(), self.kv, shape.head_dim)
+    }
+}
 
 impl KvStorage for Cpu {
     type Pages = Pages;
 
     fn kv_format(&self) -> KvFormat {
-        KvFormat::Full
+        self.kv
     }
 
     fn set_kv_format(&mut self, kv: KvFormat) -> Result<()> {
-        match kv {
-            KvFormat::Full => Ok(()),
-            KvFormat::Q8 => Err(Error::Unsupported("the CPU has no kernels for q8 KV".to_owned())),
-        }
+        self.kv = kv;
+        Ok(())
     }
 
     fn page_bytes(&self, shape: AttentionShape) -> usize {
-        PageStore::page_bytes(KvTileLayout::new(self.kernel.layout(), shape.head_dim), shape)
+        PageStore::page_bytes(self.kv_tile(shape), shape)
     }
 
     fn shared_pages(&mut self, shapes: &[AttentionShape], slabs: Slabs) -> Result<Vec<Pages>> {
-        let (layout, memory) = (self.kernel.layout(), Arc::new(SlabMemory::new(slabs)?));
-        let pool =
-            |&shape: &AttentionShape| Pages::new(KvTileLayout::new(layout, shape.head_dim), shape, memory.clone());
-        Ok(shapes.iter().map(pool).collect())
+        let memory = Arc::new(SlabMemory::new(slabs)?);
+        Ok(shapes.iter().map(|&shape| Pages::new(self.kv_tile(shape), shape, memory.clone())).collect())
     }
 
     fn page_io(&mut self, pages: &Pages) -> Result<Arc<dyn PageIo>> {
@@ -39,7 +41,7 @@ impl KvStorage for Cpu {
     }
 
     fn tile_map(&self, shape: AttentionShape) -> Result<KvTileMap> {
-        Ok(KvTileLayout::new(self.kernel.layout(), shape.head_dim).map())
+        Ok(self.kv_tile(shape).map())
     }
 
     fn copy_pages(&mut self, pages: &mut Pages, copies: &[PageCopy]) -> Result<()> {

@@ -60,6 +60,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn load_i8(self, integers: &[i8]) -> __m256 {
+        // SAFETY: `self` proves the instructions, and slicing checks the length.
+        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(integers[..Self::LANES].as_ptr().cast()))) }
+    }
+
+    #[inline(always)]
     fn store(self, x: __m256, out: &mut [f32]) {
         // SAFETY: `self` proves the instruction, and slicing checks the length.
         unsafe { _mm256_storeu_ps(out[..Self::LANES].as_mut_ptr(), x) }

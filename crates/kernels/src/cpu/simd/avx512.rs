@@ -59,6 +59,12 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn load_i8(self, integers: &[i8]) -> __m512 {
+        // SAFETY: `self` proves the instructions, and slicing checks the length.
+        unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(integers[..Self::LANES].as_ptr().cast()))) }
+    }
+
+    #[inline(always)]
     fn store(self, x: __m512, out: &mut [f32]) {
         // SAFETY: `self` proves the instruction, and slicing checks the length.
         unsafe { _mm512_storeu_ps(out[..Self::LANES].as_mut_ptr(), x) }
@@ -121,6 +127,16 @@ impl Avx512Bf16 {
     pub fn dot_pairs(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
         // SAFETY: `self` proves the instruction, and any bits are a valid vector.
         unsafe { _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b)) }
+    }
+
+    /// Joins two vectors whose values are exact in bf16 into one of pairs.
+    #[inline(always)]
+    pub fn pair(self, first: __m512, second: __m512) -> __m512 {
+        // SAFETY: `self` proves the instructions.
+        unsafe {
+            let first = _mm512_srli_epi32::<16>(_mm512_castps_si512(first));
+            _mm512_castsi512_ps(_mm512_or_si512(first, _mm512_castps_si512(second)))
+        }
     }
 
     /// Rounds each lane to bf16.

@@ -54,6 +54,14 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn sum_lanes(self, x: Self::Vector) -> f32;
     fn max_lane(self, x: Self::Vector) -> f32;
 
+    /// The first `LANES` integers, as floats.
+    #[inline(always)]
+    fn load_i8(self, integers: &[i8]) -> Self::Vector {
+        let mut lanes = [0.0; MAX_LANES];
+        lanes.iter_mut().zip(&integers[..Self::LANES]).for_each(|(lane, &integer)| *lane = integer.into());
+        self.load(&lanes)
+    }
+
     /// Loads fewer than `LANES` values, and sets the other lanes to zero.
     #[inline(always)]
     fn load_padded(self, values: &[f32]) -> Self::Vector {
