@@ -9,7 +9,6 @@ A model wrote the instructions below, and wrote and labelled `data/tool_calls.js
 
 import argparse
 import json
-import math
 import re
 import urllib.request
 from collections import defaultdict
@@ -19,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from intervals import difference_interval
 from tool_call_accuracy import canonical
 
 BEFORE_DOCUMENT = "Read this document, then answer the question after it.\n\n"
@@ -108,12 +108,14 @@ def groups(paragraphs: list[Any], questions: int) -> Iterator[tuple[str, str, li
         yield paragraph["context"], AGENT, tools, cases
 
 
-def paired_difference(ours: list[bool], top: list[bool]) -> str:
-    """In points, with the 95% interval of Agresti and Min."""
-    pairs = list(zip(ours, top, strict=True))
-    won, lost, count = pairs.count((True, False)), pairs.count((False, True)), len(pairs) + 2
-    middle, half = (won - lost) / count, 1.96 * math.sqrt(won + lost + 1 - (won - lost) ** 2 / count) / count
-    return f"{100 * (won - lost) / len(pairs):+.0f} ({100 * (middle - half):+.0f} to {100 * (middle + half):+.0f})"
+def paired_difference(ours: list[bool], top: list[bool], documents: list[str]) -> str:
+    """In points, with a 95% interval that counts whole documents. `documents` has that of each case."""
+    by_document: dict[str, list[int]] = defaultdict(list)
+    for own, other, document in zip(ours, top, documents, strict=True):
+        by_document[document].append(own - other)
+    interval = difference_interval(list(by_document.values()))
+    ends = f" ({100 * interval[0]:+.0f} to {100 * interval[1]:+.0f})" if interval else ""
+    return f"{100 * (sum(ours) - sum(top)) / len(ours):+.0f}{ends}"
 
 
 def main() -> None:
@@ -128,6 +130,7 @@ def main() -> None:
     paragraphs = [min(article["paragraphs"], key=lambda paragraph: len(paragraph["context"])) for article in articles]
 
     outcomes: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
+    documents: dict[str, list[str]] = defaultdict(list)
     settings = {"temperature": 0, "max_tokens": MAX_TOKENS, "add_special_tokens": False, "skip_special_tokens": False}
     for document, system, tools, cases in groups(paragraphs, arguments.questions):
         prompts = placements(arguments.url, document, system, tools)
@@ -139,12 +142,15 @@ def main() -> None:
             passed = {name: check(reply) for name, check in case.checks.items()}
             for name, is_right in passed.items():
                 outcomes[name][placement].append(is_right)
+                if placement == "top":
+                    documents[name].append(document)
             if arguments.replies:
                 with arguments.replies.open("a", encoding="utf-8") as file:
                     print(json.dumps([placement, system, case.question, reply, passed]), file=file)
     for name, by_placement in outcomes.items():
         for placement, right in by_placement.items():
-            difference = "" if placement == "top" else f", {paired_difference(right, by_placement['top'])}"
+            top = by_placement["top"]
+            difference = "" if placement == "top" else f", {paired_difference(right, top, documents[name])}"
             print(f"{name}, {placement}: {sum(right)} of {len(right)}{difference}")
 
 

@@ -148,10 +148,9 @@ impl Summary {
         };
         let lossless = condition.name != TEXT && condition.recipe.as_ref().is_some_and(|recipe| recipe.is_lossless());
         Self {
-            relative_quality: whole_kv
-                .or(text)
-                .filter(|whole| QUALITY(whole) > 0.0)
-                .map(|whole| Ratio::of_scores(&by_document(own, QUALITY), &by_document(whole, QUALITY))),
+            relative_quality: whole_kv.or(text).filter(|whole| QUALITY(whole) > 0.0).map(|whole| {
+                Ratio::of_shares(&by_document(own, QUALITY), &by_document(whole, QUALITY), row.n / row.n_docs)
+            }),
             times_smaller: whole_kv.filter(|_| condition.sends_kv()).map(|whole| BYTES(whole) / BYTES(own)),
             against_text: text.map(against_text),
             differing_answers: text.filter(|_| lossless).map(differing),

@@ -73,13 +73,17 @@ impl Ratio {
         Self { ratio: mean(&logarithms).exp(), interval: mean_interval(&logarithms).map(|ends| ends.map(f64::exp)) }
     }
 
-    /// The ratio of two means, for scores that may be zero. The interval is the delta method's. Pairs that all have
-    /// the same ratio show nothing of its spread, and give none.
-    pub fn of_scores(top: &[f64], bottom: &[f64]) -> Self {
+    /// The ratio of two shares of successes, from their values in the same groups of `group_size` trials each.
+    ///
+    /// The interval is the delta method's, with the variance of one success gained and one lost added, as Agresti and
+    /// Min do for a difference. Without those it covers as little as 88% where the two sides seldom differ.
+    pub fn of_shares(top: &[f64], bottom: &[f64], group_size: usize) -> Self {
         let (scale, ratio) = (mean(bottom), mean(top) / mean(bottom));
-        let linearized = top.iter().zip(bottom).map(|(top, bottom)| ratio + (top - ratio * bottom) / scale);
-        let interval = mean_interval(&Vec::from_iter(linearized)).filter(|[low, high]| high - low > 1e-9);
-        Self { ratio, interval: interval.map(|[low, high]| [low.max(0.0), high]) }
+        let residuals = Vec::from_iter(top.iter().zip(bottom).map(|(top, bottom)| (top - ratio * bottom) / scale));
+        let successes = scale * (bottom.len() * group_size) as f64;
+        let error = (variance_of_mean(&residuals) + 2.0 / successes.powi(2)).sqrt();
+        let margin = t_quantile(residuals.len()).map(|t| t * error).filter(|margin| margin.is_finite());
+        Self { ratio, interval: margin.map(|margin| [(ratio - margin).max(0.0), ratio + margin]) }
     }
 }
 
@@ -162,30 +166,54 @@ mod tests {
         }
     }
 
+    /// Batching's differences of times are about normal. A chunk's loss, in perplexity, has a longer upper tail.
+    #[test]
+    fn intervals_of_means_cover_95_percent() {
+        for samples in [4, 8, 40] {
+            let covered = |truth, value: fn(&mut Rng) -> f64| {
+                coverage(truth, |rng| mean_interval(&Vec::from_iter((0..samples).map(|_| value(rng)))))
+            };
+            let difference = covered(-3.0, |rng| gaussian(rng) - 3.0);
+            let loss = covered(2.5 * 0.02_f64.exp(), |rng| 2.5 * (0.2 * gaussian(rng)).exp());
+            assert!((0.94..0.96).contains(&difference) && loss > 0.94, "{samples} samples: {difference} and {loss}");
+        }
+    }
+
     /// Each document's share of right answers from two methods. Documents differ in difficulty around `quality`, and
-    /// the second method loses a fifth of the first one's right answers.
-    fn scores(rng: &mut Rng, documents: usize, questions: usize, quality: f64) -> (Vec<f64>, Vec<f64>) {
+    /// the second method keeps the share `kept` of the first one's right answers.
+    fn scores(rng: &mut Rng, [documents, questions]: [usize; 2], quality: f64, kept: f64) -> (Vec<f64>, Vec<f64>) {
         let document = |_| {
             let chance = quality + (2.0 * rng.f64() - 1.0) * quality.min(1.0 - quality) / 2.0;
             let right = (0..questions).filter(|_| rng.f64() < chance).count();
-            let kept = (0..right).filter(|_| rng.f64() < 0.8).count();
-            (right as f64 / questions as f64, kept as f64 / questions as f64)
+            let still_right = (0..right).filter(|_| rng.f64() < kept).count();
+            (right as f64 / questions as f64, still_right as f64 / questions as f64)
         };
         (0..documents).map(document).unzip()
     }
 
     #[test]
-    fn intervals_of_scores_cover_about_95_percent() {
-        for (documents, questions) in [(4, 5), (10, 5), (20, 15)] {
+    fn intervals_of_shares_and_of_their_ratios_cover_95_percent() {
+        for sizes @ [_, questions] in [[4, 5], [10, 5], [20, 15], [60, 2]] {
             for quality in [0.5, 0.95] {
-                let share =
-                    coverage(quality, |rng| share_interval(&scores(rng, documents, questions, quality).0, questions));
-                let ratio = coverage(0.8, |rng| {
-                    let (whole, lossy) = scores(rng, documents, questions, quality);
-                    Ratio::of_scores(&lossy, &whole).interval
-                });
-                assert!(share > 0.94 && ratio > 0.92, "{documents} documents at {quality}: {share} and {ratio}");
+                let share = coverage(quality, |rng| share_interval(&scores(rng, sizes, quality, 1.0).0, questions));
+                assert!(share > 0.94, "{sizes:?} at {quality}: {share}");
+                for kept in [0.3, 0.8, 0.97] {
+                    let ratio = coverage(kept, |rng| {
+                        let (whole, lossy) = scores(rng, sizes, quality, kept);
+                        Ratio::of_shares(&lossy, &whole, questions).interval
+                    });
+                    assert!(ratio > 0.94, "{sizes:?} at {quality}, keeping {kept}: {ratio}");
+                }
             }
         }
+    }
+
+    #[test]
+    fn intervals_of_many_answers_are_not_needlessly_wide() {
+        let ratio = coverage(0.8, |rng| {
+            let (whole, lossy) = scores(rng, [20, 15], 0.95, 0.8);
+            Ratio::of_shares(&lossy, &whole, 15).interval
+        });
+        assert!(ratio < 0.97, "{ratio}");
     }
 }
