@@ -1,6 +1,6 @@
 //! The client through which Rekindle's server and any other are measured.
 
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 use std::{future, thread};
@@ -31,6 +31,7 @@ pub struct Endpoint {
     pub api_key: Option<String>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Client {
     http: reqwest::blocking::Client,
     endpoint: Endpoint,
@@ -43,11 +44,19 @@ struct Models {
     data: Vec<Listed>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 pub(crate) struct Listed {
     pub id: String,
     pub owned_by: Option<String>,
     pub max_model_len: Option<usize>,
+    /// Only llama-server has it.
+    pub meta: Option<Meta>,
+}
+
+#[derive(Clone, Deserialize)]
+pub(crate) struct Meta {
+    /// The bytes of the weights.
+    pub size: Option<u64>,
 }
 
 impl Client {
@@ -121,9 +130,12 @@ pub(crate) fn with(body: &Value, more: Value) -> Value {
 }
 
 /// Sends a request for each of `items`, all at once.
-pub(crate) fn at_once<T: Sync, R: Send>(items: &[T], send: impl Fn(&T) -> Result<R> + Sync) -> Result<Vec<R>> {
+pub(crate) fn at_once<T: Send, R: Send>(
+    items: impl IntoIterator<Item = T>,
+    send: impl Fn(T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
     thread::scope(|scope| {
-        let requests = Vec::from_iter(items.iter().map(|item| scope.spawn(|| send(item))));
+        let requests = Vec::from_iter(items.into_iter().map(|item| scope.spawn(|| send(item))));
         requests.into_iter().map(|request| request.join().expect("a request does not panic")).collect()
     })
 }
@@ -142,6 +154,14 @@ pub(crate) fn send(request: RequestBuilder) -> Result<impl Read> {
         bail!("{url} answered {status}: {:.300}", read(body)?);
     }
     Ok(body)
+}
+
+/// The server-sent events of a successful response, each as it arrives.
+pub(crate) fn events<T: DeserializeOwned>(request: RequestBuilder) -> Result<impl Iterator<Item = Result<T>>> {
+    Ok(BufReader::new(send(request)?).lines().filter_map(|line| match line {
+        Ok(line) => line.strip_prefix("data:").map(str::trim).filter(|&data| data != "[DONE]").map(parse),
+        Err(error) => Some(Err(error.into())),
+    }))
 }
 
 pub(crate) fn read(mut body: impl Read) -> Result<String> {

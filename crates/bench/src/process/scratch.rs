@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use super::interrupt::leftovers;
@@ -16,6 +17,12 @@ impl ScratchFolder {
         let path = TempDir::with_prefix_in(prefix, parent)?.keep();
         leftovers.folders.push(path.clone());
         Ok(Self(path))
+    }
+
+    /// A folder inside the user's own cache folder, and so on the disk that their cache would use.
+    pub fn beside_cache(cache: &Path) -> Result<Self> {
+        let made = fs::create_dir_all(cache).and_then(|()| Self::new("bench-", cache));
+        made.with_context(|| format!("cannot make a folder in {}; give another --cache-dir", cache.display()))
     }
 
     pub fn path(&self) -> &Path {

@@ -19,13 +19,14 @@ use anyhow::{Context, Result};
 use cases::Cases;
 use findings::Findings;
 use life::End;
-use rekindle_engine::PAGE_TOKENS;
+use rekindle_engine::{Options, PAGE_TOKENS, TierOptions};
 use report::Results;
-use server::{START_LIMIT, Server};
+use server::Server;
 use user::User;
 
 use crate::process::ScratchFolder;
 use crate::report::{Report, Subject};
+use crate::server_process::{START_LIMIT, ServerProcess};
 
 /// The device tier holds so many of the longest request. Each lower tier is twice the one above it.
 const REQUESTS_THAT_FIT: usize = 4;
@@ -43,17 +44,20 @@ pub struct Plan {
 pub fn run(plan: &Plan) -> Result<Report> {
     let folder = ScratchFolder::new("rekindle-soak-", &env::temp_dir())?;
     eprintln!("asking an idle server");
-    let serve =
-        |cache: &[String], patience| Server::start(folder.path(), &[&plan.model_arguments, cache].concat(), patience);
-    let idle = serve(&["--cache-host=0", "--cache-disk=0"].map(String::from), START_LIMIT)?;
+    let serve = |options: &Options, patience| {
+        ServerProcess::rekindle(folder.path(), &plan.model_arguments, options).map(|own| Server::new(own, patience))
+    };
+    let tiers = TierOptions { host_bytes: Some(0), disk_bytes: Some(0), ..TierOptions::default() };
+    let idle = serve(&Options { tiers, ..Options::default() }, START_LIMIT)?;
     let (status, cases) = (idle.status()?, Cases::answered_by(&idle).context("an idle server failed")?);
     drop(idle);
 
     let state_pages = status.pages.state_bytes.div_ceil(status.pages.bytes_each);
     let pages = REQUESTS_THAT_FIT * (cases.longest.div_ceil(PAGE_TOKENS) + state_pages);
-    let tier = |(depth, name)| format!("--cache-{name}={}", (pages * status.pages.bytes_each) << depth);
-    let tiers = ["device", "host", "disk"].into_iter().enumerate().map(tier);
-    let cache: Vec<String> = tiers.chain(["--cache-always-load".to_owned()]).collect();
+    let bytes = pages * status.pages.bytes_each;
+    let (host_bytes, disk_bytes) = (Some(2 * bytes), Some(4 * bytes as u64));
+    let tiers = TierOptions { host_bytes, disk_bytes, always_load: true, ..TierOptions::default() };
+    let cache = Options { cache_bytes: Some(bytes), tiers, ..Options::default() };
     // A request may have to wait for one of every other client's.
     let patience = LEAST_PATIENCE.max(cases.slowest * 2 * plan.clients as u32);
 

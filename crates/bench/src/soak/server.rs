@@ -1,16 +1,11 @@
-//! A `rekindle serve` process of the soak's own, on a free loopback port.
+//! Requests to the soak's own server, with every fault in its answers turned into a finding.
 
-use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::net::TcpStream;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
 use rekindle_server::STEPS_HEADER;
 use reqwest::blocking::Response;
 use reqwest::header::HeaderMap;
@@ -19,11 +14,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::findings::{Check, Outcome, Trouble};
-use crate::http::{Client, Endpoint, fresh_salt};
-use crate::process::Child;
+use crate::server_process::ServerProcess;
 
-/// A large model takes minutes to load and to hash.
-pub const START_LIMIT: Duration = Duration::from_mins(15);
 pub const POLL: Duration = Duration::from_millis(20);
 
 /// The part of `GET /status` that the soak reads.
@@ -58,55 +50,31 @@ pub struct TierStatus {
 }
 
 pub struct Server {
-    process: Child,
-    log: PathBuf,
-    address: SocketAddr,
-    /// Keeps other users of the machine out.
-    key: String,
-    client: Client,
+    process: ServerProcess,
     killed: AtomicBool,
     /// A request that takes longer has hung.
     pub patience: Duration,
 }
 
 impl Server {
-    /// Starts this program as a server whose cache and contexts lie in `folder`, and waits until it listens.
-    pub fn start(folder: &Path, arguments: &[String], patience: Duration) -> Result<Self> {
-        let (key, log) = (fresh_salt(), folder.join(format!("{}.log", fresh_salt())));
-        let mut command =
-            Command::new(env::current_exe().context("cannot find this program's file, to start a server from it")?);
-        // The user's own settings might name a shared store, which the soak's resets would empty.
-        let is_setting = |name: &OsString| name.as_encoded_bytes().starts_with(b"REKINDLE_");
-        for name in env::vars_os().map(|(name, _)| name).filter(is_setting) {
-            command.env_remove(name);
-        }
-        // The log must name the port.
-        command.env_remove("RUST_LOG");
-        command.args(["serve", "--host=127.0.0.1", "--port=0"]).args(arguments);
-        command.arg("--cache-dir").arg(folder.join("cache")).arg("--context-dir").arg(folder.join("contexts"));
-        command.env("REKINDLE_API_KEY", &key).stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?);
-        let process = Child::spawn(&mut command)?;
-
-        let address = announced_address(&process, &log)?;
-        let client =
-            Client::connect(&Endpoint { url: format!("http://{address}").parse()?, api_key: Some(key.clone()) })?;
-        Ok(Self { process, log, address, key, client, killed: AtomicBool::new(false), patience })
+    pub fn new(process: ServerProcess, patience: Duration) -> Self {
+        Self { process, killed: AtomicBool::new(false), patience }
     }
 
     /// With SIGKILL.
     pub fn kill(&self) {
         self.killed.store(true, SeqCst);
-        self.process.kill();
+        self.process.child.kill();
     }
 
     /// Resident bytes, unless the process has ended.
     pub fn memory(&self) -> Option<u64> {
-        self.process.resident_bytes()
+        self.process.child.resident_bytes()
     }
 
     /// A panic on a thread that serves no request shows only here.
     pub fn check_log(&self) -> Outcome {
-        let log = fs::read_to_string(&self.log).map_err(|error| Check::ServerErrors.broken(error))?;
+        let log = fs::read_to_string(&self.process.log).map_err(|error| Check::ServerErrors.broken(error))?;
         let alarm = log.lines().find(|line| line.contains("panicked") || line.trim_start().starts_with("ERROR"));
         alarm.map_or(Ok(()), |line| Err(Check::ServerErrors.broken(format!("the server logged `{line}`"))))
     }
@@ -136,7 +104,7 @@ impl Server {
 
     fn exchange(&self, method: Method, route: &str, body: Vec<u8>) -> Outcome<(StatusCode, HeaderMap, Vec<u8>)> {
         self.require_alive()?;
-        let request = self.client.request(method, route).timeout(self.patience).body(body);
+        let request = self.process.client.request(method, route).timeout(self.patience).body(body);
         let read = |response: Response| Ok((response.status(), response.headers().clone(), response.bytes()?.to_vec()));
         let (status, headers, body) =
             request.send().and_then(read).map_err(|error| self.blame(route, error.is_timeout(), error.into()))?;
@@ -146,7 +114,7 @@ impl Server {
 
     /// The bytes of a POST request.
     pub fn raw_request(&self, route: &str, body: &[u8]) -> Vec<u8> {
-        let Self { address, key, .. } = self;
+        let ServerProcess { address, key, .. } = &self.process;
         let headers = format!("host: {address}\r\nauthorization: Bearer {key}\r\ncontent-length: {}", body.len());
         [format!("POST {route} HTTP/1.1\r\nconnection: close\r\n{headers}\r\n\r\n").as_bytes(), body].concat()
     }
@@ -167,7 +135,8 @@ impl Server {
     fn converse(&self, bytes: &[u8], listen: u64) -> Outcome<(TcpStream, Vec<u8>)> {
         self.require_alive()?;
         let converse = || {
-            let (mut stream, mut heard) = (TcpStream::connect_timeout(&self.address, self.patience)?, Vec::new());
+            let (mut stream, mut heard) =
+                (TcpStream::connect_timeout(&self.process.address, self.patience)?, Vec::new());
             stream.set_read_timeout(Some(self.patience))?;
             stream.set_write_timeout(Some(self.patience))?;
             stream.write_all(bytes)?;
@@ -193,21 +162,6 @@ impl Server {
             Ok(()) if timed_out => Check::Hangs.broken(format!("{what} had no answer after {:.0?}", self.patience)),
             Ok(()) => Check::ServerErrors.broken(format!("{what} failed: {error:#}")),
         }
-    }
-}
-
-fn announced_address(server: &Child, log: &Path) -> Result<SocketAddr> {
-    let start = Instant::now();
-    loop {
-        let (ended, log) = (server.has_ended()?, fs::read_to_string(log)?);
-        if let Some((address, _)) = log.split_once("listening on http://").and_then(|(_, rest)| rest.split_once('\n')) {
-            return Ok(address.parse()?);
-        }
-        if ended {
-            bail!("the server did not start: {}", log.lines().last().unwrap_or_default().trim_start_matches("error: "));
-        }
-        ensure!(start.elapsed() < START_LIMIT, "the server did not listen within {START_LIMIT:?}");
-        thread::sleep(POLL);
     }
 }
 

@@ -1,34 +1,14 @@
 //! A server's cache counters, and what their rise over one request says about the tier that served it.
 
 use super::plan::Mode;
+use crate::metrics::{Metrics, label};
 
 /// vLLM's smallest, for a server that does not state its own.
 const DEFAULT_BLOCK: f64 = 16.0;
 
-/// A page of Prometheus text.
-pub(super) struct Metrics(pub String);
-
 impl Metrics {
-    /// The labels and the value of each series called `name`.
-    fn series<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (&'a str, f64)> {
-        self.0.lines().filter_map(move |line| {
-            let rest = line.strip_prefix(name)?;
-            let (labels, rest) = match rest.strip_prefix('{') {
-                Some(labelled) => labelled.rsplit_once('}')?,
-                None => ("", rest.strip_prefix(' ')?),
-            };
-            Some((labels, rest.split_whitespace().next()?.parse().ok()?))
-        })
-    }
-
-    /// The sum over the series that have this value for this label, or over all. `None` if there is no such series.
-    fn sum(&self, name: &str, filter: Option<(&str, &str)>) -> Option<f64> {
-        let wanted = |labels| filter.is_none_or(|(key, value)| label(labels, key) == Some(value));
-        self.series(name).filter(|&(labels, _)| wanted(labels)).map(|(_, value)| value).reduce(|sum, value| sum + value)
-    }
-
     /// `None` if the server does not count hits under vLLM's name.
-    pub fn counters(&self) -> Option<Counters> {
+    pub(super) fn counters(&self) -> Option<Counters> {
         let lower_tier = |tier: Mode| {
             let own = self.sum("rekindle:tier_hit_tokens_total", Some(("tier", tier.expected())));
             own.or_else(|| self.sum("vllm:prompt_tokens_cached_by_source_total", Some(("source", tier.expected()))))
@@ -43,10 +23,6 @@ impl Metrics {
             block: block.unwrap_or(DEFAULT_BLOCK),
         })
     }
-}
-
-fn label<'a>(labels: &'a str, key: &str) -> Option<&'a str> {
-    labels.split(',').find_map(|pair| pair.trim().strip_prefix(key)?.strip_prefix("=\"")?.strip_suffix('"'))
 }
 
 const LOWER_TIERS: [Mode; 3] = [Mode::Host, Mode::Disk, Mode::Remote];

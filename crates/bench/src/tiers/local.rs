@@ -1,6 +1,6 @@
-//! Engines in this process, each with only the tiers that are asked for, and budgets that fit the plan.
+//! The benchmark's own servers, each with only the tiers that are asked for, and budgets that fit the plan.
 
-use std::fs;
+use std::env;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -11,9 +11,10 @@ use rekindle_kernels::state::{MAX_STATE_CHUNK, StateLayout};
 use rekindle_models::Checkpoint;
 
 use super::plan::{Mode, Plan};
-use super::probe::Probe;
-use crate::http::Loopback;
+use super::probe::{Probe, Prompt, Sample};
+use crate::http::{Client, Loopback};
 use crate::process::ScratchFolder;
+use crate::server_process::ServerProcess;
 
 /// Covers the warm-up of a small model, and whatever a tier keeps besides pages.
 const SPARE_BYTES: usize = 32 << 20;
@@ -25,6 +26,7 @@ pub(super) struct Site<'a> {
     checkpoint: &'a Checkpoint,
     /// With a budget for every tier.
     options: Options,
+    model_arguments: &'a [String],
     reply_tokens: usize,
     /// The disk tier's folder, which goes with the site.
     _folder: Option<ScratchFolder>,
@@ -39,7 +41,12 @@ pub(super) struct Local {
 
 impl<'a> Site<'a> {
     /// Budgets that `options` leave open are no larger than needed, so that two engines fit one device.
-    pub fn new(checkpoint: &'a Checkpoint, options: &Options, plan: &Plan) -> Result<Self> {
+    pub fn new(
+        checkpoint: &'a Checkpoint,
+        options: &Options,
+        model_arguments: &'a [String],
+        plan: &Plan,
+    ) -> Result<Self> {
         let (spec, format) = (checkpoint.spec(), options.format.unwrap_or(checkpoint.stored_format()));
         let groups = spec.kv_groups();
         let page_bytes: usize = groups.iter().map(|group| PAGE_TOKENS * group.shape.token_bytes(format)).sum();
@@ -71,10 +78,27 @@ impl<'a> Site<'a> {
             let parent = options.tiers.directory.take().context("this user has no cache folder; give --cache-dir")?;
             options.tiers.directory = Some(folder.insert(scratch_folder(&parent, disk_bytes)?).path().into());
         }
-        Ok(Self { checkpoint, options, reply_tokens: plan.tokens, _folder: folder })
+        Ok(Self { checkpoint, options, model_arguments, reply_tokens: plan.tokens, _folder: folder })
     }
 
     pub fn start(&self, lower_tiers: &[Mode]) -> Result<Local> {
+        let names: String = lower_tiers.iter().map(|tier| format!(", {tier}")).collect();
+        eprintln!("loading {} with the tiers: device{names}", self.checkpoint.name());
+        let engine = Engine::load(self.checkpoint, &self.with_only(lower_tiers))?;
+        let server = Loopback::start(&engine)?;
+        let probe = Probe::new(Client::connect(&server.endpoint)?, self.reply_tokens)?;
+        Ok(Local { probe, _server: server, engine })
+    }
+
+    /// The first request to a new process that has no other lower tier than `tier`.
+    pub fn after_restart(&self, tier: Mode, prompt: &Prompt) -> Result<Sample> {
+        let folder = ScratchFolder::new("rekindle-tiers-", &env::temp_dir())?;
+        let server = ServerProcess::rekindle(folder.path(), self.model_arguments, &self.with_only(&[tier]))?;
+        let sample = Probe::new(server.client.clone(), self.reply_tokens)?.sample(prompt, tier)?;
+        Ok(Sample { start_s: Some(server.start_time.as_secs_f64()), ..sample })
+    }
+
+    fn with_only(&self, lower_tiers: &[Mode]) -> Options {
         let (all, has) = (self.options.tiers.clone(), |tier| lower_tiers.contains(&tier));
         let tiers = TierOptions {
             host_bytes: if has(Mode::Host) { all.host_bytes } else { Some(0) },
@@ -82,19 +106,13 @@ impl<'a> Site<'a> {
             remote: all.remote.filter(|_| has(Mode::Remote)),
             ..all
         };
-        let names: String = lower_tiers.iter().map(|tier| format!(", {tier}")).collect();
-        eprintln!("loading {} with the tiers: device{names}", self.checkpoint.name());
-        let engine = Engine::load(self.checkpoint, &Options { tiers, ..self.options.clone() })?;
-        let server = Loopback::start(&engine)?;
-        Ok(Local { probe: Probe::connect(&server.endpoint, self.reply_tokens)?, _server: server, engine })
+        Options { tiers, ..self.options.clone() }
     }
 }
 
-/// A new folder beside the user's own cache, and so on the disk that it would use.
+/// A new folder for a disk tier of so many `bytes`.
 fn scratch_folder(parent: &Path, bytes: u64) -> Result<ScratchFolder> {
-    let make = || fs::create_dir_all(parent).and_then(|()| ScratchFolder::new("bench-", parent));
-    let folder =
-        make().with_context(|| format!("cannot make a folder in {}; give another --cache-dir", parent.display()))?;
+    let folder = ScratchFolder::beside_cache(parent)?;
     let (needed, free) = (ByteSize(bytes), ByteSize(fs4::available_space(folder.path())?));
     ensure!(
         needed <= free,

@@ -16,14 +16,14 @@ use rekindle_models::Checkpoint;
 use report::Setup;
 use trials::Readers;
 
-use crate::http::Endpoint;
+use crate::http::{Client, Endpoint};
 use crate::method::{Ceilings, PeakMemory};
 use crate::report::{Report, Subject};
 
-/// Measures engines in this process. One writes all the plan's tiers and serves from the host and the device; the disk
-/// and the remote store each serve a newly loaded engine that has no other tier.
-pub fn run(checkpoint: &Checkpoint, options: &Options, plan: &Plan) -> Result<Report> {
-    let (site, lower) = (Site::new(checkpoint, options, plan)?, plan.lower_tiers());
+/// An engine in this process writes all the plan's tiers, and serves from the host and the device. The disk and the
+/// remote store each serve a newly started `rekindle serve`, which `model_arguments` give the same model.
+pub fn run(checkpoint: &Checkpoint, options: &Options, model_arguments: &[String], plan: &Plan) -> Result<Report> {
+    let (site, lower) = (Site::new(checkpoint, options, model_arguments, plan)?, plan.lower_tiers());
     let keeper = site.start(&lower)?;
     let without_tiers = (plan.has(Mode::ColdNoTiers) && !lower.is_empty()).then(|| site.start(&[])).transpose()?;
     let readers = Readers {
@@ -46,8 +46,7 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: &Plan) -> Result<Re
     drop((keeper, without_tiers));
 
     for &tier in lower.iter().filter(|&&tier| tier != Mode::Host) {
-        let restarted = site.start(&[tier])?;
-        trials.iter_mut().try_for_each(|trials| trials.restore(&restarted.probe, tier))?;
+        trials.iter_mut().try_for_each(|trials| trials.restore(&site, tier))?;
     }
     let copy_rate = ceilings.host_to_device_bytes_per_second;
     let setup = Setup { promises_exact: true, kv, state_bytes, copy_rate, peak_bytes: peak.bytes() };
@@ -56,7 +55,7 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, plan: &Plan) -> Result<Re
 
 /// Measures a running server. Only its nearest lower tier can be made to serve, so the plan has at most one.
 pub fn run_against(endpoint: &Endpoint, plan: &Plan) -> Result<Report> {
-    let probe = Probe::connect(endpoint, plan.tokens)?;
+    let probe = Probe::new(Client::connect(endpoint)?, plan.tokens)?;
     let next_tier = plan.lower_tiers().first().copied();
     let trials = Readers { plan, keeper: &probe, settle: &|| Ok(()), next_tier, without_tiers: None }.read()?;
     let model = &probe.client.model;

@@ -1,7 +1,6 @@
 //! One request to a server that has vLLM's routes and counters, with its times and the tier that served it.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -10,10 +9,11 @@ use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::counters::{Counters, EXTERNAL, Metrics};
+use super::counters::{Counters, EXTERNAL};
 use super::plan::Mode;
-use crate::http::{self, Client, Endpoint};
+use crate::http::{self, Client};
 use crate::method::{Difference, Output};
+use crate::metrics::Metrics;
 use crate::text::PASSAGES;
 
 const TOP_LOGPROBS: usize = 5;
@@ -39,6 +39,8 @@ impl Prompt {
 pub(super) struct Sample {
     pub ttft_s: f64,
     pub e2e_s: f64,
+    /// How long the server took to start and load the model, if it was restarted for this request.
+    pub start_s: Option<f64>,
     pub tier_observed: &'static str,
     pub expect: &'static str,
     pub d_gpu_hits: f64,
@@ -85,8 +87,8 @@ struct Logprobs {
 }
 
 impl Probe {
-    pub fn connect(endpoint: &Endpoint, tokens: usize) -> Result<Self> {
-        let probe = Self { client: Client::connect(endpoint)?, tokens };
+    pub fn new(client: Client, tokens: usize) -> Result<Self> {
+        let probe = Self { client, tokens };
         probe.counters()?;
         Ok(probe)
     }
@@ -120,6 +122,7 @@ impl Probe {
         Ok(Sample {
             ttft_s: first_token.as_secs_f64(),
             e2e_s: total.as_secs_f64(),
+            start_s: None,
             tier_observed,
             expect,
             d_gpu_hits: rise.device,
@@ -135,12 +138,8 @@ impl Probe {
         let more = json!({ "cache_salt": prompt.salt, "ignore_eos": true, "logprobs": TOP_LOGPROBS, "stream": true });
         let request = self.client.completion(&prompt.tokens, self.tokens, more);
         let (start, mut first_token, mut output) = (Instant::now(), None, Output::empty());
-        for line in BufReader::new(http::send(request)?).lines() {
-            let line = line?;
-            let Some(data) = line.strip_prefix("data:").map(str::trim).filter(|&data| data != "[DONE]") else {
-                continue;
-            };
-            for logprobs in http::parse::<Chunk>(data)?.choices.into_iter().filter_map(|choice| choice.logprobs) {
+        for chunk in http::events::<Chunk>(request)? {
+            for logprobs in chunk?.choices.into_iter().filter_map(|choice| choice.logprobs) {
                 let Logprobs { tokens, token_logprobs, top_logprobs } = logprobs;
                 for ((token, own), top) in tokens.into_iter().zip(token_logprobs).zip(top_logprobs) {
                     first_token.get_or_insert_with(|| start.elapsed());
@@ -161,8 +160,7 @@ impl Probe {
 
     fn counters(&self) -> Result<Counters> {
         let missing = || format!("{} does not have vLLM's prefix cache counters at /metrics", self.client.address());
-        let page = http::send(self.client.request(Method::GET, "/metrics")).with_context(missing)?;
-        Metrics(http::read(page)?).counters().with_context(missing)
+        Metrics::fetch(&self.client).with_context(missing)?.counters().with_context(missing)
     }
 }
 

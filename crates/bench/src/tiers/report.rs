@@ -48,6 +48,8 @@ struct Summary {
     ttft_mean: f64,
     ttft_min: f64,
     ttft_max: f64,
+    /// To the first token from the start of the server's process, for the tiers that serve after a restart.
+    after_restart_p50: Option<f64>,
     tier_observed: &'static str,
     verified_frac: f64,
     identical_frac: f64,
@@ -74,6 +76,9 @@ pub(super) fn report(subject: Subject, plan: &Plan, setup: Setup, trials: &[Tria
 
     let written = Vec::from_iter(plan.lower_tiers().iter().map(Mode::to_string)).join(", ");
     let mut notes = vec!["Times are to the first token, over HTTP.".to_owned()];
+    if trials[0].samples.values().flatten().any(|sample| sample.start_s.is_some()) {
+        notes.push("The time with the restart includes starting the server and loading the model.".to_owned());
+    }
     notes.extend(write_costs.iter().map(|(length, cost)| {
         format!("Writing tiers ({written}), a cold request of {length} tokens takes {cost} as long.")
     }));
@@ -116,6 +121,7 @@ impl<'a> Measured<'a> {
                 .number("p50 ms", 1e3 * summary.ttft_p50, 1)
                 .number("p95 ms", 1e3 * summary.ttft_p95, 1)
                 .optional("speed-up", is_compared.then(|| format!("{:.1}×", summary.speedup)))
+                .optional("with the restart, ms", summary.after_restart_p50.map(|time| format!("{:.0}", 1e3 * time)))
                 .cell("observed", summary.tier_observed)
                 .cell("verified", count(summary.verified_frac))
                 .optional("identical", is_compared.then(|| count(summary.identical_frac)))
@@ -136,6 +142,8 @@ impl Summary {
             samples.iter().filter(|sample| test(sample)).count() as f64 / times.len() as f64
         };
         let [ttft_min, ttft_p50, ttft_p95, ttft_max] = [0.0, 50.0, 95.0, 100.0].map(|rank| percentile(&times, rank));
+        let after_restart: Option<Vec<_>> =
+            samples.iter().map(|sample| Some(sample.start_s? + sample.ttft_s)).collect();
         let agreed = samples.iter().all(|sample| sample.tier_observed == samples[0].tier_observed);
         Self {
             n: samples.len(),
@@ -144,6 +152,7 @@ impl Summary {
             ttft_mean: mean(&times),
             ttft_min,
             ttft_max,
+            after_restart_p50: after_restart.map(|times| median(&times)),
             tier_observed: if agreed { samples[0].tier_observed } else { MIXED },
             verified_frac: share(|sample| sample.verified),
             identical_frac: share(|sample| sample.difference.is_none()),

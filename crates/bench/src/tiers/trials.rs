@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::local::Site;
 use super::plan::{Mode, Plan};
 use super::probe::{Probe, Prompt, Sample};
 use crate::method::{Ratio, Schedule, Side};
@@ -105,10 +106,10 @@ fn from_empty_device(probe: &Probe, prompt: &Prompt, mode: Mode) -> Result<Sampl
 }
 
 impl Trials {
-    /// Sends every prompt again, to a server that should find it in `tier`.
-    pub fn restore(&mut self, probe: &Probe, tier: Mode) -> Result<()> {
+    /// Sends every prompt again, each to a newly started server that should find it in `tier`.
+    pub fn restore(&mut self, site: &Site, tier: Mode) -> Result<()> {
         for index in 0..self.prompts.len() {
-            let sample = from_empty_device(probe, &self.prompts[index], tier)?;
+            let sample = site.after_restart(tier, &self.prompts[index])?;
             eprintln!("{} tokens from {}: {:.1} ms", self.length, sample.tier_observed, 1e3 * sample.ttft_s);
             self.record(tier, sample);
         }

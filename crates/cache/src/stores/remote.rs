@@ -22,6 +22,13 @@ const CLEAR_TIMEOUT: Duration = Duration::from_secs(120);
 #[derive(Clone)]
 pub struct RemoteUrl(Url);
 
+impl RemoteUrl {
+    /// The whole address, for handing to another process. It must not be shown.
+    pub fn with_credentials(&self) -> &str {
+        self.0.as_str()
+    }
+}
+
 impl FromStr for RemoteUrl {
     type Err = String;
 

@@ -43,7 +43,7 @@ pub fn run(args: Args) -> Result<()> {
     let plan = Plan { modes, lengths: args.lengths.clone(), repetitions: args.prompts, tokens: args.tokens };
     args.report.publish("tiers", &Inputs::of_model(&args.model), || match args.server.endpoint() {
         Some(endpoint) => tiers::run_against(&endpoint, &plan),
-        None => tiers::run(&args.model.open()?, &options, &plan),
+        None => tiers::run(&args.model.open()?, &options, &args.model.server_arguments(), &plan),
     })
 }
 
