@@ -51,7 +51,7 @@ fn clean_up_and_exit(status: i32) {
     let (leftovers, mut stderr) = (leftovers(), io::stderr().lock());
     leftovers.children.iter().filter_map(Weak::upgrade).for_each(|child| kill(&child));
     // The signal may have ended the reader of standard error too, so a failed write is no reason to stop.
-    let _ = writeln!(stderr, "interrupted, so there is no report");
+    let _ = writeln!(stderr, "interrupted, so there is no final report");
     // An engine's threads would write into a folder while it is being removed. Becoming a shell ends them first.
     let script = format!(r#"rm -rf -- "$@"; exit {status}"#);
     let error = process::Command::new("sh").args(["-c", &script, "sh"]).args(&leftovers.folders).exec();

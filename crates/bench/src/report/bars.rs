@@ -7,8 +7,8 @@ use plotters::style::text_anchor::HPos;
 use super::chart::{Chart, FONT, colour, draw, label};
 
 const BAR_HEIGHT: u32 = 20;
-/// The width of the groups' names.
-const LEFT: i32 = 190;
+/// Enough for the average character of a group's name, in pixels.
+const CHARACTER_WIDTH: usize = 8;
 
 pub struct Bars {
     /// What a bar's length means.
@@ -34,12 +34,14 @@ impl Chart for Bars {
         let lengths = self.series.iter().flat_map(|series| series.bars.iter().flatten()).map(|bar| bar.0);
         let end = lengths.map(|length| 1.25 * length).fold(self.full_scale, f64::max);
         let names = self.series.iter().map(|series| series.name.as_str());
+        let longest_name = self.groups.iter().map(|name| name.chars().count()).max().unwrap_or(0);
+        let left = (CHARACTER_WIDTH * longest_name + 30) as i32;
 
-        draw(rows as u32 * BAR_HEIGHT + 100, LEFT, names, |page| {
+        draw(rows as u32 * BAR_HEIGHT + 100, left, names, |page| {
             let mut plot = ChartBuilder::on(page)
                 .margin(20)
                 .margin_top(30)
-                .margin_left(LEFT)
+                .margin_left(left)
                 .x_label_area_size(50)
                 .build_cartesian_2d(0.0..end, -(rows as f64)..0.0)?;
             plot.configure_mesh()

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use rekindle_engine::Model;
+use rekindle_models::Tokenizer;
 
 /// One to a line.
 pub(crate) const PASSAGES: &str = include_str!("passages.txt");
@@ -60,8 +61,8 @@ impl Passages {
 }
 
 /// The text of `tokens` as a completion shows it, without special tokens.
-pub(crate) fn spell(model: &Model, tokens: &[u32]) -> String {
-    let shown = tokens.iter().filter(|&&token| !model.tokenizer.is_special(token));
-    let bytes: Vec<u8> = shown.flat_map(|&token| model.tokenizer.token_bytes(token)).copied().collect();
+pub(crate) fn spell(tokenizer: &Tokenizer, tokens: &[u32]) -> String {
+    let shown = tokens.iter().filter(|&&token| !tokenizer.is_special(token));
+    let bytes: Vec<u8> = shown.flat_map(|&token| tokenizer.token_bytes(token)).copied().collect();
     String::from_utf8_lossy(&bytes).into_owned()
 }

@@ -27,14 +27,43 @@ impl ReportArgs {
         self.out.as_deref().filter(|out| !is_dash(out))
     }
 
-    /// Runs the benchmark of this `name`, and prints and saves its report. It tries each even if the other fails, and
-    /// the run's verdict comes before both errors.
+    /// Runs the benchmark of this `name`, and prints and saves its report.
     pub fn publish(&self, name: &str, inputs: &Inputs, benchmark: impl FnOnce() -> Result<Report>) -> Result<()> {
         self.check_folder(name, inputs)?;
         let report = benchmark()?;
-        let save =
-            |folder| replace_files(folder, |staging| report.save(staging, name)).with_context(|| cannot_write(folder));
-        let saved = self.folder().map_or(Ok(()), save);
+        self.conclude(&report, self.save(&report, name))
+    }
+
+    /// The same for a benchmark that hands over what it has measured so far. That stays in the folder as
+    /// `NAME-partial` if the run is cut off, and so never takes the place of a whole report.
+    pub fn publish_as_it_goes(
+        &self,
+        name: &str,
+        inputs: &Inputs,
+        benchmark: impl FnOnce(&dyn Fn(&Report)) -> Result<Report>,
+    ) -> Result<()> {
+        let partial = format!("{name}-partial");
+        self.check_folder(name, inputs).and_then(|()| self.check_folder(&partial, inputs))?;
+        let keep = |report: &Report| {
+            // The run is worth going on with, and saving its whole report will fail with the same error.
+            let _ = self.save(report, &partial);
+        };
+        let report = benchmark(&keep)?;
+        let saved = self.save(&report, name);
+        if let (Ok(()), Some(folder)) = (&saved, self.folder()) {
+            // They are missing only if they could not be saved.
+            Report::paths(folder, &partial).iter().for_each(|path| drop(fs::remove_file(path)));
+        }
+        self.conclude(&report, saved)
+    }
+
+    fn save(&self, report: &Report, name: &str) -> Result<()> {
+        let Some(folder) = self.folder() else { return Ok(()) };
+        replace_files(folder, |staging| report.save(staging, name)).with_context(|| cannot_write(folder))
+    }
+
+    /// Prints the report even if it was not `saved`. The run's verdict comes before both errors.
+    fn conclude(&self, report: &Report, saved: Result<()>) -> Result<()> {
         let as_json = self.json || self.out.as_deref().is_some_and(is_dash);
         let printed = stdio::print(if as_json { report.json() } else { report.summary() });
         report.verdict().and(saved).and(printed)

@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use clap::{ArgGroup, ValueEnum};
+use clap::ArgGroup;
 use rekindle_bench::CommandLine;
-use rekindle_bench::speed::{self, Flavour, GgufTimer, Kind, PeerSource, Plan};
+use rekindle_bench::speed::{self, Flavour, Kind, LlamaProgram, Peers, Plan, Setup};
 
 use super::options::{MAX_TOKENS, ScheduleArgs, ServerArgs, count, peer_files};
 use super::report::ReportArgs;
@@ -15,27 +15,35 @@ use crate::cli::model_args::ModelArgs;
 use crate::cli::overwrite::Inputs;
 use crate::cli::wrong_call::WrongCall;
 
-/// Time prefill and decoding against the hardware's ceilings, and against other engines
+/// Time the bare engine and the server against the hardware's ceilings, and against other engines
+///
+/// Default sizes are given for a CPU, and then for a GPU. They shrink to fit the model and the memory.
 #[derive(clap::Args)]
 pub struct Args {
     /// What to time [default: all; with no peer but --url, streams]
     #[arg(long, value_delimiter = ',', value_name = "WORK")]
     only: Vec<Kind>,
-    /// Prompt lengths for prefill [default: 512,4096]
+    /// Prompt lengths for prefill [default: 512,4096; 512,8192], and the longest for first-token [256; 3072]
     #[arg(long, value_delimiter = ',', value_name = "TOKENS", value_parser = count(1, MAX_TOKENS))]
     lengths: Vec<usize>,
-    /// Tokens read before decoding at depth [default: 4096]
+    /// Tokens read before decoding, for depth, served-depth and deep-streams [default: 4096; 32768]
     #[arg(long, value_delimiter = ',', value_name = "TOKENS", value_parser = count(1, MAX_TOKENS))]
     depths: Vec<usize>,
-    /// Numbers of simultaneous streams [default: 1,2,4,8,16,32,64]
+    /// Numbers of simultaneous streams [default: 1,2,4,8,16,32,64; 8,32,64], also for sampling [8], clients and prefix [16; 32]
     #[arg(long, value_delimiter = ',', value_name = "N", value_parser = count(1, 4096))]
     streams: Vec<usize>,
-    /// The length of each stream's prompt [default: 64]
+    /// The number of streams for deep-streams [default: 4; 8]
+    #[arg(long, value_name = "N", value_parser = count(1, 4096))]
+    deep_streams: Option<usize>,
+    /// The length of each stream's own prompt [default: 64], also for clients [64; 1024], sampling and prefix [8; 64]
     #[arg(long, value_name = "TOKENS", value_parser = count(1, MAX_TOKENS))]
     stream_prompt: Option<usize>,
-    /// Tokens that each stream decodes while it is timed
-    #[arg(long, value_name = "N", default_value_t = 32, value_parser = count(1, MAX_TOKENS))]
-    tokens: usize,
+    /// The length of the prefix that streams share [default: 2048; 16384]
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, MAX_TOKENS))]
+    prefix: Option<usize>,
+    /// Tokens that each stream decodes while it is timed [default: 32; 128]
+    #[arg(long, value_name = "N", value_parser = count(1, MAX_TOKENS))]
+    tokens: Option<usize>,
     #[command(flatten)]
     schedule: ScheduleArgs,
     #[command(flatten)]
@@ -47,29 +55,36 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Peers", group = ArgGroup::new("gguf_timers").args(["llama_bench", "ik_llama_bench"]).multiple(true))]
+#[command(next_help_heading = "Peers")]
+#[command(group = ArgGroup::new("gguf_peers").args(["llama_bench", "ik_llama_bench", "llama_server"]).multiple(true))]
 struct PeerArgs {
-    /// Compare prefill and one stream with llama.cpp's llama-bench
+    /// Compare the bare engine's prefill and one stream with llama.cpp's llama-bench
     #[arg(long, value_name = "PATH", requires = "gguf")]
     llama_bench: Option<PathBuf>,
     /// The same, with that of ik_llama.cpp
     #[arg(long, value_name = "PATH", requires = "gguf")]
     ik_llama_bench: Option<PathBuf>,
-    /// The same weights, for either llama-bench
-    #[arg(long, value_name = "FILE", requires = "gguf_timers")]
+    /// Compare the served work with llama.cpp's llama-server, which is started with the slots that the work needs
+    #[arg(long, value_name = "PATH", requires = "gguf")]
+    llama_server: Option<PathBuf>,
+    /// The same weights, for any of these three
+    #[arg(long, value_name = "FILE", requires = "gguf_peers")]
     gguf: Option<PathBuf>,
-    /// Further arguments for llama.cpp's llama-bench, with one value each
-    #[arg(long, value_name = "ARGS", default_value = "-fa 1", allow_hyphen_values = true, requires = "llama_bench")]
-    llama_bench_args: String,
+    /// Arguments for llama.cpp's llama-bench, with one value each; they take the place of the benchmark's own choices
+    #[arg(long, value_name = "ARGS", allow_hyphen_values = true, requires = "llama_bench")]
+    llama_bench_args: Option<String>,
     /// The same for ik_llama.cpp's
     #[arg(
         long,
         value_name = "ARGS",
-        default_value = "-fa 1 -rtr 1",
+        default_value = "-rtr 1",
         allow_hyphen_values = true,
         requires = "ik_llama_bench"
     )]
-    ik_llama_bench_args: String,
+    ik_llama_bench_args: Option<String>,
+    /// The same for llama-server
+    #[arg(long, value_name = "ARGS", allow_hyphen_values = true, requires = "llama_server")]
+    llama_server_args: Option<String>,
     #[command(flatten)]
     server: ServerArgs,
     /// Compare with a program that answers lines of JSON; takes the rest of the command line
@@ -82,43 +97,51 @@ pub fn run(args: Args) -> Result<()> {
         bail!(WrongCall("--only drafting has nothing to time with --draft off".to_owned()));
     }
     let inputs = Inputs::of_model(&args.model).and(&args.peer.gguf).and(peer_files(&args.peer.peer_command));
-    let peers = args.peer.sources();
-    let (plan, schedule) = (args.plan(&peers), args.schedule.schedule());
-    args.report
-        .publish("speed", &inputs, || speed::run(&args.model.open()?, &args.model.options(), &plan, schedule, &peers))
+    let peers = args.peer.peers();
+    let (plan, schedule) = (&args.plan(&peers), args.schedule.schedule());
+    args.report.publish_as_it_goes("speed", &inputs, |keep| {
+        let (checkpoint, options) = (&args.model.open()?, &args.model.options());
+        let model_arguments = &args.model.server_arguments();
+        speed::run(&Setup { checkpoint, options, model_arguments, plan, schedule, peers: &peers }, keep)
+    })
 }
 
 impl Args {
-    fn plan(&self, peers: &[PeerSource]) -> Plan {
-        let default = if matches!(peers, [PeerSource::Server(_)]) { &[Kind::Streams] } else { Kind::value_variants() };
+    fn plan(&self, peers: &Peers) -> Plan {
+        let has_other_peers = self.peer.gguf.is_some() || peers.command.is_some();
+        let default: &[Kind] = if peers.running_server.is_some() && !has_other_peers {
+            &[Kind::Streams]
+        } else {
+            &[Kind::Bare, Kind::Served]
+        };
         Plan {
             kinds: if self.only.is_empty() { default } else { &self.only }.to_vec(),
             lengths: self.lengths.clone(),
             depths: self.depths.clone(),
             streams: self.streams.clone(),
+            deep_streams: self.deep_streams,
             stream_prompt: self.stream_prompt,
+            prefix: self.prefix,
             tokens: self.tokens,
         }
     }
 }
 
 impl PeerArgs {
-    fn sources(&self) -> Vec<PeerSource> {
-        let timer = |flavour, program: &Option<PathBuf>, settings: &str| {
-            let settings = settings.split_whitespace().map(String::from).collect();
-            Some(PeerSource::LlamaBench(GgufTimer {
-                flavour,
-                program: program.clone()?,
-                gguf: self.gguf.clone()?,
-                settings,
-            }))
+    fn peers(&self) -> Peers {
+        let llama = |flavour, program: &Option<PathBuf>, settings: &Option<String>| {
+            let settings = settings.iter().flat_map(|words| words.split_whitespace()).map(String::from).collect();
+            Some(LlamaProgram { flavour, program: program.clone()?, gguf: self.gguf.clone()?, settings })
         };
-        let sources = [
-            timer(Flavour::LlamaCpp, &self.llama_bench, &self.llama_bench_args),
-            timer(Flavour::IkLlamaCpp, &self.ik_llama_bench, &self.ik_llama_bench_args),
-            self.server.endpoint().map(PeerSource::Server),
-            CommandLine::new(&self.peer_command).map(PeerSource::Command),
+        let llama_benches = [
+            llama(Flavour::Bench, &self.llama_bench, &self.llama_bench_args),
+            llama(Flavour::IkBench, &self.ik_llama_bench, &self.ik_llama_bench_args),
         ];
-        sources.into_iter().flatten().collect()
+        Peers {
+            llama_benches: llama_benches.into_iter().flatten().collect(),
+            command: CommandLine::new(&self.peer_command),
+            llama_server: llama(Flavour::Server, &self.llama_server, &self.llama_server_args),
+            running_server: self.server.endpoint(),
+        }
     }
 }

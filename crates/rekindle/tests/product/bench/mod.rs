@@ -1,9 +1,10 @@
 //! `rekindle bench` on a tiny checkpoint, against peers whose answers are known. No time is asserted.
 
+mod speed;
+
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Output, Stdio};
 use std::thread;
@@ -48,102 +49,6 @@ impl Bench {
 
 fn column<'a>(rows: &'a Value, field: &str) -> Vec<&'a Value> {
     rows.as_array().unwrap().iter().map(|row| &row[field]).collect()
-}
-
-#[test]
-fn speed_times_every_kind_of_work() {
-    let report = Bench::new().report("speed", "--lengths 70 --depths 100 --streams 5 --tokens 3 --blocks 2");
-    let points = &report["points"];
-    assert_eq!(column(points, "name"), ["prefill 70", "decode", "decode at depth 100", "5 streams at depth 64"]);
-    for (point, tokens) in points.as_array().unwrap().iter().zip([70.0, 3.0, 3.0, 15.0]) {
-        let number = |field: &str| point["rekindle"][field].as_f64().unwrap();
-        assert!((number("tokens_per_second") * number("p50_ms") / 1e3 - tokens).abs() < 1e-6, "{point}");
-        assert_eq!(point["order_strata"], json!({ "AB": 1, "BA": 1 }));
-    }
-    // The second block of each single stream, and both blocks of the five.
-    assert_eq!(report["replies_checked"], 3 + 10);
-    assert_eq!(column(&report["drafting"], "name"), ["copy", "open-ended", "8 open-ended"]);
-    assert_eq!([&report["drafting"][2]["tokens"], &report["drafting"][2]["off"]["steps"]], [8 * 96, 96]);
-}
-
-#[test]
-fn speed_follows_the_protocol_of_a_peer_command() {
-    let bench = Bench::new();
-    let script = r#"while read -r line; do
-            echo "$line" >> requests
-            case $line in
-                *describe*) echo "{\"name\": \"mock\", \"description\": \"$1\"}";;
-                *continue*) echo '{"tokens": null}';;
-                *prefill*) echo '{"seconds": 0.5}';;
-                *) echo '{"seconds": null}';;
-            esac
-        done"#;
-    fs::write(bench.0.path("peer"), script).unwrap();
-    let report =
-        bench.report("speed", "--only prefill,decode --lengths 8 --tokens 2 --blocks 4 --peer-command sh peer --flag");
-    assert_eq!(report["peers"], json!([{ "name": "mock", "description": "--flag", "agreed_tokens": null }]));
-    let (prefill, decode) = (&report["points"][0], &report["points"][1]);
-    let peer = &prefill["peers"][0];
-    assert_eq!(peer["tokens_per_second"], 16.0);
-    let ours = prefill["rekindle"]["samples_ms"].as_array().unwrap().iter().map(|ms| ms.as_f64().unwrap());
-    assert!((peer["ratio"].as_f64().unwrap() * ours.product::<f64>().powf(0.25) - 500.0).abs() < 1e-6);
-    assert!(peer["ratio_percentile95"].is_array() && decode["peers"] == json!([]));
-
-    let requests = fs::read_to_string(bench.0.path("requests")).unwrap();
-    let mut expected = vec![r#"{"work":"prefill","tokens":8}"#; 5];
-    expected.push(r#"{"work":"decode","streams":1,"depth":0,"tokens":2}"#);
-    assert_eq!(requests.lines().skip(2).collect::<Vec<_>>(), expected);
-}
-
-#[test]
-fn speed_pairs_both_kinds_of_llama_bench_and_gives_them_huge_pages() {
-    let bench = Bench::new();
-    let link = |target: String, name| symlink(target, bench.0.path(name)).unwrap();
-    link(format!("{}/tests/peers/llama-bench", env!("CARGO_MANIFEST_DIR")), "peer");
-    link(format!("{}/tests/peers/ik-llama-bench", env!("CARGO_MANIFEST_DIR")), "ik");
-    link(fixture("llama/model.safetensors"), "same");
-    link(fixture("llama/config.json"), "other");
-    let arguments = "--only prefill,depth --lengths 40 --depths 50 --tokens 2 --blocks 2 --llama-bench ./peer --gguf";
-
-    let report = bench.report("speed", &format!("{arguments} same --ik-llama-bench ./ik"));
-    for point in report["points"].as_array().unwrap() {
-        assert_eq!(column(&point["peers"], "name"), ["llama.cpp", "ik_llama.cpp"]);
-        assert_eq!(column(&point["peers"], "samples_ms"), [&json!([0.001, 0.001]), &json!([0.002, 0.002])]);
-    }
-    let sizes = |log| {
-        let calls = fs::read_to_string(bench.0.path(log)).unwrap();
-        let arguments = calls.lines().map(|call| call.strip_prefix("glibc.malloc.hugetlb=1 ").unwrap());
-        Vec::from_iter(arguments.map(|call| call.split_once(" -r ").unwrap().0.to_owned()))
-    };
-    let [prefill, depth] =
-        ["-p 40 -n 0", "-p 0 -n 0 -gp 50,2"].map(|test| format!("-m same {test} -t 1 -fa 1 -rtr 1 --mmap 0"));
-    assert_eq!(sizes("ik-calls"), [prefill.clone(), prefill, depth.clone(), depth]);
-    assert_eq!(
-        sizes("calls"),
-        [
-            "-m same -p 32,40,40 -n 0,0,0 -d 0 -t 1 -fa 1 --load-mode none",
-            "-m same -p 0,0,0 -n 1,2,2 -d 50 -t 1 -fa 1 --load-mode none"
-        ]
-    );
-    let mapped = bench
-        .command("llama")
-        .args(format!("bench speed {arguments} same").split(' '))
-        .arg("--llama-bench-args=-lm mmap")
-        .output()
-        .unwrap();
-    assert!(mapped.status.success() && sizes("calls")[2].ends_with("-t 1 -lm mmap"), "the user's own load mode stays");
-    bench.assert_refused("speed", &format!("{arguments} other"), 1, "give both engines the same weights");
-}
-
-#[test]
-fn speed_refuses_what_cannot_be_measured() {
-    let bench = Bench::new();
-    bench.assert_refused("speed", "--lengths 4096", 1, "the context holds 4096");
-    bench.assert_refused("speed", "--blocks 0", 2, "--blocks");
-    bench.assert_refused("speed", "--llama-bench x", 2, "--gguf");
-    bench.assert_refused("speed", "--llama-bench x --gguf none.gguf", 1, "no GGUF file");
-    bench.assert_refused("speed", "--peer-command ./none", 1, "cannot run ./none");
-    bench.assert_refused("speed", "--peer-command echo hello", 1, "echo");
 }
 
 #[test]
@@ -233,18 +138,6 @@ impl Drop for Served {
     }
 }
 
-#[test]
-fn speed_compares_streams_with_a_server() {
-    let bench = Bench::new();
-    let peer = bench.serve("llama", "--api-key secret");
-    let arguments = format!("--url {}/v1 --streams 4 --stream-prompt 20 --tokens 4 --blocks 2", peer.url);
-    bench.assert_refused("speed", &arguments, 1, "401");
-    let report = bench.report("speed", &format!("{arguments} --api-key secret"));
-    assert_eq!(column(&report["points"], "name"), ["4 streams over HTTP"]);
-    assert_eq!(report["points"][0]["peers"][0]["samples_ms"].as_array().unwrap().len(), 2);
-    assert_eq!((&report["peers"][0]["name"], &report["replies_checked"]), (&json!("rekindle"), &json!(8)));
-}
-
 /// The modes of a `tiers.json`, the headline first.
 fn modes(report: &Value) -> Vec<&Value> {
     [report].into_iter().chain(report["other_modes"].as_array().unwrap()).collect()
@@ -265,6 +158,8 @@ fn tiers_each_serve_the_bits_of_the_cold_run() {
             // Two layers of two heads of 64, keys and values, in bf16.
             assert_eq!(summary["kv_bytes"], length * 1024);
             let hits = |served: bool| [if served { f64::from(length - 1) } else { 0.0 }; 4];
+            let with_restart = summary["after_restart_p50"].as_f64();
+            assert_eq!(with_restart > summary["ttft_p50"].as_f64(), tier == "disk", "only it serves after a restart");
             assert_eq!(column(raw, "d_gpu_hits"), hits(tier == "device"));
             assert_eq!(column(raw, "d_ext_hits"), hits(tier == "host" || tier == "disk"));
         }
@@ -446,6 +341,6 @@ fn a_signal_ends_a_run_with_its_server_and_its_folders() {
         let (ended, rest) = (run.wait().unwrap(), Vec::from_iter(log).join("\n"));
         assert!(!kill(format!("-KILL -{id}")).success(), "{arguments} left a process");
         assert_eq!((ended.code(), fs::read_dir(&scratch).unwrap().count()), (Some(status), 0), "{rest}");
-        assert!(rest.ends_with("there is no report") && !rest.contains("fault"), "{rest}");
+        assert!(rest.ends_with("there is no final report") && !rest.contains("fault"), "{rest}");
     }
 }

@@ -5,11 +5,9 @@ use std::collections::btree_map::Entry;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use rekindle_engine::{Completion, Engine, Event, Request, Stream};
+use rekindle_engine::{Completion, Drafting, Engine, Event, Request, Stream};
 
-use super::completions::{complete, serve};
 use super::workload::Workload;
-use crate::http::{Client, Loopback};
 use crate::method::{Output, Timer, complete_all, empty_cache};
 use crate::text::Passages;
 
@@ -18,8 +16,6 @@ pub(super) struct Ours<'a> {
     passages: &'a Passages,
     /// What each passage gives alone, by the lengths of the prompt and the reply.
     alone: BTreeMap<(usize, (usize, usize)), Output>,
-    /// The same over HTTP, where every workload has the same lengths.
-    alone_over_http: Vec<String>,
     /// The most pages that have held KV at once, whether in use or merely cached.
     pub pages_touched: usize,
     /// Replies that were compared with the same request alone.
@@ -28,14 +24,7 @@ pub(super) struct Ours<'a> {
 
 impl<'a> Ours<'a> {
     pub fn new(engine: &'a Engine, passages: &'a Passages) -> Self {
-        Self {
-            engine,
-            passages,
-            alone: BTreeMap::new(),
-            alone_over_http: Vec::new(),
-            pages_touched: 0,
-            replies_checked: 0,
-        }
+        Self { engine, passages, alone: BTreeMap::new(), pages_touched: 0, replies_checked: 0 }
     }
 
     /// Warms up, and does whatever else is not to be timed.
@@ -49,7 +38,6 @@ impl<'a> Ours<'a> {
                 self.prepare_to_decode(workload)?;
                 Ok(Box::new(move || self.decode(workload)))
             }
-            Workload::Serve { .. } => self.prepare_to_serve(workload),
         }
     }
 
@@ -60,6 +48,7 @@ impl<'a> Ours<'a> {
             max_tokens: Some(reply),
             ignore_eos: true,
             logprobs: Some(0),
+            drafting: Drafting::Off,
             cache_salt: Some(stream.to_string()),
             ..Request::new(self.passages.prompt(stream, prompt))
         }
@@ -104,28 +93,6 @@ impl<'a> Ours<'a> {
             self.check(workload, stream, completion)?;
         }
         Ok(completions[0].finish.total - completions[0].finish.first_token)
-    }
-
-    fn prepare_to_serve(&mut self, workload: Workload) -> Result<Timer<'_>> {
-        let server = Loopback::start(self.engine)?;
-        let client = Client::connect(&server.endpoint)?;
-        let (prompt, reply) = workload.lengths();
-        for stream in self.alone_over_http.len()..workload.streams().min(self.passages.count()) {
-            empty_cache(self.engine)?;
-            self.alone_over_http.push(complete(&client, &self.passages.prompt(stream, prompt), reply)?);
-        }
-        serve(&client, workload.warm_up(self.engine.model()), self.passages)?;
-        Ok(Box::new(move || {
-            let _serving = &server;
-            empty_cache(self.engine)?;
-            let (elapsed, texts) = serve(&client, workload, self.passages)?;
-            self.count_pages();
-            for (stream, (text, alone)) in texts.iter().zip(self.alone_over_http.iter().cycle()).enumerate() {
-                ensure!(text == alone, "stream {stream} wrote {text:?}, but the same request alone wrote {alone:?}");
-                self.replies_checked += 1;
-            }
-            Ok(elapsed)
-        }))
     }
 
     fn run_together(&mut self, workload: Workload) -> Result<Vec<Completion>> {

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use rekindle_engine::{Device, Drafting, Engine, Model, Request};
 use rekindle_models::Conversation;
-use serde::Serialize;
 use serde_json::json;
 
-use crate::method::{self, Output, Ratio, Schedule, Side, complete_all};
+use crate::method::{self, Output, Schedule, Side, complete_all};
+use crate::speed::results::{Comparison, Timed};
 use crate::text::{self, PASSAGES};
 
 const PASSAGE_WORDS: usize = 200;
@@ -24,28 +24,6 @@ const TASKS: [&str; 8] = [
     "Tell me about the history of the bicycle.",
     "Write a letter that thanks a former teacher.",
 ];
-
-#[derive(Serialize)]
-pub(super) struct Comparison {
-    pub name: String,
-    pub streams: usize,
-    pub tokens: usize,
-    pub blocks: usize,
-    pub on: Timed,
-    pub off: Timed,
-    /// The time without drafting over that with it.
-    #[serde(flatten)]
-    pub ratio: Ratio,
-}
-
-#[derive(Serialize)]
-pub(super) struct Timed {
-    pub p50_ms: f64,
-    pub p95_ms: f64,
-    pub tokens_per_second: f64,
-    /// Of the last run.
-    pub steps: u64,
-}
 
 /// `engine` has the drafter that is to be measured.
 pub(super) fn measure(engine: &Engine, schedule: Schedule) -> Result<Vec<Comparison>> {

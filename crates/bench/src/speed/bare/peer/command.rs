@@ -10,7 +10,7 @@ use serde_json::json;
 use super::contract::{Peer, Setting};
 use crate::method::Timer;
 use crate::process::{CommandLine, Identity, JsonLines};
-use crate::speed::workload::Workload;
+use crate::speed::bare::workload::Workload;
 
 pub struct PeerCommand {
     process: JsonLines,
@@ -56,7 +56,7 @@ impl Peer for PeerCommand {
         let Some(tokens) = self.process.ask::<Continued>(request)?.tokens else { return Ok(None) };
         let known = tokens.iter().all(|&token| (token as usize) < model.spec.vocab_size);
         ensure!(known, "{} wrote tokens that {} lacks; give both the same model", self.name(), model.name);
-        Ok(Some(crate::text::spell(model, &tokens)))
+        Ok(Some(crate::text::spell(&model.tokenizer, &tokens)))
     }
 
     fn prepare<'a>(&'a mut self, workload: Workload, _: Setting<'a>) -> Result<Option<Timer<'a>>> {

@@ -1,43 +1,21 @@
 //! The `llama-bench` of llama.cpp, and that of ik_llama.cpp.
 
 use std::iter;
-use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use bytesize::ByteSize;
-use rekindle_engine::{Device, Model};
 use serde::Deserialize;
 use sysinfo::Signal;
 
 use super::contract::{Peer, Setting};
 use crate::method::Timer;
-use crate::process::{JsonLines, with_huge_pages};
-use crate::speed::workload::Workload;
-
-/// The spellings of the option that makes a build read its weights instead of mapping them, newest first, and the
-/// value for that. Mapped weights would lie in the page cache, which has no huge pages for them.
-const READ_WEIGHTS: [([&str; 2], &str); 2] = [(["--load-mode", "-lm"], "none"), (["--mmap", "-mmp"], "0")];
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Flavour {
-    LlamaCpp,
-    IkLlamaCpp,
-}
-
-/// A program that times a GGUF file.
-#[derive(Clone)]
-pub struct GgufTimer {
-    pub flavour: Flavour,
-    pub program: PathBuf,
-    pub gguf: PathBuf,
-    /// Further arguments, such as `-fa 0`.
-    pub settings: Vec<String>,
-}
+use crate::process::JsonLines;
+use crate::speed::bare::workload::Workload;
+use crate::speed::llama::{Flavour, LlamaProgram};
 
 pub struct LlamaBench {
-    timer: GgufTimer,
+    timer: LlamaProgram,
     /// Known after the first test.
     build: String,
 }
@@ -59,7 +37,6 @@ struct Test {
 struct Line {
     #[serde(flatten)]
     test: Test,
-    n_threads: usize,
     n_prompt: usize,
     n_gen: usize,
     n_depth: usize,
@@ -70,50 +47,25 @@ fn sizes(workload: Workload) -> Option<Sizes> {
     match workload {
         Workload::Prefill { tokens } => Some([tokens, 0, 0]),
         Workload::Decode { streams: 1, depth, tokens } => Some([0, tokens, depth]),
-        Workload::Decode { .. } | Workload::Serve { .. } => None,
+        Workload::Decode { .. } => None,
     }
 }
 
 impl LlamaBench {
-    pub fn new(timer: &GgufTimer) -> Result<Self> {
-        ensure!(timer.gguf.is_file(), "there is no GGUF file at {}", timer.gguf.display());
-        let help = Command::new(&timer.program).arg("--help").output();
-        let help = help.with_context(|| format!("cannot run {}", timer.program.display()))?;
-        let (help, mut timer) = (String::from_utf8_lossy(&help.stdout), timer.clone());
-        if let Some((spellings, value)) = READ_WEIGHTS.iter().find(|([name, _], _)| help.contains(name))
-            && !timer.settings.iter().any(|setting| spellings.contains(&setting.as_str()))
-        {
-            timer.settings.extend([spellings[0], value].map(String::from));
-        }
-        Ok(Self { timer, build: String::new() })
+    pub fn new(timer: LlamaProgram) -> Self {
+        Self { timer, build: String::new() }
     }
 
-    /// Runs each test that `tests` lists once, where Rekindle runs.
-    fn command(&self, tests: &str, setting: Setting) -> Command {
-        let mut command = Command::new(&self.timer.program);
-        with_huge_pages(&mut command).arg("-m").arg(&self.timer.gguf).args(tests.split(' '));
-        command.args(["-t", &setting.threads.to_string()]).args(&self.timer.settings).args(["-r", "1"]);
-        if setting.model.placement.device == Device::Cpu {
-            command.args(["-ngl", "0"]);
-        }
+    /// Runs each test that `tests` lists once.
+    fn command(&self, tests: &str) -> Command {
+        let mut command = self.timer.command();
+        command.args(tests.split(' ')).args(["-r", "1"]);
         command
     }
 
-    /// The test's time. It refuses other weights, as far as their size shows it: a file may or may not repeat a tied
-    /// head.
-    fn accept(&mut self, test: Test, model: &Model) -> Result<Duration> {
-        let (gguf, storage) = (&self.timer.gguf, &model.storage);
-        let is_near = |bytes: usize| (test.model_size as f64 / bytes as f64 - 1.0).abs() < 0.02;
-        ensure!(
-            is_near(storage.bytes) || is_near(storage.bytes + storage.embedding_bytes),
-            "{} holds {} ({}), but {} has {} in {}; give both engines the same weights",
-            gguf.display(),
-            ByteSize(test.model_size),
-            test.model_type,
-            model.name,
-            ByteSize(storage.bytes as u64),
-            storage.name
-        );
+    /// The test's time.
+    fn accept(&mut self, test: Test, setting: Setting) -> Result<Duration> {
+        self.timer.check_weights(test.model_size, setting.machine)?;
         ensure!(test.avg_ns > 0, "{} reported a time of zero", self.timer.program.display());
         self.build = format!(", build {}, {}", test.build_commit, test.model_type);
         Ok(Duration::from_nanos(test.avg_ns))
@@ -126,20 +78,20 @@ impl LlamaBench {
             let tests = iter::once(warm_up).chain(iter::repeat_n(timed, setting.schedule.runs()));
             tests.map(|test| test[size].to_string()).collect::<Vec<_>>().join(",")
         };
-        let mut command = self.command(&format!("-p {} -n {} -d {}", list(0), list(1), timed[2]), setting);
+        let mut command = self.command(&format!("-p {} -n {} -d {}", list(0), list(1), timed[2]));
         // The delay comes before each test's clock starts, and is when the process is suspended.
         command.args(["--delay", "1", "-o", "jsonl"]);
-        if setting.model.placement.device == Device::Cpu {
+        if !setting.machine.is_gpu() {
             command.args(["--no-op-offload", "1"]);
             // Its own warm-up reads the whole prompt before every test. That for decoding is one token, and stays.
             command.args((timed[0] > 0).then_some("--no-warmup"));
         }
         let mut process = JsonLines::spawn(&mut command)?;
-        self.accept(next_test(&mut process, warm_up, setting.threads)?, setting.model)?;
+        self.accept(next_test(&mut process, warm_up)?, setting)?;
         Ok(Box::new(move || {
             let resumed = Instant::now();
             signal(&process, Signal::Continue)?;
-            let time = self.accept(next_test(&mut process, timed, setting.threads)?, setting.model)?;
+            let time = self.accept(next_test(&mut process, timed)?, setting)?;
             ensure!(time <= resumed.elapsed(), "llama-bench's clock ran while it was suspended; use a quieter machine");
             Ok(time)
         }))
@@ -153,21 +105,18 @@ impl LlamaBench {
             _ => format!("-p 0 -n 0 -gp {depth},{generated}"),
         };
         let program = self.timer.program.display();
-        let output = self.command(&test, setting).args(["-o", "json"]).stderr(std::io::stderr()).output();
+        let output = self.command(&test).args(["-o", "json"]).stderr(std::io::stderr()).output();
         let output = output.with_context(|| format!("cannot run {program}"))?;
         ensure!(output.status.success(), "{program} failed; see its messages above");
         let [test]: [Test; 1] =
             serde_json::from_slice(&output.stdout).with_context(|| format!("{program} did not report one test"))?;
-        self.accept(test, setting.model)
+        self.accept(test, setting)
     }
 }
 
 impl Peer for LlamaBench {
     fn name(&self) -> &str {
-        match self.timer.flavour {
-            Flavour::LlamaCpp => "llama.cpp",
-            Flavour::IkLlamaCpp => "ik_llama.cpp",
-        }
+        if self.timer.flavour == Flavour::IkBench { "ik_llama.cpp" } else { "llama.cpp" }
     }
 
     fn description(&self) -> String {
@@ -179,23 +128,23 @@ impl Peer for LlamaBench {
             return Ok(None);
         };
         Ok(Some(match self.timer.flavour {
-            Flavour::LlamaCpp => self.start_suspended(warm_up, timed, setting)?,
-            Flavour::IkLlamaCpp => Box::new(move || self.run_once(timed, setting)),
+            Flavour::IkBench => Box::new(move || self.run_once(timed, setting)),
+            _ => self.start_suspended(warm_up, timed, setting)?,
         }))
     }
 }
 
 /// Waits for the test under way, and suspends the process.
-fn next_test(process: &mut JsonLines, sizes: Sizes, threads: usize) -> Result<Test> {
-    let Line { test, n_threads, n_prompt, n_gen, n_depth } = process.read()?;
+fn next_test(process: &mut JsonLines, asked: Sizes) -> Result<Test> {
+    let Line { test, n_prompt, n_gen, n_depth } = process.read()?;
     signal(process, Signal::Stop)?;
-    let (asked, ran) = ((sizes, threads), ([n_prompt, n_gen, n_depth], n_threads));
-    ensure!(ran == asked, "llama-bench ran ([prompt, generated, depth], threads) = {ran:?} instead of {asked:?}");
+    let ran = [n_prompt, n_gen, n_depth];
+    ensure!(ran == asked, "llama-bench ran [prompt, generated, depth] = {ran:?} instead of {asked:?}");
     Ok(test)
 }
 
 fn signal(process: &JsonLines, signal: Signal) -> Result<()> {
     let supported = process.child.signal(signal);
-    ensure!(supported, "this system cannot suspend llama-bench between blocks; compare with llama-server and --url");
+    ensure!(supported, "this system cannot suspend llama-bench between blocks; compare with --llama-server");
     Ok(())
 }

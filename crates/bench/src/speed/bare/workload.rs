@@ -1,4 +1,4 @@
-//! The kinds of work that are timed.
+//! The kinds of work that are timed on the bare engine.
 
 use std::fmt;
 
@@ -14,8 +14,6 @@ pub enum Workload {
     Prefill { tokens: usize },
     /// `tokens` steps in which every stream gains a token, each after `depth` tokens of its own that were read before.
     Decode { streams: usize, depth: usize, tokens: usize },
-    /// Simultaneous requests over HTTP with nothing cached, from the first one sent to the last one answered.
-    Serve { streams: usize, prompt: usize, tokens: usize },
 }
 
 impl Workload {
@@ -23,14 +21,14 @@ impl Workload {
     pub fn tokens(self) -> usize {
         match self {
             Self::Prefill { tokens } => tokens,
-            Self::Decode { streams, tokens, .. } | Self::Serve { streams, tokens, .. } => streams * tokens,
+            Self::Decode { streams, tokens, .. } => streams * tokens,
         }
     }
 
     pub(super) fn streams(self) -> usize {
         match self {
             Self::Prefill { .. } => 1,
-            Self::Decode { streams, .. } | Self::Serve { streams, .. } => streams,
+            Self::Decode { streams, .. } => streams,
         }
     }
 
@@ -39,7 +37,6 @@ impl Workload {
         match self {
             Self::Prefill { tokens } => (tokens, 1),
             Self::Decode { depth, tokens, .. } => (depth + 1, tokens + 1),
-            Self::Serve { prompt, tokens, .. } => (prompt, tokens),
         }
     }
 
@@ -49,7 +46,6 @@ impl Workload {
             _ if model.placement.device != Device::Cpu => self,
             Self::Prefill { tokens } => Self::Prefill { tokens: tokens.min(32) },
             Self::Decode { streams, depth, .. } => Self::Decode { streams, depth, tokens: 1 },
-            Self::Serve { streams, prompt, .. } => Self::Serve { streams, prompt: prompt.min(8), tokens: 1 },
         }
     }
 
@@ -67,8 +63,6 @@ impl fmt::Display for Workload {
             Self::Decode { streams: 1, depth: 0, .. } => write!(f, "decode"),
             Self::Decode { streams: 1, depth, .. } => write!(f, "decode at depth {depth}"),
             Self::Decode { streams, depth, .. } => write!(f, "{streams} streams at depth {depth}"),
-            Self::Serve { streams: 1, .. } => write!(f, "1 stream over HTTP"),
-            Self::Serve { streams, .. } => write!(f, "{streams} streams over HTTP"),
         }
     }
 }

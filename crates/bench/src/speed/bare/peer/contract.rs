@@ -4,19 +4,18 @@ use anyhow::Result;
 use rekindle_engine::Model;
 
 use crate::method::{Schedule, Timer};
-use crate::speed::workload::Workload;
-use crate::text::Passages;
+use crate::speed::bare::workload::Workload;
+use crate::speed::machine::Machine;
 
 /// What a peer may need to know to do the same work in the same way.
 #[derive(Clone, Copy)]
-pub struct Setting<'a> {
+pub(in crate::speed) struct Setting<'a> {
     pub model: &'a Model,
-    pub passages: &'a Passages,
-    pub threads: usize,
+    pub machine: &'a Machine,
     pub schedule: Schedule,
 }
 
-pub trait Peer {
+pub(in crate::speed) trait Peer {
     /// A word or two, for headings.
     fn name(&self) -> &str;
     /// Its version and settings, as far as they are known.

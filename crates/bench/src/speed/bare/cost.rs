@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use rekindle_engine::Model;
-use serde::Serialize;
 
 use super::workload::Workload;
 use crate::method::Cost;
+use crate::speed::results::ExpertsRead;
 
 pub(super) struct CostModel {
     /// The weights that every token is multiplied by, with its own experts and without the head.
@@ -27,21 +27,6 @@ struct AttentionCost {
     multiplications: usize,
     /// Zero if the key is another layer's.
     bytes: usize,
-}
-
-/// How many experts a step read in a layer, on average, as the back end counted them.
-#[derive(Debug, Clone, Copy, Serialize)]
-pub(super) struct ExpertsRead {
-    pub distinct: f64,
-    pub of: usize,
-}
-
-impl ExpertsRead {
-    /// From the back end's `count` over so many `steps`. `None` for a dense model.
-    pub fn new(model: &Model, count: u64, steps: u64) -> Option<Self> {
-        let layers = Vec::from_iter(model.spec.expert_layers());
-        Some(Self { of: layers.first()?.count, distinct: count as f64 / steps as f64 / layers.len() as f64 })
-    }
 }
 
 impl CostModel {
@@ -68,10 +53,10 @@ impl CostModel {
     /// Counts matrix products and attention, and for each step one reading of the KV that its rows see, of their
     /// recurrent state and of the weights that they use.
     pub fn cost(&self, workload: Workload, experts: Option<ExpertsRead>) -> Cost {
-        let (prompt, reply) = workload.lengths();
+        let (prompt, _) = workload.lengths();
         let (rows, steps) = match workload {
             Workload::Decode { tokens, .. } => (prompt..prompt + tokens, tokens),
-            Workload::Prefill { .. } | Workload::Serve { .. } => (0..prompt + reply - 1, reply),
+            Workload::Prefill { .. } => (0..prompt, 1),
         };
         let (mut multiplications, mut kv_bytes) =
             (rows.len() * self.layer_weights + steps * self.head_weights, steps * self.state_values * size_of::<f32>());
@@ -119,10 +104,6 @@ mod tests {
 
         let keys = (1 + 2 + 3) + (1 + 2 + 2);
         assert_eq!(model.cost(Workload::Prefill { tokens: 3 }, None), cost(3 * 1000 + 100 + keys * 16, 2200, 0));
-        assert_eq!(
-            model.cost(Workload::Serve { streams: 5, prompt: 2, tokens: 2 }, None),
-            cost(5 * (3 * 1000 + 2 * 100 + keys * 16), 2 * 2200, 5 * (3 + 2) * 8)
-        );
         let (keys, experts) = ((12 + 13) + (2 + 2), ExpertsRead { distinct: 2.5, of: 8 });
         assert_eq!(
             model.cost(Workload::Decode { streams: 5, depth: 10, tokens: 2 }, Some(experts)),
