@@ -75,7 +75,6 @@ fn the_arithmetic_version_rises_when_bits_change() {
 }
 
 #[test]
-#[cfg(target_arch = "x86_64")]
 fn the_arithmetic_version_rises_when_the_bits_of_sigmoids_or_ungated_experts_change() {
     let cases = [&conformance::routers()[..4], &conformance::ungated_floats()[..1]].concat();
     let hash = |mut cpu: rekindle_kernels::cpu::Cpu| {

@@ -36,6 +36,21 @@ fn mxfp4_keeps_its_whole_range() {
     on_every_path(conformance::mxfp4_keeps_its_whole_range);
 }
 
+/// `scripts/test-arm` also compares the printed name with what each emulated processor has.
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn arm_takes_the_best_integer_instructions_that_it_has() {
+    use std::arch::is_aarch64_feature_detected;
+    let expected = match (is_aarch64_feature_detected!("dotprod"), is_aarch64_feature_detected!("i8mm")) {
+        (true, true) => "NEON with i8mm",
+        (true, false) => "NEON with dotprod",
+        (false, _) => "NEON",
+    };
+    let description = Cpu::new(Format::Bf16, Some(1)).unwrap().describe();
+    println!("{description}");
+    assert!(description.ends_with(expected));
+}
+
 #[test]
 fn four_bit_tables_keep_their_size_in_memory() {
     let sizes = |quant: Quant, columns| {

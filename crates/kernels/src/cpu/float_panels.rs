@@ -92,8 +92,8 @@ impl FloatPanels {
         match self.streaming {
             _ if rows > WAITING_ROWS => Groups::adjacent(self.panels, 1, threads),
             Streaming::Interleaved => Groups::spread(self.panels, INTERLEAVED_STREAMS, threads),
-            // A tile of few rows takes two panels at a time, and two streams are as fast as one.
-            Streaming::Sequential => Groups::spread(self.panels, 2, threads),
+            // A tile of few rows takes several panels at a time. On Zen 5, its two streams are as fast as one.
+            Streaming::Sequential => Groups::spread(self.panels, self.layout.panels_at_once(), threads),
         }
     }
 

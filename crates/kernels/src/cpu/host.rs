@@ -6,10 +6,28 @@ use sysinfo::{
     CGroupLimits, CpuRefreshKind, MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System,
 };
 
-/// The physical cores, within the process's affinity and quota. Two threads on one core share its multipliers.
+/// The physical cores, within the process's affinity and quota. Two threads on one core share its multipliers. A Mac's
+/// efficiency cores do not count.
 pub fn default_threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, NonZero::get);
-    System::physical_core_count().unwrap_or(allowed).clamp(1, allowed)
+    performance_cores().or_else(System::physical_core_count).unwrap_or(allowed).clamp(1, allowed)
+}
+
+/// Every operation of a step would wait for the last task of an efficiency core.
+#[cfg(target_os = "macos")]
+fn performance_cores() -> Option<usize> {
+    let (mut cores, mut size): (libc::c_int, _) = (0, size_of::<libc::c_int>());
+    // SAFETY: the name ends with a zero, `cores` has the size that is passed, and no value is set.
+    let status = unsafe {
+        let name = c"hw.perflevel0.physicalcpu".as_ptr();
+        libc::sysctlbyname(name, (&raw mut cores).cast(), &raw mut size, std::ptr::null_mut(), 0)
+    };
+    usize::try_from(cores).ok().filter(|&cores| status == 0 && cores > 0)
+}
+
+#[cfg(not(target_os = "macos"))]
+fn performance_cores() -> Option<usize> {
+    None
 }
 
 pub fn processor_name() -> String {

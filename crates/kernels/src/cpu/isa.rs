@@ -10,7 +10,15 @@ pub enum Isa {
     Avx512,
     /// With FMA and F16C.
     Avx2,
+    /// 64-bit Arm. Quantized products also use the dot product or i8mm if the processor has them, for the same bits.
+    Neon,
+    /// Any processor but a 64-bit Arm.
     Portable,
+}
+
+impl Isa {
+    /// The set that runs on every processor that this build does.
+    pub const BASELINE: Self = if cfg!(target_arch = "aarch64") { Self::Neon } else { Self::Portable };
 }
 
 impl fmt::Display for Isa {
@@ -19,6 +27,7 @@ impl fmt::Display for Isa {
             Self::Avx512Bf16 => "AVX-512 BF16",
             Self::Avx512 => "AVX-512",
             Self::Avx2 => "AVX2",
+            Self::Neon => "NEON",
             Self::Portable => "portable",
         })
     }

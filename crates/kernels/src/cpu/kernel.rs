@@ -10,9 +10,13 @@ use super::product::{PlainF32, Product, WidenedBf16, WidenedF16};
 use super::sampler::chunks::{self, ChunkNoise, Chunks, Scoring};
 use super::sampler::ranking::Head;
 use super::scan::{self, HeadTokens, Rule};
+#[cfg(target_arch = "aarch64")]
+use super::simd::Neon;
+#[cfg(not(target_arch = "aarch64"))]
+use super::simd::Portable;
+use super::simd::Simd;
 #[cfg(target_arch = "x86_64")]
 use super::simd::{Avx2, Avx512, Avx512Bf16};
-use super::simd::{Portable, Simd};
 use super::streaming::Streaming;
 use super::tile::{self, Tile};
 use super::{activations, markov, vector_ops};
@@ -20,9 +24,9 @@ use crate::sampling::NoiseKey;
 use crate::{Format, Gating};
 
 impl Isa {
-    /// Those that this processor can run, the fastest first. The portable one is always among them.
+    /// Those that this processor can run, the fastest first. The [baseline](Self::BASELINE) is always among them.
     pub fn supported() -> Vec<Self> {
-        let all = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Portable];
+        let all = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
         all.into_iter().filter(|&isa| choose(isa, Format::Bf16).is_some()).collect()
     }
 }
@@ -44,9 +48,11 @@ pub fn choose(isa: Isa, format: Format) -> Option<Box<dyn Kernel>> {
         Isa::Avx512 => Avx512::detect().map(|simd| widening(simd, format)),
         #[cfg(target_arch = "x86_64")]
         Isa::Avx2 => Avx2::detect().map(|simd| widening(simd, format)),
-        #[cfg(not(target_arch = "x86_64"))]
-        Isa::Avx512Bf16 | Isa::Avx512 | Isa::Avx2 => None,
+        #[cfg(target_arch = "aarch64")]
+        Isa::Neon => Some(widening(Neon, format)),
+        #[cfg(not(target_arch = "aarch64"))]
         Isa::Portable => Some(widening(Portable, format)),
+        _ => None,
     }
 }
 

@@ -43,6 +43,12 @@ impl PanelLayout {
         2 * self.lanes
     }
 
+    /// The most panels that a tile of few rows takes at a time. Narrow vectors need more sums under way to multiply as
+    /// fast as memory supplies the weights.
+    pub const fn panels_at_once(&self) -> usize {
+        if self.lanes <= 4 && self.tile_rows >= 12 { 4 } else { 2 }
+    }
+
     /// Inputs in a step.
     pub const fn step_inputs(&self) -> usize {
         if matches!(self.order, Order::Pairs) { 2 } else { 1 }

@@ -87,7 +87,8 @@ impl<S: Simd> Product for WidenedF16<S> {
 
     #[inline(always)]
     fn weights(self, step: &[f32]) -> [S::Vector; 2] {
-        let bits: &[u16] = bytemuck::cast_slice(step);
+        // SAFETY: these are the same bytes. A checked cast would leave a test for null in the inner loop.
+        let bits: &[u16] = unsafe { std::slice::from_raw_parts(step.as_ptr().cast(), 2 * step.len()) };
         [self.0.load_f16(bits), self.0.load_f16(&bits[S::LANES..])]
     }
 }

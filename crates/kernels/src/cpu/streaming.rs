@@ -19,8 +19,8 @@ impl Streaming {
     pub fn of(isa: Isa) -> Self {
         match isa {
             Isa::Avx512Bf16 | Isa::Avx512 if is_zen_5_or_later() => Self::Sequential,
-            // Off x86-64 nothing is prefetched but by the processor, and every one of them follows a single stream.
-            Isa::Portable => Self::Sequential,
+            // Neither order was timed with these, and every processor's own prefetch follows a single stream.
+            Isa::Neon | Isa::Portable => Self::Sequential,
             _ => Self::Interleaved,
         }
     }

@@ -59,6 +59,13 @@ unsafe fn multiply_rows<P: Product, const ROWS: usize>(product: P, tile: &mut Ti
         #[inline(always)]
         || {
             let mut panel = 0;
+            if const { P::LAYOUT.panels_at_once() == 4 && 4 * ROWS < P::LAYOUT.tile_rows } {
+                while panel + 4 <= tile.panels {
+                    // SAFETY: the caller's promise, and all four panels are the tile's.
+                    unsafe { multiply_panels::<P, ROWS, 4>(product, tile, panel) };
+                    panel += 4;
+                }
+            }
             // Few rows have too few sums to hide the latency of an addition, so they take two panels at a time.
             if const { 2 * ROWS < P::LAYOUT.tile_rows } {
                 while panel + 2 <= tile.panels {
@@ -148,6 +155,19 @@ pub unsafe fn multiply_block<P: Product, const ROWS: usize, const PANELS: usize>
     weights: impl Fn(usize, usize) -> [Vector<P>; 2],
 ) {
     let simd = product.simd();
+    if const { P::Simd::MULTIPLIES_BY_ELEMENT } {
+        for step in (0..BLOCK_STEPS).step_by(2) {
+            for panel in 0..PANELS {
+                let weights = [weights(panel, step), weights(panel, step + 1)];
+                for row in 0..ROWS {
+                    // SAFETY: the caller's promise.
+                    let inputs = unsafe { &*inputs.add(row * LINE + step * 4).cast() };
+                    sums[row][panel] = simd.add_two_steps(weights, inputs, sums[row][panel]);
+                }
+            }
+        }
+        return;
+    }
     macro_rules! steps {
         ($($step:expr),+) => {{$(
             for panel in 0..PANELS {

@@ -97,7 +97,7 @@ pub fn dense_states_are_plain_and_serve_as_the_originals<B: Backend>(backend: &m
 /// A context file that one back end wrote serves on another.
 pub fn states_pass_to_and_from_the_cpu<B: Backend>(backend: &mut B, case: Case) {
     let (format, tokens) = (backend.format(), random_tokens(4, 90));
-    let mut cpu = Cpu::with_isa(Isa::Portable, format, Some(1)).unwrap();
+    let mut cpu = Cpu::with_isa(Isa::BASELINE, format, Some(1)).unwrap();
     let (mut rig, mut other) = (Rig::new(backend, case), Rig::new(&mut cpu, case));
     let mut outputs = rig.span(0, &tokens, 0..29);
     other.set_dense(0, 29, &rig.dense(0, 29));

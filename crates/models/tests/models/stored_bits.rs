@@ -160,7 +160,7 @@ fn the_arithmetic_version_rises_when_rotary_frequencies_change() {
         }
     }
     // No kernel takes part, so the set that every processor has gives the version.
-    let arithmetic = Cpu::with_isa(Isa::Portable, Format::F32, Some(1)).unwrap().arithmetic();
+    let arithmetic = Cpu::with_isa(Isa::BASELINE, Format::F32, Some(1)).unwrap().arithmetic();
     assert_stored(&[(format!("{arithmetic}, rotary frequencies"), hasher.finalize())]);
 }
 

@@ -3,8 +3,8 @@
 use crate::backend::ARITHMETIC_VERSION;
 use crate::cpu::batch::LoadedBatch;
 use crate::cpu::buffers::{Floats, Operand};
-use crate::cpu::{Cpu, host, measure};
-use crate::{Batch, Ceilings, DeviceOps, Format, KvGroup, Limits, Result};
+use crate::cpu::{Cpu, host, measure, quant};
+use crate::{Batch, Ceilings, DeviceOps, Format, KvGroup, Limits, Quant, Result};
 
 impl DeviceOps for Cpu {
     type Vector = Vec<f32>;
@@ -14,7 +14,9 @@ impl DeviceOps for Cpu {
 
     fn describe(&self) -> String {
         let plural = if self.threads() == 1 { "" } else { "s" };
-        format!("{}, {} thread{plural}, {}", host::processor_name(), self.threads(), self.isa)
+        let extension = quant::choose(self.isa, Quant::Q8_0).extension();
+        let extension = extension.map_or(String::new(), |extension| format!(" with {extension}"));
+        format!("{}, {} thread{plural}, {}{extension}", host::processor_name(), self.threads(), self.isa)
     }
 
     fn arithmetic(&self) -> String {

@@ -2,10 +2,11 @@
 
 use std::array::from_fn;
 
-use super::block_layout::{Steps, input_at};
-use super::inputs::Rounded;
-use crate::cpu::simd::{Portable, Simd};
-use crate::quant::BLOCK;
+use super::block_layout::{STEPS, Steps, input_at};
+use super::inputs::{InputBlock, Rounded};
+use super::weights::Weights;
+use crate::cpu::simd::Simd;
+use crate::quant::{BLOCK, Quant};
 
 pub type Vector<D> = <<D as Dot>::Simd as Simd>::Vector;
 
@@ -20,6 +21,12 @@ pub trait Dot: Copy + Send + Sync + 'static {
     const TILE_ROWS: usize;
     /// Whether a lane sums in two halves of 16 bits, which wrap. The low one takes the first two of a step's codes.
     const NARROW: bool;
+    /// Whether weights are multiplied as signed bytes. Codes of 8 bits and the levels of tables are then signed too.
+    const SIGNED: bool = false;
+    /// The products that [`accumulate`](Self::accumulate) adds to a lane.
+    const LANE_PRODUCTS: usize = 4;
+    /// The optional instructions that it uses, if the name of its [`Isa`](crate::cpu::Isa) leaves them open.
+    const EXTENSION: Option<&'static str> = None;
 
     fn simd(self) -> Self::Simd;
 
@@ -40,6 +47,27 @@ pub trait Dot: Copy + Send + Sync + 'static {
         from_fn(|step| from_fn(|byte| codes[input_at(step, byte)]))
     }
 
+    /// Puts a tile's rounded inputs into the order that [`add_block`](Self::add_block) reads.
+    #[inline(always)]
+    fn arrange_inputs(self, _: Quant, _tile: &mut [InputBlock], _rows: usize) {}
+
+    /// The same for one vector's codes of a block, when they are unpacked for whole tiles.
+    #[inline(always)]
+    fn arrange_unpacked(self, codes: [Self::Words; STEPS]) -> [Self::Words; STEPS] {
+        codes
+    }
+
+    /// Adds one block's products to a tile's sums.
+    #[inline(always)]
+    fn add_block<'a, const QUANT: usize, W: Weights<'a, Self, QUANT>, const ROWS: usize>(
+        self,
+        weights: W,
+        inputs: &[InputBlock; ROWS],
+        sums: &mut [[Vector<Self>; 2]; ROWS],
+    ) {
+        super::tile::add_block(self, weights, inputs, sums)
+    }
+
     fn splat(self, word: u32) -> Self::Words;
     /// The first `4 × LANES` bytes.
     fn load(self, bytes: &[u8]) -> Self::Words;
@@ -54,6 +82,11 @@ pub trait Dot: Copy + Send + Sync + 'static {
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn shift_right(self, x: Self::Words, bits: u32) -> Self::Words;
+    /// A [piece](crate::quant::Piece) of each code.
+    #[inline(always)]
+    fn code_bits(self, word: Self::Words, shift: u32, mask: u32) -> Self::Words {
+        self.and(self.shift_right(word, shift), self.splat(mask))
+    }
     fn add(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn to_float(self, x: Self::Words) -> Vector<Self>;
 
@@ -77,86 +110,16 @@ pub trait Dot: Copy + Send + Sync + 'static {
     fn widen_times(self, partial: Self::Words, factors: Self::Words) -> Self::Words;
 }
 
-impl Dot for Portable {
-    type Simd = Self;
-    type Words = [i32; 4];
-    const TILE_ROWS: usize = 2;
-    const NARROW: bool = false;
-
-    #[inline(always)]
-    fn simd(self) -> Self {
-        self
-    }
-
-    #[inline(always)]
-    fn splat(self, word: u32) -> [i32; 4] {
-        [word as i32; 4]
-    }
-
-    #[inline(always)]
-    fn load(self, bytes: &[u8]) -> [i32; 4] {
-        bytemuck::pod_read_unaligned(&bytes[..16])
-    }
-
-    #[inline(always)]
-    fn store(self, x: [i32; 4], out: &mut [u8]) {
-        out[..16].copy_from_slice(bytemuck::bytes_of(&x));
-    }
-
-    #[inline(always)]
-    fn load_signed(self, bytes: &[u8]) -> [i32; 4] {
-        from_fn(|i| (bytes[i] as i8).into())
-    }
-
-    #[inline(always)]
-    fn load_powers(self, bytes: &[u8]) -> [f32; 4] {
-        from_fn(|i| f32::from_bits(u32::from(bytes[i].saturating_sub(1)) << 23))
-    }
-
-    #[inline(always)]
-    fn look_up(self, table: &[u8; 16], codes: [i32; 4]) -> [i32; 4] {
-        let codes: [u8; 16] = bytemuck::cast(codes);
-        bytemuck::cast::<[u8; 16], _>(from_fn(|i| table[usize::from(codes[i] & 15)]))
-    }
-
-    #[inline(always)]
-    fn and(self, a: [i32; 4], b: [i32; 4]) -> [i32; 4] {
-        from_fn(|i| a[i] & b[i])
-    }
-
-    #[inline(always)]
-    fn or(self, a: [i32; 4], b: [i32; 4]) -> [i32; 4] {
-        from_fn(|i| a[i] | b[i])
-    }
-
-    #[inline(always)]
-    fn shift_right(self, x: [i32; 4], bits: u32) -> [i32; 4] {
-        from_fn(|i| (x[i] as u32 >> bits) as i32)
-    }
-
-    #[inline(always)]
-    fn add(self, a: [i32; 4], b: [i32; 4]) -> [i32; 4] {
-        from_fn(|i| a[i].wrapping_add(b[i]))
-    }
-
-    #[inline(always)]
-    fn to_float(self, x: [i32; 4]) -> [f32; 4] {
-        from_fn(|i| x[i] as f32)
-    }
-
-    /// A product of two bytes fits 16 bits, in which every processor multiplies vectors.
-    #[inline(always)]
-    fn accumulate(self, partial: [i32; 4], weights: [i32; 4], inputs: [i32; 4]) -> [i32; 4] {
-        let (weights, inputs): ([u16; 8], [i16; 8]) = (bytemuck::cast(weights), bytemuck::cast(inputs));
-        let even: [i16; 8] = from_fn(|i| (weights[i] & 255) as i16 * (inputs[i] << 8 >> 8));
-        let odd: [i16; 8] = from_fn(|i| (weights[i] >> 8) as i16 * (inputs[i] >> 8));
-        let (even, odd): ([i32; 4], [i32; 4]) = (bytemuck::cast(even), bytemuck::cast(odd));
-        let both_halves = |x: i32| (x << 16 >> 16) + (x >> 16);
-        from_fn(|i| partial[i].wrapping_add(both_halves(even[i]) + both_halves(odd[i])))
-    }
-
-    #[inline(always)]
-    fn widen_times(self, partial: [i32; 4], factors: [i32; 4]) -> [i32; 4] {
-        from_fn(|i| partial[i].wrapping_mul(factors[i]))
-    }
+/// Implements operations whose bodies need nothing but the instructions that `self` proves, and checked slices.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! operations {
+    ($(fn $name:ident($($argument:ident: $type:ty),+) $(-> $result:ty)? $body:block)+) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),+) $(-> $result)? {
+            // SAFETY: `self` proves that the processor has the instructions, and slicing checks the lengths.
+            unsafe { $body }
+        }
+    )+};
 }
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(super) use operations;

@@ -2,6 +2,8 @@
 
 use std::hint::black_box;
 
+#[cfg(target_arch = "aarch64")]
+use super::arm::{Arm, DotProduct, I8mm, Widening};
 use super::block_layout::BlockLayout;
 use super::dot::Dot;
 use super::inputs::InputBlock;
@@ -14,13 +16,17 @@ use crate::cpu::isa::Isa;
 use crate::cpu::panel_layout::{LINE, Order};
 #[cfg(target_arch = "x86_64")]
 use crate::cpu::simd::Avx2;
-use crate::cpu::simd::{Portable, Simd};
+#[cfg(not(target_arch = "aarch64"))]
+use crate::cpu::simd::Portable;
+use crate::cpu::simd::Simd;
 use crate::quant::{BLOCK, Quant};
 
 /// The inner loops. They know nothing of threads or cache blocking.
 pub trait IntegerKernel: Send + Sync {
     fn layout(&self) -> BlockLayout;
     fn tile_rows(&self) -> usize;
+    /// See [`Dot::EXTENSION`].
+    fn extension(&self) -> Option<&'static str>;
 
     /// Writes a row of a tensor, which is `blocks` long, as one of a panel's outputs.
     fn put_output(&self, panel: &mut [u8], output: usize, row: &[u8], blocks: usize);
@@ -28,6 +34,8 @@ pub trait IntegerKernel: Send + Sync {
     fn get_output(&self, panel: &[u8], output: usize, out: &mut [f32]);
     /// Rounds a row of `x` into every `stride`th block of `out`.
     fn round_inputs(&self, x: &Operand, row: usize, out: &mut [InputBlock], stride: usize);
+    /// Puts a tile's rounded inputs into the order that [`multiply`](Self::multiply) reads.
+    fn arrange_inputs(&self, tile: &mut [InputBlock], rows: usize);
     /// Fills `out` with the first blocks of `panel`, as [`Unpacked`] weights.
     fn unpack(&self, panel: &[u8], out: &mut [f32]);
     fn multiply(&self, tile: &mut Tile);
@@ -55,6 +63,13 @@ pub fn choose(isa: Isa, quant: Quant) -> Box<dyn IntegerKernel> {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = isa;
+    #[cfg(target_arch = "aarch64")]
+    match (I8mm::detect(), DotProduct::detect()) {
+        (Some(i8mm), _) => with(Arm(i8mm), quant),
+        (_, Some(dot_product)) => with(Arm(dot_product), quant),
+        _ => with(Arm(Widening), quant),
+    }
+    #[cfg(not(target_arch = "aarch64"))]
     with(Portable, quant)
 }
 
@@ -69,6 +84,10 @@ impl<D: Dot, const QUANT: usize> IntegerKernel for Typed<D, QUANT> {
         D::TILE_ROWS
     }
 
+    fn extension(&self) -> Option<&'static str> {
+        D::EXTENSION
+    }
+
     fn put_output(&self, panel: &mut [u8], output: usize, row: &[u8], blocks: usize) {
         self.0.vectorize(
             #[inline(always)]
@@ -76,7 +95,7 @@ impl<D: Dot, const QUANT: usize> IntegerKernel for Typed<D, QUANT> {
                 let layout = Scheme::<D, QUANT>::LAYOUT;
                 for index in 0..blocks {
                     let block = layout.quant.block(row, index);
-                    let steps = self.0.order_codes(block.codes);
+                    let steps = self.0.order_codes(block.codes.map(|code| code ^ Scheme::<D, QUANT>::SIGN_BIT));
                     layout.put(&Scheme::<D, QUANT>::PIECES, panel, output, index, &block, steps);
                 }
             },
@@ -86,7 +105,9 @@ impl<D: Dot, const QUANT: usize> IntegerKernel for Typed<D, QUANT> {
     fn get_output(&self, panel: &[u8], output: usize, out: &mut [f32]) {
         let layout = self.layout();
         for (index, out) in out.as_chunks_mut().0.iter_mut().enumerate() {
-            *out = layout.quant.weights(&layout.get(&Scheme::<D, QUANT>::PIECES, panel, output, index));
+            let mut block = layout.get(&Scheme::<D, QUANT>::PIECES, panel, output, index);
+            block.codes = block.codes.map(|code| code ^ Scheme::<D, QUANT>::SIGN_BIT);
+            *out = layout.quant.weights(&block);
         }
     }
 
@@ -106,6 +127,10 @@ impl<D: Dot, const QUANT: usize> IntegerKernel for Typed<D, QUANT> {
         )
     }
 
+    fn arrange_inputs(&self, tile: &mut [InputBlock], rows: usize) {
+        self.0.arrange_inputs(Scheme::<D, QUANT>::QUANT, tile, rows)
+    }
+
     fn unpack(&self, panel: &[u8], out: &mut [f32]) {
         self.0.vectorize(
             #[inline(always)]
@@ -118,7 +143,8 @@ impl<D: Dot, const QUANT: usize> IntegerKernel for Typed<D, QUANT> {
     }
 
     fn multiply_in_registers(&self, turns: usize) -> usize {
-        const CHAINS: usize = 12;
+        // Four pipelines with a latency of four cycles need sixteen, for which AVX2 lacks the registers.
+        const CHAINS: usize = if cfg!(target_arch = "aarch64") { 24 } else { 12 };
         let dot = self.0;
         dot.vectorize(
             #[inline(always)]
@@ -129,8 +155,8 @@ impl<D: Dot, const QUANT: usize> IntegerKernel for Typed<D, QUANT> {
                 }
                 for _ in 0..turns {
                     for sum in &mut sums {
-                        // Portable code would take a constant product out of the loop. AVX2's is assembly, and stays.
-                        *sum = dot.accumulate(*sum, if D::NARROW { inputs } else { *sum }, inputs);
+                        // Portable code would take a constant product out of the loop. Assembly stays.
+                        *sum = dot.accumulate(*sum, if D::NARROW || D::SIGNED { inputs } else { *sum }, inputs);
                     }
                 }
                 for sum in sums {
@@ -138,7 +164,7 @@ impl<D: Dot, const QUANT: usize> IntegerKernel for Typed<D, QUANT> {
                 }
             },
         );
-        2 * turns * CHAINS * 4 * D::LANES
+        2 * turns * CHAINS * D::LANE_PRODUCTS * D::LANES
     }
 }
 

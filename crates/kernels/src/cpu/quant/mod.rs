@@ -1,11 +1,15 @@
 //! Products with quantized weights, in integers. `docs/quantization.md` describes their arithmetic.
 
+#[cfg(target_arch = "aarch64")]
+mod arm;
 mod band;
 mod block_layout;
 mod dot;
 mod inputs;
 mod kernel;
 mod panels;
+#[cfg(not(target_arch = "aarch64"))]
+mod portable;
 #[cfg(test)]
 mod tests;
 mod tile;

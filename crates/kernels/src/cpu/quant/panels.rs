@@ -100,6 +100,7 @@ impl QuantizedPanels {
                     }
                 }
             }
+            self.kernel.arrange_inputs(tile, rows.len());
         });
     }
 

@@ -96,6 +96,7 @@ fn every_kernel_gives_the_exact_integer_sums() {
                 let codes = codes(&inputs[block * rows + index / width]);
                 weights.zip(codes).map(|(weight, code)| weight as i64 * code).sum::<i64>() as f32
             }));
+            kernel.arrange_inputs(&mut inputs, rows);
             for is_unpacked in [false, rows == kernel.tile_rows()] {
                 let mut sums = vec![0.0; rows * width];
                 kernel.multiply(&mut Tile {

@@ -50,7 +50,7 @@ pub fn multiply<D: Dot, const QUANT: usize>(dot: D, tile: &mut Tile) {
             }
         };
     }
-    by_rows!(1 2 3 4 5 6);
+    by_rows!(1 2 3 4 5 6 7 8);
 }
 
 #[inline(never)]
@@ -88,7 +88,7 @@ fn multiply_rows<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const
                         }
                         // SAFETY: the length was checked above.
                         let weights = unsafe { W::at(weights.get_unchecked(panel * panel_stride..), block) };
-                        add_block::<D, QUANT, W, ROWS>(dot, weights, inputs, &mut sums);
+                        dot.add_block::<QUANT, W, ROWS>(weights, inputs, &mut sums);
                     }
                     for (index, &sum) in sums.as_flattened().iter().enumerate() {
                         simd.store(sum, place(panel, index));
@@ -120,8 +120,9 @@ fn align_stack() {
     black_box(&mut Line { _bytes: MaybeUninit::uninit() });
 }
 
+/// [`Dot::add_block`] a step at a time, for instructions that take each step's inputs from memory.
 #[inline(always)]
-fn add_block<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const ROWS: usize>(
+pub fn add_block<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const ROWS: usize>(
     dot: D,
     weights: W,
     inputs: &[InputBlock; ROWS],

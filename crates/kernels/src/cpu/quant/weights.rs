@@ -16,12 +16,14 @@ impl<D: Dot, const QUANT: usize> Scheme<D, QUANT> {
     pub const QUANT: Quant = Quant::ALL[QUANT];
     pub const LAYOUT: BlockLayout = BlockLayout { quant: Self::QUANT, lanes: D::LANES };
     pub const PIECES: Pieces = pieces(Self::QUANT.bits());
-    /// The type's table, with its levels made unsigned.
+    /// Flips a stored code between the file's unsigned form and the one that is multiplied.
+    pub const SIGN_BIT: u8 = if D::SIGNED && Self::QUANT.bits() == 8 { 0x80 } else { 0 };
+    /// The type's table, with its levels made unsigned if they must be.
     const TABLE: Option<[u8; 16]> = match Self::QUANT.table() {
         Some(levels) => {
             let (mut table, mut code) = ([0; 16], 0);
             while code < table.len() {
-                table[code] = (levels[code] as i32 + Self::QUANT.middle()) as u8;
+                table[code] = (levels[code] as i32 + if D::SIGNED { 0 } else { Self::QUANT.middle() }) as u8;
                 code += 1;
             }
             Some(table)
@@ -41,7 +43,7 @@ pub trait Weights<'a, D: Dot, const QUANT: usize>: Copy {
     /// `panel` holds the whole group of this block.
     unsafe fn at(panel: &'a [u8], block: usize) -> Self;
 
-    /// Unsigned bytes, after any table.
+    /// Bytes, after any table. They are unsigned unless the instructions are [signed](Dot::SIGNED).
     fn codes(self, dot: D, step: usize, vector: usize) -> D::Words;
     /// What the integer sums are multiplied by.
     fn scales(self, dot: D, vector: usize) -> Vector<D>;
@@ -102,7 +104,7 @@ impl<'a, D: Dot, const QUANT: usize> Weights<'a, D, QUANT> for Packed<'a> {
         let mut codes = dot.splat(0);
         for Piece { word, shift, mask } in Scheme::<D, QUANT>::PIECES[step] {
             let word = dot.load(&self.codes[(2 * word + vector) * 4 * D::LANES..]);
-            codes = dot.or(codes, dot.and(dot.shift_right(word, shift), dot.splat(mask)));
+            codes = dot.or(codes, dot.code_bits(word, shift, mask));
         }
         match &Scheme::<D, QUANT>::TABLE {
             Some(table) => dot.look_up(table, codes),
@@ -172,8 +174,11 @@ impl Unpacked<'_> {
             let packed = unsafe { <Packed as Weights<D, QUANT>>::at(panel, block) };
             for vector in 0..2 {
                 let at = |pair: usize| (2 * pair + vector) * D::LANES;
-                for step in 0..STEPS {
-                    let codes = Weights::<D, QUANT>::codes(packed, dot, step, vector);
+                let mut codes = [dot.splat(0); STEPS];
+                for (step, codes) in codes.iter_mut().enumerate() {
+                    *codes = Weights::<D, QUANT>::codes(packed, dot, step, vector);
+                }
+                for (step, codes) in dot.arrange_unpacked(codes).into_iter().enumerate() {
                     dot.store(codes, bytemuck::cast_slice_mut(&mut out[at(step)..]));
                 }
                 simd.store(Weights::<D, QUANT>::scales(packed, dot, vector), &mut out[at(STEPS)..]);

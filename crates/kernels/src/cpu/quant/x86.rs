@@ -5,21 +5,10 @@ use std::arch::x86_64::*;
 use std::array::from_fn;
 
 use super::block_layout::{Steps, input_at};
-use super::dot::{Dot, Vector};
+use super::dot::{Dot, Vector, operations};
 use super::inputs::{RUN_SHARE, Rounded, TINY};
 use crate::cpu::simd::{Avx2, Avx512};
 use crate::quant::BLOCK;
-
-/// Implements operations whose bodies need nothing but the instructions that `self` proves, and checked slices.
-macro_rules! operations {
-    ($(fn $name:ident($($argument:ident: $type:ty),+) $(-> $result:ty)? $body:block)+) => {$(
-        #[inline(always)]
-        fn $name(self, $($argument: $type),+) $(-> $result)? {
-            // SAFETY: `self` proves that the processor has the instructions, and slicing checks the lengths.
-            unsafe { $body }
-        }
-    )+};
-}
 
 impl Dot for Avx2 {
     type Simd = Self;

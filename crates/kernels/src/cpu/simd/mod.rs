@@ -4,8 +4,14 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+#[cfg(not(target_arch = "aarch64"))]
 mod portable;
 
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
+#[cfg(not(target_arch = "aarch64"))]
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {
@@ -25,6 +31,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
     /// The most rows whose two vectors of sums fit in the registers beside the weights.
     const TILE_ROWS: usize;
+    /// Whether a multiplication can take any element of a register, so that one load serves
+    /// [two steps](Self::add_two_steps).
+    const MULTIPLIES_BY_ELEMENT: bool = false;
 
     /// Calls `f`, compiled for this instruction set.
     fn vectorize<R>(self, f: impl FnOnce() -> R) -> R;
@@ -60,6 +69,21 @@ pub trait Simd: Copy + Send + Sync + 'static {
         let mut lanes = [0.0; MAX_LANES];
         lanes.iter_mut().zip(&integers[..Self::LANES]).for_each(|(lane, &integer)| *lane = integer.into());
         self.load(&lanes)
+    }
+
+    /// Adds two steps of a product to one row's two vectors of `sums`, one after the other.
+    #[inline(always)]
+    fn add_two_steps(
+        self,
+        weights: [[Self::Vector; 2]; 2],
+        inputs: &[f32; 2],
+        [mut low, mut high]: [Self::Vector; 2],
+    ) -> [Self::Vector; 2] {
+        for (weights, &input) in weights.into_iter().zip(inputs) {
+            low = self.mul_add(weights[0], self.splat(input), low);
+            high = self.mul_add(weights[1], self.splat(input), high);
+        }
+        [low, high]
     }
 
     /// Loads fewer than `LANES` values, and sets the other lanes to zero.
@@ -114,12 +138,22 @@ fn prefetch_to<const FIRST_LEVEL: bool>(address: *const u8) {
             _mm_prefetch::<_MM_HINT_T1>(address.cast())
         }
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: every 64-bit Arm processor has the instruction, and it never faults.
+    unsafe {
+        use std::arch::asm;
+        if FIRST_LEVEL {
+            asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags))
+        } else {
+            asm!("prfm pldl2keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags))
+        }
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 
 /// Implements operations of [`Simd`] that take vectors and are one intrinsic each.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($($name:ident($($argument:ident),+) = $intrinsic:ident;)+) => {$(
         #[inline(always)]
@@ -129,5 +163,5 @@ macro_rules! intrinsics {
         }
     )+};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;

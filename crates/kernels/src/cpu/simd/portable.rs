@@ -1,4 +1,4 @@
-//! Four lanes in plain Rust, which the compiler maps to SSE2 or NEON.
+//! Four lanes in plain Rust, for processors that have no kernels of their own.
 
 use std::array::from_fn;
 
@@ -12,7 +12,7 @@ type Lanes = [f32; 4];
 impl Simd for Portable {
     type Vector = Lanes;
     const LANES: usize = 4;
-    const TILE_ROWS: usize = if cfg!(target_arch = "aarch64") { 12 } else { 4 };
+    const TILE_ROWS: usize = 4;
 
     #[inline(always)]
     fn vectorize<R>(self, f: impl FnOnce() -> R) -> R {
@@ -65,10 +65,10 @@ impl Simd for Portable {
         from_fn(|i| a[i] / b[i])
     }
 
-    /// Fused only where every processor has the instruction: elsewhere `f32::mul_add` is a library call.
+    /// Not fused: without the instruction, `f32::mul_add` is a library call.
     #[inline(always)]
     fn mul_add(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes {
-        from_fn(|i| if cfg!(target_arch = "aarch64") { a[i].mul_add(b[i], c[i]) } else { a[i] * b[i] + c[i] })
+        from_fn(|i| a[i] * b[i] + c[i])
     }
 
     #[inline(always)]
