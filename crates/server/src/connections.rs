@@ -11,7 +11,6 @@ use axum::{Router, middleware};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -28,6 +27,7 @@ const RESERVED_FILES: u64 = 256;
 /// Connections past the limit that are being told so. A further one closes the oldest.
 const MAX_REFUSALS: usize = 8;
 /// The unsent bytes that the kernel may hold. With its default of megabytes, a slow reader would look stalled.
+#[cfg(target_os = "linux")]
 const UNSENT_BYTES: u32 = 64 << 10;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 const WARNING_PERIOD: Duration = Duration::from_secs(60);
@@ -57,7 +57,8 @@ pub async fn serve(
     let start = |stream: TcpStream, router| {
         // A token is a small write, which Nagle's algorithm would hold back.
         let _ = stream.set_nodelay(true);
-        let _ = SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES);
+        #[cfg(target_os = "linux")]
+        let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES);
         let stream = StallGuard::new(stream, service.clone(), config.send_timeout);
         tokio::spawn(converse(stream, router, config.header_timeout, stop.subscribe()))
     };
