@@ -74,7 +74,7 @@ impl Selector {
         rows: &[&[f32]],
         embeddings: &[Vec<f32>],
     ) -> Vec<Vec<u64>> {
-        let best = Mutex::new(vec![Vec::new(); rows.len()]);
+        let best = Vec::from_iter(rows.iter().map(|_| Mutex::new(Vec::new())));
         pool.run(self.tiles.len(), |tile, scratch| {
             let (columns, [biases]) = (self.tiles[tile].clone(), scratch.split([rows.len() * TILE]));
             for first in (0..columns.len()).step_by(PANEL) {
@@ -88,17 +88,26 @@ impl Selector {
                 for (x, &logit) in biases.iter_mut().zip(&row[columns.clone()]) {
                     *x = round(round(logit) + round(*x)).min(f32::INFINITY) + 0.0;
                 }
-                let keys = &mut best.lock().unwrap_or_else(PoisonError::into_inner)[index];
-                // Once it is full, its last key is its worst.
-                let least = keys.get(CANDIDATES - 1).copied().map_or(f32::NEG_INFINITY, value_of);
-                keys.extend(columns.clone().zip(&*biases).filter(|(_, x)| **x >= least).map(|(at, &x)| key_of(x, at)));
-                if keys.len() >= CANDIDATES {
-                    keys.select_nth_unstable_by(CANDIDATES - 1, |a, b| b.cmp(a));
-                    keys.truncate(CANDIDATES);
-                }
+                // Once a list is full, its last key is its worst. No other thread waits while this tile is searched.
+                let lock = || best[index].lock().unwrap_or_else(PoisonError::into_inner);
+                let least = lock().get(CANDIDATES - 1).copied().map_or(f32::NEG_INFINITY, value_of);
+                let found = columns.clone().zip(&*biases).filter(|(_, x)| **x >= least).map(|(at, &x)| key_of(x, at));
+                let mut found = Vec::from_iter(found);
+                keep_best(&mut found);
+                let mut keys = lock();
+                keys.append(&mut found);
+                keep_best(&mut keys);
             }
         });
-        best.into_inner().unwrap_or_else(PoisonError::into_inner)
+        best.into_iter().map(|keys| keys.into_inner().unwrap_or_else(PoisonError::into_inner)).collect()
+    }
+}
+
+/// If there are enough keys, keeps the candidates' with the worst of them last.
+fn keep_best(keys: &mut Vec<u64>) {
+    if keys.len() >= CANDIDATES {
+        keys.select_nth_unstable_by(CANDIDATES - 1, |a, b| b.cmp(a));
+        keys.truncate(CANDIDATES);
     }
 }
 
