@@ -46,10 +46,6 @@ impl Floats {
         (0..columns.len()).step_by(LINE / 4).for_each(|column| prefetch(start.wrapping_add(column).cast()));
     }
 
-    pub(super) fn row_mut(&mut self, row: usize) -> &mut [f32] {
-        self.memory.get_mut(self.range(row, 0..self.width))
-    }
-
     /// # Safety
     /// Nothing else reads or writes these columns of the row while the result lives.
     #[expect(clippy::mut_from_ref, reason = "the caller promises exclusive access")]

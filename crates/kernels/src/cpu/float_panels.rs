@@ -13,7 +13,7 @@ use super::panel_layout::PanelLayout;
 use super::prefetch::{Lookahead, prefetch_range};
 use super::simd::MAX_LANES;
 use super::streaming::Streaming;
-use super::tasks::{Finish, Inputs, Task, Tasks};
+use super::tasks::{Finish, Inputs, Task, Tasks, rows_per_task};
 use super::thread_pool::ThreadPool;
 use super::tile::Tile;
 use crate::{Conversion, Encoding, Result, Tensor};
@@ -26,6 +26,8 @@ const BAND_TILES: usize = 24;
 const COMPUTING_SLAB_BLOCKS: usize = 64;
 /// With few rows, the slab is the distance of the prefetch. This many bytes of each panel outlast memory's latency.
 const STREAMING_SLAB_BYTES: usize = 4096;
+/// Several tiles wait for arithmetic too, and on shorter slabs spend a tenth of it on storing and loading sums.
+const LEAST_SHARED_SLAB_BLOCKS: usize = 8;
 /// Up to this many tiles count as few rows.
 const STREAMING_TILES: usize = 3;
 /// Up to this many rows only wait for memory, which serves them best if the prefetch keeps close.
@@ -102,7 +104,10 @@ impl FloatPanels {
         let block_bytes = self.layout.panel_bytes(1);
         let longest = match rows {
             ..=WAITING_ROWS => WAITING_SLAB_BYTES.div_ceil(block_bytes),
-            _ if rows <= STREAMING_TILES * self.layout.tile_rows => STREAMING_SLAB_BYTES / block_bytes,
+            _ if rows <= self.layout.tile_rows => STREAMING_SLAB_BYTES / block_bytes,
+            _ if rows <= STREAMING_TILES * self.layout.tile_rows => {
+                (STREAMING_SLAB_BYTES / block_bytes).max(LEAST_SHARED_SLAB_BLOCKS)
+            }
             _ => COMPUTING_SLAB_BLOCKS,
         };
         even_slab(self.layout.blocks(self.inputs), longest)
@@ -115,10 +120,10 @@ impl FloatPanels {
         assert_eq!(x.width, self.inputs, "the operand has another width");
         let (tile_rows, blocks) = (layout.tile_rows, layout.blocks(self.inputs));
         if let Some((source, rows)) = inputs.gathered_from {
-            let tiles = inputs.tiles(tile_rows);
-            pool.run(tiles.len(), |tile, _| {
-                // SAFETY: each task has its own rows, and the operand is given to this product to fill.
-                tiles[tile].clone().for_each(|row| unsafe { x.copy_row(row, source, rows[row]) });
+            let places = Vec::from_iter(inputs.tiles(tile_rows).into_iter().flatten());
+            pool.run_rows(places.len(), rows_per_task(x.width), |index, _| {
+                // SAFETY: each row is visited once, and the operand is given to this product to fill.
+                unsafe { x.copy_row(places[index], source, rows[places[index]]) };
             });
         }
         let groups = |rows, threads| self.groups(rows, threads);

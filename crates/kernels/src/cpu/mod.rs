@@ -40,6 +40,8 @@ mod selector;
 mod simd;
 mod slabs;
 mod streaming;
+#[cfg(test)]
+mod task_count_tests;
 mod tasks;
 mod thread_pool;
 mod tile;

@@ -4,13 +4,9 @@ use super::buffers::{Floats, Operand};
 use super::kernel::Kernel;
 use super::matmul::write_gated;
 use super::matrix::Matrix;
+use super::tasks::{TASK_VALUES, rows_per_task};
 use super::thread_pool::ThreadPool;
 use crate::{Branch, DeviceOps, Gating};
-
-/// The rows in a task of a norm. Fewer are not worth another thread.
-const NORM_GRAIN: usize = 12;
-/// The most values in a task that changes rows in place, unless one row has more.
-const TASK_VALUES: usize = 1 << 16;
 
 pub fn embed(pool: &mut ThreadPool, tokens: &[u32], table: &Matrix, scale: f32, out: &mut Floats) {
     out.reset(tokens.len(), table.inputs);
@@ -31,7 +27,7 @@ pub fn normalize(
     norm: impl Fn(&mut [f32]) + Sync,
 ) {
     out.reset(x.rows, x.width);
-    pool.run_rows(x.rows, NORM_GRAIN, |row, scratch| {
+    pool.run_rows(x.rows, rows_per_task(x.width), |row, scratch| {
         let [copy] = scratch.split([x.width]);
         copy.copy_from_slice(x.row(row));
         norm(copy);
@@ -42,10 +38,18 @@ pub fn normalize(
 
 /// Calls `change` on each row.
 pub fn in_place(pool: &mut ThreadPool, x: &mut Floats, change: impl Fn(&mut [f32]) + Sync) {
-    // A row of logits is worth a thread by itself.
-    let grain = (TASK_VALUES / x.width.max(1)).clamp(1, NORM_GRAIN);
     // SAFETY: each row is visited once.
-    pool.run_rows(x.rows, grain, |row, _| change(unsafe { x.claim(row, 0..x.width) }));
+    pool.run_rows(x.rows, rows_per_task(x.width), |row, _| change(unsafe { x.claim(row, 0..x.width) }));
+}
+
+/// Calls `change` on each part of each row. A row of logits is worth several threads.
+pub fn in_place_by_parts(pool: &mut ThreadPool, x: &mut Floats, change: impl Fn(&mut [f32]) + Sync) {
+    let parts = x.width.div_ceil(TASK_VALUES);
+    pool.run_rows(x.rows * parts, rows_per_task(x.width), |index, _| {
+        let first = index % parts * TASK_VALUES;
+        // SAFETY: each part is visited once.
+        change(unsafe { x.claim(index / parts, first..x.width.min(first + TASK_VALUES)) });
+    });
 }
 
 pub fn add_branch<B: DeviceOps<Vector = Vec<f32>>>(
@@ -58,7 +62,7 @@ pub fn add_branch<B: DeviceOps<Vector = Vec<f32>>>(
     assert!(x.rows <= stream.rows && x.width == stream.width, "the buffers differ in shape");
     let &Branch { ref norm, weight, scale } = branch;
     let norm = norm.as_ref().map(|norm| (&norm.gain, norm.epsilon));
-    pool.run_rows(x.rows, NORM_GRAIN, |row, scratch| {
+    pool.run_rows(x.rows, rows_per_task(x.width), |row, scratch| {
         let (mut terms, [copy]) = (x.row(row), scratch.split([x.width]));
         if let Some((gain, epsilon)) = norm {
             copy.copy_from_slice(terms);
@@ -75,7 +79,7 @@ pub fn gate(kernel: &dyn Kernel, pool: &mut ThreadPool, [gates, ups]: [&Floats; 
     assert!([gates.rows, gates.width] == [ups.rows, ups.width], "the buffers differ in shape");
     out.reset(gates.rows, gates.width);
     let lanes = kernel.layout().lanes;
-    pool.run_rows(gates.rows, NORM_GRAIN, |row, scratch| {
+    pool.run_rows(gates.rows, rows_per_task(2 * gates.width), |row, scratch| {
         let [panels] = scratch.split([2 * gates.width.next_multiple_of(lanes)]);
         let vectors = gates.row(row).chunks(lanes).zip(ups.row(row).chunks(lanes));
         for (panel, (gates, ups)) in panels.chunks_exact_mut(2 * lanes).zip(vectors) {
@@ -89,7 +93,7 @@ pub fn gate(kernel: &dyn Kernel, pool: &mut ThreadPool, [gates, ups]: [&Floats; 
 
 pub fn scale_by_sigmoid(kernel: &dyn Kernel, pool: &mut ThreadPool, gates: &Floats, x: &mut Operand) {
     assert!(gates.rows == x.rows && [1, x.width].contains(&gates.width), "the gates have another shape");
-    pool.run_rows(x.rows, NORM_GRAIN, |row, scratch| {
+    pool.run_rows(x.rows, rows_per_task(x.width), |row, scratch| {
         let [factors, values] = scratch.split([gates.width, x.padded_width()]);
         factors.copy_from_slice(gates.row(row));
         kernel.sigmoid(factors);
@@ -103,17 +107,16 @@ pub fn scale_by_sigmoid(kernel: &dyn Kernel, pool: &mut ThreadPool, gates: &Floa
     });
 }
 
-pub fn gather(rows: &[usize], x: &Floats, out: &mut Floats) {
+pub fn gather(pool: &mut ThreadPool, rows: &[usize], x: &Floats, out: &mut Floats) {
     out.reset(rows.len(), x.width);
-    for (to, &from) in rows.iter().enumerate() {
-        out.row_mut(to).copy_from_slice(x.row(from));
-    }
+    pool.run_rows(rows.len(), rows_per_task(x.width), |to, _| {
+        // SAFETY: each row is visited once.
+        unsafe { out.claim(to, 0..x.width) }.copy_from_slice(x.row(rows[to]));
+    });
 }
 
-pub fn gather_operand(rows: &[usize], x: &Operand, out: &mut Operand) {
+pub fn gather_operand(pool: &mut ThreadPool, rows: &[usize], x: &Operand, out: &mut Operand) {
     out.reset(rows.len(), x.width);
-    for (to, &from) in rows.iter().enumerate() {
-        // SAFETY: `out` is borrowed exclusively.
-        unsafe { out.copy_row(to, x, from) };
-    }
+    // SAFETY: each row is visited once.
+    pool.run_rows(rows.len(), rows_per_task(x.width), |to, _| unsafe { out.copy_row(to, x, rows[to]) });
 }

@@ -1,9 +1,34 @@
-//! Cuts the products of one job into tasks: a band of rows times a group of panels each.
+//! Cuts jobs into tasks. Those of products are a band of rows times a group of panels each.
 
 use std::ops::Range;
 
 use super::buffers::Operand;
 use super::groups::{Group, Groups, part};
+use super::thread_pool::ThreadPool;
+
+/// About so many values make a task that only passes over them. That takes a few microseconds, and less would not repay
+/// telling another thread.
+pub const TASK_VALUES: usize = 8192;
+
+/// For a job that passes over rows of `width` values.
+pub fn rows_per_task(width: usize) -> usize {
+    (TASK_VALUES / width.max(1)).max(1)
+}
+
+/// Calls `job` with the rows of each of `tiles` and some of its blocks, until all have had their turn. Wide tiles are
+/// cut into parts, and narrow ones share a task.
+pub fn run_tile_parts(
+    pool: &mut ThreadPool,
+    tiles: &[Range<usize>],
+    [blocks, block_values]: [usize; 2],
+    job: impl Fn(&Range<usize>, Range<usize>) + Sync,
+) {
+    let tile_values = tiles.iter().map(Range::len).max().unwrap_or(0) * blocks * block_values;
+    let parts = (tile_values / TASK_VALUES).clamp(1, blocks);
+    pool.run_rows(tiles.len() * parts, rows_per_task(tile_values), |index, _| {
+        job(&tiles[index / parts], part(blocks, parts, index % parts));
+    });
+}
 
 /// Takes a row, the first of some of its matrix's outputs, and their sums.
 pub type Finish<'a> = &'a (dyn Fn(usize, usize, &mut [f32]) + Sync);
@@ -69,7 +94,10 @@ impl<'a> Tasks<'a> {
         let mut count = 0;
         let products = assignments.iter().map(|assignment| {
             let (rows, first_task) = (assignment.rows.len(), count);
-            let (bands, groups) = (rows.div_ceil(band_rows), groups(rows, threads.div_ceil(assignments.len())));
+            let threads = threads.div_ceil(assignments.len());
+            let groups = groups(rows, threads);
+            // A matrix with fewer groups than threads has its rows shared out too.
+            let bands = rows.div_ceil(band_rows).max(rows.div_ceil(tile_rows).min(threads.div_ceil(groups.count)));
             count += bands * groups.count;
             Product { assignment, first_task, bands, groups }
         });

@@ -33,17 +33,17 @@ impl RowOps for Cpu {
     }
 
     fn soft_cap(&mut self, x: &mut Floats, cap: f32) -> Result<()> {
-        rowwise::in_place(&mut self.pool, x, |row| self.kernel.soft_cap(row, cap));
+        rowwise::in_place_by_parts(&mut self.pool, x, |part| self.kernel.soft_cap(part, cap));
         Ok(())
     }
 
     fn gather(&mut self, batch: &LoadedBatch, x: &Floats, out: &mut Floats) -> Result<()> {
-        rowwise::gather(&batch.outputs, x, out);
+        rowwise::gather(&mut self.pool, &batch.outputs, x, out);
         Ok(())
     }
 
     fn gather_operand(&mut self, batch: &LoadedBatch, x: &Operand, out: &mut Operand) -> Result<()> {
-        rowwise::gather_operand(&batch.outputs, x, out);
+        rowwise::gather_operand(&mut self.pool, &batch.outputs, x, out);
         Ok(())
     }
 }

@@ -15,12 +15,9 @@ use super::matmul::{add_to, write_gated};
 use super::matrix::{GatedMatrix, Panels, row_among};
 use super::packer::{Packer, Stack};
 use super::panel_layout::PanelLayout;
-use super::tasks::Inputs;
+use super::tasks::{Inputs, rows_per_task};
 use super::thread_pool::ThreadPool;
 use crate::{ExpertLayer, ExpertShape, Gating, Result, Tensor};
-
-/// The rows in a task that sums experts' outputs. Fewer are not worth another thread.
-const SUM_GRAIN: usize = 4;
 
 /// A layer's experts, as two stacks of matrices.
 pub struct Experts {
@@ -146,7 +143,7 @@ impl ExpertScratch {
     ) {
         assert!(!accumulate || out.rows == rows, "the buffers differ in their rows");
         out.reset(rows, self.shape.hidden_size);
-        pool.run_rows(rows, SUM_GRAIN, |row, scratch| {
+        pool.run_rows(rows, rows_per_task(self.shape.top_k * out.width), |row, scratch| {
             let [sums] = scratch.split([out.width]);
             sums.fill(0.0);
             for route in self.routing.of(row) {

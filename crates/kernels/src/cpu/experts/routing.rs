@@ -6,11 +6,11 @@ use crate::Result;
 use crate::cpu::buffers::Floats;
 use crate::cpu::kernel::Kernel;
 use crate::cpu::memory::Region;
-use crate::cpu::tasks::Assignment;
+use crate::cpu::tasks::{Assignment, rows_per_task};
 use crate::cpu::thread_pool::ThreadPool;
 
-/// The rows in a task. Fewer are not worth another thread.
-const GRAIN: usize = 32;
+/// Ranking a logit takes about as long as passing over so many values.
+const VALUES_PER_LOGIT: usize = 8;
 
 /// The routes of one layer's rows.
 pub struct Routing {
@@ -52,7 +52,7 @@ impl Routing {
     pub fn route(&mut self, kernel: &dyn Kernel, pool: &mut ThreadPool, router: &Router, logits: &Floats) {
         let ExpertShape { count, top_k, .. } = self.shape;
         assert_eq!(logits.width, count, "the router has another width");
-        pool.run_rows(logits.rows, GRAIN, |row, scratch| {
+        pool.run_rows(logits.rows, rows_per_task(VALUES_PER_LOGIT * count), |row, scratch| {
             // SAFETY: each row is visited once.
             router
                 .route(kernel, logits.row(row), scratch, unsafe { self.routes.claim(row * top_k..(row + 1) * top_k) });

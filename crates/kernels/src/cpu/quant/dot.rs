@@ -42,6 +42,16 @@ pub trait Dot: Copy + Send + Sync + 'static {
         Rounded::plainly(values, for_bytes)
     }
 
+    /// The same for four blocks, whose long chains of dependent instructions can then run side by side.
+    #[inline(always)]
+    fn round_four(self, blocks: &[[f32; BLOCK]; 4], for_bytes: bool) -> [Rounded; 4] {
+        let mut rounded = [Rounded::default(); 4];
+        for (rounded, values) in rounded.iter_mut().zip(blocks) {
+            *rounded = self.round(values, for_bytes);
+        }
+        rounded
+    }
+
     #[inline(always)]
     fn order_codes(self, codes: [u8; BLOCK]) -> Steps {
         from_fn(|step| from_fn(|byte| codes[input_at(step, byte)]))

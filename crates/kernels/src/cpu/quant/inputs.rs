@@ -65,7 +65,7 @@ pub const fn run_steps(quant: Quant, narrow: bool) -> usize {
 }
 
 /// A block's inputs as bytes.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Rounded {
     pub steps: [u32; STEPS],
     /// The magnitude that became 127. It is not finite if some input was not.

@@ -1,6 +1,7 @@
 //! The integer kernel that is chosen at run time: everything that depends on the instruction set and the block type.
 
 use std::hint::black_box;
+use std::ops::Range;
 
 #[cfg(target_arch = "aarch64")]
 use super::arm::{Arm, DotProduct, I8mm, Widening};
@@ -32,9 +33,9 @@ pub trait IntegerKernel: Send + Sync {
     fn put_output(&self, panel: &mut [u8], output: usize, row: &[u8], blocks: usize);
     /// Reads one output's weights back.
     fn get_output(&self, panel: &[u8], output: usize, out: &mut [f32]);
-    /// Rounds a row of `x` into every `stride`th block of `out`.
-    fn round_inputs(&self, x: &Operand, row: usize, out: &mut [InputBlock], stride: usize);
-    /// Puts a tile's rounded inputs into the order that [`multiply`](Self::multiply) reads.
+    /// Rounds some `blocks` of a row of `x` into every `stride`th block of `out`.
+    fn round_inputs(&self, x: &Operand, row: usize, blocks: Range<usize>, out: &mut [InputBlock], stride: usize);
+    /// Puts some blocks of a tile's rounded inputs into the order that [`multiply`](Self::multiply) reads.
     fn arrange_inputs(&self, tile: &mut [InputBlock], rows: usize);
     /// Fills `out` with the first blocks of `panel`, as [`Unpacked`] weights.
     fn unpack(&self, panel: &[u8], out: &mut [f32]);
@@ -111,17 +112,22 @@ impl<D: Dot, const QUANT: usize> IntegerKernel for Typed<D, QUANT> {
         }
     }
 
-    fn round_inputs(&self, x: &Operand, row: usize, out: &mut [InputBlock], stride: usize) {
+    fn round_inputs(&self, x: &Operand, row: usize, blocks: Range<usize>, out: &mut [InputBlock], stride: usize) {
         self.0.vectorize(
             #[inline(always)]
             || {
-                let lines = x.lines(row);
-                for (index, out) in out.iter_mut().step_by(stride).enumerate() {
-                    let quant = Scheme::<D, QUANT>::QUANT;
-                    *out = self
-                        .0
-                        .round(&read_block(x, lines, index), quant.level_bits() == 8)
-                        .for_kernel(quant, D::NARROW);
+                let (quant, lines) = (Scheme::<D, QUANT>::QUANT, x.lines(row));
+                for first in (blocks.start..blocks.end).step_by(4) {
+                    // The last block stands in for those after it.
+                    let index = |offset: usize| (first + offset).min(blocks.end - 1);
+                    let mut values = [[0.0; BLOCK]; 4];
+                    for (offset, values) in values.iter_mut().enumerate() {
+                        *values = read_block(x, lines, index(offset));
+                    }
+                    let rounded = self.0.round_four(&values, quant.level_bits() == 8);
+                    for (offset, rounded) in rounded.iter().enumerate() {
+                        out[(index(offset) - blocks.start) * stride] = rounded.for_kernel(quant, D::NARROW);
+                    }
                 }
             },
         )

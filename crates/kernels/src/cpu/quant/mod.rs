@@ -16,6 +16,8 @@ mod tile;
 mod weights;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+#[cfg(target_arch = "x86_64")]
+mod x86_rounding;
 
 pub(super) use inputs::rounded_bytes;
 pub(super) use kernel::choose;

@@ -11,7 +11,7 @@ use crate::cpu::packer::{Packer, Stack};
 use crate::cpu::prefetch::prefetch_range;
 use crate::cpu::simd::MAX_LANES;
 use crate::cpu::streaming::Streaming;
-use crate::cpu::tasks::{Finish, Inputs, Task, Tasks};
+use crate::cpu::tasks::{Finish, Inputs, Task, Tasks, rows_per_task, run_tile_parts};
 use crate::cpu::thread_pool::ThreadPool;
 use crate::quant::{BLOCK, Quant};
 use crate::{Encoding, Result};
@@ -79,24 +79,26 @@ impl QuantizedPanels {
         let gathered = inputs.gathered_from.map(|(source, rows)| {
             assert_eq!(source.width, inputs.operand.width, "the operand has another width");
             let rounded = source.rounded.lock().unwrap_or_else(PoisonError::into_inner);
-            pool.run_rows(source.rows, tile_rows, |row, _| {
+            pool.run_rows(source.rows, rows_per_task(source.width), |row, _| {
                 // SAFETY: each row is visited once.
-                self.kernel.round_inputs(source, row, unsafe { rounded.claim(row * blocks..(row + 1) * blocks) }, 1);
+                let out = unsafe { rounded.claim(row * blocks..(row + 1) * blocks) };
+                self.kernel.round_inputs(source, row, 0..blocks, out, 1);
             });
             (rounded, rows)
         });
         let (gathered, tiles) = (gathered.as_ref().map(|(rounded, rows)| (&**rounded, rows)), inputs.tiles(tile_rows));
-        pool.run(tiles.len(), |tile, _| {
-            let rows = &tiles[tile];
-            // SAFETY: each task has one tile, and no two overlap.
-            let tile = unsafe { rounded.claim::<InputBlock>(rows.start * blocks..rows.end * blocks) };
+        run_tile_parts(pool, &tiles, [blocks, BLOCK], |rows, part| {
+            let [start, end] = [part.start, part.end].map(|block| rows.start * blocks + block * rows.len());
+            // SAFETY: each part of a tile is visited once, and no two tiles overlap.
+            let tile = unsafe { rounded.claim::<InputBlock>(start..end) };
             for row in rows.clone() {
                 let out = &mut tile[row - rows.start..];
                 match gathered {
-                    None => self.kernel.round_inputs(inputs.operand, row, out, rows.len()),
+                    None => self.kernel.round_inputs(inputs.operand, row, part.clone(), out, rows.len()),
                     Some((source, from)) => {
                         let source: &[InputBlock] = source.get(from[row] * blocks..(from[row] + 1) * blocks);
-                        out.iter_mut().step_by(rows.len()).zip(source).for_each(|(out, block)| *out = *block);
+                        let pairs = out.iter_mut().step_by(rows.len()).zip(&source[part.clone()]);
+                        pairs.for_each(|(out, block)| *out = *block);
                     }
                 }
             }
@@ -111,7 +113,7 @@ impl QuantizedPanels {
         let mut rounded = x.rounded.lock().unwrap_or_else(PoisonError::into_inner);
         self.round_inputs(pool, inputs, &mut rounded);
         let rounded = rounded.get(0..x.rows * self.blocks);
-        // The bands of a long product are many tiles each, so a band chooses the walk that its product does.
+        // A band may choose another walk than its product only if groups lie side by side, which suits every walk.
         let walk = |rows: usize| Walk::choose(self.streaming, rows.div_ceil(tile_rows), self.grain);
         let groups = |rows, threads| walk(rows).groups(self.panels, self.grain, threads);
         let (weights, tasks) =

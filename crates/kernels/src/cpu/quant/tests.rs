@@ -81,7 +81,7 @@ fn every_kernel_gives_the_exact_integer_sums() {
             for row in 0..rows {
                 // SAFETY: nothing else uses the operand.
                 floats.write_inputs(&pressing_inputs(rng), block * BLOCK, unsafe { x.claim(row) });
-                kernel.round_inputs(&x, row, &mut inputs[row..], rows);
+                kernel.round_inputs(&x, row, 0..BLOCKS, &mut inputs[row..], rows);
             }
             for input in &mut inputs[block * rows..][..rows] {
                 if quant.scaling() == Scaling::NestedHalves {
@@ -132,12 +132,37 @@ fn inputs_round_to_the_nearest_step_alike_for_every_kernel() {
             let (values, mut found) = (pressing_inputs(rng).map(|x| x * size), [bytemuck::Zeroable::zeroed()]);
             // SAFETY: nothing else uses the operand.
             floats.write_inputs(&values, 0, unsafe { x.claim(0) });
-            kernel.round_inputs(&x, 0, &mut found, 1);
+            kernel.round_inputs(&x, 0, 0..1, &mut found, 1);
             let plain = Rounded::plainly(&values, quant == Quant::Q8_0).for_kernel(quant, false);
             assert_eq!(InputBlock { starts: plain.starts, ..found[0] }, plain, "{isa}, {quant}");
             assert!(plain.scale <= size / if quant == Quant::Q8_0 { 31.0 } else { 126.9 });
             for (value, code) in values.into_iter().zip(codes(&plain)) {
                 assert!((value / plain.scale - code as f32).abs() <= 0.501, "{value} became {code}");
+            }
+        }
+    }
+}
+
+#[test]
+fn blocks_that_are_rounded_together_do_not_affect_each_other() {
+    let rng = &mut fastrand::Rng::with_seed(2);
+    for (isa, quant) in
+        Isa::supported().into_iter().flat_map(|isa| [Quant::Q8_0, Quant::Q4_K].map(|quant| (isa, quant)))
+    {
+        let (kernel, floats) = (choose(isa, quant), crate::cpu::kernel::choose(isa, Format::F32).unwrap());
+        let mut x = Operand::new(floats.layout(), 1, WIDTH).unwrap();
+        x.reset(1, WIDTH);
+        for _ in 0..200 {
+            let sizes: [f32; BLOCKS] = from_fn(|_| rng.choice([0.0, 1e-32, 0.01, 1.0, 300.0, f32::NAN]).unwrap());
+            let values = sizes.map(|size| pressing_inputs(rng).map(|x| x * size));
+            // SAFETY: nothing else uses the operand.
+            floats.write_inputs(values.as_flattened(), 0, unsafe { x.claim(0) });
+            let (blocks, mut found) = (rng.usize(..3)..rng.usize(3..=BLOCKS), [bytemuck::Zeroable::zeroed(); BLOCKS]);
+            kernel.round_inputs(&x, 0, blocks.clone(), &mut found, 1);
+            for (block, found) in blocks.zip(found) {
+                let plain = Rounded::plainly(&values[block], quant == Quant::Q8_0).for_kernel(quant, false);
+                let both_nan = found.scale.is_nan() && plain.scale.is_nan();
+                assert!(both_nan || InputBlock { starts: plain.starts, ..found } == plain, "{isa}, {quant}");
             }
         }
     }

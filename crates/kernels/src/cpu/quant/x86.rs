@@ -6,7 +6,8 @@ use std::array::from_fn;
 
 use super::block_layout::{Steps, input_at};
 use super::dot::{Dot, Vector, operations};
-use super::inputs::{RUN_SHARE, Rounded, TINY};
+use super::inputs::Rounded;
+use super::x86_rounding::{round, round_four};
 use crate::cpu::simd::{Avx2, Avx512};
 use crate::quant::BLOCK;
 
@@ -86,51 +87,6 @@ unsafe fn order_codes(codes: [u8; BLOCK]) -> Steps {
     bytemuck::cast(unsafe { _mm256_shuffle_epi8(bytemuck::cast(codes), bytemuck::cast(sources)) })
 }
 
-/// [`Rounded::plainly`], with a lane for each step.
-///
-/// # Safety
-/// The processor has AVX2.
-#[inline(always)]
-unsafe fn round(values: &[f32; BLOCK], for_bytes: bool) -> Rounded {
-    const NEIGHBOURS: i32 = 0b10_11_00_01;
-    const PAIRS: i32 = 0b01_00_11_10;
-    // SAFETY: the caller's promise, and the loads end at the block's end.
-    unsafe {
-        let (mut bytes, mut sizes) = ([_mm256_setzero_ps(); 4], [_mm256_setzero_ps(); 4]);
-        let (unsigned, mut most) = (_mm256_castsi256_ps(_mm256_set1_epi32(i32::MAX)), _mm256_setzero_si256());
-        for byte in 0..4 {
-            bytes[byte] = _mm256_loadu2_m128(values.as_ptr().add(BLOCK / 2 + 4 * byte), values.as_ptr().add(4 * byte));
-            sizes[byte] = _mm256_and_ps(bytes[byte], unsigned);
-            most = _mm256_max_epi32(most, _mm256_castps_si256(sizes[byte]));
-        }
-        if for_bytes {
-            for byte in [0, 2] {
-                let pair = _mm256_and_ps(_mm256_add_ps(bytes[byte], bytes[byte + 1]), unsigned);
-                let run = _mm256_add_ps(sizes[byte], sizes[byte + 1]);
-                let run = _mm256_add_ps(run, _mm256_permute_ps::<NEIGHBOURS>(run));
-                let run = _mm256_add_ps(run, _mm256_permute_ps::<PAIRS>(run));
-                let run = _mm256_mul_ps(run, _mm256_set1_ps(RUN_SHARE));
-                most = _mm256_max_epi32(most, _mm256_max_epi32(_mm256_castps_si256(pair), _mm256_castps_si256(run)));
-            }
-        }
-        let most = _mm_max_epi32(_mm256_castsi256_si128(most), _mm256_extracti128_si256::<1>(most));
-        let most = _mm_max_epi32(most, _mm_shuffle_epi32::<PAIRS>(most));
-        let largest = _mm_cvtss_f32(_mm_castsi128_ps(_mm_max_epi32(most, _mm_shuffle_epi32::<NEIGHBOURS>(most))));
-        let inverse = _mm256_set1_ps(if largest > TINY { 127.0 / largest } else { 0.0 });
-
-        let mut steps = _mm256_setzero_si256();
-        for byte in bytes {
-            let codes = _mm256_cvtps_epi32(_mm256_mul_ps(byte, inverse));
-            steps = _mm256_or_si256(_mm256_srli_epi32::<8>(steps), _mm256_slli_epi32::<24>(codes));
-        }
-        let sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), steps);
-        let sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32::<NEIGHBOURS>(sums));
-        let sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32::<PAIRS>(sums));
-        let sums = bytemuck::cast([_mm256_extract_epi32::<0>(sums), _mm256_extract_epi32::<4>(sums)]);
-        Rounded { steps: bytemuck::cast(steps), largest, sums }
-    }
-}
-
 /// The integer dot product and the byte shuffle of AVX-512. Holding a value proves that the processor has them.
 #[derive(Clone, Copy)]
 pub struct Vnni(Avx512);
@@ -164,7 +120,7 @@ impl Dot for Vnni {
     }
 
     operations! {
-        fn round(values: &[f32; BLOCK], for_bytes: bool) -> Rounded { round(values, for_bytes) }
+        fn round_four(blocks: &[[f32; BLOCK]; 4], for_bytes: bool) -> [Rounded; 4] { round_four(blocks, for_bytes) }
         fn order_codes(codes: [u8; BLOCK]) -> Steps { order_codes(codes) }
         fn splat(word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
         fn load(bytes: &[u8]) -> __m512i { _mm512_loadu_si512(bytes[..64].as_ptr().cast()) }

@@ -16,11 +16,10 @@ use super::batch::LoadedBatch;
 use super::buffers::{Floats, Operand};
 use super::convolution::TILE;
 use super::memory::Scratch;
+use super::tasks::rows_per_task;
 use super::thread_pool::ThreadPool;
 use crate::state::Recurrence;
 
-/// The rows in a task of the output's norm and gate.
-const NORM_GRAIN: usize = 12;
 /// The channels in a task of a layer without matrices.
 const TASK_CHANNELS: usize = 512;
 
@@ -42,6 +41,7 @@ pub fn recur(pool: &mut ThreadPool, step: &LayerStep, batch: &LoadedBatch, reads
     let sequence = |(span, state)| unsafe { Sequence::new(step, span, state) };
     let mut sequences = Vec::from_iter(batch.spans().iter().zip(&batch.states).map(sequence));
 
+    let norm_rows = rows_per_task(2 * width);
     let norm_tasks = if layer.heads.is_empty() {
         let blocks = sequences.iter().flat_map(|sequence| {
             let Range { start, end } = sequence.positions;
@@ -57,12 +57,12 @@ pub fn recur(pool: &mut ThreadPool, step: &LayerStep, batch: &LoadedBatch, reads
     } else {
         reads.reset(rows, width);
         matrices::update(pool, step, &mut sequences, reads);
-        rows.div_ceil(NORM_GRAIN)
+        rows.div_ceil(norm_rows)
     };
     pool.run(norm_tasks + sequences.len(), |task, scratch| match task.checked_sub(norm_tasks) {
         // SAFETY: each sequence has one such task, and the other tasks read no log.
         Some(index) => unsafe { sequences[index].write_logs(scratch) },
-        None => (task * NORM_GRAIN..rows.min((task + 1) * NORM_GRAIN)).for_each(|row| {
+        None => (task * norm_rows..rows.min((task + 1) * norm_rows)).for_each(|row| {
             // SAFETY: each row is visited once.
             unsafe { matrices::finish_row(step, row, reads.claim(row, 0..width), out.claim(row)) }
         }),
