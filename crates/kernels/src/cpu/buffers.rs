@@ -151,6 +151,12 @@ impl<'a> OperandRow<'a> {
         Self { start: tile.as_mut_ptr().cast::<u8>().wrapping_add(row * LINE), layout, width, memory: PhantomData }
     }
 
+    /// The same right, for a shorter time.
+    #[inline(always)]
+    pub fn reborrow(&mut self) -> OperandRow<'_> {
+        OperandRow { start: self.start, layout: self.layout, width: self.width, memory: PhantomData }
+    }
+
     pub fn width(&self) -> usize {
         self.width
     }

@@ -143,8 +143,9 @@ impl<P: Product> Kernel for P {
         tile::multiply(*self, tile)
     }
 
-    fn write_inputs(&self, values: &[f32], column: usize, row: OperandRow) {
-        vectorized!(self, vector_ops::write_inputs(*self, values, column, row))
+    fn write_inputs(&self, values: &[f32], column: usize, mut row: OperandRow) {
+        // Moving `row` would copy it in wider pieces than it was stored in, which waits for all earlier stores.
+        vectorized!(self, vector_ops::write_inputs(*self, values, column, row.reborrow()))
     }
 
     fn rms_norm(&self, x: &mut [f32], gain: &[f32], epsilon: f32) {

@@ -19,7 +19,7 @@ pub fn project(kernel: &dyn Kernel, pool: &mut ThreadPool, x: &Operand, weights:
         }
         // SAFETY: each row and column of the product is finished once.
         let out = unsafe { out.claim(row, columns) };
-        if add { add_to(out, sums) } else { out.copy_from_slice(sums) }
+        if add { kernel.add_scaled(out, 1.0, sums) } else { out.copy_from_slice(sums) }
     });
 }
 

@@ -1,10 +1,11 @@
 //! Takes a task's band of rows over its panels, in the order that suits memory and the caches.
 //!
-//! Several tiles take the panels a *slab* of blocks at a time: each passes over the slab while it is in the first-level
-//! cache, and together they prefetch the next one.
+//! Several tiles take the panels a *slab* of blocks at a time: each passes over the slab while it is in cache, and
+//! together they prefetch the next one.
 
 use std::ops::Range;
 
+use super::block_layout::BlockLayout;
 use super::inputs::InputBlock;
 use super::kernel::IntegerKernel;
 use super::tile::Tile;
@@ -25,8 +26,20 @@ const SEQUENTIAL_DISTANCE: usize = 4096;
 const SEQUENTIAL_TILES: usize = 4;
 /// Leaves space in a first-level cache of 32 KiB for the inputs that pass through.
 const CACHED_SLAB_BYTES: usize = 20 << 10;
+/// Keeps a tile's inputs in the first-level cache, and a group's slab and the next one in the second.
+const LONG_SLAB_BLOCKS: usize = 64;
 
-/// The fewest tiles that repay unpacking. Bytes need none, and only save converting their scales.
+/// Whether so many tiles are fastest on [long slabs](Walk::ByLongSlabs). Bytes need no unpacking on x86-64, and AVX-512
+/// has the spare instructions to unpack plain 4-bit codes in registers for a few tiles.
+fn suits_long_slabs(BlockLayout { quant, lanes }: BlockLayout, tiles: usize) -> bool {
+    match quant.bits() {
+        8 => cfg!(target_arch = "x86_64"),
+        4 => quant.table().is_none() && lanes == MAX_LANES && tiles < 12,
+        _ => false,
+    }
+}
+
+/// The fewest tiles that repay unpacking on short slabs.
 fn tiles_worth_unpacking(quant: Quant) -> usize {
     match quant.bits() {
         8 => 5,
@@ -44,23 +57,31 @@ pub enum Walk {
     Spread,
     /// A slab of every panel, and then the next slab.
     BySlabs,
+    /// The same, with slabs that stay packed in the second-level cache. A tile takes all panels in one long call.
+    ByLongSlabs,
 }
 
 impl Walk {
     /// For a product whose groups must be whole multiples of `grain` panels.
-    pub fn choose(streaming: Streaming, tiles: usize, grain: usize) -> Self {
+    pub fn choose(streaming: Streaming, layout: BlockLayout, tiles: usize, grain: usize) -> Self {
         match streaming {
             Streaming::Sequential if tiles <= SEQUENTIAL_TILES => Self::Sequential,
             Streaming::Interleaved if tiles == 1 && grain == 1 => Self::Spread,
+            _ if tiles > SEQUENTIAL_TILES && suits_long_slabs(layout, tiles) => Self::ByLongSlabs,
             _ => Self::BySlabs,
         }
+    }
+
+    /// Whether a task's last slab prefetches the first of the next task, wherever that lies.
+    pub fn prefetches_next_task(self) -> bool {
+        matches!(self, Self::BySlabs | Self::ByLongSlabs)
     }
 
     pub fn groups(self, panels: usize, grain: usize, threads: usize) -> Groups {
         match self {
             Self::Sequential => Groups::sequential(panels, grain, threads),
             Self::Spread => Groups::spread(panels, INTERLEAVED_STREAMS, threads),
-            Self::BySlabs => Groups::adjacent(panels, grain, threads),
+            Self::BySlabs | Self::ByLongSlabs => Groups::adjacent(panels, grain, threads),
         }
     }
 }
@@ -84,10 +105,11 @@ impl<'a> PanelBytes<'a> {
         let (layout, tile_rows) = (self.kernel.layout(), self.kernel.tile_rows());
         // A partial tile reads the packed weights, but AVX2's thresholds were measured with it counted.
         let tiles = if layout.lanes == MAX_LANES { rows / tile_rows } else { rows.div_ceil(tile_rows) };
-        let unpacks = tiles >= tiles_worth_unpacking(layout.quant);
+        let unpacks = walk != Walk::ByLongSlabs && tiles >= tiles_worth_unpacking(layout.quant);
         let packed = |bytes: usize| (bytes * self.blocks).div_ceil(layout.panel_bytes(self.blocks));
         let longest = match walk {
             _ if unpacks => CACHED_SLAB_BYTES / Unpacked::block_bytes(layout),
+            Walk::ByLongSlabs => LONG_SLAB_BLOCKS,
             Walk::Sequential => packed(CACHED_SLAB_BYTES),
             _ => packed(STREAMING_SLAB_BYTES * rows.div_ceil(tile_rows)),
         };
@@ -139,7 +161,7 @@ impl Band<'_> {
                     }
                 }
             }
-            Walk::BySlabs => {
+            Walk::BySlabs | Walk::ByLongSlabs => {
                 let at_once = if self.unpacked.is_empty() { group.count } else { 1 };
                 for slab in slabs {
                     for end in (at_once..=group.count).step_by(at_once) {
@@ -170,8 +192,8 @@ impl Band<'_> {
         }
         let panel_bytes = layout.panel_bytes(blocks);
         let panel_stride = self.group.step * panel_bytes;
-        let (interleaved, reads_ahead) = (self.walk != Walk::Sequential, self.reads_ahead());
-        let streams = if interleaved { panels.len() } else { 1 };
+        let (interleaved, reads_ahead) = (matches!(self.walk, Walk::Spread | Walk::BySlabs), self.reads_ahead());
+        let streams = if self.walk == Walk::Sequential { 1 } else { panels.len() };
         let lookahead = Lookahead::new([self.rows.len(), tile_rows], streams, panel_stride, panel_bytes / blocks);
         let [width, column] = [self.group.count, panels.start].map(|panels| panels * layout.panel_width());
         for first in self.rows.clone().step_by(tile_rows) {

@@ -114,7 +114,7 @@ impl QuantizedPanels {
         self.round_inputs(pool, inputs, &mut rounded);
         let rounded = rounded.get(0..x.rows * self.blocks);
         // A band may choose another walk than its product only if groups lie side by side, which suits every walk.
-        let walk = |rows: usize| Walk::choose(self.streaming, rows.div_ceil(tile_rows), self.grain);
+        let walk = |rows: usize| Walk::choose(self.streaming, layout, rows.div_ceil(tile_rows), self.grain);
         let groups = |rows, threads| walk(rows).groups(self.panels, self.grain, threads);
         let (weights, tasks) =
             (self.bytes(), Tasks::new(inputs.assignments, [tile_rows, BAND_ROWS], pool.threads(), groups));
@@ -125,7 +125,7 @@ impl QuantizedPanels {
             let (slab_blocks, unpacked) = weights.slab(walk, rows.len());
             let [sums, unpacked] = scratch.split([rows.len() * width, unpacked]);
             sums.fill(0.0);
-            if let Some(after) = after.as_ref().filter(|after| after.matrix != matrix && walk != Walk::BySlabs) {
+            if let Some(after) = after.as_ref().filter(|after| after.matrix != matrix && !walk.prefetches_next_task()) {
                 weights.prefetch_starts(after.group);
             }
             let after = after.map(|after| weights.starting_at(after.group.first, 0));

@@ -58,22 +58,26 @@ fn multiply_rows<'a, D: Dot, const QUANT: usize, W: Weights<'a, D, QUANT>, const
     dot: D,
     tile: &mut Tile<'a>,
 ) {
-    let Tile { weights, panels, panel_stride, interleaved, sum_stride, mut prefetch, reads_ahead, .. } = *tile;
-    let (simd, inputs) = (dot.simd(), tile.inputs.as_chunks::<ROWS>().0);
-    assert!(inputs.len().is_multiple_of(Scheme::<D, QUANT>::LAYOUT.group_blocks()) && (panels == 1 || W::STREAMED));
-    assert!(weights.len() >= (panels - 1) * panel_stride + W::bytes(inputs.len()));
-    assert!(weights.as_ptr().cast::<u32>().is_aligned() && panel_stride.is_multiple_of(4));
-    assert!(tile.sums.len() >= (ROWS - 1) * sum_stride + panels * 2 * D::LANES);
-    let stored = tile.sums.as_mut_ptr();
-    let place = move |panel: usize, index: usize| {
-        let first = index / 2 * sum_stride + (2 * panel + index % 2) * D::LANES;
-        // SAFETY: the length was checked above.
-        unsafe { slice::from_raw_parts_mut(stored.add(first), D::LANES) }
-    };
     dot.vectorize(
         #[inline(always)]
         move || {
             align_stack();
+            // The closure takes the reference: copying the fields into it would wait for all of the caller's stores.
+            let tile = std::convert::identity(tile);
+            let Tile { weights, panels, panel_stride, interleaved, sum_stride, mut prefetch, reads_ahead, .. } = *tile;
+            let (simd, inputs) = (dot.simd(), tile.inputs.as_chunks::<ROWS>().0);
+            assert!(
+                inputs.len().is_multiple_of(Scheme::<D, QUANT>::LAYOUT.group_blocks()) && (panels == 1 || W::STREAMED)
+            );
+            assert!(weights.len() >= (panels - 1) * panel_stride + W::bytes(inputs.len()));
+            assert!(weights.as_ptr().cast::<u32>().is_aligned() && panel_stride.is_multiple_of(4));
+            assert!(tile.sums.len() >= (ROWS - 1) * sum_stride + panels * 2 * D::LANES);
+            let stored = tile.sums.as_mut_ptr();
+            let place = move |panel: usize, index: usize| {
+                let first = index / 2 * sum_stride + (2 * panel + index % 2) * D::LANES;
+                // SAFETY: the length was checked above.
+                unsafe { slice::from_raw_parts_mut(stored.add(first), D::LANES) }
+            };
             let turn = if W::STREAMED && interleaved { 1 } else { inputs.len() };
             for (index, inputs) in inputs.chunks(turn).enumerate() {
                 for panel in 0..if W::STREAMED { panels } else { 1 } {
