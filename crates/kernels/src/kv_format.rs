@@ -1,7 +1,6 @@
 //! How pages hold keys and values: in the model's format, or rounded to 8 bits.
 
 use std::fmt;
-use std::str::FromStr;
 
 use crate::Format;
 
@@ -50,18 +49,6 @@ impl fmt::Display for KvFormat {
             Self::Full => "full",
             Self::Q8 => "q8",
         })
-    }
-}
-
-impl FromStr for KvFormat {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        match name {
-            "full" => Ok(Self::Full),
-            "q8" => Ok(Self::Q8),
-            _ => Err("expected full or q8".to_owned()),
-        }
     }
 }
 

@@ -80,7 +80,7 @@ pub trait Kernel: Send + Sync {
     /// Writes the products of a tile of queries with the keys of a segment.
     fn score(&self, call: &mut SegmentProduct);
     /// Turns a tile's scores into weights, and merges their softmaxes into those of the earlier segments.
-    fn softmax(&self, call: SegmentSoftmax) -> Factors;
+    fn softmax(&self, call: &mut SegmentSoftmax) -> Factors;
     /// Multiplies those weights with the segment's values, and merges the sums into those of the earlier segments.
     fn mix(&self, call: &mut SegmentProduct, factors: &Factors);
     /// Adds the weighted values of further keys to those of earlier ones. Both are whole vectors long.
@@ -180,7 +180,7 @@ impl<P: Product> Kernel for P {
         products::score(*self, call)
     }
 
-    fn softmax(&self, call: SegmentSoftmax) -> Factors {
+    fn softmax(&self, call: &mut SegmentSoftmax) -> Factors {
         vectorized!(self, softmax::softmax(*self, call))
     }
 

@@ -57,10 +57,11 @@ impl Call<'_> {
             tile_length(layout.blocks(SEGMENT_TOKENS)),
         ]);
         // SAFETY: the plan gives each part of a split task its own partial results.
+        let partials = |first: usize, segments: usize| unsafe { self.partials.claim(first..first + segments * count) };
         let mut states = match task.output {
             Output::Whole => States::new(values, bytemuck::cast_slice_mut(softmaxes)),
-            Output::Merged(first) => unsafe { self.partials.claim(first..first + count) },
-            Output::BySegment(first) => unsafe { self.partials.claim(first..first + count * task.segments.len()) },
+            Output::Merged(first) => partials(first, 1),
+            Output::BySegment(first) => partials(first, task.segments.len()),
         };
         self.start(task, &mut states);
 
@@ -83,7 +84,7 @@ impl Call<'_> {
             // Tiles of equal height, since a short one cannot keep the multipliers busy.
             let tile_rows = run.queries.len().div_ceil(run.queries.len().div_ceil(layout.tile_rows));
             for queries in pieces(run.queries.clone(), tile_rows) {
-                let prefetches = self.prefetches(&run, &queries, &upcoming);
+                let prefetches = &mut self.prefetches(&run, &queries, &upcoming);
                 let states = states.part(first_state + queries.start..first_state + queries.end);
                 self.pass(&run, queries, prefetches, states, &mut scratch);
             }
@@ -181,7 +182,7 @@ impl Call<'_> {
         &self,
         run: &Run,
         queries: Range<usize>,
-        [during_keys, during_values]: [[Prefetch; SEGMENT_PAGES]; 2],
+        [during_keys, during_values]: &mut [[Prefetch; SEGMENT_PAGES]; 2],
         states: States,
         scratch: &mut TaskScratch,
     ) {
@@ -216,7 +217,7 @@ impl Call<'_> {
             scores[..first].fill(f32::NEG_INFINITY);
             scores[end..keys.len()].fill(f32::NEG_INFINITY);
         }
-        let factors = self.kernel.softmax(SegmentSoftmax {
+        let factors = self.kernel.softmax(&mut SegmentSoftmax {
             scores: scratch.scores,
             keys: keys.len(),
             scale: self.scale(),

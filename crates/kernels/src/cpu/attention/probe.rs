@@ -111,7 +111,7 @@ impl Call<'_> {
                 input_stride: kv_tile.layout.tile_bytes(1) / size_of::<f32>(),
                 out: &mut scores[index * SEGMENT_PAGES * PAGE_TOKENS..],
                 out_stride: self.seen.len() * PAGE_TOKENS,
-                prefetches: [Prefetch::NONE; SEGMENT_PAGES],
+                prefetches: &mut [Prefetch::NONE; SEGMENT_PAGES],
             });
         }
     }

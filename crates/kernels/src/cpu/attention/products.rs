@@ -35,7 +35,7 @@ pub struct SegmentProduct<'a> {
     pub out: &'a mut [f32],
     pub out_stride: usize,
     /// What to fetch while each page is read.
-    pub prefetches: [Prefetch; SEGMENT_PAGES],
+    pub prefetches: &'a mut [Prefetch; SEGMENT_PAGES],
 }
 
 impl SegmentProduct<'_> {

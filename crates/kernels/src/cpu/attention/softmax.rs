@@ -49,8 +49,8 @@ pub struct SegmentSoftmax<'a> {
 }
 
 #[inline(always)]
-pub fn softmax<P: Product>(product: P, call: SegmentSoftmax) -> Factors {
-    let SegmentSoftmax { scores, keys, scale, weights, softmaxes } = call;
+pub fn softmax<P: Product>(product: P, call: &mut SegmentSoftmax) -> Factors {
+    let SegmentSoftmax { scores, keys, scale, ref mut weights, ref mut softmaxes } = *call;
     let simd = product.simd();
     assert!(keys.is_multiple_of(softmax_grain(&P::LAYOUT)) && softmaxes.len() <= P::LAYOUT.tile_rows);
     // All maxima come first, so that no row's exponentials wait for a reduction across lanes.
