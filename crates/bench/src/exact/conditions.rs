@@ -9,16 +9,26 @@ use super::requests::{Requests, Sharing};
 
 /// Chunks that end inside tiles and pages. The last stands in if the baseline has one of the others.
 const CHUNKS: [usize; 3] = [7, 50, 23];
+/// So short that some prompts are still being read while other requests decode.
+const MIXED_CHUNK: usize = 40;
 
 pub(super) struct Condition {
     pub name: String,
     /// Loads the model anew with each of these in turn, until the condition comes about. With none, the engine of the
     /// condition before stays.
     pub options: Vec<Options>,
+    pub prompts: Prompts,
     pub arrival: Arrival,
     pub sharing: Sharing,
     pub drafting: Drafting,
     pub evidence: Evidence,
+}
+
+/// The first condition with each kind of prompts is the baseline for the later ones.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Prompts {
+    Short,
+    AfterSharedPrefixes,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -28,6 +38,8 @@ pub(super) enum Arrival {
     /// Once all of them have run before, so that there are replies to draft from.
     AgainInTurn,
     AgainTogether,
+    /// Together, once those of every other prompt have run before. These draft while the others are still being read.
+    HalfAgainTogether,
     /// Together, once their documents have been read and the device tier has been emptied.
     AfterEviction,
     /// Together, at a newly loaded engine, once another has read their documents.
@@ -41,6 +53,8 @@ pub(super) enum Evidence {
     Alone,
     /// There were fewer steps than in the baseline.
     Batched,
+    /// Steps had several requests, which found at least so many tokens cached.
+    SharedBatches(u64),
     /// The steps number otherwise than in the first batched run.
     OtherChunks,
     /// The back end describes itself otherwise than in any earlier run.
@@ -98,7 +112,7 @@ pub(super) fn all(
     asked: &Options,
     has_drafter: bool,
     threads: usize,
-    requests: &Requests,
+    [requests, after_prefixes]: &[Requests; 2],
 ) -> Vec<Condition> {
     let draft = &asked.draft;
     let placement = &model.placement;
@@ -107,6 +121,7 @@ pub(super) fn all(
     let plain = |name: &str, arrival, sharing, evidence| Condition {
         name: name.into(),
         options: Vec::new(),
+        prompts: Prompts::Short,
         arrival,
         sharing,
         drafting: Drafting::Off,
@@ -161,6 +176,21 @@ pub(super) fn all(
         conditions.push(Condition { arrival, sharing: Sharing::Cached, ..condition });
     }
 
+    let shared = |name: &str, options: Options, arrival, evidence| Condition {
+        prompts: Prompts::AfterSharedPrefixes,
+        arrival,
+        sharing: Sharing::Cached,
+        ..reloaded(format!("shared prefixes, {name}"), options, evidence)
+    };
+    let batches = Evidence::SharedBatches(after_prefixes.prompts[0].document as u64);
+    conditions.push(shared("alone", base.clone(), Arrival::InTurn, Evidence::Alone));
+    conditions.push(Condition { options: Vec::new(), ..shared("batched", base.clone(), Arrival::Together, batches) });
+    if *draft != Draft::Off {
+        let options = Options { draft: draft.clone(), chunk: NonZeroUsize::new(MIXED_CHUNK), ..base.clone() };
+        let mixed = shared("with prefills and drafts", options, Arrival::HalfAgainTogether, Evidence::Accepted);
+        conditions.push(Condition { drafting: Drafting::AllSuffix, ..mixed });
+    }
+
     let drafts = |source: &str, drafting, evidence, [alone, together]: [Arrival; 2]| {
         let first = reloaded(format!("{source} drafts"), Options { draft: draft.clone(), ..base.clone() }, evidence);
         let batched = plain(&format!("{source} drafts, batched"), together, Sharing::Cold, evidence);
@@ -191,6 +221,7 @@ impl Evidence {
             && match self {
                 Self::Alone => seen.steps >= seen.generated_tokens && seen.preemptions == 0,
                 Self::Batched => seen.steps < earlier[0].1.steps,
+                Self::SharedBatches(tokens) => seen.steps < seen.generated_tokens && seen.cached_tokens >= tokens,
                 Self::OtherChunks => seen.steps != earlier[1].1.steps,
                 Self::OtherThreads => earlier.iter().all(|&(other, _)| other != hardware),
                 Self::Preempted => seen.preemptions > 0,

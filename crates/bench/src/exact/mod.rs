@@ -29,13 +29,17 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, prompts: usize, tokens: u
     eprintln!("loading {}", checkpoint.name());
     let mut engine = Engine::load(checkpoint, options)?;
     let subject = Subject::new(engine.model());
-    let requests = Requests::new(engine.model(), prompts, tokens)?;
+    let short = Requests::new(engine.model(), prompts, tokens)?;
+    let after_prefixes = short.after_shared_prefixes(engine.model())?;
+    let all_requests = [short, after_prefixes];
     let has_drafter = asked.draft.uses_model(checkpoint);
     let conditions =
-        conditions::all(engine.model(), options, &asked, has_drafter, method::cpu_threads(options)?, &requests);
+        conditions::all(engine.model(), options, &asked, has_drafter, method::cpu_threads(options)?, &all_requests);
 
-    let (mut baseline, mut outcomes) = (None, Vec::<Outcome>::new());
+    let (mut baselines, mut outcomes) = ([None, None], Vec::<Outcome>::new());
     for condition in &conditions {
+        let (requests, baseline) =
+            (&all_requests[condition.prompts as usize], &mut baselines[condition.prompts as usize]);
         let mut attempts = condition.options.iter();
         let outcome = loop {
             if let Some(options) = attempts.next() {
@@ -45,8 +49,7 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, prompts: usize, tokens: u
                 }
                 engine = Engine::load(checkpoint, options)?;
             }
-            let outcome =
-                compare(&engine, condition, &requests, &mut baseline).with_context(|| condition.name.clone())?;
+            let outcome = compare(&engine, condition, requests, baseline).with_context(|| condition.name.clone())?;
             let Outcome { name, hardware, counters, differences, .. } = &outcome;
             let earlier = Vec::from_iter(outcomes.iter().map(|earlier| (earlier.hardware.as_str(), earlier.counters)));
             if !differences.is_empty() || condition.evidence.holds(condition.sharing, hardware, *counters, &earlier) {
@@ -56,8 +59,9 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, prompts: usize, tokens: u
         };
         outcomes.push(outcome);
     }
-    let lengths = Vec::from_iter(requests.prompts.iter().map(|prompt| prompt.tokens.len()));
-    Ok(report::report(subject, &lengths, tokens, &outcomes))
+    let [short, after_prefixes] = &all_requests;
+    let lengths = Vec::from_iter(short.prompts.iter().map(|prompt| prompt.tokens.len()));
+    Ok(report::report(subject, &lengths, after_prefixes.prompts[0].document, tokens, &outcomes))
 }
 
 /// Runs all requests under a condition. The first outputs become the `baseline`.
@@ -75,6 +79,7 @@ fn compare(
     let asked = requests.all(sharing).into_iter().map(|request| Request { drafting, ..request }).collect();
     let outputs = generate(engine, asked, arrival)?;
 
+    let is_baseline = baseline.is_none();
     let pairs = baseline.get_or_insert_with(|| outputs.clone()).iter().zip(&outputs).enumerate();
     let differences: Vec<_> = pairs
         .filter_map(|(index, (expected, output))| Some(Mismatch::new(index, expected.difference(output)?)))
@@ -84,6 +89,7 @@ fn compare(
     Ok(Outcome {
         name: name.clone(),
         hardware: engine.model().placement.description.clone(),
+        is_baseline,
         identical,
         counters: Counters::between(before, engine.stats()),
         differences,
@@ -94,6 +100,11 @@ fn generate(engine: &Engine, requests: Vec<Request>, arrival: Arrival) -> Result
     method::empty_cache(engine)?;
     if matches!(arrival, Arrival::AgainInTurn | Arrival::AgainTogether) {
         complete_all(engine, requests.clone())?;
+    }
+    if matches!(arrival, Arrival::HalfAgainTogether) {
+        let of_even_prompts =
+            requests.iter().enumerate().filter(|(index, _)| Requests::identify(*index).0.is_multiple_of(2));
+        complete_all(engine, of_even_prompts.map(|(_, request)| request.clone()))?;
     }
     let completions = match arrival {
         Arrival::InTurn | Arrival::AgainInTurn => {

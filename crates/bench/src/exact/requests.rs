@@ -12,6 +12,10 @@ const PROMPT_PAGES: usize = 3;
 /// For a model with window layers, the prompts of these indices are longer by so many windows. They start alike.
 const LONG_PROMPTS: [usize; 2] = [0, 3];
 const WINDOWS: usize = 3;
+/// Nested prefixes end at these lengths, as far as the context allows: a system prompt, and then either of two documents.
+/// On every back end they span several segments of attention, and end inside one.
+const SYSTEM_TOKENS: usize = 600;
+const DOCUMENT_ENDS: [usize; 2] = [1700, 1150];
 const TOP_LOGPROBS: usize = 5;
 
 /// Whether requests may reuse each other's KV.
@@ -64,6 +68,23 @@ impl Requests {
             Ok(Prompt { tokens: [passages.prompt(index, document), question].concat(), document })
         };
         Ok(Self { prompts: (0..prompts).map(prompt).collect::<Result<_>>()?, tokens, shared_salt: fresh_salt() })
+    }
+
+    /// The same prompts after long prefixes that they share, so that a batch attends to those pages together.
+    pub fn after_shared_prefixes(&self, model: &Model) -> Result<Self> {
+        // Half is left, since the context may be all that the cache holds, and several requests must fit.
+        let spare = (model.context_length() - self.tokens - self.prompts[0].tokens.len()) / 2;
+        let fitted = |length: usize| length * spare.min(DOCUMENT_ENDS[0]) / DOCUMENT_ENDS[0];
+        let passages = Passages::new(model)?;
+        let system = passages.prompt(0, fitted(SYSTEM_TOKENS));
+        let prompt = |(index, own): (usize, &Prompt)| {
+            // Two neighbours share a document, so a few prompts suffice for every level.
+            let which = index / 2 % DOCUMENT_ENDS.len();
+            let document = passages.prompt(1 + which, fitted(DOCUMENT_ENDS[which]) - system.len());
+            Prompt { document: system.len() + document.len(), tokens: [&system[..], &document, &own.tokens].concat() }
+        };
+        let prompts = self.prompts.iter().enumerate().map(prompt).collect();
+        Ok(Self { prompts, tokens: self.tokens, shared_salt: fresh_salt() })
     }
 
     /// The prompt's index, and whether it is sampled with a seed.

@@ -8,7 +8,7 @@ use super::report::ReportArgs;
 use crate::cli::model_args::ModelArgs;
 use crate::cli::overwrite::Inputs;
 
-/// Check that batching, caching, chunking, threads, preemption, drafts and restarts change no bit of any reply
+/// Check that batching, shared prefixes, caching, chunking, threads, preemption, drafts and restarts change no bit of any reply
 #[derive(clap::Args)]
 pub struct Args {
     /// Prompts, each of which is run greedily and with a seed

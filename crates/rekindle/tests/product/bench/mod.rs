@@ -73,8 +73,11 @@ fn exact_brings_every_condition_about() {
     let drafts = ["suffix drafts", "suffix drafts, batched", "model drafts", "model drafts, batched"];
     let others =
         ["2 threads", "3 threads", "preempted", "8 steps a call", "from the host tier", "from disk, restarted"];
-    assert_eq!(column(conditions, "name"), [&names[..], &others, &drafts, &["model drafts, 8 rounds a call"]].concat());
-    assert_eq!(column(conditions, "identical"), [8; 17]);
+    let shared = ["shared prefixes, alone", "shared prefixes, batched", "shared prefixes, with prefills and drafts"];
+    let rounds = ["model drafts, 8 rounds a call"];
+    assert_eq!(column(conditions, "name"), [&names[..], &others, &shared, &drafts, &rounds].concat());
+    assert_eq!(column(conditions, "identical"), [8; 20]);
+    assert_eq!(report["shared_tokens"], 1700);
     assert!(conditions[8]["preemptions"].as_u64() > Some(0));
 }
 
