@@ -147,3 +147,18 @@ def test_so_is_an_option_that_a_summary_or_an_import_would_ignore(server):
     assert "budget" in complaint(server.http.post("/v1/contexts", json=summary), 400, "max_tokens")
     file = file_of(server, server.post("/v1/contexts", text=TEXT))
     complaint(server.http.post("/v1/contexts/import?no_text=true", content=file), 400, "no_text")
+
+
+def test_a_context_is_built_on_only_under_its_own_kv_format(launch):
+    full, q8 = launch(MODEL, "--threads", "1"), launch(MODEL, "--threads", "1", "--kv", "q8")
+    start, more = [user(TEXT), assistant("Noted.")], [user("Go on."), assistant("Done.")]
+    stored = {server: server.post("/v1/contexts", messages=start) for server in (full, q8)}
+    assert [context["lossless"] for context in stored.values()] == [True, False]
+    for sender, context in stored.items():
+        for receiver in (full, q8):
+            parent = receiver.http.post("/v1/contexts/import", content=file_of(sender, context)).json()
+            assert parent["served_from"] == ("text" if (sender, receiver) == (q8, full) else "kv")
+            empty_cache(receiver)
+            child, computed = extend(receiver, parent, more)
+            assert (computed < context["tokens"]) == (sender is receiver)
+            assert answer(receiver, QUESTION, context=child["id"]) == answer(receiver, start + more + QUESTION)

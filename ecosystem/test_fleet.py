@@ -77,6 +77,19 @@ def test_a_second_replica_hits_what_the_first_one_read(launch, tmp_path, start_s
     assert programs.PASSWORD not in first.log() + second.log()
 
 
+@pytest.mark.parametrize("start_store", [programs.redis, programs.s3])
+def test_replicas_share_only_pages_of_their_own_kv_format(launch, tmp_path, start_store):
+    with start_store(tmp_path) as store:
+        flags = ("--cache-remote", store.url, "--cache-disk", "0", "--cache-always-load")
+        full, q8, other_q8 = (launch(MODEL, *flags, "--kv", kv, env=store.env) for kv in ("full", "q8", "q8"))
+        for writer, reader, tokens in [(full, q8, prompt(0)), (q8, full, prompt(1))]:
+            written, _ = ask(writer, tokens)
+            assert writer.post("/reset_prefix_cache")["success"]
+            answer, hits = ask(reader, tokens)
+            assert answer != written and hits == {}
+        assert ask(other_q8, prompt(1)) == (written, {"external_unspecified": 699})
+
+
 def test_a_replica_shares_what_it_read_before_the_store_was_there(launch, tmp_path):
     own_disk = ("--cache-dir", str(tmp_path / "disk"), "--cache-always-load")
     alone = launch(MODEL, *own_disk)

@@ -39,7 +39,7 @@ pub use rekindle_cache::{
     TierStats,
 };
 pub use rekindle_executor::{Device, Draft, Options, SequenceKv, Verify};
-pub use rekindle_kernels::PAGE_TOKENS;
 pub use rekindle_kernels::sampling::{Logprobs, MAX_TOP_LOGPROBS};
+pub use rekindle_kernels::{KvFormat, PAGE_TOKENS};
 pub use request::{ReplyFormat, Request, Sampling};
 pub use thread::{Inbox, WorkerThread};

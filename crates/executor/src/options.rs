@@ -5,8 +5,8 @@ use std::num::NonZeroUsize;
 use std::str::FromStr;
 
 use rekindle_cache::TierOptions;
-use rekindle_kernels::Format;
 use rekindle_kernels::cpu::Isa;
+use rekindle_kernels::{Format, KvFormat};
 use rekindle_models::Checkpoint;
 
 /// Where to run a model.
@@ -93,6 +93,8 @@ pub enum Verify {
 pub struct Options {
     pub device: Device,
     pub format: Option<Format>,
+    /// For all pages of the KV cache, a drafter's too. An encoder keeps no cache.
+    pub kv: KvFormat,
     pub threads: Option<NonZeroUsize>,
     /// The CPU's instruction set.
     pub isa: Option<Isa>,

@@ -1,7 +1,7 @@
 //! Where a model runs, and what fits there.
 
 use rekindle_cache::SlabLayout;
-use rekindle_kernels::Format;
+use rekindle_kernels::{Format, KvFormat};
 
 use crate::{Device, DraftCapacity};
 
@@ -29,9 +29,10 @@ pub struct Capacity {
 pub struct Placement {
     /// [`Device::Cpu`] or [`Device::Cuda`].
     pub device: Device,
-    /// The hardware and its kernels, for people.
+    /// The hardware, its kernels and any rounding of the KV, for people.
     pub description: String,
     pub format: Format,
+    pub kv: KvFormat,
     /// The groups of pages: the model's KV, then any drafter's, and then any recurrent state.
     pub layout: SlabLayout,
     pub capacity: Capacity,

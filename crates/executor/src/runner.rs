@@ -7,7 +7,7 @@ use rekindle_cache::{GroupKind, GroupSpec, PageOp, SlabLayout};
 use rekindle_kernels::Error::OutOfMemory;
 use rekindle_kernels::multi_step::{AcceptedToken, MAX_STEPS};
 use rekindle_kernels::sampling::SampleResult;
-use rekindle_kernels::{Backend, Batch, Ceilings, DenseKvIo, KvGroup, Limits, PackedKv, PageIo};
+use rekindle_kernels::{Backend, Batch, Ceilings, DenseKvIo, KvFormat, KvGroup, Limits, PackedKv, PageIo};
 use rekindle_models::{Checkpoint, Decoder, Drafted};
 
 use crate::drafting::{DrafterPages, DrafterSource, LoadedDrafter};
@@ -50,8 +50,8 @@ impl<B: Backend> Runner<B> {
         checkpoint: &Checkpoint,
         options: &Options,
     ) -> Result<Loaded, Error> {
-        let spec = checkpoint.spec();
-        let format = backend.format();
+        backend.set_kv_format(options.kv)?;
+        let (spec, format, kv) = (checkpoint.spec(), backend.format(), options.kv);
         let (weights, free) = (checkpoint.bytes_on(&backend), backend.free_memory()?);
         let drafter = DrafterSource::open(&options.draft, checkpoint, &backend, free.saturating_sub(weights))?;
         let weights = weights + drafter.as_ref().map_or(0, |drafter| drafter.bytes_on(&backend));
@@ -105,7 +105,11 @@ impl<B: Backend> Runner<B> {
             drafter: drafting.as_ref().map(|drafting| drafting.capacity),
         };
         let pages = backend.shared_pages(&shapes, layout.slabs)?;
-        let placement = Placement { device, description: backend.describe(), format, layout, capacity };
+        let description = match kv {
+            KvFormat::Full => backend.describe(),
+            KvFormat::Q8 => format!("{}, {kv} KV", backend.describe()),
+        };
+        let placement = Placement { device, description, format, kv, layout, capacity };
         let states = state.map(|state| States::new(&mut backend, &pages[0], state)).transpose()?;
         let mut page_io = pages.iter().map(|pages| backend.page_io(pages)).collect::<Result<Vec<_>, _>>()?;
         page_io.extend(states.as_ref().map(|states| states.io.clone()));

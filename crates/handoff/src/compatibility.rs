@@ -7,10 +7,12 @@ use crate::file::read_source_and_tokens;
 use crate::{Agent, ContextStore, Description, Result, Source, SourceKind, Stored};
 
 impl Agent {
-    /// Whether a file has KV, and for this agent's weights and chat template.
+    /// Whether a file has KV, and for this agent's weights, chat template and KV format.
     pub(crate) fn has_kv_for(&self, file: &Description) -> Result<bool> {
         let Some(kv) = &file.kv else { return Ok(false) };
-        Ok(kv.chat_template.as_deref() == self.model().replacement_template() && kv.is_for(self.model().fingerprint()?))
+        let model = self.model();
+        let same_template = kv.chat_template.as_deref() == model.replacement_template();
+        Ok(same_template && kv.serves_under(model.placement.kv) && kv.is_for(model.fingerprint()?))
     }
 
     /// Whether the `tokens` that were stored of `source` fail to ask for calls in the format that is now parsed.

@@ -91,6 +91,12 @@ impl Context {
         }
         let (theirs, ours) = (header.model.escape_debug(), &agent.model().name);
         let source = source.ok_or_else(|| {
+            if !header.serves_under(agent.model().placement.kv) {
+                let format = header.cache_format;
+                return Error::Refused(format!(
+                    "has no text, and was packed with --kv {format}; use --kv {format}, or pack it again without that"
+                ));
+            }
             Error::Refused(format!(
                 "has no text, and its KV is for other weights or another chat template ({theirs}) than those of {ours}; \
                  use the sender's model, --weights and --chat-template, or pack it again with its text"
@@ -126,8 +132,8 @@ impl Context {
         self.kv_bytes + self.source.bytes() + size_of::<u32>() * self.positions() + passages
     }
 
-    /// Its file has KV, but for other weights, another chat template or another format of tool calls, so the text is
-    /// read instead.
+    /// Its file has KV, but for other weights, another chat template, another format of tool calls or another KV
+    /// format, so the text is read instead.
     pub fn kv_unused(&self) -> bool {
         self.kv_unused
     }

@@ -2,7 +2,9 @@
 
 use rekindle_engine::Prefix;
 
-use crate::{Agent, Context, ContextFile, Error, Method, Packer, Progress, Recipe, Result, Source, Stored};
+use crate::{
+    Agent, Context, ContextFile, Description, Error, Method, Packer, Progress, Recipe, Result, Source, Stored,
+};
 
 impl Stored {
     /// Refuses a context that does not hold all of its own text, since an extension must hold the whole conversation.
@@ -36,8 +38,11 @@ impl Context {
         // Lossy KV is not built on, so the new context loses only what its own recipe says. And KV that this process
         // computed for the stored context, and still has, needs no copy from the file.
         let is_cached = agent.engine.is_cached_by(&stored.owner, own_tokens, agent.cache_salt.clone())?;
+        // Full KV that is rounded afterwards differs from what a q8 cache computes, so it counts as lossy here.
+        let Description { recipe: stored_recipe, kv, .. } = &stored.description;
+        let same_format = kv.as_ref().is_none_or(|kv| kv.cache_format == agent.model().placement.kv);
         let agent = match opening.prefix {
-            Some(prefix) if stored.description.lossless && !is_cached => agent.reusing(prefix),
+            Some(prefix) if stored_recipe.is_lossless() && same_format && !is_cached => agent.reusing(prefix),
             _ => agent.clone(),
         };
         Packer::new(&agent, &whole, progress).tokenized_as(tokens).pack(recipe)

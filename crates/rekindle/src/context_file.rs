@@ -51,7 +51,8 @@ impl ContextFile {
         self.0.describe().recipe.method
     }
 
-    /// Whether it gives exactly the answers that its document gives.
+    /// Whether it gives exactly the answers that its document gives. One packed under [`Kv::Q8`](crate::Kv::Q8) does not
+    /// count as such.
     pub fn is_lossless(&self) -> bool {
         self.0.describe().lossless
     }

@@ -29,8 +29,8 @@ impl Document {
         self.context.positions()
     }
 
-    /// Whether it came from a context file whose KV is for other weights or another chat template, or has outdated
-    /// tools, so that the file's text is read instead.
+    /// Whether it came from a context file whose KV is for other weights or another chat template, has outdated
+    /// tools, or is rounded to q8 for a model that did not ask for that, so that the file's text is read instead.
     pub fn falls_back_to_text(&self) -> bool {
         self.context.kv_unused()
     }

@@ -38,7 +38,7 @@ pub use context_file::ContextFile;
 pub use document::Document;
 pub use error::{Error, ErrorKind, Result};
 pub use generation::Generation;
-pub use loader::{DEFAULT_MODEL, Loader, Weights};
+pub use loader::{DEFAULT_MODEL, Kv, Loader, Weights};
 pub use model::{Message, Model};
 pub use packing::Packing;
 pub use rekindle_engine::{Device, Draft, Verify};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rekindle_engine::{Engine, Options, TierOptions};
 use rekindle_kernels::cuda::{Cuda, has_gpu};
-use rekindle_kernels::{Conversion, Format};
+use rekindle_kernels::{Conversion, Format, KvFormat};
 use rekindle_models::{Checkpoint, DownloadProgress};
 
 use crate::{Device, Draft, Error, ErrorKind, Model, Result, Verify};
@@ -16,7 +16,7 @@ use crate::{Device, Draft, Error, ErrorKind, Model, Result, Verify};
 /// [`Loader::weights`] chooses a format.
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM3-3B";
 
-/// The format in which weights and KV are kept.
+/// The format in which weights are kept, and also KV unless [`Loader::kv`] rounds it further.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Weights {
@@ -48,6 +48,17 @@ impl Weights {
             Self::Bf16 | Self::Q8 | Self::Q4 => Format::Bf16,
         }
     }
+}
+
+/// How the KV cache holds keys and values.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kv {
+    /// In the float format that goes with the [`Weights`].
+    #[default]
+    Full,
+    /// In 8.25 bits a value, which loses a little. Batching and caching still never change a reply.
+    Q8,
 }
 
 /// Settings for loading a model. Make one with [`Model::loader`].
@@ -114,6 +125,15 @@ impl Loader {
     /// Converts the weights at load. By default they stay as stored, except for [`DEFAULT_MODEL`] on a CPU.
     pub fn weights(mut self, weights: Weights) -> Self {
         (self.conversion, self.options.format) = (Some(weights.conversion()), Some(weights.kv_format()));
+        self
+    }
+
+    /// How the KV cache holds keys and values. The default is [`Kv::Full`].
+    pub fn kv(mut self, kv: Kv) -> Self {
+        self.options.kv = match kv {
+            Kv::Full => KvFormat::Full,
+            Kv::Q8 => KvFormat::Q8,
+        };
         self
     }
 

@@ -60,7 +60,7 @@ impl Model {
         &self.engine.model().name
     }
 
-    /// The hardware and the weight format, for people to read.
+    /// The hardware, any rounding of the KV, and the weight format, for people to read.
     pub fn runs_on(&self) -> String {
         let placement = &self.engine.model().placement;
         format!("{}, {}", placement.description, self.engine.model().storage.name)
@@ -82,7 +82,8 @@ impl Model {
         Ok(ContextFile(Packer::new(&agent, &source, &mut go_on).pack(&packing.0)?))
     }
 
-    /// Prepares a context file for questions. If its KV is for other weights, its text is read instead.
+    /// Prepares a context file for questions. If its KV is for other weights, or was packed under
+    /// [`Kv::Q8`](crate::Kv::Q8) and this model is not loaded so, its text is read instead.
     pub fn unpack(&self, file: &ContextFile) -> Result<Document> {
         Ok(Document { context: Context::open(&self.agent(), &file.0)?, chat: self.chat.clone() })
     }

@@ -124,7 +124,7 @@ impl Bench {
         payload.first_token_ms = milliseconds(submitted + first.finish.first_token);
         payload.answer_ms = milliseconds(submitted + first.finish.total);
         payload.memory_bytes = model.storage.bytes
-            + kv_bytes(&model.kv_groups, format, own_tokens)
+            + kv_bytes(&model.kv_groups, format, model.placement.kv, own_tokens)
             + model.placement.layout.state_bytes()
             + context.as_ref().map_or(0, Context::kv_bytes);
 

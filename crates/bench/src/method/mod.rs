@@ -13,7 +13,7 @@ pub use memory::PeakMemory;
 pub use output::{Difference, Output};
 use rekindle_engine::{Completion, Engine, Options, Request, TierOptions};
 use rekindle_kernels::cpu::Cpu;
-use rekindle_kernels::{Format, KvGroup};
+use rekindle_kernels::{Format, KvFormat, KvGroup};
 pub use statistics::{Ratio, bracketed, mean, mean_interval, median, percentile, share_interval};
 
 /// With a lower tier on, an emptied cache would not be cold, and the user's own cache would fill with test prompts.
@@ -32,8 +32,11 @@ pub(crate) fn complete_all(engine: &Engine, requests: impl IntoIterator<Item = R
 }
 
 /// The keys and values that a sequence of so many `tokens` needs in order to go on.
-pub(crate) fn kv_bytes(groups: &[KvGroup], format: Format, tokens: usize) -> usize {
-    groups.iter().map(|group| tokens.min(group.window.unwrap_or(tokens)) * group.shape.token_bytes(format)).sum()
+pub(crate) fn kv_bytes(groups: &[KvGroup], format: Format, kv: KvFormat, tokens: usize) -> usize {
+    groups
+        .iter()
+        .map(|group| tokens.min(group.window.unwrap_or(tokens)) * group.shape.paged_token_bytes(format, kv))
+        .sum()
 }
 
 /// The threads on which the CPU back end runs under `options`.

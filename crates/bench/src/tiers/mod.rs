@@ -38,7 +38,7 @@ pub fn run(checkpoint: &Checkpoint, options: &Options, model_arguments: &[String
     let model = keeper.engine.model();
     let (subject, on_cpu) = (Subject::new(model), model.placement.device == Device::Cpu);
     let state_bytes = model.placement.layout.state_bytes();
-    let kv = Some((model.kv_groups.clone(), model.placement.format));
+    let kv = Some((model.kv_groups.clone(), model.placement.format, model.placement.kv));
     let (mut peak, mut ceilings) = (PeakMemory::default(), Ceilings::default());
     if !on_cpu {
         peak.leaving_out(|| ceilings.measure(&keeper.engine))?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rekindle_kernels::{Format, KvGroup};
+use rekindle_kernels::{Format, KvFormat, KvGroup};
 use serde::Serialize;
 use serde_json::json;
 
@@ -19,7 +19,7 @@ use crate::report::{Line, Lines, Report, Row, Subject, Table, megabytes, peak_me
 pub(super) struct Setup {
     /// Only Rekindle does, so a difference fails no other server.
     pub promises_exact: bool,
-    pub kv: Option<(Vec<KvGroup>, Format)>,
+    pub kv: Option<(Vec<KvGroup>, Format, KvFormat)>,
     /// Of the snapshot that is restored with the KV, if the model has recurrent layers.
     pub state_bytes: usize,
     pub copy_rate: Option<f64>,
@@ -28,7 +28,7 @@ pub(super) struct Setup {
 
 impl Setup {
     fn kv_bytes(&self, tokens: usize) -> Option<usize> {
-        self.kv.as_ref().map(|(groups, format)| kv_bytes(groups, *format, tokens))
+        self.kv.as_ref().map(|(groups, format, kv)| kv_bytes(groups, *format, *kv, tokens))
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a context file says of itself. `docs/context-format.md` documents every field.
 
-use rekindle_kernels::Format;
 use rekindle_kernels::state::{MAX_STATE_CHUNK, RecurrentShape};
+use rekindle_kernels::{Format, KvFormat};
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,9 @@ pub struct KvHeader {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chat_template: Option<String>,
     pub dtype: Dtype,
+    /// How the sender's cache held the KV. The file has what that cache gave back, in `dtype`.
+    #[serde(default, with = "CacheFormat", skip_serializing_if = "is_full")]
+    pub cache_format: KvFormat,
     /// The shape of the full-attention layers. All of it is zero if there are none.
     pub layers: usize,
     pub kv_heads: usize,
@@ -52,6 +55,18 @@ pub struct KvHeader {
     pub windows: Vec<WindowHeader>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state: Option<StateHeader>,
+}
+
+/// The names that a [`KvFormat`] has in a file.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "KvFormat", rename_all = "snake_case")]
+enum CacheFormat {
+    Full,
+    Q8,
+}
+
+fn is_full(format: &KvFormat) -> bool {
+    *format == KvFormat::Full
 }
 
 /// A group of layers that attend to a sliding window.
@@ -115,7 +130,9 @@ impl Header {
             return Err(Error::damaged("its method and its content disagree"));
         }
         if header.kv.as_ref().is_some_and(|kv| kv.version() > header.version) {
-            return Err(Error::damaged("it has windows, a state or a chat template, which its version does not know"));
+            return Err(Error::damaged(
+                "it has windows, a state, a chat template or q8 KV, which its version does not know",
+            ));
         }
         header.kv.iter().try_for_each(KvHeader::check)?;
         Ok(Self { recipe, ..header })
@@ -126,6 +143,12 @@ impl KvHeader {
     /// Whether the weights of this `fingerprint` made it.
     pub fn is_for(&self, fingerprint: [u8; 32]) -> bool {
         self.fingerprint == blake3::Hash::from_bytes(fingerprint).to_string()
+    }
+
+    /// Whether a cache of this format may take the KV. Any cache can round KV that is whole, but rounded KV goes only to
+    /// a receiver that has asked for that loss itself.
+    pub fn serves_under(&self, cache_format: KvFormat) -> bool {
+        is_full(&self.cache_format) || self.cache_format == cache_format
     }
 
     /// The length of the whole context.
@@ -163,7 +186,8 @@ impl KvHeader {
     }
 
     fn version(&self) -> u64 {
-        if self.windows.is_empty() && self.state.is_none() && self.chat_template.is_none() { 1 } else { 2 }
+        let only_full_layers = self.windows.is_empty() && self.state.is_none();
+        if only_full_layers && self.chat_template.is_none() && is_full(&self.cache_format) { 1 } else { 2 }
     }
 
     pub(crate) fn heads(&self) -> usize {
@@ -230,6 +254,7 @@ mod tests {
             fingerprint: String::new(),
             chat_template: None,
             dtype: Dtype::F32,
+            cache_format: KvFormat::Full,
             layers,
             kv_heads,
             head_dim,

@@ -15,6 +15,7 @@ use container::Index;
 pub(crate) use container::Part;
 pub(crate) use header::{Header, dtype};
 pub use header::{KvHeader, SourceKind, StateHeader, WindowHeader};
+use rekindle_kernels::KvFormat;
 use serde::Serialize;
 pub use text::FileText;
 pub(crate) use text::read_source_and_tokens;
@@ -36,6 +37,7 @@ pub struct Description {
     pub bytes: usize,
     #[serde(flatten)]
     pub recipe: Recipe,
+    /// Neither its recipe nor its sender's cache has lost anything.
     pub lossless: bool,
     pub source: SourceKind,
     pub has_text: bool,
@@ -63,7 +65,7 @@ impl Description {
         let bytes = |names: &[&str]| names.iter().filter_map(|name| index.tensor_bytes(name)).sum();
         Self {
             bytes: index.file_bytes(),
-            lossless: recipe.is_lossless(),
+            lossless: recipe.is_lossless() && kv.as_ref().is_none_or(|kv| kv.cache_format == KvFormat::Full),
             has_text: bytes(&TEXT) > 0,
             kv_bytes: kv.iter().flat_map(kv::tensors).filter_map(|name| index.tensor_bytes(&name)).sum(),
             passage_bytes: bytes(&PASSAGES),

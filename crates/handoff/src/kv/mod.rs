@@ -31,6 +31,7 @@ pub(crate) fn pack(packer: &mut Packer, recipe: Recipe) -> Result<ContextFile> {
         fingerprint: agent.fingerprint()?,
         chat_template: model.replacement_template().map(str::to_owned),
         dtype: dtype(model.placement.format),
+        cache_format: model.placement.kv,
         layers,
         kv_heads,
         head_dim,

@@ -54,10 +54,17 @@ pub fn run(mut args: Args) -> Result<()> {
     };
     if let Some(kv) = kv.filter(|_| document.falls_back_to_text()) {
         let sender = kv.model.escape_debug();
-        stdio::message(format_args!(
-            "The context file's KV is for other weights or another chat template ({sender}), or has outdated tools, so \
-             its text is read instead. To use the KV, give the sender's --model, --weights and --chat-template."
-        ));
+        if kv.serves_under(args.model.options().kv) {
+            stdio::message(format_args!(
+                "The context file's KV is for other weights or another chat template ({sender}), or has outdated tools, \
+                 so its text is read instead. To use the KV, give the sender's --model, --weights and --chat-template."
+            ));
+        } else {
+            stdio::message(format_args!(
+                "The context file was packed with --kv {0}, so its text is read instead. To use its KV, give --kv {0}.",
+                kv.cache_format
+            ));
+        }
     }
     let answer = |question: &str| output::print(document.ask(question, &generation)?, args.reply.json).map(drop);
 

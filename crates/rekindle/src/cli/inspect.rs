@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bytesize::ByteSize;
+use rekindle_engine::KvFormat;
 use rekindle_handoff::{Description, KvHeader};
 use serde_json::Value;
 
@@ -62,6 +63,9 @@ fn kv_lines(kv: &KvHeader, file_bytes: usize) -> Vec<(&'static str, String)> {
         ("Model", format!("{}, weights {:.16}", kv.model.escape_debug(), kv.fingerprint.escape_debug().to_string())),
         ("KV", format!("{tokens} tokens, {kept:.0}% kept; the whole cache is {whole}, {ratio:.1} times this file")),
     ];
+    if kv.cache_format != KvFormat::Full {
+        lines.push(("Rounding", format!("packed with --kv {}, without which its KV does not serve", kv.cache_format)));
+    }
     if let Some(state) = &kv.state {
         let size = ByteSize(kv.state_bytes() as u64);
         lines.push((

@@ -12,7 +12,7 @@ use rekindle_models::{Checkpoint, EncoderCheckpoint};
 use super::store_args::StoreArgs;
 use super::values::{self, Choices, one_of};
 use super::{progress, sender};
-use crate::{DEFAULT_MODEL, Device, Draft, Loader, Model, Verify, Weights};
+use crate::{DEFAULT_MODEL, Device, Draft, Kv, Loader, Model, Verify, Weights};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
@@ -24,6 +24,9 @@ pub struct ModelArgs {
     /// Convert the weights at load [default: as stored, but q8 for the default model on a CPU]
     #[arg(long, env = "REKINDLE_WEIGHTS", value_name = "FORMAT", value_parser = one_of(FORMATS))]
     weights: Option<Weights>,
+    /// How the KV cache holds keys and values
+    #[arg(long, env = "REKINDLE_KV", value_name = "FORMAT", default_value = "full", value_parser = one_of(KV_FORMATS))]
+    kv: Kv,
     /// A Jinja file, or a Hugging Face name or folder whose template to use [default: the model's own]
     #[arg(long, env = "REKINDLE_CHAT_TEMPLATE", value_name = "SOURCE", value_parser = NonEmptyStringValueParser::new())]
     chat_template: Option<String>,
@@ -82,6 +85,10 @@ const FORMATS: Choices<Weights> = &[
     ("bf16", Weights::Bf16, "bfloat16"),
     ("q8", Weights::Q8, "Matrices in 8 bits"),
     ("q4", Weights::Q4, "Matrices in 4 bits"),
+];
+const KV_FORMATS: Choices<Kv> = &[
+    ("full", Kv::Full, "In the model's float format"),
+    ("q8", Kv::Q8, "In 8 bits: about half the memory of bf16, at a small loss"),
 ];
 
 impl ModelArgs {
@@ -149,6 +156,7 @@ impl ModelArgs {
     /// What a server needs to run the same model in the same way. It leaves out the cache.
     pub fn server_arguments(&self) -> Vec<String> {
         let weights = FORMATS.iter().find(|format| Some(format.1) == self.weights);
+        let kv = KV_FORMATS.iter().find(|format| format.1 == self.kv);
         [
             format!("--model={}", self.model()),
             format!("--device={}", self.device.device),
@@ -157,6 +165,7 @@ impl ModelArgs {
         .into_iter()
         .chain(self.device.threads.map(|threads| format!("--threads={threads}")))
         .chain(weights.map(|(name, ..)| format!("--weights={name}")))
+        .chain(kv.map(|(name, ..)| format!("--kv={name}")))
         .chain(self.chat_template.iter().map(|source| format!("--chat-template={source}")))
         .collect()
     }
@@ -182,7 +191,7 @@ impl ModelArgs {
 
     fn loader(&self, model: &str) -> Loader {
         let mut loader = Model::loader(model).device(self.device.device).threads(self.device.threads());
-        loader = loader.verify(self.verify).draft(self.draft());
+        loader = loader.kv(self.kv).verify(self.verify).draft(self.draft());
         if let Some(weights) = self.weights {
             loader = loader.weights(weights);
         }

@@ -14,6 +14,7 @@ mod handoff;
 mod hybrids;
 mod library;
 mod mtp;
+mod q8_kv;
 mod quantized;
 mod remote_faults;
 mod soak;

@@ -80,8 +80,8 @@ impl Contexts {
             let (_decoding, context) = (decoding, Context::open(&agent, &ContextFile::read(file)?)?);
             if context.kv_unused() {
                 tracing::warn!(
-                    "the KV of {} is for other weights, another chat template or another format of tool calls, so its \
-                     text is read instead",
+                    "the KV of {} is for other weights, another chat template, another format of tool calls or another \
+                     --kv, so its text is read instead",
                     stored.id
                 );
             }

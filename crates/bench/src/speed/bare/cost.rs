@@ -31,13 +31,14 @@ struct AttentionCost {
 
 impl CostModel {
     pub fn of(model: &Model) -> Self {
-        let (spec, storage, value_bytes) = (&model.spec, &model.storage, model.placement.format.size());
+        let (spec, storage) = (&model.spec, &model.storage);
+        let head_bytes = |head_dim| model.placement.kv.head_bytes(model.placement.format, head_dim);
         let head_weights = spec.vocab_size * spec.hidden_size;
         let chosen_experts: usize = spec.expert_layers().map(|experts| experts.top_k).sum();
         let attention = spec.attention_layers().map(|(_, layer)| AttentionCost {
             window: layer.window,
             multiplications: 2 * layer.query_width(),
-            bytes: if layer.kv_from.is_none() { 2 * layer.kv_width() * value_bytes } else { 0 },
+            bytes: if layer.kv_from.is_none() { 2 * layer.kv_heads * head_bytes(layer.head_dim) } else { 0 },
         });
         Self {
             layer_weights: spec.product_parameters() - head_weights,

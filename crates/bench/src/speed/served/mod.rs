@@ -71,7 +71,7 @@ impl<'a> Session<'a> {
         let cache_bytes = options.cache_bytes.unwrap_or(machine.kv_bytes_each(engines));
         let holds = |streams: usize, tokens: usize| {
             // A stream's last page is not full, and that of its previous reply is still cached.
-            let kv_bytes = method::kv_bytes(&spec.kv_groups(), format, tokens + 2 * PAGE_TOKENS);
+            let kv_bytes = method::kv_bytes(&spec.kv_groups(), format, options.kv, tokens + 2 * PAGE_TOKENS);
             streams * (kv_bytes + STATES_OF_A_STREAM * state_values * size_of::<f32>()) <= cache_bytes
         };
         let limits = Limits { context: spec.context_length, holds: &holds, runs: schedule.runs() };

@@ -64,6 +64,7 @@ fn model(groups: &[GroupSpec]) -> Arc<Model> {
         device: Device::Cpu,
         description: String::new(),
         format: Format::F32,
+        kv: Default::default(),
         layout: layout(groups, ROOMY),
         capacity: ROOMY,
     };

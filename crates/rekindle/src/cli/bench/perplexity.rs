@@ -12,7 +12,7 @@ use crate::cli::input;
 use crate::cli::model_args::ModelArgs;
 use crate::cli::overwrite::Inputs;
 
-/// Measure how well the model predicts a text, as llama-perplexity does, to see what a weight format loses
+/// Measure how well the model predicts a text, as llama-perplexity does, to see what a weight or KV format loses
 #[derive(clap::Args)]
 pub struct Args {
     /// A text file, or - for standard input

@@ -4,6 +4,7 @@ mod commands;
 mod damage;
 mod hybrids;
 mod kv;
+mod q8_kv;
 mod released;
 mod sender;
 mod text;
