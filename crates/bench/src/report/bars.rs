@@ -27,10 +27,8 @@ pub struct Series {
 
 impl Chart for Bars {
     fn svg(&self) -> Result<String> {
-        // Rows count down from 0: each group has one for each series, and a blank one.
-        let group_rows = self.series.len() + 1;
-        let rows = self.groups.len() * group_rows;
-        let middle = |group: usize, series: f64| -((group * group_rows) as f64 + series + 1.0);
+        // Rows count down from 0: each group has one for each of its bars, and a blank one.
+        let rows = self.groups.len() + self.series.iter().flat_map(|series| series.bars.iter().flatten()).count();
         let lengths = self.series.iter().flat_map(|series| series.bars.iter().flatten()).map(|bar| bar.0);
         let end = lengths.map(|length| 1.25 * length).fold(self.full_scale, f64::max);
         let names = self.series.iter().map(|series| series.name.as_str());
@@ -53,19 +51,21 @@ impl Chart for Bars {
                 .x_desc(self.axis)
                 .draw()?;
 
+            let mut above = 0.0;
             for (group, name) in self.groups.iter().enumerate() {
-                let (x, y) = plot.backend_coord(&(0.0, middle(group, (self.series.len() - 1) as f64 / 2.0)));
+                let bars = self.series.iter().enumerate();
+                let bars =
+                    Vec::from_iter(bars.filter_map(|(index, series)| Some((index, series.bars.get(group)?.as_ref()?))));
+                let (x, y) = plot.backend_coord(&(0.0, above - (bars.len() + 1) as f64 / 2.0));
                 label(page, name, HPos::Right, (x - 10, y))?;
-            }
-            for (index, series) in self.series.iter().enumerate() {
-                for (group, bar) in series.bars.iter().enumerate() {
-                    let Some((length, text)) = bar else { continue };
-                    let row = middle(group, index as f64);
-                    let corners = [(0.0, row + 0.45), (*length, row - 0.45)];
+                for (index, (length, text)) in bars {
+                    above -= 1.0;
+                    let corners = [(0.0, above + 0.45), (*length, above - 0.45)];
                     plot.draw_series([Rectangle::new(corners, colour(index).filled())])?;
-                    let (x, y) = plot.backend_coord(&(*length, row));
+                    let (x, y) = plot.backend_coord(&(*length, above));
                     label(page, text, HPos::Left, (x + 6, y))?;
                 }
+                above -= 1.0;
             }
             Ok(())
         })
