@@ -181,8 +181,7 @@ impl<'a> Session<'a> {
         eprintln!("{}: warming up", work.name);
         let mut runners = vec![Runner::prepare(ours, work, &self.prompts, self.machine.is_gpu())?];
         for &peer in peers {
-            let prepared =
-                Runner::prepare(peer, work, &self.prompts, self.machine.is_gpu() && peer.role == Role::Other);
+            let prepared = Runner::prepare(peer, work, &self.prompts, self.machine.is_gpu());
             runners.extend(journal.attempt(format_args!("{} on {}", work.name, peer.name), prepared));
         }
         let (schedule, repetitions) = (self.setup.schedule, self.setup.schedule.repetitions);

@@ -61,16 +61,18 @@ pub(super) struct Record {
 }
 
 impl<'a> Runner<'a> {
-    /// Has the server read the document, and warms it up. A GPU plans its kernels for each new shape of step, so with
-    /// `whole_warm_up` every case is run in full.
-    pub fn prepare(target: Target<'a>, work: &'a Work, prompts: &'a Prompts, whole_warm_up: bool) -> Result<Self> {
+    /// Has the server read the document, and warms it up.
+    pub fn prepare(target: Target<'a>, work: &'a Work, prompts: &'a Prompts, on_gpu: bool) -> Result<Self> {
         let runner = Self { target, work, prompts, records: vec![Record::default(); work.cases.len()] };
         work.with_document().map(|case| runner.read_document(case)).transpose()?;
         for case in &work.cases {
-            let (prompt, tokens) = (case.prompt.min(BRIEF_TOKENS), case.tokens.min(BRIEF_TOKENS));
-            let brief = Case { prompt, tokens, ..case.clone() };
-            let case = if whole_warm_up { case } else { &brief };
-            runner.send_all(case, &prompts.of_run(case, 0), case.reply())?;
+            // A GPU loads and plans kernels for each new shape of step. llama-server has met its shapes of decoding
+            // after a few tokens, and a CPU needs only a little of both.
+            let decodes_whole = on_gpu && !matches!(target.role, Role::LlamaServer { .. });
+            let prompt = if on_gpu { case.prompt } else { case.prompt.min(BRIEF_TOKENS) };
+            let tokens = if decodes_whole { case.tokens } else { case.tokens.min(BRIEF_TOKENS) };
+            let warm_up = Case { prompt, tokens, ..case.clone() };
+            runner.send_all(&warm_up, &prompts.of_run(&warm_up, 0), warm_up.reply())?;
         }
         Ok(runner)
     }
