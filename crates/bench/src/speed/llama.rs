@@ -6,6 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use rekindle_engine::Device;
+use rekindle_kernels::KvFormat;
 use rekindle_models::Checkpoint;
 
 use super::machine::Machine;
@@ -53,7 +54,7 @@ impl LlamaProgram {
         } else if help.contains("--mmap") {
             set(&["--mmap", "-mmp"], "0");
         }
-        if machine.has_q8_kv {
+        if machine.kv == KvFormat::Q8 {
             set(&["-ctk", "--cache-type-k"], "q8_0");
             set(&["-ctv", "--cache-type-v"], "q8_0");
         }
@@ -120,7 +121,7 @@ mod tests {
     #[test]
     fn a_peer_on_a_gpu_gets_all_layers_the_same_card_and_the_same_kv() {
         let mut machine = Machine::example(Device::Cuda(1), 0);
-        machine.has_q8_kv = true;
+        machine.kv = KvFormat::Q8;
         assert_eq!(
             settings(Flavour::Server, "--ubatch-size 512", &machine, "-lm, --load-mode MODE"),
             "--ubatch-size 512 -t 6 -fa on --load-mode none -ctk q8_0 -ctv q8_0 -ngl 999 -b 8192 -dev CUDA1"

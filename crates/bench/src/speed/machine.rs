@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use rekindle_engine::{Device, Options};
 use rekindle_executor::Opened;
-use rekindle_kernels::DeviceOps;
+use rekindle_kernels::{DeviceOps, KvFormat};
 use rekindle_models::{Checkpoint, Storage};
 
 use crate::method;
@@ -19,8 +19,8 @@ pub(super) struct Machine {
     pub threads: usize,
     /// Of the model that is measured.
     pub weights: Storage,
-    /// Whether the KV is kept in 8 bits, as a peer's must then be.
-    pub has_q8_kv: bool,
+    /// A peer's KV must have as many bits.
+    pub kv: KvFormat,
     free_bytes: usize,
 }
 
@@ -31,8 +31,12 @@ impl Machine {
             Opened::Cpu(cpu) => (Device::Cpu, cpu.describe(), cpu.free_memory()?),
             Opened::Cuda(ordinal, gpu) => (Device::Cuda(ordinal), gpu.describe(), gpu.free_memory()?),
         };
+        let description = match options.kv {
+            KvFormat::Full => description,
+            kv => format!("{description}, {kv} KV"),
+        };
         let (threads, weights) = (method::cpu_threads(options)?, checkpoint.storage(format));
-        Ok(Self { device, description, threads, weights, has_q8_kv: false, free_bytes })
+        Ok(Self { device, description, threads, weights, kv: options.kv, free_bytes })
     }
 
     pub fn is_gpu(&self) -> bool {
@@ -73,7 +77,7 @@ impl Machine {
     pub fn example(device: Device, free_bytes: usize) -> Self {
         let bytes = 16 << 30;
         let weights = Storage { name: "bf16".into(), bytes, product_bytes: bytes, expert_bytes: 0, embedding_bytes: 0 };
-        Self { device, description: String::new(), threads: 6, weights, has_q8_kv: false, free_bytes }
+        Self { device, description: String::new(), threads: 6, weights, kv: KvFormat::Full, free_bytes }
     }
 }
 

@@ -266,6 +266,21 @@ fn llama_server_gets_equal_memory_and_the_slots_for_each_kind_of_work() {
 }
 
 #[test]
+fn q8_kv_reaches_the_server_and_the_peer() {
+    let (bench, (sender, _requests)) = (Bench::new(), mpsc::channel());
+    bench.link_peer("llama-server", "peer");
+    bench.0.save("address", mock_llama_server(sender));
+    bench.0.save("same", "");
+    // The cache holds these streams in 8 bits, and not in 16.
+    let sizes = "--depths 1000 --deep-streams 4 --tokens 12 --blocks 2 --cache-device 3MiB --cache-disk 0";
+    bench.assert_refused("speed", &format!("--only deep-streams {sizes}"), 1, "raise --cache-device");
+    let report =
+        bench.report("speed", &format!("--only deep-streams {sizes} --kv q8 --llama-server ./peer --gguf same"));
+    assert!(report["hardware"].as_str().unwrap().ends_with(", q8 KV"));
+    assert!(fs::read_to_string(bench.0.path("calls")).unwrap().contains("-ctk q8_0 -ctv q8_0"));
+}
+
+#[test]
 fn a_peer_or_a_work_that_fails_costs_no_other_results() {
     let bench = Bench::new();
     bench.link_peer("llama-server", "peer");
