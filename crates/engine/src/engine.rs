@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
 use rekindle_cache::{Key, LowerTiers, TierMonitor};
-use rekindle_executor::{Loaded, SequenceKv};
+use rekindle_executor::{KvTransfer, Loaded, SequenceKv};
 use rekindle_kernels::{Ceilings, PackedKv, PackedPrefix};
 use rekindle_models::Checkpoint;
 
@@ -35,6 +35,7 @@ pub(crate) struct Shared {
     /// One for each group of pages that has lower tiers.
     tiers: Vec<TierMonitor>,
     drafts: bool,
+    transfer: Arc<dyn KvTransfer>,
     pub worker: WorkerThread<Command>,
 }
 
@@ -60,10 +61,11 @@ impl Engine {
         let model = Arc::new(Model::new(checkpoint, language, placement, options.tiers.hash_directory()));
         let tiers = loaded.groups.iter().filter_map(|group| group.tiers.as_ref().map(LowerTiers::monitor)).collect();
         let roots = loaded.groups.iter().map(|group| group.root).collect();
+        let transfer = loaded.transfer.clone();
         let worker = Worker::new(loaded, checkpoint.spec(), options.verify);
         let stats = worker.stats();
         let worker = WorkerThread::spawn(move |inbox| worker.run(inbox));
-        Self(Arc::new(Shared { model, roots, stats, tiers, drafts, worker }), None)
+        Self(Arc::new(Shared { model, roots, stats, tiers, drafts, transfer, worker }), None)
     }
 
     pub fn model(&self) -> &Model {
@@ -109,7 +111,7 @@ impl Engine {
     }
 
     /// The same where only some of the first `positions` tokens are left in each head of the full-attention layers.
-    /// That part goes to the device now. A model with windows or recurrent layers also needs the `rest`: the windows or
+    /// That part goes to the device now, on the caller's thread. A model with windows or recurrent layers also needs the `rest`: the windows or
     /// states, and the full layers' tokens after those `positions`, which are then whole pages.
     pub fn packed_prefix(
         &self,
@@ -123,7 +125,8 @@ impl Engine {
         } else {
             self.model().resumes_anywhere()
         });
-        let prefix = PackedPrefix { id: self.ask(|answer| Command::AddPacked(kv, answer))??, positions };
+        let prepared = self.0.transfer.prepare_packed(&kv)?;
+        let prefix = PackedPrefix { id: self.ask(|answer| Command::AddPacked(prepared, answer))??, positions };
         let worker = self.0.worker.weak_sender();
         // An engine that has stopped has freed it already.
         let remove =

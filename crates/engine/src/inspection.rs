@@ -5,6 +5,8 @@ use std::ops::Range;
 use rekindle_executor::SequenceKv;
 use rekindle_kernels::{PAGE_TOKENS, Probe};
 
+use crate::Result;
+
 /// Asks for the weight that a prompt's last tokens give to some of its keys.
 ///
 /// Their softmax takes in the prompt's first page, the pages of `keys`, and their own from `tail` on.
@@ -19,7 +21,7 @@ pub struct KeyQuery {
 }
 
 pub(crate) enum Inspection {
-    Export(flume::Sender<SequenceKv>),
+    Export(flume::Sender<Result<SequenceKv>>),
     Weigh(Weighing),
 }
 
@@ -28,11 +30,11 @@ pub(crate) struct Weighing {
     /// Earlier queries are in the totals, and must not count again after a preemption.
     next_query: usize,
     totals: Vec<u64>,
-    answer: flume::Sender<Vec<f32>>,
+    answer: flume::Sender<Result<Vec<f32>>>,
 }
 
 impl Weighing {
-    pub fn new(query: KeyQuery, answer: flume::Sender<Vec<f32>>) -> Self {
+    pub fn new(query: KeyQuery, answer: flume::Sender<Result<Vec<f32>>>) -> Self {
         Self { next_query: query.first_query, query, totals: Vec::new(), answer }
     }
 
@@ -58,7 +60,7 @@ impl Weighing {
         if last {
             let heads = self.totals.chunks_exact(self.pages().len() * PAGE_TOKENS);
             let totals = heads.flat_map(|head| &head[..self.query.keys.len()]);
-            let _ = self.answer.send(totals.map(|&total| total as f32 / Probe::UNITS).collect());
+            let _ = self.answer.send(Ok(totals.map(|&total| total as f32 / Probe::UNITS).collect()));
         }
     }
 

@@ -9,6 +9,8 @@ mod error;
 mod event;
 mod grammar;
 mod inspection;
+mod jobs;
+mod masks;
 mod model;
 mod owners;
 mod penalties;

@@ -35,7 +35,7 @@ impl Engine {
         prompt: Vec<u32>,
         cache_salt: Option<String>,
         reusable: usize,
-        inspection: impl FnOnce(flume::Sender<T>) -> Inspection,
+        inspection: impl FnOnce(flume::Sender<Result<T>>) -> Inspection,
     ) -> Result<Pending<T>> {
         let (mut sequence, stream) =
             self.prepare(Request { max_tokens: Some(0), cache_salt, ..Request::new(prompt) }, reusable)?;
@@ -50,19 +50,20 @@ impl Engine {
 /// An inspection under way. Dropping it cancels it.
 pub struct Pending<T> {
     stream: Stream,
-    result: flume::Receiver<T>,
+    result: flume::Receiver<Result<T>>,
 }
 
 impl<T> Pending<T> {
     /// Waits for the result, and tells `progress` how many tokens are read. There is none if `progress` breaks off.
-    pub fn wait(self, mut progress: impl FnMut(usize) -> ControlFlow<()>) -> Result<Option<T>> {
-        for event in self.stream {
+    pub fn wait(mut self, mut progress: impl FnMut(usize) -> ControlFlow<()>) -> Result<Option<T>> {
+        for event in &mut self.stream {
             if let Event::Prefill(tokens) = event?
                 && progress(tokens).is_break()
             {
                 return Ok(None);
             }
         }
-        self.result.try_recv().map(Some).map_err(|_| Error::Stopped)
+        // An export is copied after its stream has ended.
+        self.result.recv().map_err(|_| Error::Stopped)?.map(Some)
     }
 }

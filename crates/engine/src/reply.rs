@@ -9,11 +9,12 @@ use rekindle_kernels::sampling::{Fault, NoiseKey, SampleBatch, SampleRow, Sample
 use rekindle_kernels::selection::{Chain, Draw};
 
 use crate::drafting::Guess;
+use crate::masks::GrammarMasks;
 use crate::penalties::Penalties;
 use crate::text::{Stop, TextStream};
 use crate::token_filter::TokenFilter;
 use crate::{
-    Drafting, Error, Event, Finish, FinishReason, Grammar, Logprobs, Model, Request, Result, StopReason, Token, Verify,
+    Drafting, Error, Event, Finish, FinishReason, Logprobs, Model, Request, Result, StopReason, Token, Verify,
 };
 
 /// Whether a reply goes on.
@@ -31,9 +32,7 @@ pub(crate) struct Reply {
     /// The filters and the seed, which are the same in every row.
     row: SampleRow,
     penalties: Penalties,
-    grammar: Option<Grammar>,
-    /// A copy for drafts to fork, so that a wrong guess cannot use up the real one's limits.
-    draft_grammar: Option<Grammar>,
+    pub grammar: Option<GrammarMasks>,
     filter: TokenFilter,
     text: TextStream,
     min_tokens: usize,
@@ -62,6 +61,7 @@ impl Reply {
         let (sampling, prompt_tokens) = (&request.sampling, request.positions());
         let seed = sampling.seed.unwrap_or_else(|| fastrand::u64(..));
         let strip_space = model.tokenizer.strips_leading_space() && !request.continues_text;
+        let has_drafts = request.drafting != Drafting::Off;
         let format = request.format.take().map(|it| if request.ignore_eos { it.without_end_of_turn() } else { it });
         Self {
             row: SampleRow {
@@ -75,8 +75,7 @@ impl Reply {
             },
             penalties: Penalties::new(sampling, request.text()).suppressing(model.suppressed_tokens()),
             filter: TokenFilter::new(&request, &model.stop_tokens, model.spec.vocab_size),
-            draft_grammar: request.grammar.as_ref().filter(|_| request.drafting != Drafting::Off).cloned(),
-            grammar: request.grammar,
+            grammar: request.grammar.map(|grammar| GrammarMasks::new(grammar, model.spec.vocab_size, has_drafts)),
             text: TextStream::new(request.stop, request.include_stop, strip_space).in_format(format),
             min_tokens: request.min_tokens,
             stop_token_ids: request.stop_token_ids,
@@ -132,6 +131,11 @@ impl Reply {
         self.grammar.is_some() || self.filter.is_active()
     }
 
+    /// Whether its grammar's mask came too late for the last step, and still has not come.
+    pub fn awaits_mask(&self) -> bool {
+        self.grammar.as_ref().is_some_and(GrammarMasks::is_pending)
+    }
+
     /// Records an admission, and returns whether it is the first.
     pub fn admit(&mut self, cached_tokens: usize, hits: Hits) -> bool {
         let first = self.admission.is_none();
@@ -152,10 +156,7 @@ impl Reply {
 
     /// How many tokens of `draft` its grammar allows, and then allows something to follow.
     pub fn allowed(&self, draft: &[Guess]) -> usize {
-        let Some(mut grammar) = self.draft_grammar.as_ref().filter(|_| !draft.is_empty()).map(Grammar::fork) else {
-            return draft.len();
-        };
-        draft.iter().take_while(|guess| matches!(grammar.accept(guess.token), Ok(false))).count()
+        self.grammar.as_ref().map_or(draft.len(), |grammar| grammar.allowed(draft.iter().map(|guess| guess.token)))
     }
 
     /// How a drafter is to draw the tokens after `anchor`, which is its last.
@@ -168,21 +169,19 @@ impl Reply {
     }
 
     /// Adds the row that samples the next token, and one after each of the first `verified` tokens of `draft`.
+    /// Their masks are yet to be narrowed by any grammar.
     pub fn push_sampling_rows(&mut self, draft: &[Guess], verified: usize, batch: &mut SampleBatch) {
-        let (first, vocab_size) = (batch.rows.len(), self.model.spec.vocab_size);
+        let (first, first_word) = (batch.rows.len(), batch.masks.len());
         self.push_next_row(batch);
-        let mut grammar = self.draft_grammar.as_ref().filter(|_| verified > 0).map(Grammar::fork);
         let mut drafted = Vec::new();
         for (guess, before) in draft[..verified].iter().zip(first..) {
             let mut row = batch.row_after(&batch.rows[before].clone(), guess.token);
-            if let Some(grammar) = &mut grammar {
-                // A grammar that fails here allows nothing, and the row's fault ends the draft.
-                let _ = grammar.accept(guess.token);
-                row.mask = Some(grammar.write_mask(vocab_size, &mut batch.masks));
-            }
             drafted.push(guess.token);
-            self.apply_filter(&drafted, &mut row, &mut batch.masks);
+            row.mask = self.push_mask(&drafted, &mut batch.masks);
             batch.rows.push(row);
+        }
+        if let Some(grammar) = &mut self.grammar {
+            grammar.plan(first_word, drafted);
         }
         // Also for the token after the verified ones: it may have been cut for being what it is.
         for (row, drawn) in batch.rows[first..].iter_mut().zip(draft.iter().map_while(|guess| guess.drawn)) {
@@ -195,27 +194,22 @@ impl Reply {
         NoiseKey { position: (self.prompt_tokens + self.generated) as u32, ..self.row.noise }
     }
 
-    fn push_next_row(&mut self, batch: &mut SampleBatch) {
+    fn push_next_row(&self, batch: &mut SampleBatch) {
         let mut row = SampleRow { noise: self.next_noise(), penalty: self.penalties.penalty, ..self.row.clone() };
         row.adjustments = batch.adjustments.len()..batch.adjustments.len() + self.penalties.adjustments().len();
         batch.adjustments.extend_from_slice(self.penalties.adjustments());
-        row.mask =
-            self.grammar.as_mut().map(|grammar| grammar.write_mask(self.model.spec.vocab_size, &mut batch.masks));
-        self.apply_filter(&[], &mut row, &mut batch.masks);
+        row.mask = self.push_mask(&[], &mut batch.masks);
         batch.rows.push(row);
     }
 
-    /// Narrows the mask of the `row` that follows the reply and then `drafted`.
-    fn apply_filter(&self, drafted: &[u32], row: &mut SampleRow, masks: &mut Vec<u32>) {
-        if !self.filter.is_active() {
-            return;
+    /// Adds the mask of the row that follows the reply and then `drafted`, if it needs one, and returns its start.
+    fn push_mask(&self, drafted: &[u32], masks: &mut Vec<u32>) -> Option<usize> {
+        let start = self.is_masked().then_some(masks.len())?;
+        masks.resize(start + self.model.spec.vocab_size.div_ceil(32), u32::MAX);
+        if self.filter.is_active() {
+            self.filter.restrict(drafted, &mut masks[start..]);
         }
-        let words = self.model.spec.vocab_size.div_ceil(32);
-        let start = *row.mask.get_or_insert_with(|| {
-            masks.resize(masks.len() + words, u32::MAX);
-            masks.len() - words
-        });
-        self.filter.restrict(drafted, &mut masks[start..start + words]);
+        Some(start)
     }
 
     pub fn take_score(&mut self, sampled: SampledToken) {
@@ -236,8 +230,6 @@ impl Reply {
         self.generated += 1;
         self.penalties.record(token);
         self.filter.record(token);
-        // One that has failed allows no draft.
-        let _ = self.draft_grammar.as_mut().map(|grammar| grammar.accept(token));
         let grammar_ended = match self.grammar.as_mut().map(|grammar| grammar.accept(token)).transpose() {
             Ok(ended) => ended == Some(true),
             Err(error) => return self.fail(error),
@@ -278,7 +270,7 @@ impl Reply {
 
     pub fn take_fault(&mut self, fault: Fault) -> Progress {
         let dead_end = self.filter.dead_end().filter(|_| fault == Fault::NothingAllowed);
-        self.fail(self.grammar.as_ref().and_then(Grammar::failure).or(dead_end).unwrap_or(fault.into()))
+        self.fail(self.grammar.as_ref().and_then(GrammarMasks::failure).or(dead_end).unwrap_or(fault.into()))
     }
 
     pub fn fail(&mut self, error: Error) -> Progress {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rekindle_cache::{GroupKind, Key, Lookup, Owner, PageTable, Retry, SequencePages};
-use rekindle_executor::{Export, Import, SequenceKv, StateImport, Step};
+use rekindle_executor::{SequenceKv, Step};
 use rekindle_kernels::sampling::SampleResult;
 use rekindle_kernels::state::MAX_UNCONFIRMED;
 use rekindle_kernels::{PAGE_TOKENS, Slots};
@@ -148,9 +148,11 @@ impl Sequence {
     }
 
     /// Where its tokens are expected to end when they come back as a prompt. Its recurrent state is confirmed only so far,
-    /// so that its last snapshot can lie there.
+    /// so that its last snapshot can lie there. A row whose grammar mask comes late is rolled back, so it is not confirmed
+    /// either.
     pub fn settled_end(&self) -> usize {
-        self.tokens.len() - self.reply.unsettled_tokens().min(MAX_UNSETTLED)
+        let least = usize::from(self.reply.grammar.is_some());
+        self.tokens.len() - self.reply.unsettled_tokens().clamp(least, MAX_UNSETTLED)
     }
 
     /// The positions of the tags among its tokens from `first` on, such as `</think>` or `<tool_call>`. A reply that
@@ -180,9 +182,13 @@ impl Sequence {
         }
     }
 
+    pub fn dense_prefix(&self) -> Option<&SequenceKv> {
+        self.prefix.as_ref().and_then(Prefix::dense)
+    }
+
     /// How many of its tokens are copied from its prefix instead of being computed.
     pub fn imported(&self) -> usize {
-        self.prefix.as_ref().and_then(Prefix::dense).map_or(0, |kv| kv.tokens)
+        self.dense_prefix().map_or(0, |kv| kv.tokens)
     }
 
     /// The positions that it does not compute, if its pages start with `cached` tokens.
@@ -207,15 +213,9 @@ impl Sequence {
         self.first_output.clamp(slots.start, slots.end)..slots.end
     }
 
-    /// Adds its next `count` tokens to `step`, and `verified` of its draft. They are all imported, or all computed.
+    /// Adds its next `count` tokens to `step`, and `verified` of its draft.
     pub fn push_rows(&mut self, pages: &SequencePages, count: usize, verified: usize, step: &mut Step) {
         let slots = pages.computed()..pages.computed() + count;
-        if let Some(kv) = self.prefix.as_ref().and_then(Prefix::dense).filter(|kv| slots.start < kv.tokens) {
-            if let Some(state) = pages.state().filter(|state| slots.end == kv.tokens && state.computed() < kv.tokens) {
-                step.state_imports.push(StateImport { kv: kv.clone(), pages: state.pages().to_vec() });
-            }
-            return step.imports.extend(imports(kv, pages.tables(), slots.end));
-        }
         let draft = &self.speculation.draft;
         let tokens = self.tokens[slots.clone()].iter().chain(draft[..verified].iter().map(|guess| &guess.token));
         let rows = step.batch.push(tokens, pages.tables().iter().map(|table| self.slots(table, slots.start)));
@@ -226,14 +226,10 @@ impl Sequence {
             step.features.push(iter::repeat_n(&0, lacking), [self.slots(table, table.computed())]);
             step.features.outputs.extend(rows.end - lacking..rows.end);
         }
-        match &self.inspection {
-            Some(Inspection::Export(to)) if slots.end == self.tokens.len() => {
-                step.exports.push(export(pages, slots.end, to.clone()));
-            }
-            Some(Inspection::Weigh(weighing)) if weighing.counts_any_of(&slots) => {
-                step.batch.probes.push(weighing.probe(step.batch.spans().len() - 1, rows.clone(), slots.clone()));
-            }
-            _ => {}
+        if let Some(Inspection::Weigh(weighing)) = &self.inspection
+            && weighing.counts_any_of(&slots)
+        {
+            step.batch.probes.push(weighing.probe(step.batch.spans().len() - 1, rows.clone(), slots.clone()));
         }
         for slot in self.outputs(slots.clone()) {
             step.batch.outputs.push(rows.start + slot - slots.start);
@@ -261,6 +257,14 @@ impl Sequence {
         }
     }
 
+    /// Ends its export.
+    pub fn answer_export(&mut self, kv: Result<SequenceKv>) {
+        if let Some(Inspection::Export(to)) = self.inspection.take() {
+            // KV that cannot be sent is no longer wanted.
+            let _ = to.send(kv);
+        }
+    }
+
     /// Takes what was sampled for its first output.
     pub fn take(&mut self, sample: SampleResult) -> Progress {
         self.first_output += 1;
@@ -277,23 +281,4 @@ impl Sequence {
             }
         }
     }
-}
-
-/// Brings each of the `tables` to the position `end`, if it is not there yet.
-fn imports(kv: &SequenceKv, tables: &[PageTable], end: usize) -> impl Iterator<Item = Import> {
-    let lacking = tables.iter().zip(&kv.groups).enumerate().filter(move |(_, (table, _))| table.computed() < end);
-    lacking.map(move |(group, (table, own))| {
-        let first = (kv.tokens - own.tokens) / PAGE_TOKENS;
-        let depths = table.computed() / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS);
-        Import { group, kv: own.clone(), pages: depths.map(|depth| (depth - first, table.pages()[depth])).collect() }
-    })
-}
-
-fn export(pages: &SequencePages, tokens: usize, to: flume::Sender<SequenceKv>) -> Export {
-    let needed = |table: &PageTable| {
-        let depths = table.kind().pages_before(tokens);
-        (table.pages()[depths.clone()].to_vec(), tokens - depths.start * PAGE_TOKENS)
-    };
-    let state = pages.state().map(|state| state.pages().to_vec()).unwrap_or_default();
-    Export { tokens, groups: pages.tables().iter().map(needed).collect(), state, to }
 }

@@ -1,23 +1,27 @@
 //! The engine's thread: takes commands, and runs steps while there is work.
 
+use std::num::NonZero;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use rekindle_cache::{CacheManager, Change, Erasure, Key, LowerTiers, Owner, TextKeys};
-use rekindle_executor::{Block, Executor, Loaded, MultiStepDecode, Step, Verify};
+use rekindle_executor::{Block, Executor, Loaded, MultiStepDecode, PreparedPrefix, Step, Verify};
+use rekindle_kernels::Ceilings;
 use rekindle_kernels::sampling::SampleResult;
-use rekindle_kernels::{Ceilings, PackedKv};
 use rekindle_models::ModelSpec;
 
+use crate::jobs::JobPool;
 use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
 use crate::{Inbox, Stats};
 
-/// How often it looks again while every request is waiting for a lower tier.
+/// How often it looks again while every request is waiting for a lower tier, a copy or a mask.
 const LOAD_POLL: Duration = Duration::from_micros(100);
 /// The same while every request is waiting for its reader.
 const READER_POLL: Duration = Duration::from_millis(2);
+/// After its forward pass, a step waits for grammar masks for a quarter of the time that the pass took, or for this long.
+const LEAST_MASK_WAIT: Duration = Duration::from_millis(1);
 
 pub(crate) enum Command {
     Submit(Vec<Sequence>),
@@ -26,7 +30,7 @@ pub(crate) enum Command {
     Erase { owner: Owner, texts: Vec<TextKeys>, answer: flume::Sender<Vec<Erasure>> },
     Flush(flume::Sender<()>),
     Watch(flume::Sender<Change>),
-    AddPacked(PackedKv, flume::Sender<rekindle_kernels::Result<u32>>),
+    AddPacked(PreparedPrefix, flume::Sender<rekindle_kernels::Result<u32>>),
     RemovePacked(u32),
     MeasureCeilings(flume::Sender<rekindle_kernels::Result<Ceilings>>),
     CountExperts(flume::Sender<rekindle_kernels::Result<u64>>),
@@ -38,15 +42,29 @@ pub(crate) struct Worker {
     stats: Arc<Mutex<Stats>>,
     step: Step,
     samples: Vec<SampleResult>,
+    mask_threads: JobPool,
+    copy_threads: JobPool,
+    /// Those that arrived while a step waited for its masks.
+    postponed: Vec<Command>,
 }
 
 impl Worker {
-    pub fn new(Loaded { executor, groups }: Loaded, spec: &ModelSpec, verify: Verify) -> Self {
+    pub fn new(Loaded { executor, groups, transfer }: Loaded, spec: &ModelSpec, verify: Verify) -> Self {
         let placement = executor.placement();
-        let scheduler =
-            Scheduler::new(placement.capacity, CacheManager::new(placement.layout.clone(), groups), spec, verify);
+        let cache = CacheManager::new(placement.layout.clone(), groups);
+        let scheduler = Scheduler::new(placement.capacity, cache, transfer, spec, verify);
         let stats = Arc::new(Mutex::new(scheduler.stats()));
-        Self { executor, scheduler, stats, step: Step::default(), samples: Vec::new() }
+        let cores = thread::available_parallelism().map_or(1, NonZero::get);
+        Self {
+            executor,
+            scheduler,
+            stats,
+            step: Step::default(),
+            samples: Vec::new(),
+            mask_threads: JobPool::new("rekindle-masks", cores.max(2)),
+            copy_threads: JobPool::new("rekindle-copies", (cores / 4).max(2)),
+            postponed: Vec::new(),
+        }
     }
 
     pub fn stats(&self) -> Arc<Mutex<Stats>> {
@@ -55,14 +73,15 @@ impl Worker {
 
     /// Runs until the engine is dropped or the device fails.
     pub fn run(mut self, inbox: Inbox<Command>) {
-        while let Some(commands) = inbox.take(self.scheduler.is_idle()) {
-            commands.into_iter().for_each(|command| self.obey(command));
-            if let Err(error) = self.advance() {
+        while let Some(commands) = inbox.take(self.scheduler.is_idle() && self.postponed.is_empty()) {
+            std::mem::take(&mut self.postponed).into_iter().chain(commands).for_each(|command| self.obey(command));
+            if let Err(error) = self.advance(&inbox) {
                 tracing::error!("the engine has stopped: {error}");
                 // Refuses new work first, so that whoever hears of the failure finds the engine stopped.
                 drop(inbox);
                 return self.scheduler.fail_all(&error);
             }
+            self.copy_threads.start(self.scheduler.take_copy_jobs());
         }
     }
 
@@ -89,7 +108,7 @@ impl Worker {
                 let _ = answer.send(());
             }
             Command::Watch(watcher) => self.scheduler.cache.watch(watcher),
-            Command::AddPacked(kv, answer) => drop(answer.send(self.executor.add_packed(&kv))),
+            Command::AddPacked(prefix, answer) => drop(answer.send(self.executor.add_packed(prefix))),
             // A device that fails here fails the next step too.
             Command::RemovePacked(id) => drop(self.executor.remove_packed(id)),
             Command::MeasureCeilings(answer) => drop(answer.send(self.executor.measure_ceilings())),
@@ -97,13 +116,14 @@ impl Worker {
         }
     }
 
-    fn advance(&mut self) -> rekindle_kernels::Result<()> {
+    fn advance(&mut self, inbox: &Inbox<Command>) -> rekindle_kernels::Result<()> {
+        Self::update(&self.stats, &mut self.scheduler, Scheduler::finish_copies);
         self.scheduler.admit();
         let (blocks, multi_step) = (self.scheduler.draft(), self.scheduler.plan_multi_step());
         Self::prepare_pages(&mut *self.executor, &mut self.scheduler)?;
         match multi_step {
             Some(decode) => self.multi_step_decode(&decode),
-            None => self.step(&blocks),
+            None => self.step(&blocks, inbox),
         }
     }
 
@@ -120,30 +140,56 @@ impl Worker {
         Ok(())
     }
 
-    fn step(&mut self, blocks: &[Block]) -> rekindle_kernels::Result<()> {
-        let Self { executor, scheduler, stats, step, samples, .. } = self;
+    fn step(&mut self, blocks: &[Block], inbox: &Inbox<Command>) -> rekindle_kernels::Result<()> {
+        let Self { executor, scheduler, stats, step, .. } = self;
         if !blocks.is_empty() {
             let start = Instant::now();
             scheduler.take_drafts(blocks, &executor.draft(blocks)?);
             scheduler.record_drafter_time(start.elapsed());
         }
         scheduler.schedule(step);
+        self.mask_threads.start(scheduler.take_mask_jobs());
         Self::prepare_pages(&mut **executor, scheduler)?;
+        self.copy_threads.start(scheduler.take_copy_jobs());
         Self::update(stats, scheduler, |_| ());
         if !step.is_empty() {
-            let start = Instant::now();
-            executor.step(step, samples)?;
-            if !step.has_imports() {
-                scheduler.record_time(step.batch.tokens.len(), start.elapsed());
-            }
-            let weights = executor.take_key_weights().into_iter();
-            Self::update(stats, scheduler, |scheduler| scheduler.complete(samples.drain(..), weights));
+            self.compute(inbox)?;
         } else if scheduler.is_paused() {
             thread::sleep(READER_POLL);
         } else if !scheduler.is_idle() {
             thread::sleep(LOAD_POLL);
         }
         Ok(())
+    }
+
+    /// Runs the step that is planned.
+    fn compute(&mut self, inbox: &Inbox<Command>) -> rekindle_kernels::Result<()> {
+        let (start, mut waited) = (Instant::now(), Duration::ZERO);
+        self.executor.forward(&self.step)?;
+        if !self.scheduler.collect_masks(Instant::now()) {
+            self.executor.wait()?;
+            waited = self.wait_for_masks(start.elapsed(), inbox);
+        }
+        let Self { executor, scheduler, stats, step, samples, .. } = self;
+        scheduler.apply_masks(step);
+        executor.sample(step, samples)?;
+        scheduler.record_time(step.batch.tokens.len(), start.elapsed() - waited);
+        let weights = executor.take_key_weights().into_iter();
+        Self::update(stats, scheduler, |scheduler| scheduler.complete(samples.drain(..), weights));
+        Ok(())
+    }
+
+    /// Waits briefly, or for as long as that holds up no other request or command, and returns for how long.
+    fn wait_for_masks(&mut self, forward_pass: Duration, inbox: &Inbox<Command>) -> Duration {
+        let (start, mut wait) = (Instant::now(), LEAST_MASK_WAIT.max(forward_pass / 4));
+        while !self.scheduler.collect_masks(Instant::now() + wait) {
+            self.postponed.extend(inbox.take(false).into_iter().flatten());
+            if !self.postponed.is_empty() || !self.scheduler.serves_one_request() {
+                break;
+            }
+            wait = LEAST_MASK_WAIT;
+        }
+        start.elapsed()
     }
 
     fn prepare_pages(executor: &mut dyn Executor, scheduler: &mut Scheduler) -> rekindle_kernels::Result<()> {

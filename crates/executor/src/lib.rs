@@ -27,4 +27,4 @@ pub use placement::{Capacity, Placement};
 pub use rekindle_cache::PageOp;
 pub use rekindle_models::{DraftVocabulary, Drafted};
 pub use step::Step;
-pub use transfer::{Export, Import, SequenceKv, StateImport};
+pub use transfer::{Export, Import, KvTransfer, PreparedPrefix, SequenceKv};

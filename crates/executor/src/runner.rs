@@ -7,13 +7,14 @@ use rekindle_cache::{GroupKind, GroupSpec, PageOp, SlabLayout};
 use rekindle_kernels::Error::OutOfMemory;
 use rekindle_kernels::multi_step::{AcceptedToken, MAX_STEPS};
 use rekindle_kernels::sampling::SampleResult;
-use rekindle_kernels::{Backend, Batch, Ceilings, DenseKvIo, KvFormat, KvGroup, Limits, PackedKv, PageIo};
+use rekindle_kernels::{Backend, Batch, Ceilings, DenseKvIo, KvFormat, KvGroup, Limits, PageIo};
 use rekindle_models::{Checkpoint, Decoder, Drafted};
 
 use crate::drafting::{DrafterPages, DrafterSource, LoadedDrafter};
 use crate::states::{StateSpec, States};
+use crate::transfer::PageTransfer;
 use crate::{
-    Block, Capacity, Device, Error, Executor, Loaded, MultiStepDecode, Options, Placement, SequenceKv, Step, tiers,
+    Block, Capacity, Device, Error, Executor, Loaded, MultiStepDecode, Options, Placement, PreparedPrefix, Step, tiers,
 };
 
 /// The defaults that suit one kind of device. See [`Capacity`] for the sizes.
@@ -34,8 +35,8 @@ pub(crate) struct Runner<B: Backend> {
     states: Option<States<B>>,
     /// For each of the `pages`, and then for any `states`.
     page_io: Vec<Arc<dyn PageIo>>,
-    /// For the model's own groups.
-    dense: Vec<DenseKvIo>,
+    /// How many of the `pages` are the model's own.
+    own_groups: usize,
     decoder: Decoder<B>,
     drafting: Option<LoadedDrafter<B>>,
     backend: B,
@@ -117,23 +118,28 @@ impl<B: Backend> Runner<B> {
         let groups =
             tiers::attach(&backend.arithmetic(), &page_io, &placement, &options.tiers, checkpoints, fingerprint)?;
         let dense = kv_groups.iter().zip(&pages).map(|(group, pages)| DenseKvIo::new(&mut backend, pages, group.shape));
-        let dense = dense.collect::<Result<_, _>>()?;
-        let executor = Box::new(Self { loaded, pages, states, page_io, dense, decoder, drafting, backend, placement });
-        Ok(Loaded { executor, groups })
+        let transfer = Arc::new(PageTransfer {
+            groups: dense.collect::<Result<_, _>>()?,
+            states: states.as_ref().map(States::dense_io),
+            packer: backend.prefix_packer(&pages[0]),
+        });
+        let own_groups = kv_groups.len();
+        let executor = Self { loaded, pages, states, page_io, own_groups, decoder, drafting, backend, placement };
+        Ok(Loaded { executor: Box::new(executor), groups, transfer })
     }
 
     /// The drafter, and all that it works with.
     fn drafter(&mut self) -> (&mut LoadedDrafter<B>, &mut B, &Decoder<B>, DrafterPages<'_, B>) {
         let drafting = self.drafting.as_mut().expect("only a drafter's capacity allows its drafts");
-        let (kv, states) = (&mut self.pages[self.dense.len()], self.states.as_mut().map(|states| &mut states.pages));
+        let (kv, states) = (&mut self.pages[self.own_groups], self.states.as_mut().map(|states| &mut states.pages));
         (drafting, &mut self.backend, &self.decoder, DrafterPages { kv, states })
     }
 
     /// Computes the logits of `batch`, and stores its `features` for the drafter.
-    fn forward(&mut self, batch: &Batch, features: &Batch) -> rekindle_kernels::Result<()> {
-        let Self { backend, decoder, drafting, pages, states, loaded, dense, .. } = self;
+    fn compute_logits(&mut self, batch: &Batch, features: &Batch) -> rekindle_kernels::Result<()> {
+        let Self { backend, decoder, drafting, pages, states, loaded, own_groups, .. } = self;
         let states = states.as_mut().map(|states| &mut states.pages);
-        let (pages, drafter_pages) = pages.split_at_mut(dense.len());
+        let (pages, drafter_pages) = pages.split_at_mut(*own_groups);
         let Some(drafting) = drafting else {
             return backend.run(batch, loaded, |backend, batch| decoder.forward(backend, batch, pages, states));
         };
@@ -169,29 +175,19 @@ impl<B: Backend> Executor for Runner<B> {
         drafting.draft(backend, decoder, &mut pages, blocks)
     }
 
-    fn step(&mut self, step: &Step, samples: &mut Vec<SampleResult>) -> rekindle_kernels::Result<()> {
-        step.imports.iter().try_for_each(|import| self.dense[import.group].write(&import.kv, &import.pages))?;
-        if let Some(states) = &self.states {
-            step.state_imports.iter().try_for_each(|import| states.import(import))?;
-        }
-        if step.batch.tokens.is_empty() {
-            samples.clear();
-            return Ok(());
-        }
-        self.forward(&step.batch, &step.features)?;
-        let Self { backend, decoder, dense, states, .. } = self;
+    fn forward(&mut self, step: &Step) -> rekindle_kernels::Result<()> {
+        self.compute_logits(&step.batch, &step.features)
+    }
+
+    fn wait(&mut self) -> rekindle_kernels::Result<()> {
+        self.backend.wait()
+    }
+
+    fn sample(&mut self, step: &Step, samples: &mut Vec<SampleResult>) -> rekindle_kernels::Result<()> {
+        let Self { backend, decoder, .. } = self;
         backend.sample(decoder.logits(), &step.sampling, samples)?;
         crate::candidates::report(backend, decoder.logits(), &step.candidates, samples)?;
-        crate::ranks::report(backend, decoder.logits(), &step.ranked, samples)?;
-        for export in &step.exports {
-            let groups = dense.iter().zip(&export.groups).map(|(dense, (pages, tokens))| dense.read(pages, *tokens));
-            let groups = groups.collect::<Result<_, _>>()?;
-            let states =
-                states.as_ref().map_or(Ok(Vec::new()), |states| states.export(&export.state, export.tokens))?;
-            // KV that cannot be sent is no longer wanted.
-            let _ = export.to.send(SequenceKv { tokens: export.tokens, groups, states });
-        }
-        Ok(())
+        crate::ranks::report(backend, decoder.logits(), &step.ranked, samples)
     }
 
     fn multi_step_decode(&mut self, decode: &MultiStepDecode) -> rekindle_kernels::Result<Vec<Vec<AcceptedToken>>> {
@@ -204,7 +200,7 @@ impl<B: Backend> Executor for Runner<B> {
                 drafting.queue_drafts(backend, decoder, &mut pages, decode, step)?;
             }
             let batches = decode.batches(step);
-            self.forward(&batches.target, &batches.features)?;
+            self.compute_logits(&batches.target, &batches.features)?;
             self.backend.queue_sampling(self.decoder.logits())?;
         }
         self.backend.finish_multi_step()
@@ -214,8 +210,9 @@ impl<B: Backend> Executor for Runner<B> {
         self.decoder.take_key_weights()
     }
 
-    fn add_packed(&mut self, kv: &PackedKv) -> rekindle_kernels::Result<u32> {
-        self.backend.add_packed(&mut self.pages[0], kv)
+    fn add_packed(&mut self, prefix: PreparedPrefix) -> rekindle_kernels::Result<u32> {
+        let packed = prefix.0.downcast().expect("the prefix was prepared for another back end");
+        Ok(self.backend.insert_packed(&mut self.pages[0], *packed))
     }
 
     fn remove_packed(&mut self, id: u32) -> rekindle_kernels::Result<()> {

@@ -7,7 +7,7 @@ use rekindle_kernels::state::{DenseState, RecurrentShape, StateLayout};
 use rekindle_kernels::{Backend, PageId, PageIo, Result};
 use rekindle_models::ModelSpec;
 
-use crate::StateImport;
+use crate::SequenceKv;
 
 /// What a model's recurrent layers keep for each sequence.
 #[derive(Clone, Copy)]
@@ -42,6 +42,12 @@ pub(crate) struct States<B: Backend> {
     spec: StateSpec,
 }
 
+/// Converts between state pages and [`DenseState`]s. The rules of [`PageIo`] apply.
+pub(crate) struct StateIo {
+    io: Arc<dyn PageIo>,
+    spec: StateSpec,
+}
+
 impl<B: Backend> States<B> {
     /// A pool in the slabs that `beside` lies in.
     pub fn new(backend: &mut B, beside: &B::Pages, spec: StateSpec) -> Result<Self> {
@@ -49,7 +55,13 @@ impl<B: Backend> States<B> {
         Ok(Self { io: backend.state_io(&pages)?, pages, spec })
     }
 
-    pub fn import(&self, StateImport { kv, pages }: &StateImport) -> Result<()> {
+    pub fn dense_io(&self) -> StateIo {
+        StateIo { io: self.io.clone(), spec: self.spec }
+    }
+}
+
+impl StateIo {
+    pub fn import(&self, kv: &SequenceKv, pages: &[PageId]) -> Result<()> {
         assert_eq!(kv.states.len(), self.spec.layers, "each recurrent layer has a state");
         let write = |(state, &page): (&DenseState, _)| self.io.write(page, &state.to_page(self.spec.layout, kv.tokens));
         kv.states.iter().zip(pages).try_for_each(write)

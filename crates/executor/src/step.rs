@@ -3,8 +3,6 @@
 use rekindle_kernels::Batch;
 use rekindle_kernels::sampling::SampleBatch;
 
-use crate::{Export, Import, StateImport};
-
 /// Everything that one pass through the model needs.
 #[derive(Debug, Default)]
 pub struct Step {
@@ -17,9 +15,6 @@ pub struct Step {
     pub ranked: Vec<usize>,
     /// Where the drafter stores the features of the batch's rows. Its outputs are those rows.
     pub features: Batch,
-    pub imports: Vec<Import>,
-    pub state_imports: Vec<StateImport>,
-    pub exports: Vec<Export>,
 }
 
 impl Step {
@@ -30,16 +25,9 @@ impl Step {
         self.candidates.clear();
         self.ranked.clear();
         self.features.clear();
-        self.imports.clear();
-        self.state_imports.clear();
-        self.exports.clear();
     }
 
     pub fn is_empty(&self) -> bool {
-        self.batch.tokens.is_empty() && !self.has_imports()
-    }
-
-    pub fn has_imports(&self) -> bool {
-        !self.imports.is_empty() || !self.state_imports.is_empty()
+        self.batch.tokens.is_empty()
     }
 }

@@ -28,7 +28,7 @@ pub use allocator::return_large_buffers;
 pub use backend::{
     AttentionLayer, AttentionOps, Backend, Branch, Ceilings, DeviceOps, Expert, ExpertBiases, ExpertLayer, ExpertOps,
     ExpertShape, Gating, HeadNorms, HeadWeights, KeyHeadOrder, KvStorage, LinearOps, Norm, PositionScales,
-    RecurrentInputs, RecurrentOps, RecurrentWeights, Rotary, RowOps, SamplingOps, Scoring,
+    PrefixPacker, RecurrentInputs, RecurrentOps, RecurrentWeights, Rotary, RowOps, SamplingOps, Scoring,
 };
 pub use batch::{Batch, GroupTables, Limits, Mask, Slots, Span};
 pub use dense::{DenseKv, DenseKvIo};

@@ -27,14 +27,11 @@ impl Grammar {
         Ok((accepted == tokens.len()).then_some(self))
     }
 
-    /// Appends the bit set of the tokens that may come next, and returns its start. If the grammar has failed, none may.
-    pub(crate) fn write_mask(&mut self, vocab_size: usize, masks: &mut Vec<u32>) -> usize {
-        let start = masks.len();
-        if let Ok(mask) = self.0.compute_mask_or_eos() {
-            masks.extend_from_slice(mask.as_slice());
-        }
-        masks.resize(start + vocab_size.div_ceil(32), 0);
-        start
+    /// The bit set of the tokens that may come next. If the grammar has failed, none may.
+    pub(crate) fn mask(&mut self, vocab_size: usize) -> Vec<u32> {
+        let mut mask = self.0.compute_mask_or_eos().map_or(Vec::new(), |mask| mask.as_slice().to_vec());
+        mask.resize(vocab_size.div_ceil(32), 0);
+        mask
     }
 
     /// A cheap copy. It shares this one's lexer, and so its cached states, its limits and its failure.

@@ -62,8 +62,8 @@ impl Scheduler {
     /// later finds cached whatever of its KV has survived.
     pub(super) fn reserve_next_tokens(&mut self) {
         let mut next = 0;
-        while let Some(Running { pages, .. }) = self.running.get_mut(next) {
-            if self.cache.reserve(pages, pages.computed() + 1) {
+        while let Some(Running { pages, phase, .. }) = self.running.get_mut(next) {
+            if *phase == Phase::Copying || self.cache.reserve(pages, pages.computed() + 1) {
                 next += 1;
             } else if let Some(victim) = self.newest_of_widest_request(1) {
                 self.preempt(victim);

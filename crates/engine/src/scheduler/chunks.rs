@@ -2,10 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Phase, Running, Scheduler};
-
-/// The most tokens that a sequence imports in one step, for which the other sequences wait.
-const IMPORT_CHUNK: usize = 2048;
+use super::{Running, Scheduler};
 
 impl Scheduler {
     /// Every decoding sequence gets its token. Of the chunk that is left for prompts, half goes to the oldest, so that
@@ -15,11 +12,8 @@ impl Scheduler {
         let mut chunk = self.capacity.chunk;
         let mut spare_outputs = self.capacity.sequences - self.running.len();
         let mut prompts = Vec::new();
-        for running in self.running.iter_mut().filter(|running| running.phase == Phase::Computing) {
-            let to_import = running.sequence.imported().saturating_sub(running.pages.computed());
-            if to_import > 0 {
-                running.scheduled = to_import.min(IMPORT_CHUNK);
-            } else if running.remaining() > 1 {
+        for running in self.running.iter_mut().filter(|running| running.is_ready()) {
+            if running.remaining() > 1 {
                 prompts.push(running);
             } else {
                 running.scheduled = 1;

@@ -2,13 +2,16 @@
 //!
 //! A step is [`admit`](Scheduler::admit), [`draft`](Scheduler::draft), [`schedule`](Scheduler::schedule) and
 //! [`complete`](Scheduler::complete), with the executor's work in between. The queues' policy is in
-//! `admission`. Each of the first three may leave [ops](CacheManager::take_ops) for the executor.
+//! `admission`. Each of the first three may leave [ops](CacheManager::take_ops) for the executor. What would
+//! hold up other sequences leaves as [jobs](Job) for other threads: see `masks` and `copies`.
 
 mod admission;
 mod ahead;
 mod chunks;
+mod copies;
 mod drafter;
 mod loads;
+mod masks;
 mod multi_step;
 mod owners;
 mod running;
@@ -17,22 +20,26 @@ mod shared_prefix;
 mod tests;
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use drafter::DraftPlan;
 use rekindle_cache::CacheManager;
-use rekindle_executor::{Capacity, Step, Verify};
+use rekindle_executor::{Capacity, KvTransfer, Step, Verify};
 use rekindle_kernels::sampling::SampleResult;
 use rekindle_models::ModelSpec;
 use running::{Phase, Running};
 
 use crate::drafting::{Costs, History, Priors};
+use crate::jobs::Job;
 use crate::sequence::Sequence;
 use crate::{Error, Stats};
 
 pub(crate) struct Scheduler {
     capacity: Capacity,
     pub cache: CacheManager,
+    transfer: Arc<dyn KvTransfer>,
+    copy_jobs: Vec<Job>,
     verify: Verify,
     costs: Costs,
     /// For the step that is being planned.
@@ -49,11 +56,19 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(capacity: Capacity, cache: CacheManager, spec: &ModelSpec, verify: Verify) -> Self {
+    pub fn new(
+        capacity: Capacity,
+        cache: CacheManager,
+        transfer: Arc<dyn KvTransfer>,
+        spec: &ModelSpec,
+        verify: Verify,
+    ) -> Self {
         let costs = Costs::new(capacity.free_rows, capacity.sequences, |rows| spec.weights_read(rows));
         Self {
             capacity,
             cache,
+            transfer,
+            copy_jobs: Vec::new(),
             verify,
             costs,
             draft_plan: DraftPlan::default(),
@@ -91,6 +106,7 @@ impl Scheduler {
 
     /// Decides which sequences have pages.
     pub fn admit(&mut self) {
+        self.collect_masks(Instant::now());
         self.retire();
         self.pause_unread();
         self.reserve_next_tokens();
@@ -101,13 +117,12 @@ impl Scheduler {
     pub fn schedule(&mut self, step: &mut Step) {
         step.clear();
         self.advance_loads();
+        self.start_imports();
         let spare_outputs = self.share_out_tokens();
         self.share_out_drafts(spare_outputs);
         let mut spare_snapshots = self.capacity.sequences;
         for running in self.running.iter_mut().filter(|running| running.scheduled > 0) {
-            if running.pages.computed() >= running.sequence.imported() {
-                step.batch.states.extend(running.plan_state(running.scheduled, &mut self.cache, &mut spare_snapshots));
-            }
+            step.batch.states.extend(running.plan_state(running.scheduled, &mut self.cache, &mut spare_snapshots));
             let Running { sequence, pages, scheduled, ahead, .. } = running;
             sequence.push_rows(pages, *scheduled, *ahead, step);
         }
@@ -124,6 +139,7 @@ impl Scheduler {
             let end = running.take_step(&mut samples, &mut weights, &mut self.counters);
             running.commit(end, &mut self.cache);
         }
+        self.start_exports();
         self.retire();
     }
 
@@ -142,12 +158,13 @@ impl Scheduler {
             if over {
                 running.pages.cancel_load();
             }
-            over && running.phase != Phase::Loading
+            over && !matches!(running.phase, Phase::Loading | Phase::Copying)
         };
         for gone in Vec::from_iter(self.running.extract_if(.., leaves)) {
             let sequence = self.close(gone);
             sequence.speculation.teach(&mut self.priors);
             sequence.speculation.finish(&mut self.history, sequence.owner.as_ref());
+            self.dispose_of(sequence);
         }
     }
 

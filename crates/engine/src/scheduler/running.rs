@@ -4,6 +4,7 @@ use rekindle_cache::{CacheManager, SequencePages};
 use rekindle_kernels::sampling::SampleResult;
 use rekindle_kernels::state::StateSpan;
 
+use super::copies::CopyResult;
 use crate::Stats;
 use crate::reply::Progress;
 use crate::sequence::Sequence;
@@ -16,6 +17,10 @@ pub(super) struct Running {
     /// Its tokens in the step under way, and its rows beyond those.
     pub scheduled: usize,
     pub ahead: usize,
+    /// How many of its last rows in that step were sampled without their grammar masks, and so do not count.
+    pub unmasked: usize,
+    /// Where the result arrives while it is [`Phase::Copying`].
+    pub copy: Option<CopyResult>,
     pub ended: bool,
     /// It started ahead of an earlier request.
     pub overtook: bool,
@@ -28,6 +33,8 @@ pub(super) enum Phase {
     /// Lower tiers are writing to its pages, so it can be neither computed nor dropped.
     Loading,
     Computing,
+    /// The same while another thread imports or exports its KV.
+    Copying,
 }
 
 impl Running {
@@ -39,6 +46,8 @@ impl Running {
             awaits_drafter: false,
             scheduled: 0,
             ahead: 0,
+            unmasked: 0,
+            copy: None,
             ended: false,
             overtook: false,
         }
@@ -49,9 +58,14 @@ impl Running {
         self.sequence.tokens.len() - self.pages.computed() - self.scheduled
     }
 
+    /// Whether the next step may have rows for it.
+    pub fn is_ready(&self) -> bool {
+        self.phase == Phase::Computing && !self.sequence.reply.awaits_mask()
+    }
+
     pub fn is_decoding(&self) -> bool {
-        let Self { sequence, pages, phase, .. } = self;
-        *phase == Phase::Computing && sequence.reply.generated() > 0 && pages.computed() + 1 == sequence.tokens.len()
+        let Self { sequence, pages, .. } = self;
+        self.is_ready() && sequence.reply.generated() > 0 && pages.computed() + 1 == sequence.tokens.len()
     }
 
     /// Takes its part of a step's `samples` and `weights`, and returns how many of its tokens are computed now.
@@ -61,18 +75,21 @@ impl Running {
         weights: &mut impl Iterator<Item = Vec<u64>>,
         counters: &mut Stats,
     ) -> usize {
-        let Self { sequence, pages, scheduled, ended, .. } = self;
-        let slots = pages.computed()..pages.computed() + std::mem::take(scheduled);
+        let Self { sequence, pages, scheduled, ahead, unmasked, ended, .. } = self;
+        let (unmasked_ahead, unmasked) = ((*ahead).min(*unmasked), std::mem::take(unmasked));
+        *ahead -= unmasked_ahead;
+        let slots = pages.computed()..pages.computed() + std::mem::take(scheduled) - (unmasked - unmasked_ahead);
         let (imported, generated) = (sequence.imported(), sequence.reply.generated());
         sequence.take_weights(&slots, weights);
-        if (imported + 1..sequence.tokens.len()).contains(&slots.end) {
+        if !slots.is_empty() && (imported + 1..sequence.tokens.len()).contains(&slots.end) {
             sequence.reply.report_prefill(slots.end - imported);
         }
         for sample in samples.by_ref().take(sequence.outputs(slots.clone()).len()) {
             *ended = *ended || sequence.take(sample) == Progress::Ended;
         }
-        let end = slots.end + self.take_ahead(samples, &mut counters.drafts);
-        counters.computed_tokens += end.saturating_sub(slots.start.max(imported)) as u64;
+        let end = slots.end + self.take_ahead(&mut *samples, &mut counters.drafts);
+        samples.take(unmasked).for_each(drop);
+        counters.computed_tokens += (end - slots.start) as u64;
         counters.generated_tokens += (self.sequence.reply.generated() - generated) as u64;
         end
     }

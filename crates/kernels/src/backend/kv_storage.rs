@@ -5,9 +5,14 @@ use std::sync::Arc;
 use super::DeviceOps;
 use crate::{AttentionShape, KvFormat, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
 
+/// Rounds and lays out a packed prefix as one pool does its pages, in the device's memory. Any thread may call it while steps run.
+pub type PrefixPacker<P> = Box<dyn Fn(&PackedKv) -> Result<P> + Send + Sync>;
+
 pub trait KvStorage: DeviceOps {
     /// The page pool of one group, and its packed prefixes.
     type Pages: Send;
+    /// A packed prefix that is ready to be added to its pool.
+    type Packed: Send + 'static;
 
     /// How pages hold keys and values. It starts as [`KvFormat::Full`].
     fn kv_format(&self) -> KvFormat;
@@ -32,7 +37,15 @@ pub trait KvStorage: DeviceOps {
     fn tile_map(&self, shape: AttentionShape) -> Result<KvTileMap>;
     /// Makes the copies one after another, so a later one may overwrite an earlier one's source.
     fn copy_pages(&mut self, pages: &mut Self::Pages, copies: &[PageCopy]) -> Result<()>;
-    /// Stores a packed prefix beside the pages, rounded as they are, and returns its id.
-    fn add_packed(&mut self, pages: &mut Self::Pages, kv: &PackedKv) -> Result<u32>;
+    fn prefix_packer(&self, pages: &Self::Pages) -> PrefixPacker<Self::Packed>;
+    /// Adds a prefix from the pool's [packer](Self::prefix_packer), which copies nothing, and returns its id.
+    fn insert_packed(&mut self, pages: &mut Self::Pages, packed: Self::Packed) -> u32;
+
+    /// Both at once.
+    fn add_packed(&mut self, pages: &mut Self::Pages, kv: &PackedKv) -> Result<u32> {
+        let packed = self.prefix_packer(pages)(kv)?;
+        Ok(self.insert_packed(pages, packed))
+    }
+
     fn remove_packed(&mut self, pages: &mut Self::Pages, id: u32) -> Result<()>;
 }

@@ -13,7 +13,7 @@ pub use attention::{AttentionLayer, AttentionOps, HeadNorms, PositionScales, Rot
 pub use device::{Ceilings, DeviceOps};
 pub(crate) use experts::SigmoidScoring;
 pub use experts::{Expert, ExpertBiases, ExpertLayer, ExpertOps, ExpertShape, Scoring};
-pub use kv_storage::KvStorage;
+pub use kv_storage::{KvStorage, PrefixPacker};
 pub use linear::LinearOps;
 pub use recurrent::{HeadWeights, KeyHeadOrder, RecurrentInputs, RecurrentOps, RecurrentWeights};
 pub use rows::{Branch, Gating, Norm, RowOps};

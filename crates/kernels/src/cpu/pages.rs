@@ -10,7 +10,7 @@ use super::thread_pool::ThreadPool;
 use crate::{AttentionShape, PAGE_TOKENS, PackedKv, Result};
 
 /// A [`PackedKv`] as KV tiles.
-struct Packed {
+pub struct Packed {
     memory: Region,
     /// For each layer and head, the index of its first KV tile and its number of tokens.
     heads: Vec<(usize, usize)>,
@@ -29,9 +29,14 @@ impl Pages {
         Self { packed: Vec::new(), store: Arc::new(PageStore::new(kv_tile, shape, memory)), shape, kv_tile }
     }
 
-    pub(super) fn add_packed(&mut self, pool: &mut ThreadPool, kv: &PackedKv) -> Result<u32> {
-        let (kv_tile, head_dim) = (self.kv_tile, self.shape.head_dim);
-        assert_eq!(kv.lengths.len(), self.shape.layers * self.shape.kv_heads, "the prefix has another shape");
+    pub(super) fn pack(
+        kv_tile: KvTileLayout,
+        shape: AttentionShape,
+        pool: &mut ThreadPool,
+        kv: &PackedKv,
+    ) -> Result<Packed> {
+        let head_dim = shape.head_dim;
+        assert_eq!(kv.lengths.len(), shape.layers * shape.kv_heads, "the prefix has another shape");
         let (mut heads, mut first_tokens, mut kv_tiles, mut tokens) = (Vec::new(), Vec::new(), 0, 0);
         for &length in &kv.lengths {
             heads.push((kv_tiles, length));
@@ -50,12 +55,16 @@ impl Pages {
                 kv_tile.store(to, token % PAGE_TOKENS, key, value, staging);
             }
         });
+        Ok(Packed { memory, heads })
+    }
+
+    pub(super) fn insert_packed(&mut self, packed: Packed) -> u32 {
         let id = self.packed.iter().position(Option::is_none).unwrap_or_else(|| {
             self.packed.push(None);
             self.packed.len() - 1
         });
-        self.packed[id] = Some(Packed { memory, heads });
-        Ok(id as u32)
+        self.packed[id] = Some(packed);
+        id as u32
     }
 
     pub(super) fn remove_packed(&mut self, id: u32) {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Weak;
 
+use super::card::Card;
 use super::memory::{Allocation, Memory};
 use super::page_layout::PageLayout;
 use super::pages::Pages;
@@ -17,17 +18,32 @@ pub struct PackedPrefixes {
     known: HashMap<u32, (Prefix, PageLayout, Weak<Allocation>)>,
 }
 
-impl PackedPrefixes {
-    pub fn add(&mut self, stream: &Stream, pages: &mut Pages, kv: &PackedKv) -> Result<u32> {
-        let layout = pages.pool.layout;
-        let bytes = layout.pack(kv);
-        let memory = stream.uploaded(&bytes, "a packed prefix")?;
+/// A packed prefix that no pool has yet.
+pub struct Uploaded {
+    memory: Memory,
+    layout: PageLayout,
+    /// Of its longest head.
+    tiles: u32,
+}
+
+impl Uploaded {
+    /// Copies on a stream of the calling thread's own, and waits for that.
+    pub(super) fn new(card: &'static Card, layout: PageLayout, kv: &PackedKv) -> Result<Self> {
+        let stream = Stream::of_this_thread(card);
+        let memory = stream.uploaded(&layout.pack(kv), "a packed prefix")?;
+        stream.wait()?;
         let tiles = kv.lengths.iter().max().map_or(0, |length| length.div_ceil(PAGE_TOKENS) as u32);
+        Ok(Self { memory, layout, tiles })
+    }
+}
+
+impl PackedPrefixes {
+    pub fn add(&mut self, pages: &mut Pages, Uploaded { memory, layout, tiles }: Uploaded) -> u32 {
         let id = self.next_id;
         self.next_id = id.wrapping_add(1);
         self.known.insert(id, (Prefix { address: memory.start().address(0), tiles }, layout, memory.downgrade()));
         pages.packed.insert(id, memory);
-        Ok(id)
+        id
     }
 
     pub fn remove(&mut self, pages: &mut Pages, id: u32) {

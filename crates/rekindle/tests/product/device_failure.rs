@@ -5,10 +5,10 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::time::Duration;
 
 use rekindle_engine::{Device, Engine};
-use rekindle_executor::{Block, Drafted, Executor, MultiStepDecode, PageOp, Placement, Step};
+use rekindle_executor::{Block, Drafted, Executor, MultiStepDecode, PageOp, Placement, PreparedPrefix, Step};
 use rekindle_kernels::multi_step::AcceptedToken;
 use rekindle_kernels::sampling::SampleResult;
-use rekindle_kernels::{Ceilings, Error, PackedKv, Result};
+use rekindle_kernels::{Ceilings, Error, Result};
 use rekindle_models::Checkpoint;
 use rekindle_server::{Config, Server};
 
@@ -40,7 +40,15 @@ impl Executor for Broken {
         self.fail()
     }
 
-    fn step(&mut self, _: &Step, _: &mut Vec<SampleResult>) -> Result<()> {
+    fn forward(&mut self, _: &Step) -> Result<()> {
+        self.fail()
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.fail()
+    }
+
+    fn sample(&mut self, _: &Step, _: &mut Vec<SampleResult>) -> Result<()> {
         self.fail()
     }
 
@@ -52,7 +60,7 @@ impl Executor for Broken {
         Vec::new()
     }
 
-    fn add_packed(&mut self, _: &PackedKv) -> Result<u32> {
+    fn add_packed(&mut self, _: PreparedPrefix) -> Result<u32> {
         self.fail()
     }
 

@@ -1,6 +1,7 @@
 //! The engine, the library and the command line, on small random checkpoints.
 
 mod bench;
+mod bystanders;
 mod commands;
 mod decide;
 mod device_failure;

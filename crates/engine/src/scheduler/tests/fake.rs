@@ -37,11 +37,16 @@ pub fn digest(tokens: &[u32]) -> u32 {
     }
 }
 
+/// The first token from `wanted` on, and round again, that `mask` allows.
+pub fn first_allowed(wanted: u32, mask: &[u32]) -> Option<u32> {
+    (wanted..32 * mask.len() as u32).chain(0..wanted).find(|token| mask[*token as usize / 32] >> (token % 32) & 1 == 1)
+}
+
 /// Stands for a token and all before it. 0 is none.
-type History = usize;
+pub type History = usize;
 
 #[derive(Clone, Copy, Default)]
-struct Cell {
+pub struct Cell {
     /// That wrote it, unless it is zeroed.
     group: Option<usize>,
     history: History,
@@ -51,7 +56,7 @@ struct Cell {
 
 pub struct Fake {
     capacity: Capacity,
-    layout: SlabLayout,
+    pub layout: SlabLayout,
     /// One for each of the layout's bytes.
     memory: Vec<Cell>,
     /// For each history, the one before it and its last token.
@@ -106,7 +111,13 @@ impl Fake {
             let stored = self.store(features, 0, self.drafter(), &tokens);
             assert!(stored.into_iter().eq(features.outputs.iter().map(|&row| rows[row])));
         }
-        batch.outputs.iter().zip(&sampling.rows).map(|(&output, row)| self.sample(rows[output], row)).collect()
+        let words = sampling.masks.len() / sampling.rows.iter().filter(|row| row.mask.is_some()).count().max(1);
+        let sample = |(&output, row): (&usize, &SampleRow)| {
+            let sampled = self.sample(rows[output], row)?;
+            let Some(mask) = row.mask.map(|start| &sampling.masks[start..start + words]) else { return Ok(sampled) };
+            Ok(SampledToken { token: first_allowed(sampled.token, mask).ok_or(Fault::NothingAllowed)?, ..sampled })
+        };
+        batch.outputs.iter().zip(&sampling.rows).map(sample).collect()
     }
 
     pub fn multi_step_decode(&mut self, decode: &MultiStepDecode) -> Vec<Vec<AcceptedToken>> {
@@ -166,11 +177,16 @@ impl Fake {
         successors(Some(anchor), |&token| Some(looped(token))).take(1 + DRAFTER.depth).collect()
     }
 
-    fn sample(&self, history: History, row: &SampleRow) -> SampleResult {
+    pub fn tokens_of(&self, history: History) -> Vec<u32> {
         let histories =
             successors(Some(history), |&history| Some(self.steps[history].0)).take_while(|&history| history > 0);
         let mut seen = Vec::from_iter(histories.map(|history| self.steps[history].1));
         seen.reverse();
+        seen
+    }
+
+    fn sample(&self, history: History, row: &SampleRow) -> SampleResult {
+        let seen = self.tokens_of(history);
         let token = row.forced.unwrap_or(digest(&seen));
         let logprobs =
             row.logprobs.map(|_| Logprobs { chosen: digest(&seen) as f32, top: vec![(token, 0.0)], rank: None });
@@ -204,7 +220,7 @@ impl Fake {
     }
 
     /// Returns what the page held.
-    fn replace_state(&mut self, group: usize, page: PageId, history: History, confirmed: usize) -> Cell {
+    pub fn replace_state(&mut self, group: usize, page: PageId, history: History, confirmed: usize) -> Cell {
         let cells = self.cells(group, &[page], 0).start..self.cells(group, &[page], PAGE_TOKENS - 1).end;
         let (cells, after) = (&mut self.memory[cells], Cell { group: Some(group), history, confirmed });
         let before = cells[0];
@@ -223,27 +239,34 @@ impl Fake {
     }
 
     fn append(&mut self, group: usize, table: &[PageId], first_slot: usize, tokens: &[u32]) -> Vec<History> {
-        let mut history = self.history_before(group, table, first_slot);
-        let append = |(slot, &token)| {
+        let histories = self.histories_of(self.history_before(group, table, first_slot), tokens);
+        (first_slot..).zip(&histories).for_each(|(slot, &history)| self.write(group, table, slot, history));
+        histories
+    }
+
+    /// That of each of `tokens`, which follow `history`.
+    pub fn histories_of(&mut self, mut history: History, tokens: &[u32]) -> Vec<History> {
+        let append = |&token| {
             let step = (history, token);
             history = *self.histories.entry(step).or_insert_with(|| {
                 self.steps.push(step);
                 self.steps.len() - 1
             });
-            self.write(group, table, slot, history);
             history
         };
-        (first_slot..).zip(tokens).map(append).collect()
+        tokens.iter().map(append).collect()
+    }
+
+    pub fn history_at(&self, group: usize, table: &[PageId], slot: usize) -> History {
+        let cells = &self.memory[self.cells(group, table, slot)];
+        assert!(cells.iter().all(|cell| cell.group == Some(group) && cell.history > 0), "slot {slot} has no KV");
+        cells[0].history
     }
 
     /// Reads all that a row at `slot` attends to, which must be one sequence's.
     fn history_before(&self, group: usize, table: &[PageId], slot: usize) -> History {
         let first = self.layout.groups[group].kind.pages_before(slot).start * PAGE_TOKENS;
-        let read = |slot| {
-            let cells = &self.memory[self.cells(group, table, slot)];
-            assert!(cells.iter().all(|cell| cell.group == Some(group) && cell.history > 0), "slot {slot} has no KV");
-            cells[0].history
-        };
+        let read = |slot| self.history_at(group, table, slot);
         let start = if first == 0 { 0 } else { self.steps[read(first)].0 };
         (first..slot).map(read).fold(start, |before, history| {
             assert_eq!(self.steps[history].0, before, "group {group} has a page of another sequence");
@@ -251,7 +274,7 @@ impl Fake {
         })
     }
 
-    fn write(&mut self, group: usize, table: &[PageId], slot: usize, history: History) {
+    pub fn write(&mut self, group: usize, table: &[PageId], slot: usize, history: History) {
         let cells = self.cells(group, table, slot);
         for cell in &mut self.memory[cells] {
             assert!(cell.group.is_none_or(|own| own == group), "the slab was not zeroed, or is another group's");

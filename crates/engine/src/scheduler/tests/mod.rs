@@ -3,14 +3,16 @@
 mod drafter;
 mod fairness;
 mod fake;
+mod fake_transfer;
 mod hybrids;
+mod jobs;
 mod windows;
 
 use std::mem::discriminant;
-use std::sync::Arc;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use fake::{DRAFTER, Fake, POISON, digest};
+use fake_transfer::SharedFake;
 use proptest::prelude::*;
 use rekindle_cache::{GroupKind, GroupSpec, GroupStorage, Key, SlabLayout};
 use rekindle_executor::{Block, Device, Drafted, Placement};
@@ -82,7 +84,9 @@ struct Rig {
     scheduler: Scheduler,
     model: Arc<Model>,
     step: Step,
-    fake: Fake,
+    fake: Arc<SharedFake>,
+    /// Those that have started and not ended.
+    jobs: Vec<Job>,
 }
 
 type Events = flume::Receiver<Result<Event>>;
@@ -96,12 +100,18 @@ impl Rig {
         let layout = layout(groups, capacity);
         let storage = (0..layout.groups.len()).map(|group| Key::root(&group.to_string()));
         let cache = CacheManager::new(layout.clone(), storage.map(|root| GroupStorage { root, tiers: None }).collect());
+        let fake = Arc::new(SharedFake(Mutex::new(Fake::new(capacity, layout))));
         Self {
-            scheduler: Scheduler::new(capacity, cache, &MODELS[0].spec, Verify::Exact),
+            scheduler: Scheduler::new(capacity, cache, fake.clone(), &MODELS[0].spec, Verify::Exact),
             model: MODELS[groups.last().map_or(0, |last| model_with(last.kind))].clone(),
             step: Step::default(),
-            fake: Fake::new(capacity, layout),
+            fake,
+            jobs: Vec::new(),
         }
+    }
+
+    fn fake(&self) -> MutexGuard<'_, Fake> {
+        self.fake.0.lock().unwrap()
     }
 
     fn submit(&mut self, request: Request) -> Events {
@@ -124,7 +134,14 @@ impl Rig {
 
     /// `inspect` may change the drafts of a single round.
     fn step_with(&mut self, inspect: impl FnOnce(&[Block], &mut [Vec<Drafted>])) {
-        let Self { scheduler, step, fake, .. } = self;
+        self.step_choosing(inspect, || true);
+    }
+
+    /// During the forward pass, `ends` is asked of each job that is under way, the oldest first.
+    fn step_choosing(&mut self, inspect: impl FnOnce(&[Block], &mut [Vec<Drafted>]), mut ends: impl FnMut() -> bool) {
+        let Self { scheduler, step, fake: shared, jobs, .. } = self;
+        let mut fake = shared.0.lock().unwrap();
+        scheduler.finish_copies();
         scheduler.admit();
         let (blocks, multi_step) = (scheduler.draft(), scheduler.plan_multi_step());
         fake.prepare_pages(scheduler.cache.take_ops());
@@ -139,8 +156,13 @@ impl Rig {
         fake.prepare_pages(scheduler.cache.take_ops());
         let starts_again = scheduler.running.len() < admitted;
         let has_work = !scheduler.is_idle() && !scheduler.is_paused();
-        assert!(!step.is_empty() || !has_work || starts_again, "a step must make progress");
-        scheduler.complete(fake.step(step).into_iter(), std::iter::empty());
+        drop(fake);
+        jobs.extend(scheduler.take_mask_jobs().into_iter().chain(scheduler.take_copy_jobs()));
+        assert!(!step.is_empty() || !has_work || starts_again || !jobs.is_empty(), "a step must make progress");
+        jobs.extract_if(.., |_| ends()).for_each(|job| (job.work)());
+        scheduler.collect_masks(Instant::now());
+        scheduler.apply_masks(step);
+        scheduler.complete(shared.0.lock().unwrap().step(step).into_iter(), std::iter::empty());
     }
 
     /// Runs `request` alone, checks its reply, and returns how many tokens were cached.

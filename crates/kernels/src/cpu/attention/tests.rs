@@ -10,8 +10,8 @@ use super::super::{Cpu, Isa};
 use super::products::{SEGMENT_PAGES, SEGMENT_TOKENS};
 use super::{Context, Plan};
 use crate::{
-    AttentionLayer, AttentionShape, Batch, Format, KvFormat, KvGroup, Mask, PAGE_TOKENS, PackedKv, PackedPrefix,
-    PageId, Slabs, Slots,
+    AttentionLayer, AttentionShape, Batch, Format, KvFormat, KvGroup, KvStorage, Mask, PAGE_TOKENS, PackedKv,
+    PackedPrefix, PageId, Slabs, Slots,
 };
 
 /// A sequence that decodes the first token after these segments. Equal numbers stand for the same pages.
@@ -35,13 +35,13 @@ struct Counts {
 /// The packed prefix has three segments.
 fn plan(streams: &[Stream], [query_heads, kv_heads]: [usize; 2], window: Option<usize>, threads: usize) -> Counts {
     let shape = AttentionShape { layers: 1, query_heads, kv_heads, head_dim: 2 };
-    let mut cpu = Cpu::with_isa(Isa::Portable, Format::F32, Some(1)).unwrap();
+    let mut cpu = Cpu::with_isa(Isa::BASELINE, Format::F32, Some(1)).unwrap();
     let kv_tile = KvTileLayout::new(cpu.kernel.layout(), KvFormat::Full, shape.head_dim);
     let memory = SlabMemory::new(Slabs { count: 8192, bytes: kv_heads * kv_tile.bytes() }).unwrap();
     let mut pages = Pages::new(kv_tile, shape, Arc::new(memory));
     let zeros = vec![0.0; 3 * SEGMENT_TOKENS * shape.kv_width()];
     let packed = PackedKv { lengths: vec![3 * SEGMENT_TOKENS; kv_heads], keys: zeros.clone(), values: zeros };
-    let prefix = PackedPrefix { id: pages.add_packed(&mut cpu.pool, &packed).unwrap(), positions: 1000 };
+    let prefix = PackedPrefix { id: cpu.add_packed(&mut pages, &packed).unwrap(), positions: 1000 };
 
     let mut batch = Batch::default();
     for (stream, own_page) in streams.iter().zip(8000..) {

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use crate::cpu::Cpu;
 use crate::cpu::kv_tile::KvTileLayout;
 use crate::cpu::page_store::PageStore;
-use crate::cpu::pages::Pages;
+use crate::cpu::pages::{Packed, Pages};
 use crate::cpu::slabs::SlabMemory;
-use crate::{AttentionShape, KvFormat, KvStorage, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
+use crate::cpu::thread_pool::ThreadPool;
+use crate::{AttentionShape, KvFormat, KvStorage, KvTileMap, PageCopy, PageIo, PrefixPacker, Result, Slabs};
 
 impl Cpu {
     fn kv_tile(&self, shape: AttentionShape) -> KvTileLayout {
@@ -17,6 +18,7 @@ impl Cpu {
 
 impl KvStorage for Cpu {
     type Pages = Pages;
+    type Packed = Packed;
 
     fn kv_format(&self) -> KvFormat {
         self.kv
@@ -49,8 +51,14 @@ impl KvStorage for Cpu {
         Ok(())
     }
 
-    fn add_packed(&mut self, pages: &mut Pages, kv: &PackedKv) -> Result<u32> {
-        pages.add_packed(&mut self.pool, kv)
+    fn prefix_packer(&self, pages: &Pages) -> PrefixPacker<Packed> {
+        // Half as many threads as a step has leave the steps that run meanwhile most of their speed.
+        let (kv_tile, shape, threads) = (pages.kv_tile, pages.shape, self.threads().div_ceil(2));
+        Box::new(move |kv| Pages::pack(kv_tile, shape, &mut ThreadPool::new(threads)?, kv))
+    }
+
+    fn insert_packed(&mut self, pages: &mut Pages, packed: Packed) -> u32 {
+        pages.insert_packed(packed)
     }
 
     fn remove_packed(&mut self, pages: &mut Pages, id: u32) -> Result<()> {

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use crate::cuda::device::Cuda;
+use crate::cuda::packed::Uploaded;
 use crate::cuda::page_layout::PageLayout;
 use crate::cuda::pages::Pages;
-use crate::{AttentionShape, Error, KvFormat, KvStorage, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
+use crate::{AttentionShape, Error, KvFormat, KvStorage, KvTileMap, PageCopy, PageIo, PrefixPacker, Result, Slabs};
 
 impl Cuda {
     fn page_layout(&self, shape: AttentionShape) -> PageLayout {
@@ -15,6 +16,7 @@ impl Cuda {
 
 impl KvStorage for Cuda {
     type Pages = Pages;
+    type Packed = Uploaded;
 
     fn kv_format(&self) -> KvFormat {
         KvFormat::Full
@@ -47,8 +49,13 @@ impl KvStorage for Cuda {
         pages.pool.pages.copy(&self.stream, copies)
     }
 
-    fn add_packed(&mut self, pages: &mut Pages, kv: &PackedKv) -> Result<u32> {
-        self.prefixes.add(&self.stream, pages, kv)
+    fn prefix_packer(&self, pages: &Pages) -> PrefixPacker<Uploaded> {
+        let (card, layout) = (self.stream.card, pages.pool.layout);
+        Box::new(move |kv| Uploaded::new(card, layout, kv))
+    }
+
+    fn insert_packed(&mut self, pages: &mut Pages, packed: Uploaded) -> u32 {
+        self.prefixes.add(pages, packed)
     }
 
     fn remove_packed(&mut self, pages: &mut Pages, id: u32) -> Result<()> {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use crate::reference::Reference;
 use crate::reference::attention::Pages;
 use crate::{
-    AttentionShape, Error, KvFormat, KvStorage, KvTileMap, PAGE_TOKENS, PackedKv, PageCopy, PageIo, Result, Slabs,
+    AttentionShape, Error, KvFormat, KvStorage, KvTileMap, PAGE_TOKENS, PackedKv, PageCopy, PageIo, PrefixPacker,
+    Result, Slabs,
 };
 
 pub(super) fn no_layout() -> Error {
@@ -14,6 +15,7 @@ pub(super) fn no_layout() -> Error {
 
 impl KvStorage for Reference {
     type Pages = Pages;
+    type Packed = PackedKv;
 
     fn kv_format(&self) -> KvFormat {
         self.kv
@@ -46,8 +48,12 @@ impl KvStorage for Reference {
         Ok(())
     }
 
-    fn add_packed(&mut self, pages: &mut Pages, kv: &PackedKv) -> Result<u32> {
-        Ok(pages.add_packed(kv))
+    fn prefix_packer(&self, _pages: &Pages) -> PrefixPacker<PackedKv> {
+        Box::new(|kv| Ok(kv.clone()))
+    }
+
+    fn insert_packed(&mut self, pages: &mut Pages, packed: PackedKv) -> u32 {
+        pages.add_packed(&packed)
     }
 
     fn remove_packed(&mut self, pages: &mut Pages, id: u32) -> Result<()> {

@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 
 use rekindle_engine::{Device, Drafting, Engine, Options, Request, TierOptions};
 use rekindle_executor::{
-    Block, DraftMethod, DraftVocabulary, Drafted, Executor, MultiStepDecode, PageOp, Placement, Step,
+    Block, DraftMethod, DraftVocabulary, Drafted, Executor, MultiStepDecode, PageOp, Placement, PreparedPrefix, Step,
 };
 use rekindle_kernels::multi_step::AcceptedToken;
 use rekindle_kernels::sampling::SampleResult;
-use rekindle_kernels::{Ceilings, Format, PackedKv, Result};
+use rekindle_kernels::{Ceilings, Format, Result};
 use rekindle_models::Checkpoint;
 use serde_json::{Value, from_value};
 
@@ -87,16 +87,24 @@ impl Executor for Watched {
             .try_for_each(|(_, op)| self.inner.prepare_pages(op))
     }
 
-    fn step(&mut self, step: &Step, samples: &mut Vec<SampleResult>) -> Result<()> {
-        self.inner.step(step, samples)
+    fn forward(&mut self, step: &Step) -> Result<()> {
+        self.inner.forward(step)
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.inner.wait()
+    }
+
+    fn sample(&mut self, step: &Step, samples: &mut Vec<SampleResult>) -> Result<()> {
+        self.inner.sample(step, samples)
     }
 
     fn take_key_weights(&mut self) -> Vec<Vec<u64>> {
         self.inner.take_key_weights()
     }
 
-    fn add_packed(&mut self, kv: &PackedKv) -> Result<u32> {
-        self.inner.add_packed(kv)
+    fn add_packed(&mut self, prefix: PreparedPrefix) -> Result<u32> {
+        self.inner.add_packed(prefix)
     }
 
     fn remove_packed(&mut self, id: u32) -> Result<()> {
