@@ -52,6 +52,7 @@ pub use host::free_memory;
 pub use isa::Isa;
 use kernel::Kernel;
 use memory::Arena;
+pub(crate) use memory::Region;
 use packer::Packer;
 pub use rotary::sin_cos;
 use sampler::Sampler;

@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use cudarc::driver::{DriverError, result, sys};
 
 use super::card::Card;
+use crate::cpu::Region;
 use crate::{Error, Result};
 
 fn allocation_error(error: DriverError, what: &'static str, bytes: usize) -> Error {
@@ -79,7 +80,7 @@ impl Place<'_> {
     }
 }
 
-/// Host memory that the card copies at its full rate, and that kernels can address.
+/// Host memory that kernels can address.
 pub struct Pinned {
     card: &'static Card,
     start: *mut u8,
@@ -130,5 +131,49 @@ impl Drop for Pinned {
         let _ = self.card.bind();
         // SAFETY: every copy and kernel that uses pinned memory is awaited while that memory is still borrowed.
         let _ = unsafe { result::free_host(self.start.cast()) };
+    }
+}
+
+/// Host memory that the card copies at its full rate, and whose allocation does not hold up the card's work.
+///
+/// The driver blocks all launches while it pins memory. That takes milliseconds if it also has to fault the pages in.
+pub struct Registered {
+    card: &'static Card,
+    region: Region,
+}
+
+impl Registered {
+    pub fn zeroed(card: &'static Card, bytes: usize) -> Result<Self> {
+        let what = "pinned host memory";
+        let mut region = Region::new(bytes, what)?;
+        region.fill(0);
+        card.bind()?;
+        // SAFETY: the bytes are mapped, and stay so until `drop` has unregistered them.
+        unsafe { sys::cuMemHostRegister_v2(region.as_mut_ptr().cast(), bytes, sys::CU_MEMHOSTREGISTER_PORTABLE) }
+            .result()
+            .map_err(|error| allocation_error(error, what, bytes))?;
+        Ok(Self { card, region })
+    }
+}
+
+impl Deref for Registered {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.region
+    }
+}
+
+impl DerefMut for Registered {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.region
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        let _ = self.card.bind();
+        // SAFETY: every copy that uses the memory is awaited while that memory is still borrowed.
+        let _ = unsafe { sys::cuMemHostUnregister(self.region.as_mut_ptr().cast()) };
     }
 }

@@ -1,7 +1,7 @@
 //! Pages of one size in slabs that other pools may share, whatever they hold.
 
 use super::card::Card;
-use super::memory::{Memory, Pinned, Place};
+use super::memory::{Memory, Place, Registered};
 use super::stream::Stream;
 use crate::{Error, HostMemory, PageCopy, PageId, PageIo, Result, Slabs};
 
@@ -65,7 +65,7 @@ impl PageIo for SlabPool {
     }
 
     fn allocate(&self, bytes: usize) -> Result<HostMemory> {
-        Ok(Box::new(Pinned::zeroed(self.card, bytes)?))
+        Ok(Box::new(Registered::zeroed(self.card, bytes)?))
     }
 
     fn read(&self, page: PageId, _tokens: usize, into: &mut [u8]) -> Result<()> {
