@@ -85,7 +85,15 @@ impl Unit {
 
     fn source(self, format: Format) -> &'static str {
         match (self, format) {
-            (Self::Sampling, _) => sources!("common.cu", "noise.cu", "multi_step.cu", "sample.cu"),
+            (Self::Sampling, _) => sources!(
+                "common.cu",
+                "noise.cu",
+                "multi_step.cu",
+                "ranking.cu",
+                "sample_request.cu",
+                "draw.cu",
+                "sample.cu"
+            ),
             (Self::Selection, _) => sources!("common.cu", "noise.cu", "select.cu", "multi_step.cu", "follow_chains.cu"),
             (Self::Rows, Format::F32) => {
                 sources!("common.cu", "rows.cu", "read_at.cu", "encoder.cu", "measure.cu", "product_f32.cu")
@@ -203,8 +211,9 @@ impl Unit {
             ),
             Self::Sampling => format!(
                 "-DFORMAT_F32 -DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS} -DNOISE_RANGE={NOISE_RANGE:?}f {faults} \
-                 -DMAX_SEQUENCE_ROWS={MAX_SEQUENCE_ROWS} -DMAX_PARTS={}",
-                defines::MAX_PARTS
+                 -DMAX_SEQUENCE_ROWS={MAX_SEQUENCE_ROWS} -DMAX_PARTS={} -DMAX_SHORTLIST={}",
+                defines::MAX_PARTS,
+                defines::MAX_SHORTLIST
             ),
             Self::Selection => format!(
                 "-DFORMAT_BF16 -DMAX_RANK={MAX_RANK} -DMAX_CHAINS={MAX_CHAINS} -DTILE={TILE} -DTHREADS={} {faults}",

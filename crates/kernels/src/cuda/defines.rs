@@ -22,6 +22,8 @@ pub const NOT_FINITE: u32 = u32::MAX;
 pub const NOTHING_ALLOWED: u32 = u32::MAX - 1;
 /// The most blocks that survey one row of logits.
 pub const MAX_PARTS: usize = 32;
+/// The most tokens of a row that the sampler can set aside, to cut among them for top-k and top-p.
+pub const MAX_SHORTLIST: usize = 4096;
 /// Of a block of the selector, which takes a tile.
 pub const SELECTOR_THREADS: usize = TILE / 2;
 

@@ -38,6 +38,7 @@ mod quant;
 mod read_at;
 mod recurrent;
 mod rowwise;
+mod sample_request;
 mod sampler;
 mod schedule;
 mod selector;

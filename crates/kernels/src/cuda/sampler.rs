@@ -1,115 +1,49 @@
 //! Sampling on the card. Requests and outcomes lie in pinned memory, so a step ends without a copy.
 
-use bytemuck::{Pod, Zeroable};
-
 use super::buffers::{Rows, padded_rows};
-use super::defines::{MAX_PARTS, NONE, NOT_FINITE, NOTHING_ALLOWED};
+use super::defines::{MAX_PARTS, MAX_SHORTLIST};
 use super::memory::{Memory, Pinned};
 use super::module::{Kernel, Module};
 use super::multi_step::MultiStepState;
-use super::stream::{Argument, ByValue, Grid, Stream};
+use super::sample_request::{Needs, Outcome, Request};
+use super::stream::{ByValue, Grid, Stream};
 use crate::Result;
 use crate::multi_step::{AcceptedToken, DecodeSequence, MAX_STEPS};
-use crate::sampling::{
-    Adjustment, Fault, Logprobs, MAX_TOP_LOGPROBS, Penalty, SampleBatch, SampleResult, SampleRow, SampledToken,
-};
-use crate::selection::Drawn;
+use crate::sampling::{SampleBatch, SampleResult};
 
-const SURVEY_BYTES: usize = 16 * MAX_PARTS;
 const THREADS: usize = 1024;
-const ADJUSTMENT_WORDS: usize = size_of::<Adjustment>() / 4;
+const SURVEY_BYTES: usize = 8 * (3 * MAX_PARTS + 2 + THREADS + MAX_SHORTLIST);
 
-/// See sample.cu. `first_adjustment`, `mask` and `draft` count words from the start of the lists.
-#[derive(Clone, Copy, Pod, Zeroable)]
+/// See `Sampler` in sample_request.cu.
 #[repr(C)]
-struct Request {
-    temperature: f32,
-    top_p: f32,
-    min_p: f32,
-    top_k: u32,
-    seed: [u32; 2],
-    choice: u32,
-    position: u32,
-    first_adjustment: u32,
-    adjustments: u32,
-    mask: u32,
-    forced: u32,
-    logprobs: u32,
-    draft: u32,
-    penalty: Penalty,
-    /// In a multi-step decode: its sequence, and that sequence's rows before it.
-    sequence_id: u32,
-    ahead: u32,
-}
-
-impl Request {
-    fn new(row: &SampleRow, batch: &SampleBatch) -> Self {
-        assert!(row.logprobs.is_none_or(|count| count <= MAX_TOP_LOGPROBS));
-        let first_draft = batch.masks.len() + ADJUSTMENT_WORDS * batch.adjustments.len();
-        Self {
-            temperature: row.temperature,
-            top_p: row.top_p,
-            min_p: row.min_p,
-            top_k: row.top_k,
-            seed: bytemuck::cast(row.noise.seed),
-            choice: row.noise.choice,
-            position: row.noise.position,
-            first_adjustment: (batch.masks.len() + ADJUSTMENT_WORDS * row.adjustments.start) as u32,
-            adjustments: batch.adjustments[row.adjustments.clone()].len() as u32,
-            mask: row.mask.map_or(NONE, |start| start as u32),
-            forced: row.forced.unwrap_or(NONE),
-            logprobs: row.logprobs.map_or(NONE, |count| count as u32),
-            draft: row.draft.map_or(NONE, |index| (first_draft + index * size_of::<Drawn>() / 4) as u32),
-            penalty: row.penalty,
-            sequence_id: NONE,
-            ahead: 0,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Outcome {
-    token: u32,
-    /// In the first row of a sequence: how many of its rows are accepted.
-    counted: u32,
-    logprob: f32,
-    /// How many of the best tokens follow.
-    listed: u32,
-    top_tokens: [u32; MAX_TOP_LOGPROBS],
-    top_logprobs: [f32; MAX_TOP_LOGPROBS],
-}
-
-impl Outcome {
-    fn result(&self, request: &Request) -> SampleResult {
-        let logprobs = || {
-            let top = self.top_tokens.into_iter().zip(self.top_logprobs).take(self.listed as usize);
-            Logprobs { chosen: self.logprob, top: top.collect(), rank: None }
-        };
-        Ok(SampledToken { token: token_or_fault(self.token)?, logprobs: (request.logprobs != NONE).then(logprobs) })
-    }
-}
-
-pub fn token_or_fault(token: u32) -> Result<u32, Fault> {
-    match token {
-        NOT_FINITE => Err(Fault::NotFinite),
-        NOTHING_ALLOWED => Err(Fault::NothingAllowed),
-        token => Ok(token),
-    }
+struct SamplerArguments {
+    logits: u64,
+    copies: u64,
+    surveys: u64,
+    requests: u64,
+    lists: u64,
+    outcomes: u64,
+    sequences: u64,
+    sampled_tokens: u64,
+    tests: u64,
+    size: u32,
+    stride: u32,
+    parts: u32,
 }
 
 pub struct Sampler {
     rank_parts: Kernel,
     weigh_parts: Kernel,
+    adjust: Kernel,
+    bin_parts: Kernel,
+    draw_parts: Kernel,
     sample: Kernel,
     surveys: Memory,
     /// The requests, the lists that they point into, and the outcomes step by step.
     shared: Pinned,
     outcomes_at: usize,
     rows: usize,
-    /// Whether any of the requests changes its logits, and whether any asks for log-probabilities.
-    adjusts: bool,
-    weighs: bool,
+    needs: Needs,
     /// Where rows of logits are adjusted.
     copies: Memory,
 }
@@ -120,13 +54,15 @@ impl Sampler {
         Ok(Self {
             rank_parts: module.kernel("rank_parts")?,
             weigh_parts: module.kernel("weigh_parts")?,
+            adjust: module.kernel("adjust")?,
+            bin_parts: module.kernel("bin_parts")?,
+            draw_parts: module.kernel("draw_parts")?,
             sample: module.kernel("sample")?,
             surveys: empty()?,
             shared: Pinned::zeroed(stream.card, 4 << 20)?,
             outcomes_at: 0,
             rows: 0,
-            adjusts: false,
-            weighs: false,
+            needs: Needs::default(),
             copies: empty()?,
         })
     }
@@ -163,7 +99,7 @@ impl Sampler {
         let mut requests = Vec::new();
         for ((&DecodeSequence { rows, .. }, row), sequence_id) in sequences.iter().zip(&batch.rows).zip(0..) {
             assert!(row.mask.is_none() && row.draft.is_none() && row.forced.is_none());
-            requests.extend((0..rows as u32).map(|ahead| Request { sequence_id, ahead, ..Request::new(row, batch) }));
+            requests.extend((0..rows as u32).map(|ahead| Request::new(row, batch).in_sequence(sequence_id, ahead)));
         }
         self.load(stream, &requests, batch, MAX_STEPS)
     }
@@ -221,10 +157,7 @@ impl Sampler {
             self.shared[self.outcomes_at..][..bytes.len()].copy_from_slice(bytes);
             self.outcomes_at += bytes.len();
         }
-        let adjusts =
-            |row: &SampleRow| row.mask.is_some() || !row.adjustments.is_empty() || row.penalty != Penalty::NONE;
-        self.adjusts = batch.rows.iter().any(adjusts);
-        self.weighs = batch.rows.iter().any(|row| row.logprobs.is_some());
+        self.needs = Needs::of(&batch.rows);
         Ok(())
     }
 
@@ -234,33 +167,40 @@ impl Sampler {
         if self.surveys.bytes() < rows * SURVEY_BYTES {
             self.surveys = Memory::uninitialized(stream.card, logits.capacity() * SURVEY_BYTES, "sampling")?;
         }
-        if self.adjusts && self.copies.bytes() < rows * logits.row_bytes {
+        if self.needs.adjusts && self.copies.bytes() < rows * logits.row_bytes {
             self.copies = Memory::uninitialized(stream.card, padded_rows(rows) * logits.row_bytes, "sampling")?;
         }
         let offsets =
             [0, rows * size_of::<Request>(), self.outcomes_at + multi_step.steps * rows * size_of::<Outcome>()];
-        let [requests, lists, outcomes] = offsets.map(|offset| ByValue(self.shared.address() + offset as u64));
+        let [requests, lists, outcomes] = offsets.map(|offset| self.shared.address() + offset as u64);
         let parts = (stream.card.processors / rows.max(1)).clamp(1, MAX_PARTS);
-        let (by_part, by_row) = (Grid::new([rows, parts, 1], THREADS), Grid::new([rows, 1, 1], THREADS));
-        let survey: [&dyn Argument; _] = [&logits.memory, &logits.width, &logits.stride, &self.surveys];
-        let rest: [&dyn Argument; _] = [
-            &parts,
-            &requests,
-            &lists,
-            &self.copies,
-            &outcomes,
-            &multi_step.progress,
-            &multi_step.sampled_tokens,
-            &multi_step.tests,
+        let address = |memory: &Memory| stream.address(memory.start(), 0);
+        let arguments = ByValue(SamplerArguments {
+            logits: address(&logits.memory),
+            copies: if self.needs.adjusts { address(&self.copies) } else { 0 },
+            surveys: address(&self.surveys),
+            requests,
+            lists,
+            outcomes,
+            sequences: address(&multi_step.progress),
+            sampled_tokens: address(&multi_step.sampled_tokens),
+            tests: address(&multi_step.tests),
+            size: logits.width as u32,
+            stride: logits.stride as u32,
+            parts: parts as u32,
+        });
+        let launches = [
+            (&self.rank_parts, parts, true),
+            (&self.weigh_parts, parts, self.needs.weighs),
+            (&self.adjust, 1, self.needs.adjusts),
+            (&self.bin_parts, parts, self.needs.cuts),
+            (&self.draw_parts, parts, self.needs.draws),
+            (&self.sample, 1, true),
         ];
         // SAFETY: the requests point within the lists and the sequences, and the host leaves the pinned memory alone
         // until it has waited.
-        unsafe {
-            stream.launch(&self.rank_parts, by_part, &survey)?;
-            if self.weighs {
-                stream.launch(&self.weigh_parts, by_part, &survey)?;
-            }
-            stream.launch(&self.sample, by_row, &[&survey[..], &rest].concat())
-        }
+        launches.into_iter().filter(|&(.., is_needed)| is_needed).try_for_each(|(kernel, parts, _)| unsafe {
+            stream.launch(kernel, Grid::new([rows, parts, 1], THREADS), &[&arguments])
+        })
     }
 }

@@ -11,7 +11,7 @@ use super::defines::SELECTOR_THREADS;
 use super::memory::{Memory, Pinned};
 use super::module::{Kernel, Module};
 use super::multi_step::MultiStepState;
-use super::sampler::token_or_fault;
+use super::sample_request::token_or_fault;
 use super::stream::{Argument, ByValue, Graph, Grid, Stream};
 use crate::multi_step::SequenceChain;
 use crate::selection::{Blocks, CANDIDATES, Chain, Draw, Drawn, MAX_CHAINS, MAX_DEPTH, Selection, TILE, Vocabulary};
