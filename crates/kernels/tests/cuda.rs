@@ -9,9 +9,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use rekindle_kernels::cuda::{self, Cuda};
+use rekindle_kernels::reference::{self, Reference};
 use rekindle_kernels::{
-    AttentionLayer, AttentionShape, Backend, Batch, Conversion, DeviceOps, Error, Format, Gating, KvGroup, KvStorage,
-    Limits, Mask, Norm, PAGE_TOKENS, PageId, Quant, Rotary, Slots, Tensor,
+    AttentionLayer, AttentionShape, Backend, Batch, Conversion, DeviceOps, Encoding, Error, Format, Gating, KvFormat,
+    KvGroup, KvStorage, Limits, Mask, Norm, PAGE_TOKENS, PageId, Quant, Rotary, Slots, Tensor,
 };
 
 macro_rules! on_a_gpu {
@@ -35,6 +36,12 @@ macro_rules! for_each_back_end {
             #[ignore = "needs an NVIDIA GPU"]
             fn deep_groups_give_the_same_bits_in_any_steps() {
                 cuda_attention::deep_groups_give_the_same_bits_in_any_steps(&mut $backend.unwrap());
+            }
+
+            #[test]
+            #[ignore = "needs an NVIDIA GPU"]
+            fn deep_shared_prefixes_give_the_bits_of_prefill() {
+                cuda_attention::deep_shared_prefixes_give_the_bits_of_prefill(&mut $backend.unwrap());
             }
 
             #[test]
@@ -65,6 +72,31 @@ for_each_back_end!(
     ampere_bf16: Cuda::with_ampere_kernels(0, Format::Bf16),
     ampere_f16: Cuda::with_ampere_kernels(0, Format::F16),
 );
+
+fn with_q8_kv(gpu: Result<Cuda, Error>) -> Cuda {
+    let mut gpu = gpu.unwrap();
+    gpu.set_kv_format(KvFormat::Q8).unwrap();
+    gpu
+}
+
+/// Prefill and decoding widen blocks in different ways.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn q8_kv_gives_the_same_bits_in_any_steps() {
+    let ampere = Cuda::with_ampere_kernels(0, Format::Bf16);
+    for mut gpu in [Cuda::new(0, Format::Bf16), Cuda::new(0, Format::F16), ampere].map(with_q8_kv) {
+        cuda_attention::deep_groups_give_the_same_bits_in_any_steps(&mut gpu);
+        cuda_attention::deep_shared_prefixes_give_the_bits_of_prefill(&mut gpu);
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn q8_kv_serves_wide_heads_with_probes_and_packed_prefixes() {
+    for mut gpu in [Cuda::new(0, Format::Bf16), Cuda::with_ampere_kernels(0, Format::Bf16)].map(with_q8_kv) {
+        cuda_attention::wide_heads_take_probes_and_packed_prefixes(&mut gpu);
+    }
+}
 
 #[derive(Clone, Copy)]
 struct Sizes {
@@ -223,6 +255,38 @@ fn quantized_rows_have_the_same_bits_whether_or_not_the_matrices_are_expanded() 
         // Steps of one row are launched, then recorded, then replayed.
         for rows in [1, 1, 1, 2, 4, 5, 8, 16, 24, 32, 40, 64, 96, 128, 160, 160, 160, 256, 384] {
             model.assert_repeats(1024 - rows..1024, 0, &logits);
+        }
+    }
+}
+
+/// A long and narrow matrix is multiplied in halves, here of unequal length.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn halved_quantized_matrices_match_the_reference_with_the_same_bits_for_any_rows() {
+    const ROWS: usize = 300;
+    fn product<B: Backend>(backend: &mut B, rows: usize) -> Vec<f32> {
+        let (rng, inputs, outputs) = (&mut fastrand::Rng::with_seed(1), 6240, 200);
+        let bytes = inputs::quantized_weights(rng, Quant::Q5_0, outputs, inputs, false);
+        let weights =
+            Tensor { encoding: Encoding::Quantized(Quant::Q5_0), rows: outputs, columns: inputs, bytes: &bytes };
+        let matrix = backend.matrix(&[weights], Some(&inputs::random(rng, outputs, 1.0))).unwrap();
+        let signs = Vec::from_iter((0..rows * inputs).map(|_| if rng.bool() { 1.0 } else { -1.0 }));
+        let norm = Norm { gain: backend.vector(&vec![1.0; inputs]).unwrap(), epsilon: 0.0 };
+        let (mut x, mut out) = (backend.operand(rows, inputs).unwrap(), backend.floats(rows, outputs).unwrap());
+        let signs = reference::upload(backend, &signs, inputs).unwrap();
+        backend.rms_norm(&signs, &norm, &mut x).unwrap();
+        backend.project(&x, &matrix, &mut out).unwrap();
+        backend.project_add(&x, &matrix, &mut out).unwrap();
+        backend.read(&out, rows).unwrap()
+    }
+    let expected = product(&mut Reference::new(Format::Bf16), 4);
+    for gpu in [Cuda::new(0, Format::Bf16), Cuda::with_ampere_kernels(0, Format::Bf16)] {
+        let gpu = &mut gpu.unwrap();
+        let many = product(gpu, ROWS);
+        conformance::assert_close("a halved product", Format::Bf16, &many[..expected.len()], &expected);
+        for rows in [1, 9, 32, 200] {
+            let few = product(gpu, rows);
+            assert!(conformance::bits(&few) == conformance::bits(&many[..few.len()]), "{rows} rows give other bits");
         }
     }
 }

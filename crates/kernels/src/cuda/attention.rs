@@ -2,25 +2,26 @@
 
 use std::f32::consts::LOG2_E;
 
+use super::attention_kernels::Attend;
 use super::batch::LoadedBatch;
 use super::buffers::{Rows, Vector};
+use super::defines::ROTATING_WARPS;
 use super::extent::Section;
 use super::group::LoadedGroup;
 use super::memory::Memory;
 use super::pages::{PagePool, PagePoolLayer};
 use super::probe::DeviceProbe;
-use super::schedule::WARP_LINES;
+use super::schedule::{WARP_LINES, Work};
 use super::stream::{Argument, ByValue, Grid, Stream};
 use crate::{AttentionLayer, AttentionShape, DeviceOps, HeadNorms, Result};
 
-/// In a block that rotates heads or weighs keys.
-const WARPS: usize = 8;
-
 /// See `Attention` in kv.cu.
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct AttentionArguments {
     pool: PagePoolLayer,
     works: u64,
+    shared_rows: u64,
     tables: u64,
     qkv: u64,
     sinks: u64,
@@ -90,7 +91,7 @@ impl<'a, B: DeviceOps<Vector = Vector>> LayerStep<'a, B> {
             &[&qkv.memory, &qkv.stride, &angles.memory, &angles.stride],
             &[&query.0, &query.1, &key.0, &key.1, &value.0, &value.1, &scales, &step, &last],
         ];
-        let grid = Grid::new([qkv.count, heads.div_ceil(WARPS), 1], 32 * WARPS);
+        let grid = Grid::new([qkv.count, heads.div_ceil(ROTATING_WARPS), 1], 32 * ROTATING_WARPS);
         // SAFETY: the rows and widths were checked, and the kernel checks page ids.
         unsafe { stream.launch(&self.group.kernels.rotate_and_store, grid, &arguments.concat()) }
     }
@@ -100,11 +101,11 @@ impl<'a, B: DeviceOps<Vector = Vector>> LayerStep<'a, B> {
         let (shape, extent) = (group.layout.shape, batch.extent.groups[layer.group]);
         out.prepare(qkv.count, shape.query_width());
         assert!(layer.sinks.as_ref().is_none_or(|sinks| sinks.length == shape.query_heads));
-        let attend = group.kernels.attend(extent.blocks);
         let address = |memory: &Memory| stream.address(memory.start(), 0);
-        let arguments = ByValue(AttentionArguments {
+        let arguments = AttentionArguments {
             pool: self.pool_layer(),
             works: stream.address(batch.section(Section::Works(layer.group)), 0),
+            shared_rows: stream.address(batch.section(Section::SharedRows(layer.group)), 0),
             tables: stream.address(batch.section(Section::Tables), 0),
             qkv: address(&qkv.memory),
             sinks: layer.sinks.as_ref().map_or(0, |sinks| address(&sinks.memory)),
@@ -115,18 +116,23 @@ impl<'a, B: DeviceOps<Vector = Vector>> LayerStep<'a, B> {
             behind: layer.mask.behind.min(group.schedule.reach.behind),
             ahead: layer.mask.ahead,
             early_tiles: group.schedule.reach.early_tiles,
-            stages: attend.block.stages as u32,
+            stages: 0,
             scale: self.scale(),
-        });
-        let (threads, shared_bytes) = (attend.block.threads, attend.block.shared_bytes());
-        let grid = Grid { blocks: [shape.kv_heads * attend.block.shares, extent.works, 1], threads, shared_bytes };
+        };
         // SAFETY: the batch's works and merges lie within its rows, its tables and the partial results, and the kernels
         // check page ids.
         unsafe {
-            stream.launch(&attend.kernel, grid, &[&arguments])?;
+            for (blocks, first_work, works) in extent.launches() {
+                let Attend { kernel, block } = group.kernels.attend(blocks);
+                let (threads, shared_bytes) = (block.threads, block.shared_bytes());
+                let grid = Grid { blocks: [shape.kv_heads * block.shares, works, 1], threads, shared_bytes };
+                let works = arguments.works + (first_work * size_of::<Work>()) as u64;
+                let arguments = AttentionArguments { works, stages: block.stages as u32, ..arguments };
+                stream.launch(kernel, grid, &[&ByValue(arguments)])?;
+            }
             let Some(merge) = &group.kernels.merge else { return Ok(()) };
-            let grid = Grid::new([extent.merges, shape.kv_heads, 1], group.layout.head_dim());
-            stream.launch(merge, grid, &[&arguments, &batch.section(Section::Merges(layer.group))])
+            let grid = Grid::new([extent.merges, shape.kv_heads, 1], 32);
+            stream.launch(merge, grid, &[&ByValue(arguments), &batch.section(Section::Merges(layer.group))])
         }
     }
 
@@ -142,7 +148,7 @@ impl<'a, B: DeviceOps<Vector = Vector>> LayerStep<'a, B> {
         let kv_heads = self.pool.layout.shape.kv_heads;
         let mut words = vec![0u64; kv_heads * probe.scored_slots()];
         let memory = stream.zeroed(size_of_val(&words[..]), "the weights of keys")?;
-        let grid = Grid::new([probe.lines().div_ceil(WARPS * WARP_LINES), kv_heads, 1], 32 * WARPS);
+        let grid = Grid::new([probe.lines().div_ceil(ROTATING_WARPS * WARP_LINES), kv_heads, 1], 32 * ROTATING_WARPS);
         let (pool, tables) = (ByValue(self.pool_layer()), batch.section(Section::Tables));
         let arguments: [&dyn Argument; _] =
             [&pool, &ByValue(probe), &tables, &qkv.memory, &qkv.stride, &self.scale(), &memory];

@@ -4,13 +4,10 @@ use super::card::Card;
 use super::compile::{Target, Unit};
 use super::defines::{BRIEF_TILES, HEAD_DIMS};
 use super::module::{Kernel, Module};
-use super::page_layout::PageLayout;
+use super::page_layout::{PageLayout, SLICE};
 use super::schedule::{BlockSizes, Blocks, WARP_LINES};
 use super::streamed::SWIZZLE_BYTES;
-use crate::{Error, Format, PAGE_TOKENS, Result};
-
-/// The dimensions in a slice of a tile. A warp has registers for the sums of one slice; wider heads need a team.
-const SLICE: usize = 128;
+use crate::{Error, Format, KvFormat, PAGE_TOKENS, Result};
 
 /// A kernel that attends, and how it is launched.
 pub struct Attend {
@@ -62,7 +59,7 @@ impl AttentionKernels {
             let message = format!("the GPU runs heads up to a width of {widest}, not {asked}; use --device cpu");
             return Err(Error::Unsupported(message));
         }
-        let module = Module::load(card, Unit::Attention { head_dim }, target)?;
+        let module = Module::load(card, Unit::Attention { head_dim, kv: layout.kv }, target)?;
         let staged = |(name, block): (&str, Block)| -> Result<Attend> {
             Ok(Attend { kernel: module.staged_kernel(name)?, block: block.fitted(card) })
         };
@@ -114,19 +111,15 @@ impl BlockDesigns {
         self.layout.head_dim().div_ceil(SLICE)
     }
 
-    fn slice_bytes(&self) -> usize {
-        self.layout.tile_bytes() / self.slices()
-    }
-
     /// Each warp takes its own lines, and a stage holds a tile's keys and one slice of its values.
     fn of_warps(&self, warps: usize, stages: usize) -> Block {
-        let (lines, stage_bytes) = (warps * WARP_LINES, self.layout.tile_bytes() + self.slice_bytes());
+        let (lines, stage_bytes) = (warps * WARP_LINES, self.layout.tile_bytes() + self.layout.slice_bytes());
         Block { lines, threads: 32 * warps, shares: self.slices(), stages, stage_bytes, other_bytes: 0 }
     }
 
     /// Teams of warps share their lines, and a stage holds one slice, or on Hopper two. See attention_wide.cu.
     fn of_teams(&self, teams: usize, threads: usize, stages: usize) -> Block {
-        let (lines, stage_bytes) = (teams * WARP_LINES, self.slice_bytes() << u8::from(self.hopper));
+        let (lines, stage_bytes) = (teams * WARP_LINES, self.layout.slice_bytes() << u8::from(self.hopper));
         let queries_and_scores = lines * (2 * self.layout.head_dim() + 4 * PAGE_TOKENS);
         Block { lines, threads, shares: 1, stages, stage_bytes, other_bytes: queries_and_scores }
     }
@@ -138,6 +131,8 @@ impl BlockDesigns {
 
     fn narrow(&self) -> (&'static str, Block) {
         match self.slices() {
+            // Only the warps that have lines widen blocks, and it takes six on a multiprocessor to keep up with memory.
+            1 if self.layout.kv == KvFormat::Q8 => ("attend", self.of_warps(1, 2)),
             // Two of these fit on a multiprocessor.
             1 => ("attend", self.of_warps(4, 3)),
             _ => ("attend_wide_head", self.of_teams(1, 128 + 32 * usize::from(self.hopper), 6)),
@@ -146,13 +141,15 @@ impl BlockDesigns {
 
     fn wide(&self) -> (&'static str, Block) {
         let slices = self.slices();
-        let pipelined = Block { threads: 384, other_bytes: 2 * self.layout.tile_bytes(), ..self.of_warps(8, 5) };
+        // Hopper's matrix instructions read shared memory, so blocks are widened on their way there.
+        let widened = Self { layout: PageLayout { kv: KvFormat::Full, ..self.layout }, ..*self };
+        let pipelined = Block { threads: 384, other_bytes: 2 * widened.layout.tile_bytes(), ..widened.of_warps(8, 5) };
         match (self.hopper, slices) {
             (false, 1) => ("attend", self.of_warps(8, 3)),
             (false, _) => ("attend_wide_head_in_bulk", self.of_teams(8 / slices, 256, 8)),
             (true, 1) => ("attend_pipelined", pipelined),
             (true, _) => {
-                let stage_bytes = self.slice_bytes();
+                let stage_bytes = widened.layout.slice_bytes();
                 ("attend_pipelined", Block { shares: slices / 2, stages: 10, stage_bytes, ..pipelined })
             }
         }

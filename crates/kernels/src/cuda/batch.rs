@@ -1,6 +1,7 @@
 //! A batch as kernels read it, and the graphs recorded for it.
 
 use std::collections::HashMap;
+use std::iter;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -12,9 +13,10 @@ use super::group::LoadedGroup;
 use super::memory::{Memory, Place};
 use super::multi_step::MultiStepState;
 use super::packed::PackedPrefixes;
+use super::schedule::Work;
 use super::state_tables::StateTables;
 use super::stream::{Argument, Graph, Grid, Stream};
-use crate::{Batch, KvGroup, Limits, PAGE_TOKENS, PageId, Result};
+use crate::{Batch, KvFormat, KvGroup, Limits, PAGE_TOKENS, PageId, Result};
 
 /// Larger steps keep the card busy for longer than it takes to launch their kernels one by one.
 const MAX_GRAPH_ROWS: usize = 256;
@@ -57,9 +59,15 @@ pub struct LoadedBatch {
 }
 
 impl LoadedBatch {
-    pub(super) fn new(stream: &Stream, target: Target, limits: Limits, groups: &[KvGroup]) -> Result<Self> {
+    pub(super) fn new(
+        stream: &Stream,
+        target: Target,
+        kv: KvFormat,
+        limits: Limits,
+        groups: &[KvGroup],
+    ) -> Result<Self> {
         assert!(!groups.is_empty(), "a batch takes its spans from its groups");
-        let load = |&group| LoadedGroup::new(stream.card, target, group, limits);
+        let load = |&group| LoadedGroup::new(stream.card, target, kv, group, limits);
         let groups = groups.iter().map(load).collect::<Result<Vec<_>>>()?;
         let largest = Extent {
             rows: padded_rows(limits.rows),
@@ -133,9 +141,10 @@ impl LoadedBatch {
         self.recurs = (rows <= MAX_GRAPH_ROWS && outputs == rows) || (rows <= MAX_RECURRING_ROWS && batch.recurs);
         let padded = |count: usize| if self.recurs && count > 0 { count.next_power_of_two() } else { count };
         let groups = self.groups.iter().map(|LoadedGroup { schedule, .. }| GroupExtent {
-            works: padded(schedule.works.len()),
+            works: schedule.works.each_ref().map(|works| padded(works.len())),
+            is_brief: schedule.is_brief,
+            shared_rows: if schedule.shared_rows.is_empty() { 0 } else { rows },
             merges: padded(schedule.merges.len()),
-            blocks: schedule.blocks,
         });
         self.extent = Extent { rows, outputs, groups: groups.collect(), ..Extent::default() };
     }
@@ -147,8 +156,18 @@ impl LoadedBatch {
             staged.extend(words);
             staged.resize(extent.start(next) / 4, padding);
         };
+        for ((group, sizes), next) in groups.iter().zip(&extent.groups).zip(1..) {
+            let [wide, others] =
+                group.schedule.works.each_ref().map(|works| bytemuck::cast_slice(works).iter().copied());
+            let padded_wide = wide.chain(iter::repeat(0)).take(sizes.works[0] * size_of::<Work>() / 4);
+            append(&mut padded_wide.chain(others), 0, Section::Works(next));
+        }
         for (group, next) in groups.iter().zip(1..) {
-            append(&mut bytemuck::cast_slice(&group.schedule.works).iter().copied(), 0, Section::Works(next));
+            append(
+                &mut bytemuck::cast_slice(&group.schedule.shared_rows).iter().copied(),
+                0,
+                Section::SharedRows(next),
+            );
         }
         for (group, next) in groups.iter().zip(1..) {
             append(&mut bytemuck::cast_slice(&group.schedule.merges).iter().copied(), 0, Section::Merges(next));
@@ -175,7 +194,8 @@ impl LoadedBatch {
     }
 
     fn follow(&self, stream: &Stream, rows: usize, multi_step: &MultiStepState) -> Result<()> {
-        let work_count: usize = self.extent.groups.iter().map(|group| group.works).sum();
+        let work_count: usize = self.extent.groups.iter().flat_map(|group| group.works).sum();
+        let shared_row_count: usize = self.extent.groups.iter().map(|group| group.shared_rows).sum();
         let followers = self.memory.at(self.extent.start(Section::Tables) + 4 * self.tables.len());
         let [works, tokens, positions, places, tables] =
             [Section::Works(0), Section::Tokens, Section::Positions, Section::Places(0), Section::Tables]
@@ -188,12 +208,14 @@ impl LoadedBatch {
             &padded_rows,
             &works,
             &work_count,
+            &self.section(Section::SharedRows(0)),
+            &shared_row_count,
             &tokens,
             &positions,
             &places,
             &tables,
         ];
-        let grid = Grid::new([rows.max(work_count).div_ceil(256), self.groups.len(), 1], 256);
+        let grid = Grid::new([rows.max(work_count).max(shared_row_count).div_ceil(256), self.groups.len(), 1], 256);
         // SAFETY: the sequences exist, and a span moves back by no more than its uploaded table allows for.
         unsafe { stream.launch(&self.groups[0].kernels.follow_batch, grid, &arguments) }?;
         stream.fence();

@@ -14,7 +14,7 @@ use crate::multi_step::MAX_SEQUENCE_ROWS;
 use crate::sampling::{MAX_TOP_LOGPROBS, NOISE_RANGE};
 use crate::selection::{MAX_CHAINS, MAX_RANK, TILE};
 use crate::state::{MAX_UNCONFIRMED, Recurrence};
-use crate::{Error, ExpertShape, Format, Quant, Result};
+use crate::{Error, ExpertShape, Format, KvFormat, Quant, Result};
 
 /// What machine code is made for.
 #[derive(Debug, Clone, Copy)]
@@ -34,6 +34,7 @@ pub enum Unit {
     Selection,
     Attention {
         head_dim: usize,
+        kv: KvFormat,
     },
     Quantized(Form),
     /// What all experts need, whatever the type of their weights.
@@ -138,6 +139,7 @@ impl Unit {
                 sources!(
                     "common.cu",
                     "kv.cu",
+                    "kv_q8.cu",
                     "rotate.cu",
                     "attention_f32.cu",
                     "probe.cu",
@@ -149,11 +151,13 @@ impl Unit {
                 sources!(
                     "common.cu",
                     "kv.cu",
+                    "kv_q8.cu",
                     "rotate.cu",
                     "tensor_core.cu",
                     "warp_group.cu",
                     "attention_tiles.cu",
                     "attention_feed.cu",
+                    "attention_steps.cu",
                     "attention.cu",
                     "attention_wide.cu",
                     "attention_brief.cu",
@@ -219,8 +223,11 @@ impl Unit {
                 "-DFORMAT_BF16 -DMAX_RANK={MAX_RANK} -DMAX_CHAINS={MAX_CHAINS} -DTILE={TILE} -DTHREADS={} {faults}",
                 defines::SELECTOR_THREADS
             ),
-            Self::Attention { head_dim } => format!(
-                "{format} -DHEAD_DIM={head_dim}u -DEARLY_SEGMENT={} -DLATE_SEGMENT={} -DBRIEF_TILES={}",
+            Self::Attention { head_dim, kv } => format!(
+                "{format} -DHEAD_DIM={head_dim}u -DKV_Q8={} -DROTATING_WARPS={} -DEARLY_SEGMENT={} -DLATE_SEGMENT={} \
+                 -DBRIEF_TILES={}",
+                u8::from(kv == KvFormat::Q8),
+                defines::ROTATING_WARPS,
                 defines::EARLY_SEGMENT,
                 defines::LATE_SEGMENT,
                 defines::BRIEF_TILES
@@ -304,7 +311,7 @@ mod tests {
     use super::*;
 
     fn assert_everything_compiles(architecture: u32) {
-        let attention = defines::HEAD_DIMS.map(|head_dim| Unit::Attention { head_dim });
+        let attention = defines::HEAD_DIMS.map(|head_dim| Unit::Attention { head_dim, kv: KvFormat::Full });
         let plain = ExpertFeatures::default();
         let with_all = ExpertFeatures { ungated: true, sigmoid_scores: true, last_is_shared: true };
         let by_format = Format::ALL.into_iter().flat_map(|f| {
@@ -320,7 +327,9 @@ mod tests {
         let grouped = [(None, with_all, Format::F16), (Some(Form::of(Quant::MXFP4, true)), plain, Format::Bf16)]
             .map(|(form, features, format)| (Unit::GroupedProduct(form, features), format));
         let others = [(Unit::Sampling, Format::F32), (Unit::Selection, Format::Bf16)];
-        assert_all_compile(architecture, by_format.chain(others).chain(quantized).chain(grouped));
+        let q8_kv = [(64, Format::F16), (128, Format::Bf16), (256, Format::Bf16), (512, Format::F32)]
+            .map(|(head_dim, format)| (Unit::Attention { head_dim, kv: KvFormat::Q8 }, format));
+        assert_all_compile(architecture, by_format.chain(others).chain(quantized).chain(grouped).chain(q8_kv));
     }
 
     fn assert_all_compile(architecture: u32, units: impl Iterator<Item = (Unit, Format)>) {

@@ -17,6 +17,9 @@ pub const BRIEF_TILES: usize = 4;
 pub const EARLY_SEGMENT: u32 = 4;
 pub const LATE_SEGMENT: u32 = 16;
 
+/// In a block that rotates heads or weighs keys.
+pub const ROTATING_WARPS: usize = 8;
+
 /// What the sampler reports in place of a token.
 pub const NOT_FINITE: u32 = u32::MAX;
 pub const NOTHING_ALLOWED: u32 = u32::MAX - 1;

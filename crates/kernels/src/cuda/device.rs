@@ -13,11 +13,12 @@ use super::read_at::Reader;
 use super::rowwise::Rowwise;
 use super::sampler::Sampler;
 use super::stream::Stream;
-use crate::{Format, Result};
+use crate::{Format, KvFormat, Result};
 
 pub struct Cuda {
     pub(super) stream: Stream,
     pub(super) target: Target,
+    pub(super) kv: KvFormat,
     pub(super) module: Module,
     pub(super) rowwise: Rowwise,
     pub(super) products: Products,
@@ -55,6 +56,7 @@ impl Cuda {
             reader: Reader::new(&stream, module)?,
             encoder: EncoderKernels::new(&stream, module)?,
             prefixes: PackedPrefixes::default(),
+            kv: KvFormat::Full,
             stream,
             target,
             module,

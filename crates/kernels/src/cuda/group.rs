@@ -1,6 +1,7 @@
 //! What a loaded batch has for each KV group: its kernels, its schedule and its probes.
 
 use super::attention_kernels::AttentionKernels;
+use super::buffers::padded_rows;
 use super::card::Card;
 use super::compile::Target;
 use super::extent::GroupExtent;
@@ -8,8 +9,8 @@ use super::memory::Memory;
 use super::packed::PackedPrefixes;
 use super::page_layout::PageLayout;
 use super::probe::DeviceProbe;
-use super::schedule::{Blocks, DeviceSpan, Reach, Schedule};
-use crate::{GroupTables, KvGroup, Limits, PAGE_TOKENS, PageId, Probe, Result};
+use super::schedule::{DeviceSpan, Reach, Schedule};
+use crate::{GroupTables, KvFormat, KvGroup, Limits, PAGE_TOKENS, PageId, Probe, Result};
 
 /// Enough to split a question of a hundred tokens over a context of 64k.
 const MAX_PARTIALS: usize = 1 << 15;
@@ -27,8 +28,8 @@ pub struct LoadedGroup {
 }
 
 impl LoadedGroup {
-    pub fn new(card: &'static Card, target: Target, group: KvGroup, limits: Limits) -> Result<Self> {
-        let layout = PageLayout { shape: group.shape, format: target.format };
+    pub fn new(card: &'static Card, target: Target, kv: KvFormat, group: KvGroup, limits: Limits) -> Result<Self> {
+        let layout = PageLayout { shape: group.shape, format: target.format, kv };
         let kernels = AttentionKernels::new(card, target, layout)?;
         let partials = match kernels.merge {
             Some(_) => MAX_PARTIALS.min(limits.rows * limits.context.div_ceil(PAGE_TOKENS)),
@@ -48,15 +49,16 @@ impl LoadedGroup {
 
     /// What the results of segments that are computed apart may take. See `PARTIAL` in attention_tiles.cu.
     pub fn partial_bytes(&self) -> usize {
-        self.schedule.partials * self.layout.shape.kv_heads * 4 * (self.layout.head_dim() + 4)
+        self.schedule.partials * self.layout.shape.kv_heads * 4 * (self.layout.head_dim() + 16)
     }
 
     pub fn largest_extent(&self, limits: Limits) -> GroupExtent {
         let (lines, partials) = (limits.rows * self.heads_per_kv_head(), self.schedule.partials);
         GroupExtent {
-            works: (lines / self.kernels.block_sizes().narrow + limits.rows + partials).next_power_of_two(),
+            works: [(lines / self.kernels.block_sizes().narrow + limits.rows + partials).next_power_of_two(); 2],
+            is_brief: false,
+            shared_rows: padded_rows(limits.rows),
             merges: partials.next_power_of_two(),
-            blocks: Blocks::Wide,
         }
     }
 
@@ -93,7 +95,7 @@ impl LoadedGroup {
             });
             uploaded.extend(&table[first_tile as usize..]);
         }
-        self.schedule.plan(&self.spans);
+        self.schedule.plan(&self.spans, tables);
 
         let group = self.heads_per_kv_head();
         let on_device =

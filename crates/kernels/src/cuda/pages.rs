@@ -9,6 +9,7 @@ use super::stream::Stream;
 use crate::{AttentionShape, HostMemory, PageId, PageIo, Result, Slabs};
 
 /// See kv.cu.
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct Divisor {
     reciprocal: u64,
@@ -22,6 +23,7 @@ impl Divisor {
 }
 
 /// One layer of a pool. See kv.cu.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct PagePoolLayer {
     slabs: u64,

@@ -8,8 +8,8 @@ use rekindle_kernels::reference::{Reference, upload};
 use rekindle_kernels::sampling::{NoiseKey, SampleBatch, SampleRow};
 use rekindle_kernels::selection::{Blocks, Chain, Draw, Vocabulary};
 use rekindle_kernels::{
-    AttentionLayer, AttentionShape, Backend, Batch, KvGroup, Limits, Mask, NO_PAGE, PAGE_TOKENS, PackedKv,
-    PackedPrefix, PageId, Probe, Rotary, Slots,
+    AttentionLayer, AttentionShape, Backend, Batch, KvGroup, KvStorage, Limits, Mask, NO_PAGE, PAGE_TOKENS, PackedKv,
+    PackedPrefix, PageCopy, PageId, Probe, Rotary, Slots,
 };
 
 use crate::conformance::{assert_close, bits};
@@ -17,6 +17,8 @@ use crate::inputs::{matrix, random};
 
 const VOCABULARY: usize = 97;
 const LIMITS: Limits = Limits { rows: 2048, outputs: 256, context: 10_240 };
+/// The pages beyond those of the one sequence, for the sequences that branch off it.
+const SPARE_PAGES: usize = 128;
 /// Attention's output is read through a random matrix with this many rows.
 const READ_WIDTH: usize = 64;
 
@@ -28,6 +30,8 @@ const GEMMA_4: [KvGroup; 2] = [group([16, 2, 512], None), group([16, 8, 256], So
 const GPT_OSS: [KvGroup; 2] = [group([64, 8, 64], None), group([64, 8, 64], Some(128))];
 /// Gemma 3's global layers, and a window on the usual heads.
 const OTHERS: [KvGroup; 2] = [group([4, 1, 256], None), group([8, 2, 128], Some(4096))];
+/// Llama 3's heads, and seven query heads for each KV head, which no block's lines divide.
+const LLAMA: [KvGroup; 2] = [group([32, 8, 128], None), group([14, 2, 64], None)];
 
 /// A layer with sinks, whose queries, keys and values are looked up by token.
 struct Layer<B: Backend> {
@@ -54,7 +58,7 @@ impl<B: Backend> Layer<B> {
                 .map(|(rows, columns, scale)| matrix(backend, &random(rng, rows * columns, scale), columns)),
             floats: [shape.head_dim, qkv_width, READ_WIDTH].map(|width| backend.floats(LIMITS.rows, width).unwrap()),
             attended: backend.operand(LIMITS.rows, query_width).unwrap(),
-            pages: backend.pages(shape, LIMITS.context / PAGE_TOKENS).unwrap(),
+            pages: backend.pages(shape, LIMITS.context / PAGE_TOKENS + SPARE_PAGES).unwrap(),
         }
     }
 }
@@ -93,6 +97,25 @@ impl<'a, B: Backend> Rig<'a, B> {
         let (tables, mut batch) = (Vec::from_iter(self.groups.iter().map(table)), Batch::default());
         let slots_in = tables.iter().map(|table| Slots { first_slot: planned, table, packed: self.packed });
         batch.outputs = batch.push(&self.tokens[slots], slots_in).take(LIMITS.outputs).collect();
+        batch
+    }
+
+    /// A sequence for each of `spans`, which shares the pages before its rows and has copies of the others.
+    fn branches(&mut self, spans: &[Range<usize>]) -> Batch {
+        let (mut batch, mut copies) = (Batch::default(), Vec::new());
+        for slots in spans {
+            let mut table = Vec::from_iter(0..slots.end.div_ceil(PAGE_TOKENS) as PageId);
+            for page in &mut table[slots.start / PAGE_TOKENS..] {
+                let to = (LIMITS.context / PAGE_TOKENS + copies.len()) as PageId;
+                copies.push(PageCopy { from: std::mem::replace(page, to), to, tokens: PAGE_TOKENS });
+            }
+            let slots_in =
+                vec![Slots { first_slot: slots.start, table: &table, packed: self.packed }; self.groups.len()];
+            let rows = batch.push(&self.tokens[slots.clone()], slots_in);
+            batch.outputs.extend(rows);
+        }
+        batch.outputs.truncate(LIMITS.outputs);
+        self.layers.iter_mut().for_each(|layer| self.backend.copy_pages(&mut layer.pages, &copies).unwrap());
         batch
     }
 
@@ -142,7 +165,7 @@ impl<'a, B: Backend> Rig<'a, B> {
 }
 
 pub fn deep_groups_give_the_same_bits_in_any_steps<B: Backend>(backend: &mut B) {
-    for groups in [GEMMA_4, GPT_OSS, OTHERS] {
+    for groups in [GEMMA_4, GPT_OSS, OTHERS, LLAMA] {
         let mut rig = Rig::new(backend, &groups);
         let prefilled = rig.prefill();
         // Around the ends of windows and segments, and where segments grow long.
@@ -150,6 +173,26 @@ pub fn deep_groups_give_the_same_bits_in_any_steps<B: Backend>(backend: &mut B) 
             // Steps of one row are launched, then recorded, then replayed.
             for rows in [1, 1, 1, 2, 4, 7, 12, 30, 300] {
                 rig.assert_repeats(&rig.batch(first..first + rows, first), first, &prefilled);
+            }
+        }
+    }
+}
+
+/// Sequences that branch off at different depths have nested prefixes.
+pub fn deep_shared_prefixes_give_the_bits_of_prefill<B: Backend>(backend: &mut B) {
+    let rng = &mut fastrand::Rng::with_seed(3);
+    for groups in [GEMMA_4, GPT_OSS, OTHERS, LLAMA] {
+        let mut rig = Rig::new(backend, &groups);
+        let (prefilled, width) = (rig.prefill(), groups.len() * READ_WIDTH);
+        for (count, depths) in [(2, 9300..9400), (3, 0..10_000), (12, 300..700), (32, 8200..8300), (50, 0..10_000)] {
+            for rows in [&[1][..], &[1, 2, 5], &[1, 1, 1, 3, 40]] {
+                let span = |_| (rng.usize(depths.clone()), *rng.choice(rows).unwrap());
+                let spans = Vec::from_iter((0..count).map(span).map(|(first, rows)| first..first + rows));
+                let expected = spans.iter().flat_map(|slots| &prefilled[slots.start * width..slots.end * width]);
+                let (expected, batch) = (Vec::from_iter(expected.copied()), rig.branches(&spans));
+                for route in ["launched", "recorded", "replayed"] {
+                    assert!(bits(&rig.run(&batch)) == bits(&expected), "{groups:?}, {route}: {spans:?}");
+                }
             }
         }
     }
@@ -205,7 +248,9 @@ fn probed_and_packed<B: Backend>(backend: &mut B, head_dim: usize) -> [Vec<f32>;
 pub fn wide_heads_take_probes_and_packed_prefixes<B: Backend>(backend: &mut B) {
     let format = backend.format();
     for head_dim in [192, 256, 320, 512] {
-        let expected = probed_and_packed(&mut Reference::new(format), head_dim);
+        let mut reference = Reference::new(format);
+        reference.set_kv_format(backend.kv_format()).unwrap();
+        let expected = probed_and_packed(&mut reference, head_dim);
         let results = probed_and_packed(backend, head_dim).into_iter().zip(expected);
         for ((actual, expected), what) in results.zip(["attention", "key weights", "a packed prefix"]) {
             assert_close(&format!("{what} with heads of {head_dim}"), format, &actual, &expected);

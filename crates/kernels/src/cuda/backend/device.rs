@@ -8,7 +8,7 @@ use crate::cuda::compile::Unit;
 use crate::cuda::defines::{ExpertFeatures, HEAD_DIMS};
 use crate::cuda::device::Cuda;
 use crate::cuda::measure;
-use crate::{Batch, Ceilings, DeviceOps, Format, KvGroup, Limits, Result};
+use crate::{Batch, Ceilings, DeviceOps, Format, KvFormat, KvGroup, Limits, Result};
 
 /// Raise it when this back end's host code changes the bits of results or the layout of pages. Changes to the kernels
 /// show in the hash of their sources, and changes to the models in `ARITHMETIC_VERSION`.
@@ -27,7 +27,7 @@ impl DeviceOps for Cuda {
     fn arithmetic(&self) -> String {
         let (mut sources, features) = (blake3::Hasher::new(), ExpertFeatures::default());
         for unit in HEAD_DIMS
-            .map(|head_dim| Unit::Attention { head_dim })
+            .map(|head_dim| Unit::Attention { head_dim, kv: KvFormat::Full })
             .into_iter()
             .chain([Unit::Rows, Unit::Sampling, Unit::Routing(features), Unit::GroupedProduct(None, features)])
             .chain(Unit::quantized(false))
@@ -36,8 +36,9 @@ impl DeviceOps for Cuda {
             sources.update(unit.fingerprint(self.target).as_bytes());
         }
         let (Card { name, libraries, .. }, sources) = (self.stream.card, sources.finalize().to_hex());
+        let kv = self.kv.arithmetic_suffix();
         let version = format!("{ARITHMETIC_VERSION}.{HOST_CODE_VERSION}");
-        format!("cuda {version}, {}, {name}, {libraries}, kernels {sources:.32}", self.format())
+        format!("cuda {version}, {}, {name}, {libraries}, kernels {sources:.32}{kv}", self.format())
     }
 
     fn format(&self) -> Format {
@@ -65,7 +66,7 @@ impl DeviceOps for Cuda {
     }
 
     fn batch(&mut self, limits: Limits, groups: &[KvGroup]) -> Result<LoadedBatch> {
-        LoadedBatch::new(&self.stream, self.target, limits, groups)
+        LoadedBatch::new(&self.stream, self.target, self.kv, limits, groups)
     }
 
     fn run(

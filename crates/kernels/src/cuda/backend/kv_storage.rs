@@ -6,11 +6,11 @@ use crate::cuda::device::Cuda;
 use crate::cuda::packed::Uploaded;
 use crate::cuda::page_layout::PageLayout;
 use crate::cuda::pages::Pages;
-use crate::{AttentionShape, Error, KvFormat, KvStorage, KvTileMap, PageCopy, PageIo, PrefixPacker, Result, Slabs};
+use crate::{AttentionShape, KvFormat, KvStorage, KvTileMap, PageCopy, PageIo, PrefixPacker, Result, Slabs};
 
 impl Cuda {
     fn page_layout(&self, shape: AttentionShape) -> PageLayout {
-        PageLayout { shape, format: self.target.format }
+        PageLayout { shape, format: self.target.format, kv: self.kv }
     }
 }
 
@@ -19,14 +19,12 @@ impl KvStorage for Cuda {
     type Packed = Uploaded;
 
     fn kv_format(&self) -> KvFormat {
-        KvFormat::Full
+        self.kv
     }
 
     fn set_kv_format(&mut self, kv: KvFormat) -> Result<()> {
-        match kv {
-            KvFormat::Full => Ok(()),
-            KvFormat::Q8 => Err(Error::Unsupported("the GPU has no kernels for q8 KV".to_owned())),
-        }
+        self.kv = kv;
+        Ok(())
     }
 
     fn page_bytes(&self, shape: AttentionShape) -> usize {

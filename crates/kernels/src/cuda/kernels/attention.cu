@@ -1,49 +1,18 @@
 // Flash attention over a packed prefix and pages, with the matrix instructions of single warps.
 
-// The address of an element that lies `dimensions` further in its tile. The two offsets must have no bit in common.
-DEVICE u32 moved(u32 address, u32 dimensions) { return (address ^ dimensions % 64 * 2) + dimensions / 64 * 2 * PANEL; }
-
-// Adds 16 dimensions' share to the scores of 2 * COUNT keys.
-template <u32 COUNT> DEVICE void score_step(float (&scores)[COUNT], const u32 (&queries)[4], u32 keys, u32 first_dimension) {
-    const u32 lane = threadIdx.x % 32, address = moved(keys + 2 * tile_index(lane / 16 * 8 + lane % 8, lane & 8), first_dimension);
-    UNROLL for (u32 n = 0; n < COUNT / 8; n++) {
-        u32 b[4];
-        load_matrices(b, address + n * 16 * 128);
-        multiply_add(scores + 8 * n, queries, b[0], b[1]);
-        multiply_add(scores + 8 * n + 4, queries, b[2], b[3]);
-    }
-}
-
-// Adds a tile's values to the sums of WIDTH dimensions.
-template <u32 WIDTH> DEVICE void add_values(float* sums, const u32 (&weights)[4][4], u32 values, u32 first_dimension) {
-    const u32 lane = threadIdx.x % 32, address = moved(values + 2 * tile_index(lane % 16, lane / 16 * 8), first_dimension);
-    UNROLL for (u32 k = 0; k < 4; k++) {
-        UNROLL for (u32 n = 0; n < WIDTH / 16; n++) {
-            u32 b[4];
-            load_matrices_transposed(b, moved(address, 16 * n) + k * 16 * 128);
-            multiply_add(sums + 8 * n, weights[k], b[0], b[1]);
-            multiply_add(sums + 8 * n + 4, weights[k], b[2], b[3]);
-        }
-    }
-}
-
-DEVICE void score_keys(float (&scores)[32], const u32 (&queries)[HEAD_DIM / 16][4], u32 keys) {
-    UNROLL for (u32 k = 0; k < HEAD_DIM / 16; k++) score_step(scores, queries[k], keys, 16 * k);
-}
-
 #if HEAD_DIM <= 128
 
-// Takes 64 lines with 128 threads, or 128 with 256.
+// Each warp takes 16 lines.
 KERNEL __launch_bounds__(256) attend(const __grid_constant__ Attention attention) {
     __shared__ u64 barriers[2 * MAX_STAGES];
     admit_next_kernel();
     if (Block::is_padding(attention)) return;
     const Block block(attention, blockIdx.x, threadIdx.x / 32 * 16);
-    // The last thread's warp is the likeliest to have no lines.
-    const bool feeds = !HOPPER || threadIdx.x == blockDim.x - 1, has_lines = block.warp_line < block.work.lines;
+    // The last warp is the likeliest to have no lines.
+    const bool feeds = !HOPPER || from_first_lane(threadIdx.x) == blockDim.x - 32, has_lines = block.warp_line < block.work.lines;
     const u32 stages = attention.stages;
     Ring ring = {shared_address(barriers), stages};
-    TileFeeder feeder = {block, ring};
+    WarpFeeder feeder = {block, ring};
     ring.prepare(HOPPER ? 1 : blockDim.x, blockDim.x);
     if (feeds) feeder.feed_until(min(stages, block.settled()));
     await_earlier_kernels();
@@ -51,7 +20,11 @@ KERNEL __launch_bounds__(256) attend(const __grid_constant__ Attention attention
     if (feeds) feeder.feed_until(stages);
     u32 queries[HEAD_DIM / 16][4];
     block.load_queries(queries);
-    Softmax<HEAD_DIM> result, segment;
+    // An offset that the compiler cannot know to be zero keeps this array out of registers.
+    float4 local[HEAD_DIM / 8];
+    ParkedSums<HEAD_DIM> parked = {local + blockIdx.z};
+    Totals result;
+    Softmax<HEAD_DIM> segment;
     for (u32 i = 0; i < block.count; i++, ring.advance()) {
         if (feeds) feeder.feed_until(i + stages);
         ring.await_full();
@@ -59,50 +32,77 @@ KERNEL __launch_bounds__(256) attend(const __grid_constant__ Attention attention
         if (has_lines) {
             float scores[32] = {}, fades[2];
             u32 weights[4][4];
-            score_keys(scores, queries, TileFeeder::keys_in(ring.stage));
+            score_keys(scores, queries, WarpFeeder::keys_in(ring.stage));
             block.hide_unseen(scores, i);
             segment.weigh(scores, attention.scale, fades);
             segment.fade(fades);
             narrow_weights(scores, weights);
-            add_values<HEAD_DIM>(segment.sums, weights, TileFeeder::values_in(ring.stage), 0);
+            add_values<HEAD_DIM>(segment.sums, weights, WarpFeeder::values_in(ring.stage), 0);
         }
         ring.release();
-        if (has_lines && (i + 1 == block.count || block.starts_segment(i + 1))) result.fold(segment);
+        if (has_lines && (i + 1 == block.count || block.starts_segment(i + 1))) {
+            Fold folds[2];
+            result.begin_fold(segment, folds);
+            parked.fold_into(segment.sums, folds);
+            if (i + 1 < block.count) parked.take(segment.sums);
+        }
     }
-    block.store(result, 0, block.sinks());
+    (Totals&)segment = result;
+    block.store(segment, 0, block.sinks());
 }
 
 #endif
 
-// A line whose segments were computed apart. Mirrors `Merge` in schedule.rs.
+// A line whose segments were computed apart. Mirrors `Merge` in schedule/work.rs.
 struct Merge {
     u32 row, head, partial, segments;
 };
 
-KERNEL __launch_bounds__(HEAD_DIM) merge(const __grid_constant__ Attention attention, const Merge* merges) {
-    constexpr u32 AT_ONCE = 16;
+// A warp takes a line of one KV head, and each lane four dimensions of every slice.
+KERNEL __launch_bounds__(32) merge(const __grid_constant__ Attention attention, const Merge* merges) {
+    constexpr u32 SLICES = HEAD_DIM / SLICE, AT_ONCE = 32 / SLICES;
     const Merge line = merges[blockIdx.x];
     const u32 head = blockIdx.y * attention.pool.group.value + line.head, head_dim = attention.pool.head_dim;
+    const u32 lane = threadIdx.x, own = 4 * lane % SLICE;
     const float sink = attention.sink(head);
     take_turn();
-    if (line.segments == 0 || threadIdx.x >= head_dim) return;
-    float best = -INFINITY, weight = 0, sum = 0;
+    if (line.segments == 0) return;
+    float best = -INFINITY, weight = 0;
+    float4 sums[SLICES] = {};
     for (u32 first = 0; first < line.segments; first += AT_ONCE) {
-        float2 softmaxes[AT_ONCE];
-        float sums[AT_ONCE];
+        const u32 count = min(line.segments - first, AT_ONCE), stride = gridDim.y * PARTIAL;
+        const float* partials = attention.partials + (u64)(line.partial + first) * stride + blockIdx.y * PARTIAL;
+        const float2 totals = lane < count ? *(const float2*)(partials + lane * stride + HEAD_DIM) : float2{-INFINITY, 0};
+        float4 parts[AT_ONCE][SLICES];
         UNROLL for (u32 i = 0; i < AT_ONCE; i++) {
-            const float* partial = attention.partials + ((u64)(line.partial + first + i) * gridDim.y + blockIdx.y) * PARTIAL;
-            bool present = first + i < line.segments;
-            softmaxes[i] = present ? *(const float2*)(partial + HEAD_DIM) : float2{-INFINITY, 0};
-            sums[i] = present ? partial[threadIdx.x] : 0;
+            UNROLL for (u32 slice = 0; slice < SLICES; slice++) {
+                parts[i][slice] = i < count ? *(const float4*)(partials + i * stride + slice * SLICE + own) : float4{};
+            }
         }
+        // Each lane works out the fold of one segment, from the best score of those before it.
+        const float before = __shfl_up_sync(WHOLE_WARP, totals.x, 1);
+        float own_best = lane ? before : best;
+        UNROLL for (u32 distance = 1; distance < 32; distance *= 2) own_best = fmaxf(own_best, __shfl_up_sync(WHOLE_WARP, own_best, distance));
+        const Fold own_fold = Fold::of(own_best, totals.x);
+        best = __shfl_sync(WHOLE_WARP, own_best, 31);
         UNROLL for (u32 i = 0; i < AT_ONCE; i++) {
-            if (i % 4 == 0 && first + i >= line.segments) break;
-            const Fold fold = Fold::of(best, softmaxes[i].x);
-            weight = fold(weight, softmaxes[i].y);
-            sum = fold(sum, sums[i]);
+            if (i % 8 == 0 && i >= count) break;
+            const Fold fold = {__shfl_sync(WHOLE_WARP, own_fold.fade, i), __shfl_sync(WHOLE_WARP, own_fold.share, i)};
+            weight = fold(weight, __shfl_sync(WHOLE_WARP, totals.y, i));
+            UNROLL for (u32 slice = 0; slice < SLICES; slice++) {
+                const float4 sum = sums[slice], part = parts[i][slice];
+                sums[slice] = {fold(sum.x, part.x), fold(sum.y, part.y), fold(sum.z, part.z), fold(sum.w, part.w)};
+            }
         }
     }
-    Element* row = attention.out + (u64)line.row * attention.out_stride;
-    row[head * head_dim + threadIdx.x] = narrow(normalized(sum, reciprocal_of(best, weight, sink)));
+    const float reciprocal = reciprocal_of(best, weight, sink);
+    Element* out = attention.out + (u64)line.row * attention.out_stride + head * head_dim;
+    auto store_pair = [&](u32 dimension, float low, float high) {
+        if (4 * lane < SLICE && dimension < head_dim) *(u32*)(out + dimension) = narrow_pair(normalized(low, reciprocal), normalized(high, reciprocal));
+    };
+    UNROLL for (u32 slice = 0; slice < SLICES; slice++) {
+        const u32 dimension = slice * SLICE + lane / 4 * 16 + Block::pair();
+        store_pair(dimension, sums[slice].x, sums[slice].y);
+        store_pair(dimension + 8, sums[slice].z, sums[slice].w);
+    }
 }

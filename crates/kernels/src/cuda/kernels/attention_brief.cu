@@ -14,7 +14,7 @@ struct alignas(16) Weighed {
     float fades[2], best[2], weight[2];
 };
 
-DEVICE Weighed& weighed(u32 tile) { return ((Weighed*)__cvta_shared_to_generic(TileFeeder::keys_in(tile)))[threadIdx.x % 32]; }
+DEVICE Weighed& weighed(u32 tile) { return ((Weighed*)__cvta_shared_to_generic(TileFeeder<>::keys_in(tile)))[threadIdx.x % 32]; }
 
 KERNEL __launch_bounds__(32 * BRIEF_TILES) attend_briefly(const __grid_constant__ Attention attention) {
     __shared__ u64 barriers[2 * BRIEF_TILES];
@@ -25,8 +25,8 @@ KERNEL __launch_bounds__(32 * BRIEF_TILES) attend_briefly(const __grid_constant_
     const u32 own = threadIdx.x / 32, first_dimension = blockIdx.x % SHARES * SLICE;
     const bool has_tile = own < block.count, feeds = has_tile && threadIdx.x % 32 == 0;
     const Ring ring = {shared_address(barriers), BRIEF_TILES, own};
-    const Element* keys = feeds ? block.keys(own, block.page(own)) : nullptr;
-    auto feed = [&] { fill_stage(ring, keys, 2 * TILE, keys + TILE + 64 * first_dimension, SLICE_BYTES); };
+    const char* keys = feeds ? block.keys(own, block.page(own)) : nullptr;
+    auto feed = [&] { Copying::fill_stage(block, ring, keys, SHARES, keys + stored_bytes(HEAD_DIM + first_dimension), 1); };
     const float2 sinks = block.sinks();
     // A window's few tiles may lie in two segments. This is where the second starts.
     u32 second = BRIEF_TILES;
@@ -42,7 +42,7 @@ KERNEL __launch_bounds__(32 * BRIEF_TILES) attend_briefly(const __grid_constant_
         block.load_queries(queries);
         ring.await_full();
         __syncwarp();
-        score_keys(scores, queries, TileFeeder::keys_in(own));
+        score_keys(scores, queries, TileFeeder<>::keys_in(own));
         block.hide_unseen(scores, own);
         UNROLL for (u32 line = 0; line < 2; line++) {
             const float top = top_score(scores, line) * attention.scale;
@@ -72,7 +72,7 @@ KERNEL __launch_bounds__(32 * BRIEF_TILES) attend_briefly(const __grid_constant_
             segment.weight[line] = fmaf(segment.weight[line], found.fades[line], found.weight[line]);
         }
         segment.fade(found.fades);
-        add_values<QUARTER>(segment.sums, found.weights, TileFeeder::values_in(i), own * QUARTER);
+        add_values<QUARTER>(segment.sums, found.weights, TileFeeder<>::values_in(i), own * QUARTER);
     }
     result.fold(segment);
     block.store(result, first_dimension + own * QUARTER, sinks);

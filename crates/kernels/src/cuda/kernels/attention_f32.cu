@@ -1,6 +1,16 @@
 // Attention in plain f32. A block of 16 x 16 threads takes up to 64 lines through their keys, a page at a time. A thread
 // has four lines, and of those four keys' scores and four dimensions of each panel of the output.
 
+#if !KV_Q8
+DEVICE float stored_value(const char* tile, u32 slot, u32 dimension) { return ((const float*)tile)[tile_index(slot, dimension)]; }
+#endif
+
+DEVICE float4 stored_four(const char* tile, u32 slot, u32 first) {
+    if (!KV_Q8) return *(const float4*)((const float*)tile + tile_index(slot, first));
+    auto value = [&](u32 i) { return stored_value(tile, slot, first + i); };
+    return {value(0), value(1), value(2), value(3)};
+}
+
 // Over the 16 threads that have the same lines.
 template <typename Combine>
 DEVICE float across_line(float x, Combine combine) {
@@ -24,9 +34,9 @@ KERNEL __launch_bounds__(256) attend_f32(const __grid_constant__ Attention atten
         return (u64)(work.first_row + pool.group.quotient(span_line(line))) * row_stride + head_of(line) * head_dim;
     };
     auto seen_by = [&](u32 line) { return attention.visible(work.first_slot + pool.group.quotient(span_line(line)), work.length); };
-    auto load_right = [&](const float* tile, u32 panel) {
+    auto load_right = [&](const char* tile, u32 panel) {
         UNROLL for (u32 slot = own_line; slot < own_line + 4; slot++) {
-            *(float4*)&right[slot][4 * lane] = *(const float4*)(tile + tile_index(slot, 64 * panel + 4 * lane));
+            *(float4*)&right[slot][4 * lane] = stored_four(tile, slot, 64 * panel + 4 * lane);
         }
     };
 
@@ -44,8 +54,8 @@ KERNEL __launch_bounds__(256) attend_f32(const __grid_constant__ Attention atten
     for (u32 step = 0; step < packed_tiles + end_page - first_page; step++) {
         const bool is_packed = step < packed_tiles;
         const u32 tile = is_packed ? step : first_page + step - packed_tiles;
-        const float* keys = is_packed ? (const float*)work.packed + ((u64)packed.x + tile) * 2 * TILE
-                                      : pool.keys(attention.tables[work.table + tile], kv_head);
+        const char* keys = is_packed ? (const char*)work.packed + ((u64)packed.x + tile) * 2 * STORED_TILE_BYTES
+                                     : pool.keys(attention.tables[work.table + tile], kv_head);
 
         float scores[4][4] = {};
         for (u32 panel = 0; panel < PANELS; panel++) {
@@ -89,7 +99,7 @@ KERNEL __launch_bounds__(256) attend_f32(const __grid_constant__ Attention atten
 
         UNROLL for (u32 panel = 0; panel < PANELS; panel++) {
             if (panel > 0) __syncthreads();
-            load_right(keys + TILE, panel);
+            load_right(keys + STORED_TILE_BYTES, panel);
             __syncthreads();
             _Pragma("unroll 4") for (u32 slot = 0; slot < 64; slot += 4) {
                 float4 v[4];

@@ -2,6 +2,14 @@
 // While one tile's values are added, the next tile's scores go through the softmax.
 #if HOPPER
 
+#if KV_Q8
+typedef Widening Filling;
+constexpr u32 FILLERS = 4, FEEDER_REGISTERS = 56;
+#else
+typedef Copying Filling;
+constexpr u32 FILLERS = 1, FEEDER_REGISTERS = 40;
+#endif
+
 // sums (64 x 64) += a (64 x 16) b (16 x 64), on four warps.
 #define PTX_PRODUCT                                                                          \
     PTX_WGMMA(64) "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"   \
@@ -51,7 +59,7 @@ DEVICE void share_queries(const Block& block, u32 tile, u32 team) {
 constexpr u32 BLOCK_WIDTH = HEAD_DIM;
 // Whether sums are rescaled while the next tile is scored. With narrow heads, that product is too short to hide it.
 constexpr bool RESCALES_LATE = HEAD_DIM > 64;
-typedef TileFeeder Feeder;
+typedef TileFeeder<Filling> Feeder;
 
 DEVICE Feeder feeder_of(const Block& block, const Ring& ring, u32) { return {block, ring}; }
 
@@ -123,35 +131,15 @@ DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<
 
 // A block computes two slices of the output. Registers hold the sums of a segment, and local memory those of the result.
 constexpr u32 BLOCK_WIDTH = 2 * SLICE;
-typedef SliceFeeder<SLICE, 2> Feeder;
+typedef SliceFeeder<SLICE, 2, Filling> Feeder;
 
 DEVICE Feeder feeder_of(const Block& block, const Ring& ring, u32 first_dimension) { return {block, ring, first_dimension}; }
-
-// The sums of the segments so far.
-struct ParkedSums {
-    float4* fours;
-    bool is_empty = true;
-
-    DEVICE void fold_into(float (&sums)[BLOCK_WIDTH / 2], const Fold (&folds)[2]) const {
-        UNROLL for (u32 i = 0; i < BLOCK_WIDTH / 8; i++) {
-            const float4 parked = is_empty ? float4{} : fours[i];
-            float* s = sums + 4 * i;
-            s[0] = folds[0](parked.x, s[0]), s[1] = folds[0](parked.y, s[1]), s[2] = folds[1](parked.z, s[2]), s[3] = folds[1](parked.w, s[3]);
-        }
-    }
-
-    DEVICE void take(float (&sums)[BLOCK_WIDTH / 2]) {
-        UNROLL for (u32 i = 0; i < BLOCK_WIDTH / 8; i++) fours[i] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
-        UNROLL for (u32 i = 0; i < BLOCK_WIDTH / 2; i++) sums[i] = 0;
-        is_empty = false;
-    }
-};
 
 // `segment` ends as the result.
 DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<BLOCK_WIDTH>& segment) {
     // An offset that the compiler cannot know to be zero keeps this array out of registers.
     float4 local[BLOCK_WIDTH / 8];
-    ParkedSums parked = {local + blockIdx.z};
+    ParkedSums<BLOCK_WIDTH> parked = {local + blockIdx.z};
     Totals result;
     Fold folds[2] = {};
     float scores[32] = {}, fades[2];
@@ -170,7 +158,7 @@ DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<
         ROLLED for (u32 slice = 0; slice < Feeder::KEY_STAGES; slice++) {
             const u32 keys = next_slice();
             fence_products();
-            start_scoring<SLICE>(scores, queries + slice * SLICE_BYTES, keys, slice > 0);
+            start_scoring<SLICE>(scores, queries + slice * Filling::SLICE_BYTES, keys, slice > 0);
             commit_products();
             if (slice == 0) continue;
             asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
@@ -252,18 +240,24 @@ KERNEL __launch_bounds__(384, 1) attend_pipelined(const __grid_constant__ Attent
     const u32 first_dimension = blockIdx.x % SHARES * BLOCK_WIDTH;
     const u32 team = from_first_lane(threadIdx.x / 128), busy_teams = (block.work.lines + 63) / 64;
     const Ring ring = {shared_address(barriers), attention.stages};
-    ring.prepare(1, 4 * busy_teams);
-    await_earlier_kernels();
+    ring.prepare(FILLERS, 4 * busy_teams);
 
     if (team == 2) {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-        if (threadIdx.x >= 256 + 32) return;
-        if (is_elected()) feeder_of(block, ring, first_dimension).feed_until(NONE);
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEEDER_REGISTERS));
+        if (threadIdx.x >= 256 + 32 * FILLERS) return;
+        if (KV_Q8 || is_elected()) {
+            Feeder feeder = feeder_of(block, ring, first_dimension);
+            ROLLED for (u32 pass = 0; pass < 2; pass++) {
+                feeder.feed_until(pass ? NONE : min(attention.stages, feeder.settled()));
+                await_earlier_kernels();
+            }
+        }
         __syncwarp();
-        prefetch_successors_queries(attention, SHARES);
+        if (threadIdx.x < 256 + 32) prefetch_successors_queries(attention, SHARES);
     } else {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - FEEDER_REGISTERS) / 2));
         if (team >= busy_teams) return;
+        await_earlier_kernels();
         const u32 queries = swizzled_memory() + attention.stages * Feeder::STAGE_BYTES + team * 2 * TILE;
         share_queries(block, queries, team);
         Softmax<BLOCK_WIDTH> result;

@@ -7,8 +7,9 @@
 //
 // Each warp holds 16 lines, as the fragments of `mma`: element `i` of a thread's fragment is of its line `i / 2 % 2`.
 
-// A partial result is HEAD_DIM sums, the best score and the sum of weights.
-constexpr u32 PARTIAL = HEAD_DIM + 4;
+// A partial result is HEAD_DIM sums, and then the best score and the sum of weights. Of every 16 sums, the four that a lane
+// holds lie together. Stores that do not fill whole sectors of memory are slow, so the last two are repeated and padded.
+constexpr u32 PARTIAL = HEAD_DIM + 16;
 
 DEVICE float power_of_two(float x) {
     float power;
@@ -105,6 +106,26 @@ template <u32 WIDTH> struct Softmax : Totals {
     }
 };
 
+// The sums of the segments so far, in local memory, where they leave the registers to those of the next.
+template <u32 WIDTH> struct ParkedSums {
+    float4* fours;
+    bool is_empty = true;
+
+    DEVICE void fold_into(float (&sums)[WIDTH / 2], const Fold (&folds)[2]) const {
+        UNROLL for (u32 i = 0; i < WIDTH / 8; i++) {
+            const float4 parked = is_empty ? float4{} : fours[i];
+            float* s = sums + 4 * i;
+            s[0] = folds[0](parked.x, s[0]), s[1] = folds[0](parked.y, s[1]), s[2] = folds[1](parked.z, s[2]), s[3] = folds[1](parked.w, s[3]);
+        }
+    }
+
+    DEVICE void take(float (&sums)[WIDTH / 2]) {
+        UNROLL for (u32 i = 0; i < WIDTH / 8; i++) fours[i] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+        UNROLL for (u32 i = 0; i < WIDTH / 2; i++) sums[i] = 0;
+        is_empty = false;
+    }
+};
+
 // Rounds a tile's weights, and lays them out as the left operands of four products.
 DEVICE void narrow_weights(const float (&wide)[32], u32 (&weights)[4][4]) {
     UNROLL for (u32 i = 0; i < 16; i++) weights[i / 4][i % 4] = narrow_pair(wide[2 * i], wide[2 * i + 1]);
@@ -122,13 +143,14 @@ struct Block {
 
     DEVICE Block(const Attention& attention, u32 kv_head, u32 warp_line, u32 index = blockIdx.y)
         : attention(attention), work(attention.works[index]), kv_head(kv_head), warp_line(warp_line) {
-        auto seen_by = [&](u32 line) { return attention.visible(work.first_slot + row_of(line), work.length); };
+        auto seen_by = [&](u32 line) { return attention.visible(row_of(line).slot, row_of(line).length); };
         packed = work.packed ? work.packed[attention.pool.layer * attention.pool.kv_heads + kv_head] : uint2{};
         const u32 packed_end = min(work.packed_end, (packed.y + 63) / 64);
-        const u32 paged_end = min(work.paged_end, (seen_by(NONE).y + 63) / 64);
+        // Shared rows are in no order, and all of their work's pages exist.
+        const u32 paged_end = is_shared() ? work.paged_end : min(work.paged_end, (seen_by(NONE).y + 63) / 64);
         packed_count = packed_end - min(packed_end, work.packed_begin);
         // Pages behind the first line's window need not exist.
-        paged_begin = max(work.paged_begin, seen_by(0).x / 64);
+        paged_begin = is_shared() ? work.paged_begin : max(work.paged_begin, seen_by(0).x / 64);
         count = packed_count + paged_end - min(paged_end, paged_begin);
         seen[0] = seen_by(own_line(0)), seen[1] = seen_by(own_line(1));
     }
@@ -140,10 +162,20 @@ struct Block {
 
     DEVICE const Divisor& group() const { return attention.pool.group; }
     DEVICE u32 own_line(u32 which) const { return warp_line + threadIdx.x % 32 / 4 + 8 * which; }
-    DEVICE u32 row_of(u32 line) const { return group().quotient(work.first_line + min(line, work.lines - 1)); }
+    DEVICE bool is_shared() const { return work.first_shared_row != NONE; }
+    DEVICE Row row_of(u32 line) const {
+        const u32 row = group().quotient(work.first_line + min(line, work.lines - 1));
+        if (is_shared()) return attention.shared_rows[work.first_shared_row + row];
+        return {work.first_row + row, work.first_slot + row, work.length};
+    }
+    DEVICE u32 partial_of(u32 line) const {
+        if (!is_shared()) return work.partial + line * work.partial_step;
+        const Row row = row_of(line);
+        return row.partial + group().remainder(work.first_line + line) * row.partial_step + work.partial;
+    }
     DEVICE u32 head_of(u32 line) const { return kv_head * group().value + group().remainder(work.first_line + line); }
     DEVICE u64 start_of(u32 line, u32 stride) const {
-        return (u64)(work.first_row + row_of(line)) * stride + head_of(line) * attention.pool.head_dim;
+        return (u64)row_of(line).index * stride + head_of(line) * attention.pool.head_dim;
     }
     DEVICE float2 sinks() const { return {attention.sink(head_of(own_line(0))), attention.sink(head_of(own_line(1)))}; }
 
@@ -153,11 +185,17 @@ struct Block {
     DEVICE bool starts_segment(u32 i) const {
         return i == packed_count || (tile(i) < attention.early_tiles ? tile(i) % EARLY_SEGMENT : tile(i) % LATE_SEGMENT) == 0;
     }
+#if HOPPER
+    // A long span has further blocks that read the same tiles. Others should not push the partial results out of L2.
+    DEVICE u64 policy() const {
+        return is_shared() || (work.length - work.first_slot) * group().value == work.lines ? EVICT_FIRST : EVICT_NORMALLY;
+    }
+#endif
     // Feeders read a tile's page id a step before they need its keys, so that nothing waits for it.
     DEVICE u32 page(u32 i) const { return packed_count <= i && i < count ? attention.tables[work.table + tile(i)] : 0; }
-    DEVICE const Element* keys(u32 i, u32 page) const {
+    DEVICE const char* keys(u32 i, u32 page) const {
         if (i >= packed_count) return attention.pool.keys(page, kv_head);
-        return (const Element*)work.packed + ((u64)packed.x + tile(i)) * 2 * TILE;
+        return (const char*)work.packed + ((u64)packed.x + tile(i)) * 2 * STORED_TILE_BYTES;
     }
 
     // The left operands of STEPS products, of 16 dimensions each.
@@ -170,8 +208,7 @@ struct Block {
     DEVICE void hide_unseen(float (&scores)[32], u32 i) const {
         const u32 first = 64 * tile(i);
         const uint2 ranges[2] = {i < packed_count ? uint2{0, packed.y} : seen[0], i < packed_count ? uint2{0, packed.y} : seen[1]};
-        // The second line never starts or ends before the first.
-        if (__all_sync(WHOLE_WARP, ranges[1].x <= first && first + 64 <= ranges[0].y)) return;
+        if (__all_sync(WHOLE_WARP, max(ranges[0].x, ranges[1].x) <= first && first + 64 <= min(ranges[0].y, ranges[1].y))) return;
         UNROLL for (u32 j = 0; j < 32; j++) {
             const uint2 range = ranges[j / 2 % 2];
             if (first + j / 4 * 8 + pair() + j % 2 - range.x >= range.y - range.x) scores[j] = -INFINITY;
@@ -180,33 +217,42 @@ struct Block {
 
     // The sums are those of RUN dimensions in every PERIOD, from `first_dimension` on.
     template <u32 RUN = HEAD_DIM, u32 PERIOD = RUN, u32 WIDTH>
+    DEVICE void store_partial(const Softmax<WIDTH>& result, u32 first_dimension) const {
+        UNROLL for (u32 which = 0; which < 2; which++) {
+            const u32 line = own_line(which);
+            const float* sums = result.sums + 2 * which;
+            if (line >= work.lines) continue;
+            float* to = attention.partials + ((u64)partial_of(line) * attention.pool.kv_heads + kv_head) * PARTIAL;
+            UNROLL for (u32 d = 0; d < WIDTH; d += 16) {
+                const float* s = sums + d / 2;
+                *(float4*)(to + first_dimension + 2 * pair() + d / RUN * PERIOD + d % RUN) = {s[0], s[1], s[4], s[5]};
+            }
+            if (first_dimension == 0) *(float2*)(to + HEAD_DIM + pair()) = {result.best[which], result.weight[which]};
+        }
+    }
+
+    template <u32 RUN = HEAD_DIM, u32 PERIOD = RUN, u32 WIDTH>
     DEVICE void store(const Softmax<WIDTH>& result, u32 first_dimension, float2 sinks) const {
+        if (work.partial != NONE) return store_partial<RUN, PERIOD>(result, first_dimension);
         auto offset = [](u32 n) { return 8 * n / RUN * PERIOD + 8 * n % RUN; };
         UNROLL for (u32 which = 0; which < 2; which++) {
             const u32 line = own_line(which), first = first_dimension + pair();
             const float* sums = result.sums + 2 * which;
             if (line >= work.lines) continue;
-            if (work.partial == NONE) {
-                Element* to = attention.out + start_of(line, attention.out_stride);
-                const float reciprocal = reciprocal_of(result.best[which], result.weight[which], which ? sinks.y : sinks.x);
-                auto rounded = [&](u32 n) { return narrow_pair(normalized(sums[4 * n], reciprocal), normalized(sums[4 * n + 1], reciprocal)); };
-                if (attention.pool.head_dim == HEAD_DIM) {
-                    // Neighbouring lanes swap a pair, so that each store fills whole sectors of memory.
-                    const u32 odd = threadIdx.x % 2, lanes_of_line = 15 << (threadIdx.x & 28);
-                    UNROLL for (u32 n = 0; n < WIDTH / 8; n += 2) {
-                        const u32 a = rounded(n), b = rounded(n + 1), other = __shfl_xor_sync(lanes_of_line, odd ? a : b, 1);
-                        *(uint2*)(to + first + 6 * odd + offset(n)) = odd ? uint2{other, b} : uint2{a, other};
-                    }
-                } else {
-                    UNROLL for (u32 n = 0; n < WIDTH / 8; n++) {
-                        if (first + offset(n) < attention.pool.head_dim) *(u32*)(to + first + offset(n)) = rounded(n);
-                    }
+            Element* to = attention.out + start_of(line, attention.out_stride);
+            const float reciprocal = reciprocal_of(result.best[which], result.weight[which], which ? sinks.y : sinks.x);
+            auto rounded = [&](u32 n) { return narrow_pair(normalized(sums[4 * n], reciprocal), normalized(sums[4 * n + 1], reciprocal)); };
+            if (attention.pool.head_dim == HEAD_DIM) {
+                // Neighbouring lanes swap a pair, so that each store fills whole sectors of memory.
+                const u32 odd = threadIdx.x % 2, lanes_of_line = 15 << (threadIdx.x & 28);
+                UNROLL for (u32 n = 0; n < WIDTH / 8; n += 2) {
+                    const u32 a = rounded(n), b = rounded(n + 1), other = __shfl_xor_sync(lanes_of_line, odd ? a : b, 1);
+                    *(uint2*)(to + first + 6 * odd + offset(n)) = odd ? uint2{other, b} : uint2{a, other};
                 }
             } else {
-                const u64 partial = work.partial + line * work.partial_step;
-                float* to = attention.partials + (partial * attention.pool.kv_heads + kv_head) * PARTIAL;
-                UNROLL for (u32 n = 0; n < WIDTH / 8; n++) *(float2*)(to + first + offset(n)) = {sums[4 * n], sums[4 * n + 1]};
-                if (first == 0) *(float2*)(to + HEAD_DIM) = {result.best[which], result.weight[which]};
+                UNROLL for (u32 n = 0; n < WIDTH / 8; n++) {
+                    if (first + offset(n) < attention.pool.head_dim) *(u32*)(to + first + offset(n)) = rounded(n);
+                }
             }
         }
     }

@@ -66,10 +66,10 @@ template <u32 TEAMS, u32 PARTS> DEVICE void attend_in_teams(const Attention& att
         if (i < block.count) {
             float own[32 / PARTS] = {};
             ROLLED for (u32 first = 0; first < HEAD_DIM; first += STAGE_WIDTH) read_stage([&](u32 keys) {
-                UNROLL for (u32 k = 0; k < STAGE_WIDTH / 16; k++) {
-                    const uint4 q = (shared.queries + first / 16)[k][lane];
-                    const u32 step[4] = {q.x, q.y, q.z, q.w};
-                    score_step(own, step, keys + part * 64 / PARTS * 128, 16 * k);
+                UNROLL for (u32 k = 0; k < STAGE_WIDTH / 16; k += 2) {
+                    const uint4 q = (shared.queries + first / 16)[k][lane], next = (shared.queries + first / 16)[k + 1][lane];
+                    const u32 steps[2][4] = {{q.x, q.y, q.z, q.w}, {next.x, next.y, next.z, next.w}};
+                    score_steps(own, steps, keys, part * 64 / PARTS, 16 * k);
                 }
             });
             UNROLL for (u32 n = 0; n < 8 / PARTS; n++) {

@@ -41,6 +41,15 @@ DEVICE u32 narrow_pair(float low, float high) {
 }
 DEVICE Element narrow(float x) { return (Element)narrow_pair(x, 0.0f); }
 DEVICE void store_four(Element* to, float4 x) { *(uint2*)to = {narrow_pair(x.x, x.y), narrow_pair(x.z, x.w)}; }
+
+// Adding this pair changes nothing, not even the sign of a zero.
+constexpr u32 NEGATIVE_ZEROS = 0x80008000;
+
+DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+    u32 result;
+    asm("fma.rn." PTX_FORMAT "x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
 #endif
 
 // On Hopper, a kernel starts while earlier ones still run. Until `await_earlier_kernels` it may write nothing, and

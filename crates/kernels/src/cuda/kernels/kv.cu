@@ -2,8 +2,16 @@
 //
 // A page holds, for each layer and KV head, a tile of 64 keys and then one of 64 values. A tile is a run of panels of
 // 64 slots x 64 dimensions, swizzled as tensor cores read them, so that it enters shared memory by a plain copy.
+// With KV_Q8, tiles are stored as kv_q8.cu says.
 
 constexpr u32 PANEL = 64 * 64, TILE = 64 * HEAD_DIM;
+// A slice is up to 128 dimensions of a tile.
+constexpr u32 SLICE = HEAD_DIM < 128 ? HEAD_DIM : 128;
+constexpr u32 STORED_SLICE_BYTES = KV_Q8 ? 64 * (SLICE + SLICE / 32) : 64 * SLICE * sizeof(Element);
+constexpr u32 STORED_TILE_BYTES = HEAD_DIM / SLICE * STORED_SLICE_BYTES;
+
+// Of the whole slices before this dimension.
+DEVICE u32 stored_bytes(u32 dimension) { return dimension / SLICE * STORED_SLICE_BYTES; }
 
 DEVICE u32 tile_index(u32 slot, u32 dimension) { return dimension / 64 * PANEL + slot * 64 + (dimension % 64 ^ slot % 8 * 8); }
 
@@ -39,14 +47,14 @@ struct PagePoolLayer {
     Divisor pages_per_slab, group;
     u32 page_count, layers, layer, query_heads, kv_heads, head_dim;
 
-    DEVICE Element* keys(u32 page, u32 kv_head) const {
-        Element* slab = (Element*)(slabs + pages_per_slab.quotient(checked(page, page_count)) * slab_bytes);
-        return slab + (((u64)pages_per_slab.remainder(page) * layers + layer) * kv_heads + kv_head) * 2 * TILE;
+    DEVICE char* keys(u32 page, u32 kv_head) const {
+        char* slab = slabs + pages_per_slab.quotient(checked(page, page_count)) * slab_bytes;
+        return slab + (((u64)pages_per_slab.remainder(page) * layers + layer) * kv_heads + kv_head) * 2 * STORED_TILE_BYTES;
     }
 };
 
 // One block's share of attention, for any KV head. A *line* is one query head of one row: line `i` of a span is row
-// `i / group` and head `i % group` of the group. Mirrors `Work` in schedule.rs.
+// `i / group` and head `i % group` of the group. Mirrors `Work` in schedule/work.rs.
 struct Work {
     // Per layer and head, where its tiles start (in tiles from this address) and how many entries it has. May be null.
     const uint2* packed;
@@ -57,12 +65,21 @@ struct Work {
     u32 packed_begin, packed_end, paged_begin, paged_end;
     // Where the first line leaves its partial result, or NONE for a final one, and the distance to the next line's.
     u32 partial, partial_step;
+    // Unless this is NONE, the lines are those of the shared rows from here on, and the span only gives them its tiles.
+    // Then `partial` counts from each line's own first partial result.
+    u32 first_shared_row, padding;
+};
+
+// A row, its place in its sequence, and the partial results of its lines. Mirrors `SharedRow` in schedule/work.rs.
+struct Row {
+    u32 index, slot, length, partial, partial_step;
 };
 
 // What every attention kernel is given. Mirrors `AttentionArguments` in attention.rs.
 struct Attention {
     PagePoolLayer pool;
     const Work* works;
+    const Row* shared_rows;
     const u32* tables;
     const float* qkv;
     // A logit for each query head. May be null.

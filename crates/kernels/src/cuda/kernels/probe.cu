@@ -17,12 +17,12 @@ struct Lines {
 #if defined(FORMAT_F32)
     DEVICE void prepare() {}
 
-    DEVICE void score(const Element* keys, float (&scores)[8][4]) const {
+    DEVICE void score(const char* keys, float (&scores)[8][4]) const {
         UNROLL for (u32 i = 0; i < 32; i++) {
             const float* query = queries[i % 4 / 2];
             const u32 slot = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
             float sum = 0;
-            for (u32 d = 0; query && d < head_dim; d++) sum = fmaf(query[d], keys[tile_index(slot, d)], sum);
+            for (u32 d = 0; query && d < head_dim; d++) sum = fmaf(query[d], stored_value(keys, slot, d), sum);
             scores[i / 4][i % 4] = sum;
         }
     }
@@ -34,15 +34,19 @@ struct Lines {
     }
 
     // The whole block calls this together.
-    DEVICE void score(const Element* keys, float (&scores)[8][4]) const {
+    DEVICE void score(const char* keys, float (&scores)[8][4]) const {
         // As many dimensions as static shared memory holds.
         constexpr u32 WIDTH = HEAD_DIM < 256 ? HEAD_DIM : 256;
-        __shared__ uint4 tile[8 * WIDTH];
+        __shared__ __align__(128) uint4 tile[8 * WIDTH];
         const u32 lane = threadIdx.x % 32;
         UNROLL for (u32 i = 0; i < 32; i++) scores[i / 4][i % 4] = 0;
         UNROLL for (u32 first = 0; first < HEAD_DIM; first += WIDTH) {
             __syncthreads();
+#if KV_Q8
+            for (u32 d = 0; d < WIDTH; d += SLICE) SliceWidener<256>(keys + stored_bytes(first + d)).write(shared_address(tile + 8 * d));
+#else
             for (u32 i = threadIdx.x; i < 8 * WIDTH; i += blockDim.x) tile[i] = ((const uint4*)keys)[8 * first + i];
+#endif
             __syncthreads();
             UNROLL for (u32 eighth = 0; eighth < 8; eighth++) {
                 UNROLL for (u32 pair = 0; pair < WIDTH / 32; pair++) {

@@ -34,13 +34,7 @@ constexpr u32 LARGEST_POWERS = 0x78007800;
 #endif
 // Codes are moved to the top of their byte, so the middle one is 128 in every form.
 constexpr float MIDDLE = HAS_OFFSETS ? 0 : 128.0f / BYTE_FACTOR;
-constexpr u32 NEGATIVE_MIDDLE_BYTES = 0x80808080, NEGATIVE_ZEROS = 0x80008000;
-
-DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
-    u32 result;
-    asm("fma.rn." PTX_FORMAT "x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-    return result;
-}
+constexpr u32 NEGATIVE_MIDDLE_BYTES = 0x80808080;
 
 // One element of a pair, in both halves.
 DEVICE u32 twice(u32 pair, u32 index) {

@@ -33,6 +33,23 @@ struct Head {
             if (pair < half) visit(pair + i % 2 * half, x[i / 2][i % 2]);
         }
     }
+
+    DEVICE void store(char* tile, u32 slot, u32 half) {
+#if KV_Q8
+        // A block may lie across the halves, so lanes trade their elements first.
+        __shared__ float heads[ROTATING_WARPS][HEAD_DIM];
+        float* head = heads[threadIdx.x / 32];
+        __syncwarp();
+        for_each(half, [&](u32 dimension, float x) { head[dimension] = widen(narrow(x)); });
+        __syncwarp();
+        UNROLL for (u32 first = 0; first < HEAD_DIM; first += Q8_BLOCK) {
+            const u32 dimension = first + threadIdx.x % 32;
+            if (first < 2 * half) store_block(tile, slot, dimension, dimension < 2 * half ? head[dimension] : 0.0f);
+        }
+#else
+        for_each(half, [&](u32 dimension, float x) { ((Element*)tile)[tile_index(slot, dimension)] = narrow(x); });
+#endif
+    }
 };
 
 // A warp takes one of a row's first `heads`: a query head, or a KV head's key and value. `places` holds
@@ -64,16 +81,15 @@ KERNEL rotate_and_store(const PagePoolLayer pool, u32 heads, const u32* places, 
     const u32 place = head < heads ? places[blockIdx.x] : NONE;
     if (place == NONE) return;
     const Head key_gains(key_gain, half), value_gains(value_gain, half);
-    Element* keys = pool.keys(place / 64, head - pool.query_heads);
+    char* keys = pool.keys(place / 64, head - pool.query_heads);
     await_earlier_kernels();
     Head value(start + pool.kv_heads * pool.head_dim, half), key = rotated(key_gain, key_gains, key_epsilon);
     if (value_gain) value.normalize(value_gains, value_epsilon, pool.head_dim);
     bool damaged = false;
-    value.for_each(half, [&](u32 dimension, float x) {
-        const bool is_finite = isfinite(widen(narrow(x)));
-        keys[TILE + tile_index(place % 64, dimension)] = narrow(is_finite ? x : 0.0f);
-        damaged |= !is_finite;
+    value.for_each(half, [&](u32, float& x) {
+        if (!isfinite(widen(narrow(x)))) x = 0.0f, damaged = true;
     });
-    damaged = __any_sync(WHOLE_WARP, damaged);
-    key.for_each(half, [&](u32 dimension, float x) { keys[tile_index(place % 64, dimension)] = narrow(damaged ? NAN : x); });
+    if (__any_sync(WHOLE_WARP, damaged)) key.for_each(half, [](u32, float& x) { x = NAN; });
+    value.store(keys + STORED_TILE_BYTES, place % 64, half);
+    key.store(keys, place % 64, half);
 }

@@ -62,6 +62,13 @@ struct Ring {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full()), "r"(bytes) : "memory");
     }
 
+    // On Hopper, counts this warp as a filler, once the matrix instructions can see what its threads have stored.
+    DEVICE void fill_by_stores() const {
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(full()) : "memory");
+    }
+
     // Each reader calls this when it has read the stage.
     DEVICE void release(bool has_read = true) const {
         asm volatile("{ .reg .pred p; .reg .b64 s; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 s, [%0]; }"
