@@ -78,6 +78,7 @@ impl<B: Backend> Runner<B> {
         let placed = decoder.and_then(|decoder| {
             let drafting =
                 drafter.as_ref().map(|drafter| LoadedDrafter::load(&mut backend, drafter, limits)).transpose()?;
+            backend.warm_up(limits)?;
             Ok((decoder, drafting, backend.batch(limits, &kv_groups)?))
         });
         let (decoder, drafting, loaded) = placed.map_err(|error| match error {

@@ -43,6 +43,11 @@ pub trait DeviceOps: Sized + Send + 'static {
     /// A buffer for any batch within `limits` that has page tables for these `groups`.
     fn batch(&mut self, limits: Limits, groups: &[KvGroup]) -> Result<Self::Batch>;
 
+    /// Does now what would otherwise slow the first step of each size within `limits`, for the matrices made so far.
+    fn warm_up(&mut self, _limits: Limits) -> Result<()> {
+        Ok(())
+    }
+
     /// Loads `batch` into `loaded` and runs `operations` on it.
     ///
     /// The back end may record the operations and later replay them instead of calling `operations`. So for one

@@ -10,7 +10,7 @@ use cudarc::cublaslt::sys::{
 };
 
 use super::memory::Memory;
-use super::operands::{Operands, Size};
+use super::operands::{Operands, Part, Size};
 use super::stream::Stream;
 use crate::{Format, Result};
 
@@ -36,7 +36,7 @@ impl<T> Drop for Owned<T> {
 
 /// A product as the library describes it. It counts in columns, so it computes `outᵀ = W xᵀ`.
 pub struct Problem {
-    size: Size,
+    part: Part,
     format: Format,
     operation: Owned<sys::cublasLtMatmulDescOpaque_t>,
     weights: Owned<sys::cublasLtMatrixLayoutOpaque_t>,
@@ -49,15 +49,16 @@ fn untyped<T>(value: &T) -> *const c_void {
 }
 
 impl Problem {
-    pub fn new(size: Size, format: Format) -> Result<Self> {
+    pub fn new(part: Part, format: Format) -> Result<Self> {
+        let size = part.size;
         const TRANSPOSED: u32 = 1;
         let element = match format {
             Format::F32 => Type::CUDA_R_32F,
             Format::F16 => Type::CUDA_R_16F,
             Format::Bf16 => Type::CUDA_R_16BF,
         };
-        let layout = |element, rows: usize, columns: usize| {
-            let raw = result::create_matrix_layout(element, rows as u64, columns as u64, rows as i64);
+        let layout = |element, rows: usize, columns: usize, stride: usize| {
+            let raw = result::create_matrix_layout(element, rows as u64, columns as u64, stride as i64);
             raw.map(|raw| Owned(raw, result::destroy_matrix_layout))
         };
         let operation = result::create_matmul_desc(Compute::CUBLAS_COMPUTE_32F, Type::CUDA_R_32F)?;
@@ -66,12 +67,12 @@ impl Problem {
         // SAFETY: the attribute has 4 bytes.
         unsafe { result::set_matmul_desc_attribute(operation.0, transpose, untyped(&TRANSPOSED), 4) }?;
         Ok(Self {
-            size,
+            part,
             format,
             operation,
-            weights: layout(element, size.inner, size.outputs)?,
-            x: layout(element, size.inner, size.rows)?,
-            out: layout(Type::CUDA_R_32F, size.outputs, size.rows)?,
+            weights: layout(element, part.width(), size.outputs, size.inner)?,
+            x: layout(element, part.width(), size.rows, size.inner)?,
+            out: layout(Type::CUDA_R_32F, size.outputs, size.rows, size.outputs)?,
         })
     }
 
@@ -114,8 +115,9 @@ impl Problem {
         on: Operands,
         add: bool,
     ) -> Result<()> {
-        let Size { rows, inner, outputs } = self.size;
+        let Size { rows, inner, outputs } = self.part.size;
         let pointer = |place, bytes| stream.address(place, bytes) as *mut c_void;
+        let skipped = self.part.columns[0] * self.format.size();
         let out = pointer(on.out, 4 * rows * outputs);
         // SAFETY: `address` checks that each buffer holds what its layout describes.
         unsafe {
@@ -124,9 +126,9 @@ impl Problem {
                 self.operation.0,
                 untyped(&1f32),
                 untyped(&f32::from(add)),
-                pointer(on.weights.start(), self.format.size() * outputs * inner),
+                pointer(on.weights.start(), self.format.size() * outputs * inner).wrapping_byte_add(skipped),
                 self.weights.0,
-                pointer(on.x, self.format.size() * rows * inner),
+                pointer(on.x, self.format.size() * rows * inner).wrapping_byte_add(skipped),
                 self.x.0,
                 out,
                 self.out.0,

@@ -189,7 +189,7 @@ impl Unit {
                 "{format} {loaders} {} -DEXPANDING_WARPS={} -DMAX_BLOCK_TILES={}",
                 form.defines(target.format),
                 defines::EXPANDING_WARPS,
-                defines::MAX_BLOCK_TILES
+                defines::max_block_tiles(target.hopper)
             ),
             Self::Routing(features) => format!("{format} {}", experts(features)),
             Self::GroupedProduct(form, features) => format!(

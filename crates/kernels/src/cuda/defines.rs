@@ -30,8 +30,11 @@ pub const MAX_SHORTLIST: usize = 4096;
 /// Of a block of the selector, which takes a tile.
 pub const SELECTOR_THREADS: usize = TILE / 2;
 
-/// The most tiles of quantized weights in a block. Each takes a warp, and warps come in teams of four.
-pub const MAX_BLOCK_TILES: usize = 8;
+/// The most tiles of quantized weights in a block of up to 32 rows. Each takes a warp, and warps come in teams of four.
+pub fn max_block_tiles(hopper: bool) -> usize {
+    if hopper { 16 } else { 4 }
+}
+
 /// In a block that expands quantized weights, each for a chunk.
 pub const EXPANDING_WARPS: usize = 4;
 

@@ -10,7 +10,7 @@ use super::memory::Memory;
 use super::module::Module;
 use super::multiplier::Multiplier;
 use super::noise::Noise;
-use super::operands::{Operands, Size};
+use super::operands::{Operands, Part, Size};
 use super::stream::Stream;
 use crate::{Format, Result};
 
@@ -22,7 +22,7 @@ pub struct Plans {
     noise: Noise,
     workspace: Memory,
     /// `None` if no kernel of the library passed.
-    chosen: HashMap<Size, Option<(Problem, Algorithm)>>,
+    chosen: HashMap<Part, Option<(Problem, Algorithm)>>,
     /// Whether an algorithm passed its trial at an inner size.
     verdicts: HashMap<(Algorithm, usize), bool>,
 }
@@ -40,34 +40,41 @@ impl Plans {
 
     /// Runs the product if the library has a kernel for it, and says whether it did. The first product of each size
     /// may wait for the stream, so it must not be recorded.
-    pub fn run(&mut self, stream: &Stream, own: &Multiplier, size: Size, on: Operands, add: bool) -> Result<bool> {
-        if !self.chosen.contains_key(&size) {
-            let plan = self.choose(stream, own, size)?;
-            self.chosen.insert(size, plan);
-        }
-        let Some((problem, algorithm)) = &self.chosen[&size] else { return Ok(false) };
+    pub fn run(&mut self, stream: &Stream, own: &Multiplier, part: Part, on: Operands, add: bool) -> Result<bool> {
+        self.prepare(stream, own, part)?;
+        let Some((problem, algorithm)) = &self.chosen[&part] else { return Ok(false) };
         problem.run(stream, algorithm, &self.workspace, on, add).map(|()| true)
     }
 
-    fn choose(&mut self, stream: &Stream, own: &Multiplier, size: Size) -> Result<Option<(Problem, Algorithm)>> {
-        let problem = Problem::new(size, self.format)?;
+    /// Says whether the library has a kernel for a product. A new kernel is loaded and tried, which is slow.
+    pub fn prepare(&mut self, stream: &Stream, own: &Multiplier, part: Part) -> Result<bool> {
+        if !self.chosen.contains_key(&part) {
+            let plan = self.choose(stream, own, part)?;
+            self.chosen.insert(part, plan);
+        }
+        Ok(self.chosen[&part].is_some())
+    }
+
+    fn choose(&mut self, stream: &Stream, own: &Multiplier, part: Part) -> Result<Option<(Problem, Algorithm)>> {
+        let problem = Problem::new(part, self.format)?;
         for algorithm in problem.candidates(stream)? {
-            let key = (algorithm, size.inner);
+            let key = (algorithm, part.width());
             if !self.verdicts.contains_key(&key) {
-                let verdict = self.passes_trial(stream, own, &algorithm, size.inner)?;
+                let verdict = self.passes_trial(stream, own, &algorithm, part.width())?;
                 self.verdicts.insert(key, verdict);
             }
             if self.verdicts[&key] {
                 return Ok(Some((problem, algorithm)));
             }
         }
-        tracing::debug!("no kernel of cuBLASLt gives the same bits for {size:?}");
+        tracing::debug!("no kernel of cuBLASLt gives the same bits for {part:?}");
         Ok(None)
     }
 
     fn passes_trial(&self, stream: &Stream, own: &Multiplier, algorithm: &Algorithm, inner: usize) -> Result<bool> {
         let size = Size { rows: TRIAL_SIDE, inner, outputs: TRIAL_SIDE };
-        let (problem, noise) = (Problem::new(size, self.format)?, self.noise.make(stream, TRIAL_SIDE * inner)?);
+        let (problem, noise) =
+            (Problem::new(Part::whole(size), self.format)?, self.noise.make(stream, TRIAL_SIDE * inner)?);
         let bytes = 4 * TRIAL_SIDE * TRIAL_SIDE;
         let results = stream.zeroed(2 * bytes, "a trial product")?;
         let into = |offset| Operands { x: noise.start(), weights: &noise, out: results.at(offset) };

@@ -1,17 +1,20 @@
 //! The three products of a model, sent to the kernel that suits their format and row count.
 
-use super::buffers::{Rows, padded_width};
+use std::collections::BTreeSet;
+
+use super::buffers::{Rows, padded_rows, padded_width};
 use super::gate::GatedProduct;
 use super::gating::{ApplyGate, GatesAndUps, KernelGating};
 use super::matrix::Matrix;
 use super::memory::Memory;
 use super::module::{Kernel, Module};
 use super::multiplier::Multiplier;
-use super::operands::{Operands, Size};
+use super::operands::{Operands, Part, Size};
 use super::plans::Plans;
+use super::quant::{self, TurnCounters};
 use super::stream::{Grid, Stream};
 use super::streamed::Epilogue;
-use crate::{Format, Result};
+use crate::{Format, Limits, Result};
 
 /// Up to here the engine's own kernel is the faster one.
 const FEW_ROWS: usize = 32;
@@ -34,6 +37,21 @@ pub struct Products {
     apply_gate: ApplyGate,
     gated_product: Option<GatedProduct>,
     gate_products: Option<Memory>,
+    counters: TurnCounters,
+    expected: BTreeSet<LibraryUse>,
+}
+
+/// The products of one shape that go to the library.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct LibraryUse {
+    inner: usize,
+    /// See [`Part::halves`].
+    first_columns: usize,
+    outputs: usize,
+    /// The least and the most.
+    rows: [usize; 2],
+    /// Whether it multiplies only the rows whose logits are wanted.
+    is_head: bool,
 }
 
 impl Products {
@@ -42,10 +60,47 @@ impl Products {
         let (add_bias, apply_gate) = (module.kernel("add_bias")?, ApplyGate::new(module)?);
         let gated_product = (module.hopper && format != Format::F32).then(|| GatedProduct::new(module)).transpose()?;
         let library = Plans::new(stream, module, format)?;
-        Ok(Self { multiplier, library, add_bias, apply_gate, gated_product, gate_products: None })
+        Ok(Self {
+            multiplier,
+            library,
+            add_bias,
+            apply_gate,
+            gated_product,
+            gate_products: None,
+            counters: TurnCounters::new(stream)?,
+            expected: BTreeSet::new(),
+        })
+    }
+
+    /// Notes a matrix for [`warm_up`](Self::warm_up).
+    pub fn expect(&mut self, matrix: &Matrix, is_gated: bool) {
+        let is_head = !is_gated && matrix.outputs > quant::MAX_EXPANDED_OUTPUTS;
+        let least_rows = 1 + if matrix.quantized.is_some() { quant::FEW_ROWS } else { FEW_ROWS };
+        let most_rows = match (is_gated, &self.gated_product) {
+            (false, _) => usize::MAX,
+            (true, None) => GATED_ROWS,
+            (true, Some(_)) => MANY_ROWS,
+        };
+        let (inner, outputs) = (padded_width(matrix.inputs), padded_width(matrix.outputs) << u8::from(is_gated));
+        let first_columns = matrix.quantized.as_ref().map_or(inner, |quantized| quantized.first_columns);
+        self.expected.insert(LibraryUse { inner, first_columns, outputs, rows: [least_rows, most_rows], is_head });
+    }
+
+    /// Chooses the library's kernels for every row count, so that no request waits for that.
+    pub fn warm_up(&mut self, stream: &Stream, limits: Limits) -> Result<()> {
+        for LibraryUse { inner, first_columns, outputs, rows: [least, most], is_head } in
+            std::mem::take(&mut self.expected)
+        {
+            let most = most.min(if is_head { limits.outputs } else { limits.rows });
+            for rows in BTreeSet::from_iter((least..=most).map(padded_rows)) {
+                self.has_library_kernels(stream, Part::halves(Size { rows, inner, outputs }, first_columns))?;
+            }
+        }
+        Ok(())
     }
 
     pub fn gated_matrix(&mut self, stream: &Stream, matrix: Matrix) -> Result<GatedMatrix> {
+        self.expect(&matrix, true);
         let bytes = GATED_ROWS * 2 * padded_width(matrix.outputs) * 4;
         let products = match self.gate_products.take() {
             Some(memory) if memory.bytes() >= bytes => memory,
@@ -62,15 +117,34 @@ impl Products {
         out.prepare(x.count, matrix.outputs);
         let bias = matrix.bias.as_ref().map(|bias| &bias.memory);
         let epilogue = if add { Epilogue::Add { bias } } else { Epilogue::Store { bias } };
-        if let Some(quantized) = &matrix.quantized
-            && quantized.multiply_or_expand(stream, x, out, epilogue)?
-        {
-            return Ok(());
-        }
         let size = Size { rows: x.count, inner: x.stride, outputs: out.stride };
         let on = Operands { x: x.row(0), weights: &matrix.memory, out: out.row(0) };
+        let Some(quantized) = &matrix.quantized else {
+            // SAFETY: the sizes were checked above.
+            return unsafe { self.multiply(stream, size, on, bias, add) };
+        };
+        let parts = Part::halves(size, quantized.first_columns);
+        if !quantized.expands_for(x.count) || !self.has_library_kernels(stream, parts.clone())? {
+            return quantized.multiply(stream, &self.counters, x, out, epilogue);
+        }
+        quantized.expand(stream)?;
+        for part in parts {
+            self.library.run(stream, &self.multiplier, part, on, add || part.columns[0] > 0)?;
+        }
         // SAFETY: the sizes were checked above.
-        unsafe { self.multiply(stream, size, on, bias, add) }
+        unsafe { self.add_bias(stream, size, on, bias) }
+    }
+
+    fn has_library_kernels(&mut self, stream: &Stream, mut parts: impl Iterator<Item = Part>) -> Result<bool> {
+        parts.try_fold(true, |all, part| Ok(all & self.library.prepare(stream, &self.multiplier, part)?))
+    }
+
+    /// # Safety
+    /// As for [`multiply`](Self::multiply).
+    unsafe fn add_bias(&self, stream: &Stream, size: Size, on: Operands, bias: Option<&Memory>) -> Result<()> {
+        let Some(bias) = bias else { return Ok(()) };
+        // SAFETY: the caller vouches for the buffers.
+        unsafe { stream.launch(&self.add_bias, Grid::over(size.rows, size.outputs), &[bias, &size.outputs, &on.out]) }
     }
 
     pub fn project_gated(
@@ -85,10 +159,10 @@ impl Products {
         assert_eq!(x.width, matrix.inputs);
         out.prepare(x.count, matrix.outputs);
         let epilogue = Epilogue::Gate { width: out.width, gating };
-        if let Some(quantized) = &matrix.quantized
-            && quantized.multiply_or_expand(stream, x, out, epilogue)?
-        {
-            return Ok(());
+        match &matrix.quantized {
+            Some(quantized) if quantized.expands_for(x.count) => quantized.expand(stream)?,
+            Some(quantized) => return quantized.multiply(stream, &self.counters, x, out, epilogue),
+            None => {}
         }
         if let Some(fused) = self.gated_product.as_ref().filter(|_| x.count > MANY_ROWS) {
             return fused.run(stream, x, matrix, gating, out);
@@ -124,13 +198,13 @@ impl Products {
         bias: Option<&Memory>,
         add: bool,
     ) -> Result<()> {
-        let Size { rows, outputs, .. } = size;
+        let rows = size.rows;
         if rows == 0 {
             return Ok(());
         }
         let is_large =
             if matches!(self.multiplier, Multiplier::Plain(_)) { size.fills(stream.card) } else { rows > FEW_ROWS };
-        let done = is_large && self.library.run(stream, &self.multiplier, size, on, add)?;
+        let done = is_large && self.library.run(stream, &self.multiplier, Part::whole(size), on, add)?;
         // SAFETY: the caller vouches for the buffers.
         unsafe {
             match &self.multiplier {
@@ -138,9 +212,7 @@ impl Products {
                 Multiplier::TensorCores(own) => return own.run(stream, size, on, Epilogue::plain(add, bias)),
                 plain => plain.run(stream, size, on, add)?,
             }
-            bias.map_or(Ok(()), |bias| {
-                stream.launch(&self.add_bias, Grid::over(rows, outputs), &[bias, &outputs, &on.out])
-            })
+            self.add_bias(stream, size, on, bias)
         }
     }
 }

@@ -128,6 +128,21 @@ impl Stream {
     /// # Safety
     /// `arguments` match the kernel's parameters, and on this grid it stays within the buffers that they name.
     pub unsafe fn launch(&self, kernel: &Kernel, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.launch_in_clusters(kernel, grid, 1, arguments) }
+    }
+
+    /// The same, with clusters of `depth` blocks along the grid's last dimension. Only Hopper has clusters of several.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    pub unsafe fn launch_in_clusters(
+        &self,
+        kernel: &Kernel,
+        grid: Grid,
+        depth: usize,
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
         if grid.blocks.contains(&0) {
             return Ok(());
         }
@@ -144,9 +159,13 @@ impl Stream {
         }
 
         // SAFETY: all zeros is a valid attribute.
-        let mut overlap: sys::CUlaunchAttribute = unsafe { mem::zeroed() };
+        let [mut overlap, mut cluster]: [sys::CUlaunchAttribute; 2] = unsafe { mem::zeroed() };
         overlap.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
         overlap.value.programmaticStreamSerializationAllowed = 1;
+        cluster.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) = (1, 1, depth as u32);
+        let (overlaps, mut attributes) = (!self.fenced.take() && kernel.starts_early, [overlap, cluster]);
+        let attributes = &mut attributes[usize::from(!overlaps)..1 + usize::from(depth > 1)];
         let config = sys::CUlaunchConfig {
             gridDimX: grid.blocks[0] as u32,
             gridDimY: grid.blocks[1] as u32,
@@ -156,8 +175,8 @@ impl Stream {
             blockDimZ: 1,
             sharedMemBytes: grid.shared_bytes as u32,
             hStream: self.raw()?,
-            attrs: &mut overlap,
-            numAttrs: (!self.fenced.take() && kernel.starts_early).into(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
         };
         // SAFETY: the caller vouches for the arguments, which the driver copies.
         Ok(unsafe { sys::cuLaunchKernelEx(&config, kernel.function, pointers.as_mut_ptr(), ptr::null_mut()) }

@@ -69,6 +69,10 @@ impl DeviceOps for Cuda {
         LoadedBatch::new(&self.stream, self.target, self.kv, limits, groups)
     }
 
+    fn warm_up(&mut self, limits: Limits) -> Result<()> {
+        self.products.warm_up(&self.stream, limits)
+    }
+
     fn run(
         &mut self,
         batch: &Batch,

@@ -16,10 +16,12 @@ impl LinearOps for Cuda {
     }
 
     fn matrix(&mut self, parts: &[Tensor], bias: Option<&[f32]>) -> Result<Matrix> {
-        if parts[0].encoding.quant().is_some() {
-            return Matrix::from_quantized(&self.stream, self.quantized.matrix(&self.stream, parts)?, bias);
-        }
-        Matrix::new(&self.stream, self.format(), &[parts], bias)
+        let matrix = match parts[0].encoding.quant() {
+            Some(_) => Matrix::from_quantized(&self.stream, self.quantized.matrix(&self.stream, parts)?, bias)?,
+            None => Matrix::new(&self.stream, self.format(), &[parts], bias)?,
+        };
+        self.products.expect(&matrix, false);
+        Ok(matrix)
     }
 
     fn gated_matrix(&mut self, gate: Tensor, up: Tensor) -> Result<GatedMatrix> {

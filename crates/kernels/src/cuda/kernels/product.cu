@@ -56,7 +56,8 @@ template <u32 TILES, u32 BOXES> struct Stages {
     }
 
     DEVICE void load_x(const Ring& ring, const TensorMap& map, Flag& has_turn) const {
-        load_rows<PANELS>(ring, map, first_row(), p.x_rows, chunks(), has_turn, [&](u32 stage) { return x_at(stage, 0); });
+        auto place = [&](u32 stage) { return x_at(stage, 0); };
+        load_rows<PANELS>(ring, map, first_row(), p.x_rows, 0, chunks(), has_turn, place, [] { await_earlier_kernels(); });
     }
 
     DEVICE void sum(Sums& sums, Ring ring) const {

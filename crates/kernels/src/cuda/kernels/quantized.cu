@@ -15,11 +15,10 @@ struct Weights {
     u32 ups;
     u32 tile_count;
 
-    // Those of whole spans. What lies past a tile's end may be read: it is the next tile, or `zeros`.
+    // Those of whole spans. What lies past a tile's end may be read: it is the next tile, or zeros.
     DEVICE u32 chunks() const { return (inner + 2 * CHUNK_COLUMNS - 1) / (2 * CHUNK_COLUMNS) * 2; }
     DEVICE u32 tile_bytes() const { return inner / 64 * PANEL_BYTES; }
     DEVICE const char* at(u32 tile, u32 chunk) const { return tiles + (u64)tile * tile_bytes() + chunk * CHUNK_BYTES; }
-    DEVICE const char* zeros() const { return at(tile_count, 0); }
     // The output of a row in a tile's first or second group.
     DEVICE u32 output(u32 tile, u32 group, u32 row) const { return (ups ? 8 * tile : 16 * tile + 8 * group) + row; }
 };

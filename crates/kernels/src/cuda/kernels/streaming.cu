@@ -56,14 +56,15 @@ struct Pace {
 };
 
 // Waits for the block's turn, and then brings `count` boxes of x, each to where `place` says for its stage.
-template <u32 PANELS, class Place>
-DEVICE void load_rows(Ring ring, const TensorMap& map, u32 first_row, u32 rows, u32 count, Flag& has_turn, Place place) {
+template <u32 PANELS, class Place, class AwaitTurn>
+DEVICE void load_rows(Ring ring, const TensorMap& map, u32 first_row, u32 rows, u32 first_box, u32 count, Flag& has_turn, Place place,
+                      AwaitTurn await_turn) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
-    await_earlier_kernels();
+    await_turn();
     ROLLED for (u32 box = 0; box < count; box++, ring.advance()) {
         ring.await_free();
         ring.fill_with(PANELS * rows * ROW_BYTES);
-        copy_box(place(ring.stage), map, first_row, box * PANELS, ring, EVICT_NORMALLY);
+        copy_box(place(ring.stage), map, first_row, (first_box + box) * PANELS, ring, EVICT_NORMALLY);
         if (box == 0) has_turn.raise();
     }
 }

@@ -6,10 +6,13 @@
 pub mod form;
 pub mod pack;
 mod product;
+mod turns;
 
-use form::CHUNK_COLUMNS;
+use form::{CHUNK_COLUMNS, SPAN_COLUMNS};
 use pack::{Packed, pack};
-use product::{StreamedProduct, Weights};
+use product::{Launch, StreamedProduct, Weights};
+use turns::Turn;
+pub use turns::TurnCounters;
 
 use super::buffers::{Rows, padded_width};
 use super::compile::{Target, Unit};
@@ -21,10 +24,12 @@ use super::streamed::Epilogue;
 use crate::{Error, Format, Quant, Result, Tensor};
 
 /// Each 64 rows pass over the weights once more. Expanding takes about as long as four such passes.
-const FEW_ROWS: usize = 256;
+pub const FEW_ROWS: usize = 256;
 /// A matrix with more outputs is taken for a head, which is too large to expand and has few rows as a rule. The input
 /// projection of a recurrent layer can have over 20,000, and small vocabularies have 32,000.
-const MAX_EXPANDED_OUTPUTS: usize = 30_000;
+pub const MAX_EXPANDED_OUTPUTS: usize = 30_000;
+/// From this many inputs on, halving a matrix gains more in decoding than adding the halves costs.
+const LEAST_HALVED_INPUTS: usize = 6144;
 
 /// Outputs of a matrix that have one block type.
 struct Segment {
@@ -45,6 +50,8 @@ pub struct Quantized {
     pub inputs: usize,
     /// Of the gates, if the matrix is gated.
     pub outputs: usize,
+    /// Those of the first half, or all. The second half's product is added to the first's, for any number of rows.
+    pub first_columns: usize,
     segments: Vec<Segment>,
     inner: usize,
     /// The padded height of the gates, or 0 if the matrix is not gated.
@@ -119,7 +126,11 @@ impl QuantizedLoader {
             _ => stream.zeroed(bytes, "expanded weights")?,
         };
         self.expanded = Some(expanded.clone());
-        Ok(Quantized { expanded, inputs, outputs, segments, inner, ups, expands })
+        // With two tiles or fewer for each multiprocessor, a product takes as long as one chain of steps, not as its reading.
+        let is_narrow = matches!(&segments[..], [only] if only.tiles <= 2 * stream.card.processors);
+        let halves = if is_narrow && ups == 0 && inner >= LEAST_HALVED_INPUTS { 2 } else { 1 };
+        let first_columns = (inner / halves).next_multiple_of(SPAN_COLUMNS).min(inner);
+        Ok(Quantized { expanded, inputs, outputs, first_columns, segments, inner, ups, expands })
     }
 }
 
@@ -136,17 +147,40 @@ fn quant_of(tensor: &Tensor) -> Quant {
 }
 
 impl Quantized {
-    /// Does the product for few rows, and says so. For many it only expands the weights.
-    /// `out` has been prepared for the rows of `x`.
-    pub fn multiply_or_expand(&self, stream: &Stream, x: &Rows, out: &Rows, epilogue: Epilogue) -> Result<bool> {
+    /// Whether a product of this many rows is better made from the [expanded](Self::expand) weights.
+    pub fn expands_for(&self, rows: usize) -> bool {
+        self.expands && rows > FEW_ROWS
+    }
+
+    /// Multiplies any number of rows as the weights are read. `out` has been prepared for the rows of `x`.
+    pub fn multiply(
+        &self,
+        stream: &Stream,
+        counters: &TurnCounters,
+        x: &Rows,
+        out: &Rows,
+        epilogue: Epilogue,
+    ) -> Result<()> {
         assert!(x.stride == self.inner && (out.count, out.width) == (x.count, self.outputs));
-        if self.expands && x.count > FEW_ROWS {
-            return self.expand(stream).map(|()| false);
+        if x.count == 0 || self.outputs == 0 {
+            return Ok(());
         }
-        for segment in &self.segments {
-            segment.product.run(stream, x, self.weights(stream, segment), out, epilogue)?;
+        let side_by_side = self.segments[0].product.hopper;
+        let blocking = |segment: &Segment| {
+            let all_tiles =
+                if side_by_side { self.segments.iter().map(|other| other.tiles).sum() } else { segment.tiles };
+            segment.product.blocking(stream.card, x, [segment.tiles, all_tiles], self.first_columns)
+        };
+        let mut turn = Turn::default();
+        for (index, segment) in self.segments.iter().enumerate() {
+            turn = Turn { awaited: turn.passed, ..Turn::default() };
+            if let Some(next) = self.segments.get(index + 1).filter(|_| side_by_side) {
+                (turn.passed, turn.next_blocks) = (counters.take(stream), blocking(next).blocks() as u32);
+            }
+            let launch = Launch { x, weights: self.weights(stream, segment), out, epilogue, turn };
+            segment.product.run(stream, &blocking(segment), launch)?;
         }
-        Ok(true)
+        Ok(())
     }
 
     /// Looks up `out.count` of the `tokens`, which are below `vocabulary`.
@@ -163,7 +197,7 @@ impl Quantized {
         })
     }
 
-    fn expand(&self, stream: &Stream) -> Result<()> {
+    pub fn expand(&self, stream: &Stream) -> Result<()> {
         for segment in &self.segments {
             let grid = Grid::new(
                 [self.inner.div_ceil(CHUNK_COLUMNS * EXPANDING_WARPS), segment.tiles, 1],
