@@ -4,6 +4,7 @@ mod conformance;
 mod inputs;
 mod stored_bits;
 
+use inputs::formats::tested;
 use rekindle_kernels::cpu::{Cpu, Isa};
 use rekindle_kernels::sampling::{SampleBatch, SampleResult, SampleRow};
 use rekindle_kernels::{
@@ -14,7 +15,8 @@ use rekindle_kernels::{
 
 /// Every kernel of this processor, each once.
 fn kernels() -> impl Iterator<Item = (Isa, Format)> {
-    let all = Isa::supported().into_iter().flat_map(|isa| Format::ALL.map(|format| (isa, format)));
+    let all =
+        Isa::supported().into_iter().flat_map(|isa| tested(&Format::ALL).into_iter().map(move |format| (isa, format)));
     all.filter(|&(isa, format)| isa != Isa::Avx512Bf16 || format == Format::Bf16)
         .inspect(|(isa, format)| println!("{isa}, {format}"))
 }

@@ -1,8 +1,7 @@
 //! The disk store's budget, privacy and failures. Stores that are opened apart lock as separate processes do.
 
 use std::fs;
-use std::io::ErrorKind;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -82,8 +81,8 @@ fn a_full_disk_fails_the_write_and_keeps_what_was_there() {
     let directory = tempdir().unwrap();
     let store = holding(directory.path(), 10);
     put(&store, 0).unwrap();
-    symlink("/dev/full", directory.path().join("kv/rekindle.incoming")).unwrap();
-    assert_eq!(put(&store, 1).unwrap_err().kind(), ErrorKind::StorageFull);
+    std::os::unix::fs::symlink("/dev/full", directory.path().join("kv/rekindle.incoming")).unwrap();
+    assert_eq!(put(&store, 1).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
     assert!(has(&store, 0) && !has(&store, 1));
     assert_eq!(store.fill().unwrap().0, ENTRY as u64);
 }

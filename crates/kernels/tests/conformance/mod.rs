@@ -70,8 +70,9 @@ macro_rules! with_every_check {
 }
 pub(crate) use with_every_check;
 
-/// Runs `check` on seeded random cases, and shrinks the first that fails.
+/// Runs `check` on seeded random cases, and shrinks the first that fails. `PROPTEST_CASES` lowers their number.
 fn for_all<B, S: Strategy>(backend: &mut B, cases: u32, strategy: S, check: impl Fn(&mut B, S::Value)) {
+    let cases = cases.min(Config::default().cases).max(1);
     let config = Config { cases, failure_persistence: None, max_shrink_iters: 64, ..Config::default() };
     let backend = RefCell::new(backend);
     let outcome =

@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each program uses some of them")]
 
+pub mod formats;
+
 use half::f16;
 use rekindle_kernels::cpu::{Cpu, Isa};
 use rekindle_kernels::{
@@ -14,7 +16,9 @@ pub const GATINGS: [Gating; 5] =
 
 /// Every kernel of this processor for these formats, each once.
 pub fn cpus(formats: &[Format], threads: usize) -> impl Iterator<Item = Cpu> {
-    let all = Isa::supported().into_iter().flat_map(move |isa| formats.iter().map(move |&format| (isa, format)));
+    let all = Isa::supported()
+        .into_iter()
+        .flat_map(move |isa| formats::tested(formats).into_iter().map(move |format| (isa, format)));
     all.filter(|&(isa, format)| isa != Isa::Avx512Bf16 || format == Format::Bf16)
         .inspect(|(isa, format)| println!("{isa}, {format}"))
         .map(move |(isa, format)| Cpu::with_isa(isa, format, Some(threads)).unwrap())

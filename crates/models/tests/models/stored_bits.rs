@@ -5,6 +5,8 @@
 
 #[path = "../../../kernels/tests/stored_bits/mod.rs"]
 mod comparison;
+#[path = "../../../kernels/tests/inputs/formats.rs"]
+mod formats;
 
 use std::fs;
 
@@ -131,7 +133,9 @@ fn the_arithmetic_version_rises_when_a_models_bits_change() {
     let (cases, mut hashes) = (cases(), Vec::new());
     for isa in Isa::supported() {
         // The bf16 dot product serves no other format.
-        for format in Format::ALL.into_iter().filter(|&format| isa != Isa::Avx512Bf16 || format == Format::Bf16) {
+        for format in
+            formats::tested(&Format::ALL).into_iter().filter(|&format| isa != Isa::Avx512Bf16 || format == Format::Bf16)
+        {
             for case in &cases {
                 let mut cpu = Cpu::with_isa(isa, format, Some(1)).unwrap();
                 hashes.push((format!("{}, {}", cpu.arithmetic(), case.name), run(&mut cpu, case)));
