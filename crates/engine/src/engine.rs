@@ -111,8 +111,8 @@ impl Engine {
     }
 
     /// The same where only some of the first `positions` tokens are left in each head of the full-attention layers.
-    /// That part goes to the device now, on the caller's thread. A model with windows or recurrent layers also needs the `rest`: the windows or
-    /// states, and the full layers' tokens after those `positions`, which are then whole pages.
+    /// That part goes to the device now, on the caller's thread. A model with windows or recurrent layers also needs
+    /// the `rest`: the windows or states, and the full layers' tokens after those `positions`, which are then whole pages.
     pub fn packed_prefix(
         &self,
         name: [u8; 32],

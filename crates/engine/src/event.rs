@@ -58,7 +58,7 @@ pub struct Finish {
     pub first_token: Duration,
     /// From submission until the last token.
     pub total: Duration,
-    /// The model's steps in that time, but for those while its prefix was loaded from a lower tier.
+    /// The model's steps in that time, but for those while its prefix was loaded from a lower tier or imported.
     pub steps: u64,
 }
 
@@ -94,5 +94,7 @@ pub struct Stats {
     pub imported_tokens: u64,
     pub generated_tokens: u64,
     pub preemptions: u64,
+    /// Rows that were computed in vain, since their grammar masks came too late.
+    pub late_masks: u64,
     pub drafts: DraftCounts,
 }

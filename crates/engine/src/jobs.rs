@@ -12,19 +12,25 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    /// A job, and where its result arrives. If `work` panics, that channel closes without one.
+    /// A job, and where its result arrives. If `work` panics, that channel closes without one. If the receiver is
+    /// dropped before the job's turn, `work` is only dropped.
     pub fn new<T: Send + 'static>(
         request_id: u64,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> (Self, flume::Receiver<T>) {
         let (sender, result) = flume::bounded(1);
-        // A result that cannot be sent is no longer wanted.
-        (Self { request_id, work: Box::new(move || drop(sender.send(work()))) }, result)
+        let work = move || {
+            if !sender.is_disconnected() {
+                // A result that cannot be sent is no longer wanted.
+                let _ = sender.send(work());
+            }
+        };
+        (Self { request_id, work: Box::new(work) }, result)
     }
 }
 
-/// Threads that start as jobs need them. One request has at most half of them, and a free thread serves the request
-/// that has the fewest, so that slow jobs of one request do not delay those of another.
+/// Threads that start as jobs need them. One request has at most half of them. A free thread serves the request
+/// that has the fewest, and those that tie take turns, so a job never waits for another request's whole backlog.
 ///
 /// Dropping the pool waits for the jobs that have begun, and drops the others.
 pub(crate) struct JobPool {
@@ -68,21 +74,8 @@ impl JobPool {
         (0..added.min(self.threads.len())).for_each(|_| self.shared.has_work.notify_one());
         while self.threads.len() < wanted_threads {
             let shared = self.shared.clone();
-            match thread::Builder::new().name(self.name.into()).spawn(move || shared.serve()) {
-                Ok(thread) => self.threads.push(thread),
-                Err(error) => return self.do_without_thread(&error),
-            }
-        }
-    }
-
-    fn do_without_thread(&self, error: &std::io::Error) {
-        if self.threads.is_empty() {
-            tracing::warn!(
-                "the engine does the work of {} itself, since no thread could be started: {error}",
-                self.name
-            );
-            let queued = std::mem::take(&mut self.shared.lock().queued);
-            queued.into_iter().for_each(|job| (job.work)());
+            let thread = thread::Builder::new().name(self.name.into()).spawn(move || shared.serve());
+            self.threads.push(thread.expect("the system can start a thread"));
         }
     }
 }
@@ -121,7 +114,7 @@ impl Shared {
 }
 
 impl State {
-    /// The oldest job of the requests that have the fewest running, if that is below `limit`.
+    /// The first job of the requests that have the fewest running, if that is below `limit`.
     fn take_next(&mut self, limit: usize) -> Option<Job> {
         let loads = || self.queued.iter().map(|job| self.running.get(&job.request_id).copied().unwrap_or(0));
         let least = (0..limit).find_map(|least| loads().position(|load| load == least))?;
@@ -134,6 +127,8 @@ impl State {
         if let Some(others @ 1..) = self.running.remove(&request_id).map(|count| count - 1) {
             self.running.insert(request_id, others);
         }
+        // The sort is stable, and puts this request's other jobs last.
+        self.queued.make_contiguous().sort_by_key(|job| job.request_id == request_id);
     }
 }
 
@@ -167,6 +162,22 @@ mod tests {
         assert!(begun.is_empty() && blocked.iter().all(flume::Receiver::is_empty));
         drop(release);
         (0..).zip(blocked).for_each(|(index, result)| assert_eq!(result.recv_timeout(PATIENCE), Ok(Some(index))));
+    }
+
+    #[test]
+    fn requests_take_turns_however_many_jobs_they_have_queued() {
+        let queued = [1, 1, 1, 2, 2, 2, 3].map(|request_id| Job::new(request_id, || ()).0).into();
+        let mut state = State { queued, ..State::default() };
+        let turns = std::iter::from_fn(|| state.take_next(1).map(|job| job.request_id).inspect(|&id| state.finish(id)));
+        assert_eq!(Vec::from_iter(turns), [1, 2, 3, 1, 2, 1, 2]);
+    }
+
+    #[test]
+    fn a_job_whose_result_nobody_awaits_is_not_done() {
+        let (sender, done) = flume::unbounded();
+        let (job, _) = Job::new(1, move || sender.send(()));
+        (job.work)();
+        assert_eq!(done.try_recv(), Err(flume::TryRecvError::Disconnected));
     }
 
     #[test]

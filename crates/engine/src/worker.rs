@@ -62,7 +62,8 @@ impl Worker {
             step: Step::default(),
             samples: Vec::new(),
             mask_threads: JobPool::new("rekindle-masks", cores.max(2)),
-            copy_threads: JobPool::new("rekindle-copies", (cores / 4).max(2)),
+            // An export is one long job, so imports need threads beside the few that a server runs at once.
+            copy_threads: JobPool::new("rekindle-copies", (cores / 4).max(4)),
             postponed: Vec::new(),
         }
     }

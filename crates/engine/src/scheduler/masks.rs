@@ -19,7 +19,9 @@ impl Scheduler {
 
     /// Takes in the masks that come by `deadline`, and returns whether the step under way then has all that it needs.
     pub fn collect_masks(&mut self, deadline: Instant) -> bool {
-        let grammars = self.running.iter_mut().filter_map(|running| running.sequence.reply.grammar.as_mut());
+        // A sequence may have been preempted with its mask still to come.
+        let sequences = self.running.iter_mut().map(|running| &mut running.sequence).chain(&mut self.waiting);
+        let grammars = sequences.filter_map(|sequence| sequence.reply.grammar.as_mut());
         grammars.map(|grammar| grammar.collect(deadline)).filter(|has_all| !has_all).count() == 0
     }
 
@@ -28,6 +30,7 @@ impl Scheduler {
         for running in &mut self.running {
             if let Some(grammar) = &mut running.sequence.reply.grammar {
                 running.unmasked = grammar.apply(&mut step.sampling.masks);
+                self.counters.late_masks += running.unmasked as u64;
             }
         }
     }

@@ -33,7 +33,7 @@ pub(super) enum Phase {
     /// Lower tiers are writing to its pages, so it can be neither computed nor dropped.
     Loading,
     Computing,
-    /// The same while another thread imports or exports its KV.
+    /// Another thread imports or exports its KV, so it can be neither computed nor dropped.
     Copying,
 }
 

@@ -128,14 +128,20 @@ fn a_slow_grammar_gives_the_same_bits_beside_another_request() {
     for (model, drafting) in cases.chain([(MODELS[2], Drafting::AllModel)]) {
         let engine = engine(&fixture(model), &on(Device::Cpu));
         let source = "start: text \"\\n\"\ntext: /[a-z ]/ | text text".to_owned();
-        let grammar = engine.model().lark_grammar(source).unwrap().after_prefill(&[], &"a".repeat(40)).unwrap();
-        let constrained = Request { grammar, drafting, ..request(tokens(1, 100), 8, 0) };
+        let grammar = engine.model().lark_grammar(source).unwrap().after_prefill(&[], &"a".repeat(80)).unwrap();
+        let constrained = Request { grammar: Some(grammar.unwrap()), drafting, ..request(tokens(1, 100), 8, 0) };
         let alone = complete(&engine, &constrained);
+        assert_eq!(alone.tokens.len(), 8, "{model}: the reply ends too early to meet several masks");
         assert!(engine.reset_cache().unwrap());
 
         // Nobody reads it, so it pauses before its end and stays.
         let _other = engine.submit(Request { max_unread: Some(100), ..request(tokens(2, 10), 200, 1) }).unwrap();
-        let reply = complete(&engine, &constrained);
-        assert_eq!(bits(&reply), bits(&alone), "{model}, {drafting:?}");
+        // On a busy machine, a step can be as slow as its masks.
+        let was_late = (0..50).any(|_| {
+            let before = engine.stats().late_masks;
+            assert_eq!(bits(&complete(&engine, &constrained)), bits(&alone), "{model}, {drafting:?}");
+            engine.stats().late_masks > before
+        });
+        assert!(was_late, "{model}, {drafting:?}: no row was rolled back");
     }
 }

@@ -33,8 +33,9 @@ impl KvTransfer for SharedFake {
         for (group, pages) in groups.iter().enumerate() {
             let own = &histories[kv.tokens - kv.groups[group].tokens..];
             for &(depth, page) in pages {
-                let histories = own[depth * PAGE_TOKENS..].iter().take(PAGE_TOKENS).enumerate();
-                histories.for_each(|(slot, &history)| fake.write(group, &[page], slot, history));
+                // As on a device, the rest of the last page is zeroed.
+                let history = |slot| own.get(depth * PAGE_TOKENS + slot).copied().unwrap_or(0);
+                (0..PAGE_TOKENS).for_each(|slot| fake.write(group, &[page], slot, history(slot)));
             }
         }
         for &page in state {

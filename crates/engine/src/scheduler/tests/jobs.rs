@@ -67,6 +67,18 @@ fn a_stream_goes_on_while_the_mask_of_another_request_is_late() {
 }
 
 #[test]
+fn a_mask_that_comes_while_its_sequence_is_preempted_serves_the_next_step() {
+    let mut rig = Rig::new(ROOMY);
+    let stream = rig.submit(constrained(&text(0, 30), 20, Drafting::Off));
+    rig.step_holding_jobs();
+    rig.scheduler.requeue(0);
+    rig.jobs.drain(..).for_each(|job| (job.work)());
+    let before = stream.len();
+    rig.step_holding_jobs();
+    assert_eq!((stream.len() - before, rig.scheduler.stats().late_masks), (1, 1));
+}
+
+#[test]
 fn late_masks_of_a_draft_cost_only_the_draft() {
     let mut rig = Rig::new(ROOMY);
     let stream = rig.submit(constrained(&text(0, 30), 300, Drafting::AllSuffix));
