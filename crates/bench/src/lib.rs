@@ -18,6 +18,7 @@ pub mod selector;
 mod server_process;
 pub mod soak;
 pub mod speed;
+mod status;
 pub mod steps;
 mod text;
 pub mod tiers;

@@ -56,7 +56,7 @@ impl ServerProcess {
         command.args(tiers.always_load.then_some("--cache-always-load"));
         command.args((options.verify == Verify::Rejection).then_some("--verify=rejection"));
         // Other users can read a command line, and the address may hold a password.
-        command.envs(tiers.remote.as_ref().map(|url| ("REKINDLE_CACHE_REMOTE", url.with_credentials())));
+        command.envs(tiers.remote.as_ref().map(|url| ("REKINDLE_CACHE_REMOTE", url.expose_secret())));
         Self::start(&mut command, "REKINDLE_API_KEY", folder)
     }
 

@@ -1,8 +1,9 @@
 //! A child process that does not outlive the run.
 
-use std::env;
 use std::process::{self, ChildStdin, ChildStdout, Command};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{env, thread};
 
 use anyhow::{Context, Result};
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, Signal, System};
@@ -51,6 +52,20 @@ impl Child {
     /// `None` once it has ended.
     pub fn resident_bytes(&self) -> Option<u64> {
         self.look_up(ProcessRefreshKind::nothing().with_memory(), sysinfo::Process::memory).filter(|&bytes| bytes > 0)
+    }
+
+    /// Waits until it stops using the processor, for at most ten seconds.
+    pub fn wait_until_idle(&self) {
+        // Several of the ticks in which the system counts a process's time.
+        const POLL: Duration = Duration::from_millis(40);
+        let used = || self.look_up(ProcessRefreshKind::nothing().with_cpu(), sysinfo::Process::accumulated_cpu_time);
+        for _ in 0..250 {
+            let before = used();
+            thread::sleep(POLL);
+            if used() == before {
+                return;
+            }
+        }
     }
 
     fn look_up<T>(&self, wanted: ProcessRefreshKind, then: impl FnOnce(&sysinfo::Process) -> T) -> Option<T> {

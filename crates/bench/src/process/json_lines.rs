@@ -68,6 +68,12 @@ impl JsonLines {
         serde_json::from_slice(&line).with_context(|| format!("{program} gave the unexpected answer `{shown:.200}`"))
     }
 
+    /// All that it prints, as one value of any number of lines.
+    pub fn read_to_end<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let output = self.output.by_ref().take(MAX_LINE_BYTES);
+        serde_json::from_reader(output).with_context(|| self.ended())
+    }
+
     /// Refuses a reported time that is not above zero.
     pub fn duration(&self, seconds: f64) -> Result<Duration> {
         let time = Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero());

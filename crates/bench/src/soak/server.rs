@@ -10,44 +10,13 @@ use rekindle_server::STEPS_HEADER;
 use reqwest::blocking::Response;
 use reqwest::header::HeaderMap;
 use reqwest::{Method, StatusCode};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::findings::{Check, Outcome, Trouble};
 use crate::server_process::ServerProcess;
+use crate::status::Status;
 
 pub const POLL: Duration = Duration::from_millis(20);
-
-/// The part of `GET /status` that the soak reads.
-#[derive(Deserialize)]
-pub struct Status {
-    pub model: String,
-    pub runs_on: String,
-    pub max_model_len: usize,
-    pub requests: Requests,
-    pub pages: Pages,
-    pub tiers: Vec<TierStatus>,
-}
-
-#[derive(Deserialize)]
-pub struct Requests {
-    pub running: usize,
-    pub waiting: usize,
-    pub preempted: u64,
-}
-
-#[derive(Deserialize)]
-pub struct Pages {
-    pub held: usize,
-    pub bytes_each: usize,
-    pub state_bytes: usize,
-}
-
-#[derive(Deserialize)]
-pub struct TierStatus {
-    pub tier: String,
-    pub cached_tokens: u64,
-}
 
 pub struct Server {
     process: ServerProcess,

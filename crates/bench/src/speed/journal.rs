@@ -29,9 +29,8 @@ impl<'a> Journal<'a> {
         outcome.map_err(write_down).ok()
     }
 
-    /// Lists a peer, with the outcome of comparing its output with Rekindle's.
-    pub fn introduce(&mut self, name: &str, agreed_tokens: Result<Option<usize>>) {
-        let agreed_tokens = self.attempt(name, agreed_tokens).flatten();
+    /// Lists a peer, with the number of tokens on which it was found to agree with Rekindle.
+    pub fn introduce(&mut self, name: &str, agreed_tokens: Option<usize>) {
         self.results.peers.push(PeerIdentity { name: name.into(), description: String::new(), agreed_tokens });
     }
 

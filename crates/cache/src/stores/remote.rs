@@ -24,7 +24,7 @@ pub struct RemoteUrl(Url);
 
 impl RemoteUrl {
     /// The whole address, for handing to another process. It must not be shown.
-    pub fn with_credentials(&self) -> &str {
+    pub fn expose_secret(&self) -> &str {
         self.0.as_str()
     }
 }

@@ -69,10 +69,10 @@ fn measure_workloads(setup: &Setup, options: &Options, machine: &Machine, journa
     // Streams with the same prompt would choose the same experts, and so read fewer than real ones do.
     let has_experts = model.spec.expert_layers().next().is_some();
     let passages = if has_experts { Passages::new(model)?.with_many_starts() } else { Passages::new(model)? };
-    for peer in &mut peers {
+    peers.retain_mut(|peer| {
         let agreed_tokens = agreement::of_engine(&engine, |prompt, tokens| peer.continuation(prompt, tokens, model));
-        journal.introduce(peer.name(), agreed_tokens);
-    }
+        journal.attempt(peer.name(), agreed_tokens).map(|agreed| journal.introduce(peer.name(), agreed)).is_some()
+    });
 
     peak.leaving_out(|| journal.results.ceilings.get_or_insert_default().measure(&engine))?;
     let mut ours = Ours::new(&engine, &passages);

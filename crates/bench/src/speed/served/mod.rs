@@ -17,7 +17,6 @@ use rekindle_engine::{Options, PAGE_TOKENS, TierOptions, Verify};
 use rekindle_models::Tokenizer;
 use reqwest::Method;
 use runner::{Role, Runner, Target};
-use serde::Deserialize;
 use serde_json::json;
 use slots::Slots;
 use work::{Case, Clock, Work};
@@ -32,6 +31,7 @@ use crate::http::{self, Client};
 use crate::method::{self, Ratio, Side, Times};
 use crate::process::ScratchFolder;
 use crate::server_process::ServerProcess;
+use crate::status::Status;
 
 const LLAMA_SERVER: &str = "llama-server";
 /// A stream's recurrent state, and the snapshots that it resumes from.
@@ -47,17 +47,6 @@ pub(super) struct Session<'a> {
     prompts: Prompts,
     llama_server: Option<LlamaProgram>,
     running_server: Option<Client>,
-}
-
-/// The part of `GET /status` that the report names.
-#[derive(Deserialize)]
-struct Status {
-    tiers: Vec<TierStatus>,
-}
-
-#[derive(Deserialize)]
-struct TierStatus {
-    tier: String,
 }
 
 impl<'a> Session<'a> {
@@ -100,12 +89,14 @@ impl<'a> Session<'a> {
             None => ScratchFolder::new("rekindle-speed-", &env::temp_dir())?,
         };
         let server = self.start_rekindle(folder.path(), journal)?;
-        let ours = Target { name: "Rekindle", client: &server.client, role: Role::Rekindle };
-        let running = self.running_server.as_ref().map(|client| {
+        let ours =
+            Target { name: "Rekindle", client: &server.client, role: Role::Rekindle, process: Some(&server.child) };
+        let running = self.running_server.as_ref().and_then(|client| {
             let name = client.model.owned_by.as_deref().unwrap_or("peer");
-            journal.introduce(name, agreement::of_servers(ours.client, client, &self.tokenizer));
+            let agreed_tokens = journal.attempt(name, agreement::of_servers(ours.client, client, &self.tokenizer))?;
+            journal.introduce(name, agreed_tokens);
             journal.describe(name, client.describe());
-            Target { name, client, role: Role::Other }
+            Some(Target { name, client, role: Role::Other, process: None })
         });
 
         for works in &self.groups {
@@ -117,7 +108,12 @@ impl<'a> Session<'a> {
                 journal.attempt(LLAMA_SERVER, outcome)
             });
             let role = Role::LlamaServer { slot_folder: folder.path() };
-            let started = started.as_ref().map(|server| Target { name: LLAMA_SERVER, client: &server.client, role });
+            let started = started.as_ref().map(|server| Target {
+                name: LLAMA_SERVER,
+                client: &server.client,
+                role,
+                process: Some(&server.child),
+            });
             let peers = Vec::from_iter(started.into_iter().chain(running));
             for work in works {
                 let outcome = self.measure_work(work, ours, &peers, journal);
@@ -135,7 +131,7 @@ impl<'a> Session<'a> {
         // Then a request's fields are all that decides how it is sampled.
         let arguments = [self.setup.model_arguments, &["--generation-config=none".into()]].concat();
         let server = ServerProcess::rekindle(folder, &arguments, &Options { tiers, ..self.options.clone() })?;
-        let Status { tiers } = http::answer(server.client.request(Method::GET, "/status"))?;
+        let Status { tiers, .. } = http::answer(server.client.request(Method::GET, "/status"))?;
         let tiers = tiers.into_iter().map(|status| status.tier).collect();
         journal.results.server = Some(Server { start_seconds: server.start_time.as_secs_f64(), tiers });
         Ok(server)
@@ -163,7 +159,8 @@ impl<'a> Session<'a> {
         match journal.peer(LLAMA_SERVER) {
             Some(known) => known.description += &format!("; then {layout}"),
             None => {
-                journal.introduce(LLAMA_SERVER, agreement::of_servers(ours, &server.client, &self.tokenizer));
+                let agreed_tokens = agreement::of_servers(ours, &server.client, &self.tokenizer)?;
+                journal.introduce(LLAMA_SERVER, agreed_tokens);
                 journal.describe(LLAMA_SERVER, format!("{}, with {layout}", program.settings.join(" ")));
             }
         }
@@ -216,7 +213,8 @@ fn row(case: &Case, index: usize, runners: &[Runner], repetitions: usize) -> Res
         ensure!(ms.iter().all(|&ms| ms > 0.0), "{name} sent all tokens of a reply at once; ask for more --tokens");
         Ok(Times { name: name.into(), ms, repetitions })
     };
-    let (ours, times) = (&runners[0].records[index], runners.iter().map(times).collect::<Result<_>>()?);
+    let timed = runners.iter().filter(|runner| !runner.records[index].ms.is_empty());
+    let (ours, times) = (&runners[0].records[index], timed.map(times).collect::<Result<_>>()?);
     let generated = ours.ms.len() * case.streams * case.reply();
     let caveat = |runner: &Runner| {
         let as_replies = case.shared && matches!(runner.target.role, Role::LlamaServer { .. });

@@ -49,13 +49,15 @@ pub(super) fn groups(
 
     // First, while the server has met no lengths.
     let mut long = Vec::new();
-    for length in plan.sizes(Kind::FirstToken, &plan.lengths, &[longest(defaults.first_token, 2)]) {
+    let needed = limits.runs * FIRST_TOKEN_PROMPTS;
+    let default_length = longest(defaults.first_token.max(2 * needed), 2);
+    if let Some(length) = plan.sizes(Kind::FirstToken, &plan.lengths, &[default_length]).pop() {
         let of = |lengths| Case {
             tokens: 0,
             ..case(format!("first token, {lengths} lengths to {length}"), 1, length, Clock::FirstToken)
         };
         let (new, met) = (of("new"), of("met"));
-        let (needed, there) = (limits.runs * FIRST_TOKEN_PROMPTS, 2 * (new.mean_prompt() - new.shortest_prompt()));
+        let there = 2 * (new.mean_prompt() - new.shortest_prompt());
         ensure!(needed <= there, "{} takes {needed} lengths, but has {there}; ask for longer --lengths", new.name);
         long.push(Work { name: format!("first token to {length}"), cases: vec![met, new] });
     }

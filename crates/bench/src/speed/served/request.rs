@@ -54,7 +54,13 @@ impl Request {
     /// For exactly `reply_tokens` tokens after `prompt`, with these further `fields`. If they ask for `n` replies,
     /// those are timed as one.
     pub fn new(client: &Client, prompt: &[u32], reply_tokens: usize, fields: &Value) -> Self {
-        let streamed = json!({ "ignore_eos": true, "stream": true, "stream_options": { "include_usage": true } });
+        let streamed = json!({
+            "ignore_eos": true,
+            // A token without text gets no chunk, and would start the clock late.
+            "skip_special_tokens": false,
+            "stream": true,
+            "stream_options": { "include_usage": true },
+        });
         let built = client.completion(prompt, reply_tokens, with(fields, streamed));
         let replies = fields["n"].as_u64().unwrap_or(1) as usize;
         Self { built, prompt_tokens: prompt.len(), reply_tokens: replies * reply_tokens }

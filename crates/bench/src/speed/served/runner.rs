@@ -11,10 +11,10 @@ use serde_json::{Value, json};
 
 use super::prompts::{Prompt, Prompts};
 use super::request::{Reply, Request};
-use super::slots::first_slot;
 use super::work::{Case, Clock, Work};
 use crate::http::{self, Client, with};
 use crate::metrics::Metrics;
+use crate::process::Child;
 
 /// Random prompts can start alike for so many tokens.
 const CHANCE_HITS: usize = 8;
@@ -29,6 +29,8 @@ pub(super) struct Target<'a> {
     pub name: &'a str,
     pub client: &'a Client,
     pub role: Role<'a>,
+    /// If the benchmark started it.
+    pub process: Option<&'a Child>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,7 +67,7 @@ impl<'a> Runner<'a> {
     pub fn prepare(target: Target<'a>, work: &'a Work, prompts: &'a Prompts, on_gpu: bool) -> Result<Self> {
         let runner = Self { target, work, prompts, records: vec![Record::default(); work.cases.len()] };
         work.with_document().map(|case| runner.read_document(case)).transpose()?;
-        for case in &work.cases {
+        for case in runner.cases().map(|index| &work.cases[index]) {
             // A GPU loads and plans kernels for each new shape of step. llama-server has met its shapes of decoding
             // after a few tokens, and a CPU needs only a little of both.
             let decodes_whole = on_gpu && !matches!(target.role, Role::LlamaServer { .. });
@@ -74,7 +76,20 @@ impl<'a> Runner<'a> {
             let warm_up = Case { prompt, tokens, ..case.clone() };
             runner.send_all(&warm_up, &prompts.of_run(&warm_up, 0), warm_up.reply())?;
         }
+        runner.settle();
         Ok(runner)
+    }
+
+    /// The indices of the cases that this server runs. llama-server would keep a shared document among the KV of the
+    /// streams without one, which would slow those.
+    fn cases(&self) -> impl Iterator<Item = usize> {
+        let only_shared = self.work.shares_document() && matches!(self.target.role, Role::LlamaServer { .. });
+        self.work.cases.iter().enumerate().filter(move |(_, case)| case.shared || !only_shared).map(|(index, _)| index)
+    }
+
+    /// Lets the server finish its writes to the lower tiers, which would otherwise slow whoever is timed next.
+    fn settle(&self) {
+        self.target.process.into_iter().for_each(Child::wait_until_idle);
     }
 
     fn read_document(&self, case: &Case) -> Result<()> {
@@ -91,9 +106,9 @@ impl<'a> Runner<'a> {
 
     /// Runs each case once, and returns the sum of their times. Every other block has them backwards.
     pub fn run(&mut self, repetitions: usize) -> Result<Duration> {
-        let (work, earlier_runs) = (self.work, self.records[0].ms.len());
-        let mut order = Vec::from_iter(0..work.cases.len());
-        if earlier_runs / repetitions % 2 == 1 || work.always_runs_backwards() {
+        let mut order = Vec::from_iter(self.cases());
+        let earlier_runs = self.records[order[0]].ms.len();
+        if earlier_runs / repetitions % 2 == 1 || self.work.always_runs_backwards() {
             order.reverse();
         }
         let name = self.target.name;
@@ -111,6 +126,7 @@ impl<'a> Runner<'a> {
         let replies = self.send_all(case, &prompts, case.reply())?;
         let (time, drafted) = (time(case.clock, &replies), self.drafted_tokens()? - drafted_before);
         let missed_cache = self.missed_cache(case, &replies)?;
+        self.settle();
 
         let record = &mut self.records[index];
         record.ms.push(1e3 * time.as_secs_f64());
@@ -122,18 +138,15 @@ impl<'a> Runner<'a> {
 
     /// A prompt that should have been cold is an error, and so is a miss of Rekindle's.
     fn missed_cache(&self, case: &Case, replies: &[Reply]) -> Result<bool> {
-        let mut missed = false;
+        let (mut missed, is_peer) = (false, self.target.role != Role::Rekindle);
         for reply in replies {
             let Some(cached) = reply.cached_tokens else { continue };
             let expected = if case.clock == Clock::Decoding { reply.prompt_tokens } else { case.document };
             let counts = || format!("a prompt was to have {expected} tokens cached, but had {cached}");
             ensure!(cached <= expected + CHANCE_HITS, counts());
-            missed |= cached + CACHE_SLACK < expected;
-            ensure!(
-                !missed || self.target.role != Role::Rekindle,
-                "{}; ask for less, or raise --cache-device",
-                counts()
-            );
+            // A peer that reads short prompts again is within the slack, but still loses time by it.
+            missed |= cached + CACHE_SLACK < expected || (cached == 0 && expected > 0 && is_peer);
+            ensure!(!missed || is_peer, "{}; ask for less, or raise --cache-device", counts());
         }
         Ok(missed)
     }
@@ -178,7 +191,7 @@ impl<'a> Runner<'a> {
     /// The fields that say which KV a stream may reuse. Salts keep the copies of a document apart.
     fn placement(&self, case: &Case, stream: usize) -> Value {
         match self.target.role {
-            Role::LlamaServer { .. } => json!({ "id_slot": first_slot(self.work, case) + stream }),
+            Role::LlamaServer { .. } => json!({ "id_slot": stream }),
             _ if case.document > 0 && !case.shared => json!({ "cache_salt": format!("stream {stream}") }),
             _ => json!({}),
         }

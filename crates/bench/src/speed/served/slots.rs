@@ -18,23 +18,17 @@ pub(super) struct Slots {
 impl Slots {
     /// Enough for each of `works`, of which there is at least one.
     pub fn for_all(works: &[Work]) -> Self {
-        let cases = || works.iter().flat_map(|work| work.cases.iter().map(move |case| (work, case)));
-        let most = |size: fn(&Work, &Case) -> usize| cases().map(|(work, case)| size(work, case)).max().unwrap_or(0);
+        let most = |size: fn(&Case) -> usize| works.iter().flat_map(|work| &work.cases).map(size).max().unwrap_or(0);
         // A slot must have a token to spare.
         let room = |tokens: usize| (tokens + 2).next_multiple_of(CONTEXT_STEP);
-        let count = most(|work, case| first_slot(work, case) + case.streams);
+        let count = most(|case| case.streams);
         let unified = works.iter().any(Work::shares_document);
         let context = match unified {
-            true => room(most(|_, case| case.document)) + count * room(most(|_, case| case.prompt + case.reply())),
-            false => count * room(most(|_, case| case.length())),
+            true => room(most(|case| case.document)) + count * room(most(|case| case.prompt + case.reply())),
+            false => count * room(most(Case::length)),
         };
         Self { count, context, unified }
     }
-}
-
-/// The slot of the first stream of `case`. Slot 0 keeps a shared document, so streams without it start after that.
-pub(super) fn first_slot(work: &Work, case: &Case) -> usize {
-    usize::from(work.shares_document() && !case.shared)
 }
 
 #[cfg(test)]
@@ -52,7 +46,7 @@ mod tests {
             [
                 Slots { count: 8, context: 8 * 33_024, unified: false },
                 Slots { count: 32, context: 32 * 1280, unified: false },
-                Slots { count: 33, context: 16_640 + 33 * 256, unified: true }
+                Slots { count: 32, context: 16_640 + 32 * 256, unified: true }
             ]
         );
     }

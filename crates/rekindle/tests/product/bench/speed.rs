@@ -85,6 +85,22 @@ fn follows_the_protocol_of_a_peer_command() {
 }
 
 #[test]
+fn a_peer_whose_output_fails_the_check_is_not_timed() {
+    let bench = Bench::new();
+    let script = r#"while read -r line; do
+            case $line in
+                *describe*) echo '{"name": "mock", "description": ""}';;
+                *continue*) echo '{"tokens": "none"}';;
+                *) echo '{"seconds": 0.5}';;
+            esac
+        done"#;
+    fs::write(bench.0.path("peer"), script).unwrap();
+    bench.assert_refused("speed", "--only prefill --lengths 8 --blocks 2 --peer-command sh peer", 1, "mock");
+    let report = bench.saved("out/speed.json");
+    assert_eq!([&report["peers"], &report["points"][0]["peers"]], [&json!([]); 2]);
+}
+
+#[test]
 fn pairs_both_kinds_of_llama_bench_and_gives_them_huge_pages() {
     let bench = Bench::new();
     bench.link_peer("llama-bench", "peer");
@@ -244,14 +260,15 @@ fn llama_server_gets_equal_memory_and_the_slots_for_each_kind_of_work() {
     bench.0.save("same", "");
     let report = bench.report("speed", &format!("--only served {SMALL_SIZES} --llama-server ./peer --gguf same"));
 
-    let layouts = ["-np 2 -c 512 --no-kv-unified", "-np 3 -c 768 --no-kv-unified", "-np 4 -c 1280 --kv-unified"];
+    let layouts = ["-np 2 -c 512 --no-kv-unified", "-np 3 -c 768 --no-kv-unified", "-np 3 -c 1024 --kv-unified"];
     let settings = "glibc.malloc.hugetlb=1 -m same -t 1 -fa on --load-mode none -ngl 0 -dev none --cache-ram 0";
     let calls = fs::read_to_string(bench.0.path("calls")).unwrap();
     let calls = Vec::from_iter(calls.lines().map(|call| call.split_once(" --slot-save-path").unwrap().0));
     assert_eq!(calls, layouts.map(|layout| format!("{settings} {layout}")));
     assert_eq!(column(&report["peers"], "name"), ["llama-server"]);
     for point in &report["points"].as_array().unwrap()[1..] {
-        assert_eq!(point["peers"][0]["samples_ms"].as_array().unwrap().len(), 2, "{point}");
+        let runs = point["peers"][0]["samples_ms"].as_array().map(Vec::len);
+        assert_eq!(runs, (point["name"] != "3 served, no prefix").then_some(2), "{point}");
     }
     let caveats = column(&report["points"], "caveats").into_iter().flat_map(|caveats| caveats.as_array().unwrap());
     let as_replies = "llama-server gave as many replies to one prompt, since only those share its KV";

@@ -4,7 +4,7 @@ use std::iter;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde::Deserialize;
 use sysinfo::Signal;
 
@@ -104,12 +104,7 @@ impl LlamaBench {
             0 => format!("-p {prompt} -n {generated}"),
             _ => format!("-p 0 -n 0 -gp {depth},{generated}"),
         };
-        let program = self.timer.program.display();
-        let output = self.command(&test).args(["-o", "json"]).stderr(std::io::stderr()).output();
-        let output = output.with_context(|| format!("cannot run {program}"))?;
-        ensure!(output.status.success(), "{program} failed; see its messages above");
-        let [test]: [Test; 1] =
-            serde_json::from_slice(&output.stdout).with_context(|| format!("{program} did not report one test"))?;
+        let [test]: [Test; 1] = JsonLines::spawn(self.command(&test).args(["-o", "json"]))?.read_to_end()?;
         self.accept(test, setting)
     }
 }
