@@ -18,7 +18,7 @@ pub struct SharedPrefix {
     pub parent: Option<usize>,
 }
 
-/// The shared prefixes of one KV group that has no window.
+/// The shared prefixes of one KV group.
 #[derive(Debug, Default)]
 pub struct SharedPrefixes {
     /// Indices of spans.

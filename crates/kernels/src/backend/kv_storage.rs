@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::DeviceOps;
 use crate::{AttentionShape, KvFormat, KvTileMap, PackedKv, PageCopy, PageIo, Result, Slabs};
 
-/// Rounds and lays out a packed prefix as one pool does its pages, in the device's memory. Any thread may call it while steps run.
+/// Rounds and lays out a packed prefix as one pool does its pages, in the device's memory. Any thread may call it while
+/// steps run.
 pub type PrefixPacker<P> = Box<dyn Fn(&PackedKv) -> Result<P> + Send + Sync>;
 
 pub trait KvStorage: DeviceOps {

@@ -7,8 +7,8 @@ use super::convolution::{self, Convolution};
 use super::isa::Isa;
 use super::panel_layout::PanelLayout;
 use super::product::{PlainF32, Product, WidenedBf16, WidenedF16};
-use super::sampler::chunks::{self, ChunkNoise, Chunks, Scoring};
-use super::sampler::ranking::Head;
+use super::sampler::chunks::{self, ChunkNoise, Chunks, Tempering};
+use super::sampler::ranking::Cutoff;
 use super::scan::{self, HeadTokens, Rule};
 #[cfg(target_arch = "aarch64")]
 use super::simd::Neon;
@@ -114,8 +114,8 @@ pub trait Kernel: Send + Sync {
     fn chunk_maxima(&self, logits: &[f32], maxima: &mut [f32]);
     /// Writes the random bits of the chunk that starts at `first_token`, and returns the lowest.
     fn chunk_noise(&self, key: NoiseKey, first_token: u32, noise: &mut ChunkNoise) -> u32;
-    /// The sum of `exp(score)` over the tokens of `head` that lie in `chunks`, to a few millionths.
-    fn mass(&self, chunks: Chunks, head: Head, scoring: Scoring) -> f64;
+    /// The sum of `exp(score)` over the tokens that `cutoff` keeps in `chunks`, to a few millionths.
+    fn mass(&self, chunks: Chunks, cutoff: Cutoff, tempering: Tempering) -> f64;
     /// See [`markov::biases`].
     fn markov_bias(&self, panel: &[f32], embedding: &[f32], out: &mut [f32]);
     /// Reads `values` as fast as memory allows, and returns their sum. They fill whole pages.
@@ -244,8 +244,8 @@ impl<P: Product> Kernel for P {
         vectorized!(self, chunks::noise(key, first_token, noise))
     }
 
-    fn mass(&self, chunks: Chunks, head: Head, scoring: Scoring) -> f64 {
-        vectorized!(self, chunks::mass(self.simd(), chunks, head, scoring))
+    fn mass(&self, chunks: Chunks, cutoff: Cutoff, tempering: Tempering) -> f64 {
+        vectorized!(self, chunks::mass(self.simd(), chunks, cutoff, tempering))
     }
 
     fn markov_bias(&self, panel: &[f32], embedding: &[f32], out: &mut [f32]) {

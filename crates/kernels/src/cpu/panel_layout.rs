@@ -76,6 +76,11 @@ impl PanelLayout {
         blocks * BLOCK_STEPS * self.step_bytes()
     }
 
+    /// Few rows have too few sums to hide the latency of an addition, so they take two panels at a time.
+    pub const fn takes_two_panels(&self, rows: usize) -> bool {
+        2 * rows < self.tile_rows
+    }
+
     /// The bytes of `blocks` blocks of one tile.
     pub const fn tile_bytes(&self, blocks: usize) -> usize {
         blocks * self.tile_rows * LINE

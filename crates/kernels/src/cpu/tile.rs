@@ -66,8 +66,7 @@ unsafe fn multiply_rows<P: Product, const ROWS: usize>(product: P, tile: &mut Ti
                     panel += 4;
                 }
             }
-            // Few rows have too few sums to hide the latency of an addition, so they take two panels at a time.
-            if const { 2 * ROWS < P::LAYOUT.tile_rows } {
+            if const { P::LAYOUT.takes_two_panels(ROWS) } {
                 while panel + 2 <= tile.panels {
                     // SAFETY: the caller's promise, and both panels are the tile's.
                     unsafe { multiply_panels::<P, ROWS, 2>(product, tile, panel) };

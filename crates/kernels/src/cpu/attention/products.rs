@@ -94,11 +94,6 @@ pub fn mix<P: Product>(product: P, call: &mut SegmentProduct, factors: &Factors)
     unsafe { dispatch!(mix_rows, Q8Values, product, call, factors) }
 }
 
-/// Few rows have too few sums to hide the latency of an addition, so they take two panels at a time.
-const fn takes_two_panels<P: Product>(rows: usize) -> bool {
-    2 * rows < P::LAYOUT.tile_rows
-}
-
 /// # Safety
 /// The call has `ROWS` rows, was checked, and has keys that `R` reads.
 #[inline(never)]
@@ -107,7 +102,7 @@ unsafe fn score_rows<P: Product, R: TileReader, const ROWS: usize>(product: P, c
         #[inline(always)]
         // SAFETY: the caller's promise. A grain is two panels.
         || unsafe {
-            if const { takes_two_panels::<P>(ROWS) } {
+            if const { P::LAYOUT.takes_two_panels(ROWS) } {
                 score_panels::<P, R, ROWS, 2>(product, call)
             } else {
                 score_panels::<P, R, ROWS, 1>(product, call)
@@ -157,7 +152,7 @@ unsafe fn mix_rows<P: Product, R: TileReader, const ROWS: usize>(
         #[inline(always)]
         || {
             let (mut panel, panels) = (0, call.kv_tile.values.panels);
-            if const { takes_two_panels::<P>(ROWS) } {
+            if const { P::LAYOUT.takes_two_panels(ROWS) } {
                 while panel + 2 <= panels {
                     // SAFETY: the caller's promise, and the values have both panels.
                     unsafe { mix_panels::<P, R, ROWS, 2>(product, call, factors, panel) };

@@ -103,7 +103,7 @@ impl<'a> PanelBytes<'a> {
     /// The blocks in a slab for this many rows, and how many f32 one panel's slab takes if they repay unpacking it.
     pub fn slab(self, walk: Walk, rows: usize) -> (usize, usize) {
         let (layout, tile_rows) = (self.kernel.layout(), self.kernel.tile_rows());
-        // A partial tile reads the packed weights, but AVX2's thresholds were measured with it counted.
+        // A partial tile reads the packed weights, but AVX2's thresholds count it all the same.
         let tiles = if layout.lanes == MAX_LANES { rows / tile_rows } else { rows.div_ceil(tile_rows) };
         let unpacks = walk != Walk::ByLongSlabs && tiles >= tiles_worth_unpacking(layout.quant);
         let packed = |bytes: usize| (bytes * self.blocks).div_ceil(layout.panel_bytes(self.blocks));

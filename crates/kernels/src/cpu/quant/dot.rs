@@ -100,7 +100,7 @@ pub trait Dot: Copy + Send + Sync + 'static {
     fn add(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn to_float(self, x: Self::Words) -> Vector<Self>;
 
-    /// Adds the products of each lane's four unsigned `weights` and signed `inputs` to its partial sum.
+    /// Adds the products of each lane's four `weights`, as they are stored, and signed `inputs` to its partial sum.
     fn accumulate(self, partial: Self::Words, weights: Self::Words, inputs: Self::Words) -> Self::Words;
     /// The same, to a partial sum of zero.
     #[inline(always)]

@@ -3,7 +3,7 @@
 //! AVX2 multiplies bytes into pairs of 16 bits, which saturate, and is fastest if whole *runs* of steps are summed in
 //! 16 bits too. Two things make that exact:
 //!
-//! - Weights are stored unsigned, but a run's sum *starts* at `−center × Σ inputs`. It may wrap on the way, and ends as
+//! - AVX2 has its weights unsigned, but a run's sum *starts* at `−center × Σ inputs`. It may wrap on the way, and ends as
 //!   the sum of centered weights, which is half as large. Up to 6 bits, that always fits.
 //! - For 8-bit weights, which those of the IQ4 types are once looked up, the inputs' scale is widened until no weights
 //!   could overflow a pair or a run.
@@ -16,7 +16,7 @@ use super::block_layout::{STEPS, input_at};
 use crate::quant::{BLOCK, Quant, Scaling, magnitude, nearest};
 
 /// The steps in half a block, which is the shortest run.
-const HALF: usize = STEPS / 2;
+pub const HALF: usize = STEPS / 2;
 /// In a run of 8-bit weights, half a lane's inputs may have magnitudes that sum to 255, since 128 × 255 < 2¹⁵.
 /// Rounding may add 4.
 pub const RUN_SHARE: f32 = 127.0 / 250.0;

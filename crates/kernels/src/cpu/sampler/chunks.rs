@@ -3,7 +3,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use super::ranking::Head;
+use super::ranking::Cutoff;
 use crate::cpu::simd::Simd;
 use crate::sampling::{NoiseKey, noise_bits};
 
@@ -32,12 +32,12 @@ impl<'a> Chunks<'a> {
 
 /// Turns a logit into its score `z`.
 #[derive(Clone, Copy)]
-pub struct Scoring {
+pub struct Tempering {
     pub best: f32,
     pub temperature: f32,
 }
 
-impl Scoring {
+impl Tempering {
     #[inline(always)]
     pub fn score(self, logit: f32) -> f32 {
         (logit - self.best) / self.temperature
@@ -101,15 +101,15 @@ pub fn noise(key: NoiseKey, first_token: u32, noise: &mut ChunkNoise) -> u32 {
 }
 
 #[inline(always)]
-pub fn mass<S: Simd>(simd: S, chunks: Chunks, head: Head, scoring: Scoring) -> f64 {
+pub fn mass<S: Simd>(simd: S, chunks: Chunks, cutoff: Cutoff, tempering: Tempering) -> f64 {
     let mut mass = 0.0;
     for (first_token, logits, max) in chunks.iter() {
-        if max < head.logit {
+        if max < cutoff.logit {
             continue;
         }
         let (mut scores, mut sums) = (*whole(logits, &mut None), simd.splat(0.0));
         for (index, value) in scores.iter_mut().enumerate() {
-            let (kept, score) = (head.contains(first_token + index as u32, *value), scoring.score(*value));
+            let (kept, score) = (cutoff.keeps(first_token + index as u32, *value), tempering.score(*value));
             *value = if kept { score } else { f32::NEG_INFINITY };
         }
         for scores in scores.chunks_exact(S::LANES) {

@@ -6,8 +6,8 @@
 //! Top-p needs no list of the nucleus. If the winner among more tokens lies in the nucleus, it is the nucleus's winner
 //! too. If it does not, neither does any token after it in the ranking, and those before it race again.
 
-use super::chunks::{ChunkNoise, Chunks, Scoring};
-use super::ranking::{Candidate, Head, WEIGHTLESS, best_of, nucleus};
+use super::chunks::{ChunkNoise, Chunks, Tempering};
+use super::ranking::{Candidate, Cutoff, WEIGHTLESS, best_of, nucleus};
 use crate::cpu::kernel::Kernel;
 use crate::sampling::{
     NOISE_RANGE, SampleRow, discount, gumbel, gumbel_from_bits, highest_bits_for, ratio_noise, weight,
@@ -52,12 +52,12 @@ pub struct Draw<'a> {
     /// After the row's adjustments and mask.
     logits: &'a [f32],
     first: Candidate,
-    scoring: Scoring,
+    tempering: Tempering,
     /// The tokens that top-k keeps, and their mass once it is known.
-    top_k: Head,
+    top_k: Cutoff,
     total_mass: Option<f64>,
     /// The tokens that may still win.
-    field: Head,
+    field: Cutoff,
     /// A draft that failed the ratio test, and the sum of the kept tokens' weights.
     rejected: Option<(&'a Drawn, f64)>,
     pub stage: Stage,
@@ -73,12 +73,14 @@ impl<'a> Draw<'a> {
         candidates: &mut [Candidate],
     ) -> Self {
         let top_k = match row.top_k as usize {
-            count if (1..logits.len()).contains(&count) => Head::through(best_of(logits, count, f32::MIN, candidates)),
-            _ => Head::ALL,
+            count if (1..logits.len()).contains(&count) => {
+                Cutoff::through(best_of(logits, count, f32::MIN, candidates))
+            }
+            _ => Cutoff::ALL,
         };
-        let (scoring, stage) = (Scoring { best: first.logit, temperature: row.temperature }, Stage::Race);
+        let (tempering, stage) = (Tempering { best: first.logit, temperature: row.temperature }, Stage::Race);
         let mut draw =
-            Self { row, logits, first, scoring, top_k, total_mass: None, field: top_k, rejected: None, stage };
+            Self { row, logits, first, tempering, top_k, total_mass: None, field: top_k, rejected: None, stage };
         if let Some(draft) = draft {
             draw.make_ratio_test(draft, candidates);
         }
@@ -87,15 +89,15 @@ impl<'a> Draw<'a> {
 
     /// The test needs the exact weight of the kept tokens, and so a list of the nucleus.
     fn make_ratio_test(&mut self, draft: &'a Drawn, candidates: &mut [Candidate]) {
-        let (row, scoring) = (self.row, self.scoring);
+        let (row, tempering) = (self.row, self.tempering);
         if row.top_p < 1.0 {
-            let least = (scoring.best + WEIGHTLESS * row.temperature).next_down().max(f32::MIN);
+            let least = (tempering.best + WEIGHTLESS * row.temperature).next_down().max(f32::MIN);
             let count = if row.top_k == 0 { self.logits.len() } else { row.top_k as usize };
             let weighty = best_of(self.logits, count, least, candidates);
-            self.field = Head::through(nucleus(weighty, row.top_p, |candidate| scoring.score(candidate.logit)));
+            self.field = Cutoff::through(nucleus(weighty, row.top_p, |candidate| tempering.score(candidate.logit)));
         }
         let kept_weight = |token: u32, logit: f32| {
-            let score = scoring.score(logit);
+            let score = tempering.score(logit);
             if score >= WEIGHTLESS && self.is_kept(token, logit) { weight(score) } else { 0 }
         };
         let total = (0..).zip(self.logits).map(|(token, &logit)| kept_weight(token, logit)).sum::<u64>() as f64;
@@ -109,8 +111,8 @@ impl<'a> Draw<'a> {
 
     /// Whether a token is in the field and passes min-p.
     fn is_kept(&self, token: u32, logit: f32) -> bool {
-        let passes_min_p = || self.row.min_p == 0.0 || self.scoring.score(logit).exp() >= self.row.min_p;
-        token == self.first.token || (self.field.contains(token, logit) && passes_min_p())
+        let passes_min_p = || self.row.min_p == 0.0 || self.tempering.score(logit).exp() >= self.row.min_p;
+        token == self.first.token || (self.field.keeps(token, logit) && passes_min_p())
     }
 
     /// No token below this score passes min-p, or lies in the nucleus: were all tokens as light, they would together
@@ -121,7 +123,7 @@ impl<'a> Draw<'a> {
     }
 
     fn runner(&self, candidate: Candidate, noise: f32) -> Runner {
-        let mut score = self.scoring.score(candidate.logit);
+        let mut score = self.tempering.score(candidate.logit);
         if let Some((draft, total)) = self.rejected {
             score += discount(weight(score) as f64 / total, draft.probability(candidate.token));
         }
@@ -135,7 +137,7 @@ impl<'a> Draw<'a> {
         let mut noise: ChunkNoise = Default::default();
         for (first_token, logits, max) in chunks.iter() {
             // A discount only lowers a score, so the bounds leave it out.
-            let highest = self.scoring.score(max);
+            let highest = self.tempering.score(max);
             if max < self.field.logit || highest < least_score || leader.noisy_score - highest > NOISE_RANGE {
                 continue;
             }
@@ -159,7 +161,7 @@ impl<'a> Draw<'a> {
 
     /// Lets a token with these random `bits` take the lead, if it is kept and beats the `leader`.
     fn challenge(&self, leader: &mut Runner, candidate: Candidate, bits: u32) {
-        let gap = leader.noisy_score - self.scoring.score(candidate.logit);
+        let gap = leader.noisy_score - self.tempering.score(candidate.logit);
         if bits <= highest_bits_for(gap) && self.is_kept(candidate.token, candidate.logit) {
             let runner = self.runner(candidate, gumbel_from_bits(bits));
             if runner.noisy_score.is_finite() && runner.beats(*leader) {
@@ -169,8 +171,8 @@ impl<'a> Draw<'a> {
     }
 
     /// Takes the results of [`race`](Self::race) for all of the row.
-    pub fn end_race(&mut self, leaders: &[Runner]) {
-        let winner = leaders.iter().copied().reduce(|a, b| if b.beats(a) { b } else { a });
+    pub fn end_race(&mut self, cutoff: &[Runner]) {
+        let winner = cutoff.iter().copied().reduce(|a, b| if b.beats(a) { b } else { a });
         let winner = winner.map_or(self.first, |winner| winner.candidate);
         let may_lie_outside_nucleus =
             self.row.top_p < 1.0 && self.rejected.is_none() && winner.token != self.first.token;
@@ -178,16 +180,16 @@ impl<'a> Draw<'a> {
     }
 
     pub fn weigh(&self, kernel: &dyn Kernel, chunks: Chunks, winner: Candidate) -> Masses {
-        let mass = |head| kernel.mass(chunks, head, self.scoring);
+        let mass = |cutoff| kernel.mass(chunks, cutoff, self.tempering);
         let total = if self.total_mass.is_none() { mass(self.top_k) } else { 0.0 };
-        Masses { before_winner: mass(Head::before(winner)), total }
+        Masses { before_winner: mass(Cutoff::before(winner)), total }
     }
 
     /// Takes the results of [`weigh`](Self::weigh) for all of the row.
     pub fn end_weighing(&mut self, winner: Candidate, masses: &[Masses]) {
         let total = *self.total_mass.get_or_insert_with(|| masses.iter().map(|masses| masses.total).sum());
         let share_before = masses.iter().map(|masses| masses.before_winner).sum::<f64>() / total;
-        let (top_p, before) = (f64::from(self.row.top_p), Head::before(winner));
+        let (top_p, before) = (f64::from(self.row.top_p), Cutoff::before(winner));
         let in_nucleus = if (share_before - top_p).abs() > MASS_TOLERANCE {
             share_before < top_p
         } else {
@@ -200,8 +202,8 @@ impl<'a> Draw<'a> {
         }
     }
 
-    fn exact_weight(&self, head: Head) -> u64 {
-        let kept = (0..).zip(self.logits).filter(|&(token, &logit)| head.contains(token, logit));
-        kept.map(|(_, &logit)| weight(self.scoring.score(logit))).sum()
+    fn exact_weight(&self, cutoff: Cutoff) -> u64 {
+        let kept = (0..).zip(self.logits).filter(|&(token, &logit)| cutoff.keeps(token, logit));
+        kept.map(|(_, &logit)| weight(self.tempering.score(logit))).sum()
     }
 }

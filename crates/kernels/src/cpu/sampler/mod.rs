@@ -84,15 +84,15 @@ impl Wave<'_> {
             self.start(index, &firsts[index * self.parts..][..self.parts], scratch)
         });
         let draws = starts.iter_mut().enumerate().filter_map(|(index, start)| match start {
-            Ok((Choice::Drawn(draw), _)) => Some((index, draw)),
+            Ok((Choice::Sampled(draw), _)) => Some((index, draw)),
             _ => None,
         });
         self.finish_draws(pool, draws.collect());
         samples.extend(starts.into_iter().enumerate().map(|(index, start)| {
             let (choice, distribution) = start?;
             let token = match choice {
-                Choice::Fixed(token) | Choice::Drawn(Draw { stage: Stage::Done(token), .. }) => token,
-                Choice::Drawn(_) => unreachable!("every draw was finished"),
+                Choice::Fixed(token) | Choice::Sampled(Draw { stage: Stage::Done(token), .. }) => token,
+                Choice::Sampled(_) => unreachable!("every draw was finished"),
             };
             let logit = || self.logits.row(self.first_row + index)[token as usize];
             Ok(SampledToken { token, logprobs: distribution.map(|distribution| distribution.logprobs(logit())) })
@@ -185,7 +185,7 @@ impl Wave<'_> {
             (None, Some(first)) if row.temperature == 0.0 => Choice::Fixed(first.token),
             (None, Some(first)) => {
                 let draft = row.draft.map(|index| &self.requests.drafts[index]);
-                Choice::Drawn(Draw::new(row, self.adjusted(index), first, draft, candidates))
+                Choice::Sampled(Draw::new(row, self.adjusted(index), first, draft, candidates))
             }
         };
         let logits = self.logits.row(self.first_row + index);
@@ -199,11 +199,11 @@ impl Wave<'_> {
             if draws.is_empty() {
                 return;
             }
-            let leaders = self.for_parts(pool, draws.len(), |which, part| {
+            let cutoff = self.for_parts(pool, draws.len(), |which, part| {
                 let (index, draw) = &draws[which];
                 draw.race(self.kernel, self.chunks(*index, part))
             });
-            draws.iter_mut().zip(leaders.chunks(self.parts)).for_each(|((_, draw), leaders)| draw.end_race(leaders));
+            draws.iter_mut().zip(cutoff.chunks(self.parts)).for_each(|((_, draw), cutoff)| draw.end_race(cutoff));
 
             let mut unsure = Vec::from_iter(draws.iter_mut().filter_map(|(index, draw)| match draw.stage {
                 Stage::Weigh(winner) => Some((*index, winner, draw)),
@@ -227,7 +227,7 @@ fn changes_logits(row: &SampleRow) -> bool {
 enum Choice<'a> {
     /// Forced or greedy.
     Fixed(u32),
-    Drawn(Draw<'a>),
+    Sampled(Draw<'a>),
 }
 
 /// The model's own distribution, which log-probabilities report.

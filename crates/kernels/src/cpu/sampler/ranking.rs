@@ -27,29 +27,29 @@ impl Candidate {
     }
 }
 
-/// The first tokens of a ranking: those above `logit`, and those that tie with it and have ids below `ties_end`.
+/// A place in a ranking. It keeps the tokens above `logit`, and those that tie with it and have ids below `ties_end`.
 #[derive(Clone, Copy)]
-pub struct Head {
+pub struct Cutoff {
     pub logit: f32,
     ties_end: u32,
 }
 
-impl Head {
-    /// Every token with a finite logit.
+impl Cutoff {
+    /// Keeps every token with a finite logit.
     pub const ALL: Self = Self { logit: f32::MIN, ties_end: u32::MAX };
 
     pub fn before(candidate: Candidate) -> Self {
         Self { logit: candidate.logit, ties_end: candidate.token }
     }
 
-    /// The head that ends with the worst of `candidates`.
+    /// Just after the worst of `candidates`.
     pub fn through(candidates: &[Candidate]) -> Self {
         let last = candidates.iter().copied().max_by(Candidate::rank).expect("the first token is always kept");
         Self { logit: last.logit, ties_end: last.token + 1 }
     }
 
     #[inline(always)]
-    pub fn contains(self, token: u32, logit: f32) -> bool {
+    pub fn keeps(self, token: u32, logit: f32) -> bool {
         (logit > self.logit) | ((logit == self.logit) & (token < self.ties_end))
     }
 }
@@ -85,7 +85,7 @@ pub fn best_of<'a>(
     &mut candidates[..found.min(count)]
 }
 
-/// The shortest head of the ranking whose weights reach `top_p` times the sum of all, in no order.
+/// The shortest start of the ranking whose weights reach `top_p` times the sum of all, in no order.
 pub fn nucleus(candidates: &mut [Candidate], top_p: f32, score: impl Fn(&Candidate) -> f32) -> &mut [Candidate] {
     let bucket = |candidate: &Candidate| ((score(candidate) * (BUCKETS as f32 / WEIGHTLESS)) as usize).min(BUCKETS - 1);
     let mut weights = [0u64; BUCKETS];

@@ -11,12 +11,12 @@ fn assert_tokens_equal_the_reference(logits: &[f32], rows: impl Iterator<Item = 
     let noise = |position| NoiseKey { seed: 7, choice: 1, position };
     batch.rows = (0..).zip(rows).map(|(position, row)| SampleRow { noise: noise(position), ..row }).collect();
     let expected = Vec::from_iter(batch.rows.iter().map(|row| sample_row(logits, row, &batch)));
-    for (isa, threads) in Isa::supported().into_iter().zip([3, 1, 9, 2].into_iter().cycle()) {
+    for (isa, threads) in Isa::supported().into_iter().flat_map(|isa| [(isa, 1), (isa, 9)]) {
         let mut cpu = Cpu::with_isa(isa, Format::F32, Some(threads)).unwrap();
         let (floats, mut samples) =
             (upload(&mut cpu, &logits.repeat(expected.len()), logits.len()).unwrap(), Vec::new());
         cpu.sample(&floats, &batch, &mut samples).unwrap();
-        assert_eq!(samples, expected, "{isa}");
+        assert_eq!(samples, expected, "{isa}, {threads} threads");
     }
 }
 

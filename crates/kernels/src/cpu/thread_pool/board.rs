@@ -65,7 +65,7 @@ struct Slot<C> {
 #[derive(Clone, Copy)]
 pub struct Posting {
     start: u64,
-    pub end: u64,
+    end: u64,
     pub threads: usize,
 }
 
@@ -85,6 +85,10 @@ impl Posting {
         [0].into_iter().chain(distances).map(move |distance| (thread + distance) % self.threads)
     }
 }
+
+/// Where a job's tasks end. Only the board makes one, so that nobody can claim a task that was never posted.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct JobEnd(u64);
 
 /// Thread 0 is the caller.
 pub struct Board<C = AtomicU64> {
@@ -111,7 +115,7 @@ impl<C: Counter> Board<C> {
     /// # Safety
     /// Only one thread posts, and the last job [is done](Self::is_done). `job` lives until this one is.
     pub unsafe fn post(&self, tasks: usize, job: Job) -> Posting {
-        let (notice, start) = (&self.notice.0, self.latest());
+        let (notice, JobEnd(start)) = (&self.notice.0, self.latest());
         // SAFETY: no task is unfinished, so nobody reads the job. The caller promises that it outlives every use.
         unsafe { *notice.job.get() = std::mem::transmute::<Job<'_>, Job<'static>>(job) };
         notice.start.set(start);
@@ -119,13 +123,13 @@ impl<C: Counter> Board<C> {
         self.posting(start, start + tasks as u64)
     }
 
-    /// Where the latest job's tasks end. It rises with every job.
-    pub fn latest(&self) -> u64 {
-        self.notice.0.end.get()
+    /// It changes with every job.
+    pub fn latest(&self) -> JobEnd {
+        JobEnd(self.notice.0.end.get())
     }
 
     /// The job that was the [`latest`](Self::latest) at `end`, unless the next is being posted already.
-    pub fn job_ending_at(&self, end: u64) -> Option<Posting> {
+    pub fn job_ending_at(&self, JobEnd(end): JobEnd) -> Option<Posting> {
         let start = self.notice.0.start.get();
         (start < end).then(|| self.posting(start, end))
     }

@@ -18,7 +18,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
-use board::{Board, Job, Posting};
+use board::{Board, Job, JobEnd, Posting};
 
 use super::memory::Scratch;
 use crate::{Error, Result};
@@ -127,11 +127,15 @@ impl Drop for ThreadPool {
 impl Shared {
     fn serve(&self, thread: usize) {
         let mut scratch = Scratch::default();
-        let mut seen = 0;
+        let mut seen = JobEnd::default();
         while !self.stop.load(Acquire) {
-            if !spin_until(|| self.board.latest() != seen) {
+            spin_until(|| self.board.latest() != seen);
+            // A wake-up that came while the thread was awake ends the first sleep at once.
+            while self.board.latest() == seen {
+                if self.stop.load(Acquire) {
+                    return;
+                }
                 thread::park();
-                continue;
             }
             seen = self.board.latest();
             if let Some(posting) = self.board.job_ending_at(seen).filter(|posting| thread < posting.threads) {

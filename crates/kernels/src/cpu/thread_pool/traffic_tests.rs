@@ -105,10 +105,10 @@ fn a_jobs_accesses_grow_linearly_and_each_line_has_few_writers() {
 fn a_thread_that_comes_late_takes_nothing_from_a_later_job() {
     let board = Board::new(16);
     for (earlier_tasks, later_tasks) in [(40, 3), (3, 40), (16, 16)] {
-        let (earlier, _) = run_job(&board, earlier_tasks, &[0], false);
+        let ((earlier, _), earlier_end) = (run_job(&board, earlier_tasks, &[0], false), board.latest());
         // SAFETY: no other thread uses the board, and the job borrows nothing.
         let later = unsafe { board.post(later_tasks, &|_, _| ()) };
-        assert!(board.job_ending_at(earlier.end).is_none());
+        assert!(board.job_ending_at(earlier_end).is_none());
         for thread in 0..earlier.threads {
             board.work(thread, earlier, |_, task| panic!("task {task} ran twice"), |_| ());
         }

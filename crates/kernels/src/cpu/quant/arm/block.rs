@@ -14,9 +14,10 @@ use std::array::from_fn;
 use bytemuck::Pod;
 
 use super::Arm;
-use super::instructions::{HALF, Instructions};
+use super::instructions::Instructions;
 use crate::cpu::quant::block_layout::STEPS;
 use crate::cpu::quant::dot::Dot;
+use crate::cpu::quant::inputs::HALF;
 use crate::cpu::quant::inputs::{InputBlock, center};
 use crate::cpu::quant::weights::Weights;
 use crate::cpu::simd::{Neon, Simd};

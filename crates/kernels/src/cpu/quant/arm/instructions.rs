@@ -7,9 +7,7 @@ use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
 use crate::cpu::quant::block_layout::STEPS;
-
-/// The steps in half a block, whose inputs fill a register.
-pub const HALF: usize = STEPS / 2;
+use crate::cpu::quant::inputs::HALF;
 
 /// Holding a value proves that the processor has the instructions.
 pub trait Instructions: Copy + Send + Sync + 'static {
