@@ -94,7 +94,8 @@ impl Context {
             if !header.serves_under(agent.model().placement.kv) {
                 let format = header.cache_format;
                 return Error::Refused(format!(
-                    "has no text, and was packed with --kv {format}; use --kv {format}, or pack it again without that"
+                    "has no text, and was packed with --kv {format}; use --kv {format} with the sender's model \
+                     ({theirs}), or pack it again without that"
                 ));
             }
             Error::Refused(format!(

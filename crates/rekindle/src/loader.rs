@@ -37,11 +37,11 @@ impl Weights {
         match self {
             Self::Q8 => Conversion::Q8,
             Self::Q4 => Conversion::Q4,
-            Self::F32 | Self::F16 | Self::Bf16 => Conversion::Float(self.kv_format()),
+            Self::F32 | Self::F16 | Self::Bf16 => Conversion::Float(self.float_format()),
         }
     }
 
-    pub(crate) fn kv_format(self) -> Format {
+    pub(crate) fn float_format(self) -> Format {
         match self {
             Self::F32 => Format::F32,
             Self::F16 => Format::F16,
@@ -124,7 +124,7 @@ impl Loader {
 
     /// Converts the weights at load. By default they stay as stored, except for [`DEFAULT_MODEL`] on a CPU.
     pub fn weights(mut self, weights: Weights) -> Self {
-        (self.conversion, self.options.format) = (Some(weights.conversion()), Some(weights.kv_format()));
+        (self.conversion, self.options.format) = (Some(weights.conversion()), Some(weights.float_format()));
         self
     }
 

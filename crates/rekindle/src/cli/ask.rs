@@ -61,7 +61,8 @@ pub fn run(mut args: Args) -> Result<()> {
             ));
         } else {
             stdio::message(format_args!(
-                "The context file was packed with --kv {0}, so its text is read instead. To use its KV, give --kv {0}.",
+                "The context file was packed with --kv {0}, so its text is read instead. To use its KV, give --kv {0} with \
+                 the sender's model ({sender}).",
                 kv.cache_format
             ));
         }

@@ -20,10 +20,10 @@ pub struct Sender {
 /// `hash_directory` remembers the hashes of weight files, so that they are read once for all formats.
 pub fn find(kv: &KvHeader, hash_directory: Option<&Path>) -> Option<Sender> {
     let path = local_path(&kv.model)?.into_os_string().into_string().ok()?;
-    let (stored, kv_format) = (Checkpoint::open(&path, None).ok()?, kv.format().ok()?);
+    let (stored, float_format) = (Checkpoint::open(&path, None).ok()?, kv.format().ok()?);
     let is_senders = |weights: &Option<Weights>| {
         let checkpoint = weights.iter().map(|weights| weights.conversion()).fold(stored.clone(), Checkpoint::converted);
-        weights.map_or(stored.stored_format(), Weights::kv_format) == kv_format
+        weights.map_or(stored.stored_format(), Weights::float_format) == float_format
             && checkpoint.fingerprint(hash_directory).is_ok_and(|fingerprint| kv.is_for(fingerprint))
     };
     let converted = [Weights::Q8, Weights::Q4, Weights::Bf16, Weights::F16, Weights::F32].map(Some);
