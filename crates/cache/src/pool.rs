@@ -31,6 +31,8 @@ struct GroupPages {
     free: BTreeSet<PageId>,
     /// Oldest first.
     idle: BTreeMap<u64, PageId>,
+    /// How many of those are worth keeping.
+    kept: usize,
     /// How many copies each pinned page is waiting for.
     pins: BTreeMap<PageId, u32>,
     held: usize,
@@ -45,6 +47,11 @@ struct GroupPages {
 impl GroupPages {
     fn pages_of(&self, slab: usize) -> Range<PageId> {
         (slab * self.per_slab) as PageId..((slab + 1) * self.per_slab) as PageId
+    }
+
+    fn remove_idle(&mut self, since: u64, keep: bool) {
+        self.idle.remove(&since);
+        self.kept -= usize::from(keep);
     }
 
     /// The pages that can be taken without holding another slab.
@@ -93,8 +100,9 @@ impl SlabPool {
         self.groups[group].held
     }
 
+    /// Without those that only wait for their pins. An engine that has no work never learns that those are gone.
     pub fn idle(&self, group: usize) -> usize {
-        self.groups[group].idle.len()
+        self.groups[group].kept
     }
 
     pub fn is_in_use(&self) -> bool {
@@ -205,8 +213,8 @@ impl SlabPool {
             let pages = &mut self.groups[former];
             for page in pages.pages_of(slab) {
                 pages.free.remove(&page);
-                if let State::Idle { since, .. } = std::mem::replace(&mut pages.states[page as usize], State::Free) {
-                    pages.idle.remove(&since);
+                if let State::Idle { since, keep } = std::mem::replace(&mut pages.states[page as usize], State::Free) {
+                    pages.remove_idle(since, keep);
                 }
             }
             pages.movable.remove(&(last_used.expect("the slab is movable"), slab));
@@ -228,12 +236,15 @@ impl SlabPool {
         pages.held_slabs -= usize::from(slab.held > 0);
         match std::mem::replace(&mut pages.states[page as usize], state) {
             State::Free => drop(pages.free.remove(&page)),
-            State::Idle { since, .. } => drop(pages.idle.remove(&since)),
+            State::Idle { since, keep } => pages.remove_idle(since, keep),
             State::Held { .. } => (pages.held, slab.held) = (pages.held - 1, slab.held - 1),
         }
         match state {
             State::Free => drop(pages.free.insert(page)),
-            State::Idle { since, .. } => drop(pages.idle.insert(since, page)),
+            State::Idle { since, keep } => {
+                pages.idle.insert(since, page);
+                pages.kept += usize::from(keep);
+            }
             State::Held { .. } => (pages.held, slab.held) = (pages.held + 1, slab.held + 1),
         }
         pages.held_slabs += usize::from(slab.held > 0);

@@ -39,6 +39,21 @@ fn writes_that_are_in_flight_do_not_outlast_an_erasure() {
 }
 
 #[test]
+fn erased_pages_count_as_gone_while_they_wait_for_a_stalled_store() {
+    let (store, owner) = (FakeStore::default(), Owner::new("context"));
+    let mut simulation = Simulation::with_tiers(400, store.as_disk());
+    let stall = store.writes.write();
+    simulation.owner = Some(owner.clone());
+    // More pages than a store's queue takes, so the last stay pinned.
+    simulation.run(&text(0, 300 * PAGE_TOKENS));
+    let erasure = simulation.cache.erase(&owner, &[]).remove(0);
+    let cached_pages = simulation.cache.usage().idle;
+    drop(stall);
+    erasure.finish().unwrap();
+    assert_eq!(cached_pages, 0);
+}
+
+#[test]
 fn open_sequences_keep_their_pages_and_the_owners_add_no_more() {
     let (store, owner, root) = (FakeStore::default(), Owner::new("context"), Key::root("test"));
     let mut simulation = Simulation::with_tiers(12, store.as_disk());
