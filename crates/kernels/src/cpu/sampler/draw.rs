@@ -171,8 +171,8 @@ impl<'a> Draw<'a> {
     }
 
     /// Takes the results of [`race`](Self::race) for all of the row.
-    pub fn end_race(&mut self, cutoff: &[Runner]) {
-        let winner = cutoff.iter().copied().reduce(|a, b| if b.beats(a) { b } else { a });
+    pub fn end_race(&mut self, leaders: &[Runner]) {
+        let winner = leaders.iter().copied().reduce(|a, b| if b.beats(a) { b } else { a });
         let winner = winner.map_or(self.first, |winner| winner.candidate);
         let may_lie_outside_nucleus =
             self.row.top_p < 1.0 && self.rejected.is_none() && winner.token != self.first.token;

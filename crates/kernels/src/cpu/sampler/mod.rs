@@ -199,11 +199,11 @@ impl Wave<'_> {
             if draws.is_empty() {
                 return;
             }
-            let cutoff = self.for_parts(pool, draws.len(), |which, part| {
+            let leaders = self.for_parts(pool, draws.len(), |which, part| {
                 let (index, draw) = &draws[which];
                 draw.race(self.kernel, self.chunks(*index, part))
             });
-            draws.iter_mut().zip(cutoff.chunks(self.parts)).for_each(|((_, draw), cutoff)| draw.end_race(cutoff));
+            draws.iter_mut().zip(leaders.chunks(self.parts)).for_each(|((_, draw), leaders)| draw.end_race(leaders));
 
             let mut unsure = Vec::from_iter(draws.iter_mut().filter_map(|(index, draw)| match draw.stage {
                 Stage::Weigh(winner) => Some((*index, winner, draw)),

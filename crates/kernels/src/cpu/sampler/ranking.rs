@@ -1,4 +1,4 @@
-//! Finds heads of a row's ranking without sorting the vocabulary.
+//! Finds the start of a row's ranking without sorting the vocabulary.
 
 use std::cmp::Ordering;
 
