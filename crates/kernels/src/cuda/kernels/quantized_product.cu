@@ -103,7 +103,9 @@ template <u32 TILES> struct Stages {
             UNROLL for (u32 i = 4 * first; i < 4 * (first + BATCH); i++) asm volatile("" : "+r"(weights[i / 4][i % 4])::"memory");
             fence_products();
             UNROLL for (u32 step = first; step < first + BATCH; step++) {
-                start_product(sums, weights[step], descriptor(x_at(stage, 2 * chunk + step / 4), step % 4 * 32));
+                // The upper bits of an address name the block in its cluster, and have no place in a descriptor.
+                const u32 x = x_at(stage, 2 * chunk + step / 4) & 0x3ffff;
+                start_product(sums, weights[step], descriptor(x, step % 4 * 32));
             }
             asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
         }
@@ -179,7 +181,7 @@ template <u32 TILES> struct Stages {
         }
     }
 
-    // Threads that have ended count as having come.
+    // Every thread of both blocks comes here once.
     static DEVICE void meet_other_half() {
 #if HOPPER
         asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
@@ -228,9 +230,13 @@ template <u32 TILES> DEVICE void product(const Weights& w, const Product& p, con
     const u32 warp = from_first_lane(threadIdx.x / 32);
     if (warp < multipliers / 32) {
         stages.multiply(ring);
-    } else if (is_elected()) {
-        if (warp == multipliers / 32) stages.load_weights(ring, weights, has_turn);
-        else stages.load_x(ring, x, has_turn);
+    } else {
+        if (is_elected()) {
+            if (warp == multipliers / 32) stages.load_weights(ring, weights, has_turn);
+            else stages.load_x(ring, x, has_turn);
+        }
+        __syncwarp();
+        if (gridDim.z == 2) stages.meet_other_half();
     }
 #else
     ring.prepare(LOADERS, multipliers);
