@@ -186,10 +186,8 @@ struct Block {
         return i == packed_count || (tile(i) < attention.early_tiles ? tile(i) % EARLY_SEGMENT : tile(i) % LATE_SEGMENT) == 0;
     }
 #if HOPPER
-    // A long span has further blocks that read the same tiles. Others should not push the partial results out of L2.
-    DEVICE u64 policy() const {
-        return is_shared() || (work.length - work.first_slot) * group().value == work.lines ? EVICT_FIRST : EVICT_NORMALLY;
-    }
+    // Tiles that are read only once should not push the partial results out of L2.
+    DEVICE u64 policy() const { return work.is_sole_reader ? EVICT_FIRST : EVICT_NORMALLY; }
 #endif
     // Feeders read a tile's page id a step before they need its keys, so that nothing waits for it.
     DEVICE u32 page(u32 i) const { return packed_count <= i && i < count ? attention.tables[work.table + tile(i)] : 0; }

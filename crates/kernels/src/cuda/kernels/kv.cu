@@ -67,7 +67,9 @@ struct Work {
     u32 partial, partial_step;
     // Unless this is NONE, the lines are those of the shared rows from here on, and the span only gives them its tiles.
     // Then `partial` counts from each line's own first partial result.
-    u32 first_shared_row, padding;
+    u32 first_shared_row;
+    // Whether no further block takes other lines through the same tiles.
+    u32 is_sole_reader;
 };
 
 // A row, its place in its sequence, and the partial results of its lines. Mirrors `SharedRow` in schedule/work.rs.

@@ -56,7 +56,9 @@ impl Schedule {
         // One block folds as many leading segments as will not hold the launch up, or more if the results do not fit.
         let leads = || trunk.by_segment(reach).map(move |last| trunk.through(last)).zip(0..);
         let balanced = leads().skip(1).take_while(|(lead, _)| lead.tiles(group, reach) as usize <= fair_share).count();
-        let fits = |&(_, folds): &(Work, u32)| self.has_partials_for(all_partials - folds * lines);
+        // A deep span that shares nothing would hold up the step if it found no room to be split.
+        let left_for_others = if members.len() < spans.len() { self.partials as u32 / 4 } else { 0 };
+        let fits = |&(_, folds): &(Work, u32)| self.has_partials_for(all_partials - folds * lines + left_for_others);
         let Some((lead, folds)) = leads().skip(balanced).find(fits) else { return };
 
         // The work that takes `whole` on from this many pages, and the index of its first partial result in a line.

@@ -168,3 +168,14 @@ fn a_document_is_read_once_for_all_its_requests() {
     // Where few partial results fit, blocks fold more segments by themselves.
     assert_eq!(planned(&[request(0); 32], [4, 128], None, 0, 300).tiles_read(), 256 + 32 * 2);
 }
+
+#[test]
+fn a_deep_request_that_shares_nothing_is_split_beside_a_document_with_many_rows() {
+    let drafting = Case { rows: 8, first_slot: 256 * 64 + 100, ..DECODE };
+    let apart = Case { first_slot: 512 * 64, branches: [1; 3], ..DECODE };
+    for partials in [20_000, 26_000, 1 << 15] {
+        let schedule = planned(&[&[drafting; 32][..], &[apart]].concat(), [4, 128], None, 0, partials).schedule;
+        let own = schedule.works.iter().flatten().filter(|work| work.first_row == 32 * 8);
+        assert!(!schedule.shared_rows.is_empty() && own.count() > 32, "with {partials} partial results");
+    }
+}

@@ -46,7 +46,7 @@ pub struct Work {
     pub(super) partial: u32,
     pub(super) partial_step: u32,
     pub(super) first_shared_row: u32,
-    padding: u32,
+    is_sole_reader: u32,
 }
 
 impl Work {
@@ -66,7 +66,7 @@ impl Work {
             partial: NONE,
             partial_step: 0,
             first_shared_row: NONE,
-            padding: 0,
+            is_sole_reader: 0,
         }
     }
 
@@ -123,6 +123,7 @@ impl Work {
             first_line,
             lines: (self.lines - first_line).min(block_lines as u32),
             partial: self.partial + first_line * self.partial_step,
+            is_sole_reader: u32::from(self.lines as usize <= block_lines),
             ..self
         })
     }
