@@ -215,9 +215,10 @@ impl Unit {
             ),
             Self::Sampling => format!(
                 "-DFORMAT_F32 -DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS} -DNOISE_RANGE={NOISE_RANGE:?}f {faults} \
-                 -DMAX_SEQUENCE_ROWS={MAX_SEQUENCE_ROWS} -DMAX_PARTS={} -DMAX_SHORTLIST={}",
+                 -DMAX_SEQUENCE_ROWS={MAX_SEQUENCE_ROWS} -DMAX_PARTS={} -DMAX_SHORTLIST={} -DTHREADS={}u",
                 defines::MAX_PARTS,
-                defines::MAX_SHORTLIST
+                defines::MAX_SHORTLIST,
+                defines::SAMPLER_THREADS
             ),
             Self::Selection => format!(
                 "-DFORMAT_BF16 -DMAX_RANK={MAX_RANK} -DMAX_CHAINS={MAX_CHAINS} -DTILE={TILE} -DTHREADS={} {faults}",

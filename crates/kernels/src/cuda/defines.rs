@@ -23,6 +23,8 @@ pub const ROTATING_WARPS: usize = 8;
 /// What the sampler reports in place of a token.
 pub const NOT_FINITE: u32 = u32::MAX;
 pub const NOTHING_ALLOWED: u32 = u32::MAX - 1;
+/// Of a block of the sampler, which has a bin of its histogram for each.
+pub const SAMPLER_THREADS: usize = 1024;
 /// The most blocks that survey one row of logits.
 pub const MAX_PARTS: usize = 32;
 /// The most tokens of a row that the sampler can set aside, to cut among them for top-k and top-p.

@@ -22,7 +22,6 @@ pub struct LoadedGroup {
     pub spans: Vec<DeviceSpan>,
     /// Empty if the group has a window.
     pub probes: Vec<DeviceProbe>,
-    has_window: bool,
     /// Keeps the packed prefixes alive that the step reads.
     prefixes: Vec<Memory>,
 }
@@ -42,7 +41,6 @@ impl LoadedGroup {
             kernels,
             spans: Vec::new(),
             probes: Vec::new(),
-            has_window: group.window.is_some(),
             prefixes: Vec::new(),
         })
     }
@@ -100,6 +98,7 @@ impl LoadedGroup {
         let group = self.heads_per_kv_head();
         let on_device =
             |probe: &Probe| DeviceProbe::new(probe, &tables.spans[probe.span], self.spans[probe.span].table, group);
-        self.probes = if self.has_window { Vec::new() } else { probes.iter().map(on_device).collect() };
+        self.probes =
+            if self.schedule.reach.has_window() { Vec::new() } else { probes.iter().map(on_device).collect() };
     }
 }

@@ -76,14 +76,15 @@ impl Products {
     pub fn expect(&mut self, matrix: &Matrix, is_gated: bool) {
         let is_head = !is_gated && matrix.outputs > quant::MAX_EXPANDED_OUTPUTS;
         let least_rows = 1 + if matrix.quantized.is_some() { quant::FEW_ROWS } else { FEW_ROWS };
-        let most_rows = match (is_gated, &self.gated_product) {
-            (false, _) => usize::MAX,
-            (true, None) => GATED_ROWS,
-            (true, Some(_)) => MANY_ROWS,
-        };
+        let most_rows = if is_gated { self.most_unfused_rows().min(GATED_ROWS) } else { usize::MAX };
         let (inner, outputs) = (padded_width(matrix.inputs), padded_width(matrix.outputs) << u8::from(is_gated));
         let first_columns = matrix.quantized.as_ref().map_or(inner, |quantized| quantized.first_columns);
         self.expected.insert(LibraryUse { inner, first_columns, outputs, rows: [least_rows, most_rows], is_head });
+    }
+
+    /// Beyond this, a gated product has a kernel of its own.
+    fn most_unfused_rows(&self) -> usize {
+        if self.gated_product.is_some() { MANY_ROWS } else { usize::MAX }
     }
 
     /// Chooses the library's kernels for every row count, so that no request waits for that.
@@ -164,7 +165,7 @@ impl Products {
             Some(quantized) => return quantized.multiply(stream, &self.counters, x, out, epilogue),
             None => {}
         }
-        if let Some(fused) = self.gated_product.as_ref().filter(|_| x.count > MANY_ROWS) {
+        if let Some(fused) = self.gated_product.as_ref().filter(|_| x.count > self.most_unfused_rows()) {
             return fused.run(stream, x, matrix, gating, out);
         }
         for first in (0..x.count).step_by(GATED_ROWS) {

@@ -1,7 +1,7 @@
 //! Sampling on the card. Requests and outcomes lie in pinned memory, so a step ends without a copy.
 
 use super::buffers::{Rows, padded_rows};
-use super::defines::{MAX_PARTS, MAX_SHORTLIST};
+use super::defines::{MAX_PARTS, MAX_SHORTLIST, SAMPLER_THREADS};
 use super::memory::{Memory, Pinned};
 use super::module::{Kernel, Module};
 use super::multi_step::MultiStepState;
@@ -11,8 +11,7 @@ use crate::Result;
 use crate::multi_step::{AcceptedToken, DecodeSequence, MAX_STEPS};
 use crate::sampling::{SampleBatch, SampleResult};
 
-const THREADS: usize = 1024;
-const SURVEY_BYTES: usize = 8 * (3 * MAX_PARTS + 2 + THREADS + MAX_SHORTLIST);
+const SURVEY_BYTES: usize = 8 * (3 * MAX_PARTS + 2 + SAMPLER_THREADS + MAX_SHORTLIST);
 
 /// See `Sampler` in sample_request.cu.
 #[repr(C)]
@@ -200,7 +199,7 @@ impl Sampler {
         // SAFETY: the requests point within the lists and the sequences, and the host leaves the pinned memory alone
         // until it has waited.
         launches.into_iter().filter(|&(.., is_needed)| is_needed).try_for_each(|(kernel, parts, _)| unsafe {
-            stream.launch(kernel, Grid::new([rows, parts, 1], THREADS), &[&arguments])
+            stream.launch(kernel, Grid::new([rows, parts, 1], SAMPLER_THREADS), &[&arguments])
         })
     }
 }

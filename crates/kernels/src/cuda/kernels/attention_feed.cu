@@ -11,8 +11,7 @@ struct Copying {
         const u32 stage = swizzled_memory() + ring.stage * (bytes + more_bytes);
         auto copy = [&](u32 to, const char* from, u32 bytes) {
 #if HOPPER
-            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                         ::"r"(to), "l"(from), "r"(bytes), "r"(ring.full()), "l"(block.policy()) : "memory");
+            copy_bytes(to, from, bytes, ring, block.policy());
 #else
             for (u32 byte = 16 * threadIdx.x; byte < bytes; byte += 16 * blockDim.x) copy_async(to + byte, from + byte);
 #endif

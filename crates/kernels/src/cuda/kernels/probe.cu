@@ -43,7 +43,7 @@ struct Lines {
         UNROLL for (u32 first = 0; first < HEAD_DIM; first += WIDTH) {
             __syncthreads();
 #if KV_Q8
-            for (u32 d = 0; d < WIDTH; d += SLICE) SliceWidener<256>(keys + stored_bytes(first + d)).write(shared_address(tile + 8 * d));
+            for (u32 d = 0; d < WIDTH; d += SLICE) SliceWidener<32 * ROTATING_WARPS>(keys + stored_bytes(first + d)).write(shared_address(tile + 8 * d));
 #else
             for (u32 i = threadIdx.x; i < 8 * WIDTH; i += blockDim.x) tile[i] = ((const uint4*)keys)[8 * first + i];
 #endif

@@ -1,6 +1,5 @@
 // The ranking of a row's tokens, without a sort. All sums are integers, so their order is free.
 
-constexpr u32 THREADS = 1024;
 constexpr u64 LAST_RANK = ~0ull;
 
 // A token's place in the ranking as a number: it rises as the logit falls, and then with the id.

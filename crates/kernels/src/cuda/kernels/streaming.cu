@@ -23,11 +23,6 @@ DEVICE void copy_box(u32 to, const TensorMap& map, u32 row, u32 panel, const Rin
                  ::"r"(to), "l"(&map), "r"(0), "r"(row), "r"(panel), "r"(ring.full()), "l"(policy) : "memory");
 }
 
-DEVICE void copy_bytes(u32 to, const char* from, u32 bytes, const Ring& ring, u64 policy) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                 ::"r"(to), "l"(from), "r"(bytes), "r"(ring.full()), "l"(policy) : "memory");
-}
-
 // In shared memory. One thread raises it while another looks.
 struct Flag {
     u32 word;

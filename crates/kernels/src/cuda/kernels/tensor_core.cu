@@ -93,6 +93,13 @@ struct Ring {
     }
 };
 
+#if HOPPER
+DEVICE void copy_bytes(u32 to, const char* from, u32 bytes, const Ring& ring, u64 policy) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"(ring.full()), "l"(policy) : "memory");
+}
+#endif
+
 // Loads four 8 x 8 matrices. Lane `l` gives the address of row `l % 8` of matrix `l / 8`.
 DEVICE void load_matrices(u32 (&m)[4], u32 address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
