@@ -46,6 +46,12 @@ macro_rules! for_each_back_end {
 
             #[test]
             #[ignore = "needs an NVIDIA GPU"]
+            fn long_packed_prefixes_give_the_bits_of_prefill() {
+                cuda_attention::long_packed_prefixes_give_the_bits_of_prefill(&mut $backend.unwrap());
+            }
+
+            #[test]
+            #[ignore = "needs an NVIDIA GPU"]
             fn windows_follow_a_sequence_that_lags() {
                 cuda_attention::windows_follow_a_sequence_that_lags(&mut $backend.unwrap());
             }

@@ -147,7 +147,11 @@ impl BlockDesigns {
         match (self.hopper, slices) {
             (false, 1) => ("attend", self.of_warps(8, 3)),
             (false, _) => ("attend_wide_head_in_bulk", self.of_teams(8 / slices, 256, 8)),
-            (true, 1) => ("attend_pipelined", pipelined),
+            (true, 1) => {
+                // With heads of 128, these take the room of the fifth stage.
+                let parked_sums = pipelined.lines * self.layout.head_dim() * size_of::<f32>();
+                ("attend_pipelined", Block { other_bytes: pipelined.other_bytes + parked_sums, ..pipelined })
+            }
             (true, _) => {
                 let stage_bytes = widened.layout.slice_bytes();
                 ("attend_pipelined", Block { shares: slices / 2, stages: 10, stage_bytes, ..pipelined })

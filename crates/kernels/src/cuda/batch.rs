@@ -46,7 +46,7 @@ pub struct LoadedBatch {
     pub(super) extent: Extent,
     pub(super) groups: Vec<LoadedGroup>,
     pub(super) states: StateTables,
-    /// The results of segments that are computed apart, for one layer at a time.
+    /// The partial results of attention, for one layer at a time.
     pub(super) partials: Memory,
     pub(super) probe_count: usize,
     /// Whether the loaded step is worth a graph.

@@ -159,6 +159,7 @@ impl Unit {
                     "attention_feed.cu",
                     "attention_steps.cu",
                     "attention.cu",
+                    "attention_merge.cu",
                     "attention_wide.cu",
                     "attention_brief.cu",
                     "attention_hopper.cu",
@@ -225,12 +226,13 @@ impl Unit {
                 defines::SELECTOR_THREADS
             ),
             Self::Attention { head_dim, kv } => format!(
-                "{format} -DHEAD_DIM={head_dim}u -DKV_Q8={} -DROTATING_WARPS={} -DEARLY_SEGMENT={} -DLATE_SEGMENT={} \
-                 -DBRIEF_TILES={}",
+                "{format} -DHEAD_DIM={head_dim}u -DKV_Q8={} -DROTATING_WARPS={} -DEARLY_SEGMENT={} -DPARTITION={} \
+                 -DMAX_PARTITIONED_HEAD_DIM={} -DBRIEF_TILES={}",
                 u8::from(kv == KvFormat::Q8),
                 defines::ROTATING_WARPS,
                 defines::EARLY_SEGMENT,
-                defines::LATE_SEGMENT,
+                defines::PARTITION,
+                defines::MAX_PARTITIONED_HEAD_DIM,
                 defines::BRIEF_TILES
             ),
         };

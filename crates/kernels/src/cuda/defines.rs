@@ -13,9 +13,12 @@ pub const MAX_STAGES: usize = 16;
 pub const HEAD_DIMS: [usize; 4] = [64, 128, 256, 512];
 /// The most tiles that the attention kernel for few streams takes, each with a warp.
 pub const BRIEF_TILES: usize = 4;
-/// The tiles in a segment of attention: early in a context, and deep in it.
+/// The tiles in a partition of attention. Deep in a context, it is one segment.
+pub const PARTITION: u32 = 16;
+/// With wider heads, every segment is a partition by itself.
+pub const MAX_PARTITIONED_HEAD_DIM: usize = 128;
+/// The tiles in a segment early in a context.
 pub const EARLY_SEGMENT: u32 = 4;
-pub const LATE_SEGMENT: u32 = 16;
 
 /// In a block that rotates heads or weighs keys.
 pub const ROTATING_WARPS: usize = 8;

@@ -45,7 +45,7 @@ impl LoadedGroup {
         })
     }
 
-    /// What the results of segments that are computed apart may take. See `PARTIAL` in attention_tiles.cu.
+    /// What the partial results may take. See `PARTIAL` in attention_tiles.cu.
     pub fn partial_bytes(&self) -> usize {
         self.schedule.partials * self.layout.shape.kv_heads * 4 * (self.layout.head_dim() + 16)
     }

@@ -154,6 +154,34 @@ impl<'a, B: Backend> Rig<'a, B> {
         results
     }
 
+    /// Sequences branch off at `count` of the `depths`, with several mixes of row counts.
+    fn assert_branches_repeat(
+        &mut self,
+        rng: &mut fastrand::Rng,
+        count: usize,
+        depths: Range<usize>,
+        prefilled: &[f32],
+    ) {
+        let (groups, width) = (self.groups, self.groups.len() * READ_WIDTH);
+        for rows in [&[1][..], &[1, 2, 5], &[1, 1, 1, 3, 40]] {
+            let span = |_| (rng.usize(depths.clone()), *rng.choice(rows).unwrap());
+            let spans = Vec::from_iter((0..count).map(span).map(|(first, rows)| first..first + rows));
+            let expected = spans.iter().flat_map(|slots| &prefilled[slots.start * width..slots.end * width]);
+            let (expected, batch) = (Vec::from_iter(expected.copied()), self.branches(&spans));
+            for route in ["launched", "recorded", "replayed"] {
+                assert!(bits(&self.run(&batch)) == bits(&expected), "{groups:?}, {route}: {spans:?}");
+            }
+        }
+    }
+
+    /// Puts random keys and values before the sequence of a single group, with these lengths for its KV heads.
+    fn add_packed(&mut self, lengths: Vec<usize>) {
+        let (rng, head_dim) = (&mut fastrand::Rng::with_seed(2), self.groups[0].shape.head_dim);
+        let [keys, values] = [(); 2].map(|()| random(rng, lengths.iter().sum::<usize>() * head_dim, 2.5));
+        let id = self.backend.add_packed(&mut self.layers[0].pages, &PackedKv { lengths, keys, values }).unwrap();
+        self.packed = Some(PackedPrefix { id, positions: 900 });
+    }
+
     #[track_caller]
     fn assert_repeats(&mut self, batch: &Batch, first_slot: usize, prefilled: &[f32]) {
         let (actual, rows) = (self.run(batch), batch.tokens.len());
@@ -183,17 +211,32 @@ pub fn deep_shared_prefixes_give_the_bits_of_prefill<B: Backend>(backend: &mut B
     let rng = &mut fastrand::Rng::with_seed(3);
     for groups in [GEMMA_4, GPT_OSS, OTHERS, LLAMA] {
         let mut rig = Rig::new(backend, &groups);
-        let (prefilled, width) = (rig.prefill(), groups.len() * READ_WIDTH);
-        for (count, depths) in [(2, 9300..9400), (3, 0..10_000), (12, 300..700), (32, 8200..8300), (50, 0..10_000)] {
-            for rows in [&[1][..], &[1, 2, 5], &[1, 1, 1, 3, 40]] {
-                let span = |_| (rng.usize(depths.clone()), *rng.choice(rows).unwrap());
-                let spans = Vec::from_iter((0..count).map(span).map(|(first, rows)| first..first + rows));
-                let expected = spans.iter().flat_map(|slots| &prefilled[slots.start * width..slots.end * width]);
-                let (expected, batch) = (Vec::from_iter(expected.copied()), rig.branches(&spans));
-                for route in ["launched", "recorded", "replayed"] {
-                    assert!(bits(&rig.run(&batch)) == bits(&expected), "{groups:?}, {route}: {spans:?}");
-                }
+        let prefilled = rig.prefill();
+        for (count, depths) in
+            [(2, 9300..9400), (3, 0..10_000), (12, 300..700), (32, 8200..8300), (50, 0..10_000), (60, 7700..7800)]
+        {
+            rig.assert_branches_repeat(rng, count, depths, &prefilled);
+        }
+    }
+}
+
+/// One head's prefix ends in a late partition, and the other's inside an early one.
+pub fn long_packed_prefixes_give_the_bits_of_prefill<B: Backend>(backend: &mut B) {
+    let (rng, lengths) = (&mut fastrand::Rng::with_seed(4), [9500, 1400]);
+    for groups in [[group([8, 2, 128], None)], [group([14, 2, 64], None)], [group([8, 2, 64], Some(1200))]] {
+        let (format, mut reference) = (backend.format(), Reference::like(backend));
+        let (mut rig, mut plain) = (Rig::new(backend, &groups), Rig::new(&mut reference, &groups));
+        rig.add_packed(lengths.into());
+        plain.add_packed(lengths.into());
+        let prefilled = rig.prefill();
+        assert_close("a long packed prefix", format, &prefilled[..4 * READ_WIDTH], &plain.step(0..4));
+        for first in [0, 300, 1024, 1500, 9000] {
+            for rows in [1, 7, 30, 300] {
+                rig.assert_repeats(&rig.batch(first..first + rows, first), first, &prefilled);
             }
+        }
+        for (count, depths) in [(12, 0..100), (60, 1300..1400), (60, 5000..10_000)] {
+            rig.assert_branches_repeat(rng, count, depths, &prefilled);
         }
     }
 }
@@ -238,10 +281,7 @@ fn probed_and_packed<B: Backend>(backend: &mut B, head_dim: usize) -> [Vec<f32>;
     let plain = rig.run(&Batch { probes, ..rig.batch(0..140, 0) });
     let weights = rig.key_weights[0].iter().map(|&weight| weight as f32 / Probe::UNITS).collect();
 
-    let (rng, lengths) = (&mut fastrand::Rng::with_seed(2), vec![700, 17]);
-    let [keys, values] = [(); 2].map(|()| random(rng, lengths.iter().sum::<usize>() * head_dim, 2.5));
-    let id = rig.backend.add_packed(&mut rig.layers[0].pages, &PackedKv { lengths, keys, values }).unwrap();
-    rig.packed = Some(PackedPrefix { id, positions: 900 });
+    rig.add_packed(vec![700, 17]);
     [plain, weights, [0..70, 70..71, 71..78].into_iter().flat_map(|slots| rig.step(slots)).collect()]
 }
 

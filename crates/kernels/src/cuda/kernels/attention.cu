@@ -20,9 +20,10 @@ KERNEL __launch_bounds__(256) attend(const __grid_constant__ Attention attention
     if (feeds) feeder.feed_until(stages);
     u32 queries[HEAD_DIM / 16][4];
     block.load_queries(queries);
-    // An offset that the compiler cannot know to be zero keeps this array out of registers.
-    float4 local[HEAD_DIM / 8];
-    ParkedSums<HEAD_DIM> parked = {local + blockIdx.z};
+    // An offset that the compiler cannot know to be zero keeps these arrays out of registers.
+    float4 local[2][HEAD_DIM / 8];
+    ParkedSums<HEAD_DIM> parked = {local[0] + blockIdx.z};
+    EarlierPartitions<1> earlier = {{local[1] + blockIdx.z}};
     Totals result;
     Softmax<HEAD_DIM> segment;
     for (u32 i = 0; i < block.count; i++, ring.advance()) {
@@ -44,7 +45,10 @@ KERNEL __launch_bounds__(256) attend(const __grid_constant__ Attention attention
             Fold folds[2];
             result.begin_fold(segment, folds);
             parked.fold_into(segment.sums, folds);
-            if (i + 1 < block.count) parked.take(segment.sums);
+            const bool is_last = i + 1 == block.count, ends_partition = is_last || block.starts_partition(i + 1);
+            if (ends_partition) earlier.unpark(result, segment.sums), parked.is_empty = true;
+            else parked.take(segment.sums);
+            if (ends_partition && !is_last) earlier.park(result, segment.sums);
         }
     }
     (Totals&)segment = result;
@@ -52,57 +56,3 @@ KERNEL __launch_bounds__(256) attend(const __grid_constant__ Attention attention
 }
 
 #endif
-
-// A line whose segments were computed apart. Mirrors `Merge` in schedule/work.rs.
-struct Merge {
-    u32 row, head, partial, segments;
-};
-
-// A warp takes a line of one KV head, and each lane four dimensions of every slice.
-KERNEL __launch_bounds__(32) merge(const __grid_constant__ Attention attention, const Merge* merges) {
-    constexpr u32 SLICES = HEAD_DIM / SLICE, AT_ONCE = 32 / SLICES;
-    const Merge line = merges[blockIdx.x];
-    const u32 head = blockIdx.y * attention.pool.group.value + line.head, head_dim = attention.pool.head_dim;
-    const u32 lane = threadIdx.x, own = 4 * lane % SLICE;
-    const float sink = attention.sink(head);
-    take_turn();
-    if (line.segments == 0) return;
-    float best = -INFINITY, weight = 0;
-    float4 sums[SLICES] = {};
-    for (u32 first = 0; first < line.segments; first += AT_ONCE) {
-        const u32 count = min(line.segments - first, AT_ONCE), stride = gridDim.y * PARTIAL;
-        const float* partials = attention.partials + (u64)(line.partial + first) * stride + blockIdx.y * PARTIAL;
-        const float2 totals = lane < count ? *(const float2*)(partials + lane * stride + HEAD_DIM) : float2{-INFINITY, 0};
-        float4 parts[AT_ONCE][SLICES];
-        UNROLL for (u32 i = 0; i < AT_ONCE; i++) {
-            UNROLL for (u32 slice = 0; slice < SLICES; slice++) {
-                parts[i][slice] = i < count ? *(const float4*)(partials + i * stride + slice * SLICE + own) : float4{};
-            }
-        }
-        // Each lane works out the fold of one segment, from the best score of those before it.
-        const float before = __shfl_up_sync(WHOLE_WARP, totals.x, 1);
-        float own_best = lane ? before : best;
-        UNROLL for (u32 distance = 1; distance < 32; distance *= 2) own_best = fmaxf(own_best, __shfl_up_sync(WHOLE_WARP, own_best, distance));
-        const Fold own_fold = Fold::of(own_best, totals.x);
-        best = __shfl_sync(WHOLE_WARP, own_best, 31);
-        UNROLL for (u32 i = 0; i < AT_ONCE; i++) {
-            if (i % 8 == 0 && i >= count) break;
-            const Fold fold = {__shfl_sync(WHOLE_WARP, own_fold.fade, i), __shfl_sync(WHOLE_WARP, own_fold.share, i)};
-            weight = fold(weight, __shfl_sync(WHOLE_WARP, totals.y, i));
-            UNROLL for (u32 slice = 0; slice < SLICES; slice++) {
-                const float4 sum = sums[slice], part = parts[i][slice];
-                sums[slice] = {fold(sum.x, part.x), fold(sum.y, part.y), fold(sum.z, part.z), fold(sum.w, part.w)};
-            }
-        }
-    }
-    const float reciprocal = reciprocal_of(best, weight, sink);
-    Element* out = attention.out + (u64)line.row * attention.out_stride + head * head_dim;
-    auto store_pair = [&](u32 dimension, float low, float high) {
-        if (4 * lane < SLICE && dimension < head_dim) *(u32*)(out + dimension) = narrow_pair(normalized(low, reciprocal), normalized(high, reciprocal));
-    };
-    UNROLL for (u32 slice = 0; slice < SLICES; slice++) {
-        const u32 dimension = slice * SLICE + lane / 4 * 16 + Block::pair();
-        store_pair(dimension, sums[slice].x, sums[slice].y);
-        store_pair(dimension + 8, sums[slice].z, sums[slice].w);
-    }
-}

@@ -28,7 +28,8 @@ KERNEL __launch_bounds__(32 * BRIEF_TILES) attend_briefly(const __grid_constant_
     const char* keys = feeds ? block.keys(own, block.page(own)) : nullptr;
     auto feed = [&] { Copying::fill_stage(block, ring, keys, SHARES, keys + stored_bytes(HEAD_DIM + first_dimension), 1); };
     const float2 sinks = block.sinks();
-    // A window's few tiles may lie in two segments. This is where the second starts.
+    // A window's few tiles may lie in two segments. This is where the second starts. Two segments give the same
+    // bits whether or not they share a partition.
     u32 second = BRIEF_TILES;
     UNROLL for (u32 i = 1; i < BRIEF_TILES; i++) second = block.starts_segment(i) ? i : second;
     ring.prepare(1, 1);

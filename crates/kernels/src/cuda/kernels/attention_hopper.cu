@@ -63,7 +63,8 @@ typedef TileFeeder<Filling> Feeder;
 
 DEVICE Feeder feeder_of(const Block& block, const Ring& ring, u32) { return {block, ring}; }
 
-DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<BLOCK_WIDTH>& result) {
+// Folds the segments of the block's tiles from `first` up to `end` into `result`.
+DEVICE void fold_segments(const Block& block, Ring& ring, u32 queries, u32 first, u32 end, Softmax<BLOCK_WIDTH>& result) {
     const float scale = block.attention.scale;
     Softmax<SLICE> segment;
     float scores[32] = {}, fades[2];
@@ -81,15 +82,15 @@ DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<
     };
     Ring following = ring;
     auto await_tile = [&](u32 i) {
-        if (i < block.count) following.await_full();
+        if (i < end) following.await_full();
         following.advance();
     };
-    await_tile(0);
+    await_tile(first);
     score();
     await_products<0>(scores);
-    block.hide_unseen(scores, 0);
+    block.hide_unseen(scores, first);
     segment.weigh(scores, scale, fades);
-    await_tile(1);
+    await_tile(first + 1);
     round_weights(scores, weights);
     pin(segment.sums);
 
@@ -101,7 +102,7 @@ DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<
         else segment.fade(fades);
         pin(segment.sums);
     };
-    for (u32 i = 1; i < block.count; i++) {
+    for (u32 i = first + 1; i < end; i++) {
         const Ring previous = ring;
         ring.advance();
         score();
@@ -124,7 +125,25 @@ DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<
     if (RESCALES_LATE) rescale_sums();
     add_values_in(ring);
     await_products<0>(segment.sums);
+    ring.release(threadIdx.x % 32 == 0);
+    ring.advance();
     result.fold(segment);
+}
+
+// An early partition parks what came before it in shared memory, behind the queries. A late one is a single segment, so it
+// can be folded straight into those before it.
+DEVICE void attend_to_tiles(const Block& block, Ring ring, u32 queries, Softmax<BLOCK_WIDTH>& result) {
+    const u32 behind_queries = swizzled_memory() + block.attention.stages * Feeder::STAGE_BYTES + 4 * TILE;
+    EarlierPartitions<256> earlier = {{(float4*)__cvta_shared_to_generic(behind_queries) + threadIdx.x}};
+    ROLLED for (u32 first = 0, end; first < block.count; first = end) {
+        end = first < block.packed_count ? block.packed_count : block.count;
+        if (block.is_early(first)) {
+            end = min(end, first + PARTITION - block.tile(first) % PARTITION);
+            if (first > 0) earlier.park(result, result.sums);
+        }
+        fold_segments(block, ring, queries, first, end, result);
+        earlier.unpark(result, result.sums);
+    }
 }
 
 #else

@@ -1,15 +1,24 @@
 // What the attention kernels share: a block's place in the batch, and the softmax.
 //
-// Tiles are grouped into segments by their absolute index. Each segment has an online softmax of its own, and segments
-// are folded into the result first to last. A block that takes all of a line's segments folds them itself; blocks that
-// take one each leave partial results, which `merge` folds with the same arithmetic. A tile or segment that a line does
+// Tiles are grouped by their absolute index into partitions, and those into segments: several in an early partition, and
+// one in a late one. Each segment has an online softmax of its own. Segments are folded into their partition, and
+// partitions into the result, first to last. A block that takes all of a line's tiles folds them itself; blocks that take a
+// segment or a partition each leave partial results, which `merge` folds with the same arithmetic. A tile that a line does
 // not see changes none of its bits, so it does not matter which other lines share the block.
 //
 // Each warp holds 16 lines, as the fragments of `mma`: element `i` of a thread's fragment is of its line `i / 2 % 2`.
 
-// A partial result is HEAD_DIM sums, and then the best score and the sum of weights. Of every 16 sums, the four that a lane
-// holds lie together. Stores that do not fill whole sectors of memory are slow, so the last two are repeated and padded.
+// The kernels for wide heads have no registers to spare for partitions. There, each segment is one.
+constexpr bool JOINS_SEGMENTS = HEAD_DIM <= MAX_PARTITIONED_HEAD_DIM;
+
+// A partial result is HEAD_DIM sums, and then its totals. Of every 16 sums, the four that a lane holds lie together.
+// Stores that do not fill whole sectors of memory are slow, so each of a line's four lanes stores the totals.
 constexpr u32 PARTIAL = HEAD_DIM + 16;
+
+struct alignas(16) PartialTotals {
+    float best, weight;
+    u32 starts_partition, padding;
+};
 
 DEVICE float power_of_two(float x) {
     float power;
@@ -106,23 +115,50 @@ template <u32 WIDTH> struct Softmax : Totals {
     }
 };
 
-// The sums of the segments so far, in local memory, where they leave the registers to those of the next.
-template <u32 WIDTH> struct ParkedSums {
+// The sums of the segments so far, in memory, where they leave the registers to those of the next. In shared memory,
+// the sums of THREADS threads are interleaved.
+template <u32 WIDTH, u32 THREADS = 1> struct ParkedSums {
     float4* fours;
     bool is_empty = true;
 
     DEVICE void fold_into(float (&sums)[WIDTH / 2], const Fold (&folds)[2]) const {
         UNROLL for (u32 i = 0; i < WIDTH / 8; i++) {
-            const float4 parked = is_empty ? float4{} : fours[i];
+            const float4 parked = is_empty ? float4{} : fours[i * THREADS];
             float* s = sums + 4 * i;
             s[0] = folds[0](parked.x, s[0]), s[1] = folds[0](parked.y, s[1]), s[2] = folds[1](parked.z, s[2]), s[3] = folds[1](parked.w, s[3]);
         }
     }
 
     DEVICE void take(float (&sums)[WIDTH / 2]) {
-        UNROLL for (u32 i = 0; i < WIDTH / 8; i++) fours[i] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+        UNROLL for (u32 i = 0; i < WIDTH / 8; i++) fours[i * THREADS] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
         UNROLL for (u32 i = 0; i < WIDTH / 2; i++) sums[i] = 0;
         is_empty = false;
+    }
+};
+
+// The result of the partitions before the one in progress.
+template <u32 THREADS> struct EarlierPartitions {
+    ParkedSums<HEAD_DIM, THREADS> parked;
+    Totals totals;
+
+    // Takes over a result, and leaves an empty one.
+    DEVICE void park(Totals& result, float (&sums)[HEAD_DIM / 2]) {
+        totals = result, result = {};
+        parked.take(sums);
+    }
+
+    // Gives it back, with the partition that has followed folded in.
+    DEVICE void unpark(Totals& partition, float (&sums)[HEAD_DIM / 2]) {
+        if (parked.is_empty) return;
+        Totals result = totals;
+        Fold folds[2];
+        UNROLL for (u32 line = 0; line < 2; line++) {
+            folds[line] = Fold::of(result.best[line], partition.best[line]);
+            result.weight[line] = folds[line](result.weight[line], partition.weight[line]);
+        }
+        partition = result;
+        parked.fold_into(sums, folds);
+        parked.is_empty = true;
     }
 };
 
@@ -182,9 +218,9 @@ struct Block {
     DEVICE u32 tile(u32 i) const { return i < packed_count ? work.packed_begin + i : paged_begin + i - packed_count; }
     // How many of its first tiles this step does not write.
     DEVICE u32 settled() const { return packed_count + max(work.first_slot / 64, paged_begin) - paged_begin; }
-    DEVICE bool starts_segment(u32 i) const {
-        return i == packed_count || (tile(i) < attention.early_tiles ? tile(i) % EARLY_SEGMENT : tile(i) % LATE_SEGMENT) == 0;
-    }
+    DEVICE bool is_early(u32 i) const { return tile(i) < attention.early_tiles; }
+    DEVICE bool starts_partition(u32 i) const { return i == packed_count || tile(i) % PARTITION == 0; }
+    DEVICE bool starts_segment(u32 i) const { return i == packed_count || (is_early(i) ? tile(i) % EARLY_SEGMENT : tile(i) % PARTITION) == 0; }
 #if HOPPER
     // Tiles that are read only once should not push the partial results out of L2.
     DEVICE u64 policy() const { return work.is_sole_reader ? EVICT_FIRST : EVICT_NORMALLY; }
@@ -213,6 +249,13 @@ struct Block {
         }
     }
 
+    // For one of a thread's lines, whose window may begin anywhere in the pages. The block may have found no tile at all.
+    DEVICE bool work_starts_partition(u32 which) const {
+        if (!JOINS_SEGMENTS) return true;
+        if (work.packed_end) return work.packed_begin % PARTITION == 0;
+        return work.paged_begin % PARTITION == 0 || 64 * work.paged_begin <= seen[which].x;
+    }
+
     // The sums are those of RUN dimensions in every PERIOD, from `first_dimension` on.
     template <u32 RUN = HEAD_DIM, u32 PERIOD = RUN, u32 WIDTH>
     DEVICE void store_partial(const Softmax<WIDTH>& result, u32 first_dimension) const {
@@ -225,7 +268,8 @@ struct Block {
                 const float* s = sums + d / 2;
                 *(float4*)(to + first_dimension + 2 * pair() + d / RUN * PERIOD + d % RUN) = {s[0], s[1], s[4], s[5]};
             }
-            if (first_dimension == 0) *(float2*)(to + HEAD_DIM + pair()) = {result.best[which], result.weight[which]};
+            const PartialTotals totals = {result.best[which], result.weight[which], work_starts_partition(which)};
+            if (first_dimension == 0) *(PartialTotals*)(to + HEAD_DIM + 2 * pair()) = totals;
         }
     }
 

@@ -89,7 +89,7 @@ struct Attention {
     Element* out;
     float* partials;
     u32 stride, out_stride, behind, ahead;
-    // Segments are short before this tile, and long from it on.
+    // Partitions have several segments before this tile, and one from it on.
     u32 early_tiles;
     u32 stages;
     // Turns `q·k` into an exponent of two.

@@ -1,4 +1,4 @@
-//! Divides a batch's attention among blocks. The division decides the speed and never the bits: see attention.cu.
+//! Divides a batch's attention among blocks. The division decides the speed and never the bits: see attention_tiles.cu.
 
 mod reach;
 mod sharing;
@@ -10,14 +10,17 @@ use std::cmp::Reverse;
 use std::mem;
 
 pub use reach::Reach;
+use work::Split;
 pub use work::{DeviceSpan, Merge, Prefix, SharedRow, WARP_LINES, Work};
 
-use super::defines::{EARLY_SEGMENT, NONE};
+use super::defines::{EARLY_SEGMENT, MAX_PARTITIONED_HEAD_DIM, NONE};
 use crate::shared_prefix::SharedPrefixes;
 use crate::{AttentionShape, GroupTables};
 
 /// Brief blocks do not overlap on a multiprocessor, so they serve only while each gets at most this many.
 const BRIEF_WAVES: usize = 2;
+/// From this many tiles for each block that runs at once, whole partitions keep the card busy.
+const MIN_SHARE_FOR_PARTITIONS: usize = 7;
 /// The indices of the two lists of works.
 const WIDE: usize = 0;
 const NARROW: usize = 1;
@@ -47,6 +50,8 @@ pub struct BlockSizes {
 pub struct Schedule {
     group: u32,
     pub reach: Reach,
+    /// Whether early segments form partitions.
+    joins_segments: bool,
     block_sizes: BlockSizes,
     /// How many blocks run at once for each KV head.
     parallel: usize,
@@ -75,6 +80,7 @@ impl Schedule {
         Self {
             group: (shape.query_heads / shape.kv_heads) as u32,
             reach,
+            joins_segments: shape.head_dim <= MAX_PARTITIONED_HEAD_DIM,
             block_sizes,
             parallel: processors.div_ceil(shape.kv_heads),
             partials,
@@ -113,7 +119,7 @@ impl Schedule {
             let order =
                 |work: &Work| (Reverse(work.tiles(group, reach)), work.first_row, work.paged_tiles, work.first_line);
             works.sort_unstable_by_key(order);
-            self.split_long_works(&mut works);
+            self.split_long_works(list, &mut works);
             works.sort_unstable_by_key(order);
             self.works[list] = works;
         }
@@ -135,25 +141,35 @@ impl Schedule {
     }
 
     /// Gives each line of `work` room for this many partial results, and a merge.
-    fn take_partials(&mut self, mut work: Work, segments: u32) -> Work {
-        (work.partial, work.partial_step) = (self.taken_partials, segments);
-        self.taken_partials += segments * work.lines;
+    fn take_partials(&mut self, mut work: Work, pieces: u32) -> Work {
+        (work.partial, work.partial_step) = (self.taken_partials, pieces);
+        self.taken_partials += pieces * work.lines;
         self.merges.extend(work.merges(self.group));
         work
     }
 
-    /// Replaces each work that would hold the launch up by one for each of its segments.
-    fn split_long_works(&mut self, works: &mut Vec<Work>) {
+    /// How to split the first `pages` of works that have `fair_share` tiles for each block that runs at once.
+    /// Narrow blocks leave small partial results, and need the short segments to fill the gaps between the long ones.
+    fn split_for(&self, list: usize, fair_share: usize, pages: u32) -> Split {
+        match self.joins_segments && list == WIDE && fair_share >= MIN_SHARE_FOR_PARTITIONS {
+            true => Split::ByPartition { pages },
+            false => Split::BySegment,
+        }
+    }
+
+    /// Replaces each work that would hold the launch up by one for each of its pieces.
+    fn split_long_works(&mut self, list: usize, works: &mut Vec<Work>) {
         let (group, reach) = (self.group, self.reach);
         let fair_share = works.iter().map(|work| work.tiles(group, reach) as usize).sum::<usize>() / self.parallel;
+        let split = self.split_for(list, fair_share, u32::MAX);
         for index in 0..works.len() {
             let work = works[index];
             // The more lines there are, the more it costs to write and merge their partial results.
             let worthwhile = (EARLY_SEGMENT + work.lines / 8) as usize;
             let is_long = work.partial == NONE && work.tiles(group, reach) as usize > worthwhile.max(fair_share / 2);
-            let segments = if is_long { work.by_segment(reach).count() as u32 } else { 1 };
-            if segments > 1 && self.has_partials_for(segments * work.lines) {
-                works.extend(self.take_partials(work, segments).by_segment(reach).zip(0..).map(Work::moved_on));
+            let pieces = if is_long { work.pieces(reach, split).count() as u32 } else { 1 };
+            if pieces > 1 && self.has_partials_for(pieces * work.lines) {
+                works.extend(self.take_partials(work, pieces).pieces(reach, split).zip(0..).map(Work::moved_on));
                 works.swap_remove(index);
             }
         }

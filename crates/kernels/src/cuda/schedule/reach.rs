@@ -2,7 +2,7 @@
 
 use std::iter;
 
-use crate::cuda::defines::{EARLY_SEGMENT, LATE_SEGMENT};
+use crate::cuda::defines::{EARLY_SEGMENT, PARTITION};
 use crate::{Mask, PAGE_TOKENS};
 
 pub const TILE_SLOTS: u32 = PAGE_TOKENS as u32;
@@ -41,7 +41,7 @@ impl Reach {
     }
 
     fn segment_tiles(self, tile: u32) -> u32 {
-        if tile < self.early_tiles { EARLY_SEGMENT } else { LATE_SEGMENT }
+        if tile < self.early_tiles { EARLY_SEGMENT } else { PARTITION }
     }
 
     /// The first tile of the segment in which `tile` lies.
@@ -49,9 +49,12 @@ impl Reach {
         tile - tile % self.segment_tiles(tile)
     }
 
-    /// Cuts `tiles` where segments end.
-    pub(super) fn segments(self, [start, end]: [u32; 2]) -> impl Iterator<Item = [u32; 2]> + Clone {
-        let next = move |tile: u32| self.segment_start(tile) + self.segment_tiles(tile);
+    /// Cuts `tiles` where partitions end, and from the partition of `first_cut` on also where segments end.
+    pub(super) fn pieces(self, [start, end]: [u32; 2], first_cut: u32) -> impl Iterator<Item = [u32; 2]> + Clone {
+        let next = move |tile: u32| {
+            let tiles = if tile / PARTITION < first_cut / PARTITION { PARTITION } else { self.segment_tiles(tile) };
+            (tile + 1).next_multiple_of(tiles)
+        };
         let starts = iter::successors(Some(start), move |&tile| Some(next(tile))).take_while(move |&tile| tile < end);
         starts.map(move |start| [start, next(start).min(end)])
     }

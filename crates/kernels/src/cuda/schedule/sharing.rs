@@ -1,7 +1,8 @@
 //! Takes the rows of spans that share a prefix through its tiles together.
 //!
-//! Each of their lines leaves a partial result for every segment, whether a block computed it for one span or for many.
-//! Only the segments that lead a context can be folded in a block, since folding goes first to last.
+//! Each of their lines leaves a partial result for every piece, which is a segment or a partition, whether a block
+//! computed it for one span or for many. Only the pieces that lead a context can be folded in a block, since folding goes
+//! first to last.
 
 use std::mem;
 
@@ -38,7 +39,7 @@ impl Schedule {
 
     /// Plans the spans that have the prefix `root`, unless they are better attended apart.
     fn plan_tree(&mut self, spans: &[DeviceSpan], found: &SharedPrefixes, root: usize) {
-        let Self { group, reach, .. } = *self;
+        let Self { group, reach, joins_segments, .. } = *self;
         let (members, later) = (found.prefixes[root].spans.clone(), found.prefixes[root..].iter());
         let tree = later.take_while(|prefix| members.contains(&prefix.spans.start));
         let whole = |member: usize| Work::of(&spans[found.order[member]], group);
@@ -48,13 +49,19 @@ impl Schedule {
             return;
         }
 
-        let (lines, segments) = (lines_of(&found.prefixes[root]), |work: Work| work.by_segment(reach).count() as u32);
-        let all_partials: u32 = members.clone().map(|member| whole(member).lines * segments(whole(member))).sum();
-        let blocks = (lines as usize).div_ceil(self.blocks_for(lines).1);
+        let lines = lines_of(&found.prefixes[root]);
+        let (list, block_lines) = self.blocks_for(lines);
+        let blocks = (lines as usize).div_ceil(block_lines);
         // `parallel` is rounded up, and a few blocks too many would take a wave of their own.
         let fair_share = (blocks * trunk.tiles(group, reach) as usize).div_ceil((self.parallel - 1).max(1));
-        // One block folds as many leading segments as will not hold the launch up, or more if the results do not fit.
-        let leads = || trunk.by_segment(reach).map(move |last| trunk.through(last)).zip(0..);
+        let split = self.split_for(list, fair_share, found.prefixes[root].pages as u32);
+        let pieces = |work: Work| work.pieces(reach, split).count() as u32;
+        let all_partials: u32 = members.clone().map(|member| whole(member).lines * pieces(whole(member))).sum();
+        // One block folds as many leading pieces as will not hold the launch up, or more if the results do not fit.
+        let leads = || {
+            let leads = trunk.pieces(reach, split).map(move |last| trunk.through(last)).zip(0..);
+            leads.filter(move |&(lead, _)| !joins_segments || trunk.can_lead_with(lead))
+        };
         let balanced = leads().skip(1).take_while(|(lead, _)| lead.tiles(group, reach) as usize <= fair_share).count();
         // A deep span that shares nothing would hold up the step if it found no room to be split.
         let left_for_others = if members.len() < spans.len() { self.partials as u32 / 4 } else { 0 };
@@ -62,17 +69,17 @@ impl Schedule {
         let Some((lead, folds)) = leads().skip(balanced).find(fits) else { return };
 
         // The work that takes `whole` on from this many pages, and the index of its first partial result in a line.
-        let after = |whole: Work, pages: usize| (whole.after(pages), segments(whole.up_to(pages)) - folds);
+        let after = |whole: Work, pages: usize| (whole.after(pages), pieces(whole.up_to(pages)) - folds);
         let mut first_shared_rows = Vec::with_capacity(members.len());
         for member in members.clone() {
             let deepest =
                 tree.clone().filter(|prefix| prefix.spans.contains(&member)).last().expect("all have the root");
-            let span = self.take_partials(whole(member), segments(whole(member)) - folds);
+            let span = self.take_partials(whole(member), pieces(whole(member)) - folds);
             self.is_shared[found.order[member]] = true;
             first_shared_rows.push(self.shared_rows.len() as u32);
             self.shared_rows.extend(SharedRow::all_of(span, group));
             let (own, first) = after(span, deepest.pages);
-            self.add_segments(own.by_segment(reach), first);
+            self.add_pieces(own.pieces(reach, split), first);
         }
         for (prefix, index) in tree.clone().zip(root..) {
             let first_shared_row = first_shared_rows[prefix.spans.start - members.start];
@@ -80,17 +87,17 @@ impl Schedule {
             let all = together(whole(prefix.spans.start).up_to(prefix.pages));
             if let Some(parent) = prefix.parent.filter(|_| index > root) {
                 let (branch, first) = after(all, found.prefixes[parent].pages);
-                self.add_segments(branch.by_segment(reach), first);
+                self.add_pieces(branch.pieces(reach, split), first);
             } else {
                 self.add_work(together(lead));
-                self.add_segments(all.by_segment(reach).skip(1 + folds as usize), 1);
+                self.add_pieces(all.pieces(reach, split).skip(1 + folds as usize), 1);
             }
         }
     }
 
-    /// Adds consecutive segments, whose partial results are a line's from the index `first` on.
-    fn add_segments(&mut self, segments: impl Iterator<Item = Work>, first: u32) {
-        segments.zip(first..).map(Work::moved_on).for_each(|work| self.add_work(work));
+    /// Adds consecutive pieces, whose partial results are a line's from the index `first` on.
+    fn add_pieces(&mut self, pieces: impl Iterator<Item = Work>, first: u32) {
+        pieces.zip(first..).map(Work::moved_on).for_each(|work| self.add_work(work));
     }
 
     /// It may have any number of lines.

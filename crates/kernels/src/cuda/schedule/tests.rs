@@ -3,6 +3,7 @@ use std::collections::HashMap;
 use proptest::prelude::*;
 
 use super::*;
+use crate::cuda::defines::PARTITION;
 use crate::{Batch, PackedPrefix, PageId, Slots};
 
 /// A span, whose page at each depth is named by its `branches` so far. They part after 4, 40 and 130 pages.
@@ -85,21 +86,27 @@ impl Planned {
             let [packed, paged] = [work.packed_tiles, work.paged_tiles].map(|[start, end]| start..end);
             let tiles =
                 [packed.collect(), Vec::from_iter(paged.map(|tile| self.span_of(work.first_row).1[tile as usize]))];
-            let segments = work.by_segment(schedule.reach).count();
             for (line, partial) in (0..work.lines).map(|own| self.locate(work, own)) {
                 let earlier = match partial {
                     NONE => lines.insert(line, tiles.clone()).is_some(),
-                    _ => partials.insert(partial, (line, tiles.clone(), segments)).is_some(),
+                    _ => partials.insert(partial, (line, tiles.clone(), *work)).is_some(),
                 };
                 assert!(!earlier && (partial == NONE || (partial as usize) < schedule.partials));
             }
         }
         for merge in &schedule.merges {
-            let mut merged = [Vec::new(), Vec::new()];
-            for partial in merge.partial..merge.partial + merge.segments {
-                let (line, tiles, segments) = partials.remove(&partial).unwrap();
+            let (mut merged, mut is_partition_open) = ([Vec::new(), Vec::new()], false);
+            for partial in merge.partial..merge.partial + merge.partials {
+                let (line, tiles, work) = partials.remove(&partial).unwrap();
                 assert_eq!(line, (merge.row, merge.head));
-                assert!(segments == 1 || partial == merge.partial, "only leading segments are folded in a block");
+                let [segments, partitions] = [Split::BySegment, schedule.split_for(WIDE, usize::MAX, u32::MAX)]
+                    .map(|split| work.pieces(schedule.reach, split).count());
+                let first_tile = work.packed_tiles[0] + work.paged_tiles[0];
+                let starts_pages = merged[1].is_empty() && !tiles[1].is_empty();
+                let starts_partition = !schedule.joins_segments || starts_pages || first_tile.is_multiple_of(PARTITION);
+                let joins_one = starts_partition || (segments == 1 && is_partition_open);
+                assert!(partial == merge.partial || (partitions == 1 && joins_one), "the order of folding differs");
+                is_partition_open = partitions == 1;
                 merged.iter_mut().zip(tiles).for_each(|(merged, tiles)| merged.extend(tiles));
             }
             assert!(lines.insert((merge.row, merge.head), merged).is_none());
@@ -167,6 +174,15 @@ fn a_document_is_read_once_for_all_its_requests() {
     assert_eq!(planned(&requests, [4, 128], None, 0, 1 << 15).tiles_read(), 40 + 2 * 216 + 32 * 2);
     // Where few partial results fit, blocks fold more segments by themselves.
     assert_eq!(planned(&[request(0); 32], [4, 128], None, 0, 300).tiles_read(), 256 + 32 * 2);
+}
+
+#[test]
+fn a_prefix_is_split_by_partition_once_that_fills_the_card() {
+    for (pages, shared_pieces) in [(64, 64 / 4), (256, 256 / 16)] {
+        let requests = [Case { first_slot: pages * 64 + 100, ..DECODE }; 32];
+        let schedule = planned(&requests, [4, 128], None, 0, 1 << 15).schedule;
+        assert!(schedule.merges.iter().all(|merge| merge.partials == shared_pieces + 1), "on {pages} pages");
+    }
 }
 
 #[test]

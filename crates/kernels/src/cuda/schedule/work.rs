@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::reach::{Reach, TILE_SLOTS};
-use crate::cuda::defines::{BRIEF_TILES, NONE};
+use crate::cuda::defines::{BRIEF_TILES, NONE, PARTITION};
 
 /// The lines that one warp takes.
 pub const WARP_LINES: usize = 16;
@@ -28,6 +28,15 @@ pub struct Prefix {
     pub address: u64,
     /// Of its longest head.
     pub tiles: u32,
+}
+
+/// How the tiles of a work are cut into pieces, each of which leaves a partial result.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Split {
+    /// For the most blocks.
+    BySegment,
+    /// For the fewest partial results: the packed prefix and the whole partitions in this many pages. The rest by segment.
+    ByPartition { pages: u32 },
 }
 
 /// One block's share. See kv.cu.
@@ -84,10 +93,26 @@ impl Work {
         self.lines as usize <= WARP_LINES && packed.min(paged) == 0 && packed.max(paged) as usize <= BRIEF_TILES
     }
 
-    pub(super) fn by_segment(self, reach: Reach) -> impl Iterator<Item = Self> + Clone {
+    pub(super) fn pieces(self, reach: Reach, split: Split) -> impl Iterator<Item = Self> + Clone {
+        let [packed, paged] = match split {
+            Split::BySegment => [0; 2],
+            Split::ByPartition { pages } => [u32::MAX, pages],
+        };
         let none = Self { packed_tiles: [0; 2], paged_tiles: [0; 2], ..self };
-        let packed = reach.segments(self.packed_tiles).map(move |packed_tiles| Self { packed_tiles, ..none });
-        packed.chain(reach.segments(self.paged_tiles).map(move |paged_tiles| Self { paged_tiles, ..none }))
+        let packed = reach.pieces(self.packed_tiles, packed).map(move |packed_tiles| Self { packed_tiles, ..none });
+        packed.chain(reach.pieces(self.paged_tiles, paged).map(move |paged_tiles| Self { paged_tiles, ..none }))
+    }
+
+    /// Whether one block can fold `lead`, which has its first tiles. A partition's later segments cannot join it once
+    /// it has been folded into those before.
+    pub(super) fn can_lead_with(self, lead: Self) -> bool {
+        let ([_, packed], [_, paged]) = (lead.packed_tiles, lead.paged_tiles);
+        let is_in_first_partition = packed.min(paged) == 0 && packed.max(paged) <= PARTITION;
+        let ends_partition = match paged {
+            0 => packed.is_multiple_of(PARTITION) || packed == self.packed_tiles[1],
+            _ => paged.is_multiple_of(PARTITION),
+        };
+        is_in_first_partition || ends_partition
     }
 
     /// Only its packed prefix and its first `pages`.
@@ -100,7 +125,7 @@ impl Work {
         Self { packed_tiles: [0; 2], paged_tiles: [pages as u32, self.paged_tiles[1]], ..self }
     }
 
-    /// Only its segments up to and including `last`.
+    /// Only its pieces up to and including `last`.
     pub(super) fn through(self, last: Self) -> Self {
         let in_pages = last.paged_tiles[1] > 0;
         let packed_tiles = if in_pages { self.packed_tiles } else { [0, last.packed_tiles[1]] };
@@ -134,7 +159,7 @@ impl Work {
             row: self.first_row + (self.first_line + own) / group,
             head: (self.first_line + own) % group,
             partial: self.partial + own * self.partial_step,
-            segments: self.partial_step,
+            partials: self.partial_step,
         })
     }
 }
@@ -163,12 +188,12 @@ impl SharedRow {
     }
 }
 
-/// A line whose segments are computed apart. See attention.cu.
+/// A line whose tiles are split among blocks. See attention_merge.cu.
 #[derive(Debug, Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Merge {
     pub(super) row: u32,
     pub(super) head: u32,
     pub(super) partial: u32,
-    pub(super) segments: u32,
+    pub(super) partials: u32,
 }
