@@ -9,13 +9,23 @@ export function element(tag, attributes = {}, ...children) {
   return node;
 }
 
+/** Appends a list of any length. As arguments, a long one would overflow the stack. */
+export function filled(node, children) {
+  for (const child of children) if (child !== "") node.append(child);
+  return node;
+}
+
 export function button(text, onClick, label = text) {
   const node = element("button", { type: "button", "aria-label": label }, text);
   node.addEventListener("click", () => onClick(node));
   return node;
 }
 
+/** A double click submits once, also if the first click's work has already ended. */
 export function onSubmit(form, handle) {
+  form.addEventListener("click", (event) => {
+    if (event.detail > 1 && event.target.type === "submit") event.preventDefault();
+  });
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     handle();
