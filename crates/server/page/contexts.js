@@ -1,31 +1,39 @@
-// The server's named contexts: storing, importing, choosing, downloading and deleting them.
+// The server's named contexts: the list of them, and the form that stores the documents as a new one.
 
-import { call, memory, request } from "./api.js";
-import { button, byId, element, onSubmit, perform, setText } from "./dom.js";
-import { onChoose, save } from "./files.js";
+import { call } from "./api.js";
+import { ContextRow, displayName } from "./context-row.js";
+import { byId, onSubmit, perform, setText } from "./dom.js";
 import { bytes, counted } from "./format.js";
+import { askBeforeLeaving, keep } from "./keep.js";
 import * as source from "./source.js";
 
 const PAGE_LENGTH = 20;
 
 const list = byId("contexts");
 const note = byId("contexts-note");
-/** The server knows a context only by its id, so this browser remembers what it was made from. */
-const names = memory("localStorage", "rekindle.names");
+const nameBox = byId("context-name");
+const rows = new Map();
 let contexts = [];
 let shown = PAGE_LENGTH;
 let listedUsage = null;
 let latestListing = 0;
 
+export const hasName = (name) => contexts.some((context) => context.name === name);
+
 export function setUp() {
   onSubmit(byId("create-form"), () => perform(byId("create"), note, "Reading and packing…", create));
-  onChoose(byId("import"), byId("context-file"), importFile);
   byId("more-contexts").addEventListener("click", () => {
     shown += PAGE_LENGTH;
     draw();
-    list.children[shown - PAGE_LENGTH]?.querySelector("button").focus();
+    list.children[shown - PAGE_LENGTH]?.querySelector(".actions button").focus();
   });
-  source.choice.addEventListener("change", draw);
+  // A new name changes none of the totals, so the list is fetched again when the user comes back from elsewhere.
+  window.addEventListener("focus", () => (listedUsage = null));
+  source.changes.addEventListener("change", draw);
+  keep("name", () => nameBox.value, (name) => (nameBox.value = name));
+  // The server cancels a context whose client leaves.
+  askBeforeLeaving(() => byId("create").hasAttribute("aria-disabled"));
+  draw();
 }
 
 /** Lists them again only if the server's totals have changed, since there may be very many. */
@@ -37,91 +45,59 @@ export async function follow(usage) {
   listedUsage = JSON.stringify(usage);
 }
 
-export function importFile(file) {
-  note.scrollIntoView({ block: "nearest" });
-  return perform(byId("import"), note, `Importing ${file.name}…`, async () => {
-    const { id } = await keep(file.name, await call("POST", "v1/contexts/import", { body: file }));
-    source.choose({ id, name: file.name });
-    return `Imported “${file.name}”.`;
-  });
+/** Directs questions at the context with this description. */
+export function use(context) {
+  source.choose({ id: context.id, name: displayName(context), isSearched: context.served_from === "sections" });
 }
 
-async function create() {
-  const { text, name } = source.text();
-  await keep(name, await call("POST", "v1/contexts", { body: { text, ...JSON.parse(byId("recipe").value) } }));
-  return `Stored “${name}”.`;
-}
-
-async function keep(name, context) {
-  names.set({ ...names.get(), [context.id]: name });
-  await reload();
-  return context;
-}
-
-async function reload() {
+export async function reload() {
   const listing = ++latestListing;
+  // The totals may return to what they were before the next look at them, as when a new context is deleted at once.
+  listedUsage = null;
   const { data } = await call("GET", "v1/contexts");
   if (listing !== latestListing) return;
   contexts = data.reverse();
-  if (source.chosenId() && !contexts.some(({ id }) => id === source.chosenId())) source.choose(null);
+  const chosenId = source.chosen()?.id;
+  const chosen = contexts.find(({ id }) => id === chosenId);
+  if (chosen) use(chosen);
+  else if (chosenId) source.markGone(chosenId);
   draw();
 }
 
-/** Rows that stay are not made anew, so that the keyboard's focus stays on them. */
+async function create() {
+  const subject = await source.required();
+  if (subject.context) throw new Error("Nothing was stored, since a stored context is now in use.");
+  const name = nameBox.value.trim();
+  if (!name || hasName(name)) {
+    nameBox.focus();
+    throw new Error(name ? `There is already a context “${name}”. Choose another name.` : "Give the context a name.");
+  }
+  const body = { ...subject.fields, name, ...JSON.parse(byId("recipe").value) };
+  await call("POST", "v1/contexts", { body }).catch((error) => {
+    throw new Error(source.explain(error, subject));
+  });
+  if (nameBox.value.trim() === name) nameBox.value = "";
+  await reload();
+  return `Stored ${subject.name} as “${name}”.`;
+}
+
+/** Rows that stay are not made anew, so that the keyboard's focus and a half-typed name stay in them. */
 function draw() {
   const wanted = contexts.slice(0, shown);
-  for (const row of [...list.children]) if (!wanted.some(({ id }) => id === row.id)) row.remove();
+  for (const [id, row] of rows) {
+    if (wanted.some((context) => context.id === id)) continue;
+    row.node.remove();
+    rows.delete(id);
+  }
   wanted.forEach((context, index) => {
-    const name = names.get()?.[context.id] ?? `Stored ${new Date(1000 * context.created).toLocaleString()}`;
-    if (byId(context.id)?.dataset.name !== name) {
-      byId(context.id)?.remove();
-      list.insertBefore(row(context, name), list.children[index] ?? null);
+    if (!rows.has(context.id)) {
+      rows.set(context.id, new ContextRow(context, { use, reload, hasName }));
+      list.insertBefore(rows.get(context.id).node, list.children[index] ?? null);
     }
-    byId(context.id).querySelector("button").setAttribute("aria-pressed", context.id === source.chosenId());
+    rows.get(context.id).show(context);
   });
   byId("more-contexts").hidden = contexts.length <= shown;
-}
-
-function row(context, name) {
-  const { id } = context;
-  const use = () => source.choose(source.chosenId() === id ? null : { id, name });
-  const download = async () => {
-    save(await (await request("GET", `v1/contexts/${id}/file`)).blob(), `${name.replace(/(\.\w{1,4}|…)$/, "")}.ctx`);
-    return `Downloaded “${name}”.`;
-  };
-  const remove = async () => {
-    if (!confirm(`Delete ${name}? Requests that name it will fail.`)) return "";
-    await call("DELETE", `v1/contexts/${id}`);
-    names.set({ ...names.get(), [id]: undefined });
-    byId("import").focus();
-    await reload();
-    return `Deleted “${name}”.`;
-  };
-  const actions = [
-    button("Use", use, `Use ${name}`),
-    button("Download", (control) => perform(control, note, `Downloading ${name}…`, download), `Download ${name}`),
-    button("Delete", (control) => perform(control, note, "Deleting…", remove), `Delete ${name}`),
-  ];
-  return element(
-    "li",
-    { id, "data-name": name },
-    element("h3", {}, name),
-    element("p", { class: "quiet" }, summary(context)),
-    element("code", { class: "quiet" }, id),
-    element("div", { class: "row" }, ...actions),
-  );
-}
-
-function summary({ tokens, bytes: size, method, keep, bits, served_from: servedFrom, expires_at: expires }) {
-  const parts = [
-    counted(tokens, "token"),
-    bytes(size),
-    method === "kv" ? "KV" : method,
-    keep && `${Math.round(100 * keep)}% kept`,
-    bits && `${bits} bits`,
-    method === "kv" && servedFrom === "text" && "for other weights, so its text is read",
-    !servedFrom && "for other weights, and without its text",
-    expires && `until ${new Date(1000 * expires).toLocaleString()}`,
-  ];
-  return parts.filter(Boolean).join(" · ");
+  // The documents are out of sight while a context is chosen, and what cannot be seen must not be stored.
+  byId("create-form").hidden = Boolean(source.chosen());
+  byId("nothing-to-store").hidden = !source.chosen();
 }

@@ -10,21 +10,36 @@ import * as source from "./source.js";
 const LEAST_LABEL_MASS = 0.05;
 
 export function setUp() {
-  questions.add();
-  byId("add-question").addEventListener("click", () => questions.add().focus());
   onSubmit(byId("decide-form"), () => perform(byId("decide"), byId("decide-note"), "Deciding…", decide));
 }
 
 async function decide() {
   byId("answers").replaceChildren();
-  const { id, text, name } = source.current();
   const asked = questions.read();
-  // The server's messages name a question by its id.
-  const named = Object.fromEntries(asked.map(({ question }, index) => [index + 1, question]));
+  const subject = await source.required();
+  if (subject.context?.isSearched) {
+    throw new Error(`The context ${subject.name} is too long for the model to read whole, which typed questions need.`);
+  }
+  const { context, files } = subject.fields;
+  const state = files?.flatMap(({ text, pages }) => pages ?? [text]).join("\n\n");
+  const numbered = Object.fromEntries(asked.map(({ question }, index) => [index + 1, question]));
+  const body = { context, state, questions: numbered };
   const start = performance.now();
-  const { answers } = await call("POST", "v1/systemone", { body: { context: id, state: text, questions: named } });
+  const { answers } = await call("POST", "v1/systemone", { body }).catch((error) => {
+    throw new Error(explain(error, subject, asked));
+  });
   byId("answers").replaceChildren(...asked.map((one, index) => show(one, answers[index + 1])));
-  return `${counted(asked.length, "answer")} in ${duration(performance.now() - start)}, about “${name}”.`;
+  byId("answers").scrollIntoView({ block: "nearest" });
+  return `${counted(asked.length, "answer")} in ${duration(performance.now() - start)}, about ${subject.name}.`;
+}
+
+/** The server names a question by its path in the request, such as `questions.2.criteria`. */
+function explain(error, subject, asked) {
+  if (error.code === "max_tokens_exceeded") {
+    return `The model cannot read all of ${subject.name} with the questions. Use a shorter text, or fewer files.`;
+  }
+  const label = (path, number) => asked[number - 1]?.label ?? path;
+  return source.explain(error, subject).replace(/^questions\.(\d+)\S*/i, label);
 }
 
 function show({ question, names }, answer) {

@@ -1,61 +1,77 @@
-// Files that people open, drop and save.
+// Files and folders that people choose, drop and save. A file comes as `{name, file}`, named by its path in a folder.
 
 import { element } from "./dom.js";
-import { bytes } from "./format.js";
 
-/** Millions of tokens, and more than a text box can show without freezing. */
-const MAX_TEXT_BYTES = 16 << 20;
+/** Guards against a home folder, or one full of dependencies. */
+export const MAX_FILES = 1000;
+
+const isHidden = (name) => name.startsWith(".");
 
 /** A context file starts with its header's length in 8 bytes, of which the last are zero, and then with JSON. */
-export async function isContextFile(file) {
+export async function startsAsContext(file) {
   const start = await file.slice(0, 9).arrayBuffer().then((buffer) => new Uint8Array(buffer), () => []);
-  return file.name.endsWith(".ctx") || (start[8] === 0x7b && start.slice(4, 8).every((byte) => byte === 0));
-}
-
-/** Reads UTF-8, or UTF-16 with a byte-order mark, as `rekindle ask` does. Anything else is refused, not guessed at. */
-export async function readText(file) {
-  const refusal = (reason) => new Error(`${file.name} ${reason}.`);
-  if (file.size > MAX_TEXT_BYTES) throw refusal(`is larger than ${bytes(MAX_TEXT_BYTES)}; split it`);
-  const buffer = await file.arrayBuffer().catch(() => {
-    throw refusal("cannot be read; choose a file, not a folder");
-  });
-  const [first, second] = new Uint8Array(buffer);
-  const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[[first, second]] ?? "utf-8";
-  const text = new TextDecoder(encoding).decode(buffer);
-  if (text.includes("\0") || text.startsWith("%PDF-")) {
-    throw refusal("is binary, not text; export it as plain text or Markdown in UTF-8");
-  }
-  try {
-    new TextDecoder(encoding, { fatal: true }).decode(buffer);
-  } catch {
-    const line = text.slice(0, text.indexOf("\uFFFD")).split("\n").length;
-    throw refusal(`is not UTF-8 text (line ${line}); save it as plain text in UTF-8`);
-  }
-  if (!text.trim()) throw refusal("is empty; choose a file with some text in it");
-  return text;
+  return start[8] === 0x7b && start.slice(4, 8).every((byte) => byte === 0);
 }
 
 /** Lets a button stand for a hidden file input, whose own look cannot be styled. */
 export function onChoose(control, input, take) {
   control.addEventListener("click", () => input.click());
   input.addEventListener("change", () => {
-    const [file] = input.files;
+    const files = [...input.files].map((file) => ({ name: file.webkitRelativePath || file.name, file }));
     // Otherwise the same file could not be chosen twice.
     input.value = "";
-    if (file) take(file);
+    // What the user chose by name is taken even if it is hidden.
+    if (files.length) take(files.filter(({ name }) => !name.split("/").slice(1).some(isHidden)));
   });
 }
 
-/** Files may be dropped anywhere. Dragged text is left to the browser. */
+/** Files may be dropped anywhere, and `take` gets a promise of them. Dragged text is left to the browser. */
 export function onDrop(take) {
   for (const type of ["dragover", "dragleave", "drop"]) {
     document.addEventListener(type, (event) => {
       if (!event.dataTransfer.types.includes("Files")) return;
       event.preventDefault();
       document.body.classList.toggle("dropping", type === "dragover");
-      if (type === "drop") take([...event.dataTransfer.files]);
+      if (type === "drop") take(dropped(event.dataTransfer));
     });
   }
+}
+
+async function dropped({ items }) {
+  // The items can be read only during the event, so before the first await.
+  const roots = [...items]
+    .filter(({ kind }) => kind === "file")
+    .map((item) => [item.webkitGetAsEntry(), item.getAsFile()]);
+  const found = [];
+  for (const [entry, file] of roots) {
+    if (entry?.isDirectory) await walk(entry, entry.name, found);
+    else found.push({ name: file.name, file });
+  }
+  return found;
+}
+
+/** Stops as soon as there are too many files to take. */
+async function walk(folder, path, found) {
+  for (const entry of await children(folder, path)) {
+    if (found.length > MAX_FILES) return;
+    const name = `${path}/${entry.name}`;
+    if (entry.isDirectory) await walk(entry, name, found);
+    else found.push({ name, file: await promised((...callbacks) => entry.file(...callbacks), name) });
+  }
+}
+
+async function children(folder, path) {
+  const reader = folder.createReader();
+  const entries = [];
+  // A reader gives about a hundred entries at a time.
+  for (let batch; (batch = await promised((...callbacks) => reader.readEntries(...callbacks), path)).length; ) {
+    entries.push(...batch.filter(({ name }) => !isHidden(name)));
+  }
+  return entries.sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
+}
+
+function promised(start, name) {
+  return new Promise((resolve, reject) => start(resolve, () => reject(new Error(`${name} cannot be opened.`))));
 }
 
 export function save(blob, name) {

@@ -1,33 +1,22 @@
 // Starts the page's parts, asks for the API key if the server wants one, and follows the server's state.
 
 import { call, key } from "./api.js";
-import * as ask from "./ask.js";
+import * as attachments from "./attachments.js";
 import * as contexts from "./contexts.js";
+import * as conversation from "./conversation.js";
 import * as decide from "./decide.js";
 import { byId, onSubmit, setText, tell } from "./dom.js";
-import { isContextFile, onDrop } from "./files.js";
+import { onChoose, onDrop, startsAsContext } from "./files.js";
 import { count } from "./format.js";
+import * as imports from "./imports.js";
 import * as questions from "./questions.js";
+import * as sample from "./sample.js";
 import * as source from "./source.js";
+import * as tabs from "./tabs.js";
 import * as tiers from "./tiers.js";
 
 const POLL_MS = 1000;
 const STATUS_TIMEOUT_MS = 15_000;
-
-const SAMPLE = `Subject: Charged twice for order 58213
-
-On 3 March I ordered a standing desk for 420 euros, and it arrived on 9 March in good condition. My bank statement \
-shows that you charged my card twice, on 3 March and again on 4 March.
-
-I wrote to you on 10 March and called on 14 March. Your colleague promised an answer within two days, and I have heard \
-nothing since. This is the third time that I am asking, and I am losing my patience.
-
-Please refund the second payment by the end of the month, or I will ask my bank to reverse it.`;
-const SAMPLE_QUESTIONS = [
-  { instructions: "What is this message about?", options: ["billing: charges, refunds", "shipping: parcels", "login"] },
-  { type: "noul", instructions: "Does the customer ask for money back?" },
-  { type: "score", instructions: "How does the customer feel?", options: ["friendly", "neutral", "angry"] },
-];
 
 const main = document.querySelector("main");
 
@@ -37,10 +26,11 @@ function showActivity(state, text) {
 }
 
 function showLocked(locked) {
-  const changed = byId("key-form").hidden === locked;
+  const wasShown = !(locked ? byId("key-form") : main).hidden;
   byId("key-form").hidden = !locked;
   main.hidden = locked;
-  if (changed) byId(locked ? "key" : "text").focus();
+  const firstField = locked ? "key" : byId("chat-panel").hidden ? "text" : "question";
+  if (!wasShown) byId(firstField).focus({ preventScroll: true });
 }
 
 async function refresh() {
@@ -48,6 +38,7 @@ async function refresh() {
     const status = await call("GET", "status", { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS) });
     const { running = 0, waiting = 0 } = status.requests ?? {};
     main.dataset.kind = status.kind;
+    if (status.kind === "encoder") tabs.select("decide-tab");
     showLocked(false);
     setText(byId("model"), `${status.model} · ${count(status.max_model_len)} tokens · ${status.runs_on}`);
     if (running + waiting) showActivity("busy", `${running} running${waiting ? `, ${waiting} waiting` : ""}`);
@@ -70,25 +61,39 @@ async function keepRefreshing() {
   setTimeout(keepRefreshing, POLL_MS);
 }
 
-async function take(file) {
-  if (main.dataset.kind === "chat" && (await isContextFile(file))) contexts.importFile(file);
-  else source.open(file);
+/** Imports the context files, unless they came inside a folder, and gives the other files. */
+async function documentsAmong(listing) {
+  const documents = [];
+  let hasImports = false;
+  try {
+    const files = await listing;
+    if (!files.length) throw new Error("That folder has no files, or only hidden ones.");
+    for (const { name, file } of files) {
+      const mayImport = main.dataset.kind === "chat" && name === file.name;
+      const isImport = mayImport && (name.endsWith(".ctx") || (await startsAsContext(file)));
+      if (isImport) imports.add(file);
+      else documents.push({ name, file });
+      hasImports ||= isImport;
+    }
+    return documents;
+  } finally {
+    // The new files, or the reason why there are none, must be in sight.
+    if (documents.length || !hasImports) source.choose(null);
+  }
 }
 
-for (const part of [ask, contexts, decide, tiers]) part.setUp();
-source.setUp(take);
-onDrop((files) => (files.length === 1 ? take(files[0]) : source.refuse("Drop one file at a time.")));
+const take = (listing) => attachments.add(documentsAmong(listing));
+
+// The documents come first, since the other parts show what has been restored of them.
+for (const part of [attachments, source, conversation, questions, decide, contexts, imports, tiers, tabs, sample]) {
+  part.setUp();
+}
+onChoose(byId("add-files"), byId("file-chooser"), take);
+onChoose(byId("add-folder"), byId("folder-chooser"), take);
+onDrop((listing) => main.hidden || take(listing));
 onSubmit(byId("key-form"), () => {
   key.set(byId("key").value.trim());
   byId("key").select();
   refresh();
-});
-byId("sample").addEventListener("click", () => {
-  const typed = byId("text").value.trim();
-  if (typed && typed !== SAMPLE && !confirm("Replace your text and questions with the sample?")) return;
-  source.fill(SAMPLE, "A sample message");
-  questions.replace(SAMPLE_QUESTIONS);
-  byId("question").value = "How much did the desk cost?";
-  byId("question").focus();
 });
 keepRefreshing();

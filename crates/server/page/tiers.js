@@ -7,6 +7,7 @@ import { bytes, counted } from "./format.js";
 const TIERS = ["device", "host", "disk", "remote"];
 
 const rows = new Map();
+let hasLowerTier = false;
 
 export function setUp() {
   for (const tier of TIERS) {
@@ -20,6 +21,7 @@ export function setUp() {
 }
 
 export function show(tiers) {
+  hasLowerTier = tiers.some(({ tier }) => tier !== "device");
   for (const [name, { fill, bar, reuse }] of rows) {
     const tier = tiers.find(({ tier }) => tier === name);
     bar.hidden = !tier?.max_bytes;
@@ -37,5 +39,6 @@ export function show(tiers) {
 async function reset() {
   const { success } = await call("POST", "reset_prefix_cache");
   if (!success) throw new Error("Requests are running. Try again when they have ended.");
-  return "Emptied. Ask again to see a lower tier step in.";
+  if (hasLowerTier) return "Emptied. Ask again to see a lower tier step in.";
+  return "Emptied. No lower tier is on, so the next question reads its documents again.";
 }
