@@ -1,7 +1,7 @@
 // The files that questions are about. The server turns each into text, and the list shows how that went.
 
-import { call } from "./api.js";
 import { button, byId, element, onSubmit, setText, tell } from "./dom.js";
+import { extract } from "./extract.js";
 import { MAX_FILES } from "./files.js";
 import { count, counted, sentence, unusedName } from "./format.js";
 import { askBeforeLeaving, keep } from "./keep.js";
@@ -155,11 +155,10 @@ function summary() {
 }
 
 async function read(entry) {
-  const { name, file, encoding, abort } = entry;
+  const { name, encoding, abort } = entry;
   update(entry, { state: "reading" });
   try {
-    const path = `v1/extract?name=${encodeURIComponent(name)}${encoding ? `&encoding=${encoding}` : ""}`;
-    const { text, pages, warning } = await call("POST", path, { body: file, signal: abort.signal });
+    const { text, pages, warning } = await extract(entry, abort.signal);
     update(entry, { state: "read", content: pages ? { pages } : { text }, remark: warning });
   } catch (error) {
     update(entry, { state: "failed", remark: cause(error, name) });

@@ -74,7 +74,8 @@ async function create() {
   }
   const body = { ...subject.fields, name, ...JSON.parse(byId("recipe").value) };
   await call("POST", "v1/contexts", { body }).catch((error) => {
-    throw new Error(source.explain(error, subject));
+    if (error.code !== "context_length_exceeded") throw new Error(source.explain(error, subject));
+    throw new Error("The documents are too long to be read whole. Choose “Text only”, and they will be searched.");
   });
   if (nameBox.value.trim() === name) nameBox.value = "";
   await reload();

@@ -32,6 +32,7 @@ const FILES: &[(&str, &str, &str)] = &[
     page_file!("conversation.js", SCRIPT),
     page_file!("decide.js", SCRIPT),
     page_file!("dom.js", SCRIPT),
+    page_file!("extract.js", SCRIPT),
     page_file!("files.js", SCRIPT),
     page_file!("format.js", SCRIPT),
     page_file!("imports.js", SCRIPT),
