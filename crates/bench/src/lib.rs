@@ -6,6 +6,7 @@
 mod progress;
 
 pub mod batching;
+pub mod documents;
 pub mod exact;
 pub mod handoff;
 mod http;
@@ -18,6 +19,7 @@ pub mod selector;
 mod server_process;
 pub mod soak;
 pub mod speed;
+mod squad;
 mod status;
 pub mod steps;
 mod text;

@@ -1,11 +1,16 @@
 //! The way into the conversation layer.
 
 use rekindle_engine::Engine;
-use rekindle_handoff::{Agent, Prompt};
+use rekindle_handoff::{Agent, Context, Prompt, ServedFrom};
 
 use crate::plan::plan;
 use crate::prompt::ChatPrompt;
-use crate::{ChatRequest, Prepared, Result};
+use crate::retrieval::{Retrieved, Sources, retrieve};
+use crate::{ChatRequest, Error, Prepared, Result, Role, SearchCost};
+
+/// Files are read whole only if that leaves so many positions for the reply, or fewer if the request or the model's
+/// context is short.
+const REPLY_TOKENS: usize = 256;
 
 /// Holds conversations with one model. Clones share the engine.
 #[derive(Clone)]
@@ -23,8 +28,39 @@ impl Chat {
         &self.agent
     }
 
-    /// Checks a request, and makes the engine's request of it. With a digest as its context, this waits for the model.
+    /// Checks a request, and makes the engine's request of it. With a digest or files as its context, this may
+    /// wait for the model.
     pub fn prepare(&self, request: ChatRequest) -> Result<Prepared> {
+        let Some((context, files)) = request.context.as_ref().and_then(|context| Some((context, context.files()?)))
+        else {
+            return self.prepare_whole(request);
+        };
+        if context.is_searched() {
+            return self.prepare_searched(request);
+        }
+        // A text that fits by itself may still leave no room for the conversation, or for a reply.
+        let limit = self.agent.engine().model().context_length();
+        let reply_tokens = request.settings.max_tokens.unwrap_or(REPLY_TOKENS).min(REPLY_TOKENS).min(limit / 16);
+        let whole = self.prepare_whole(request.clone());
+        let is_too_long =
+            whole.as_ref().map_or_else(Error::is_too_long, |it| it.request.positions() + reply_tokens > limit);
+        match is_too_long.then(|| context.as_searched()).flatten() {
+            Some(searched) => self.prepare_searched(ChatRequest { context: Some(searched), ..request }),
+            None => {
+                let question = request.messages.iter().rfind(|message| message.role == Role::User);
+                let sources = Sources::new(files.clone(), question.map_or("", |question| &question.content), None);
+                Ok(whole?.citing(sources, SearchCost::default()))
+            }
+        }
+    }
+
+    fn prepare_searched(&self, request: ChatRequest) -> Result<Prepared> {
+        let Retrieved { request, sources, cost } = retrieve(self, request)?;
+        let prepared = self.prepare_whole(request)?.citing(sources, cost);
+        Ok(Prepared { served_from: Some(ServedFrom::Sections), ..prepared })
+    }
+
+    pub(crate) fn prepare_whole(&self, request: ChatRequest) -> Result<Prepared> {
         let model = self.agent.engine().model();
         let (constraint, settings) = (request.constraint.clone(), request.settings.clone());
         plan(model, ChatPrompt::of(request, model)?, constraint, settings)
@@ -32,6 +68,8 @@ impl Chat {
 
     /// The prompt alone. It may be a few times as long as the model's context, unless the request has a context.
     pub fn prompt(&self, request: ChatRequest) -> Result<Prompt> {
+        let is_searched = request.context.as_ref().is_some_and(Context::is_searched);
+        let request = if is_searched { retrieve(self, request)?.request } else { request };
         Ok(ChatPrompt::of(request, self.agent.engine().model())?.prompt)
     }
 }

@@ -21,6 +21,14 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn is_too_long(&self) -> bool {
+        match self {
+            Self::Engine(error) => matches!(error, EngineError::TooLong { .. }),
+            Self::Context(error) => error.is_too_long(),
+            Self::Invalid { .. } | Self::Tool { .. } => false,
+        }
+    }
+
     pub(crate) fn invalid(field: impl Display, reason: impl Display) -> Self {
         Self::Invalid { field: field.to_string(), reason: reason.to_string() }
     }

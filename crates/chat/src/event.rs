@@ -1,5 +1,6 @@
 //! What a reply consists of.
 
+use rekindle_documents::Citation;
 use rekindle_engine::Hits;
 
 /// Text is never empty. Reasoning, text and calls may follow each other in any order, and `Finished` comes last.
@@ -23,7 +24,10 @@ pub enum ChatEvent {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Outcome {
     pub stop: StopCause,
+    /// With the prompts that chose among sections.
     pub usage: Usage,
+    /// What the answer rests on, if the context was made of files.
+    pub sources: Option<Vec<Citation>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::grammar::ReplyGrammar;
 use crate::layout::Markup;
 use crate::prompt::ChatPrompt;
-use crate::{Constraint, Error, Prepared, ReplyParser, Result, prefill};
+use crate::{Constraint, Error, Prepared, ReplyParser, Result, SearchCost, prefill};
 
 /// The lowest bias that a request may have.
 const BANNING_BIAS: f32 = -100.0;
@@ -81,5 +81,5 @@ pub(crate) fn plan(
     });
     let custom_tools = tools.callable.into_iter().filter(|tool| tool.custom.is_some()).map(|tool| tool.name).collect();
     let parser = ReplyParser::new(pieces, custom_tools, &request);
-    Ok(Prepared { request, parser, grammar_field, served_from })
+    Ok(Prepared { request, parser, grammar_field, served_from, search: SearchCost::default() })
 }

@@ -6,7 +6,8 @@ use rekindle_dialect::{CustomInput, End, Piece};
 use rekindle_engine::{Event, Finish, FinishReason, Request, StopReason};
 use rekindle_handoff::ServedFrom;
 
-use crate::{ChatEvent, Outcome, StopCause, Usage};
+use crate::retrieval::Sources;
+use crate::{ChatEvent, Outcome, SearchCost, StopCause, Usage};
 
 /// A request that is ready for the engine.
 pub struct Prepared {
@@ -17,6 +18,14 @@ pub struct Prepared {
     pub grammar_field: &'static str,
     /// `None` for a request without a context.
     pub served_from: Option<ServedFrom>,
+    pub search: SearchCost,
+}
+
+impl Prepared {
+    pub(crate) fn citing(mut self, sources: Sources, search: SearchCost) -> Self {
+        (self.parser.sources, self.parser.search, self.search) = (Some(sources), search, search);
+        self
+    }
 }
 
 #[derive(Clone)]
@@ -27,12 +36,22 @@ pub struct ReplyParser {
     /// While the latest call is to one of those.
     custom_input: Option<CustomInput>,
     reasoning_tokens: usize,
+    sources: Option<Sources>,
+    search: SearchCost,
 }
 
 impl ReplyParser {
     pub(crate) fn new(pieces: rekindle_dialect::ReplyParser, custom_tools: Arc<[String]>, request: &Request) -> Self {
         let stop_strings = request.stop.as_slice().into();
-        Self { pieces, stop_strings, custom_tools, custom_input: None, reasoning_tokens: 0 }
+        Self {
+            pieces,
+            stop_strings,
+            custom_tools,
+            custom_input: None,
+            reasoning_tokens: 0,
+            sources: None,
+            search: SearchCost::default(),
+        }
     }
 
     pub fn is_reasoning(&self) -> bool {
@@ -65,7 +84,12 @@ impl ReplyParser {
     fn event(&mut self, piece: Piece) -> Option<ChatEvent> {
         Some(match (piece, &mut self.custom_input) {
             (Piece::Reasoning(text), _) => ChatEvent::Reasoning(text),
-            (Piece::Content(text), _) => ChatEvent::Text(text),
+            (Piece::Content(text), _) => {
+                if let Some(sources) = &mut self.sources {
+                    sources.answer.push_str(&text);
+                }
+                ChatEvent::Text(text)
+            }
             (Piece::Call { id, name }, custom_input) => {
                 *custom_input = self.custom_tools.contains(&name).then(CustomInput::default);
                 ChatEvent::Call { id, name }
@@ -85,8 +109,9 @@ impl ReplyParser {
             (_, Some(StopReason::Token(token))) => StopCause::StopToken(token),
             (_, None) => StopCause::EndOfTurn,
         };
-        let Finish { prompt_tokens, cached_tokens, hits, completion_tokens, .. } = *finish;
+        let Finish { prompt_tokens, cached_tokens, hits, completion_tokens, .. } = self.search.added_to(*finish);
         let reasoning_tokens = self.reasoning_tokens;
-        Outcome { stop, usage: Usage { prompt_tokens, cached_tokens, hits, completion_tokens, reasoning_tokens } }
+        let usage = Usage { prompt_tokens, cached_tokens, hits, completion_tokens, reasoning_tokens };
+        Outcome { stop, usage, sources: self.sources.as_ref().map(Sources::citations) }
     }
 }

@@ -1,5 +1,8 @@
 //! What a caller asks for.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
 use rekindle_dialect::{Message, Role, ShapeLimit};
 use rekindle_engine::Request;
 use rekindle_handoff::{Context, Source};
@@ -31,6 +34,8 @@ pub struct ChatRequest {
     pub context: Option<Context>,
     /// Sampling, limits, stops and the cache salt. The prompt and the grammar are filled in.
     pub settings: Request,
+    /// Once set, it ends a search of the context's files.
+    pub interrupt: Option<Arc<AtomicBool>>,
 }
 
 /// How a prompt ends.

@@ -1,7 +1,9 @@
 //! The handle through which any thread submits requests and reads their replies.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
+use std::time::Duration;
 
 use rekindle_cache::{Key, LowerTiers, TierMonitor};
 use rekindle_executor::{KvTransfer, Loaded, SequenceKv};
@@ -204,6 +206,21 @@ impl Stream {
         }
         let received = self.events.recv_async().await;
         Some(self.deliver(received))
+    }
+
+    /// As `next`, but gives [`Error::Interrupted`] as the last event once `interrupt` is set.
+    pub fn next_unless(&mut self, interrupt: Option<&AtomicBool>) -> Option<Result<Event>> {
+        /// A signal handler can only set a flag, so the flag is polled.
+        const POLL: Duration = Duration::from_millis(20);
+        let Some(interrupt) = interrupt.filter(|_| !self.ended) else { return self.next() };
+        while !interrupt.load(Ordering::Relaxed) {
+            match self.events.recv_timeout(POLL) {
+                Err(flume::RecvTimeoutError::Timeout) => {}
+                received => return Some(self.deliver(received.map_err(|_| flume::RecvError::Disconnected))),
+            }
+        }
+        self.ended = true;
+        Some(Err(Error::Interrupted))
     }
 
     /// Waits for the end of the reply.

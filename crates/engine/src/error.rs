@@ -24,6 +24,9 @@ pub enum Error {
     Backend(#[from] rekindle_kernels::Error),
     #[error("the engine has stopped after an earlier failure")]
     Stopped,
+    /// The caller asked for that, as by Ctrl-C.
+    #[error("the reply was interrupted")]
+    Interrupted,
 }
 
 impl Error {

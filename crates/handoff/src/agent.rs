@@ -58,23 +58,29 @@ impl Agent {
     }
 
     /// The keys of the pages that ordinary prompts under this agent's salt may have cached of a text.
-    pub fn text_keys(&self, text: &FileText) -> Vec<TextKeys> {
+    pub fn text_keys(&self, FileText { source, files, checksum }: &FileText) -> Vec<TextKeys> {
+        let passages = files.iter().flat_map(|files| files.section_ids().map(|section| files.passage(section)));
+        let sources = source.iter().cloned().chain(passages.filter_map(|passage| Source::document(&passage).ok()));
+        sources.flat_map(|source| self.source_keys(&source, checksum)).collect()
+    }
+
+    fn source_keys(&self, source: &Source, checksum: &[u8; 32]) -> Vec<TextKeys> {
         let mut distinct: Vec<(Self, Frame)> = Vec::new();
-        let dates: &[bool] = if matches!(text.source, Source::Document(_)) { &[true] } else { &[true, false] };
+        let dates: &[bool] = if matches!(source, Source::Document(_)) { &[true] } else { &[true, false] };
         for &has_fixed_date in dates {
             for variables in [Map::new(), thinking(true)].map(Arc::new) {
                 let agent = Self { variables, has_fixed_date, ..self.clone() };
-                if let Ok(frame) = agent.plain_frame(&text.source)
+                if let Ok(frame) = agent.plain_frame(source)
                     && !distinct.iter().any(|(_, known)| known.has_same_head(&frame))
                 {
                     distinct.push((agent, frame));
                 }
             }
         }
-        distinct.iter().flat_map(|(agent, _)| agent.opening_keys(text)).collect()
+        distinct.iter().flat_map(|(agent, _)| agent.opening_keys(source, checksum)).collect()
     }
 
-    fn opening_keys(&self, FileText { source, checksum }: &FileText) -> Vec<TextKeys> {
+    fn opening_keys(&self, source: &Source, checksum: &[u8; 32]) -> Vec<TextKeys> {
         // No prompt can have held a text that this model cannot render or fit.
         let Ok(tokens) = self.opening(source) else { return Vec::new() };
         let common = match source.preamble() {

@@ -2,19 +2,28 @@
 
 use std::sync::Arc;
 
+use rekindle_documents::Collection;
 use rekindle_engine::{Owner, Prefix, Request};
 use rekindle_models::Conversation;
 
 use crate::agent::without_thinking;
 use crate::text::Digest;
-use crate::{Agent, ContextFile, Error, Result, Source, kv};
+use crate::{Agent, ContextFile, Error, Result, Source, SourceKind, kv};
 
 /// What every prompt about one source starts with. Clones share its text and its KV.
 #[derive(Clone)]
 pub struct Context {
-    agent: Agent,
-    source: Arc<Source>,
-    prefix: Option<Prefix>,
+    pub(crate) agent: Agent,
+    pub(crate) source: Arc<Source>,
+    /// Those that the source was made of, or that are searched in its place.
+    pub(crate) files: Option<Arc<Collection>>,
+    /// Its source is then only the conversation so far, or an empty document, and it has no opening.
+    pub(crate) is_searched: bool,
+    /// Whether a request that has no room for the whole text may search the files.
+    pub(crate) may_be_searched: bool,
+    /// Goes on with a document, but is no part of the opening that prompts share.
+    pub(crate) addition: Arc<str>,
+    pub(crate) prefix: Option<Prefix>,
     /// The rest of the opening, which the receiver reads itself.
     tokens: Arc<[u32]>,
     digest: Option<Arc<Digest>>,
@@ -42,6 +51,8 @@ pub enum ServedFrom {
     Kv,
     /// As text, which the model reads unless it is in the prefix cache.
     Text,
+    /// As the section of its files that a search found.
+    Sections,
 }
 
 impl ServedFrom {
@@ -49,6 +60,7 @@ impl ServedFrom {
         match self {
             Self::Kv => "kv",
             Self::Text => "text",
+            Self::Sections => "sections",
         }
     }
 }
@@ -69,12 +81,39 @@ impl Prompt {
 impl Context {
     /// A context that is read with the first question.
     pub fn of(agent: &Agent, source: Source) -> Result<Self> {
-        let (tokens, agent, source) = (agent.opening(&source)?.into(), agent.clone(), Arc::new(source));
-        Ok(Self { agent, source, prefix: None, tokens, digest: None, kv_bytes: 0, kv_unused: false })
+        Ok(Self { tokens: agent.opening(&source)?.into(), ..Self::without_opening(agent, Some(source)) })
     }
 
-    /// Uses the file's KV if it is for this agent's weights and its format of tool calls, and otherwise its text.
+    pub(crate) fn without_opening(agent: &Agent, source: Option<Source>) -> Self {
+        Self {
+            agent: agent.clone(),
+            source: Arc::new(source.unwrap_or(Source::Document(String::new()))),
+            files: None,
+            is_searched: false,
+            may_be_searched: false,
+            addition: Arc::default(),
+            prefix: None,
+            tokens: Arc::default(),
+            digest: None,
+            kv_bytes: 0,
+            kv_unused: false,
+        }
+    }
+
+    /// Uses the file's KV if it is for this agent's weights and its format of tool calls, and otherwise its text. A
+    /// document that is too long for this agent is searched.
     pub fn open(agent: &Agent, file: &ContextFile) -> Result<Self> {
+        let files = file.files()?.map(Arc::new);
+        if let Some(files) = files.clone().filter(|_| file.header().source == SourceKind::Sections) {
+            return Ok(Self::searching(agent, files, file.source()?));
+        }
+        match Self::open_whole(agent, file) {
+            Err(error) if error.is_too_long() => Self::searching_instead(agent, files, file.source()?).ok_or(error),
+            whole => Ok(Self { may_be_searched: files.is_some(), files, ..whole? }),
+        }
+    }
+
+    fn open_whole(agent: &Agent, file: &ContextFile) -> Result<Self> {
         let source = file.source()?;
         let Some(header) = &file.header().kv else {
             let source = source.ok_or_else(|| Error::damaged("it has neither text nor KV"))?;
@@ -85,9 +124,8 @@ impl Context {
         let is_outdated = |source| agent.has_outdated_tools(source, &tokens);
         if agent.has_kv_for(&file.describe())? && !source.as_ref().is_some_and(is_outdated) {
             let kv::Received { prefix, to_recompute, bytes } = kv::receive(agent, file, header)?;
-            let (agent, source) = (agent.clone(), Arc::new(source.unwrap_or(Source::Document(String::new()))));
             let (prefix, tokens) = (Some(prefix), to_recompute.into());
-            return Ok(Self { agent, source, prefix, tokens, digest: None, kv_bytes: bytes, kv_unused: false });
+            return Ok(Self { prefix, tokens, kv_bytes: bytes, ..Self::without_opening(agent, source) });
         }
         let (theirs, ours) = (header.model.escape_debug(), &agent.model().name);
         let source = source.ok_or_else(|| {
@@ -127,10 +165,11 @@ impl Context {
         self.kv_bytes
     }
 
-    /// The same with its text, tokens and passages.
+    /// The same with its text, tokens, passages and files.
     pub fn bytes(&self) -> usize {
         let passages = self.digest.as_deref().map_or(0, Digest::bytes);
-        self.kv_bytes + self.source.bytes() + size_of::<u32>() * self.positions() + passages
+        let files = self.files.as_deref().map_or(0, Collection::bytes);
+        self.kv_bytes + self.source.bytes() + size_of::<u32>() * self.positions() + passages + files
     }
 
     /// Its file has KV, but for other weights, another chat template, another format of tool calls or another KV
@@ -139,7 +178,11 @@ impl Context {
         self.kv_unused
     }
 
-    /// Whether making a prompt waits for the model.
+    /// Whether making a prompt may wait for the model.
+    pub fn waits_for_model(&self) -> bool {
+        self.is_digest() || self.files.is_some()
+    }
+
     pub fn is_digest(&self) -> bool {
         self.digest.is_some()
     }
@@ -151,8 +194,7 @@ impl Context {
 
     /// Another opening of the same text, for which its KV is of no use. Its pages still belong to the context's owner.
     fn reread(&self, tokens: Vec<u32>) -> Prompt {
-        let owner = self.prefix.as_ref().and_then(Prefix::owner);
-        Prompt::starting_with(owner.map(|owner| Prefix::empty().owned_by(owner.clone())), tokens)
+        Prompt::starting_with(self.empty_prefix(), tokens)
     }
 
     pub fn ask(&self, question: &str) -> Result<Prompt> {
@@ -170,6 +212,9 @@ impl Context {
     /// Their system messages and tools go where the template puts them. If that is before the text, the prompt is
     /// served from the text, and not from the file's KV.
     pub fn continued(&self, later: Conversation, cache_salt: Option<String>) -> Result<Prompt> {
+        if self.is_searched {
+            return Err(Error::invalid("context", "is searched for each question, so it has no prompt of its own"));
+        }
         let (addition, fetched_bytes) = self.passages_for(&later, cache_salt)?;
         let (other_opening, rest) = match &*self.source {
             Source::Document(text) if text.is_empty() => (None, self.continuation_without_text(later)?),
@@ -184,7 +229,7 @@ impl Context {
 
     /// What a digest adds to its outline for the last question, and how many bytes of passages that is.
     fn passages_for(&self, later: &Conversation, cache_salt: Option<String>) -> Result<(String, usize)> {
-        let Some(digest) = &self.digest else { return Ok((String::new(), 0)) };
+        let Some(digest) = &self.digest else { return Ok((self.addition.to_string(), 0)) };
         let last_turn = later.messages.iter().rfind(|message| message["role"] == "user");
         let question = last_turn.and_then(|turn| turn["content"].as_str()).unwrap_or_default();
         digest.fetch(&self.agent.salted(cache_salt), &self.tokens, question)

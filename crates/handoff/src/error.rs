@@ -29,6 +29,10 @@ impl Error {
         Self::Invalid { field, reason: reason.to_string() }
     }
 
+    pub fn is_too_long(&self) -> bool {
+        matches!(self, Self::Engine(rekindle_engine::Error::TooLong { .. }))
+    }
+
     pub(crate) fn damaged(cause: impl Display) -> Self {
         Self::Refused(format!("is damaged: {cause}; pack or copy it again"))
     }

@@ -11,7 +11,7 @@ impl Packer<'_> {
                 Err(Error::invalid("no_text", "goes with a document, not with messages"))
             }
             (Method::Kv, _) => kv::pack(self, recipe),
-            (Method::Text, source) => ContextFile::of_text(source, &recipe),
+            (Method::Text, source) => ContextFile::of_text(source, self.files, &recipe),
             (_, Source::Document(document)) => text::pack(self, document, recipe),
             (method, Source::Conversation(_)) => {
                 Err(Error::invalid("method", format!("must be kv or text for messages, not {method}")))

@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
+use rekindle_documents::Collection;
 use rekindle_engine::{Event, Pending, Request, SequenceKv};
 
 use crate::{Agent, Error, Result, Source};
@@ -26,6 +27,8 @@ pub type Progress<'a> = &'a mut dyn FnMut(Stage, usize, usize) -> ControlFlow<()
 pub struct Packer<'a> {
     pub(crate) agent: &'a Agent,
     pub(crate) source: &'a Source,
+    /// Those that the source was made of. A file that keeps all of the text records them, for citations.
+    pub(crate) files: Option<&'a Collection>,
     progress: Progress<'a>,
     tokens: Option<Vec<u32>>,
     /// How long the engine took to read the source, once it has.
@@ -48,6 +51,7 @@ impl<'a> Packer<'a> {
         Self {
             agent,
             source,
+            files: None,
             progress,
             tokens: None,
             prefill_time: None,
@@ -55,6 +59,10 @@ impl<'a> Packer<'a> {
             replay_scores: None,
             saved: Saved::default(),
         }
+    }
+
+    pub fn made_of(self, files: Option<&'a Collection>) -> Self {
+        Self { files, ..self }
     }
 
     /// Takes `tokens` for the source's.

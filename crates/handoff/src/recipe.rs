@@ -124,6 +124,11 @@ impl Recipe {
         !self.method.has_budget() && self.bits.is_none() && self.keep.is_none_or(|keep| keep == 1.0)
     }
 
+    /// Whether it asks for nothing that files which are searched cannot give, since they are stored as their text.
+    pub fn suits_sections(&self) -> bool {
+        self.method == Method::Text || *self == Self::default()
+    }
+
     fn check_ranges(&self) -> Result<()> {
         let within = |count: Option<usize>, most: usize| count.is_none_or(|count| (1..=most).contains(&count));
         let question = self.question.as_deref().map(|question| question.trim().len());

@@ -83,7 +83,7 @@ impl Source {
     }
 
     /// A document has none.
-    pub(crate) fn messages(&self) -> &[Value] {
+    pub fn messages(&self) -> &[Value] {
         match self {
             Self::Document(_) => &[],
             Self::Conversation(turns) => &turns.messages,

@@ -1,20 +1,23 @@
 //! A text that is read once and asked about many times.
 
 use std::fmt;
+use std::ops::ControlFlow;
 
-use rekindle_chat::{Chat, ChatRequest};
+use rekindle_chat::{Chat, ChatRequest, Role};
 use rekindle_engine::Request;
-use rekindle_handoff::Context;
+use rekindle_handoff::{Context, Description, Recipe};
 
-use crate::{Generation, Reply, Result};
+use crate::{ContextFile, Generation, Message, Reply, Result};
 
-/// A text prepared for questions. Make one with [`Model::document`](crate::Model::document), or from a context file
-/// with [`Model::unpack`](crate::Model::unpack).
+/// A text prepared for questions. Make one with [`Model::document`](crate::Model::document), from files with
+/// [`Model::open`](crate::Model::open), or from a context file with [`Model::unpack`](crate::Model::unpack).
 ///
-/// Each question stands alone: it sees the document, but no earlier question or answer.
+/// It remembers no question or answer. For follow-ups, give [`chat`](Self::chat) the conversation.
 pub struct Document {
-    pub(crate) chat: Chat,
+    chat: Chat,
     pub(crate) context: Context,
+    /// Of the context file that it came from.
+    stored: Option<Description>,
 }
 
 impl fmt::Debug for Document {
@@ -24,7 +27,16 @@ impl fmt::Debug for Document {
 }
 
 impl Document {
-    /// The length of the prompt that every question shares.
+    pub(crate) fn new(chat: &Chat, context: Context, stored: Option<Description>) -> Self {
+        Self { chat: chat.clone(), context, stored }
+    }
+
+    /// Whether each question is answered from the sections that a search finds, and not from the whole text.
+    pub fn is_searched(&self) -> bool {
+        self.context.is_searched()
+    }
+
+    /// The length of the prompt that every question shares. Files that are searched have none.
     pub fn tokens(&self) -> usize {
         self.context.positions()
     }
@@ -42,9 +54,35 @@ impl Document {
         (!request.prompt.is_empty()).then(|| Reply::start(self.chat.agent().engine(), request)).transpose()
     }
 
-    /// Starts the answer to `question`.
+    /// Starts the answer to `question`. If the document is searched, this first waits for that.
     pub fn ask(&self, question: &str, generation: &Generation) -> Result<Reply> {
-        let request = generation.request(self.context.source().question(question));
+        self.chat(&[Message::user(question)], generation)
+    }
+
+    /// Starts the reply to a conversation about the document. After any system messages, it starts with a question.
+    pub fn chat(&self, messages: &[Message], generation: &Generation) -> Result<Reply> {
+        let request = generation.request(self.turns(messages));
         Reply::to(&self.chat, ChatRequest { context: Some(self.context.clone()), ..request })
+    }
+
+    /// Makes a context file of the document and a conversation about it, which goes on from there once it is unpacked.
+    pub fn save(&self, messages: &[Message]) -> Result<ContextFile> {
+        let later = ChatRequest { messages: self.turns(messages), ..ChatRequest::default() }.into_source()?;
+        let (agent, mut go_on) = (self.chat.agent(), |_, _, _| ControlFlow::Continue(()));
+        let file =
+            self.context.pack_extended(self.stored.as_ref(), None, &later, agent, &Recipe::default(), &mut go_on);
+        Ok(ContextFile(file?))
+    }
+
+    /// A stored conversation may need a turn of the assistant's before the first question.
+    fn turns(&self, messages: &[Message]) -> Vec<rekindle_chat::Message> {
+        let mut turns = Message::to_turns(messages);
+        if let Some(first) =
+            turns.iter().position(|turn| turn.role != Role::System).filter(|&at| turns[at].role == Role::User)
+        {
+            let asked = self.context.source().question(&turns[first].content);
+            turns.splice(first..=first, asked);
+        }
+        turns
     }
 }

@@ -31,6 +31,8 @@ pub enum ErrorKind {
     ContextFile,
     /// A file could not be read or written.
     Io,
+    /// The flag of [`Generation::interrupt`](crate::Generation::interrupt) was set.
+    Interrupted,
 }
 
 impl Error {
@@ -55,6 +57,7 @@ impl From<EngineError> for Error {
             EngineError::Model(_) | EngineError::Load(_) => ErrorKind::Load,
             EngineError::Invalid { .. } => ErrorKind::InvalidInput,
             EngineError::TooLong { .. } => ErrorKind::TooLong,
+            EngineError::Interrupted => ErrorKind::Interrupted,
             EngineError::Fault(_) | EngineError::Backend(_) | EngineError::Stopped => ErrorKind::Generation,
         };
         Self::new(kind, error)

@@ -1,6 +1,8 @@
 //! How a reply is generated.
 
 use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use rekindle_chat::{ChatRequest, Message, ToolChoice};
 use rekindle_engine::Request;
@@ -15,6 +17,7 @@ use serde_json::{Map, Value};
 pub struct Generation {
     pub(crate) settings: Request,
     pub(crate) template_variables: Map<String, Value>,
+    interrupt: Option<Arc<AtomicBool>>,
 }
 
 impl fmt::Debug for Generation {
@@ -27,9 +30,16 @@ impl fmt::Debug for Generation {
 
 impl Generation {
     pub(crate) fn request(&self, messages: Vec<Message>) -> ChatRequest {
-        let Self { settings, template_variables } = self.clone();
+        let Self { settings, template_variables, interrupt } = self.clone();
         // A reply has no place for calls to the tools that a stored conversation may have.
-        ChatRequest { messages, settings, template_variables, tool_choice: ToolChoice::None, ..ChatRequest::default() }
+        ChatRequest {
+            messages,
+            settings,
+            template_variables,
+            interrupt,
+            tool_choice: ToolChoice::None,
+            ..ChatRequest::default()
+        }
     }
 
     /// The most tokens in the reply.
@@ -101,6 +111,13 @@ impl Generation {
     /// Reports each token's log-probability, and that of the `top` likeliest tokens, at most 20.
     pub fn logprobs(mut self, top: usize) -> Self {
         self.settings.logprobs = Some(top);
+        self
+    }
+
+    /// Once another thread or a signal handler sets `flag`, the reply ends with an error of the kind
+    /// [`Interrupted`](crate::ErrorKind::Interrupted), also while its files are searched or its prompt is read.
+    pub fn interrupt(mut self, flag: Arc<AtomicBool>) -> Self {
+        self.interrupt = Some(flag);
         self
     }
 

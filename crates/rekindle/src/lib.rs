@@ -15,6 +15,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! [`Files`] reads PDF, Word and other files, or whole folders, of any length.
+//!
 //! The default feature, `cli`, builds the `rekindle` command with its server and benchmarks. A program that only uses
 //! the library sets `default-features = false`.
 
@@ -25,6 +27,7 @@ mod cli;
 mod context_file;
 mod document;
 mod error;
+mod files;
 mod generation;
 mod loader;
 mod model;
@@ -37,10 +40,12 @@ pub use cli::main as run_command_line;
 pub use context_file::ContextFile;
 pub use document::Document;
 pub use error::{Error, ErrorKind, Result};
+pub use files::{FileReader, Files};
 pub use generation::Generation;
 pub use loader::{DEFAULT_MODEL, Kv, Loader, Weights};
 pub use model::{Message, Model};
 pub use packing::Packing;
+pub use rekindle_documents::{Citation, Reading};
 pub use rekindle_engine::{Device, Draft, Verify};
 pub use rekindle_handoff::{Codec, Method, Select};
 pub use reply::{Answer, FinishReason, Reply, Token};

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::ops::ControlFlow;
 
-use rekindle_chat::{Chat, Role};
+use rekindle_chat::{Chat, ChatRequest, Role};
 use rekindle_engine::Engine;
 use rekindle_handoff::{Agent, Context, Packer, Source};
 
-use crate::{ContextFile, Document, Error, Generation, Packing, Reply, Result};
+use crate::{ContextFile, Document, Error, Files, Generation, Packing, Reply, Result};
 
 /// A loaded model with its KV cache.
 ///
@@ -48,6 +48,10 @@ impl Message {
     pub fn assistant(content: impl Into<String>) -> Self {
         Self { role: Role::Assistant, content: content.into() }
     }
+
+    pub(crate) fn to_turns(messages: &[Self]) -> Vec<rekindle_chat::Message> {
+        messages.iter().map(|Self { role, content }| rekindle_chat::Message::new(*role, content)).collect()
+    }
 }
 
 impl Model {
@@ -71,9 +75,14 @@ impl Model {
         self.engine.model().context_length()
     }
 
-    /// Prepares `text` for questions. It is read with the first of them.
+    /// Prepares `text`, which must fit the model's context, for questions. It is read with the first of them.
     pub fn document(&self, text: &str) -> Result<Document> {
-        Ok(Document { context: Context::of(&self.agent(), Source::document(text)?)?, chat: self.chat.clone() })
+        Ok(Document::new(&self.chat, Context::of(&self.agent(), Source::document(text)?)?, None))
+    }
+
+    /// Prepares files of any length for questions, whose answers name their sources.
+    pub fn open(&self, files: &Files) -> Result<Document> {
+        Ok(Document::new(&self.chat, Context::of_files(&self.agent(), files.collection.clone(), files.reading)?, None))
     }
 
     /// Reads `text`, and makes a file from which another model can answer questions about it.
@@ -82,10 +91,16 @@ impl Model {
         Ok(ContextFile(Packer::new(&agent, &source, &mut go_on).pack(&packing.0)?))
     }
 
+    /// The same for files. Those that would be searched are stored as their text, unless `packing` has options that
+    /// need them whole.
+    pub fn pack_files(&self, files: &Files, packing: &Packing) -> Result<ContextFile> {
+        files.pack(Some(&self.agent()), &packing.0, &mut |_, _, _| ControlFlow::Continue(())).map_err(Error::from)
+    }
+
     /// Prepares a context file for questions. If its KV is for other weights, or was packed under
     /// [`Kv::Q8`](crate::Kv::Q8) and this model is not loaded so, its text is read instead.
     pub fn unpack(&self, file: &ContextFile) -> Result<Document> {
-        Ok(Document { context: Context::open(&self.agent(), &file.0)?, chat: self.chat.clone() })
+        Ok(Document::new(&self.chat, Context::open(&self.agent(), &file.0)?, Some(file.0.describe())))
     }
 
     /// Starts the reply to `messages`. Earlier turns that are still cached are not read again.
@@ -94,8 +109,14 @@ impl Model {
             return Err(Error::invalid("a conversation needs at least one message"));
         }
         messages.iter().try_for_each(|message| self.engine.model().check_text_fits("a message", &message.content))?;
-        let messages = messages.iter().map(|Message { role, content }| rekindle_chat::Message::new(*role, content));
-        Reply::to(&self.chat, generation.request(messages.collect()))
+        Reply::to(&self.chat, generation.request(Message::to_turns(messages)))
+    }
+
+    /// Makes a context file of a conversation, which goes on from there once it is unpacked.
+    pub fn save(&self, messages: &[Message]) -> Result<ContextFile> {
+        let source = ChatRequest { messages: Message::to_turns(messages), ..ChatRequest::default() }.into_source()?;
+        let (agent, mut go_on) = (self.agent(), |_, _, _| ControlFlow::Continue(()));
+        Ok(ContextFile(Packer::new(&agent, &source, &mut go_on).pack(&Packing::default().0)?))
     }
 
     pub(crate) fn agent(&self) -> Agent {

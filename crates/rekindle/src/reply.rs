@@ -1,12 +1,15 @@
 //! A reply as it streams, and once it is whole.
 
 use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use rekindle_chat::{Chat, ChatEvent, ChatRequest, Prepared, ReplyParser};
+use rekindle_chat::{Chat, ChatEvent, ChatRequest, Prepared, ReplyParser, SearchCost};
 use rekindle_engine::{Engine, Event, Finish, Request, Stream};
+use rekindle_handoff::ServedFrom;
 
-use crate::{Error, Result};
+use crate::{Citation, Error, Result};
 
 /// A reply under way. Iterate over it for its text, piece by piece, or [`wait`](Self::wait) for all of it.
 ///
@@ -24,6 +27,10 @@ pub struct Reply {
     text: String,
     tokens: Vec<Token>,
     outcome: Option<Result<Finish>>,
+    interrupt: Option<Arc<AtomicBool>>,
+    search: SearchCost,
+    is_from_sections: bool,
+    sources: Vec<Citation>,
 }
 
 impl fmt::Debug for Reply {
@@ -44,7 +51,12 @@ pub struct Answer {
     pub tokens: Vec<Token>,
     /// Why it ended.
     pub finish_reason: FinishReason,
-    /// The length of the prompt.
+    /// The sections of a document's [`Files`](crate::Files) that it rests on. If the files were read whole, these are
+    /// the sections that have its words.
+    pub sources: Vec<Citation>,
+    /// Whether the files were searched, so that the model saw only the `sources`.
+    pub is_from_sections: bool,
+    /// The length of the prompt, and of those that chose among sections.
     pub prompt_tokens: usize,
     /// How many of the prompt's tokens were cached, and so were not read again.
     pub cached_tokens: usize,
@@ -80,8 +92,16 @@ pub enum FinishReason {
 
 impl Reply {
     pub(crate) fn to(chat: &Chat, request: ChatRequest) -> Result<Self> {
-        let Prepared { request, parser, .. } = chat.prepare(request)?;
-        Ok(Self { parser: Some(parser), ..Self::start(chat.agent().engine(), request)? })
+        let interrupt = request.interrupt.clone();
+        let Prepared { request, parser, search, served_from, .. } = chat.prepare(request)?;
+        let is_from_sections = served_from == Some(ServedFrom::Sections);
+        Ok(Self {
+            parser: Some(parser),
+            interrupt,
+            search,
+            is_from_sections,
+            ..Self::start(chat.agent().engine(), request)?
+        })
     }
 
     pub(crate) fn start(engine: &Engine, request: Request) -> Result<Self> {
@@ -95,6 +115,10 @@ impl Reply {
             text: String::new(),
             tokens: Vec::new(),
             outcome: None,
+            interrupt: None,
+            search: SearchCost::default(),
+            is_from_sections: false,
+            sources: Vec::new(),
         })
     }
 
@@ -111,11 +135,13 @@ impl Reply {
     /// Waits for the end. The answer includes the pieces that were already taken.
     pub fn wait(mut self) -> Result<Answer> {
         self.by_ref().for_each(drop);
-        let finish = self.outcome.expect("a stream ends with its finish or an error")?;
+        let finish = self.search.added_to(self.outcome.expect("a stream ends with its finish or an error")?);
         Ok(Answer {
             text: self.text,
             reasoning: self.reasoning,
             tokens: self.tokens,
+            sources: self.sources,
+            is_from_sections: self.is_from_sections,
             finish_reason: match finish.reason {
                 rekindle_engine::FinishReason::Stop => FinishReason::Stop,
                 rekindle_engine::FinishReason::Length => FinishReason::Length,
@@ -137,8 +163,9 @@ impl Reply {
                     (self.on_reasoning)(&text);
                     self.reasoning += &text;
                 }
+                ChatEvent::Finished(outcome) => self.sources = outcome.sources.unwrap_or_default(),
                 // No tools are offered, and the engine's own events tell more.
-                ChatEvent::Call { .. } | ChatEvent::Arguments(_) | ChatEvent::Prefill(_) | ChatEvent::Finished(_) => {}
+                ChatEvent::Call { .. } | ChatEvent::Arguments(_) | ChatEvent::Prefill(_) => {}
             }
         }
         match event {
@@ -159,7 +186,8 @@ impl Iterator for Reply {
 
     fn next(&mut self) -> Option<Result<String>> {
         loop {
-            match self.stream.next()?.map_err(Error::from).map(|event| self.keep(event)) {
+            match self.stream.next_unless(self.interrupt.as_deref())?.map_err(Error::from).map(|event| self.keep(event))
+            {
                 Ok("") => {}
                 Ok(piece) => return Some(Ok(piece.to_owned())),
                 Err(error) => {

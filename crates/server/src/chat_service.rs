@@ -13,6 +13,7 @@ use crate::Config;
 use crate::body::JsonBody;
 use crate::contexts::Contexts;
 use crate::error::{ApiError, Result};
+use crate::files::{Converter, convert_attachments};
 use crate::metrics::Metrics;
 use crate::responses::ResponseStore;
 use crate::service::Service;
@@ -25,6 +26,7 @@ pub struct ChatService {
     pub metrics: Metrics,
     pub contexts: Arc<Contexts>,
     pub responses: ResponseStore,
+    pub converter: Converter,
     pub service: Arc<Service>,
     waiting_workers: Workers,
 }
@@ -40,6 +42,7 @@ impl ChatService {
             waiting_workers: Workers::new(MAX_WORKERS),
             sampling_defaults: sampling_defaults(&engine, config),
             responses: ResponseStore::new(config.response_bytes, contexts.store.clone()),
+            converter: Converter::new(config.converter.clone()),
             conversations,
             contexts,
             service,
@@ -70,7 +73,7 @@ impl FromRequest<Arc<ChatService>> for JsonBody {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, chat: &Arc<ChatService>) -> Result<Self> {
-        chat.service.bodies.receive(request).await
+        convert_attachments(chat, chat.service.bodies.receive(request).await?).await
     }
 }
 

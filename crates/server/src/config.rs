@@ -35,6 +35,9 @@ pub struct Config {
     pub calibration: Calibration,
     /// Whether a decision averages over orders of the options, unless its request says otherwise.
     pub rotations: bool,
+    /// The `rekindle` command, in which uploaded files are converted. Without it they are converted in the server's own
+    /// process, under no limit of time or memory.
+    pub converter: Option<PathBuf>,
 }
 
 impl Default for Config {
@@ -55,6 +58,7 @@ impl Default for Config {
             uses_generation_config: true,
             calibration: Calibration::default(),
             rotations: false,
+            converter: None,
         }
     }
 }

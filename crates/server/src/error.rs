@@ -116,6 +116,7 @@ impl From<Error> for ApiError {
                 Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
             }
             Error::Stopped => Self::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", error.to_string()),
+            Error::Interrupted => Self::new(StatusCode::REQUEST_TIMEOUT, "cancelled", error.to_string()),
             Error::Model(_) | Error::Load(_) | Error::Fault(_) | Error::Backend(_) => {
                 tracing::error!("a request failed: {error}");
                 Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", error.to_string())

@@ -13,6 +13,7 @@ mod contexts;
 mod error;
 mod error_shape;
 mod events;
+mod files;
 mod generation;
 mod media;
 mod metrics;

@@ -3,7 +3,8 @@
 use anyhow::{Result, ensure};
 use rekindle_models::Tokenizer;
 
-use super::task::{Document, Family, Plan, Question};
+use super::task::{Document, Family, Plan};
+use crate::squad::Question;
 
 /// Paragraphs on unrelated subjects, one to a line, written for this benchmark by a language model.
 const FILLER: &str = include_str!("filler.txt");

@@ -13,9 +13,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::conditions::{Condition, IN_MEMORY};
-use super::task::{Document, Question};
+use super::task::Document;
 use crate::method::kv_bytes;
 use crate::process::ScratchFolder;
+use crate::squad::Question;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Trial {

@@ -130,6 +130,10 @@ impl Plan {
                 let reason = "is a digest, which fetches passages for each question; make it with another method";
                 return Err(Error::invalid("context", reason));
             }
+            State::Context(context, _) if context.is_searched() => {
+                let reason = "is too long to be read whole, which a decision needs; store a shorter part of it";
+                return Err(Error::invalid("context", reason));
+            }
             State::Context(context, cache_salt) => {
                 let continuation =
                     |listing: &Tokenized| context.question_tokens(&listing.question).map_err(blame_text(&listing.path));

@@ -46,7 +46,8 @@ impl Index {
     pub fn read(reader: &mut impl Read, start: &mut Vec<u8>) -> Result<Self> {
         reader.take(LENGTH_BYTES as u64 + 1).read_to_end(start)?;
         let Some(header_bytes) = header_bytes(start) else {
-            let problem = if start.is_empty() { "is empty" } else { "does not start as one; it is damaged, or none" };
+            let problem =
+                if start.is_empty() { "is empty" } else { "is not one that Rekindle wrote, or its start is damaged" };
             return Err(Error::Refused(format!("{problem}; make one with rekindle pack")));
         };
         reader.take(header_bytes as u64 - 1).read_to_end(start)?;

@@ -5,10 +5,10 @@ use rekindle_kernels::{Format, KvFormat};
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Recipe, Result};
+use crate::{Error, Method, Recipe, Result};
 
 /// Rises with any change that an earlier release would misread. Every earlier version must still open.
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 /// Over ten million tokens, which no model's context holds.
 pub(crate) const MAX_TEXT_BYTES: usize = 64 << 20;
 
@@ -26,6 +26,8 @@ pub(crate) struct Header {
 pub enum SourceKind {
     Document,
     Conversation,
+    /// Files that are searched, and perhaps a conversation about them.
+    Sections,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -107,7 +109,8 @@ const _: () = assert!(StateHeader::TILE_COLUMNS == RecurrentShape::TILE_COLUMNS)
 impl Header {
     /// It has the earliest version that can hold its content, so that as many releases as possible open it.
     pub fn new(recipe: Recipe, source: SourceKind, kv: Option<KvHeader>) -> Self {
-        Self { version: kv.as_ref().map_or(1, KvHeader::version), recipe, source, kv }
+        let version = if source == SourceKind::Sections { 3 } else { kv.as_ref().map_or(1, KvHeader::version) };
+        Self { version, recipe, source, kv }
     }
 
     pub fn parse(json: &str) -> Result<Self> {
@@ -126,7 +129,8 @@ impl Header {
         }
         let header: Self = serde_json::from_str(json).map_err(wrong)?;
         let recipe = header.recipe.resolved().map_err(|cause| Error::damaged(format!("in its recipe, {cause}")))?;
-        if (recipe.method == crate::Method::Kv) != header.kv.is_some() {
+        let needs_text_method = header.source == SourceKind::Sections && recipe.method != Method::Text;
+        if (recipe.method == Method::Kv) != header.kv.is_some() || needs_text_method {
             return Err(Error::damaged("its method and its content disagree"));
         }
         if header.kv.as_ref().is_some_and(|kv| kv.version() > header.version) {

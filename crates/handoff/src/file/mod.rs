@@ -15,11 +15,12 @@ use container::Index;
 pub(crate) use container::Part;
 pub(crate) use header::{Header, dtype};
 pub use header::{KvHeader, SourceKind, StateHeader, WindowHeader};
+use rekindle_documents::Collection;
 use rekindle_kernels::KvFormat;
 use serde::Serialize;
 pub use text::FileText;
-pub(crate) use text::read_source_and_tokens;
-use text::{PASSAGES, TEXT};
+use text::{FILES, PASSAGES, TEXT};
+pub(crate) use text::{files_part, read_source_and_tokens};
 
 use crate::{Codec, Error, Method, Recipe, Result, Source};
 
@@ -66,7 +67,7 @@ impl Description {
         Self {
             bytes: index.file_bytes(),
             lossless: recipe.is_lossless() && kv.as_ref().is_none_or(|kv| kv.cache_format == KvFormat::Full),
-            has_text: bytes(&TEXT) > 0,
+            has_text: bytes(&TEXT) + bytes(&FILES) > 0,
             kv_bytes: kv.iter().flat_map(kv::tensors).filter_map(|name| index.tensor_bytes(&name)).sum(),
             passage_bytes: bytes(&PASSAGES),
             version,
@@ -80,12 +81,11 @@ impl Description {
 impl FileText {
     /// For a `file` that was packed from `source`, however much of that it holds.
     pub fn new(source: Source, file: &ContextFile) -> Self {
-        Self { source, checksum: file.container.checksum }
+        Self { source: Some(source), files: None, checksum: file.container.checksum }
     }
 
-    /// `None` for a file without text.
-    pub fn of(file: &ContextFile) -> Result<Option<Self>> {
-        Ok(file.source()?.map(|source| Self::new(source, file)))
+    pub fn of(file: &ContextFile) -> Result<Self> {
+        Ok(Self { source: file.source()?, files: file.files()?, checksum: file.container.checksum })
     }
 }
 
@@ -98,10 +98,18 @@ impl ContextFile {
         container::header_bytes(start).is_some()
     }
 
-    /// The file of the `text` method, which takes no model.
-    pub fn of_text(source: &Source, recipe: &Recipe) -> Result<Self> {
+    /// The file of the `text` method, which takes no model. `files` are those that `source` was made of.
+    pub fn of_text(source: &Source, files: Option<&Collection>, recipe: &Recipe) -> Result<Self> {
         assert_eq!(recipe.method, Method::Text, "only this method takes no model");
-        Self::new(recipe.resolved()?, source, None, Vec::new())
+        Self::new(recipe.resolved()?, source, None, Vec::from_iter(files.map(files_part).transpose()?))
+    }
+
+    /// A file whose receiver searches `files`, after the turns of a `conversation` about them. It takes no model.
+    pub fn of_sections(files: &Collection, conversation: Option<&Source>) -> Result<Self> {
+        let mut parts = vec![files_part(files)?];
+        parts.extend(conversation.map(|source| text::encode(TEXT, source.to_text(), true)).transpose()?);
+        let recipe = Recipe { method: Method::Text, codec: Some(Codec::Zstd), ..Recipe::default() };
+        Self::with_header(Header::new(recipe, SourceKind::Sections, None), parts)
     }
 
     /// Adds the text of `source` to `parts`, unless the recipe leaves it out.
@@ -111,7 +119,10 @@ impl ContextFile {
         }
         let source =
             if matches!(source, Source::Document(_)) { SourceKind::Document } else { SourceKind::Conversation };
-        let header = Header::new(recipe, source, kv);
+        Self::with_header(Header::new(recipe, source, kv), parts)
+    }
+
+    fn with_header(header: Header, parts: Vec<Part>) -> Result<Self> {
         let metadata = serde_json::to_string(&header).expect("a header has only string keys");
         Ok(Self { header, container: Container::new(metadata, parts)? })
     }
@@ -126,7 +137,9 @@ impl ContextFile {
         let index = Index::read(&mut reader, &mut start)?;
         let header = Header::parse(index.metadata()?)?;
         let file = Self { header, container: Container::read(reader, index, start)? };
-        if file.source()?.is_none() != file.header.recipe.no_text {
+        let (has_source, has_files) = (file.source()?.is_some(), file.files()?.is_some());
+        let has_text = if file.header.source == SourceKind::Sections { has_files } else { has_source };
+        if has_text == file.header.recipe.no_text {
             return Err(Error::damaged("its recipe and its text disagree"));
         }
         if file.passages()?.is_some() != (file.header.recipe.method == Method::Digest) {
@@ -162,6 +175,11 @@ impl ContextFile {
     /// What the receiver reads, or would read without the KV.
     pub fn source(&self) -> Result<Option<Source>> {
         text::decode_source(self.header.source, TEXT.map(|name| self.container.blob(name)))
+    }
+
+    /// The files that it was made from, if it records them.
+    pub fn files(&self) -> Result<Option<Collection>> {
+        text::decode_files(FILES.map(|name| self.container.blob(name)))
     }
 
     /// The tokens that its KV stands for and those after it, if it has them.

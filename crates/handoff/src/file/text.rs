@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{Cursor, Read};
 
 use bytes::Bytes;
+use rekindle_documents::{Collection, TextFile};
 
 use super::container::{CHECKSUM, Index, Part};
 use super::header::{Header, MAX_TEXT_BYTES, SourceKind};
@@ -13,20 +14,25 @@ use crate::{Error, Result, Source};
 /// The names of a tensor of text: as it is, and compressed.
 pub(super) const TEXT: [&str; 2] = ["text", "text.zst"];
 pub(super) const PASSAGES: [&str; 2] = ["passages", "passages.zst"];
+pub(super) const FILES: [&str; 2] = ["files", "files.zst"];
 const ZSTD_LEVEL: i32 = 12;
 
 /// A file's source, unchecked against its checksum, which would take reading all of the file.
 pub struct FileText {
-    pub(crate) source: Source,
+    pub(crate) source: Option<Source>,
+    /// The files that it was made from, whose sections prompts may have read.
+    pub(crate) files: Option<Collection>,
     pub(crate) checksum: [u8; 32],
 }
 
 impl FileText {
-    /// `None` for a file without text.
+    /// `None` for a file without a checksum.
     pub(crate) fn read(mut file: File) -> Result<Option<Self>> {
         let index = Index::read(&mut file, &mut Vec::new())?;
         let checksum = index.read_blob(&file, CHECKSUM, MAX_TEXT_BYTES)?.and_then(|bytes| bytes[..].try_into().ok());
-        Ok(read_source(&index, &file)?.zip(checksum).map(|(source, checksum)| Self { source, checksum }))
+        let [plain, compressed] = FILES.map(|name| index.read_blob(&file, name, MAX_TEXT_BYTES));
+        let (source, files) = (read_source(&index, &file)?, decode_files([plain?, compressed?])?);
+        Ok(checksum.map(|checksum| Self { source, files, checksum }))
     }
 }
 
@@ -45,9 +51,21 @@ fn read_source(index: &Index, file: &File) -> Result<Option<Source>> {
 pub(super) fn decode_source(kind: SourceKind, blobs: [Option<Bytes>; 2]) -> Result<Option<Source>> {
     let parse = |text: String| match kind {
         SourceKind::Document => Source::document(&text).map_err(Error::damaged),
-        SourceKind::Conversation => Source::conversation_from_text(&text),
+        SourceKind::Conversation | SourceKind::Sections => Source::conversation_from_text(&text),
     };
     decode(TEXT[0], blobs)?.map(parse).transpose()
+}
+
+pub(super) fn decode_files(blobs: [Option<Bytes>; 2]) -> Result<Option<Collection>> {
+    let Some(json) = decode(FILES[0], blobs)? else { return Ok(None) };
+    match serde_json::from_str::<Vec<TextFile>>(&json).map_err(Error::damaged)? {
+        files if files.is_empty() => Err(Error::damaged("its list of files is empty")),
+        files => Ok(Some(Collection::new(files))),
+    }
+}
+
+pub(crate) fn files_part(files: &Collection) -> Result<Part> {
+    encode(FILES, serde_json::to_string(files.files()).expect("a file has only string keys"), true)
 }
 
 /// The text of the tensor `name`, from whichever of its two forms the file has.

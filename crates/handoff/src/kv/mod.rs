@@ -11,7 +11,7 @@ use groups::{Groups, state_header};
 pub(crate) use receive::{Received, receive};
 
 use crate::file::kv::{Kept, Rotations, body, state, tokens_part, windows};
-use crate::file::{KvHeader, dtype};
+use crate::file::{KvHeader, dtype, files_part};
 use crate::{ContextFile, Packer, Recipe, Result};
 
 pub(crate) fn pack(packer: &mut Packer, recipe: Recipe) -> Result<ContextFile> {
@@ -49,5 +49,6 @@ pub(crate) fn pack(packer: &mut Packer, recipe: Recipe) -> Result<ContextFile> {
     }
     parts.extend(kept.part(&header));
     parts.extend((!recipe.no_text).then(|| tokens_part(&tokens)));
+    parts.extend(packer.files.filter(|_| !recipe.no_text).map(files_part).transpose()?);
     ContextFile::new(recipe, packer.source, Some(header), parts)
 }

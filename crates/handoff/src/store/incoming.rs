@@ -9,7 +9,7 @@ use rekindle_engine::{Owner, TextKeys};
 use tempfile::NamedTempFile;
 
 use super::entry::unix_time;
-use super::{ContextId, ContextStore, INCOMING_PREFIX, Removed, Stored};
+use super::{ContextId, ContextName, ContextStore, INCOMING_PREFIX, Removed, Stored};
 use crate::{ContextFile, Description, Result};
 
 /// Dropping it leaves no file behind.
@@ -61,6 +61,10 @@ impl Incoming {
     /// Records the keys of the context's text, where they cannot be worked out from its file when it is deleted.
     pub fn write_keys(&self, keys: &[TextKeys]) -> Result<()> {
         Ok(self.store.write_keys(self.id, keys)?.sync_all()?)
+    }
+
+    pub fn write_name(&self, name: &ContextName) -> Result<()> {
+        Ok(self.store.write_name(self.id, name)?)
     }
 
     /// Reads and checks what was written.

@@ -35,6 +35,8 @@ impl ContextStore {
     pub fn remove_tombstone(&self, id: ContextId) {
         // One that stays only has the pages erased again.
         let _ = fs::remove_file(self.key_file(id));
+        // A context that was never kept, or whose deletion was cut short, may have left it.
+        self.remove_name(id);
     }
 
     /// The ids that have a key file, but no context, not even one that is unreadable or still arriving.

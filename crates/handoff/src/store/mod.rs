@@ -8,6 +8,7 @@ mod entry;
 mod incoming;
 mod keys;
 mod listing;
+mod names;
 
 use std::fs::{self, File};
 use std::io;
@@ -18,6 +19,7 @@ use bytesize::ByteSize;
 pub use entry::{ContextId, Removed, Stored};
 pub use incoming::Incoming;
 use listing::{INCOMING_PREFIX, Listing, if_present};
+pub use names::ContextName;
 use rekindle_engine::TextKeys;
 
 use crate::{Error, FileText, Result};
@@ -97,6 +99,7 @@ impl ContextStore {
             }
             self.write_tombstone(&removed);
             if_present(fs::remove_file(self.path(stored)))?;
+            self.remove_name(stored.id);
             Ok(listing.remove(stored.id).map(|_| removed))
         })
     }

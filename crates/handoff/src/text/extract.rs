@@ -2,14 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use rekindle_documents::bm25;
 use unicode_segmentation::UnicodeSegmentation;
 
 use super::pieces::{Budget, ranking, sentences};
 use crate::Result;
-
-// The usual constants of BM25.
-const SATURATION: f32 = 1.2;
-const LENGTH_WEIGHT: f32 = 0.75;
 
 pub(super) fn extract(document: &str, question: Option<&str>, budget: &Budget) -> Result<String> {
     let sentences = sentences(document);
@@ -44,8 +41,7 @@ impl Index {
     }
 
     fn idf(&self, word: &str) -> f32 {
-        let with = self.sentences_with.get(word).copied().unwrap_or(0) as f32;
-        ((self.sentences.len() as f32 - with + 0.5) / (with + 0.5)).ln_1p()
+        bm25::idf(self.sentences.len(), self.sentences_with.get(word).copied().unwrap_or(0))
     }
 
     /// How much a sentence says, for its length, that the others do not.
@@ -70,10 +66,9 @@ impl Index {
         let asked: BTreeSet<String> = words(question).collect();
         let mean_length = self.sentences.iter().map(length).sum::<f32>() / self.sentences.len() as f32;
         let score = |counts: &BTreeMap<String, usize>| {
-            let damping = SATURATION * (1.0 - LENGTH_WEIGHT + LENGTH_WEIGHT * length(counts) / mean_length);
-            let term = |(word, &count): (&String, &usize)| {
-                self.idf(word) * count as f32 * (SATURATION + 1.0) / (count as f32 + damping)
-            };
+            let length = length(counts);
+            let term =
+                |(word, &count): (&String, &usize)| bm25::score(self.idf(word), count as f32, length, mean_length);
             counts.iter().filter(|(word, _)| asked.contains(*word)).map(term).sum()
         };
         self.sentences.iter().map(score).collect()

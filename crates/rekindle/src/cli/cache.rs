@@ -25,7 +25,7 @@ enum Action {
     /// Say where the cache is and how much it holds
     #[command(after_help = "Example:\n  rekindle cache info --json")]
     Info(StoreArgs),
-    /// Remove the cached KV of every model. Other files are left alone
+    /// Remove the cached KV of every model, and the text of converted files. Other files are left alone
     #[command(after_help = "Example:\n  rekindle cache clear --remote --cache-remote redis://cache:6379")]
     Clear {
         /// Empty the remote store too, for every machine that shares it

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bytesize::ByteSize;
 use rekindle_engine::KvFormat;
-use rekindle_handoff::{Description, KvHeader};
+use rekindle_handoff::{Description, KvHeader, SourceKind};
 use serde_json::Value;
 
 use super::overwrite::Inputs;
@@ -33,7 +33,13 @@ pub fn print(file: &ContextFile, json: bool) -> Result<()> {
     if json {
         return stdio::print(serde_json::to_string(&description)? + "\n");
     }
-    lines(&description)?.iter().try_for_each(|(name, value)| stdio::print(format!("{name:<10}{value}\n")))
+    let mut lines = lines(&description)?;
+    if let Some(files) = file.0.files()? {
+        let how = if description.source == SourceKind::Sections { "searched for each question" } else { "read whole" };
+        let (count, size) = (files.files().len(), ByteSize(files.text_bytes() as u64));
+        lines.push(("Files", format!("{count}, with {size} of text, {how}")));
+    }
+    lines.iter().try_for_each(|(name, value)| stdio::print(format!("{name:<10}{value}\n")))
 }
 
 fn lines(description: &Description) -> Result<Vec<(&'static str, String)>> {

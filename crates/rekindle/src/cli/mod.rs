@@ -10,7 +10,10 @@ mod chat;
 mod completions;
 mod decide;
 mod destination;
+mod documents;
+mod editor;
 mod encoding;
+mod extract;
 mod input;
 mod inspect;
 mod logging;
@@ -36,6 +39,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use rekindle_documents::{WORKER_COMMAND, run_worker};
 use wrong_call::WrongCall;
 
 /// An exact LLM inference engine for work that returns to the same context.
@@ -54,6 +58,7 @@ enum Command {
     Serve(serve::Args),
     Pack(pack::Args),
     Inspect(inspect::Args),
+    Extract(extract::Args),
     Decide(decide::Args),
     Calibrate(decide::calibrate::Args),
     Cache(cache::Args),
@@ -85,6 +90,12 @@ pub fn main() -> ExitCode {
 }
 
 fn run() -> Result<()> {
+    // It is no part of the interface, so neither the help nor the shells' completions know it.
+    if let [_, command, extension] = &Vec::from_iter(env::args_os())[..]
+        && command == WORKER_COMMAND
+    {
+        return Ok(run_worker(&extension.to_string_lossy())?);
+    }
     rekindle_kernels::return_large_buffers();
     stdio::survive_file_size_limit()?;
     let matches = match without_empty_variables(Cli::command()).try_get_matches() {
@@ -102,6 +113,7 @@ fn run() -> Result<()> {
         Command::Serve(args) => serve::run(args),
         Command::Pack(args) => pack::run(args),
         Command::Inspect(args) => inspect::run(args),
+        Command::Extract(args) => extract::run(args),
         Command::Decide(args) => decide::run(args),
         Command::Calibrate(args) => decide::calibrate::run(args),
         Command::Cache(args) => cache::run(args),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
+use rekindle_cache::DiskStore;
 use rekindle_decide::{Decider, EncoderEngine};
 use rekindle_engine::{Engine, Options, TierOptions};
 use rekindle_handoff::KvHeader;
@@ -71,7 +72,7 @@ impl DeviceArgs {
 fn model_help() -> String {
     format!(
         "A Hugging Face name, a folder, a GGUF file, or a GGUF on Hugging Face as in owner/name:Q4_K_M \
-         [default: {DEFAULT_MODEL}, or for `ask FILE.ctx` the file's own model if it is on this machine]"
+         [default: {DEFAULT_MODEL}, or for a context file the file's own model if it is on this machine]"
     )
 }
 
@@ -151,6 +152,11 @@ impl ModelArgs {
 
     pub fn options(&self) -> Options {
         self.loader(self.model()).options
+    }
+
+    /// The disk cache, unless it is off.
+    pub fn disk_cache(&self) -> Option<DiskStore> {
+        self.stores.options().disk().filter(|disk| disk.budget() > 0)
     }
 
     /// What a server needs to run the same model in the same way. It leaves out the cache.

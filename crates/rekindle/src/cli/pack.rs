@@ -5,22 +5,23 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use rekindle_handoff::{Codec, ContextFile, Error, Method, Packer, Recipe, Select, Source, Stage};
+use rekindle_handoff::{Agent, Codec, Error, Method, Recipe, Select, Stage};
 
 use super::destination::Destination;
-use super::encoding::EncodingArgs;
+use super::documents::DocumentArgs;
 use super::model_args::ModelArgs;
 use super::overwrite::Inputs;
 use super::values::{Choices, one_of};
 use super::wrong_call::WrongCall;
-use super::{input, inspect, progress};
+use super::{inspect, progress};
+use crate::{ContextFile, Files};
 
 /// Read a document, and write a context file that another agent answers from
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  rekindle pack report.md -o report.ctx --keep 0.25 --bits 4\n  \
     rekindle ask report.ctx \"What was decided?\"")]
 pub struct Args {
-    /// A text file, or - for standard input
+    /// A file or a folder, or - for standard input
     document: PathBuf,
     /// The context file to write, or - for standard output
     #[arg(short, long, value_name = "FILE")]
@@ -35,7 +36,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    encoding: EncodingArgs,
+    documents: DocumentArgs,
 
     /// Quantize to 8, 4, 3 or 2 bits
     #[arg(long, help_heading = "KV")]
@@ -105,22 +106,24 @@ pub fn run(args: Args) -> Result<()> {
         question,
     };
     let recipe = recipe.resolved().map_err(as_option)?;
-    let destination = Destination::checked(&args.output, &Inputs::of_model(&args.model).and([&args.document]))?;
+    let paths = args.documents.paths([args.document]);
+    let destination = Destination::checked(&args.output, &Inputs::of_model(&args.model).and(&paths))?;
     if destination.is_stdout() && (args.json || io::stdout().is_terminal()) {
         bail!(WrongCall("-o - writes the file's bytes, so it needs a pipe and no --json".to_owned()));
     }
 
-    let source = Source::document(&input::read_document(&args.document, args.encoding)?)?;
-    let file = match method {
-        Method::Text => ContextFile::of_text(&source, &recipe)?,
-        _ => pack_with_model(&args.model, &source, &recipe)?,
-    };
+    let files = args.documents.read(&paths, &args.model)?.into_files()?;
+    Inputs::default().and(files.paths()).protect(&[args.output])?;
+    let needs_model =
+        method != Method::Text && !(recipe.suits_sections() && files.collection.is_always_searched(files.reading));
+    let agent = needs_model.then(|| args.model.load_model()).transpose()?.map(|model| model.agent());
+    let file = pack(agent.as_ref(), &files, &recipe)?;
     destination.save(file.as_bytes())?;
-    if destination.is_stdout() { Ok(()) } else { inspect::print(&crate::ContextFile(file), args.json) }
+    if destination.is_stdout() { Ok(()) } else { inspect::print(&file, args.json) }
 }
 
-fn pack_with_model(model: &ModelArgs, source: &Source, recipe: &Recipe) -> Result<ContextFile> {
-    let (agent, bar, mut drawn) = (model.load_model()?.agent(), progress::prefill(), Stage::Prefill);
+fn pack(agent: Option<&Agent>, files: &Files, recipe: &Recipe) -> Result<ContextFile> {
+    let (bar, mut drawn) = (progress::prefill(), Stage::Prefill);
     let mut draw = |stage, done, total| {
         if std::mem::replace(&mut drawn, stage) != stage {
             bar.reset();
@@ -130,7 +133,7 @@ fn pack_with_model(model: &ModelArgs, source: &Source, recipe: &Recipe) -> Resul
         bar.set_position(done as u64);
         ControlFlow::Continue(())
     };
-    Packer::new(&agent, source, &mut draw).pack(recipe).map_err(as_option)
+    files.pack(agent, recipe, &mut draw).map_err(as_option)
 }
 
 /// Spells a recipe's field as its option.

@@ -24,6 +24,11 @@ pub fn prefill() -> ProgressBar {
     bar("{msg} [{wide_bar}] {human_pos}/{human_len} tokens, {eta} left").with_message("Reading")
 }
 
+/// Stays undrawn until it is first updated.
+pub fn files() -> ProgressBar {
+    bar("Opening [{wide_bar}] {human_pos}/{human_len} files")
+}
+
 /// Shows how much is left if the input's `size` is known.
 pub fn rows(size: Option<u64>) -> ProgressBar {
     let rows =

@@ -162,6 +162,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         response_bytes: args.response_storage.as_u64() as usize,
         uses_generation_config: args.generation_config == GenerationConfig::Auto,
         calibration,
+        converter: Some(std::env::current_exe()?),
         rotations: args.decisions.rotations,
     };
     runtime.block_on(async {

@@ -34,6 +34,10 @@ impl JsonBody {
             .map_err(|error| wrong_field(&error))
     }
 
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     /// Each field's name and JSON.
     pub fn fields(&self) -> Result<impl Iterator<Item = (&str, &[u8])>> {
         Ok(self.spans()?.iter().map(|(name, span)| (name.as_str(), &self.bytes[span.clone()])))

@@ -59,17 +59,38 @@ impl BodyLimits {
     pub async fn receive(&self, request: Request) -> Result<JsonBody> {
         let (head, body) = request.into_parts();
         let mut chunks = body.into_data_stream();
-        self.read(&head.headers, &mut chunks).await.inspect_err(|_| discard(chunks))
+        self.read(&head.headers, &mut chunks, Some(ShapeLimit::default())).await.inspect_err(|_| discard(chunks))
+    }
+
+    /// A body that is a file, under the same limits.
+    pub async fn receive_file(&self, request: Request) -> Result<JsonBody> {
+        let (head, body) = request.into_parts();
+        let mut chunks = body.into_data_stream();
+        self.read(&head.headers, &mut chunks, None).await.inspect_err(|_| discard(chunks))
+    }
+
+    /// Takes `bytes` that the server has made of a body as if they had been sent.
+    pub fn adopt(&self, bytes: Vec<u8>) -> Result<JsonBody> {
+        self.check_size(bytes.len() as u64)?;
+        ShapeLimit::default().check(&bytes).map_err(malformed)?;
+        let mut body = JsonBody::new(self.reserve(bytes.len().saturating_sub(UNCOUNTED_BYTES))?);
+        body.bytes = bytes;
+        Ok(body)
     }
 
     /// The limits hold for a compressed body both as it is sent and as it is inflated.
-    async fn read(&self, headers: &HeaderMap, chunks: &mut BodyDataStream) -> Result<JsonBody> {
+    async fn read(
+        &self,
+        headers: &HeaderMap,
+        chunks: &mut BodyDataStream,
+        mut shape: Option<ShapeLimit>,
+    ) -> Result<JsonBody> {
         self.check_size(HttpBody::size_hint(chunks).lower())?;
         let mut body = JsonBody::new(self.reserve(0)?);
-        let (mut shape, mut inflater, mut sent) = (ShapeLimit::default(), Inflater::of(headers)?, 0);
+        let (mut inflater, mut sent) = (Inflater::of(headers)?, 0);
         let mut take = |piece: &[u8]| {
             self.check_size((body.bytes.len() + piece.len()) as u64)?;
-            shape.take(piece).map_err(malformed)?;
+            shape.as_mut().map(|shape| shape.take(piece)).transpose().map_err(malformed)?;
             let counted = (body.bytes.len() + piece.len()).saturating_sub(UNCOUNTED_BYTES);
             body.memory.merge(self.reserve(counted - body.memory.num_permits())?);
             body.bytes.extend_from_slice(piece);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use backlog::Backlog;
-pub use creation::Creation;
+pub use creation::{Content, Creation};
 use ready::{Ready, Turn};
 use rekindle_handoff::{Agent, Context, ContextFile, ContextStore, Stored};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};

@@ -19,6 +19,7 @@ use super::{Fields, Options, Places, Prompt};
 use crate::body::JsonBody;
 use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
+use crate::files::Files;
 use crate::request_log::RequestLog;
 use crate::wire::Object;
 
@@ -43,7 +44,12 @@ pub fn chat_request(
     let default_max_tokens = chat.sampling_defaults.max_tokens.map(|limit| limit.max(settings.min_tokens));
     settings.max_tokens = options.max_tokens(default_max_tokens)?;
     let SharedFields { document, chat_template_kwargs } = body.parse()?;
+    let files = Files::read(body)?;
     let context = match (document, named) {
+        (None, None) => files.map(|files| files.context(chat)).transpose()?,
+        _ if files.is_some() => {
+            return Err(ApiError::invalid("files", "cannot stand beside document or context; send one of them"));
+        }
         (None, named) => named.cloned(),
         (Some(_), Some(_)) => {
             return Err(ApiError::invalid("document", "cannot stand beside context; send one of them"));
@@ -93,11 +99,12 @@ impl ChatReply {
         places: Places,
         log: RequestLog,
     ) -> Result<Self> {
-        let Prepared { mut request, parser, grammar_field, served_from } = chat.conversations.prepare(request)?;
+        let Prepared { mut request, parser, grammar_field, served_from, search } =
+            chat.conversations.prepare(request)?;
         let prompt_tokens = request.positions();
         let prompts = &[Prompt::new(take(&mut request.prompt))];
         let fields = Fields { prompt: "messages", grammar: grammar_field };
-        let submission = Submission { request: &request, prompts, n: 1, is_streamed, fields, served_from };
+        let submission = Submission { request: &request, prompts, n: 1, is_streamed, fields, served_from, search };
         let replies = Replies::submit(chat, &submission, places, log)?;
         Ok(Self { replies, parser, prompt_tokens })
     }

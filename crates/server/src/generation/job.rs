@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rekindle_chat::SearchCost;
 use rekindle_engine::{Error, Event, Request};
 use rekindle_handoff::ServedFrom;
 use serde::Serialize;
@@ -37,6 +38,7 @@ pub struct Job<C> {
     pub returns: Returns,
     pub fields: Fields,
     pub served_from: Option<ServedFrom>,
+    pub search: SearchCost,
 }
 
 /// What the engine is asked for: `n` replies to each prompt.
@@ -47,6 +49,7 @@ pub struct Submission<'a> {
     pub is_streamed: bool,
     pub fields: Fields,
     pub served_from: Option<ServedFrom>,
+    pub search: SearchCost,
 }
 
 impl<C> Job<C> {
@@ -60,6 +63,7 @@ impl<C> Job<C> {
             is_streamed,
             fields: *fields,
             served_from: self.served_from,
+            search: self.search,
         }
     }
 }

@@ -82,7 +82,7 @@ impl Replies {
         log.record_context(job.served_from);
         // Only the replies' places may count this request from here on.
         drop(places);
-        let submitted = Instant::now();
+        let submitted = Instant::now() - job.search.time;
         let streams = chat.engine.submit_all(requests).map_err(|error| fields.blame(error))?;
 
         let mut replies = Self {
@@ -99,9 +99,9 @@ impl Replies {
             fields,
             n,
             submitted,
-            prompt_tokens: 0,
-            cached_tokens: 0,
-            hits: Hits::default(),
+            prompt_tokens: job.search.prompt_tokens,
+            cached_tokens: job.search.cached_tokens,
+            hits: job.search.hits,
         };
         for (index, stream) in streams.into_iter().enumerate() {
             let next = move |mut stream: Stream| async move { Some(((index, stream.next_async().await?), stream)) };

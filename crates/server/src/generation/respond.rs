@@ -11,6 +11,7 @@ use super::{Choice, Job, Places};
 use crate::body::JsonBody;
 use crate::chat_service::ChatService;
 use crate::error::Result;
+use crate::files::has_files;
 use crate::request_log::RequestLog;
 
 /// Reads a request, which may go on from a context, and takes its places in the queue.
@@ -40,7 +41,7 @@ pub async fn prepare<T: Send + 'static>(
 ) -> Result<T> {
     let places = chat.service.queue.enter()?;
     let (context, body) = chat.service.named_context(body).await?;
-    let waits_for_model = context.as_ref().is_some_and(|context| context.is_digest());
+    let waits_for_model = context.as_deref().is_some_and(Context::waits_for_model) || has_files(&body);
     let work = move |chat: &Arc<ChatService>| work(chat, &body, context.as_deref(), places);
     if waits_for_model { chat.offload_waiting(work).await } else { chat.offload(work).await }
 }

@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rekindle_handoff::ContextId;
 
 use super::item::Item;
+use crate::files::Files;
 
 /// What stands before a conversation's first item.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq)]
 pub enum Source {
     Context(ContextId),
     Document(Arc<str>),
+    Files(Files),
 }
 
 /// The input and the output of one response.

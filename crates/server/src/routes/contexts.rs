@@ -1,4 +1,4 @@
-//! `/v1/contexts`: making, listing, moving and deleting named contexts.
+//! `/v1/contexts`: making, listing, renaming, moving and deleting named contexts.
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
@@ -11,15 +11,20 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Query, State};
 use axum::http::{Uri, header};
 use axum::response::{IntoResponse, Response};
-use rekindle_handoff::{Context, ContextFile, FileText, Incoming, Method, Packer, Progress, Stored};
+use rekindle_handoff::{
+    Context, ContextFile, ContextName, FileText, Incoming, Method, Packer, Progress, ServedFrom, SourceKind, Stored,
+    source_to_pack,
+};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use tokio_util::io::ReaderStream;
 
 use crate::body::{self, JsonBody};
 use crate::chat_service::ChatService;
-use crate::contexts::{Creation, not_found};
+use crate::contexts::{Content, Creation, not_found};
 use crate::error::{ApiError, Result};
+use crate::files::Files;
 use crate::request_log::RequestLog;
 use crate::workers::blocking;
 
@@ -31,6 +36,8 @@ const NOT_FOR_IMPORTS: [&str; 7] = ["context", "method", "bits", "keep", "no_tex
 type Id = Result<Path<String>, PathRejection>;
 /// The context that a new one goes on from.
 type Parent = Option<(Arc<Stored>, Context)>;
+/// A context's `ttl` and `name`, which are no part of its file.
+type Labels = (Option<u32>, Option<ContextName>);
 
 async fn find(chat: &ChatService, id: Id) -> Result<Arc<Stored>> {
     chat.contexts.find(&id.map(|id| id.0).unwrap_or_default()).await
@@ -61,7 +68,7 @@ pub async fn create(State(chat): State<Arc<ChatService>>, log: RequestLog, body:
 async fn open_parent(chat: &ChatService, creation: &Creation) -> Result<Parent> {
     let Some(id) = &creation.parent else { return Ok(None) };
     let stored = chat.contexts.find(id).await?;
-    stored.check_extensible()?;
+    stored.description.check_extensible()?;
     let context = chat.contexts.open(&stored).await?;
     Ok(Some((stored, context)))
 }
@@ -69,7 +76,7 @@ async fn open_parent(chat: &ChatService, creation: &Creation) -> Result<Parent> 
 fn pack_and_keep(
     chat: &ChatService,
     log: &RequestLog,
-    Creation { source, recipe, ttl, cache_salt, .. }: Creation,
+    Creation { content, name, recipe, ttl, cache_salt, .. }: Creation,
     parent: Parent,
     mut incoming: Incoming,
     progress: Progress,
@@ -79,9 +86,18 @@ fn pack_and_keep(
     let owner = if keeps_text { incoming.owner().clone() } else { incoming.owner().device_only() };
     let is_salted = cache_salt.is_some();
     let agent = chat.contexts.agent.salted(cache_salt).owned_by(Arc::new(owner.clone()));
-    let file = match parent {
-        Some((stored, parent)) => parent.pack_extended(&stored, &source, &agent, &recipe, progress),
-        None => Packer::new(&agent, &source, progress).pack(&recipe),
+    let (source, files) = match content {
+        Content::Source(source) => (Some(source), None),
+        Content::Files(Files { collection, reading }) => {
+            (source_to_pack(Some(&agent), &collection, reading, &recipe)?, Some(collection))
+        }
+    };
+    let file = match (parent, &source, files.as_deref()) {
+        (Some((stored, parent)), Some(later), _) => {
+            parent.pack_extended(Some(&stored.description), Some(&stored.owner), later, &agent, &recipe, progress)
+        }
+        (_, Some(source), files) => Packer::new(&agent, source, progress).made_of(files).pack(&recipe),
+        (_, None, files) => ContextFile::of_sections(files.expect("only files are searched"), None),
     };
     if !keeps_text {
         agent.erase(&owner, &[])?;
@@ -90,20 +106,24 @@ fn pack_and_keep(
     incoming.write(file.as_bytes())?;
     // At its deletion, the file will tell neither the salt nor the text that it left out.
     if is_salted || !keeps_text {
-        let text = if keeps_text { FileText::of(&file)? } else { Some(FileText::new(source, &file)) };
-        incoming.write_keys(&text.map(|text| agent.text_keys(&text)).unwrap_or_default())?;
+        let text = match source.filter(|_| !keeps_text) {
+            Some(source) => FileText::new(source, &file),
+            None => FileText::of(&file)?,
+        };
+        incoming.write_keys(&agent.text_keys(&text))?;
     }
-    keep(chat, log, incoming, &file, ttl)
+    keep(chat, log, incoming, &file, (ttl, name))
 }
 
-/// The `ttl` in an import's query.
-fn import_ttl(uri: &Uri) -> Result<Option<u32>> {
+/// What an import's query says.
+fn import_labels(uri: &Uri) -> Result<Labels> {
     let not_seconds = || ApiError::invalid("ttl", "must be a number of seconds");
     let Query(query) = Query::<HashMap<String, String>>::try_from_uri(uri).map_err(|_| not_seconds())?;
     if let Some(name) = NOT_FOR_IMPORTS.iter().find(|&&name| query.contains_key(name)) {
         return Err(ApiError::invalid(name, "is not supported on an import, which stores the file as it is"));
     }
-    Creation::checked_ttl(query.get("ttl").map(|ttl| ttl.parse().map_err(|_| not_seconds())).transpose()?)
+    let ttl = Creation::checked_ttl(query.get("ttl").map(|ttl| ttl.parse().map_err(|_| not_seconds())).transpose()?)?;
+    Ok((ttl, query.get("name").map(|name| ContextName::new(name)).transpose()?))
 }
 
 pub async fn import(
@@ -114,20 +134,20 @@ pub async fn import(
 ) -> Result<Json<Value>> {
     let (_place, mut chunks) = (chat.service.queue.enter()?, body.into_data_stream());
     let arrival = async {
-        let (ttl, store, bytes) =
-            (import_ttl(&uri)?, chat.contexts.store.clone(), HttpBody::size_hint(&chunks).lower());
+        let (labels, store, bytes) =
+            (import_labels(&uri)?, chat.contexts.store.clone(), HttpBody::size_hint(&chunks).lower());
         chat.contexts.catch_up().await?;
         let mut incoming = blocking(move || Ok(store.check_room(bytes.max(1)).and_then(|()| store.receive())?)).await?;
         while let Some(chunk) = body::next_chunk(&mut chunks).await? {
             incoming = blocking(move || Ok(incoming.write(&chunk).map(|()| incoming)?)).await?;
         }
-        Ok((incoming, ttl))
+        Ok((incoming, labels))
     };
-    let (mut incoming, ttl) = arrival.await.inspect_err(|_: &ApiError| body::discard(chunks))?;
+    let (mut incoming, labels) = arrival.await.inspect_err(|_: &ApiError| body::discard(chunks))?;
     let decoding = chat.contexts.decoding.clone().acquire_owned().await;
     blocking(move || {
         let (_decoding, file) = (decoding, incoming.read()?);
-        keep(&chat, &log, incoming, &file, ttl)
+        keep(&chat, &log, incoming, &file, labels)
     })
     .await
 }
@@ -138,10 +158,11 @@ fn keep(
     log: &RequestLog,
     incoming: Incoming,
     file: &ContextFile,
-    ttl: Option<u32>,
+    (ttl, name): Labels,
 ) -> Result<Json<Value>> {
     let tokens = Context::open(&chat.contexts.agent, file)?.positions();
     log.record_prompt_tokens(tokens);
+    name.map(|name| incoming.write_name(&name)).transpose()?;
     Ok(Json(describe(chat, &*incoming.keep(file.describe(), tokens, ttl)?)?))
 }
 
@@ -159,6 +180,29 @@ pub async fn list(State(chat): State<Arc<ChatService>>) -> Result<Json<Value>> {
 pub async fn retrieve(State(chat): State<Arc<ChatService>>, id: Id) -> Result<Json<Value>> {
     let stored = find(&chat, id).await?;
     chat.offload(move |chat| Ok(Json(describe(chat, &stored)?))).await
+}
+
+pub async fn rename(State(chat): State<Arc<ChatService>>, id: Id, body: JsonBody) -> Result<Json<Value>> {
+    #[derive(Deserialize)]
+    struct Renaming {
+        name: Option<String>,
+    }
+    let stored = find(&chat, id).await?;
+    chat.offload(move |chat| {
+        let fields = Vec::from_iter(body.fields()?.map(|(field, _)| field));
+        if let Some(other) = fields.iter().find(|&&field| field != "name") {
+            return Err(ApiError::invalid(other, "cannot be changed; only name can"));
+        }
+        if fields.is_empty() {
+            return Err(ApiError::invalid("name", "is required; send null to take it away"));
+        }
+        let name = body.parse::<Renaming>()?.name.as_deref().map(ContextName::new).transpose()?;
+        if !chat.contexts.store.rename(&stored, name.as_ref())? {
+            return Err(not_found(&stored.id.to_string()));
+        }
+        Ok(Json(describe(chat, &stored)?))
+    })
+    .await
 }
 
 pub async fn delete(State(chat): State<Arc<ChatService>>, id: Id) -> Result<Json<Value>> {
@@ -192,14 +236,19 @@ pub async fn export(State(chat): State<Arc<ChatService>>, id: Id) -> Result<Resp
 
 fn describe(chat: &ChatService, stored: &Stored) -> Result<Value> {
     let created = stored.created.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-    let uses_kv = chat.contexts.agent.can_use(&chat.contexts.store, stored)?;
+    let served_from = match stored.description.source {
+        SourceKind::Sections => Some(ServedFrom::Sections),
+        _ if chat.contexts.agent.can_use(&chat.contexts.store, stored)? => Some(ServedFrom::Kv),
+        _ => stored.description.has_text.then_some(ServedFrom::Text),
+    };
     let mut object = json!({
         "id": stored.id.to_string(),
         "object": "context",
+        "name": chat.contexts.store.name(stored.id)?,
         "created": created,
         "expires_at": stored.expires,
         "tokens": stored.tokens,
-        "served_from": if uses_kv { Some("kv") } else { stored.description.has_text.then_some("text") },
+        "served_from": served_from.map(ServedFrom::as_str),
     });
     if let (Some(object), Value::Object(file)) = (object.as_object_mut(), json!(stored.description)) {
         object.extend(file);

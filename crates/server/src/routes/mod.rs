@@ -3,6 +3,7 @@
 pub mod chat;
 mod completions;
 mod contexts;
+mod extract;
 mod messages;
 mod models;
 mod operations;
@@ -58,8 +59,9 @@ fn of_a_chat_model() -> Router<Arc<ChatService>> {
         .route("/v1/responses/{id}/input_items", get(responses::list_input_items))
         .route("/v1/contexts", get(contexts::list).post(contexts::create))
         .route("/v1/contexts/import", post(contexts::import))
-        .route("/v1/contexts/{id}", get(contexts::retrieve).delete(contexts::delete))
+        .route("/v1/contexts/{id}", get(contexts::retrieve).patch(contexts::rename).delete(contexts::delete))
         .route("/v1/contexts/{id}/file", get(contexts::export))
+        .route("/v1/extract", post(extract::create))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
         .route("/tokenizer_info", get(tokens::tokenizer_info))

@@ -1,6 +1,7 @@
 //! `rekindle bench`
 
 mod batching;
+mod documents;
 mod exact;
 mod handoff;
 mod options;
@@ -15,7 +16,7 @@ mod tiers;
 use anyhow::Result;
 use clap::Subcommand;
 
-/// Measure speed, exactness, the cache tiers, hand-off and endurance on this machine
+/// Measure speed, exactness, the cache tiers, hand-off, search and endurance on this machine
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  rekindle bench speed --out results")]
 pub struct Args {
@@ -35,6 +36,8 @@ enum Benchmark {
     Tiers(Box<tiers::Args>),
     #[command(after_help = "Example:\n  rekindle bench handoff --conditions A1,B1,B2,B10 --documents 4 --out results")]
     Handoff(Box<handoff::Args>),
+    #[command(after_help = "Example:\n  rekindle bench documents xquad.en.json --out results")]
+    Documents(Box<documents::Args>),
     #[command(after_help = "Example:\n  rekindle bench batching -m HuggingFaceTB/SmolLM2-135M-Instruct --out results")]
     Batching(Box<batching::Args>),
     #[command(after_help = "Example:\n  rekindle bench selector --vocabulary 49152 --out results")]
@@ -53,6 +56,7 @@ pub fn run(args: Args) -> Result<()> {
         Benchmark::Perplexity(args) => perplexity::run(*args),
         Benchmark::Tiers(args) => tiers::run(*args),
         Benchmark::Handoff(args) => handoff::run(*args),
+        Benchmark::Documents(args) => documents::run(*args),
         Benchmark::Batching(args) => batching::run(*args),
         Benchmark::Selector(args) => selector::run(*args),
         Benchmark::Steps(args) => steps::run(*args),

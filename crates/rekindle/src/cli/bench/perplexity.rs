@@ -33,7 +33,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     args.report.publish("perplexity", &Inputs::of_model(&args.model).and([&args.text]), || {
-        let text = input::read_document(&args.text, args.encoding)?;
+        let text = input::read_plain_text(&args.text, args.encoding)?;
         perplexity::run(&args.model.open()?, &args.model.options(), &text, args.chunk_tokens, args.chunks)
     })
 }

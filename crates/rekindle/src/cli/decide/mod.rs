@@ -29,7 +29,7 @@ const PROMPTS_AHEAD: usize = 256;
 pub struct Args {
     /// A JSON object from ids to choice, noul and score questions
     questions: PathBuf,
-    /// A .csv, .tsv, .jsonl, .json or .txt file with one state in each row, or - for standard input
+    /// A .csv, .tsv, .jsonl, .json or .txt file with one state in each row, a document or a folder of them, or - for standard input
     states: PathBuf,
     #[command(flatten)]
     input: InputArgs,

@@ -74,6 +74,7 @@ impl ResponseStore {
         let NewTurn { cache_salt, previous, source, input } = turn;
         let document_bytes = match (&previous, &source) {
             (None, Some(Source::Document(text))) => text.len(),
+            (None, Some(Source::Files(files))) => files.collection.bytes(),
             _ => 0,
         };
         let item_bytes: usize = input.iter().chain(&output).map(|item| item.bytes()).sum();

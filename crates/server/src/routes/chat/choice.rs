@@ -2,7 +2,8 @@
 
 use std::mem::take;
 
-use rekindle_chat::{ChatEvent, ReplyParser, StopCause};
+use rekindle_chat::{ChatEvent, Outcome, ReplyParser, StopCause};
+use rekindle_documents::Citation;
 use rekindle_engine::{Event, Logprobs};
 use serde::Serialize;
 use serde::de::IgnoredAny;
@@ -28,6 +29,8 @@ pub struct Whole {
     message: Value,
     logprobs: Option<ChatLogprobs>,
     finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sources: Option<Vec<Citation>>,
 }
 
 #[derive(Serialize)]
@@ -36,6 +39,14 @@ pub struct Chunk {
     delta: Value,
     logprobs: Option<ChatLogprobs>,
     finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sources: Option<Vec<Citation>>,
+}
+
+impl Chunk {
+    fn new(index: usize, delta: Value) -> Self {
+        Self { index, delta, logprobs: None, finish_reason: None, sources: None }
+    }
 }
 
 impl ChatChoice {
@@ -52,22 +63,28 @@ impl ChatChoice {
     }
 
     fn chunk(&mut self, index: usize, event: ChatEvent) -> Option<Chunk> {
-        let (delta, finish_reason) = match event {
+        let delta = match event {
             ChatEvent::Prefill(_) => return None,
-            ChatEvent::Reasoning(text) => (json!({"reasoning": text, "reasoning_content": text}), None),
-            ChatEvent::Text(text) => (json!({"content": text}), None),
+            ChatEvent::Reasoning(text) => json!({"reasoning": text, "reasoning_content": text}),
+            ChatEvent::Text(text) => json!({"content": text}),
             ChatEvent::Call { id, name } => {
                 let mut call = tool_call(id, name, String::new());
                 call["index"] = self.calls_sent.into();
                 self.calls_sent += 1;
-                (json!({"tool_calls": [call]}), None)
+                json!({"tool_calls": [call]})
             }
             ChatEvent::Arguments(text) => {
-                (json!({"tool_calls": [{"index": self.calls_sent - 1, "function": {"arguments": text}}]}), None)
+                json!({"tool_calls": [{"index": self.calls_sent - 1, "function": {"arguments": text}}]})
             }
-            ChatEvent::Finished(outcome) => (json!({}), Some(finish_reason(&outcome.stop))),
+            ChatEvent::Finished(Outcome { stop, sources, .. }) => {
+                return Some(Chunk {
+                    finish_reason: Some(finish_reason(&stop)),
+                    sources,
+                    ..Chunk::new(index, json!({}))
+                });
+            }
         };
-        Some(Chunk { index, delta, logprobs: None, finish_reason })
+        Some(Chunk::new(index, delta))
     }
 }
 
@@ -88,7 +105,7 @@ impl Choice for ChatChoice {
     }
 
     fn take_chunks(&mut self, index: usize, speller: &Speller) -> Vec<Chunk> {
-        let chunk = |delta| Chunk { index, delta, logprobs: None, finish_reason: None };
+        let chunk = |delta| Chunk::new(index, delta);
         let mut chunks =
             Vec::from_iter(take(&mut self.events).into_iter().filter_map(|event| self.chunk(index, event)));
         if let Some(logprobs) = ChatLogprobs::of(&take(&mut self.logprobs), speller) {
@@ -107,6 +124,7 @@ impl Choice for ChatChoice {
 
     fn into_whole(self, index: usize, speller: &Speller) -> Whole {
         let (mut reasoning, mut content, mut calls, mut finished) = (String::new(), String::new(), Vec::new(), None);
+        let mut sources = None;
         for event in self.events {
             match event {
                 ChatEvent::Prefill(_) => {}
@@ -114,7 +132,9 @@ impl Choice for ChatChoice {
                 ChatEvent::Text(text) => content += &text,
                 ChatEvent::Call { id, name } => calls.push((id, name, String::new())),
                 ChatEvent::Arguments(text) => calls.last_mut().expect("arguments follow their call").2 += &text,
-                ChatEvent::Finished(outcome) => finished = Some(finish_reason(&outcome.stop)),
+                ChatEvent::Finished(outcome) => {
+                    (finished, sources) = (Some(finish_reason(&outcome.stop)), outcome.sources)
+                }
             }
         }
         let is_cut = |call: &mut (_, _, String)| serde_json::from_str::<IgnoredAny>(&call.2).is_err();
@@ -129,7 +149,7 @@ impl Choice for ChatChoice {
             message["tool_calls"] =
                 calls.into_iter().map(|(id, name, arguments)| tool_call(id, name, arguments)).collect();
         }
-        Whole { index, message, logprobs: ChatLogprobs::of(&self.logprobs, speller), finish_reason: finished }
+        Whole { index, message, logprobs: ChatLogprobs::of(&self.logprobs, speller), finish_reason: finished, sources }
     }
 }
 

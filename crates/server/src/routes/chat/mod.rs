@@ -19,6 +19,7 @@ use self::tools::ToolFields;
 use crate::body::JsonBody;
 use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
+use crate::files::has_files;
 use crate::generation::{Fields, Job, Options, Places, Prompt, chat_request, read_constraint, respond};
 use crate::request_log::RequestLog;
 use crate::unsupported::{Route, refuse_unsupported};
@@ -54,8 +55,8 @@ fn prepare(
     let (options, chat_options): (Options, ChatOptions) = (body.parse()?, body.parse()?);
     let n = options.n()?;
     let returns = options.returns();
-    if let Some(field) = returns.prompt_field().filter(|_| context.is_some()) {
-        return Err(ApiError::invalid(field, "cannot stand beside context, whose tokens may not be known"));
+    if let Some(field) = returns.prompt_field().filter(|_| context.is_some() || has_files(body)) {
+        return Err(ApiError::invalid(field, "cannot stand beside context or files, whose tokens may not be known"));
     }
     let logprobs = chat_options.logprobs()?;
     let include_reasoning = chat_options.include_reasoning != Some(false);
@@ -72,13 +73,13 @@ fn prepare(
     settings.logprobs = logprobs;
     let conversation = read_conversation(body)?;
     let request = ChatRequest { context, settings, constraint: read_constraint(body)?, ..conversation };
-    let Prepared { mut request, parser, grammar_field, served_from } = chat.conversations.prepare(request)?;
+    let Prepared { mut request, parser, grammar_field, served_from, search } = chat.conversations.prepare(request)?;
 
     let fields = Fields { prompt: "messages", grammar: grammar_field };
     let prompts = vec![Prompt::new(std::mem::take(&mut request.prompt))];
     let choices =
         (0..n).map(|_| ChatChoice::new(parser.clone(), include_reasoning, request.grammar.is_some())).collect();
-    Ok(Job { request, prompts, choices, delivery: options.delivery(), returns, fields, served_from })
+    Ok(Job { request, prompts, choices, delivery: options.delivery(), returns, fields, served_from, search })
 }
 
 /// All that a body says of the prompt, but for its context.

@@ -81,5 +81,6 @@ fn prepare(
         returns: options.returns(),
         fields,
         served_from: None,
+        search: Default::default(),
     })
 }

@@ -165,7 +165,8 @@ impl Block {
             "text" => required(source.data, &path, "data")?,
             "content" => text_of(required(source.content, &path, "content")?, &format!("{path}.content"))?,
             kind => {
-                let reason = format!("is {kind:?}, but a document must be plain text; send a source of type text");
+                let reason =
+                    format!("is {kind:?}, but the server fetches no document; send a source of type text or base64");
                 return Err(ApiError::invalid(format!("{path}.type"), reason));
             }
         };

@@ -1,6 +1,7 @@
 //! Gathers a reply's events into Anthropic's message, which is the same whether it is sent whole or streamed.
 
 use rekindle_chat::{ChatEvent, Outcome, StopCause, Usage};
+use rekindle_documents::Citation;
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -17,6 +18,7 @@ pub struct MessageBuilder {
     stop: Option<StopCause>,
     /// Until the reply ends, no prompt token is known to be cached.
     usage: Usage,
+    sources: Option<Vec<Citation>>,
 }
 
 pub enum Block {
@@ -56,7 +58,15 @@ pub struct WireStop<'a> {
 impl MessageBuilder {
     pub fn new(model: &str, prompt_tokens: usize, omits_thinking: bool) -> Self {
         let usage = Usage { prompt_tokens, ..Usage::default() };
-        Self { id: new_id("msg_"), model: model.to_owned(), omits_thinking, blocks: Vec::new(), stop: None, usage }
+        Self {
+            id: new_id("msg_"),
+            model: model.to_owned(),
+            omits_thinking,
+            blocks: Vec::new(),
+            stop: None,
+            usage,
+            sources: None,
+        }
     }
 
     pub fn push(&mut self, event: ChatEvent) {
@@ -69,7 +79,9 @@ impl MessageBuilder {
             (ChatEvent::Call { id, name }, _) => {
                 self.blocks.push(Block::ToolUse { id, name, arguments: String::new() })
             }
-            (ChatEvent::Finished(Outcome { stop, usage }), _) => (self.stop, self.usage) = (Some(stop), usage),
+            (ChatEvent::Finished(Outcome { stop, usage, sources }), _) => {
+                (self.stop, self.usage, self.sources) = (Some(stop), usage, sources);
+            }
             (ChatEvent::Prefill(_) | ChatEvent::Arguments(_), _) => {}
         }
     }
@@ -113,7 +125,7 @@ impl MessageBuilder {
     /// `usage`, and what stands beside it.
     pub fn totals(&self) -> Value {
         let Usage { prompt_tokens, cached_tokens, hits, completion_tokens, reasoning_tokens } = self.usage;
-        json!({
+        let mut totals = json!({
             "usage": {
                 "input_tokens": prompt_tokens - cached_tokens,
                 "cache_creation_input_tokens": 0,
@@ -122,7 +134,11 @@ impl MessageBuilder {
                 "output_tokens_details": {"thinking_tokens": reasoning_tokens},
             },
             "cached_tokens_by_source": Value::from_iter(cached_tokens_by_source(cached_tokens, hits)),
-        })
+        });
+        if let Some(sources) = &self.sources {
+            totals["sources"] = json!(sources);
+        }
+        totals
     }
 }
 

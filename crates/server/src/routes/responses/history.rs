@@ -1,4 +1,4 @@
-//! What a request goes on from: a stored response, and a named context or a document.
+//! What a request goes on from: a stored response, and a named context, a document or files.
 
 use std::sync::Arc;
 
@@ -10,6 +10,7 @@ use crate::body::JsonBody;
 use crate::chat_service::ChatService;
 use crate::contexts;
 use crate::error::{ApiError, Result};
+use crate::files::Files;
 use crate::generation::checked_salt;
 use crate::responses::{Source, Turn};
 
@@ -44,7 +45,8 @@ impl History {
         let HistoryFields { previous_response_id, cache_salt, context, document } = body.parse()?;
         let (field, mut source) = match (context, document) {
             (Some(id), _) => ("context", Some(Source::Context(id.parse().map_err(|()| contexts::not_found(&id))?))),
-            (None, document) => ("document", document.map(|text| Source::Document(text.into()))),
+            (None, Some(text)) => ("document", Some(Source::Document(text.into()))),
+            (None, None) => ("files", Files::read(body)?.map(Source::Files)),
         };
         let mut previous = None;
         if let Some(id) = &previous_response_id {

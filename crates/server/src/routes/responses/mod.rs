@@ -30,7 +30,7 @@ use crate::chat_service::ChatService;
 use crate::error::{ApiError, Result};
 use crate::generation::{ChatReply, EventWriter, Places, STEPS_HEADER, event_stream};
 use crate::request_log::RequestLog;
-use crate::responses::Prefill;
+use crate::responses::{Prefill, Source};
 
 pub async fn create(State(chat): State<Arc<ChatService>>, log: RequestLog, body: JsonBody) -> Result<Response> {
     let reply_log = log.clone();
@@ -79,7 +79,8 @@ async fn prepare<T: Send + 'static>(
 ) -> Result<T> {
     let places = chat.service.queue.enter()?;
     let (history, body) = History::open(chat, body).await?;
-    let waits_for_model = history.context.as_ref().is_some_and(Context::is_digest);
+    let waits_for_model = history.context.as_ref().is_some_and(Context::waits_for_model)
+        || matches!(history.source, Some(Source::Files(_)));
     let work = move |chat: &Arc<ChatService>| work(chat, body, history, places);
     if waits_for_model { chat.offload_waiting(work).await } else { chat.offload(work).await }
 }

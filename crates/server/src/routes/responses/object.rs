@@ -83,9 +83,12 @@ pub fn response_object<'a>(
     });
     match state {
         State::InProgress => {}
-        State::Finished(Outcome { usage, .. }) => {
+        State::Finished(Outcome { usage, sources, .. }) => {
             object["usage"] = usage_object(usage);
             object["cached_tokens_by_source"] = cached_tokens_by_source(usage.cached_tokens, usage.hits).collect();
+            if let Some(sources) = sources {
+                object["sources"] = json!(sources);
+            }
         }
         State::Failed(error) => object["error"] = failure(error),
     }

@@ -90,8 +90,10 @@ pub fn read_request(chat: &ChatService, body: &JsonBody, history: History) -> Re
     fields.check()?;
     let History { previous_response_id, previous, source, context } = history;
     let mut request = chat_request(chat, body, &options, context.as_ref())?;
-    if let (None, Some(Source::Document(text))) = (&request.context, &source) {
-        request.context = Some(document_context(chat, text)?);
+    match (&request.context, &source) {
+        (None, Some(Source::Document(text))) => request.context = Some(document_context(chat, text)?),
+        (None, Some(Source::Files(files))) => request.context = Some(files.context(chat)?),
+        _ => {}
     }
     let cache_salt = request.settings.cache_salt.clone();
 

@@ -13,13 +13,14 @@ use clap::ValueEnum;
 pub use record::{BadRow, field, is_named};
 use record::{Content, Place, Record, STATE_FIELD, folded};
 use rekindle_decide::Question;
-use serde_json::{Map, Value};
+use rekindle_documents::TextFile;
+use serde_json::{Map, Value, json};
 use table::Table;
 use text::Lines;
 
 use crate::cli::encoding::EncodingArgs;
-use crate::cli::input;
 use crate::cli::wrong_call::WrongCall;
+use crate::cli::{documents, input};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Input")]
@@ -46,8 +47,8 @@ enum Kind {
     Json,
     /// One text in each line
     Txt,
-    /// The whole file is one text
-    #[value(alias = "md")]
+    /// The whole file is one text, and so is each file of a folder
+    #[value(aliases = ["md", "pdf", "docx", "pptx", "odt", "rtf", "epub", "html", "htm"])]
     Document,
 }
 
@@ -75,7 +76,10 @@ pub struct Rows {
 impl InputArgs {
     pub fn open(&self, path: &Path, questions: &[Question]) -> Result<Rows> {
         let name = input::name(path);
-        let by_extension = || Kind::from_str(path.extension()?.to_str()?, true).ok();
+        let by_extension = || match path.is_dir() {
+            true => Some(Kind::Document),
+            false => Kind::from_str(path.extension()?.to_str()?, true).ok(),
+        };
         let Some(kind) = self.input.or_else(by_extension) else {
             bail!(WrongCall(format!(
                 "{name} is not named .csv, .tsv, .jsonl, .json or .txt; say what it is with --input"
@@ -91,17 +95,28 @@ impl InputArgs {
             Kind::Jsonl => Box::new(lines()?.records(json::line)),
             Kind::Txt => Box::new(lines()?.records(|line| Ok(Value::from(line.trim()).into()))),
             Kind::Json | Kind::Document => {
-                let text = input::read_document(path, self.encoding)?;
                 let states = match kind {
-                    Kind::Json => json::items(&text).map_err(|error| anyhow!("{name} is not JSON: {error}"))?,
-                    _ => vec![Value::from(text.trim().replace("\r\n", "\n")).into()],
+                    Kind::Json => json::items(&input::read_plain_text(path, self.encoding)?)
+                        .map_err(|error| anyhow!("{name} is not JSON: {error}"))?,
+                    _ => self.documents(path)?,
                 };
                 size = Some(states.len() as u64);
                 Box::new((1..).zip(states).map(|(item, state)| Ok((Place::Item(item), Ok(state), item as u64))))
             }
         };
         let question_ids = questions.iter().map(|question| folded(&question.id)).collect();
-        Ok(Rows { name, size, records, column: self.column.clone(), question_ids })
+        let column = if path.is_dir() { Some(STATE_FIELD.to_owned()) } else { self.column.clone() };
+        Ok(Rows { name, size, records, column, question_ids })
+    }
+
+    /// The text of a file, or each file of a folder with its path.
+    fn documents(&self, path: &Path) -> Result<Vec<Content>> {
+        let files = documents::read_uncached(path, self.encoding)?;
+        let state = |file: &TextFile| match path.is_dir() {
+            true => json!({"path": file.path, STATE_FIELD: file.text().trim()}).into(),
+            false => Value::from(file.text().trim()).into(),
+        };
+        Ok(files.collection.files().iter().map(state).collect())
     }
 }
 

@@ -1,0 +1,85 @@
+//! The turns of one conversation.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use rekindle_handoff::ContextFile;
+
+use crate::cli::destination::Destination;
+use crate::cli::output::Printer;
+use crate::cli::overwrite::Inputs;
+use crate::cli::wrong_call::WrongCall;
+use crate::cli::{input, progress};
+use crate::{Document, Generation, Message, Model};
+
+pub struct Conversation {
+    model: Model,
+    /// It has the earlier turns of a conversation that was resumed.
+    pub document: Option<Document>,
+    system: Option<Message>,
+    turns: Vec<Message>,
+    json: bool,
+}
+
+impl Conversation {
+    pub fn new(model: Model, document: Option<Document>, system: Option<String>, json: bool) -> Self {
+        Self { model, document, system: system.map(Message::system), turns: Vec::new(), json }
+    }
+
+    /// Prints the reply to `prompt`. A turn that fails, or is stopped before its first word, leaves no trace.
+    pub fn respond(&mut self, prompt: &str, generation: &Generation) -> Result<()> {
+        let messages = [self.messages(), vec![Message::user(prompt)]].concat();
+        let answer = Printer { json: self.json, document: self.document.as_ref() }.print(|| match &self.document {
+            Some(document) => document.chat(&messages, generation),
+            None => self.model.chat(&messages, generation),
+        })?;
+        if !answer.is_empty() {
+            self.turns.extend([Message::user(prompt), Message::assistant(answer)]);
+        }
+        Ok(())
+    }
+
+    pub fn has_turns(&self) -> bool {
+        !self.turns.is_empty()
+    }
+
+    pub fn clear(&mut self) {
+        self.turns.clear();
+    }
+
+    /// Forgets the last question and its answer.
+    pub fn undo(&mut self) {
+        self.turns.truncate(self.turns.len().saturating_sub(2));
+    }
+
+    pub fn save(&self, path: &Path) -> Result<()> {
+        let (destination, _spinner) = (destination(path)?, progress::spinner("Saving".to_owned()));
+        let file = match &self.document {
+            Some(document) => document.save(&self.messages())?,
+            None => self.model.save(&self.messages())?,
+        };
+        destination.save(file.as_bytes())
+    }
+
+    fn messages(&self) -> Vec<Message> {
+        self.system.iter().chain(&self.turns).cloned().collect()
+    }
+}
+
+/// A conversation may replace the context file that it went on from, but no other kind of file.
+pub fn destination(path: &Path) -> Result<Destination> {
+    let mut start = Vec::new();
+    if path.is_file() {
+        File::open(path)?.take(ContextFile::SIGNATURE_BYTES as u64).read_to_end(&mut start)?;
+    }
+    if !start.is_empty() && !ContextFile::starts_like_one(&start) {
+        bail!(WrongCall(format!("{} is no context file, and would be lost; choose another name", path.display())));
+    }
+    let destination = Destination::checked(path, &Inputs::default())?;
+    if input::is_dash(path) || destination.is_stdout() {
+        bail!(WrongCall("standard output has the replies; save the conversation to another file".to_owned()));
+    }
+    Ok(destination)
+}
