@@ -183,4 +183,14 @@ def test_documents_too_long_to_read_whole_are_stored_to_be_searched(visit, launc
     expect(tab("#contexts > li")).to_contain_text("searched")
     tab.button("Use Long").click()
     tab.button("Decide").click()
-    expect(tab("#decide-note")).to_contain_text("“Long” is too long for the model to read whole")
+    expect(tab("#decide-note")).to_contain_text("“Long” is searched by section")
+
+
+def test_a_name_that_only_the_browser_holds_moves_to_the_server(visit, launch):
+    server = launch.scripted()
+    id = server.post("/v1/contexts", text=TEXT)["id"]
+    tab = visit(server)
+    tab.page.evaluate("id => localStorage.setItem('rekindle.names', JSON.stringify({[id]: 'notes.md'}))", id)
+    tab.reload()
+    expect(tab("#contexts h3")).to_have_text("notes.md")
+    assert stored(server)[0]["name"] == "notes.md"

@@ -107,16 +107,21 @@ def test_a_decision_encoders_page_reads_text_files_too(visit, launch):
     assert sent[0]["state"] == f"{TEXT}\n\n{TEXT}"
 
 
-def test_a_folder_is_dropped_or_chosen_without_its_hidden_files(visit, greeter, tmp_path):
-    for name in ["a.txt", "deep/b & c.md", ".env", ".git/config"]:
+def test_a_folder_is_dropped_or_chosen_without_its_hidden_and_ignored_files(visit, greeter, tmp_path):
+    ignored = ["build/a.txt", "deep/key.pem", "deep/only.txt", "log1.txt"]
+    for name in ["a.txt", "deep/b & c.md", ".env", ".git/config", *ignored]:
         path = tmp_path / "notes" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(TEXT)
+    (tmp_path / "notes/.gitignore").write_text("# Keys\r\n*.pem\r\nbuild/\r\n/log[0-9].*\r\n*.md\r\na.txt/\r\n[z-a]")
+    (tmp_path / "notes/deep/.ignore").write_text("!b*.md\n**/only.txt\n/a.txt")
+    skipped = [".env", ".git", ".gitignore", "build", "deep/.ignore", *ignored[1:]]
     tab = visit(greeter)
     for add in [tab.drop_paths, lambda folder: tab.choose("Add a folder", folder)]:
         add(tmp_path / "notes")
         expect(tab("#files-note")).to_have_text("2 files read.")
         assert sorted(tab("#files b").all_text_contents()) == ["notes/a.txt", "notes/deep/b & c.md"]
+        expect(tab("#skipped p")).to_have_text(", ".join(f"notes/{name}" for name in skipped))
         tab.button("Remove all files").click()
 
     (tmp_path / "empty").mkdir()

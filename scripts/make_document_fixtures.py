@@ -79,7 +79,9 @@ def write_scans(work: Path) -> None:
             if mode is not None:
                 text = pdf.beginText(72, 400)
                 text.setTextRenderMode(mode)
-                text.textLines(f"The locker on floor {number} opens with the code {number}471.\nAsk the desk for a key.")
+                text.textLines(
+                    f"The locker on floor {number} opens with the code {number}471.\nAsk the desk for a key."
+                )
                 pdf.drawText(text)
             pdf.showPage()
         pdf.save()

@@ -1,18 +1,17 @@
 //! A server that a benchmark starts for itself, on a free loopback port.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use rekindle_engine::{Options, Verify};
 
 use crate::http::{Client, Endpoint, fresh_salt};
-use crate::process::Child;
+use crate::process::{Child, this_program};
 
 /// A large model takes minutes to load and to hash.
 pub(crate) const START_LIMIT: Duration = Duration::from_mins(15);
@@ -37,13 +36,7 @@ impl ServerProcess {
     /// Starts this program as `rekindle serve`, with the cache and the rule for drafts that `options` have. Its log and
     /// its contexts lie in `folder`, and so does its disk tier unless `options` place it.
     pub fn rekindle(folder: &Path, model_arguments: &[String], options: &Options) -> Result<Self> {
-        let mut command =
-            Command::new(env::current_exe().context("cannot find this program's file, to start a server from it")?);
-        // The user's own settings might name a shared store, which the benchmark would fill or empty.
-        let is_setting = |name: &OsString| name.as_encoded_bytes().starts_with(b"REKINDLE_");
-        for name in env::vars_os().map(|(name, _)| name).filter(is_setting) {
-            command.env_remove(name);
-        }
+        let mut command = this_program()?;
         // The log must name the port.
         command.env_remove("RUST_LOG");
 

@@ -103,10 +103,13 @@ impl Index {
         pages.filter(was_only_owner).collect()
     }
 
-    /// The pages without an owner that hold `text`.
-    pub fn unowned(&self, text: &TextKeys) -> Vec<PageId> {
-        let first = self.children(text.first_parent).filter(|(content, _)| text.is_first_page(content));
-        let later = text.later_parents.iter().flat_map(|&parent| self.children(parent));
+    /// The pages without an owner that hold any of `texts`.
+    pub fn unowned(&self, texts: &[TextKeys]) -> BTreeSet<PageId> {
+        let by_parent = TextKeys::by_first_parent(texts);
+        let first = by_parent.iter().flat_map(|(&parent, texts)| {
+            self.children(parent).filter(|(content, _)| TextKeys::any_starts_with(texts, content))
+        });
+        let later = texts.iter().flat_map(|text| &text.later_parents).flat_map(|&parent| self.children(parent));
         first.chain(later).map(|(_, &page)| page).filter(|page| !self.owners.contains_key(page)).collect()
     }
 

@@ -1,5 +1,7 @@
 //! Hashes by which the pages of a text are found for erasing, when the text itself is gone.
 
+use std::collections::HashMap;
+
 use rekindle_kernels::PAGE_TOKENS;
 
 use crate::Key;
@@ -77,8 +79,16 @@ impl TextKeys {
         compared > self.common && (page.bits ^ self.first_page.bits).trailing_zeros() >= 2 * u32::from(compared)
     }
 
-    pub(crate) fn is_first_page(&self, page: &Content) -> bool {
-        page.parent == self.first_parent && self.starts_like(Fingerprint::of(page))
+    pub(crate) fn by_first_parent(texts: &[Self]) -> HashMap<Key, Vec<&Self>> {
+        let mut grouped = HashMap::<_, Vec<_>>::new();
+        texts.iter().for_each(|text| grouped.entry(text.first_parent).or_default().push(text));
+        grouped
+    }
+
+    /// Whether `page` is the first of any of `texts`, whose first parent is its own.
+    pub(crate) fn any_starts_with(texts: &[&Self], page: &Content) -> bool {
+        let page = Fingerprint::of(page);
+        texts.iter().any(|text| text.starts_like(page))
     }
 
     pub fn encode(all: &[Self]) -> Vec<u8> {

@@ -38,13 +38,8 @@ impl Chat {
         if context.is_searched() {
             return self.prepare_searched(request);
         }
-        // A text that fits by itself may still leave no room for the conversation, or for a reply.
-        let limit = self.agent.engine().model().context_length();
-        let reply_tokens = request.settings.max_tokens.unwrap_or(REPLY_TOKENS).min(REPLY_TOKENS).min(limit / 16);
         let whole = self.prepare_whole(request.clone());
-        let is_too_long =
-            whole.as_ref().map_or_else(Error::is_too_long, |it| it.request.positions() + reply_tokens > limit);
-        match is_too_long.then(|| context.as_searched()).flatten() {
+        match self.searched_instead(&request, whole.as_ref().map(|whole| whole.request.positions())) {
             Some(searched) => self.prepare_searched(ChatRequest { context: Some(searched), ..request }),
             None => {
                 let question = request.messages.iter().rfind(|message| message.role == Role::User);
@@ -52,6 +47,15 @@ impl Chat {
                 Ok(whole?.citing(sources, SearchCost::default()))
             }
         }
+    }
+
+    /// Files that fit by themselves may still leave no room for the conversation, or for a reply. `positions` are those
+    /// of the prompt that has them whole.
+    fn searched_instead(&self, request: &ChatRequest, positions: Result<usize, &Error>) -> Option<Context> {
+        let limit = self.agent.engine().model().context_length();
+        let reply_tokens = request.settings.max_tokens.unwrap_or(REPLY_TOKENS).min(REPLY_TOKENS).min(limit / 16);
+        let is_too_long = positions.map_or_else(Error::is_too_long, |positions| positions + reply_tokens > limit);
+        request.context.as_ref().filter(|_| is_too_long)?.as_searched()
     }
 
     fn prepare_searched(&self, request: ChatRequest) -> Result<Prepared> {
@@ -68,8 +72,17 @@ impl Chat {
 
     /// The prompt alone. It may be a few times as long as the model's context, unless the request has a context.
     pub fn prompt(&self, request: ChatRequest) -> Result<Prompt> {
-        let is_searched = request.context.as_ref().is_some_and(Context::is_searched);
-        let request = if is_searched { retrieve(self, request)?.request } else { request };
-        Ok(ChatPrompt::of(request, self.agent.engine().model())?.prompt)
+        let prompt_of = |request| Ok(ChatPrompt::of(request, self.agent.engine().model())?.prompt);
+        match &request.context {
+            Some(context) if context.is_searched() => prompt_of(retrieve(self, request)?.request),
+            Some(context) if context.files().is_some() => {
+                let whole: Result<Prompt> = prompt_of(request.clone());
+                match self.searched_instead(&request, whole.as_ref().map(Prompt::positions)) {
+                    Some(searched) => self.prompt(ChatRequest { context: Some(searched), ..request }),
+                    None => whole,
+                }
+            }
+            _ => prompt_of(request),
+        }
     }
 }

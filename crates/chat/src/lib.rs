@@ -26,5 +26,5 @@ pub use prefill::{drop_begun_call, move_prefill_to_reasoning};
 pub use rekindle_dialect::{Call, MAX_NAME_BYTES as MAX_TOOL_NAME_BYTES, Message, Role, ShapeLimit};
 pub use reply::{Prepared, ReplyParser};
 pub use request::{ChatRequest, Ending};
-pub use retrieval::{CANDIDATES, NOTHING_FOUND, SearchCost};
+pub use retrieval::{NOTHING_FOUND, RERANK_TOP_K, SearchCost};
 pub use tools::{MAX_TOOLS, Tool, ToolChoice};

@@ -2,7 +2,7 @@
 
 use rekindle_dialect::{Message, Role};
 use rekindle_engine::Model;
-use rekindle_handoff::Prompt;
+use rekindle_handoff::{Context, Prompt};
 use rekindle_models::{ChatTemplate, Conversation, ENABLE_THINKING, REASONING_EFFORT, Thinking};
 use serde_json::{Value, json};
 
@@ -61,7 +61,7 @@ impl ChatPrompt {
         let users_texts =
             messages.iter().filter(|message| message.role != Role::Assistant).map(|message| &*message.content);
         let quotes_calls = users_texts
-            .chain(context.iter().flat_map(|context| context.source().texts()))
+            .chain(context.iter().flat_map(Context::texts))
             .any(|text| tools.may_be_called_in(text, dialect.call_format()));
         let mut prompt = match context {
             Some(context) => {

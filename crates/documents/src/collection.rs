@@ -9,6 +9,9 @@ use crate::{Citation, SectionId, TextFile, printable};
 /// Several files are read whole up to this size, about 7,000 tokens. Beyond it, the first answer would wait minutes for
 /// a CPU, and an edit to one file would have all later files read again.
 const MAX_JOINED_BYTES: usize = 32 << 10;
+/// A section is also found by its titles, its file's name and its table's header. Beyond this, those may be only twice
+/// as long as the section, so that the index grows with the text, and not with names times sections.
+const MIN_LABEL_BYTES: usize = 64;
 
 /// Whether the model reads all of the files, or only the sections that a search finds for each question.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Deserialize)]
@@ -78,12 +81,13 @@ impl Collection {
         (0..self.sections().len()).map(SectionId)
     }
 
-    /// At most `count` sections from all over it. Of many files, each is a file's first.
-    pub fn sample(&self, count: usize) -> Vec<SectionId> {
+    /// At most `count` sections from all over the chosen files. Of many files, each is a file's first.
+    pub(crate) fn sample(&self, count: usize, is_chosen: impl Fn(&TextFile) -> bool) -> Vec<SectionId> {
+        let is_chosen = Vec::from_iter(self.files.iter().map(is_chosen));
         let sections = self.sections();
         let starts_file = |&SectionId(id): &SectionId| id == 0 || sections[id - 1].0 != sections[id].0;
-        let firsts = Vec::from_iter(self.section_ids().filter(starts_file));
-        let others = Vec::from_iter(self.section_ids().filter(|id| !starts_file(id)));
+        let chosen = self.section_ids().filter(|&SectionId(id)| is_chosen[sections[id].0]);
+        let (firsts, others): (Vec<_>, Vec<_>) = chosen.partition(starts_file);
         let spread = |ids: Vec<SectionId>, most: usize| {
             let count = most.min(ids.len());
             (0..count).map(move |at| ids[at * ids.len() / count])
@@ -108,15 +112,12 @@ impl Collection {
 
     pub fn cite(&self, id: SectionId) -> Citation {
         let ((file, section), (header, body)) = (self.section(id), self.header_and_body(id));
-        let lines = || {
-            let first = file.text()[..section.range.start].matches('\n').count() + 1;
-            [first, first + body.matches('\n').count()]
-        };
+        let lines = || [section.first_line, section.first_line + body.matches('\n').count()];
         Citation {
             path: file.path.clone(),
             page: section.page,
             lines: section.page.is_none().then(lines),
-            heading: self.titles(id).last().map(str::to_owned),
+            heading: self.titles(id).next_back().map(str::to_owned),
             text: format!("{header}{body}"),
         }
     }
@@ -130,12 +131,18 @@ impl Collection {
     pub(crate) fn index(&self) -> &Index {
         let texts = |id| {
             let (name, (header, body)) = (&self.section(id).0.name, self.header_and_body(id));
-            [name.as_str(), header, body].into_iter().chain(self.titles(id))
+            let mut bytes_left = MIN_LABEL_BYTES + 2 * body.len();
+            let labels = self.titles(id).rev().chain([name.as_str(), header]).map(move |label| {
+                let end = &label[label.ceil_char_boundary(label.len().saturating_sub(bytes_left))..];
+                bytes_left -= end.len();
+                end
+            });
+            [body].into_iter().chain(labels)
         };
         self.index.get_or_init(|| Index::new(self.section_ids().map(texts)))
     }
 
-    fn titles(&self, id: SectionId) -> impl Iterator<Item = &str> {
+    fn titles(&self, id: SectionId) -> impl DoubleEndedIterator<Item = &str> {
         let (file, section) = self.section(id);
         let is_mark = |character: char| character.is_whitespace() || character == '*';
         section.titles.iter().map(move |title| file.text()[title.clone()].trim_matches(is_mark))

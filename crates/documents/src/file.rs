@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize, Serializer};
 
 const MAX_NAME_BYTES: usize = 4096;
+const UNNAMED: &str = "document";
 const BETWEEN_PAGES: &str = "\n\n";
 
 /// As JSON it is `{"name", "text"}`, or `{"name", "pages"}` for a file with pages.
@@ -32,8 +33,9 @@ struct WireFile<T> {
 }
 
 impl TextFile {
-    /// A byte-order mark and the kind of line ending make no difference.
+    /// A byte-order mark and the kind of line ending make no difference. A blank `name` becomes "document".
     pub fn new(name: &str, text: &str) -> Self {
+        let name = if name.trim().is_empty() { UNNAMED } else { &name[..name.floor_char_boundary(MAX_NAME_BYTES)] };
         Self { name: name.to_owned(), path: name.to_owned(), text: with_plain_line_ends(text), page_starts: Vec::new() }
     }
 
@@ -59,6 +61,11 @@ impl TextFile {
 
     pub fn has_pages(&self) -> bool {
         !self.page_starts.is_empty()
+    }
+
+    /// A file without pages counts as one.
+    pub fn page_count(&self) -> usize {
+        self.page_starts.len().max(1)
     }
 
     pub(crate) fn page_starts(&self) -> &[usize] {

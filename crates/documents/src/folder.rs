@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::{fmt, io};
@@ -117,19 +117,32 @@ fn find(paths: &[PathBuf], skipped: &mut Vec<Skipped>) -> Result<Vec<Found>, Rea
     skipped.retain(|skipped| !named.contains(&skipped.path));
     let mut inodes = HashSet::new();
     found.retain(|found| fs::metadata(&found.path).ok().is_none_or(|file| inodes.insert((file.dev(), file.ino()))));
+    while lengthen_shared_names(&mut found) {}
+    Ok(found)
+}
+
+/// Puts one more folder before each name that several files have, and returns whether it changed any. Names go into
+/// prompts and context files, so they tell no more of the machine than they must.
+fn lengthen_shared_names(found: &mut [Found]) -> bool {
     let mut uses = HashMap::<String, usize>::new();
     found.iter().for_each(|found| *uses.entry(found.name.clone()).or_default() += 1);
-    for found in found.iter_mut().filter(|found| uses[&found.name] > 1) {
-        found.name = found.path.to_string_lossy().into_owned();
+    let mut has_changed = false;
+    for Found { path, name, .. } in found.iter_mut().filter(|found| uses[&found.name] > 1) {
+        let folder = path::absolute(&*path).ok().and_then(|path| path.parent()?.canonicalize().ok());
+        let depth = Path::new(name).components().count() - 1;
+        if let Some(above) = folder.as_deref().and_then(|folder| folder.ancestors().nth(depth)?.file_name()) {
+            (*name, has_changed) = (format!("{}/{name}", above.to_string_lossy()), true);
+        }
     }
-    Ok(found)
+    has_changed
 }
 
 /// Links are not followed: one could loop, or lead to a private file outside the folder.
 fn walk(folder: &Path, found: &mut Vec<Found>, skipped: &mut Vec<Skipped>) -> Result<(), ReadError> {
     let mut skip = |path: PathBuf, cause| skipped.push(Skipped { path, cause });
     let mut walker = WalkBuilder::new(folder);
-    walker.require_git(false).git_global(false).sort_by_file_name(Ord::cmp);
+    let is_in_project = is_in_project(folder);
+    walker.parents(is_in_project).require_git(is_in_project).git_global(false).sort_by_file_name(Ord::cmp);
     // The walker's own filter would let an ignore file bring hidden files back, as `!.env` does.
     walker.filter_entry(|entry| !is_hidden(entry.path()));
     let (mut visited, mut folders) = (HashSet::new(), Vec::new());
@@ -164,6 +177,12 @@ fn walk(folder: &Path, found: &mut Vec<Found>, skipped: &mut Vec<Skipped>) -> Re
         }
     }
     Ok(())
+}
+
+/// Only then do the ignore files above it apply. A home folder is often a repository that ignores everything.
+fn is_in_project(folder: &Path) -> bool {
+    let (folder, home) = (folder.canonicalize().unwrap_or_default(), std::env::home_dir());
+    folder.ancestors().take_while(|&above| Some(above) != home.as_deref()).any(|above| above.join(".git").exists())
 }
 
 /// Office keeps a hidden lock file, whose name starts with `~$`, beside each open document.

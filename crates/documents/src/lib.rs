@@ -19,5 +19,5 @@ pub use collection::{Collection, Reading};
 pub use extract::{Extracted, Extractor, MAX_TEXT, WORKER_COMMAND, decode, run_worker};
 pub use file::{TextFile, printable};
 pub use folder::{Contents, ReadError, Skipped, read_paths};
-pub use search::{Hit, Query, SectionId, bm25};
+pub use search::{Query, SearchResult, SectionId, bm25, without_middle};
 pub use unreadable::Unreadable;

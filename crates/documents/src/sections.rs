@@ -17,6 +17,8 @@ const MIN_SECTION_BYTES: usize = 40;
 pub(crate) struct Section {
     pub range: Range<usize>,
     pub page: Option<usize>,
+    /// From 1. It is of no use for a section with a page.
+    pub first_line: usize,
     /// The titles that it stands under, from the top level down.
     pub titles: Box<[Range<usize>]>,
     /// Of the table that it starts in.
@@ -27,6 +29,7 @@ pub(crate) fn sections(file: &TextFile) -> Vec<Section> {
     let (text, outline) = (file.text(), Outline::of(file));
     let (mut sections, mut headings, mut trail) =
         (Vec::new(), outline.headings.iter().peekable(), Vec::<&Heading>::new());
+    let (mut first_line, mut counted_to) = (1, 0);
     for block in blocks(file, &outline) {
         let mut pieces = Vec::new();
         split(text, block, MAX_SECTION_BYTES, &mut pieces);
@@ -36,12 +39,15 @@ pub(crate) fn sections(file: &TextFile) -> Vec<Section> {
                 trail.push(heading);
             }
             let Some(mut range) = without_blank_lines(text, piece) else { continue };
+            first_line += text[counted_to..range.start].matches('\n').count();
+            counted_to = range.start;
             let page = file.page_at(range.start);
             if file.page_starts().binary_search(&range.start).is_ok() {
                 range.start = start_of_sentence(text, range.start);
             }
             let titles = trail.iter().map(|heading| heading.title.clone()).collect();
-            sections.push(Section { table_header: outline.table_header_above(range.start), range, page, titles });
+            let table_header = outline.table_header_above(range.start);
+            sections.push(Section { range, page, first_line, titles, table_header });
         }
     }
     sections

@@ -72,6 +72,10 @@ impl Prompt {
         Self { prefix, shared_tokens: tokens.len(), tokens, fetched_bytes: 0, served_from }
     }
 
+    pub fn positions(&self) -> usize {
+        self.prefix.as_ref().map_or(0, Prefix::positions) + self.tokens.len()
+    }
+
     /// `settings` for this prompt.
     pub fn request(self, settings: Request) -> Request {
         Request { prefix: self.prefix, prompt: self.tokens, shared_tokens: self.shared_tokens, ..settings }

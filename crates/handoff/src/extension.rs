@@ -45,7 +45,13 @@ impl Context {
         let opening = self.opening();
         let own_tokens = [opening.prefix.as_ref().map_or(&[][..], Prefix::tokens), &opening.tokens].concat();
         let whole = self.source().extended(later)?;
-        let tokens = agent.extended_opening(self.source(), &own_tokens, later, &whole)?;
+        let tokens = match agent.extended_opening(self.source(), &own_tokens, later, &whole) {
+            // A conversation that has outgrown the context goes on by searching its files.
+            Err(error) if error.is_too_long() && recipe.suits_sections() => {
+                return self.as_searched().ok_or(error)?.pack_extended(None, None, later, agent, recipe, progress);
+            }
+            tokens => tokens?,
+        };
         // Lossy KV is not built on, so the new context loses only what its own recipe says. And KV that this process
         // computed for the stored context, and still has, needs no copy from the file.
         let is_cached = match owner {

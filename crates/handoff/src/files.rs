@@ -7,9 +7,6 @@ use rekindle_engine::Prefix;
 
 use crate::{Agent, Context, Error, Recipe, Result, Source};
 
-/// Stands for the file of a document that was stored as a bare text.
-const UNNAMED: &str = "document";
-
 /// The whole text of `files`, or `None` if they go into [a file of sections](crate::ContextFile::of_sections).
 ///
 /// They are packed whole if `recipe` has options that need that. Without an `agent`, they are taken to fit.
@@ -62,9 +59,12 @@ impl Context {
     ) -> Option<Self> {
         let (document, conversation) = match source? {
             document @ Source::Document(_) => (document, None),
-            whole => whole.split_document().map(|(document, later)| (document, Some(later)))?,
+            whole => {
+                let known_document = || whole.split_after(&Source::document(&files.as_ref()?.whole_text()).ok()?);
+                whole.split_document().or_else(known_document).map(|(document, later)| (document, Some(later)))?
+            }
         };
-        let unnamed = || Arc::new(Collection::new(vec![TextFile::new(UNNAMED, document.texts()[0])]));
+        let unnamed = || Arc::new(Collection::new(vec![TextFile::new("", document.texts()[0])]));
         Some(Self::searching(agent, files.unwrap_or_else(unnamed), conversation))
     }
 
@@ -88,6 +88,11 @@ impl Context {
         let mut context = Self::of(&self.agent, Source::document(passage)?)?;
         context.addition = addition.into();
         Ok(self.with_same_owner(context))
+    }
+
+    /// All that its prompts have of users' text.
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        self.source.texts().into_iter().chain([&*self.addition])
     }
 
     /// A start for other prompts that serve this context, so that their pages are erased with it.

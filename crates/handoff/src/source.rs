@@ -129,6 +129,15 @@ impl Source {
         Some((Self::Document(document.to_owned()), Self::conversation(later, Vec::new()).ok()?))
     }
 
+    /// The same for a known `document`, which may also stand after system messages and tools.
+    pub(crate) fn split_after(&self, document: &Self) -> Option<(Self, Self)> {
+        let mut later = self.messages().to_vec();
+        let first_turn = later.get_mut(system_messages(self.messages()).len())?;
+        let rest = content(first_turn).strip_prefix(BEFORE_DOCUMENT)?.strip_prefix(document.texts()[0])?;
+        first_turn["content"] = rest.strip_prefix(BEFORE_QUESTION)?.into();
+        Some((document.clone(), Self::conversation(later, self.tools().to_vec()).ok()?))
+    }
+
     /// A source that starts as this one does, up to the user's first words: with its system message and its tools.
     /// `None` if it has nothing else.
     pub(crate) fn preamble(&self) -> Option<Self> {

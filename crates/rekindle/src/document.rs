@@ -5,9 +5,9 @@ use std::ops::ControlFlow;
 
 use rekindle_chat::{Chat, ChatRequest, Role};
 use rekindle_engine::Request;
-use rekindle_handoff::{Context, Description, Recipe};
+use rekindle_handoff::{Context, ContextFile as RawContextFile, Description, Recipe};
 
-use crate::{ContextFile, Generation, Message, Reply, Result};
+use crate::{ContextFile, Error, Generation, Message, Reply, Result};
 
 /// A text prepared for questions. Make one with [`Model::document`](crate::Model::document), from files with
 /// [`Model::open`](crate::Model::open), or from a context file with [`Model::unpack`](crate::Model::unpack).
@@ -67,11 +67,21 @@ impl Document {
 
     /// Makes a context file of the document and a conversation about it, which goes on from there once it is unpacked.
     pub fn save(&self, messages: &[Message]) -> Result<ContextFile> {
+        self.check_savable()?;
         let later = ChatRequest { messages: self.turns(messages), ..ChatRequest::default() }.into_source()?;
         let (agent, mut go_on) = (self.chat.agent(), |_, _, _| ControlFlow::Continue(()));
         let file =
             self.context.pack_extended(self.stored.as_ref(), None, &later, agent, &Recipe::default(), &mut go_on);
         Ok(ContextFile(file?))
+    }
+
+    /// Refuses now what [`save`](Self::save) would refuse after any conversation.
+    pub fn check_savable(&self) -> Result<()> {
+        if self.stored.as_ref().is_some_and(|stored| stored.check_extensible().is_err()) {
+            let reason = "the context file does not have all of its text, so a conversation about it cannot be saved";
+            return Err(Error::invalid(reason));
+        }
+        Ok(self.context.files().map_or(Ok(()), |files| RawContextFile::check_holds(files))?)
     }
 
     /// A stored conversation may need a turn of the assistant's before the first question.

@@ -54,7 +54,7 @@ pub struct Answer {
     /// The sections of a document's [`Files`](crate::Files) that it rests on. If the files were read whole, these are
     /// the sections that have its words.
     pub sources: Vec<Citation>,
-    /// Whether the files were searched, so that the model saw only the `sources`.
+    /// Whether the files were searched, so that the model saw only a few of their sections.
     pub is_from_sections: bool,
     /// The length of the prompt, and of those that chose among sections.
     pub prompt_tokens: usize,

@@ -23,6 +23,8 @@ const list = byId("files");
 const note = byId("files-note");
 /** By name. An entry's `state` is "waiting", "reading", "read" or "failed", and one that is read has `content`. */
 const entries = new Map();
+/** The names of the hidden and ignored entries of the folders that were added. */
+const skipped = new Set();
 /** Drops and choices whose files are still being listed. */
 let arriving = 0;
 let arrivals = Promise.resolve();
@@ -75,14 +77,15 @@ export function add(listing) {
 }
 
 function problemWith(files) {
-  const newFiles = files.filter(({ name }) => !entries.has(name));
+  const newFiles = files.filter(({ name, file }) => file && !entries.has(name));
   return entries.size + newFiles.length > MAX_FILES ? `That would be more than ${count(MAX_FILES)} files.` : null;
 }
 
 /** A file replaces an earlier one of its name, which is likely its old version. */
 function enter(files) {
   const added = new Set();
-  for (const { name: wanted, file } of files) {
+  files.filter(({ file }) => !file).forEach(({ name }) => skipped.add(name));
+  for (const { name: wanted, file } of files.filter(({ file }) => file)) {
     const name = unusedName(wanted, (name) => added.has(name));
     added.add(name);
     const isReplacement = entries.has(name);
@@ -142,6 +145,10 @@ function advance() {
   const unread = inState("waiting", "reading").length;
   if (unread) tell(note, `Reading ${counted(unread, "file")}…`, "waiting");
   else tell(note, summary());
+  if (!entries.size) skipped.clear();
+  byId("skipped").hidden = !skipped.size;
+  setText(byId("skipped").firstChild, `${count(skipped.size)} skipped as hidden or ignored`);
+  setText(byId("skipped").lastChild, [...skipped].sort().join(", "));
   byId("remove-files").hidden = entries.size < 2;
   changes.dispatchEvent(new Event("change"));
 }
@@ -169,7 +176,7 @@ async function read(entry) {
 
 /** The name stands just above, so a message that starts with it does not repeat it. */
 function cause(error, name) {
-  if (error.code === "request_too_large") return "It is larger than the server's --max-body. Split it.";
+  if (error.code === "request_too_large") return "It or its text is larger than the server's --max-body.";
   const message = error.original ?? error.message;
   return sentence(message.startsWith(`${name} `) ? `It${message.slice(name.length)}` : message);
 }

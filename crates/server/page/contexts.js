@@ -1,13 +1,14 @@
 // The server's named contexts: the list of them, and the form that stores the documents as a new one.
 
 import { call } from "./api.js";
-import { ContextRow, displayName } from "./context-row.js";
+import { ContextRow, MAX_NAME_LENGTH, displayName } from "./context-row.js";
 import { byId, onSubmit, perform, setText } from "./dom.js";
 import { bytes, counted } from "./format.js";
 import { askBeforeLeaving, keep } from "./keep.js";
 import * as source from "./source.js";
 
 const PAGE_LENGTH = 20;
+const BROWSER_NAMES = "rekindle.names";
 
 const list = byId("contexts");
 const note = byId("contexts-note");
@@ -57,11 +58,26 @@ export async function reload() {
   const { data } = await call("GET", "v1/contexts");
   if (listing !== latestListing) return;
   contexts = data.reverse();
+  await adoptBrowserNames();
   const chosenId = source.chosen()?.id;
   const chosen = contexts.find(({ id }) => id === chosenId);
   if (chosen) use(chosen);
   else if (chosenId) source.markGone(chosenId);
   draw();
+}
+
+/** Moves names that this browser holds, as the page of an earlier release stored them, to the server. */
+async function adoptBrowserNames() {
+  try {
+    const names = JSON.parse(localStorage.getItem(BROWSER_NAMES)) ?? {};
+    for (const context of contexts.filter(({ id, name }) => !name && names[id])) {
+      const name = names[context.id].replace(/\s+/g, " ").slice(0, MAX_NAME_LENGTH);
+      Object.assign(context, await call("PATCH", `v1/contexts/${context.id}`, { body: { name } }));
+    }
+    localStorage.removeItem(BROWSER_NAMES);
+  } catch {
+    // They stay for the next listing.
+  }
 }
 
 async function create() {

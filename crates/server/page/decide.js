@@ -18,7 +18,7 @@ async function decide() {
   const asked = questions.read();
   const subject = await source.required();
   if (subject.context?.isSearched) {
-    throw new Error(`The context ${subject.name} is too long for the model to read whole, which typed questions need.`);
+    throw new Error(`The context ${subject.name} is searched by section, and typed questions need a whole text.`);
   }
   const { context, files } = subject.fields;
   const state = files?.flatMap(({ text, pages }) => pages ?? [text]).join("\n\n");

@@ -67,9 +67,9 @@ async function documentsAmong(listing) {
   let hasImports = false;
   try {
     const files = await listing;
-    if (!files.length) throw new Error("That folder has no files, or only hidden ones.");
+    if (!files.some(({ file }) => file)) throw new Error("That folder has no files, or only hidden and ignored ones.");
     for (const { name, file } of files) {
-      const mayImport = main.dataset.kind === "chat" && name === file.name;
+      const mayImport = main.dataset.kind === "chat" && name === file?.name;
       const isImport = mayImport && (name.endsWith(".ctx") || (await startsAsContext(file)));
       if (isImport) imports.add(file);
       else documents.push({ name, file });

@@ -5,8 +5,8 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::Result;
-use rekindle_chat::{CANDIDATES, Chat, ChatEvent, ChatRequest, Message, Prepared, Role};
-use rekindle_documents::{Citation, Query, Reading};
+use rekindle_chat::{Chat, ChatEvent, ChatRequest, Message, Prepared, Role};
+use rekindle_documents::{Citation, Reading};
 use rekindle_engine::{Engine, Request};
 use rekindle_handoff::{Context, Source};
 use serde::Serialize;
@@ -35,9 +35,14 @@ pub(super) struct Outcome {
     /// Whether the right file is among the sources.
     pub has_right_file: bool,
     pub tokens_read: usize,
-    /// From the question to the reply's end, the search included.
-    #[serde(skip)]
+}
+
+pub(super) struct FirstToken {
+    /// From the question, the search included.
     pub seconds: f64,
+    /// From the start of a new process.
+    pub since_start: Option<f64>,
+    pub tokens_read: usize,
 }
 
 pub(super) struct Answerer<'a> {
@@ -80,8 +85,15 @@ impl<'a> Answerer<'a> {
         outcomes.into_iter().map(|(_, outcome)| outcome).collect()
     }
 
-    pub fn answer(&self, way: Way, Case { file, question }: &Case, max_tokens: usize) -> Result<Outcome> {
-        let (start, files) = (Instant::now(), &self.plan.files);
+    pub fn first_token(&self, way: Way, case: &Case) -> Result<FirstToken> {
+        self.engine().flush()?;
+        let start = Instant::now();
+        let Outcome { tokens_read, .. } = self.answer(way, case, 1)?;
+        Ok(FirstToken { seconds: start.elapsed().as_secs_f64(), since_start: None, tokens_read })
+    }
+
+    fn answer(&self, way: Way, Case { file, question }: &Case, max_tokens: usize) -> Result<Outcome> {
+        let files = &self.plan.files;
         let document = |text: &str| Context::of(self.chat.agent(), Source::document(text)?);
         let right_path = &files.files()[*file].path;
         let is_right_file = |source: &Citation| source.path == *right_path;
@@ -89,10 +101,8 @@ impl<'a> Answerer<'a> {
             Way::RightFile => (document(files.files()[*file].text())?, true),
             Way::Sections => (self.searched.clone(), false),
             Way::Pasted => {
-                let hits = files.search(&Query::new(&question.text, &[]), CANDIDATES);
-                let passages = Vec::from_iter(hits.iter().map(|hit| files.passage(hit.section))).join("\n\n");
-                let has_right_file = hits.iter().any(|hit| is_right_file(&files.cite(hit.section)));
-                (document(if hits.is_empty() { "Nothing was found." } else { &passages })?, has_right_file)
+                let (text, sections) = self.plan.pasted(question);
+                (document(&text)?, sections.iter().any(|&section| is_right_file(&files.cite(section))))
             }
         };
         // Pasted passages have a prefix cache of their own, and gain nothing from the sections that were read apart.
@@ -116,7 +126,7 @@ impl<'a> Answerer<'a> {
                 }
             }
         }
-        let (seconds, is_right) = (start.elapsed().as_secs_f64(), question.is_answered_by(&answer));
-        Ok(Outcome { question: question.text.clone(), answer, is_right, has_right_file, tokens_read, seconds })
+        let is_right = question.is_answered_by(&answer);
+        Ok(Outcome { question: question.text.clone(), answer, is_right, has_right_file, tokens_read })
     }
 }

@@ -4,7 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use rekindle_documents::{Collection, TextFile};
+use rekindle_chat::RERANK_TOP_K;
+use rekindle_documents::{Collection, Query, SectionId, TextFile};
 
 use crate::squad::{self, Question};
 
@@ -12,7 +13,7 @@ pub struct Plan {
     pub(super) files: Arc<Collection>,
     /// As many for each file, in the order of the files.
     pub(super) scored: Vec<Case>,
-    /// For memory and for disk. None is asked twice, so no question's own tokens are cached.
+    /// For this process and for new ones. None is asked twice, so no question's own tokens are cached.
     pub(super) timed: [Vec<Case>; 2],
     pub(super) seed: u64,
 }
@@ -43,5 +44,13 @@ impl Plan {
         random.shuffle(&mut unasked);
         let timed = [(); 2].map(|()| unasked.drain(..timed).collect());
         Ok(Self { files: Arc::new(Collection::new(files)), scored, timed, seed })
+    }
+
+    /// The best sections of the search as one text, and which they are.
+    pub(super) fn pasted(&self, question: &Question) -> (String, Vec<SectionId>) {
+        let results = self.files.search(&Query::new(&question.text, &[]), RERANK_TOP_K);
+        let sections = Vec::from_iter(results.iter().map(|result| result.section));
+        let passages = Vec::from_iter(sections.iter().map(|&section| self.files.passage(section))).join("\n\n");
+        (if sections.is_empty() { "Nothing was found.".to_owned() } else { passages }, sections)
     }
 }

@@ -3,7 +3,7 @@
 use rekindle_chat::NOTHING_FOUND;
 use serde_json::{Value, json};
 
-use super::answering::{Outcome, Way};
+use super::answering::{FirstToken, Outcome, Way};
 use super::{Plan, Timing};
 use crate::method::{Ratio, bracketed, mean, median, share_interval};
 use crate::report::{Bars, Report, Row, Series, Subject, Table};
@@ -12,13 +12,7 @@ const WAYS: [(Way, &str); 3] =
     [(Way::RightFile, "the right file"), (Way::Pasted, "pasted passages"), (Way::Sections, "sections")];
 
 /// `scored` follows `WAYS`.
-pub(super) fn report(
-    subject: Subject,
-    plan: &Plan,
-    scored: [Vec<Outcome>; 3],
-    timings: [Timing; 2],
-    load_seconds: f64,
-) -> Report {
+pub(super) fn report(subject: Subject, plan: &Plan, scored: [Vec<Outcome>; 3], timings: [Timing; 2]) -> Report {
     let (files, questions) = (plan.files.files().len(), plan.scored.len());
     let per_file = questions / files;
     let shares = |outcomes: &[Outcome], holds: fn(&Outcome) -> bool| {
@@ -55,19 +49,21 @@ pub(super) fn report(
         format!("Nothing was found for {not_found} of them."),
         "In brackets are 95% intervals, which count whole files.".to_owned(),
     ];
-    let first_tokens = Vec::from_iter(["memory", "disk"].into_iter().zip(&timings).map(|(tier, timing)| {
-        let (figures, note) = first_token(tier, timing);
-        notes.push(note);
-        figures
-    }));
-    notes.push(format!("A new process also loads the model, which took {load_seconds:.2} s."));
+    let [in_this_process, in_new_processes] = &timings;
+    let (first_tokens, timing_notes): (Vec<_>, Vec<_>) = [
+        first_token("in the process that read them", in_this_process, |time| time.seconds),
+        first_token("in a new process, once it has loaded the model", in_new_processes, |time| time.seconds),
+        first_token("in a new process, from its start", in_new_processes, |time| time.since_start.unwrap_or_default()),
+    ]
+    .into_iter()
+    .unzip();
+    notes.extend(timing_notes);
 
     let figures = json!({
         "seed": plan.seed,
         "files": files,
         "questions": questions,
         "nothing_found": not_found,
-        "load_seconds": load_seconds,
         "first_token": first_tokens,
         "ways": ways,
     });
@@ -77,16 +73,16 @@ pub(super) fn report(
     Report::new(subject, figures, Table::of(rows), notes, chart)
 }
 
-fn first_token(tier: &str, Timing { sections, pasted }: &Timing) -> (Value, String) {
-    let seconds = [sections, pasted].map(|side| Vec::from_iter(side.iter().map(|outcome| outcome.seconds)));
+fn first_token(place: &str, Timing { sections, pasted }: &Timing, seconds: fn(&FirstToken) -> f64) -> (Value, String) {
+    let seconds = [sections, pasted].map(|side| Vec::from_iter(side.iter().map(seconds)));
     let tokens = [sections, pasted].map(|side| mean(&Vec::from_iter(side.iter().map(|it| it.tokens_read as f64))));
     let (ratio, [ours, theirs]) =
         (Ratio::of_times(&seconds[1], &seconds[0]), seconds.each_ref().map(|side| median(side)));
     let note = format!(
-        "With the sections cached ({tier}), the first token comes after {ours:.2} s and {:.0} tokens read; from pasted \
+        "With the sections cached, {place}, the first token comes after {ours:.2} s and {:.0} tokens read; from pasted \
          passages after {theirs:.2} s and {:.0}. That is {ratio} sooner.",
         tokens[0], tokens[1]
     );
     let side = |at: usize| json!({"seconds": seconds[at], "mean_tokens_read": tokens[at]});
-    (json!({"tier": tier, "sections": side(0), "pasted": side(1), "sooner": ratio}), note)
+    (json!({"where": place, "sections": side(0), "pasted": side(1), "sooner": ratio}), note)
 }

@@ -17,6 +17,15 @@ pub(crate) fn with_huge_pages(command: &mut Command) -> &mut Command {
     command.env("GLIBC_TUNABLES", format!("glibc.malloc.hugetlb=1{own}"))
 }
 
+/// Without the user's own settings, which might name a shared store that the benchmark would fill or empty.
+pub(crate) fn this_program() -> Result<Command> {
+    let mut command = Command::new(env::current_exe().context("cannot find this program's file, to start it again")?);
+    for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"REKINDLE_")) {
+        command.env_remove(name);
+    }
+    Ok(command)
+}
+
 /// Is killed when dropped.
 pub(crate) struct Child(Arc<Mutex<process::Child>>);
 

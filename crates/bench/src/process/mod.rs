@@ -5,7 +5,7 @@ mod interrupt;
 mod json_lines;
 mod scratch;
 
-pub(crate) use child::{Child, with_huge_pages};
+pub(crate) use child::{Child, this_program, with_huge_pages};
 pub use interrupt::clean_up_on_signals;
 pub use json_lines::CommandLine;
 pub(crate) use json_lines::{Identity, JsonLines};

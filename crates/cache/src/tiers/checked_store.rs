@@ -1,6 +1,6 @@
 //! A store made safe to rely on: its entries are sealed against damage, and after a failure it is left alone a while.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -183,29 +183,37 @@ impl CheckedStore {
     }
 
     fn erase_unowned(&self, texts: &[TextKeys]) -> io::Result<()> {
-        let (mut first, mut later, mut indexed) = (Vec::new(), BTreeSet::new(), Vec::new());
+        // The sections of a folder are many thousand texts, with one first parent and few index entries.
+        let (mut first, mut later) = (BTreeMap::<String, Vec<&TextKeys>>::new(), BTreeSet::new());
+        let mut indexed = BTreeMap::<String, Vec<&TextKeys>>::new();
         for text in texts {
-            first.push((siblings_prefix(text.group, text.first_parent), text));
+            first.entry(siblings_prefix(text.group, text.first_parent)).or_default().push(text);
             later.extend(text.later_parents.iter().map(|&parent| siblings_prefix(text.group, parent)));
-            indexed.extend(self.first_index_entry(text)?);
+            let index_entry = Entry::index(text.first_parent, text.first_index_entry).name(text.group, None);
+            indexed.entry(index_entry).or_default().push(text);
+        }
+        let mut index_entries = BTreeSet::new();
+        for (name, texts) in indexed {
+            if self.leads_to_any(&name, &texts)? {
+                index_entries.insert(name);
+            }
         }
         let is_erased = |name: &str| {
             let (prefix, rest) = name.split_at(SIBLINGS_PREFIX_LENGTH);
-            let starts_like = |text: &TextKeys| names::fingerprint(rest).is_some_and(|page| text.starts_like(page));
+            let is_first_page = |(texts, page): (&Vec<&TextKeys>, _)| texts.iter().any(|text| text.starts_like(page));
             later.contains(prefix)
-                || indexed.iter().any(|entry| entry == name)
-                || first.iter().any(|(start, text)| start == prefix && starts_like(text))
+                || index_entries.contains(name)
+                || first.get(prefix).zip(names::fingerprint(rest)).is_some_and(is_first_page)
         };
-        let prefixes = first.iter().map(|(prefix, _)| prefix).chain(&later).map(String::as_str);
+        let prefixes = first.keys().chain(&later).map(String::as_str);
         self.store.remove_matching(&prefixes.collect(), &is_erased).map(drop)
     }
 
-    /// The name of the index entry that leads to the text's first page, unless it now lists another text's tokens.
-    fn first_index_entry(&self, text: &TextKeys) -> io::Result<Option<String>> {
-        let name = Entry::index(text.first_parent, text.first_index_entry).name(text.group, None);
+    /// Whether the index entry that `texts` share leads to one of their first pages. It may now list another text's.
+    fn leads_to_any(&self, name: &str, texts: &[&TextKeys]) -> io::Result<bool> {
         let mut words = [0u32; INDEX_WORDS];
-        self.store.get(&name, bytemuck::cast_slice_mut(&mut words))?;
-        Ok(indexed_content(text.first_parent, &words).filter(|page| text.is_first_page(page)).map(|_| name))
+        self.store.get(name, bytemuck::cast_slice_mut(&mut words))?;
+        Ok(indexed_content(texts[0].first_parent, &words).is_some_and(|page| TextKeys::any_starts_with(texts, &page)))
     }
 
     fn attempt<T>(&self, breaker: &Breaker, done: &str, outcome: io::Result<T>) -> Option<T> {

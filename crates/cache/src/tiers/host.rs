@@ -80,9 +80,12 @@ impl HostTier {
     /// Removes the pages of `owner`, and those of the `texts` that have no owner.
     pub fn erase(&self, owner: OwnerId, texts: &[TextKeys]) {
         let parents: HashSet<&Key> = texts.iter().flat_map(|text| &text.later_parents).collect();
+        let first = TextKeys::by_first_parent(texts);
+        let is_first_page =
+            |page: &Content| first.get(&page.parent).is_some_and(|texts| TextKeys::any_starts_with(texts, page));
         let is_erased = |Entry { content, owner: own, .. }: &Entry| match own {
             Some(own) => *own == owner,
-            None => parents.contains(&content.parent) || texts.iter().any(|text| text.is_first_page(content)),
+            None => parents.contains(&content.parent) || is_first_page(content),
         };
         let mut state = lock(&self.state);
         let erased: Vec<Key> =

@@ -6,17 +6,17 @@
 //! too much by that.
 
 mod history;
-mod judge;
+mod reranker;
 mod sources;
 
 use std::time::Instant;
 
-use judge::Judge;
-pub use judge::{CANDIDATES, SearchCost};
 use rekindle_dialect::{Message, Role};
 use rekindle_documents::{Collection, Query, SectionId};
 use rekindle_engine::JsonOptions;
 use rekindle_models::ENABLE_THINKING;
+use reranker::Reranker;
+pub use reranker::{RERANK_TOP_K, SearchCost};
 pub(crate) use sources::Sources;
 
 use self::history::History;
@@ -27,7 +27,7 @@ pub const NOTHING_FOUND: &str = "I found nothing about that in the documents.";
 /// Stands for the document then, for a reply that must match a grammar or may call a tool.
 const NO_PASSAGE: &str = "The documents were searched, and nothing about the question was found in them.";
 const MAX_EXCERPT_BYTES: usize = 300;
-/// A question about the files as a whole is answered from the starts of so many sections.
+/// A question about the files as a whole is answered from the first section and the starts of others, so many in all.
 const OVERVIEW_SECTIONS: usize = 12;
 
 pub(crate) struct Retrieved {
@@ -44,9 +44,11 @@ pub(crate) fn retrieve(chat: &Chat, mut request: ChatRequest) -> Result<Retrieve
     let history = History::new(context.source(), std::mem::take(&mut request.messages))?;
     let query = Query::new(history.question(), &history.earlier_exchanges());
 
-    let mut judge = Judge::new(chat, &context, &request, &history, &query);
-    let sections = if query.is_about_whole() { files.sample(OVERVIEW_SECTIONS) } else { judge.find(files, &query)? };
-    let cost = SearchCost { time: start.elapsed(), ..judge.cost };
+    let mut reranker = Reranker::new(chat, &context, &request, &history, &query);
+    let sample = files.overview(&query, OVERVIEW_SECTIONS);
+    let is_overview = sample.is_some();
+    let sections = sample.map_or_else(|| reranker.find(files, &query), Ok)?;
+    let cost = SearchCost { time: start.elapsed(), ..reranker.cost };
     let sources = Sources::new(files.clone(), history.question(), Some(sections.clone()));
 
     if request.tools.is_empty() {
@@ -58,7 +60,7 @@ pub(crate) fn retrieve(chat: &Chat, mut request: ChatRequest) -> Result<Retrieve
             say_nothing_found(&mut request);
             context.of_passage(NO_PASSAGE, "")?
         }
-        sample if query.is_about_whole() => context.of_passage(&overview(files, sample), "")?,
+        [lead, others @ ..] if is_overview => context.of_passage(&files.passage(*lead), &starts(files, others))?,
         [lead, others @ ..] => context.of_passage(&files.passage(*lead), &excerpts(files, others, &query))?,
     });
     Ok(Retrieved { request, sources, cost })
@@ -72,10 +74,11 @@ fn excerpts(files: &Collection, sections: &[SectionId], query: &Query) -> String
 }
 
 /// It is the same for every question, and so is read once.
-fn overview(files: &Collection, sample: &[SectionId]) -> String {
-    let (count, sections) = (files.files().len(), files.section_ids().len());
-    let starts = excerpts(files, sample, &Query::new("", &[]));
-    format!("Files: {count}. Sections: {sections}. Only the starts of {} sections follow.{starts}", sample.len())
+fn starts(files: &Collection, sample: &[SectionId]) -> String {
+    match excerpts(files, sample, &Query::new("", &[])) {
+        starts if starts.is_empty() => starts,
+        starts => format!("\n\nOf the rest, only the starts of {} sections follow.{starts}", sample.len()),
+    }
 }
 
 /// Left to itself, a model would answer from what it remembers. As a grammar, the fixed reply streams like any other.

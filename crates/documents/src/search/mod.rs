@@ -9,11 +9,11 @@ use std::collections::BTreeSet;
 
 pub(crate) use index::Index;
 pub use index::SectionId;
-pub use query::Query;
 use query::query_terms;
+pub use query::{Query, without_middle};
 
-use crate::Collection;
 use crate::splitting::sentence_starts;
+use crate::{Collection, TextFile};
 
 /// What the conversation adds, in rare words, to the section that fits it best: for a follow-up, and for any question.
 const FOLLOW_UP_WEIGHT: f32 = 2.0;
@@ -29,7 +29,7 @@ const MIN_ADDED_WEIGHT: f32 = 1.5;
 const MIN_QUOTED_WEIGHT: f32 = 0.5;
 
 #[derive(Debug, Clone, Copy)]
-pub struct Hit {
+pub struct SearchResult {
     pub section: SectionId,
     /// BM25, in *rare words*: a term that no other section has adds about 1.
     pub score: f32,
@@ -39,7 +39,7 @@ pub struct Hit {
 
 impl Collection {
     /// The best sections first. Each has a term of the question or, for a follow-up, of the conversation.
-    pub fn search(&self, query: &Query, count: usize) -> Vec<Hit> {
+    pub fn search(&self, query: &Query, count: usize) -> Vec<SearchResult> {
         let index = self.index();
         let mut scores = index.scores(&query.terms);
         let mut topic = vec![0.0; scores.len()];
@@ -52,14 +52,22 @@ impl Collection {
             *score += weight * (topic / best_topic);
         }
 
-        let mut hits = Vec::<Hit>::new();
+        let mut hits = Vec::<SearchResult>::new();
         for section in ranking(&scores) {
             if hits.len() < count && !hits.iter().any(|hit| self.is_copy(hit.section, section)) {
                 let coverage = self.weight_in(section, &query.asked) / self.weight(&query.asked).max(f32::MIN_POSITIVE);
-                hits.push(Hit { section, score: scores[section.0], coverage });
+                hits.push(SearchResult { section, score: scores[section.0], coverage });
             }
         }
         hits
+    }
+
+    /// At most `count` sections from all over the files that `query` wants an overview of. `None` if it has a topic
+    /// to search for.
+    pub fn overview(&self, query: &Query, count: usize) -> Option<Vec<SectionId>> {
+        let is_named = |file: &TextFile| query.summarizes_file_named(&file.name);
+        let sample = if self.files().iter().any(is_named) { self.sample(count, is_named) } else { Vec::new() };
+        if sample.is_empty() { query.is_about_whole().then(|| self.sample(count, |_| true)) } else { Some(sample) }
     }
 
     /// The sections that have the words of an `answer` which was written from the whole text.

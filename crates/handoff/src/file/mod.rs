@@ -9,6 +9,7 @@ use std::fs::{File, Permissions};
 use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use container::Container;
 use container::Index;
@@ -79,13 +80,13 @@ impl Description {
 }
 
 impl FileText {
-    /// For a `file` that was packed from `source`, however much of that it holds.
-    pub fn new(source: Source, file: &ContextFile) -> Self {
-        Self { source: Some(source), files: None, checksum: file.container.checksum }
+    /// For a `file` that was packed from `source`, the text of any `files`, however much of that it holds.
+    pub fn new(source: Source, files: Option<Arc<Collection>>, file: &ContextFile) -> Self {
+        Self { source: Some(source), files, checksum: file.container.checksum }
     }
 
     pub fn of(file: &ContextFile) -> Result<Self> {
-        Ok(Self { source: file.source()?, files: file.files()?, checksum: file.container.checksum })
+        Ok(Self { source: file.source()?, files: file.files()?.map(Arc::new), checksum: file.container.checksum })
     }
 }
 
@@ -102,6 +103,11 @@ impl ContextFile {
     pub fn of_text(source: &Source, files: Option<&Collection>, recipe: &Recipe) -> Result<Self> {
         assert_eq!(recipe.method, Method::Text, "only this method takes no model");
         Self::new(recipe.resolved()?, source, None, Vec::from_iter(files.map(files_part).transpose()?))
+    }
+
+    /// Refuses `files` that are more than a file holds.
+    pub fn check_holds(files: &Collection) -> Result<()> {
+        text::files_as_json(files).map(drop)
     }
 
     /// A file whose receiver searches `files`, after the turns of a `conversation` about them. It takes no model.

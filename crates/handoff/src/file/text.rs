@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{Cursor, Read};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use rekindle_documents::{Collection, TextFile};
@@ -15,13 +16,15 @@ use crate::{Error, Result, Source};
 pub(super) const TEXT: [&str; 2] = ["text", "text.zst"];
 pub(super) const PASSAGES: [&str; 2] = ["passages", "passages.zst"];
 pub(super) const FILES: [&str; 2] = ["files", "files.zst"];
+/// Each page is a section, which takes memory however short it is.
+const MAX_PAGES: usize = 1_000_000;
 const ZSTD_LEVEL: i32 = 12;
 
 /// A file's source, unchecked against its checksum, which would take reading all of the file.
 pub struct FileText {
     pub(crate) source: Option<Source>,
     /// The files that it was made from, whose sections prompts may have read.
-    pub(crate) files: Option<Collection>,
+    pub(crate) files: Option<Arc<Collection>>,
     pub(crate) checksum: [u8; 32],
 }
 
@@ -31,7 +34,7 @@ impl FileText {
         let index = Index::read(&mut file, &mut Vec::new())?;
         let checksum = index.read_blob(&file, CHECKSUM, MAX_TEXT_BYTES)?.and_then(|bytes| bytes[..].try_into().ok());
         let [plain, compressed] = FILES.map(|name| index.read_blob(&file, name, MAX_TEXT_BYTES));
-        let (source, files) = (read_source(&index, &file)?, decode_files([plain?, compressed?])?);
+        let (source, files) = (read_source(&index, &file)?, decode_files([plain?, compressed?])?.map(Arc::new));
         Ok(checksum.map(|checksum| Self { source, files, checksum }))
     }
 }
@@ -60,12 +63,27 @@ pub(super) fn decode_files(blobs: [Option<Bytes>; 2]) -> Result<Option<Collectio
     let Some(json) = decode(FILES[0], blobs)? else { return Ok(None) };
     match serde_json::from_str::<Vec<TextFile>>(&json).map_err(Error::damaged)? {
         files if files.is_empty() => Err(Error::damaged("its list of files is empty")),
+        files if has_too_many_pages(&files) => Err(Error::damaged(format!("its files have over {MAX_PAGES} pages"))),
         files => Ok(Some(Collection::new(files))),
     }
 }
 
 pub(crate) fn files_part(files: &Collection) -> Result<Part> {
-    encode(FILES, serde_json::to_string(files.files()).expect("a file has only string keys"), true)
+    encode(FILES, files_as_json(files)?, true)
+}
+
+/// Refuses more than a context file holds.
+pub(super) fn files_as_json(files: &Collection) -> Result<String> {
+    let json = serde_json::to_string(files.files()).expect("a file has only string keys");
+    if json.len() > MAX_TEXT_BYTES || has_too_many_pages(files.files()) {
+        let limits = format!("{} MiB of text or {MAX_PAGES} pages", MAX_TEXT_BYTES >> 20);
+        return Err(Error::invalid("files", format!("have over {limits}, which no context file holds; name fewer")));
+    }
+    Ok(json)
+}
+
+fn has_too_many_pages(files: &[TextFile]) -> bool {
+    files.iter().map(TextFile::page_count).sum::<usize>() > MAX_PAGES
 }
 
 /// The text of the tensor `name`, from whichever of its two forms the file has.

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::encoding::EncodingArgs;
 use super::overwrite::Inputs;
-use super::{documents, stdio};
+use super::{documents, output, stdio};
 
 /// Print the text that a model reads of files and folders
 #[derive(clap::Args)]
@@ -27,7 +27,7 @@ pub fn run(args: Args) -> Result<()> {
     Inputs::default().and(&args.paths).protect(&[])?;
     let files = documents::read(&args.paths, args.encoding, None, usize::MAX)?.into_files()?.collection;
     if !args.json {
-        return stdio::print(files.whole_text().trim_end().to_owned() + "\n");
+        return output::print_text(files.whole_text().trim_end().to_owned() + "\n");
     }
     files.section_ids().try_for_each(|section| stdio::print(format!("{}\n", json!(files.cite(section)))))
 }

@@ -1,7 +1,7 @@
 //! Reads what users save or type.
 
 use std::fs::File;
-use std::io::{self, BufRead, Read};
+use std::io::{self, BufRead, Read, Seek};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::mpsc;
@@ -101,8 +101,13 @@ pub fn stdin_has_text() -> bool {
     if !(kind.is_file() || kind.is_fifo() || kind.is_socket()) {
         return false;
     }
+    // The rest of a file that a shell's `while read` loop is in the middle of is that loop's.
+    if kind.is_file() && stdio::as_file(io::stdin()).and_then(|mut file| file.stream_position()).is_ok_and(|at| at > 0)
+    {
+        return false;
+    }
     let (sender, has_text) = mpsc::channel();
-    thread::spawn(move || sender.send(io::stdin().lock().fill_buf().is_ok_and(|start| !start.is_empty())));
+    thread::spawn(move || sender.send(has_more_than_blanks(io::stdin().lock()).unwrap_or_default()));
     has_text.recv_timeout(PATIENCE).unwrap_or_else(|_| {
         // A shell's pipe may come from a slow program. A socket is what Node.js gives a child and never writes to.
         if kind.is_socket() {
@@ -112,4 +117,16 @@ pub fn stdin_has_text() -> bool {
         stdio::message("Waiting for a text on standard input. If there is none, close it, or give < /dev/null.");
         has_text.recv().unwrap_or_default()
     })
+}
+
+/// Takes nothing from `reader` but buffers that are all blank.
+fn has_more_than_blanks(mut reader: impl BufRead) -> io::Result<bool> {
+    loop {
+        let buffer = reader.fill_buf()?;
+        let (length, is_blank) = (buffer.len(), buffer.trim_ascii().is_empty());
+        if length == 0 || !is_blank {
+            return Ok(!is_blank);
+        }
+        reader.consume(length);
+    }
 }

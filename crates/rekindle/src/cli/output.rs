@@ -97,13 +97,18 @@ fn stream(reply: Reply, json: bool, shown: &mut String) -> anyhow::Result<Answer
         if !json {
             let piece = piece?;
             shown.push_str(&piece);
-            stdio::print(if stdout().is_terminal() { without_escapes(&piece) } else { piece })?;
+            print_text(piece)?;
         }
     }
     Ok(reply.wait()?)
 }
 
-/// A document can have the model repeat a sequence that a terminal would obey.
+/// For what a model or a file says.
+pub fn print_text(text: String) -> anyhow::Result<()> {
+    stdio::print(if stdout().is_terminal() { without_escapes(&text) } else { text })
+}
+
+/// A document may have a sequence that a terminal would obey, and the model may repeat it.
 fn without_escapes(text: &str) -> String {
     text.replace(|character: char| character.is_control() && !"\n\t".contains(character), "")
 }

@@ -5,6 +5,7 @@ mod bystanders;
 mod commands;
 mod decide;
 mod device_failure;
+mod documents;
 mod drafting;
 mod exact;
 mod families;

@@ -2,9 +2,11 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
+use rekindle_chat::ShapeLimit;
 use serde::de::value::MapDeserializer;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::error::Category;
@@ -21,11 +23,41 @@ pub struct JsonBody {
     pub(super) bytes: Vec<u8>,
     pub(super) memory: OwnedSemaphorePermit,
     spans: OnceLock<Spans>,
+    is_abandoned: Arc<AtomicBool>,
+}
+
+/// Marks a body as abandoned when it is dropped, as the server drops a handler whose client has gone.
+pub struct Waiting(Arc<AtomicBool>);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+impl AsRef<[u8]> for JsonBody {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
 }
 
 impl JsonBody {
     pub(super) fn new(memory: OwnedSemaphorePermit) -> Self {
-        Self { bytes: Vec::new(), memory, spans: OnceLock::new() }
+        Self { bytes: Vec::new(), memory, spans: OnceLock::new(), is_abandoned: Arc::default() }
+    }
+
+    /// The handler holds this while a worker has the body.
+    pub fn waiting(&self) -> Waiting {
+        Waiting(self.is_abandoned.clone())
+    }
+
+    /// Is set once nobody waits for the worker.
+    pub fn is_abandoned(&self) -> Arc<AtomicBool> {
+        self.is_abandoned.clone()
+    }
+
+    pub fn check_shape(&self) -> Result<()> {
+        ShapeLimit::default().check(&self.bytes).map_err(malformed)
     }
 
     /// Fields that `T` lacks are not read, so one body can be parsed as several types that each take a part of it.

@@ -69,13 +69,25 @@ impl BodyLimits {
         self.read(&head.headers, &mut chunks, None).await.inspect_err(|_| discard(chunks))
     }
 
-    /// Takes `bytes` that the server has made of a body as if they had been sent.
-    pub fn adopt(&self, bytes: Vec<u8>) -> Result<JsonBody> {
-        self.check_size(bytes.len() as u64)?;
-        ShapeLimit::default().check(&bytes).map_err(malformed)?;
-        let mut body = JsonBody::new(self.reserve(bytes.len().saturating_sub(UNCOUNTED_BYTES))?);
-        body.bytes = bytes;
-        Ok(body)
+    pub fn empty(&self) -> Result<JsonBody> {
+        Ok(JsonBody::new(self.reserve(0)?))
+    }
+
+    /// For a body that the server makes of converted files, which has the same limits as one that is sent.
+    pub fn append_converted(&self, body: &mut JsonBody, piece: &[u8]) -> Result<()> {
+        if body.bytes.len() + piece.len() > self.max_bytes {
+            let message =
+                format!("the files have over {} bytes of text; send less, or raise --max-body", self.max_bytes);
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
+        }
+        self.append(body, piece)
+    }
+
+    fn append(&self, body: &mut JsonBody, piece: &[u8]) -> Result<()> {
+        let counted = (body.bytes.len() + piece.len()).saturating_sub(UNCOUNTED_BYTES);
+        body.memory.merge(self.reserve(counted - body.memory.num_permits())?);
+        body.bytes.extend_from_slice(piece);
+        Ok(())
     }
 
     /// The limits hold for a compressed body both as it is sent and as it is inflated.
@@ -86,15 +98,12 @@ impl BodyLimits {
         mut shape: Option<ShapeLimit>,
     ) -> Result<JsonBody> {
         self.check_size(HttpBody::size_hint(chunks).lower())?;
-        let mut body = JsonBody::new(self.reserve(0)?);
+        let mut body = self.empty()?;
         let (mut inflater, mut sent) = (Inflater::of(headers)?, 0);
         let mut take = |piece: &[u8]| {
             self.check_size((body.bytes.len() + piece.len()) as u64)?;
             shape.as_mut().map(|shape| shape.take(piece)).transpose().map_err(malformed)?;
-            let counted = (body.bytes.len() + piece.len()).saturating_sub(UNCOUNTED_BYTES);
-            body.memory.merge(self.reserve(counted - body.memory.num_permits())?);
-            body.bytes.extend_from_slice(piece);
-            Ok(())
+            self.append(&mut body, piece)
         };
         while let Some(chunk) = next_chunk(chunks).await? {
             sent += chunk.len() as u64;

@@ -114,7 +114,9 @@ impl Reservation {
     /// Makes the decoded context ready, and lends it to the request that decoded it.
     pub fn fill(self, stored: &Stored, context: Context) -> Context {
         // Only now is the size of its text known. If no memory is found for that, the next decoding waits for it.
-        let (mut state, bytes) = (self.0.state(), context.bytes());
+        // Finding the size builds the index of its files, which must not happen under the lock.
+        let bytes = context.bytes();
+        let mut state = self.0.state();
         state.evict_idle(bytes);
         let (owner, ready_since, last) = (stored.owner.clone(), state.tick(), state.entries.len());
         state.entries.push_back(Entry {

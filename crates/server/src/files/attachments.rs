@@ -56,21 +56,19 @@ pub async fn convert_attachments(chat: &Arc<ChatService>, body: JsonBody) -> Res
     if attachments.is_empty() {
         return Ok(body);
     }
-    let (mut converted, mut copied) = (Vec::new(), 0);
+    let bodies = &chat.service.bodies;
+    let (mut converted, mut copied) = (bodies.empty()?, 0);
     // One at a time, so that requests take turns, and the rest is dropped if the client leaves.
     for attachment in attachments {
-        converted.extend(&body.as_bytes()[copied..attachment.span.start]);
+        bodies.append_converted(&mut converted, &body.as_bytes()[copied..attachment.span.start])?;
         copied = attachment.span.end;
         let converting = chat.clone();
-        converted.extend(chat.converter.workers.run(move || attachment.to_json(&converting)).await?);
-        if converted.len() > chat.service.bodies.max_bytes() {
-            break;
-        }
+        let json = chat.converter.workers.run(move || attachment.to_json(&converting)).await?;
+        bodies.append_converted(&mut converted, &json)?;
     }
-    converted.extend(&body.as_bytes()[copied..]);
+    bodies.append_converted(&mut converted, &body.as_bytes()[copied..])?;
     drop(body);
-    let adopting = chat.clone();
-    chat.service.workers.run(move || adopting.service.bodies.adopt(converted)).await
+    chat.offload(move |_| converted.check_shape().map(|()| converted)).await
 }
 
 /// In the order of the body. What has another shape than expected is left for the route to refuse.

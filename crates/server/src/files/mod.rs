@@ -51,7 +51,7 @@ impl Files {
 
 /// The body must have been parsed before, so that this takes no time.
 pub fn has_files(body: &JsonBody) -> bool {
-    body.fields().is_ok_and(|mut fields| fields.any(|(name, json)| name == "files" && json != b"null"))
+    body.fields().is_ok_and(|mut fields| fields.any(|(name, json)| name == "files" && json.contains(&b'{')))
 }
 
 /// Turns files into text, on threads of its own, so that a slow file holds up no other kind of request.

@@ -57,7 +57,13 @@ pub fn chat_request(
         (Some(text), None) => Some(document_context(chat, &text)?),
     };
     let template_variables = chat_template_kwargs.unwrap_or_default();
-    Ok(ChatRequest { context, settings, template_variables, ..ChatRequest::default() })
+    Ok(ChatRequest {
+        context,
+        settings,
+        template_variables,
+        interrupt: Some(body.is_abandoned()),
+        ..ChatRequest::default()
+    })
 }
 
 /// A document stands before the messages as a named context would, but is not stored.

@@ -42,6 +42,7 @@ pub async fn prepare<T: Send + 'static>(
     let places = chat.service.queue.enter()?;
     let (context, body) = chat.service.named_context(body).await?;
     let waits_for_model = context.as_deref().is_some_and(Context::waits_for_model) || has_files(&body);
+    let _waiting = body.waiting();
     let work = move |chat: &Arc<ChatService>| work(chat, &body, context.as_deref(), places);
     if waits_for_model { chat.offload_waiting(work).await } else { chat.offload(work).await }
 }

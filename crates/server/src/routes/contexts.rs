@@ -107,7 +107,7 @@ fn pack_and_keep(
     // At its deletion, the file will tell neither the salt nor the text that it left out.
     if is_salted || !keeps_text {
         let text = match source.filter(|_| !keeps_text) {
-            Some(source) => FileText::new(source, &file),
+            Some(source) => FileText::new(source, files, &file),
             None => FileText::of(&file)?,
         };
         incoming.write_keys(&agent.text_keys(&text))?;
@@ -238,6 +238,8 @@ fn describe(chat: &ChatService, stored: &Stored) -> Result<Value> {
     let created = stored.created.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     let served_from = match stored.description.source {
         SourceKind::Sections => Some(ServedFrom::Sections),
+        // A text that was too long for the model has no opening either.
+        _ if stored.tokens == 0 => Some(ServedFrom::Sections),
         _ if chat.contexts.agent.can_use(&chat.contexts.store, stored)? => Some(ServedFrom::Kv),
         _ => stored.description.has_text.then_some(ServedFrom::Text),
     };

@@ -43,6 +43,7 @@ const FILES: &[(&str, &str, &str)] = &[
     page_file!("questions.js", SCRIPT),
     page_file!("reply.js", SCRIPT),
     page_file!("sample.js", SCRIPT),
+    page_file!("skip-rules.js", SCRIPT),
     page_file!("source.js", SCRIPT),
     page_file!("tabs.js", SCRIPT),
     page_file!("tiers.js", SCRIPT),

@@ -18,7 +18,7 @@ pub struct Args {
     /// Questions about each article whose answers are scored
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = count(1, 1000))]
     questions: usize,
-    /// Further questions whose first tokens are timed, from memory and again as many from disk
+    /// Further questions whose first tokens are timed, in this process and again as many in new ones
     #[arg(long, value_name = "N", default_value_t = 24, value_parser = count(1, 1000))]
     timed: usize,
     /// The most tokens in an answer
@@ -37,6 +37,6 @@ pub fn run(args: Args) -> Result<()> {
     let Args { questions, timed, answer_tokens, seed, .. } = args;
     args.report.publish("documents", &Inputs::of_model(&args.model).and([&args.squad]), || {
         let plan = Plan::new(&args.squad, questions, timed, seed)?;
-        documents::run(&args.model.open()?, &args.model.options(), &plan, answer_tokens)
+        documents::run(&args.model.open()?, &args.model.options(), &args.model.server_arguments(), &plan, answer_tokens)
     })
 }

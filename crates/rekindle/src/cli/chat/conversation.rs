@@ -1,11 +1,8 @@
 //! The turns of one conversation.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use rekindle_handoff::ContextFile;
 
 use crate::cli::destination::Destination;
 use crate::cli::output::Printer;
@@ -21,11 +18,13 @@ pub struct Conversation {
     system: Option<Message>,
     turns: Vec<Message>,
     json: bool,
+    /// The files that saving may replace.
+    pub own_files: Vec<PathBuf>,
 }
 
 impl Conversation {
     pub fn new(model: Model, document: Option<Document>, system: Option<String>, json: bool) -> Self {
-        Self { model, document, system: system.map(Message::system), turns: Vec::new(), json }
+        Self { model, document, system: system.map(Message::system), turns: Vec::new(), json, own_files: Vec::new() }
     }
 
     /// Prints the reply to `prompt`. A turn that fails, or is stopped before its first word, leaves no trace.
@@ -54,13 +53,15 @@ impl Conversation {
         self.turns.truncate(self.turns.len().saturating_sub(2));
     }
 
-    pub fn save(&self, path: &Path) -> Result<()> {
-        let (destination, _spinner) = (destination(path)?, progress::spinner("Saving".to_owned()));
+    pub fn save(&mut self, path: &Path) -> Result<()> {
+        let (destination, _spinner) = (destination(path, &self.own_files)?, progress::spinner("Saving".to_owned()));
         let file = match &self.document {
             Some(document) => document.save(&self.messages())?,
             None => self.model.save(&self.messages())?,
         };
-        destination.save(file.as_bytes())
+        destination.save(file.as_bytes())?;
+        self.own_files.push(path.to_owned());
+        Ok(())
     }
 
     fn messages(&self) -> Vec<Message> {
@@ -68,14 +69,12 @@ impl Conversation {
     }
 }
 
-/// A conversation may replace the context file that it went on from, but no other kind of file.
-pub fn destination(path: &Path) -> Result<Destination> {
-    let mut start = Vec::new();
-    if path.is_file() {
-        File::open(path)?.take(ContextFile::SIGNATURE_BYTES as u64).read_to_end(&mut start)?;
-    }
-    if !start.is_empty() && !ContextFile::starts_like_one(&start) {
-        bail!(WrongCall(format!("{} is no context file, and would be lost; choose another name", path.display())));
+/// A conversation may replace only its `own_files`: the context file that it went on from, and those that it wrote.
+pub fn destination(path: &Path, own_files: &[PathBuf]) -> Result<Destination> {
+    let is_own = |own: &PathBuf| own.canonicalize().ok() == path.canonicalize().ok();
+    if path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0) && !own_files.iter().any(is_own) {
+        let way_out = "choose another name, or resume a saved conversation with --document";
+        bail!(WrongCall(format!("{} is there already, and would be lost; {way_out}", path.display())));
     }
     let destination = Destination::checked(path, &Inputs::default())?;
     if input::is_dash(path) || destination.is_stdout() {

@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use conversation::{Conversation, destination};
 
-use super::documents::DocumentArgs;
+use super::documents::{DocumentArgs, Input};
 use super::editor::Editor;
 use super::model_args::ModelArgs;
 use super::overwrite::Inputs;
 use super::reply_args::ReplyArgs;
 use super::wrong_call::WrongCall;
 use super::{input, output};
+use crate::Document;
 
 /// Get one reply, or hold a conversation, also about files and folders
 #[derive(clap::Args)]
@@ -50,19 +51,21 @@ pub fn run(mut args: Args) -> Result<()> {
         paths.push("-".into());
     }
     Inputs::of_model(&args.model).and(&paths).and(args.prompt.is_none().then_some(Path::new("-"))).protect(&[])?;
-    args.save.as_deref().map(destination).transpose()?;
-    let (model, document) = if paths.is_empty() {
-        (args.model.load_model()?, None)
-    } else {
-        let (model, document) = args.documents.read(&paths, &args.model)?.open(&mut args.model)?;
-        (model, Some(document))
+    let input = (!paths.is_empty()).then(|| args.documents.read(&paths, &args.model)).transpose()?;
+    let resumed = if matches!(input, Some(Input::Context(..))) { paths.clone() } else { Vec::new() };
+    args.save.as_deref().map(|path| destination(path, &resumed)).transpose()?;
+    let (model, document) = match input {
+        Some(input) => input.open(&mut args.model).map(|(model, document)| (model, Some(document)))?,
+        None => (args.model.load_model()?, None),
     };
+    document.iter().filter(|_| args.save.is_some()).try_for_each(Document::check_savable)?;
     // A system message or a switch for thinking stands before the text, which would be read in vain.
     let has_plain_opening = args.system.is_none() && generation.template_variables.is_empty();
     if let Some(document) = document.as_ref().filter(|_| args.prompt.is_none() && has_plain_opening) {
         output::read_ahead(document)?;
     }
     let mut conversation = Conversation::new(model, document, args.system, args.reply.json);
+    conversation.own_files = resumed;
     let outcome = match args.prompt {
         Some(prompt) => conversation.respond(&prompt, &generation),
         None => match Editor::open()? {

@@ -70,6 +70,7 @@ pub fn run(args: Args) -> Result<()> {
     let destination = args.output.destination(&inputs)?;
     let (questions, calibration) = (read_questions(&args.questions)?, args.decisions.calibration()?);
     let rows = args.input.open(&args.states, &questions)?;
+    args.output.destination(&Inputs::default().and(&rows.paths))?;
     let decider = load(&args.model)?.calibrated(calibration);
     let prepared = decider.prepare(questions, args.decisions.rotations).with_context(|| cannot_use(&args.questions))?;
 

@@ -322,6 +322,23 @@ fn handoff_takes_squad_files_and_another_receiver() {
 }
 
 #[test]
+fn documents_are_asked_about_in_three_ways_and_in_new_processes() {
+    let bench = Bench::new();
+    let article = |animal: &str| {
+        let asked =
+            |number| json!({"question": format!("{number}: Where is the {animal}?"), "answers": [{"text": "home"}]});
+        let context = format!("The {animal} ran home. ").repeat(20);
+        json!({"paragraphs": [{"context": context, "qas": Vec::from_iter((0..4).map(asked))}]})
+    };
+    bench.0.save("squad.json", json!({"data": [article("fox"), article("owl")]}).to_string());
+    let report = bench.report("documents", "squad.json --questions 2 --timed 2 --answer-tokens 4");
+    assert_eq!(column(&report["ways"], "way"), ["right_file", "pasted", "sections"]);
+    assert_eq!(column(&report["ways"], "right_file"), [1.0; 3]);
+    assert_eq!(report["first_token"].as_array().unwrap().len(), 3);
+    bench.assert_refused("documents", "squad.json --questions 3", 1, "too few questions");
+}
+
+#[test]
 fn a_signal_ends_a_run_with_its_server_and_its_folders() {
     let (soak, tiers) = ("soak --seconds 60 --clients 4", "tiers --tiers disk --lengths 2000 --prompts 200");
     for (arguments, under_way, signal, status) in

@@ -66,13 +66,13 @@ fn prepare(
     }
     chat.service.queue.widen(places, 1, n)?;
 
-    let ChatRequest { context, mut settings, .. } = chat_request(chat, body, &options, context)?;
+    let ChatRequest { context, mut settings, interrupt, .. } = chat_request(chat, body, &options, context)?;
     if settings.max_tokens == Some(0) {
         return Err(ApiError::invalid("max_tokens", "must be at least 1"));
     }
     settings.logprobs = logprobs;
     let conversation = read_conversation(body)?;
-    let request = ChatRequest { context, settings, constraint: read_constraint(body)?, ..conversation };
+    let request = ChatRequest { context, settings, interrupt, constraint: read_constraint(body)?, ..conversation };
     let Prepared { mut request, parser, grammar_field, served_from, search } = chat.conversations.prepare(request)?;
 
     let fields = Fields { prompt: "messages", grammar: grammar_field };

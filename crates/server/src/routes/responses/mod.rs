@@ -81,6 +81,7 @@ async fn prepare<T: Send + 'static>(
     let (history, body) = History::open(chat, body).await?;
     let waits_for_model = history.context.as_ref().is_some_and(Context::waits_for_model)
         || matches!(history.source, Some(Source::Files(_)));
+    let _waiting = body.waiting();
     let work = move |chat: &Arc<ChatService>| work(chat, body, history, places);
     if waits_for_model { chat.offload_waiting(work).await } else { chat.offload(work).await }
 }

@@ -92,7 +92,8 @@ pub fn read_request(chat: &ChatService, body: &JsonBody, history: History) -> Re
     let mut request = chat_request(chat, body, &options, context.as_ref())?;
     match (&request.context, &source) {
         (None, Some(Source::Document(text))) => request.context = Some(document_context(chat, text)?),
-        (None, Some(Source::Files(files))) => request.context = Some(files.context(chat)?),
+        // The response stores these, so their index is the one to build.
+        (_, Some(Source::Files(files))) => request.context = Some(files.context(chat)?),
         _ => {}
     }
     let cache_salt = request.settings.cache_salt.clone();

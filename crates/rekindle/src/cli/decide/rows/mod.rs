@@ -6,7 +6,7 @@ mod table;
 mod text;
 
 use std::collections::{HashMap, HashSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::ValueEnum;
@@ -18,6 +18,7 @@ use serde_json::{Map, Value, json};
 use table::Table;
 use text::Lines;
 
+use crate::Files;
 use crate::cli::encoding::EncodingArgs;
 use crate::cli::wrong_call::WrongCall;
 use crate::cli::{documents, input};
@@ -67,6 +68,8 @@ pub struct Rows {
     pub name: String,
     /// In bytes, if that is known.
     pub size: Option<u64>,
+    /// The files of a folder.
+    pub paths: Vec<PathBuf>,
     records: Box<dyn Iterator<Item = Result<Record>> + Send>,
     column: Option<String>,
     /// As [`folded`] spells them.
@@ -75,7 +78,7 @@ pub struct Rows {
 
 impl InputArgs {
     pub fn open(&self, path: &Path, questions: &[Question]) -> Result<Rows> {
-        let name = input::name(path);
+        let (name, mut paths) = (input::name(path), Vec::new());
         let by_extension = || match path.is_dir() {
             true => Some(Kind::Document),
             false => Kind::from_str(path.extension()?.to_str()?, true).ok(),
@@ -98,7 +101,11 @@ impl InputArgs {
                 let states = match kind {
                     Kind::Json => json::items(&input::read_plain_text(path, self.encoding)?)
                         .map_err(|error| anyhow!("{name} is not JSON: {error}"))?,
-                    _ => self.documents(path)?,
+                    _ => {
+                        let files = documents::read_uncached(path, self.encoding)?;
+                        paths.extend(files.paths().map(Path::to_owned));
+                        states_of(&files, path.is_dir())
+                    }
                 };
                 size = Some(states.len() as u64);
                 Box::new((1..).zip(states).map(|(item, state)| Ok((Place::Item(item), Ok(state), item as u64))))
@@ -106,18 +113,17 @@ impl InputArgs {
         };
         let question_ids = questions.iter().map(|question| folded(&question.id)).collect();
         let column = if path.is_dir() { Some(STATE_FIELD.to_owned()) } else { self.column.clone() };
-        Ok(Rows { name, size, records, column, question_ids })
+        Ok(Rows { name, size, paths, records, column, question_ids })
     }
+}
 
-    /// The text of a file, or each file of a folder with its path.
-    fn documents(&self, path: &Path) -> Result<Vec<Content>> {
-        let files = documents::read_uncached(path, self.encoding)?;
-        let state = |file: &TextFile| match path.is_dir() {
-            true => json!({"path": file.path, STATE_FIELD: file.text().trim()}).into(),
-            false => Value::from(file.text().trim()).into(),
-        };
-        Ok(files.collection.files().iter().map(state).collect())
-    }
+/// The text of a file, or each file of a folder with its path.
+fn states_of(files: &Files, is_folder: bool) -> Vec<Content> {
+    let state = |file: &TextFile| match is_folder {
+        true => json!({"path": file.path, STATE_FIELD: file.text().trim()}).into(),
+        false => Value::from(file.text().trim()).into(),
+    };
+    files.collection.files().iter().map(state).collect()
 }
 
 impl Rows {

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use rekindle_dialect::{Message, Role};
-use rekindle_documents::{Collection, Hit, Query, SectionId};
+use rekindle_documents::{Collection, Query, SearchResult, SectionId, without_middle};
 use rekindle_engine::{Event, Finish, Hits, Request, Stream, Token};
 use rekindle_handoff::Context;
 use rekindle_models::ENABLE_THINKING;
@@ -15,13 +15,13 @@ use super::history::History;
 use crate::{Chat, ChatEvent, ChatRequest, Prepared, Result};
 
 /// On XQuAD, a fourth candidate adds the right section for 0.3% of the questions.
-pub const CANDIDATES: usize = 3;
+pub const RERANK_TOP_K: usize = 3;
 /// Follows the question, whose tokens the answer's prompt then finds cached.
 const IS_IT_ANSWERED: &str = "\nDoes the document answer this? Yes or no?";
 const NO_AND_YES: [[&str; 4]; 2] = [["No", "no", " No", " no"], ["Yes", "yes", " Yes", " yes"]];
-const OTHER_WORDS: &str = "A search for this question found nothing. List six other words for its topic that a \
-    document might use instead, separated by commas. Write only the words.\n\nQuestion: ";
-const MAX_OTHER_WORD_TOKENS: usize = 24;
+const OTHER_WORDS: &str = "A search for this question found nothing. List three synonyms of its key word, and then \
+    five words for its topic, separated by commas. Write only the words.\n\nQuestion: ";
+const MAX_OTHER_WORD_TOKENS: usize = 28;
 /// A question may quote a long text, which each candidate's prompt would have to read.
 const MAX_QUESTION_BYTES: usize = 1000;
 
@@ -31,6 +31,8 @@ const MAX_QUESTION_BYTES: usize = 1000;
 const LOG_ODDS_WEIGHT: f32 = 0.5;
 /// Above this, a section is relevant whatever words it has.
 const SURE_LOG_ODDS: f32 = 1.2;
+/// If no section is relevant, a weaker yes will do when it is this far above another section's.
+const OUTSTANDING_LOG_ODDS: f32 = 3.0;
 /// A section with this share of the question's words is relevant, unless the model is sure that it is not.
 const MIN_COVERAGE: f32 = 0.4;
 /// How sure that must be for a section with all of the words, and how sure at most for each rare word that it has.
@@ -58,15 +60,16 @@ impl SearchCost {
     }
 }
 
-struct Verdict {
-    hit: Hit,
+#[derive(Clone, Copy)]
+struct Reranked {
+    hit: SearchResult,
     /// Of yes against no.
     log_odds: f32,
 }
 
-impl Verdict {
+impl Reranked {
     fn is_relevant(&self) -> bool {
-        let Hit { coverage, score, .. } = self.hit;
+        let SearchResult { coverage, score, .. } = self.hit;
         let veto = (VETO_LOG_ODDS * coverage).max(VETO_LOG_ODDS_A_WORD * (1.0 + score));
         self.is_sure() || (coverage >= MIN_COVERAGE && self.log_odds > veto)
     }
@@ -80,19 +83,19 @@ impl Verdict {
     }
 }
 
-pub(super) struct Judge<'a> {
+pub(super) struct Reranker<'a> {
     chat: &'a Chat,
     context: &'a Context,
     cache_salt: Option<String>,
     interrupt: Option<Arc<AtomicBool>>,
     question: String,
-    judged: Vec<SectionId>,
+    judged: Vec<Reranked>,
     pub cost: SearchCost,
 }
 
-impl<'a> Judge<'a> {
+impl<'a> Reranker<'a> {
     pub fn new(chat: &'a Chat, context: &'a Context, request: &ChatRequest, history: &History, query: &Query) -> Self {
-        let shortened = |text: &str| text[..text.floor_char_boundary(MAX_QUESTION_BYTES)].trim().to_owned();
+        let shortened = |text: &str| without_middle(text.trim(), MAX_QUESTION_BYTES).into_owned();
         let mut question = shortened(history.question());
         if let Some(previous) = history.previous_question().filter(|_| query.is_follow_up()) {
             question = format!("(As a follow-up to \"{}\") {question}", shortened(previous));
@@ -109,27 +112,35 @@ impl<'a> Judge<'a> {
             let widened = query.widened(&self.other_words()?);
             relevant = self.relevant_hits(files, &widened)?;
         }
-        Ok(relevant.iter().map(|verdict| verdict.hit.section).collect())
+        relevant.extend(self.outstanding().filter(|_| relevant.is_empty()));
+        Ok(relevant.iter().map(|relevant| relevant.hit.section).collect())
+    }
+
+    /// The section that the model is likeliest to say yes to, if it does, and has shown that it tells sections apart.
+    fn outstanding(&self) -> Option<Reranked> {
+        let best = self.judged.iter().max_by(|a, b| a.log_odds.total_cmp(&b.log_odds))?;
+        let stands_out = self.judged.iter().any(|other| other.log_odds < best.log_odds - OUTSTANDING_LOG_ODDS);
+        (best.log_odds > 0.0 && stands_out).then_some(*best)
     }
 
     /// Those among the best hits that were not judged before, the best first.
-    fn relevant_hits(&mut self, files: &Collection, query: &Query) -> Result<Vec<Verdict>> {
-        let mut hits = files.search(query, CANDIDATES);
-        hits.retain(|hit| !self.judged.contains(&hit.section));
-        self.judged.extend(hits.iter().map(|hit| hit.section));
+    fn relevant_hits(&mut self, files: &Collection, query: &Query) -> Result<Vec<Reranked>> {
+        let mut hits = files.search(query, RERANK_TOP_K);
+        hits.retain(|hit| self.judged.iter().all(|judged| judged.hit.section != hit.section));
         let log_odds = self.log_odds(hits.iter().map(|hit| files.passage(hit.section)))?;
-        let mut verdicts =
-            Vec::from_iter(hits.into_iter().zip(log_odds).map(|(hit, log_odds)| Verdict { hit, log_odds }));
-        if !query.is_follow_up() {
-            verdicts.retain(Verdict::is_relevant);
-        } else if verdicts.iter().any(Verdict::is_sure) {
-            verdicts.retain(Verdict::is_sure);
+        let mut reranked =
+            Vec::from_iter(hits.into_iter().zip(log_odds).map(|(hit, log_odds)| Reranked { hit, log_odds }));
+        self.judged.extend(&reranked);
+        if query.is_follow_up() && reranked.iter().any(Reranked::is_sure) {
+            reranked.retain(Reranked::is_sure);
+        } else if !query.is_follow_up() || (query.may_name_topic() && reranked.iter().any(Reranked::is_relevant)) {
+            reranked.retain(Reranked::is_relevant);
         } else {
             // "Say that in French" is answered by no section, and goes on from the one that the conversation is about.
-            verdicts.truncate(1);
+            reranked.truncate(1);
         }
-        verdicts.sort_by(|a, b| b.score().total_cmp(&a.score()));
-        Ok(verdicts)
+        reranked.sort_by(|a, b| b.score().total_cmp(&a.score()));
+        Ok(reranked)
     }
 
     /// Words that the model has for the question's topic.
