@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 
 import pexpect
 import pyte
@@ -28,10 +29,8 @@ class Terminal:
         self.wait_for_prompt("/help lists")
 
     def text(self):
-        try:
+        with suppress(pexpect.TIMEOUT):
             self.stream.feed(self.child.read_nonblocking(1 << 16, timeout=0))
-        except pexpect.TIMEOUT:
-            pass
         return "\n".join(line.rstrip() for line in self.screen.display).rstrip()
 
     def wait_for_prompt(self, after):

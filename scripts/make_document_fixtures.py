@@ -65,7 +65,7 @@ def write_scans(work: Path) -> None:
     run("pdftoppm", "-mono", "-png", "-r", "110", "-singlefile", OUT / "handbook.pdf", work / "scan")
     invisible, visible = 3, 0
     # For each page: whether it is an image, and how its text is drawn, if it has any.
-    files = {
+    files: dict[str, list[tuple[bool, int | None]]] = {
         "scanned": [(True, None)],
         "partly-scanned": [(False, visible), (True, None), (False, None), (False, visible)],
         "searchable-scan": [(True, invisible), (True, invisible)],

@@ -31,13 +31,14 @@ const MAX_QUESTION_BYTES: usize = 1000;
 const LOG_ODDS_WEIGHT: f32 = 0.5;
 /// Above this, a section is relevant whatever words it has.
 const SURE_LOG_ODDS: f32 = 1.2;
-/// If no section is relevant, a weaker yes will do when it is this far above another section's.
-const OUTSTANDING_LOG_ODDS: f32 = 3.0;
 /// A section with this share of the question's words is relevant, unless the model is sure that it is not.
 const MIN_COVERAGE: f32 = 0.4;
 /// How sure that must be for a section with all of the words, and how sure at most for each rare word that it has.
 const VETO_LOG_ODDS: f32 = -8.0;
 const VETO_LOG_ODDS_A_WORD: f32 = -1.75;
+
+/// If no section is relevant, a weaker yes will do when it is this far above another section's.
+const OUTSTANDING_LOG_ODDS: f32 = 3.0;
 
 /// What the prompts that chose among sections add to a reply's own.
 #[derive(Debug, Clone, Copy, Default)]

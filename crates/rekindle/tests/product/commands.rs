@@ -63,20 +63,22 @@ fn special_tokens_in_a_document_or_message_stay_text() {
 #[test]
 fn a_document_that_cannot_be_read_is_refused_with_its_cause() {
     let desk = Desk::new();
-    let long = document(400);
     let documents: [(&[u8], &[&str]); 5] = [
         (b"", &["document.txt is empty"]),
         (b"\xEF\xBB\xBF \r\n", &["document.txt is empty"]),
-        (b"%PDF-1.7\n\x00\x01\xFF", &["binary"]),
+        (b"%PDF-1.7\n\x00\x01\xFF", &["document.txt is damaged"]),
+        (b"\x7FELF\x02\x01\x01\0", &["binary"]),
         (b"fine\ncaf\xE9", &["not UTF-8", "line 2"]),
-        (long.as_bytes(), &["the document has", "tokens", "takes 4096", "longer context"]),
     ];
     for (content, words) in documents {
         desk.save("document.txt", content);
         desk.run(&["ask", "document.txt", "Why?"]).assert_refused(1, words);
     }
+    desk.save("document.txt", document(400));
+    desk.run(&["ask", "document.txt", "Why?", "--read", "whole"])
+        .assert_refused(1, &["the document has", "tokens", "takes 4096", "longer context"]);
     desk.run(&["ask", "missing.txt", "Why?"]).assert_refused(1, &["missing.txt"]);
-    desk.run(&["ask", "/dev/zero", "Why?"]).assert_refused(1, &["larger than 64"]);
+    desk.run(&["ask", "/dev/zero", "Why?"]).assert_refused(1, &["binary"]);
 }
 
 #[test]

@@ -90,7 +90,7 @@ fn a_well_sealed_file_is_still_not_believed() {
     let steps = engine.stats().steps;
     assert!(ContextFile::read(&forged(lossy, |_| ())[..]).is_ok());
     let claims = [
-        ("/version", json!(3), "upgrade Rekindle"),
+        ("/version", json!(4), "upgrade Rekindle"),
         ("/kv/positions", json!(u64::MAX), "positions"),
         ("/kv/positions", json!(1 << 24), "lacks the tensor tokens"),
         ("/kv/layers", json!(1_000_000), "layers"),
