@@ -115,10 +115,22 @@ fn find(paths: &[PathBuf], skipped: &mut Vec<Skipped>) -> Result<Vec<Found>, Rea
     }
     let named: HashSet<_> = paths.iter().collect();
     skipped.retain(|skipped| !named.contains(&skipped.path));
-    let mut inodes = HashSet::new();
-    found.retain(|found| fs::metadata(&found.path).ok().is_none_or(|file| inodes.insert((file.dev(), file.ino()))));
+    let mut found = without_repeats(found);
     while lengthen_shared_names(&mut found) {}
     Ok(found)
+}
+
+fn without_repeats(found: Vec<Found>) -> Vec<Found> {
+    let (mut kept, mut places) = (Vec::<Found>::new(), HashMap::new());
+    for found in found {
+        let inode = fs::metadata(&found.path).ok().map(|file| (file.dev(), file.ino()));
+        let place = inode.map_or(kept.len(), |inode| *places.entry(inode).or_insert(kept.len()));
+        match kept.get_mut(place) {
+            Some(first) => first.is_named_itself |= found.is_named_itself,
+            None => kept.push(found),
+        }
+    }
+    kept
 }
 
 /// Puts one more folder before each name that several files have, and returns whether it changed any. Names go into

@@ -63,6 +63,8 @@ impl Outline {
             } else if fence.is_some() {
             } else if (1..=MAX_LEVEL).contains(&hashes) && line[hashes..].starts_with(' ') {
                 self.add_heading(start..end, start + hashes..end, hashes);
+            } else if paragraph_lines == 0 && is_bold_title(line.trim_end()) {
+                self.add_heading(start..end, start + 2..start + content.len() - 2, MAX_LEVEL + 1);
             } else if paragraph_lines == 1 && (consists_of(&['=']) || consists_of(&['-'])) {
                 let level = if content.starts_with('=') { 1 } else { 2 };
                 self.add_heading(previous_start..end, previous_start..start, level);
@@ -95,4 +97,10 @@ impl Outline {
             self.tables.push(Table { header, end });
         }
     }
+}
+
+/// People often make a heading by hand, as a bold line that is no sentence.
+fn is_bold_title(line: &str) -> bool {
+    let title = line.strip_prefix("**").and_then(|rest| rest.strip_suffix("**"));
+    title.is_some_and(|title| !title.contains('*') && title.ends_with(|last| !matches!(last, '.' | '!' | ',')))
 }

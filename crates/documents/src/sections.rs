@@ -42,8 +42,8 @@ pub(crate) fn sections(file: &TextFile) -> Vec<Section> {
             first_line += text[counted_to..range.start].matches('\n').count();
             counted_to = range.start;
             let page = file.page_at(range.start);
-            if file.page_starts().binary_search(&range.start).is_ok() {
-                range.start = start_of_sentence(text, range.start);
+            if let Ok(index @ 1..) = file.page_starts().binary_search(&range.start) {
+                range.start = start_of_sentence(text, file.page_starts()[index - 1], range.start);
             }
             let titles = trail.iter().map(|heading| heading.title.clone()).collect();
             let table_header = outline.table_header_above(range.start);
@@ -79,10 +79,10 @@ fn without_blank_lines(text: &str, range: Range<usize>) -> Option<Range<usize>> 
 }
 
 /// Goes back from a page's start to that of the sentence which runs over from the page before, if one does.
-fn start_of_sentence(text: &str, page_start: usize) -> usize {
+fn start_of_sentence(text: &str, previous_start: usize, page_start: usize) -> usize {
     if !is_wrapped(text, page_start) {
         return page_start;
     }
-    let earliest = text.ceil_char_boundary(page_start.saturating_sub(MAX_OVERLAP_BYTES));
+    let earliest = text.ceil_char_boundary(page_start.saturating_sub(MAX_OVERLAP_BYTES)).max(previous_start);
     earliest + sentence_starts(&text[earliest..page_start]).last().unwrap_or_default()
 }

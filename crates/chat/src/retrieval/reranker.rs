@@ -37,8 +37,10 @@ const MIN_COVERAGE: f32 = 0.4;
 const VETO_LOG_ODDS: f32 = -8.0;
 const VETO_LOG_ODDS_A_WORD: f32 = -1.75;
 
-/// If no section is relevant, a weaker yes will do when it is this far above another section's.
-const OUTSTANDING_LOG_ODDS: f32 = 3.0;
+/// If no section is relevant, one that the model is in doubt about will do, when it is this far above another's. Asked
+/// about a pet, SmolLM3-3B gives a section on cats and dogs -2, and unrelated ones -6 or less.
+const DOUBT_LOG_ODDS: f32 = -2.5;
+const OUTSTANDING_LOG_ODDS: f32 = 2.0;
 
 /// What the prompts that chose among sections add to a reply's own.
 #[derive(Debug, Clone, Copy, Default)]
@@ -117,17 +119,19 @@ impl<'a> Reranker<'a> {
         Ok(relevant.iter().map(|relevant| relevant.hit.section).collect())
     }
 
-    /// The section that the model is likeliest to say yes to, if it does, and has shown that it tells sections apart.
+    /// The section that the model is likeliest to say yes to, if it might, and does not judge others much the same.
     fn outstanding(&self) -> Option<Reranked> {
         let best = self.judged.iter().max_by(|a, b| a.log_odds.total_cmp(&b.log_odds))?;
-        let stands_out = self.judged.iter().any(|other| other.log_odds < best.log_odds - OUTSTANDING_LOG_ODDS);
-        (best.log_odds > 0.0 && stands_out).then_some(*best)
+        let is_far_below = |other: &Reranked| other.log_odds < best.log_odds - OUTSTANDING_LOG_ODDS;
+        let stands_out = self.judged.len() == 1 || self.judged.iter().any(is_far_below);
+        (best.log_odds > DOUBT_LOG_ODDS && stands_out).then_some(*best)
     }
 
     /// Those among the best hits that were not judged before, the best first.
     fn relevant_hits(&mut self, files: &Collection, query: &Query) -> Result<Vec<Reranked>> {
-        let mut hits = files.search(query, RERANK_TOP_K);
+        let mut hits = files.search(query, self.judged.len() + RERANK_TOP_K);
         hits.retain(|hit| self.judged.iter().all(|judged| judged.hit.section != hit.section));
+        hits.truncate(RERANK_TOP_K);
         let log_odds = self.log_odds(hits.iter().map(|hit| files.passage(hit.section)))?;
         let mut reranked =
             Vec::from_iter(hits.into_iter().zip(log_odds).map(|(hit, log_odds)| Reranked { hit, log_odds }));

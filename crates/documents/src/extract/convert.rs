@@ -1,8 +1,10 @@
 //! Calls the library for a format. It parses whatever it is given, so commands and the server run it in a worker.
 
 use std::panic::catch_unwind;
+use std::sync::LazyLock;
 
 use anydoc::{ConvertError, Format};
+use regex::Regex;
 use serde::{Deserialize, Serialize};
 
 use super::{Extracted, MAX_TEXT, html, pdf};
@@ -40,16 +42,25 @@ impl Converted {
 pub(super) fn convert(extension: &str, bytes: &[u8]) -> Result<Converted, Unreadable> {
     let convert = || {
         if extension == HTML {
-            return html::to_markdown(&String::from_utf8_lossy(bytes)).map(Converted::Text);
+            return html::to_markdown(&String::from_utf8_lossy(bytes)).map(unescaped);
         }
         match Format::from_bytes(bytes).or_else(|| Format::from_extension(extension)) {
             Some(Format::Pdf) => pdf::to_pages(bytes),
-            Some(format) => anydoc::to_markdown_bytes(bytes, format).map(Converted::Text).map_err(cause),
+            Some(format) => anydoc::to_markdown_bytes(bytes, format).map(unescaped).map_err(cause),
             None => Err(Unreadable::Binary),
         }
     };
     let converted = catch_unwind(convert).unwrap_or_else(|_| Err(damaged("its converter failed")))?;
     if converted.bytes() as u64 > MAX_TEXT.as_u64() { Err(Unreadable::TooMuchText) } else { Ok(converted) }
+}
+
+/// A model would repeat the backslashes of `AT\&T` and `\$5`. Those in code and formulas are the text's own, and those
+/// before a backtick, `#` or `|` keep the outline right.
+fn unescaped(markdown: String) -> Converted {
+    static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?s)(```.*?```|`[^`\n]*`|\$\$.*?\$\$|\\[`#|])|\\([[:punct:]])").expect("the pattern is valid")
+    });
+    Converted::Text(ESCAPE.replace_all(&markdown, "$1$2").into_owned())
 }
 
 fn cause(error: ConvertError) -> Unreadable {

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use encoding_rs::Encoding;
 use htmd::HtmlToMarkdown;
 use htmd::element_handler::{Element, Handlers};
+use htmd::options::Options;
 use regex::bytes::Regex;
 
 use super::convert::damaged;
@@ -19,7 +20,8 @@ const UNWRAPPED: [&str; 5] = ["a", "b", "strong", "i", "em"];
 pub(super) fn to_markdown(html: &str) -> Result<String, Unreadable> {
     let unwrap =
         |handlers: &dyn Handlers, element: &Element| Some(handlers.walk_children(element.node, element.context));
-    let converter = HtmlToMarkdown::builder().skip_tags(UNSEEN.into());
+    let options = Options { bare_pre_as_code_block: true, ..Options::default() };
+    let converter = HtmlToMarkdown::builder().options(options).skip_tags(UNSEEN.into());
     converter.add_handler(UNWRAPPED.into(), unwrap).build().convert(html).map_err(damaged)
 }
 

@@ -19,7 +19,7 @@ pub(super) fn to_pages(bytes: &[u8]) -> Result<Converted, Unreadable> {
     if analyzed.is_empty() {
         return Err(damaged("it has no pages"));
     }
-    let mut pages = Vec::from_iter(analyzed.iter().map(|page| page.markdown.clone()));
+    let mut pages = Vec::from_iter(analyzed.iter().map(|page| with_short_headings(&page.markdown)));
 
     // The library gives no Markdown for a page that an image covers, although a letterhead or a scan that went through
     // OCR has all of its text. That text can be had without its layout.
@@ -57,6 +57,17 @@ pub(super) fn to_pages(bytes: &[u8]) -> Result<Converted, Unreadable> {
     let gaps = Vec::from_iter(gaps.map(|(numbers, what)| format!("{what} on {}", page_list(numbers))));
     let warning = (!gaps.is_empty()).then(|| format!("has {}, whose text is not read", gaps.join(", and ")));
     Ok(Converted::Pages { pages, warning })
+}
+
+/// The library takes no line of up to three letters, such as "Fee", for a heading, and runs it into the text in bold.
+/// It gets the level of the page's last heading.
+fn with_short_headings(markdown: &str) -> String {
+    static RUN_IN: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?:\A|\n\n|([.!?]) )\*\*(\p{Lu}\p{L}{1,2})\*\* (\p{Lu})").expect("the pattern is valid")
+    });
+    let heading = markdown.lines().rfind(|line| line.starts_with('#'));
+    let level = heading.map_or(2, |heading| heading.len() - heading.trim_start_matches('#').len());
+    RUN_IN.replace_all(markdown, format!("$1\n\n{} $2\n\n$3", "#".repeat(level.min(6)))).into_owned()
 }
 
 /// The library writes `[Image: NAME]` where an image is.

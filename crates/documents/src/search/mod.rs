@@ -18,6 +18,8 @@ use crate::{Collection, TextFile};
 /// What the conversation adds, in rare words, to the section that fits it best: for a follow-up, and for any question.
 const FOLLOW_UP_WEIGHT: f32 = 2.0;
 const TOPIC_WEIGHT: f32 = 0.5;
+/// The most that the words beside the question add, so that a text which is pasted with it does not drown it.
+const MAX_BESIDE_WEIGHT: f32 = 2.0;
 /// Each earlier turn counts this share of the one after it.
 const TURN_DECAY: f32 = 0.5;
 /// Copies of one text are skipped among so many of the best sections.
@@ -41,7 +43,9 @@ impl Collection {
     /// The best sections first. Each has a term of the question or, for a follow-up, of the conversation.
     pub fn search(&self, query: &Query, count: usize) -> Vec<SearchResult> {
         let index = self.index();
-        let mut scores = index.scores(&query.terms);
+        let (mut scores, beside) = (index.scores(&query.asked), index.scores(query.terms.difference(&query.asked)));
+        let scale = MAX_BESIDE_WEIGHT / beside.iter().copied().fold(MAX_BESIDE_WEIGHT, f32::max);
+        scores.iter_mut().zip(beside).for_each(|(score, beside)| *score += scale * beside);
         let mut topic = vec![0.0; scores.len()];
         for (age, terms) in (0..).zip(&query.earlier) {
             topic.iter_mut().zip(index.scores(terms)).for_each(|(sum, score)| *sum += score * TURN_DECAY.powi(age));

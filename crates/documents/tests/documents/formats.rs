@@ -35,7 +35,9 @@ fn the_content_tells_the_format_whatever_the_name() {
 
 #[test]
 fn a_pdfs_sections_know_their_pages_and_a_word_files_their_headings() {
-    for (name, page) in [("handbook.pdf", Some(2)), ("handbook-chromium.pdf", Some(2)), ("handbook.docx", None)] {
+    for (name, page) in
+        [("handbook.pdf", Some(2)), ("handbook-chromium.pdf", Some(2)), ("handbook.docx", None), ("handbook.rtf", None)]
+    {
         let sections = citations(&Collection::new(vec![extract(name, &fixture(name)).unwrap().file]));
         let pay = sections.iter().find(|section| section.text.contains("25th")).unwrap();
         assert_eq!((pay.page, pay.heading.as_deref()), (page, Some("Pay")), "{name}");
@@ -61,6 +63,15 @@ fn columns_tables_ligatures_and_other_scripts_are_read() {
 fn a_page_is_read_in_the_encoding_that_it_declares() {
     let page = b"<html><head><meta content='text/html; charset=windows-1252'></head><p>Caf\xE9 &amp; \x80 5</p>";
     assert_eq!(extract("word.htm", page).unwrap().file.text(), "Café & € 5");
+}
+
+#[test]
+fn signs_that_markdown_would_escape_stay_as_they_are() {
+    let text = r"AT&T pays $5 to a_b for 3*4 [x] in C:\dir";
+    let page = format!(r"<html><p>{text}</p><pre>a\*b</pre>");
+    assert_eq!(extract("a.html", page.as_bytes()).unwrap().file.text(), format!("{text}\n\n```\na\\*b\n```"));
+    let rich_text = format!(r"{{\rtf1 {}}}", text.replace('\\', r"\\"));
+    assert_eq!(extract("a.rtf", rich_text.as_bytes()).unwrap().file.text().trim(), text);
 }
 
 #[test]

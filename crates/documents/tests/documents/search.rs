@@ -80,6 +80,14 @@ fn a_summary_is_of_all_files_or_of_those_that_it_names() {
 }
 
 #[test]
+fn a_pasted_text_does_not_drown_its_question() {
+    let files = collection(&[("handbook.md", HANDBOOK)]);
+    let pasted = &HANDBOOK[HANDBOOK.find("Hand in receipts").unwrap()..];
+    let query = Query::new(&format!("{pasted}\nWhen are salaries paid and reviewed, and how long is probation?"), &[]);
+    assert_eq!(files.cite(files.search(&query, 1)[0].section).heading.unwrap(), "Pay");
+}
+
+#[test]
 fn a_long_name_does_not_multiply_the_index() {
     let name = Vec::from_iter((1000..1800).map(|number| number.to_string())).join(" ");
     let files = Collection::new(vec![TextFile::with_pages(&name, &vec!["x".to_owned(); 10_000])]);

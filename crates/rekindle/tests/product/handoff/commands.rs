@@ -87,7 +87,7 @@ fn a_wrong_path_or_file_loses_nothing() {
     assert_eq!(desk.run(&["pack", "document.txt", "-o", "a.ctx", "--bits", "4"]).status, 0);
     let bytes = fs::read(desk.path("a.ctx")).unwrap();
     desk.save("long.txt", document(400));
-    desk.run(&["pack", "long.txt", "-o", "a.ctx"]).assert_refused(1, &["the document has"]);
+    desk.run(&["pack", "long.txt", "-o", "a.ctx", "--read", "whole"]).assert_refused(1, &["the document has"]);
     desk.run(&["pack", "a.ctx", "-o", "b.ctx"]).assert_refused(1, &["a.ctx is a context file"]);
     assert_eq!(fs::read(desk.path("a.ctx")).unwrap(), bytes);
 
