@@ -139,7 +139,7 @@ impl Collection {
             });
             [body].into_iter().chain(labels)
         };
-        self.index.get_or_init(|| Index::new(self.section_ids().map(texts)))
+        self.index.get_or_init(|| Index::new(self.sections().len(), texts))
     }
 
     fn titles(&self, id: SectionId) -> impl DoubleEndedIterator<Item = &str> {

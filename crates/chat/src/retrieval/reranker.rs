@@ -16,6 +16,8 @@ use crate::{Chat, ChatEvent, ChatRequest, Prepared, Result};
 
 /// On XQuAD, a fourth candidate adds the right section for 0.3% of the questions.
 pub const RERANK_TOP_K: usize = 3;
+/// Candidates with this share of the best one's score are judged first. The others are read only if none of those is sure.
+const CLOSE_SHARE: f32 = 2.0 / 3.0;
 /// Follows the question, whose tokens the answer's prompt then finds cached.
 const IS_IT_ANSWERED: &str = "\nDoes the document answer this? Yes or no?";
 const NO_AND_YES: [[&str; 4]; 2] = [["No", "no", " No", " no"], ["Yes", "yes", " Yes", " yes"]];
@@ -132,10 +134,13 @@ impl<'a> Reranker<'a> {
         let mut hits = files.search(query, self.judged.len() + RERANK_TOP_K);
         hits.retain(|hit| self.judged.iter().all(|judged| judged.hit.section != hit.section));
         hits.truncate(RERANK_TOP_K);
-        let log_odds = self.log_odds(hits.iter().map(|hit| files.passage(hit.section)))?;
-        let mut reranked =
-            Vec::from_iter(hits.into_iter().zip(log_odds).map(|(hit, log_odds)| Reranked { hit, log_odds }));
-        self.judged.extend(&reranked);
+        // A follow-up's scores are mostly the conversation's, and say little about its own words.
+        let is_close = |hit: &SearchResult| query.is_follow_up() || hit.score >= CLOSE_SHARE * hits[0].score;
+        let (close, others) = hits.split_at(hits.partition_point(is_close));
+        let mut reranked = self.judge(files, close)?;
+        if !others.is_empty() && !reranked.iter().any(Reranked::is_sure) {
+            reranked.extend(self.judge(files, others)?);
+        }
         if query.is_follow_up() && reranked.iter().any(Reranked::is_sure) {
             reranked.retain(Reranked::is_sure);
         } else if !query.is_follow_up() || (query.may_name_topic() && reranked.iter().any(Reranked::is_relevant)) {
@@ -145,6 +150,13 @@ impl<'a> Reranker<'a> {
             reranked.truncate(1);
         }
         reranked.sort_by(|a, b| b.score().total_cmp(&a.score()));
+        Ok(reranked)
+    }
+
+    fn judge(&mut self, files: &Collection, hits: &[SearchResult]) -> Result<Vec<Reranked>> {
+        let log_odds = self.log_odds(hits.iter().map(|hit| files.passage(hit.section)))?;
+        let reranked = Vec::from_iter(hits.iter().zip(log_odds).map(|(&hit, log_odds)| Reranked { hit, log_odds }));
+        self.judged.extend(&reranked);
         Ok(reranked)
     }
 

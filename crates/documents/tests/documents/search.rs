@@ -88,6 +88,17 @@ fn a_pasted_text_does_not_drown_its_question() {
 }
 
 #[test]
+fn a_section_scores_the_same_wherever_it_stands_among_thousands() {
+    let pages = Vec::from_iter((0..5000).map(|page| format!("Parcel {} is late.", 10_000 + page)));
+    let files = Collection::new(vec![TextFile::with_pages("log.pdf", &pages)]);
+    let best = |page: usize| files.search(&Query::new(&format!("Is parcel {} late?", 10_000 + page), &[]), 1)[0];
+    for page in [0, 2047, 2048, 4999] {
+        assert_eq!(files.cite(best(page).section).page, Some(page + 1));
+        assert_eq!((best(page).score, best(page).coverage), (best(1).score, 1.0));
+    }
+}
+
+#[test]
 fn a_long_name_does_not_multiply_the_index() {
     let name = Vec::from_iter((1000..1800).map(|number| number.to_string())).join(" ");
     let files = Collection::new(vec![TextFile::with_pages(&name, &vec!["x".to_owned(); 10_000])]);
