@@ -192,7 +192,6 @@ def test_more_contexts_than_the_memory_holds_all_answer(launch):
         ({"text": "a", "ttl": 0}, "ttl"),
         ({"text": "a", "ttl": -1}, "ttl"),
         ({"text": TEXT * 50}, None),
-        ({"text": TEXT * 50, "method": "text"}, None),
     ],
     ids=lambda value: str(value)[:50],
 )

@@ -48,6 +48,14 @@ def test_bytes_text_and_a_context_give_one_answer_with_its_page(server, others):
     assert reply(server, PAY, context=context["id"])[0] == answer
 
 
+def test_a_text_beyond_the_context_is_searched_if_it_is_stored_as_text(server):
+    context = server.post(
+        "/v1/contexts", text=f"{LOG['text']}\n\n# Pay\n\nSalaries are reviewed in April.", method="text"
+    )
+    assert context["served_from"] == "sections"
+    assert reply(server, PAY, context=context["id"])[0]["sources"][0]["heading"] == "Pay"
+
+
 def test_every_protocol_has_the_sources(server):
     files = {"files": [upload("handbook.pdf"), LOG]}
     chunks = list(server.chat(PAY, max_tokens=4, stream=True, extra_body=files))

@@ -35,7 +35,7 @@ BAD_CONVERSATIONS: list[tuple[dict[str, Any], str]] = [
     (saying("user", {"type": "text"}), "messages[0].content[0].text is required"),
     (saying("user", {"type": "text", "text": 1}), "messages[0].content[0].text is wrong"),
     (saying("user", IMAGE), 'messages[0].content[0].type is "image", which is not supported, since the model reads'),
-    (saying("user", PDF), 'messages[0].content[0].source.type is "base64"'),
+    (saying("user", PDF), "attachment is binary"),
     (saying("user", {"type": "tool_result", "content": "1"}), "messages[0].content[0].tool_use_id is required"),
     (
         saying("user", {"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}),
